@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PEER := .venv-trl
+
+.PHONY: install demo test lint bench
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: setup.py constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@
+
+demo: install
+	$(BIN)/python demos/arithmetic.py $(ARGS)
+
+test: install
+	$(BIN)/pytest -q $(ARGS)
+
+# mypy and import-linter cannot follow package_dir, so they read a tree of links in the installed layout.
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/tree && mkdir -p build/tree/ding_llm
+	cp -Rs "$(CURDIR)"/ding_llm/* "$(CURDIR)/middleware" "$(CURDIR)/policies" build/tree/ding_llm
+	cd build/tree && "$(abspath $(BIN))/mypy" --config-file ../../pyproject.toml --cache-dir ../mypy -p ding_llm
+	cd build/tree && "$(abspath $(BIN))/lint-imports" --config ../../pyproject.toml --no-cache
+
+$(PEER)/.installed: benchmarks/peer-requirements.txt
+	$(PYTHON) -m venv $(PEER)
+	$(PEER)/bin/pip install --quiet -r $<
+	touch $@
+
+bench: install $(PEER)/.installed
+	$(BIN)/python benchmarks/step.py --peer-python $(PEER)/bin/python $(ARGS)

@@ -1,0 +1,7 @@
+"""Problems in, experiences out, and the batches that are made of them."""
+
+from .batch import collate
+from .experience import Experience, group_experiences
+from .problems import Problem, load_problems
+
+__all__ = ["Experience", "Problem", "collate", "group_experiences", "load_problems"]

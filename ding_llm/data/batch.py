@@ -1,0 +1,60 @@
+"""Experiences as one tree of tensors."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from .experience import Experience
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")  # treetensor's import warns of torch and numpy names that it uses.
+    import treetensor.torch as ttorch
+    from treevalue.tree.common import create_storage
+
+# Experience attribute: its name in a batch, its type there, and its value where there is no action.
+_PER_TOKEN = {
+    "logprobs": ("sampler_logprob", np.float32, 0),
+    "versions": ("version", np.int64, -1),
+    "advantages": ("advantages", np.float32, 0),
+}
+
+
+def collate(experiences: Sequence[Experience]) -> Any:
+    """A treetensor with one row per experience.
+
+    `tokens` [B, L] is padded on the right. The per-token fields are [B, T] and cover the response only: column t
+    of row i belongs to `tokens[i, start[i] + t]`. A field that no experience has is left out.
+    """
+    masks = [each.per_token("action_mask").astype(bool) for each in experiences]
+    spans = [slice(at[0], at[-1] + 1) if len(at) else slice(0, 0) for at in map(np.flatnonzero, masks)]
+    groups: dict[int | str, int] = {}
+    fields = {
+        "tokens": _pad([each.tokens for each in experiences], np.int64, 0),
+        "start": np.array([span.start for span in spans], np.int64),
+        "action_mask": _pad([mask[span] for mask, span in zip(masks, spans, strict=True)], np.float32, 0),
+        "reward": np.array([each.reward if each.scored else np.nan for each in experiences], np.float32),
+        "group": np.array([groups.setdefault(each.group, len(groups)) for each in experiences], np.int64),
+    }
+    for attribute, (name, dtype, blank) in _PER_TOKEN.items():
+        if any(getattr(each, attribute) is not None for each in experiences):
+            rows = [
+                np.where(mask, blank if getattr(each, attribute) is None else each.per_token(attribute), blank)[span]
+                for each, mask, span in zip(experiences, masks, spans, strict=True)
+            ]
+            fields[name] = _pad(rows, dtype, blank)
+    return to_tree({name: torch.from_numpy(array) for name, array in fields.items()})
+
+
+def to_tree(tensors: Mapping[str, torch.Tensor]) -> Any:
+    # Building from a dict would call repr() on every tensor.
+    return ttorch.Tensor(create_storage(dict(tensors)))
+
+
+def _pad(rows: Sequence[np.ndarray], dtype: Any, blank: int) -> np.ndarray:
+    padded = np.full((len(rows), max(map(len, rows), default=0)), blank, dtype)
+    for target, row in zip(padded, rows, strict=True):
+        target[: len(row)] = row
+    return padded

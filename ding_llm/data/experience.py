@@ -1,0 +1,85 @@
+"""The record of what the model did."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from math import isfinite
+from typing import Any, Self
+
+import numpy as np
+
+from .problems import Problem
+
+
+@dataclass(eq=False)
+class Experience:
+    """One flat sequence of token ids. Every per-token array is as long as `tokens`; lists are converted."""
+
+    tokens: np.ndarray
+    action_mask: np.ndarray
+    """True where the model chose the token. Only those are trained."""
+    logprobs: np.ndarray | None = None
+    """The sampler's log-prob of each action token, temperature included; 0 elsewhere."""
+    versions: np.ndarray | None = None
+    """The version of the weights that sampled each action token; -1 elsewhere."""
+    group: int | str = 0
+    episode: int = 0
+    step: int = 0
+    reward: float | None = None
+    """None: unscored, which is not the same as 0."""
+    finish_reason: str = "stop"
+    """`stop`, `length` or `abort`."""
+    advantages: np.ndarray | None = None
+    problem: Problem | None = None
+    completion: str = ""
+    """The reply as text, for rewards and people. Training never reads it."""
+    info: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name, dtype in _ARRAYS.items():
+            if (values := getattr(self, name)) is not None:
+                setattr(self, name, np.asarray(values, dtype))
+                self.per_token(name)
+        if self.action_mask[:1].any():
+            raise ValueError("The first token cannot be an action, as nothing predicts it. Begin with a prompt.")
+
+    def per_token(self, name: str) -> np.ndarray:
+        """The named array, checked to have one value for each token."""
+        values = np.asarray(getattr(self, name))
+        if values.shape != (len(self.tokens),):
+            raise ValueError(f"`{name}` needs one value for each of {len(self.tokens)} tokens, not {values.shape}.")
+        return values
+
+    @property
+    def scored(self) -> bool:
+        return self.reward is not None and isfinite(self.reward)
+
+    @property
+    def truncated(self) -> bool:
+        return self.finish_reason == "length"
+
+    @property
+    def completion_ids(self) -> list[int]:
+        ids: list[int] = self.tokens[self.action_mask].tolist()
+        return ids
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any]) -> Self:
+        return cls(**{**state, "problem": state["problem"] and Problem(**state["problem"])})
+
+
+_ARRAYS = {"tokens": np.int32, "action_mask": bool, "logprobs": np.float32, "versions": np.int32, "advantages": float}
+
+
+def group_experiences(experiences: Iterable[Experience]) -> list[list[Experience]]:
+    """Split by group id, in order of first appearance."""
+    groups: dict[int | str, list[Experience]] = {}
+    for experience in experiences:
+        groups.setdefault(experience.group, []).append(experience)
+    return list(groups.values())
+
+
+def is_group(item: Any) -> bool:
+    return isinstance(item, Sequence) and len(item) > 0 and all(isinstance(each, Experience) for each in item)

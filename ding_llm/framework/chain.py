@@ -1,0 +1,61 @@
+"""What a middleware declares, and the check that a chain of them can work."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ..errors import InputError
+from .groups import Serial
+from .halves import Step, name_of
+
+
+class Declared:
+    """The part of `Middleware` that the task looks at."""
+
+    reads: tuple[str, ...] = ()
+    # None: unknown, so it may supply anything.
+    writes: tuple[str, ...] | None = None
+
+    def on_evaluation(self, ctx: Any) -> None:
+        """Called right after an evaluation, while the weights are still those that were scored."""
+
+    def on_finish(self, ctx: Any) -> None:
+        """Called once when `task.run` ends normally, whatever ended it."""
+
+    def close(self) -> None:
+        """Called when the task stops, also after an error."""
+
+
+def flatten(steps: Iterable[Step]) -> Iterator[Any]:
+    """The middleware themselves, out of any groups and `task.wrap` nests."""
+    for step in steps:
+        if isinstance(step, Serial):
+            yield from flatten(step.members)
+        elif hasattr(step, "_nested"):
+            yield from flatten([step._nested])
+        else:
+            yield step
+
+
+def declared_writes(step: Any) -> tuple[str, ...] | None:
+    return step.writes if isinstance(step, Declared) else None
+
+
+def check_chain(steps: Iterable[Step], ctx: Any) -> None:
+    """Refuse a chain in which a middleware reads a field that nothing before it supplies."""
+    chain = list(flatten(steps))
+    supplied: set[str] = set()
+    for place, step in enumerate(chain):
+        for field in step.reads if isinstance(step, Declared) else ():
+            if field in supplied or getattr(ctx, field.partition(".")[0], None) is not None:
+                continue
+            later = chain[place + 1 :]
+            problem = f"{name_of(step)} reads ctx.{field}"
+            if writer := next((name_of(each) for each in later if field in (declared_writes(each) or ())), None):
+                raise InputError(f"{problem}, which {writer} writes only after it. Use {writer} first.")
+            # An undeclared function further on may write the field and keep it for the next iteration.
+            if all(declared_writes(each) is not None for each in later):
+                raise InputError(f"{problem}, but no middleware writes it. Add one that does before it.")
+        writes = declared_writes(step)
+        if writes is None:
+            return
+        supplied.update(writes)

@@ -1,0 +1,94 @@
+"""What the middleware of one iteration share."""
+
+from dataclasses import dataclass, field
+from math import inf
+from typing import TYPE_CHECKING, Any, Self
+
+
+@dataclass
+class Context:
+    """Takes any new attribute. Between iterations, everything that was not `keep`-ed resets."""
+
+    total_step: int = 0
+
+    def __post_init__(self) -> None:
+        """Subclasses call `keep` here."""
+
+    def keep(self, *keys: str) -> None:
+        """Carry these attributes into every later iteration."""
+        self._kept.update(keys)
+
+    def has_attr(self, key: str) -> bool:
+        return hasattr(self, key)
+
+    def renew(self) -> Self:
+        """The context of the next iteration."""
+        new = type(self)()
+        new.keep(*self._kept)
+        for key in self._kept:
+            if self.has_attr(key):
+                setattr(new, key, getattr(self, key))
+        new.total_step = self.total_step + 1
+        return new
+
+    @property
+    def _kept(self) -> set[str]:
+        # Made on first use, so that a subclass need not call super().__post_init__().
+        kept: set[str] = vars(self).setdefault("_kept_keys", set())
+        return kept
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+        def __setattr__(self, name: str, value: Any) -> None: ...
+
+
+@dataclass
+class _RLContext(Context):
+    train_iter: int = 0
+    train_data: Any = None
+    train_output: Any = None
+    eval_value: float = -inf
+    last_eval_iter: int = -1
+    last_eval_value: float = -inf
+    eval_output: dict[str, Any] = field(default_factory=dict)
+    info_for_logging: dict[str, Any] = field(default_factory=dict)
+    wandb_url: str = ""
+
+    def __post_init__(self) -> None:
+        self.keep("train_iter", "last_eval_iter", "last_eval_value", "wandb_url")
+
+
+@dataclass
+class OnlineRLContext(_RLContext):
+    """For loops that collect their own data."""
+
+    env_step: int = 0
+    env_episode: int = 0
+    collect_kwargs: dict[str, Any] = field(default_factory=dict)
+    trajectory_end_idx: list[int] = field(default_factory=list)
+    obs: Any = None
+    action: Any = None
+    inference_output: Any = None
+    problems: Any = None
+    trajectories: Any = None
+    episodes: Any = None
+    # All that was collected in this iteration. Unlike `trajectories`, no filter or pusher takes from it.
+    rollouts: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.keep("env_step", "env_episode")
+
+
+@dataclass
+class OfflineRLContext(_RLContext):
+    """For loops over a fixed dataset."""
+
+    trained_env_step: int = 0
+    train_epoch: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.keep("trained_env_step", "train_epoch")

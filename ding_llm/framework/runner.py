@@ -1,0 +1,361 @@
+"""The task: runs a chain of middleware over a context, iteration after iteration."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import partial
+from math import inf
+from typing import Any, Self, TypeAlias
+
+from . import groups
+from .chain import Declared, check_chain, declared_writes, flatten
+from .context import Context
+from .events import Events, Payload
+from .halves import Half, Stack, Step, around, current_stack, discard, name_of, push, resume, unwind
+from .router import Parallel, Role
+from .workers import Workers
+
+_Lock: TypeAlias = AbstractContextManager[Any]
+_ENDLESS = 10**12
+
+
+class VoidMiddleware:
+    """Stands in for a middleware that this process does not need."""
+
+    def __call__(self, ctx: Any) -> None:
+        pass
+
+
+@dataclass
+class _Entry:
+    given: Step
+    wrapped: Step
+    lock: _Lock | None
+
+
+class Task:
+    """Use the process-wide `task`: `with task.start(ctx=...):`, then `use` for each middleware, then `run`."""
+
+    role = Role
+
+    def __init__(self) -> None:
+        self.router = Parallel()
+        self.running = False
+        self.finish = False
+        self.async_mode = False
+        self.ctx: Any = Context()
+        self.labels: set[str] = set()
+        self.max_step: int | None = None
+        self._n_workers = 3
+        self._lock = threading.RLock()
+        self._began = time.perf_counter()
+        self._clear()
+
+    def _clear(self) -> None:
+        self.roles: set[Role] = set()
+        self._entries: list[_Entry] = []
+        self._wrappers: list[Callable[[Step], Step]] = []
+        self._hooked: dict[int, Declared] = {}
+        self._stack: Stack = []
+        self._events = Events()
+        self._workers: Workers | None = None
+        self._looping = False
+        self._last_run_ctx: Any = None
+
+    def start(
+        self,
+        async_mode: bool = False,
+        n_async_workers: int = 3,
+        ctx: Context | None = None,
+        labels: Iterable[str] | None = None,
+    ) -> Self:
+        """Begin afresh. Leaving the `with` block calls `stop`."""
+        self.stop()
+        self._clear()
+        self.running, self.finish, self.async_mode, self._n_workers = True, False, async_mode, n_async_workers
+        self.ctx = Context() if ctx is None else ctx
+        self.labels = {labels} if isinstance(labels, str) else set(labels or ())
+        if self.router.is_active:
+            self.labels |= {"distributed", f"node.{self.router.node_id}", *self.router.labels}
+        else:
+            self.labels.add("standalone")
+        if async_mode:
+            self.labels.add("async")
+            self._pool()
+        self.on("finish", lambda value=True: setattr(self, "finish", value))
+        return self
+
+    def stop(self) -> None:
+        """Join the background work, close the middleware, and forget them and the listeners."""
+        if not self.running:
+            return
+        with ExitStack() as steps:  # Runs bottom to top, and goes on after an error.
+            steps.callback(self._clear)
+            steps.callback(setattr, self, "running", False)
+            for middleware in self._hooked.values():
+                steps.callback(middleware.close)
+            steps.callback(discard, self._stack)
+            steps.callback(self._events.close)
+            if self._workers:
+                steps.callback(self._workers.close)
+            steps.callback(self._events.interrupt)
+            self._events.drain()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    # Building the chain
+
+    def use(self, fn: Step, lock: bool | _Lock = False) -> Self:
+        """Append a middleware. `lock` is held during each of its halves; True means the task's own lock."""
+        if self._admit([fn]):
+            wrapped = fn
+            for wrapper in self._wrappers:
+                wrapped = wrapper(wrapped)
+            self._entries.append(_Entry(fn, wrapped, self._lock_for(lock)))
+        return self
+
+    def use_wrapper(self, wrapper: Callable[[Step], Step]) -> Self:
+        """Apply `wrapper(middleware) -> middleware` to present and future middleware."""
+        self._wrappers.append(wrapper)
+        for entry in self._entries:
+            entry.wrapped = wrapper(entry.wrapped)
+        return self
+
+    def wrap(self, fn: Step, lock: bool | _Lock = False) -> Callable[[Any], Callable[[], None]]:
+        """For nesting: `back = f(ctx)` runs the forward half, and `back()`, or else the task, the backward half."""
+        self._admit([fn])
+        step = _locked(fn, self._lock_for(lock))
+
+        def nest(ctx: Any) -> Callable[[], None]:
+            return partial(resume, push(current_stack.get(self._stack), step, ctx))
+
+        nest.__name__ = name_of(fn)
+        vars(nest)["_nested"] = fn
+        return nest
+
+    def serial(self, *fns: Step) -> Step:
+        """One middleware that runs these in order, even in async mode."""
+        return groups.Serial(self._admit(fns))
+
+    def parallel(self, *fns: Step) -> Step:
+        """One middleware that runs these forward halves at the same time, even in sync mode."""
+        self._pool()
+        return groups.Parallel(self._admit(fns), on_error=lambda: self._events.interrupt())
+
+    def void(self) -> VoidMiddleware:
+        return VoidMiddleware()
+
+    def _admit(self, fns: Iterable[Step]) -> list[Step]:
+        real = [fn for fn in fns if not isinstance(fn, VoidMiddleware)]
+        for fn in real:
+            if not callable(fn):
+                raise TypeError(f"A middleware is a callable of ctx, not {type(fn).__name__}.")
+            if isinstance(fn, type) and issubclass(fn, Declared):
+                raise TypeError(f"{fn.__name__} makes a middleware when called: use {fn.__name__}(...).")
+        self._hooked |= {id(each): each for each in flatten(real) if isinstance(each, Declared)}
+        return real
+
+    def _lock_for(self, lock: bool | _Lock) -> _Lock | None:
+        return self._lock if lock is True else lock or None
+
+    # Running it
+
+    def run(self, max_step: int | None = _ENDLESS) -> None:
+        """Iterate until `finish` is set, at most `max_step` times. Calling it again carries on."""
+        self._require_running("run")
+        steps = _ENDLESS if max_step is None else max_step
+        if self._entries and steps > 0:
+            if self._last_run_ctx is not None:
+                self.finish = False
+                if self._last_run_ctx is self.ctx:
+                    self.renew()
+            check_chain([entry.given for entry in self._entries], self.ctx)
+            self.max_step = steps if steps < _ENDLESS else None
+            self._looping = True
+            try:
+                self._loop(steps)
+                self.notify("on_finish", self.ctx)
+            except BaseException:
+                self._abandon_iteration()
+                raise
+            finally:
+                self._looping, self._last_run_ctx = False, self.ctx
+        self.finish = True
+
+    def _loop(self, steps: int) -> None:
+        for step in range(1, steps + 1):
+            self._began = time.perf_counter()
+            if self.async_mode:
+                self._submit_chain()
+            else:
+                for entry in self._entries:
+                    push(self._stack, _locked(entry.wrapped, entry.lock), self.ctx)
+            self._join()
+            if step == steps:
+                self.finish = True
+            unwind(self._stack)
+            self._join()
+            if self.finish or not self.running:
+                return
+            self.renew()
+
+    def _submit_chain(self) -> None:
+        """Overlap the forward halves, except that those with one lock, and the declared ones, keep their order."""
+        latest: dict[Any, Future[None]] = {}
+        for entry in self._entries:
+            queues: list[Any] = [] if entry.lock is None else [entry.lock]
+            if any(declared_writes(each) is not None for each in flatten([entry.given])):
+                queues.append("declared")
+            after = [latest[queue] for queue in [*queues, "parallel"] if queue in latest]
+            if isinstance(entry.given, groups.Parallel):
+                queues.append("parallel")
+            future = self._submit(_locked(entry.wrapped, entry.lock), self.ctx, after)
+            latest |= dict.fromkeys(queues, future)
+
+    def _submit(self, fn: Step, ctx: Any, after: Iterable[Future[None]] = ()) -> Future[None]:
+        place: Stack = []
+        current_stack.get(self._stack).append(place)
+        return self._pool().submit(partial(push, place, fn, ctx), list(after))
+
+    def _abandon_iteration(self) -> None:
+        self._events.interrupt()
+        if self._workers:
+            with suppress(Exception):  # The error in flight came first.
+                self._workers.join()
+        self._events.rearm()
+        discard(self._stack)
+
+    def forward(self, fn: Step, ctx: Any = None, async_mode: bool | None = None) -> Half | Self | None:
+        """Run a forward half and stack the rest, which is returned. In async mode, submit it and return the task."""
+        self._require_running("forward")
+        self._admit([fn])
+        ctx = self.ctx if ctx is None else ctx
+        if self.async_mode if async_mode is None else async_mode:
+            self._submit(fn, ctx)
+            return self
+        return push(current_stack.get(self._stack), fn, ctx)
+
+    def backward(self, backward_stack: Stack | dict[Any, Half] | None = None, async_mode: bool | None = None) -> Self:
+        """Run and remove the stacked backward halves, last first."""
+        self._require_running("backward")
+        if isinstance(backward_stack, dict):
+            stack: Stack = [*backward_stack.values()]
+            backward_stack.clear()
+        else:
+            stack = current_stack.get(self._stack) if backward_stack is None else backward_stack
+        if self.async_mode if async_mode is None else async_mode:
+            self._pool().submit(partial(unwind, stack), self._pool().pending())
+        else:
+            unwind(stack)
+        return self
+
+    def renew(self) -> Self:
+        self._require_running("renew")
+        self.ctx = self.ctx.renew()
+        self._began = time.perf_counter()
+        return self
+
+    def sync(self) -> Self:
+        """Wait for submitted work and for listeners, and raise the first error of either."""
+        self._join()
+        self._events.drain()
+        self._events.raise_error()
+        return self
+
+    def async_executor(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        """Submit work that the next `sync` joins."""
+        if self._workers is None:
+            raise RuntimeError("The task has no thread pool. Start it with async_mode=True.")
+        self._workers.submit(partial(fn, *args, **kwargs))
+
+    @property
+    def iteration_seconds(self) -> float:
+        """Time since this iteration began."""
+        return time.perf_counter() - self._began
+
+    def notify(self, hook: str, ctx: Any) -> None:
+        """Call a hook of every `Middleware` that the task knows, now and in order of use."""
+        for middleware in list(self._hooked.values()):
+            getattr(middleware, hook)(ctx)
+
+    def ensure_finish(self, middleware: Declared, ctx: Any) -> None:
+        """Make sure of `on_finish` for a middleware that may have been called by hand rather than through `use`."""
+        if self._looping:
+            self._hooked.setdefault(id(middleware), middleware)
+        elif self.finish:
+            middleware.on_finish(ctx)
+
+    def _pool(self) -> Workers:
+        if self._workers is None:
+            self._workers = Workers(self._n_workers, on_error=self._events.interrupt)
+        return self._workers
+
+    def _join(self) -> None:
+        if self._workers:
+            self._workers.wait()
+            self._events.rearm()
+            self._workers.join()
+        self._events.raise_error()
+
+    def _require_running(self, method: str) -> None:
+        if not self.running:
+            raise RuntimeError(f"task.{method}() needs a started task. Call it inside `with task.start():`.")
+
+    # Events
+
+    def on(self, event: str, fn: Callable[..., Any]) -> None:
+        self._events.on(event, fn)
+
+    def once(self, event: str, fn: Callable[..., Any]) -> None:
+        self._events.on(event, fn, once=True)
+
+    def off(self, event: str, fn: Callable[..., Any] | None = None) -> None:
+        """Remove one listener, or all. `event` may be a glob."""
+        self._events.off(event, fn)
+
+    def emit(self, event: str, *args: Any, only_remote: bool = False, only_local: bool = False, **kwargs: Any) -> None:
+        """Hand the event to the listeners' thread. Raises the error of a listener of an earlier event."""
+        self._require_running("emit")
+        try:
+            self._events.raise_error()
+        finally:
+            if not only_remote:
+                self._events.emit(event, (args, kwargs))
+
+    def wait_for(self, event: str, timeout: float = inf, ignore_timeout_exception: bool = True) -> Payload | None:
+        """Block until the next emit and return its `(args, kwargs)`. Raises if the task fails or stops meanwhile."""
+        self._require_running("wait_for")
+        try:
+            return self._events.wait_for(event, timeout)
+        except TimeoutError:
+            if ignore_timeout_exception:
+                return None
+            raise
+
+    # Roles and labels
+
+    def add_role(self, role: Role | str) -> None:
+        self.roles.add(Role(role))
+
+    def has_role(self, role: Role | str) -> bool:
+        """A task that was given no role has them all."""
+        return not self.roles or role in self.roles
+
+    def match_labels(self, patterns: str | Iterable[str]) -> bool:
+        globs = [patterns] if isinstance(patterns, str) else patterns
+        return any(fnmatchcase(label, glob) for glob in globs for label in self.labels)
+
+
+def _locked(fn: Step, lock: _Lock | None) -> Step:
+    return fn if lock is None else around(fn, lambda: lock)
+
+
+task = Task()

@@ -1,0 +1,105 @@
+"""Runs a causal LM on rows of tokens, by the fast paths that it allows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+
+from ..errors import InputError
+from .attention import Attend, tree_attend
+from .head import Head, logprobs_of_logits
+from .prefix_tree import PrefixTree
+
+
+class Row(NamedTuple):
+    """A sequence, and the positions in it of the tokens to score. It ends on the last of them."""
+
+    tokens: np.ndarray
+    actions: np.ndarray
+
+    @property
+    def inputs(self) -> np.ndarray:
+        return self.tokens[:-1]
+
+
+@dataclass
+class LanguageModel:
+    module: Any
+    device: torch.device
+    compute_dtype: torch.dtype = torch.float32
+    head: Head | None = None
+    """None: the logits must come from the model's own forward."""
+    shares_prefixes: bool = False
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.compute_dtype == torch.bfloat16)
+
+    def tensor(self, ids: Any) -> Tensor:
+        return torch.as_tensor(ids, dtype=torch.int64, device=self.device)
+
+    def logprobs(self, rows: Sequence[Row], temperature: float) -> tuple[Tensor, Tensor]:
+        """The log-prob and the entropy of every action token, row after row."""
+        targets = np.concatenate([row.tokens[row.actions] for row in rows]).astype(np.int64)
+        with self.autocast():
+            if self.head is None:
+                inputs, places = self._padded(rows)
+                logits = self.module(**inputs).logits.flatten(0, 1)[self.tensor(places)]
+                return logprobs_of_logits(logits, self.tensor(targets), temperature)
+            hidden, places = self.hidden(rows)
+            # Replies that begin alike ask for the same log-probs.
+            (places, targets), repeat = np.unique([places, targets], axis=1, return_inverse=True)
+            logprob, entropy = self.head.logprobs(hidden[self.tensor(places)], self.tensor(targets), temperature)
+        index = self.tensor(repeat.ravel())
+        return logprob[index], entropy[index]
+
+    def hidden(self, rows: Sequence[Row]) -> tuple[Tensor, np.ndarray]:
+        """Final hidden states [N, D], and for every action token the index of the state that predicts it."""
+        if not self.shares_prefixes:
+            inputs, places = self._padded(rows)
+            return self.module.base_model(**inputs)[0].flatten(0, 1), places
+        tree = PrefixTree([row.inputs for row in rows])
+        places = np.concatenate([path[row.actions - 1] for path, row in zip(tree.paths, rows, strict=True)])
+        return self.packed(tree.tokens, tree.positions, tree_attend(tree, self.device)), places
+
+    def packed(self, tokens: Any, positions: Any, attend: Attend) -> Tensor:
+        """Final hidden states of tokens laid end to end, with `attend` deciding what each one sees."""
+        output = self.module.base_model(
+            input_ids=self.tensor(tokens)[None],
+            position_ids=self.tensor(positions)[None],
+            # Given any 4D mask, transformers builds none of its own, which would be N x N.
+            attention_mask=torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self.device),
+            use_cache=False,
+            ding_attend=attend,
+        )
+        hidden: Tensor = output[0][0]
+        return hidden
+
+    def checkpoint_layers(self) -> None:
+        """Turn activation checkpointing on. transformers' own switch needs train mode, which also starts dropout."""
+        from transformers.modeling_layers import GradientCheckpointingLayer
+
+        layers = [each for each in self.module.modules() if isinstance(each, GradientCheckpointingLayer)]
+        if not layers:
+            raise InputError(f"{type(self.module).__name__} does not support train.activation_checkpointing. Unset it.")
+        for layer in layers:
+            layer.forward = partial(_checkpointed, layer.forward)
+
+    def _padded(self, rows: Sequence[Row]) -> tuple[dict[str, Any], np.ndarray]:
+        # Padding on the right is never seen by a real token. The mask comes from lengths, as any id may be a real one.
+        ids = pad_sequence([self.tensor(row.inputs) for row in rows], batch_first=True)
+        width = ids.shape[1]
+        mask = self.tensor(np.arange(width) < np.array([[len(row.inputs)] for row in rows]))
+        places = np.concatenate([index * width + row.actions - 1 for index, row in enumerate(rows)])
+        return {"input_ids": ids, "attention_mask": mask, "use_cache": False}, places
+
+
+def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)

@@ -1,0 +1,46 @@
+"""Token sequences merged so that every shared prefix appears once."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+
+class PrefixTree:
+    """The distinct prefixes of some sequences, one node per token, in depth-first order.
+
+    In that order, node j is node i or one of its ancestors exactly if `j <= i < end[j]`.
+    """
+
+    def __init__(self, sequences: Sequence[np.ndarray]) -> None:
+        self.paths = [np.empty(0, np.int64)] * len(sequences)
+        """For each sequence, the node of each of its tokens."""
+        order = sorted_with_overlap(sequences)
+        size = sum(len(sequences[index]) - shared for index, shared in order)
+        self.tokens, self.positions, self.parents, self.end = np.empty((4, size), np.int64)
+        path, used = np.empty(0, np.int64), 0
+        for index, shared in order:
+            sequence = sequences[index]
+            new = np.arange(used, used + len(sequence) - shared)
+            self.paths[index] = path = np.concatenate([path[:shared], new])
+            used += len(new)
+            self.tokens[new] = sequence[shared:]
+            self.positions[new] = np.arange(shared, len(sequence))
+            self.parents[new] = np.concatenate([[-1], path])[shared:-1]
+            self.end[path] = used
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+
+def sorted_with_overlap(sequences: Sequence[np.ndarray]) -> list[tuple[int, int]]:
+    """Indices in lexicographic order, each with the length of the prefix that it shares with the one before."""
+    # Big-endian bytes sort as the numbers do, and compare far faster than lists.
+    order = sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u4").tobytes())
+    result, previous = [], np.empty(0, np.int64)
+    for index in order:
+        sequence = sequences[index]
+        common = min(len(sequence), len(previous))
+        differing = np.flatnonzero(sequence[:common] != previous[:common])
+        result.append((index, int(differing[0]) if len(differing) else common))
+        previous = sequence
+    return result

@@ -1,0 +1,131 @@
+"""Where a model comes from: what is known before its weights load, and the loading itself."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+
+from ..config import Config
+from ..data.chat import PromptEncoder
+from ..errors import InputError, first_line
+
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+
+
+class ModelSource:
+    """The config, tokenizer and stop tokens of a Hub id or folder."""
+
+    def __init__(self, path: str) -> None:
+        self.path = os.path.expanduser(path)
+        _check_folder(self.path)
+        import transformers  # Takes seconds, which a mistyped path should not cost.
+
+        with self._explained("config"):
+            self.config = transformers.AutoConfig.from_pretrained(self.path, trust_remote_code=False)
+        if type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or self.config.is_encoder_decoder:
+            raise InputError(f"{path} is a {self.config.model_type} model. model.path must name a causal LM.")
+        with self._explained("tokenizer"):
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.path, trust_remote_code=False)
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
+            raise InputError(f"{path} has no tokenizer files. Save one there with tokenizer.save_pretrained().")
+
+        text_config = self.config.get_text_config()
+        limits = (getattr(text_config, key, None) for key in _CONTEXT_KEYS)
+        self.context_tokens: int | None = next((each for each in limits if each and each > 0), None)
+        holders = [self.tokenizer, self.config, text_config]
+        with suppress(OSError):  # The file is optional.
+            holders.append(transformers.GenerationConfig.from_pretrained(self.path))
+        # Chat models often end a turn on an id that only one of these lists.
+        declared = [getattr(holder, "eos_token_id", None) for holder in holders]
+        self.stop_ids = frozenset(
+            token for ids in declared if ids is not None for token in ([ids] if isinstance(ids, int) else ids)
+        )
+
+    def encoder(self, cfg: Config) -> PromptEncoder:
+        return PromptEncoder(self.tokenizer, cfg.data, self.context_tokens)
+
+    def load_weights(self, device: torch.device) -> Any:
+        """The model in fp32, whatever the checkpoint holds: in bf16, small updates round away."""
+        from transformers import AutoModelForCausalLM
+
+        # transformers' default attention silently leaves this cap out.
+        capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
+        with self._explained("weights"), _without_progress_bars():
+            module, report = AutoModelForCausalLM.from_pretrained(
+                self.path,
+                dtype=torch.float32,
+                attn_implementation="eager" if capped else None,
+                output_loading_info=True,
+                trust_remote_code=False,
+            )
+        if missing := sorted(report["missing_keys"]):
+            raise InputError(
+                f"{self.path} lacks {len(missing)} weights of a {type(module).__name__}, such as {missing[0]}, "
+                "which would start out random. Name a whole causal LM checkpoint."
+            )
+        # Eval mode for good: with dropout, the learner would not score the distribution that was sampled.
+        return module.to(device).eval()
+
+    def save(self, module: Any, folder: Path) -> None:
+        """Write a folder that `from_pretrained` loads."""
+        generation = module.generation_config
+        try:
+            generation.validate(strict=True)
+        except ValueError:
+            # transformers loads sampling settings that contradict each other, but refuses to save them.
+            module.generation_config = type(generation)()
+        try:
+            with _without_progress_bars():
+                module.save_pretrained(folder)
+        finally:
+            module.generation_config = generation
+        generation.to_json_file(folder / "generation_config.json")
+        self.tokenizer.save_pretrained(folder)
+
+    @contextmanager
+    def _explained(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # The Hub client, safetensors and tokenizers each raise their own kinds.
+            raise InputError(
+                f"Cannot load the {part} of {self.path}: {first_line(error)}\n"
+                "model.path must be a model's folder, or a Hub id that this machine can reach."
+            ) from error
+
+
+_open: WeakValueDictionary[str, ModelSource] = WeakValueDictionary()
+
+
+def model_source(cfg: Config) -> ModelSource:
+    """The source of `model.path`. The parts of a run share one, and so one tokenizer."""
+    if cfg.model.path is None:
+        raise InputError("No model is named. Set model.path to a Hub id or a folder.")
+    source = _open[cfg.model.path] = _open.get(cfg.model.path) or ModelSource(cfg.model.path)
+    return source
+
+
+def _check_folder(path: str) -> None:
+    folder = Path(path)
+    if folder.exists() and not (folder / "config.json").is_file():
+        hint = f"Did you mean {folder / 'model'}?" if (folder / "model").is_dir() else "Name the model's folder."
+        raise InputError(f"model.path={path} holds no config.json. {hint}")
+    if not folder.exists() and (path.startswith((".", "/")) or path.count("/") > 1):
+        raise InputError(f"The model folder {path} does not exist. Set model.path to a folder or a Hub id.")
+
+
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    from transformers.utils import logging
+
+    # Only transformers' own: the Hub client's bar is all that shows a long download.
+    active, logging._tqdm_active = logging._tqdm_active, False
+    try:
+        yield
+    finally:
+        logging._tqdm_active = active

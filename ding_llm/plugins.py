@@ -1,0 +1,92 @@
+"""Finds what a config names: an entry of a registry, or an object in the user's own code."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from .errors import InputError, first_line, suggest
+
+_T = TypeVar("_T")
+
+
+class Registry:
+    """Names for config files. Python callers pass the object itself."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+        self._entries: dict[str, Any] = {}
+
+    def register_module(self, name: str, force: bool = False) -> Callable[[_T], _T]:
+        """A decorator that registers its class or function under `name`."""
+
+        def register(entry: _T) -> _T:
+            if name in self._entries and not force:
+                raise KeyError(f"There is already a {self._what} named {name!r}. Pass force=True to replace it.")
+            self._entries[name] = entry
+            return entry
+
+        return register
+
+    def get(self, name: str) -> Any:
+        """The entry for a registered name, a `file.py:name` or a dotted `package.module.name`."""
+        if name in self._entries:
+            return self._entries[name]
+        if ":" in name or "." in name:
+            return _import_object(name, self._what)
+        raise InputError(f"Unknown {self._what} {name!r}. {suggest(name, self)} For your own, write file.py:name.")
+
+    def build(self, name: str, args: Mapping[str, Any]) -> Any:
+        """An instance of the named class, with `args` merged over its `default_args()`."""
+        cls = self.get(name)
+        known = inspect.signature(cls).parameters
+        if not any(each.kind is each.VAR_KEYWORD for each in known.values()):
+            for key in args.keys() - known.keys():
+                raise InputError(f"The {self._what} {name!r} has no argument {key!r}. {suggest(key, known)}")
+        try:
+            return cls(**{**cls.default_args(), **args})
+        except (TypeError, ValueError) as error:
+            raise InputError(f"Bad arguments {dict(args)} for the {self._what} {name!r}: {error}") from error
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+
+def _import_object(path: str, what: str) -> Any:
+    if path.endswith(".py"):
+        raise InputError(f"Say which {what} in {path} to use: {path}:name.")
+    source, _, name = path.rpartition(":" if ":" in path else ".")
+    try:
+        module = _import_file(source, what) if source.endswith(".py") else importlib.import_module(source)
+    except InputError:
+        raise
+    except Exception as error:
+        frames = [each for each in traceback.extract_tb(error.__traceback__) if each.name == "<module>"]
+        line = f", line {frames[0].lineno}" if frames else ""
+        raise InputError(
+            f"Cannot load the {what} from {source}{line}: {type(error).__name__}: {first_line(error)}"
+        ) from error
+    if not callable(found := getattr(module, name, None)):
+        public = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise InputError(f"{source} defines no {what} {name!r}. {suggest(name, public) if public else ''}".strip())
+    return found
+
+
+def _import_file(source: str, what: str) -> Any:
+    file = Path(source).expanduser().resolve()
+    if not file.is_file():
+        raise InputError(f"The {what} file {source} does not exist. Check the path; it starts from {Path.cwd()}.")
+    # The file may import its neighbours, but a name such as math.py must not replace a real module.
+    if str(file.parent) not in sys.path:
+        sys.path.append(str(file.parent))
+    name = f"_ding_llm_plugin_{zlib.crc32(bytes(file)):x}"
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,6 @@
+"""Reward functions, and the adapter that calls them."""
+
+from .numeric import numeric_reward
+from .scorer import REWARD_FN
+
+__all__ = ["REWARD_FN", "numeric_reward"]

@@ -1,0 +1,60 @@
+"""Keys and values, stored once per distinct prefix."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..model.prefix_tree import PrefixTree
+
+
+class KVPool:
+    """One slot per token. Sequences that share a prefix hold the same slots for it."""
+
+    def __init__(self) -> None:
+        self.capacity = 0
+        self._free: list[int] = []
+        self._children: dict[tuple[int, int], int] = {}  # (parent's slot, token) -> slot
+        self._layers: dict[int, Tensor] = {}
+
+    def reserve(self, count: int, in_use: Iterable[np.ndarray]) -> None:
+        """Have `count` slots free: reclaim those that no sequence holds, and grow if that is not enough."""
+        if len(self._free) >= count:
+            return
+        held = np.zeros(self.capacity, bool)
+        for slots in in_use:
+            held[slots] = True
+        self._children = {key: slot for key, slot in self._children.items() if held[slot]}
+        # With room to spare, so that sweeps stay rare.
+        capacity = max(self.capacity, (int(held.sum()) + count) * 3 // 2)
+        self._free = [*np.flatnonzero(~held).tolist(), *range(self.capacity, capacity)][::-1]
+        self.capacity = capacity
+
+    def take(self) -> int:
+        return self._free.pop()
+
+    def place(self, tree: PrefixTree) -> tuple[np.ndarray, np.ndarray]:
+        """A slot for each node, and whether it is new, so that the model still has to fill it."""
+        slots: list[int] = []
+        new = []
+        for parent, token in zip(tree.parents.tolist(), tree.tokens.tolist(), strict=True):
+            key = (slots[parent] if parent >= 0 else -1, token)
+            new.append(key not in self._children)
+            if new[-1]:
+                self._children[key] = self.take()
+            slots.append(self._children[key])
+        return np.array(slots), np.array(new)
+
+    def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> None:
+        store = self._layers.get(layer)
+        if store is None or len(store) < self.capacity:
+            self._layers[layer] = key.new_empty((self.capacity, 2, *key.shape[1:]))
+            if store is not None:
+                self._layers[layer][: len(store)] = store
+        self._layers[layer].index_copy_(0, slots, torch.stack([key, value], 1))
+
+    def read(self, layer: int, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """Keys and values [*slots.shape, kv heads, D]."""
+        pairs = self._layers[layer].index_select(0, slots.flatten()).unflatten(0, slots.shape)
+        return pairs[..., 0, :, :], pairs[..., 1, :, :]

@@ -1,0 +1,109 @@
+"""The fast decoder: each distinct prompt token goes through the model once and is cached once."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..model.attention import TreeBlocks, attend_blocks
+from ..model.language_model import LanguageModel
+from ..model.prefix_tree import PrefixTree
+from .kv_pool import KVPool
+
+_PREFILL_TOKENS = 2048
+# Neighbouring rows mostly have one prompt, whose keys are then read once for all of them.
+_ROWS_PER_BLOCK = 8
+
+
+class SharedDecoder:
+    def __init__(self, model: LanguageModel) -> None:
+        self._model = model
+        self.reset()
+
+    def reset(self) -> None:
+        self._pool = KVPool()
+        self._slots: dict[int, np.ndarray] = {}
+
+    def advance(self, sequences: Mapping[int, list[int]]) -> tuple[list[int], Tensor]:
+        """Next-token logits, with the id of each row. A known sequence has grown by one token since the last call."""
+        known = {key: tokens for key, tokens in sequences.items() if key in self._slots}
+        new = {key: tokens for key, tokens in sequences.items() if key not in self._slots}
+        self._slots = {key: self._slots[key] for key in known}
+        hidden = [run(part) for run, part in ((self._decode, known), (self._prefill, new)) if part]
+        assert self._model.head is not None
+        return [*known, *new], self._model.head.logits(torch.cat(hidden))
+
+    def _prefill(self, sequences: Mapping[int, list[int]]) -> Tensor:
+        model, pool = self._model, self._pool
+        tree = PrefixTree([np.array(tokens) for tokens in sequences.values()])
+        pool.reserve(len(tree), self._slots.values())
+        slots, needed = pool.place(tree)
+        self._slots |= {key: slots[path] for key, path in zip(sequences, tree.paths, strict=True)}
+        # A cached last token runs again, as its hidden state was not kept.
+        last, repeat = np.unique([path[-1] for path in tree.paths], return_inverse=True)
+        needed[last] = True
+        nodes, node_slots, hidden = np.flatnonzero(needed), model.tensor(slots), []
+        for start in range(0, len(nodes), _PREFILL_TOKENS):
+            chunk = nodes[start : start + _PREFILL_TOKENS]
+            blocks = TreeBlocks(tree, chunk, model.device)
+            attend = partial(self._attend_in_tree, blocks, node_slots, model.tensor(slots[chunk]))
+            states = model.packed(tree.tokens[chunk], tree.positions[chunk], attend)
+            hidden.append(states[model.tensor(np.flatnonzero(np.isin(chunk, last)))])
+        return torch.cat(hidden)[model.tensor(repeat)]
+
+    def _attend_in_tree(
+        self,
+        blocks: TreeBlocks,
+        node_slots: Tensor,
+        query_slots: Tensor,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float | None,
+        window: int | None,
+    ) -> Tensor:
+        self._pool.write(layer, query_slots, key, value)
+        outputs = [
+            attend_blocks(query[None, span], *self._pool.read(layer, node_slots[keys][None]), visible, scale)[0]
+            for span, keys, visible in blocks.each(window)
+        ]
+        return torch.cat(outputs)
+
+    def _decode(self, sequences: Mapping[int, list[int]]) -> Tensor:
+        model, pool = self._model, self._pool
+        pool.reserve(len(sequences), self._slots.values())
+        self._slots = {key: np.append(slots, pool.take()) for key, slots in self._slots.items()}
+        paths = list(self._slots.values())
+        new_slots = model.tensor([path[-1] for path in paths])
+
+        @cache
+        def plan(window: int | None) -> list[Tensor]:
+            seen = [path[-window:] for path in paths] if window else paths
+            return [torch.as_tensor(each, device=model.device) for each in _row_blocks(seen)]
+
+        def attend(
+            layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+        ) -> Tensor:
+            pool.write(layer, new_slots, key, value)
+            rows, slots, visible = plan(window)
+            return attend_blocks(query[rows], *pool.read(layer, slots), visible, scale).flatten(0, 1)[: len(query)]
+
+        return model.packed([tokens[-1] for tokens in sequences.values()], [len(path) - 1 for path in paths], attend)
+
+
+def _row_blocks(paths: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Rows [B, Q] of each block, the slots [B, K] that any of them sees, and which of them sees which [B, Q, K]."""
+    size = min(_ROWS_PER_BLOCK, len(paths))
+    rows = np.minimum(np.arange(-(-len(paths) // size) * size), len(paths) - 1).reshape(-1, size)
+    unions = [np.unique(np.concatenate([paths[row] for row in block])) for block in rows]
+    # Filled up with a slot that has been written: a masked NaN from unused memory would still spread.
+    slots = np.full((len(rows), max(map(len, unions))), paths[0][0])
+    visible = np.zeros((*rows.shape, slots.shape[1]), bool)
+    for index, (block, union) in enumerate(zip(rows, unions, strict=True)):
+        slots[index, : len(union)] = union
+        for place, row in enumerate(block):
+            visible[index, place, np.searchsorted(union, paths[row])] = True
+    return rows, slots, visible

@@ -1,0 +1,71 @@
+"""The folder that a run writes to."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from .config import Config
+from .errors import InputError
+
+_OUTPUTS = ("config.yaml", "metrics.jsonl", "rollouts.jsonl", "evals.jsonl", "tensorboard", "checkpoints", "model")
+
+
+def check_unused(folder: Path, names: Iterable[str] = _OUTPUTS) -> None:
+    """Refuse a folder that cannot be written, or in which any of `names` holds something."""
+    nearest = next(each for each in [folder, *folder.absolute().parents] if os.path.lexists(each))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(f"Cannot write to {folder}: {nearest} is not a writable folder. Choose another `out`.")
+    for name in names:
+        path = folder / name
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise InputError(f"{folder} already holds a run ({name} is there). Choose another `out`, or remove it.")
+
+
+class RunFolder:
+    """Is created by its first write, so a run that fails at the start leaves nothing in the way of the next try."""
+
+    def __init__(self, cfg: Config) -> None:
+        self.cfg = cfg
+        self._path = Path(cfg.out).expanduser().absolute()
+        self._claimed = False
+        check_unused(self._path)
+
+    def check_unused(self, name: str) -> None:
+        check_unused(self._path, [name])
+
+    def path(self, name: str) -> Path:
+        """Where to write `name`."""
+        if not self._claimed:
+            self._path.mkdir(parents=True, exist_ok=True)
+            text = yaml.safe_dump(self.cfg.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+            try:
+                with (self._path / "config.yaml").open("x", encoding="utf-8") as file:
+                    file.write(text)
+            except FileExistsError:
+                raise InputError(f"Another run has started in {self._path}. Choose another `out`.") from None
+            self._claimed = True
+        return self._path / name
+
+    def append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
+        """Add lines of strict JSON to a file."""
+        lines = "".join(json.dumps(to_json(record)) + "\n" for record in records)
+        with self.path(name).open("a", encoding="utf-8") as file:
+            file.write(lines)
+
+
+def to_json(value: Any) -> Any:
+    """`value` in JSON's types. JSON has no NaN or infinity, so those become null."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): to_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_json(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, str | int) else str(value)

@@ -1,0 +1,40 @@
+"""The steps that a user chains with `task.use`."""
+
+from ding_llm.buffer import experience_buffer
+
+from .advantage import advantage_estimator
+from .buffers import data_pusher, offpolicy_data_fetcher
+from .checkpoint import CkptSaver, final_ctx_saver
+from .collector import reward_mapper, rollout_collector
+from .evaluator import interaction_evaluator
+from .fetchers import offline_data_fetcher, problem_fetcher
+from .loggers import ding_init, jsonl_logger, offline_logger, online_logger
+from .progress import progress_bar
+from .termination import termination_checker
+from .timers import StepTimer, epoch_timer
+from .trainers import OffPolicyLearner, multistep_trainer, trainer
+
+__all__ = [
+    "CkptSaver",
+    "OffPolicyLearner",
+    "StepTimer",
+    "advantage_estimator",
+    "data_pusher",
+    "ding_init",
+    "epoch_timer",
+    "experience_buffer",
+    "final_ctx_saver",
+    "interaction_evaluator",
+    "jsonl_logger",
+    "multistep_trainer",
+    "offline_data_fetcher",
+    "offline_logger",
+    "offpolicy_data_fetcher",
+    "online_logger",
+    "problem_fetcher",
+    "progress_bar",
+    "reward_mapper",
+    "rollout_collector",
+    "termination_checker",
+    "trainer",
+]

@@ -1,0 +1,71 @@
+"""Middleware that turns rewards into advantages, and says so when there is nothing to learn from."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ding_llm.config import ConfigLike, load_config
+from ding_llm.data import Experience, group_experiences
+from ding_llm.framework import Middleware, Role
+from ding_llm.log import Reminder
+from ding_llm.policies.presets import build_advantage
+
+
+class advantage_estimator(Middleware):
+    """Sets the advantages of `ctx.trajectories`, from which unscored ones leave.
+
+    `advantage_fn(experiences) -> (experiences, metrics)` is by default the preset's.
+    """
+
+    roles = (Role.COLLECTOR,)
+    reads = ("trajectories", "trajectories.reward")
+    writes = ("trajectories.advantages",)
+
+    def __init__(self, cfg: ConfigLike, advantage_fn: Callable[..., Any] | None = None) -> None:
+        self._cfg = load_config(cfg)
+        self._fn: Any = build_advantage(self._cfg) if advantage_fn is None else advantage_fn
+        self._reminder = Reminder()
+
+    def __call__(self, ctx: Any) -> None:
+        collected = ctx.trajectories
+        if not collected:
+            return
+        ctx.trajectories, metrics = self._fn([each for each in collected if each.scored])
+        informative = {each.group for each in ctx.trajectories if np.any(each.advantages)}
+        ctx.info_for_logging |= {**metrics, "groups_with_signal": len(informative) / len(group_experiences(collected))}
+        if not informative:
+            self._reminder.warn(
+                "Step %d has no learning signal: %s", ctx.total_step + 1, self._why_no_signal(collected)
+            )
+
+    def _why_no_signal(self, collected: list[Experience]) -> str:
+        scored = [each for each in collected if each.scored]
+        groups = group_experiences(scored)
+        if not scored:
+            cause = "no reply has a score."
+        elif all(len(group) == 1 for group in groups):
+            cause = "each prompt has only one scored reply to compare. Raise rollout.samples_per_prompt."
+        elif any(len({each.reward for each in group}) > 1 for group in groups):
+            cause = "rewards differ, but the advantage function dropped or zeroed every reply. Check its arguments."
+        else:
+            values = {each.reward for each in scored}
+            cause = (
+                f"all replies to each prompt got equal rewards{f' ({values.pop():g})' if len(values) == 1 else ''}, "
+                "so every advantage is 0. Try more samples per prompt, problems that the model sometimes solves and "
+                "sometimes not, or a reward with partial credit."
+            )
+        truncated = sum(each.truncated for each in collected)
+        if 4 * truncated >= len(collected):
+            cause += (
+                f" {truncated} of {len(collected)} replies were truncated before they ended: "
+                f"raise rollout.max_new_tokens (now {self._cfg.rollout.max_new_tokens}) if the context has room."
+            )
+        return cause
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"advantage_fn": self._fn.state_dict()} if hasattr(self._fn, "state_dict") else {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if "advantage_fn" in state:
+            self._fn.load_state_dict(state["advantage_fn"])

@@ -1,0 +1,102 @@
+"""Middleware that scores the policy on held-out problems."""
+
+from math import inf
+from statistics import fmean, pstdev
+from typing import Any
+
+from ding_llm.config import ConfigLike, load_config
+from ding_llm.data import Experience, load_problems
+from ding_llm.data.problems import ProblemSource
+from ding_llm.errors import InputError
+from ding_llm.framework import Middleware, OfflineRLContext, Role, task
+from ding_llm.log import logger
+from ding_llm.policies import LLMPolicy
+from ding_llm.rewards.scorer import RewardFn, Scorer
+
+from .fetchers import fitting_problems
+
+
+class interaction_evaluator(Middleware):
+    """Evaluates when it first runs, every `eval.every` training iterations, and when the run ends.
+
+    `env` is the held-out problems, by default `eval.path`. The seeds are the same each time, so two scores differ
+    only by what was learned.
+    """
+
+    roles = (Role.EVALUATOR,)
+    writes = ("eval_value", "eval_output")
+
+    def __init__(
+        self,
+        cfg: ConfigLike,
+        policy: LLMPolicy,
+        env: ProblemSource | None = None,
+        *,
+        reward: RewardFn | str | None = None,
+    ) -> None:
+        self._cfg, self._policy = load_config(cfg), policy
+        settings = self._cfg.eval
+        source = settings.path if env is None else env
+        if source is None:
+            raise InputError("There are no problems to evaluate on. Set eval.path to a JSONL file.")
+        if not settings.samples_per_prompt and not settings.greedy:
+            raise InputError("An evaluation needs replies. Set eval.samples_per_prompt above 0, or eval.greedy=true.")
+        problems = load_problems(self._cfg, source)[: settings.max_problems]
+        self._scorer = Scorer(self._cfg, reward)
+        self._scorer.check(problems)
+        self._problems = fitting_problems(self._cfg, problems)
+
+    def __call__(self, ctx: Any) -> None:
+        if ctx.last_eval_iter < 0 or ctx.train_iter - ctx.last_eval_iter >= (self._cfg.eval.every or inf):
+            self._evaluate(ctx)
+
+    def on_finish(self, ctx: Any) -> None:
+        if ctx.train_iter != ctx.last_eval_iter:
+            self._evaluate(ctx)
+
+    def _evaluate(self, ctx: Any) -> None:
+        settings = self._cfg.eval
+        sampled = self._scored(ctx, settings.samples_per_prompt, None)
+        greedy = self._scored(ctx, int(settings.greedy), 0.0)
+        returns, greedy_returns = _returns(sampled or greedy), _returns(greedy)
+        ctx.last_eval_iter = ctx.train_iter
+        ctx.eval_output = {
+            "episode_return": returns,
+            "reward": fmean(returns) if returns else None,
+            "greedy_reward": fmean(greedy_returns) if greedy_returns else None,
+            "samples": len(sampled + greedy),
+            "unscored": sum(not each.scored for each in sampled + greedy),
+            "truncated": sum(each.truncated for each in sampled + greedy),
+            "sampled": sampled,
+            "greedy": greedy,
+        }
+        if ctx.eval_output["unscored"]:
+            logger.warning(
+                "%(unscored)d of %(samples)d evaluation replies have no score and are left out.", ctx.eval_output
+            )
+        ctx.eval_value = -inf
+        if returns:
+            ctx.eval_value = ctx.last_eval_value = fmean(returns)
+            ctx.eval_value_min, ctx.eval_value_max, ctx.eval_value_std = min(returns), max(returns), pstdev(returns)
+            _log(ctx)
+        task.notify("on_evaluation", ctx)
+        if settings.stop_value is not None and ctx.eval_value >= settings.stop_value and ctx.train_iter > 0:
+            task.finish = True
+
+    def _scored(self, ctx: Any, samples: int, temperature: float | None) -> list[Experience]:
+        experiences = self._policy.rollout(self._problems, samples, temperature) if samples else []
+        self._scorer.score(experiences, ctx.train_iter)
+        return experiences
+
+
+def _returns(experiences: list[Experience]) -> list[float]:
+    return [each.reward for each in experiences if each.reward is not None]
+
+
+def _log(ctx: Any) -> None:
+    if isinstance(ctx, OfflineRLContext):
+        logger.info("Evaluation: Train Iter(%d) Eval Return(%.3f)", ctx.train_iter, ctx.eval_value)
+    else:
+        logger.info(
+            "Evaluation: Train Iter(%d) Env Step(%d) Episode Return(%.3f)", ctx.train_iter, ctx.env_step, ctx.eval_value
+        )

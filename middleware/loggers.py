@@ -1,0 +1,145 @@
+"""Middleware that write to the run folder."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ding_llm.config import Config, ConfigLike, load_config
+from ding_llm.data import Experience
+from ding_llm.framework import Middleware, Role, task
+from ding_llm.log import show_logs
+from ding_llm.run_folder import RunFolder
+
+from .metrics import as_list, is_number, step_metrics, to_number
+
+_folder: RunFolder | None = None
+
+
+def ding_init(cfg: ConfigLike) -> Config:
+    """Begin a run: turn console logging on, and give the loggers made from now on `cfg.out`, which must be unused."""
+    global _folder
+    _folder = None
+    cfg = load_config(cfg)
+    show_logs()
+    _folder = RunFolder(cfg)
+    return cfg
+
+
+def _run_folder(user: Middleware) -> RunFolder:
+    if _folder is None:
+        raise RuntimeError(f"{type(user).__name__} has no run folder. Call ding_init(cfg) before it.")
+    return _folder
+
+
+class jsonl_logger(Middleware):
+    """Writes `metrics.jsonl`, `rollouts.jsonl` and `evals.jsonl`. It works in its backward half, so use it late."""
+
+    roles = (Role.LEARNER,)
+    writes = ()
+
+    def __init__(self) -> None:
+        self._folder = _run_folder(self)
+        self._folder.check_unused("metrics.jsonl")
+
+    def __call__(self, ctx: Any) -> Iterator[None]:
+        yield
+        step = ctx.total_step + 1
+        if rollouts := getattr(ctx, "rollouts", None):
+            self._folder.append("rollouts.jsonl", ({"step": step, **_rollout_record(each)} for each in rollouts))
+        # These keys are on every line, as null if the step had nothing to give.
+        fixed = {"step": step, "reward": None, "loss": None, "grad_norm": None, "logprob_gap": None}
+        counters = {"step": step, "train_iter": ctx.train_iter, "step_time": task.iteration_seconds}
+        self._folder.append("metrics.jsonl", [fixed | step_metrics(ctx) | counters])
+
+    def on_evaluation(self, ctx: Any) -> None:
+        scalars = {name: value for name, value in ctx.eval_output.items() if value is None or is_number(value)}
+        self._folder.append("evals.jsonl", [{"train_iter": ctx.train_iter, **scalars}])
+
+
+def _rollout_record(experience: Experience) -> dict[str, Any]:
+    return {
+        "group": experience.group,
+        "prompt": experience.problem and experience.problem.prompt,
+        "completion": experience.completion,
+        "reward": experience.reward,
+        "finish_reason": experience.finish_reason,
+        "tokens": experience.tokens,
+        "action_mask": experience.action_mask.astype(int),
+        "logprobs": experience.logprobs,
+        "info": experience.info,
+    }
+
+
+class _TensorBoardLogger(Middleware):
+    roles = (Role.LEARNER,)
+    writes = ()
+
+    def __init__(self, axes: Mapping[str, str], train_show_freq: int) -> None:
+        """`axes` maps the suffix of a tag to the context's counter that it is plotted against."""
+        self._folder = _run_folder(self)
+        self._folder.check_unused("tensorboard")
+        self._axes, self._freq = axes, train_show_freq
+        self._last_shown = -1
+        self._last_evaluation: tuple[int, float] | None = None
+        self._writer: Any = None
+
+    def __call__(self, ctx: Any) -> Iterator[None]:
+        yield
+        self.on_evaluation(ctx)
+        updates = as_list(ctx.train_output)
+        if not updates or ctx.train_iter - self._last_shown < self._freq:
+            return
+        self._last_shown = ctx.train_iter
+        for name, value in (ctx.info_for_logging | dict(updates[-1])).items():
+            if name.startswith("[histogram]"):
+                for suffix, axis in self._axes.items():
+                    self._open().add_histogram(name.removeprefix("[histogram]") + suffix, value, getattr(ctx, axis))
+            elif is_number(value) and name not in ("priority", "td_error_priority"):
+                self._scalar(ctx, f"basic/train_{name}", to_number(value))
+
+    def on_evaluation(self, ctx: Any) -> None:
+        # A user's own evaluator only sets eval_value; ours calls this hook as well.
+        moment = (ctx.total_step, ctx.eval_value)
+        if math.isfinite(ctx.eval_value) and moment != self._last_evaluation:
+            self._last_evaluation = moment
+            self._scalar(ctx, "basic/eval_episode_return_mean", ctx.eval_value)
+
+    def on_finish(self, ctx: Any) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
+            self._writer = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"last_shown": self._last_shown}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._last_shown = state["last_shown"]
+
+    def _scalar(self, ctx: Any, tag: str, value: float) -> None:
+        for suffix, axis in self._axes.items():
+            self._open().add_scalar(tag + suffix, value, getattr(ctx, axis))
+
+    def _open(self) -> Any:
+        if self._writer is None:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._writer = SummaryWriter(self._folder.path("tensorboard"), flush_secs=10)
+        return self._writer
+
+
+class online_logger(_TensorBoardLogger):
+    """Writes scalars and `[histogram]` outputs to TensorBoard against `env_step`, and optionally `train_iter`."""
+
+    def __init__(self, record_train_iter: bool = False, train_show_freq: int = 100) -> None:
+        both = {"-env_step": "env_step", "-train_iter": "train_iter"}
+        super().__init__(both if record_train_iter else {"": "env_step"}, train_show_freq)
+
+
+class offline_logger(_TensorBoardLogger):
+    """As `online_logger`, against `train_iter`."""
+
+    def __init__(self, train_show_freq: int = 100) -> None:
+        super().__init__({"-train_iter": "train_iter"}, train_show_freq)

@@ -1,0 +1,22 @@
+"""Middleware that ends a run at a limit."""
+
+from typing import Any
+
+from ding_llm.framework import Middleware, task
+from ding_llm.log import logger
+
+
+class termination_checker(Middleware):
+    """Sets `task.finish` once a counter is strictly above its limit."""
+
+    writes = ()
+
+    def __init__(self, max_env_step: int | None = None, max_train_iter: int | None = None) -> None:
+        self._limits = {"env_step": max_env_step, "train_iter": max_train_iter}
+
+    def __call__(self, ctx: Any) -> None:
+        for name, limit in self._limits.items():
+            if limit is not None and hasattr(ctx, name) and getattr(ctx, name) > limit:
+                logger.info("Exceeded maximum number of %s(%d), program is terminated", name, getattr(ctx, name))
+                task.finish = True
+                return

@@ -1,0 +1,74 @@
+"""GRPO: a reward relative to the others of its group."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+
+from ding_llm.data import Experience, group_experiences
+
+from .base import ADVANTAGE_FN, AdvantageFn, AdvantageOutput, assign, mean_and_std, rewards_of, summarise
+
+
+@ADVANTAGE_FN.register_module("grpo")
+class GRPOGroupedAdvantage(AdvantageFn):
+    """(R - mean) / (std + epsilon) within each group.
+
+    A group of one has no baseline. It counts as mean 0 and std 1, unless `zero_lone_rewards` gives it advantage 0,
+    as the presets do.
+    """
+
+    def __init__(
+        self,
+        epsilon: float = 1e-6,
+        std_threshold: float | None = None,
+        duplicate_experiences: bool = False,
+        rank_penalty: float | None = None,
+        std_cal_level: str = "group",
+        zero_lone_rewards: bool = False,
+        seed: int = 0,
+    ) -> None:
+        if std_cal_level not in ("group", "batch"):
+            raise ValueError(f"std_cal_level is 'group' or 'batch', not {std_cal_level!r}.")
+        if epsilon <= 0:
+            raise ValueError("epsilon must be above 0.")
+        self.epsilon = epsilon
+        self.std_threshold = std_threshold
+        self.duplicate_experiences = duplicate_experiences
+        self.rank_penalty = rank_penalty
+        self.std_cal_level = std_cal_level
+        self.zero_lone_rewards = zero_lone_rewards
+        self._rng = np.random.default_rng(seed)
+
+    def __call__(self, experiences: Sequence[Experience]) -> AdvantageOutput:
+        groups = group_experiences(each for each in experiences if each.scored)
+        everything = rewards_of(each for group in groups for each in group)
+        batch_std = mean_and_std(everything)[1] if len(everything) > 1 else 1.0
+        kept, per_group, filtered = [], [], 0
+        for group in groups:
+            rewards, lone = self._penalised(group), len(group) == 1
+            mean, std = (rewards[0] if self.zero_lone_rewards else 0.0, 1.0) if lone else mean_and_std(rewards)
+            per_group.append({"reward_mean": mean, "reward_std": std})
+            if self.std_threshold is not None and (lone or std <= self.std_threshold):
+                filtered += len(group)
+                continue
+            assign(group, (rewards - mean) / ((batch_std if self.std_cal_level == "batch" else std) + self.epsilon))
+            kept.append(group)
+        if self.duplicate_experiences and kept:
+            kept += [deepcopy(kept[index]) for index in self._rng.integers(len(kept), size=len(groups) - len(kept))]
+        return [each for group in kept for each in group], {**summarise(per_group), "filtered_count": filtered}
+
+    def _penalised(self, group: list[Experience]) -> np.ndarray:
+        """The rewards, less a share for the likelier replies."""
+        if not self.rank_penalty:
+            return rewards_of(group)
+        likelihood = [each.per_token("logprobs")[each.action_mask].mean() for each in group]
+        rank = np.argsort(np.argsort(likelihood, kind="stable"))
+        return rewards_of(group) * (1 - self.rank_penalty * rank / len(group))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rng": self._rng.bit_generator.state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._rng.bit_generator.state = state["rng"]

@@ -1,0 +1,80 @@
+"""The clipped surrogate of PPO."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..masked import check_agg_mode, log_ratio, masked_mean, select
+from .base import POLICY_LOSS_FN, LossOutput, PolicyLossFn
+
+
+def clip_bounds(both: float | None, low: float | None, high: float | None) -> tuple[float, float]:
+    low, high = both if low is None else low, both if high is None else high
+    if low is None or high is None:
+        raise ValueError("Give clip_range, or both clip_range_low and clip_range_high.")
+    if low < 0 or high < 0:
+        raise ValueError("A clip range cannot be negative.")
+    return low, high
+
+
+@POLICY_LOSS_FN.register_module("ppo")
+class PPOPolicyLossFn(PolicyLossFn):
+    """max(-A r, -A clip(r)), and at most -A c where A < 0."""
+
+    def __init__(
+        self,
+        backend: str = "verl",
+        clip_range: float | None = None,
+        clip_range_low: float | None = None,
+        clip_range_high: float | None = None,
+        clip_ratio_c: float = 3.0,
+        loss_agg_mode: str = "token-mean",
+        enable_sequence_masking: bool = False,
+        delta_sequence_masking: float = 0.1,
+        fallback_to_policy_gradient: bool = False,
+    ) -> None:
+        super().__init__(backend)
+        if clip_ratio_c <= 1:
+            raise ValueError("clip_ratio_c must be above 1.")
+        self.clip_range_low, self.clip_range_high = clip_bounds(clip_range, clip_range_low, clip_range_high)
+        self.clip_ratio_c = clip_ratio_c
+        self.loss_agg_mode = check_agg_mode(loss_agg_mode)
+        self.enable_sequence_masking = enable_sequence_masking
+        self.delta_sequence_masking = delta_sequence_masking
+        self.fallback_to_policy_gradient = fallback_to_policy_gradient
+
+    def __call__(
+        self, logprob: Tensor, old_logprob: Tensor, action_mask: Tensor, advantages: Tensor, **kwargs: Any
+    ) -> LossOutput:
+        advantages = select(advantages, action_mask)
+        drift = log_ratio(logprob, logprob.detach() if self.fallback_to_policy_gradient else old_logprob, action_mask)
+        ratio = drift.exp()
+        plain = -advantages * ratio
+        clipped = -advantages * ratio.clamp(1 - self.clip_range_low, 1 + self.clip_range_high)
+        terms = torch.where(clipped > plain, clipped, plain)
+        ceiling = -advantages * self.clip_ratio_c
+        capped = (advantages < 0) & (terms > ceiling)
+        terms = torch.where(capped, ceiling, terms)
+        metrics = {"ppo_kl": -drift, "pg_clipfrac": clipped > plain, "pg_clipfrac_lower": capped}
+        extra = {}
+        if self.enable_sequence_masking:
+            row_kl = masked_mean(-drift.detach(), action_mask, axis=1)
+            dropped = (advantages < 0) & (row_kl[:, None] > self.delta_sequence_masking)
+            terms = select(terms, ~dropped)
+            metrics["seq_mask/masked_tokens"] = dropped
+            extra["seq_mask/mean_sequence_kl"] = row_kl.mean().item()
+        loss = self.aggregate(terms, action_mask)
+        means = {name: masked_mean(values, action_mask).item() for name, values in metrics.items()}
+        return loss, {"pg_loss": loss.item(), **means, **extra}
+
+    @classmethod
+    def default_args(cls) -> dict[str, Any]:
+        return {
+            "clip_range": 0.2,
+            "clip_ratio_c": 3.0,
+            "loss_agg_mode": "token-mean",
+            "enable_sequence_masking": False,
+            "delta_sequence_masking": 0.1,
+            "fallback_to_policy_gradient": False,
+        }

@@ -1,0 +1,53 @@
+"""Reductions over the tokens that a mask selects. They select rather than multiply, as 0 * NaN is NaN."""
+
+import torch
+from torch import Tensor
+
+from ding_llm.errors import suggest
+
+AGG_MODES = ("token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
+# e^20 and its square fit in fp32, so a loss and the norm of its gradient stay finite.
+MAX_EXPONENT = 20.0
+
+
+def select(values: Tensor, mask: Tensor) -> Tensor:
+    """`values` where the mask is set, 0 elsewhere."""
+    return torch.where(mask.bool(), values, 0)
+
+
+def masked_sum(values: Tensor, mask: Tensor, axis: int | None = None) -> Tensor:
+    return select(values, mask).sum(axis)
+
+
+def masked_mean(values: Tensor, mask: Tensor, axis: int | None = None) -> Tensor:
+    """The mean of the selected values, or 0 if there are none."""
+    total = masked_sum(values, mask, axis)
+    total = total if total.is_floating_point() else total.double()
+    return total / mask.bool().expand(torch.broadcast_shapes(values.shape, mask.shape)).sum(axis).clamp(min=1)
+
+
+def check_agg_mode(mode: str) -> str:
+    if mode not in AGG_MODES:
+        raise ValueError(f"Unknown loss_agg_mode {mode!r}. {suggest(str(mode), AGG_MODES)}")
+    return mode
+
+
+def aggregate_loss(
+    values: Tensor, mask: Tensor, loss_agg_mode: str = "token-mean", normalizer: float | None = None
+) -> Tensor:
+    """One number from per-token terms [B, T]. Rows with an empty mask count among the B."""
+    rows, width = mask.shape
+    match check_agg_mode(loss_agg_mode):
+        case "token-mean":
+            return masked_mean(values, mask)
+        case "seq-mean-token-sum":
+            return masked_sum(values, mask) / max(rows, 1)
+        case "seq-mean-token-mean":
+            return masked_mean(values, mask, axis=1).sum() / max(rows, 1)
+        case _:
+            return masked_sum(values, mask) / (normalizer or max(width, 1))
+
+
+def log_ratio(logprob: Tensor, other: Tensor, mask: Tensor) -> Tensor:
+    """`logprob - other`, safe to exponentiate: bounded, and 0 off the mask."""
+    return select(logprob - other, mask).clamp(-MAX_EXPONENT, MAX_EXPONENT)

@@ -1,0 +1,78 @@
+"""Cuts a batch into passes through the model that fit a token budget."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ding_llm.model.language_model import LanguageModel, Row
+from ding_llm.model.prefix_tree import sorted_with_overlap
+
+_DEFAULT_BUDGET = {"cpu": 1024, "cuda": 4096}
+
+
+class Microbatch(NamedTuple):
+    rows: list[Row]
+    cells: tuple[Tensor, Tensor]
+    """Row and column in the batch's [B, T] tensors of each action token."""
+    tokens: int
+
+
+class Splitter:
+    """The rows of one batch. Those without an action token never reach the model."""
+
+    def __init__(self, batch: Mapping[str, Tensor], budget: int | None) -> None:
+        tokens, starts, masks = (batch[name].cpu().numpy() for name in ("tokens", "start", "action_mask"))
+        self._budget = budget
+        self._columns = [np.flatnonzero(mask) for mask in masks]
+        self.rows = {
+            index: Row(tokens[index, : start + columns[-1] + 1], start + columns)
+            for index, (start, columns) in enumerate(zip(starts, self._columns, strict=True))
+            if len(columns)
+        }
+
+    def split(self, model: LanguageModel, indices: Iterable[int]) -> Iterator[Microbatch]:
+        indices = list(indices)
+        inputs = [self.rows[index].inputs for index in indices]
+        pack = _pack_shared if model.shares_prefixes else _pack_padded
+        for places, tokens in pack(inputs, self._budget or _DEFAULT_BUDGET[model.device.type]):
+            chosen = [indices[place] for place in places]
+            columns = [self._columns[index] for index in chosen]
+            cells = model.tensor(np.repeat(chosen, list(map(len, columns)))), model.tensor(np.concatenate(columns))
+            yield Microbatch([self.rows[index] for index in chosen], cells, tokens)
+
+
+@torch.no_grad()
+def score_batch(model: LanguageModel, splitter: Splitter, like: Tensor, temperature: float) -> Tensor:
+    """The log-probs [B, T] of a whole batch, without gradient."""
+    logprob = torch.zeros_like(like, dtype=torch.float32)
+    for part in splitter.split(model, splitter.rows):
+        logprob[part.cells] = model.logprobs(part.rows, temperature)[0]
+    return logprob
+
+
+def _pack_shared(inputs: list[np.ndarray], budget: int) -> Iterator[tuple[list[int], int]]:
+    """In sorted order a row costs only what it does not share with the one before."""
+    places: list[int] = []
+    used = 0
+    for place, shared in sorted_with_overlap(inputs):
+        if places and used + len(inputs[place]) - shared > budget:
+            yield places, used
+            places, used = [], 0
+        used += len(inputs[place]) - (shared if places else 0)
+        places.append(place)
+    if places:
+        yield places, used
+
+
+def _pack_padded(inputs: list[np.ndarray], budget: int) -> Iterator[tuple[list[int], int]]:
+    """Longest first, so that rows of like length are padded together."""
+    order = sorted(range(len(inputs)), key=lambda place: -len(inputs[place]))
+    start = 0
+    while start < len(order):
+        width = len(inputs[order[start]])
+        places = order[start : start + max(budget // width, 1)]
+        yield places, width * len(places)
+        start += len(places)

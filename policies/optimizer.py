@@ -1,0 +1,76 @@
+"""AdamW with a schedule, clipping, and a guard against non-finite gradients."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ding_llm.config.schema import TrainConfig
+from ding_llm.errors import InputError
+from ding_llm.log import Reminder
+
+
+def check_schedule(cfg: TrainConfig) -> None:
+    if cfg.schedule != "constant" and cfg.steps is None:
+        raise InputError(f"train.schedule={cfg.schedule} needs to know where the run ends. Set train.steps.")
+
+
+def learning_rate(cfg: TrainConfig, steps_done: int) -> float:
+    """The rate of the next step. It is above 0 for every step of the run, so that none is wasted."""
+    if steps_done < cfg.warmup_steps:
+        return cfg.lr * (steps_done + 1) / cfg.warmup_steps
+    if cfg.schedule == "constant" or cfg.steps is None:
+        return cfg.lr
+    progress = min((steps_done - cfg.warmup_steps) / max(cfg.steps - cfg.warmup_steps, 1), 1)
+    return cfg.lr * (1 - progress if cfg.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2)
+
+
+class Optimizer:
+    def __init__(self, cfg: TrainConfig, parameters: Iterable[nn.Parameter]) -> None:
+        self._cfg = cfg
+        self._parameters = [each for each in parameters if each.requires_grad]
+        groups = [
+            {"params": [each for each in self._parameters if each.ndim > 1], "weight_decay": cfg.weight_decay},
+            {"params": [each for each in self._parameters if each.ndim <= 1], "weight_decay": 0.0},
+        ]
+        self._adamw = torch.optim.AdamW(groups, betas=cfg.betas, fused=True)
+        self._nonfinite_steps = 0
+        self._reminder = Reminder()
+
+    def zero_grad(self) -> None:
+        self._adamw.zero_grad()
+
+    def step(self, lr: float) -> dict[str, float]:
+        """Apply and free the gradients."""
+        for parameter in self._parameters:
+            # AdamW passes over a missing gradient but not a zero one, and skipping rows must not change the update.
+            if parameter.grad is None and parameter.requires_grad:
+                parameter.grad = torch.zeros_like(parameter)
+        norm = nn.utils.get_total_norm([each.grad for each in self._parameters if each.grad is not None])
+        size = norm.item()
+        if math.isfinite(size):
+            if self._cfg.max_grad_norm is not None and size > self._cfg.max_grad_norm:
+                nn.utils.clip_grads_with_norm_(self._parameters, self._cfg.max_grad_norm, norm)
+            for group in self._adamw.param_groups:
+                group["lr"] = lr
+            self._adamw.step()
+        else:
+            self._nonfinite_steps += 1
+            self._reminder.warn(
+                "The gradient is not finite, so this update is skipped. Check the loss and the rewards."
+            )
+        self.zero_grad()
+        return {"grad_norm": size, "lr": lr, "nonfinite_steps": self._nonfinite_steps}
+
+    def state_dict(self) -> dict[str, Any]:
+        # Hyper-parameters are left to the config.
+        return {"moments": self._adamw.state_dict()["state"], "nonfinite_steps": self._nonfinite_steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        moments = {
+            index: {key: value.clone() for key, value in each.items()} for index, each in state["moments"].items()
+        }
+        self._adamw.load_state_dict({**self._adamw.state_dict(), "state": moments})
+        self._nonfinite_steps = state["nonfinite_steps"]

@@ -1,0 +1,38 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+# These folders sit at the top of the checkout and are installed only under ding_llm.
+NESTED = ["middleware", "policies"]
+
+setup(
+    name="ding-llm",
+    version=re.findall(r'__version__ = "(.+)"', (HERE / "ding_llm/__init__.py").read_text())[0],
+    description="RL post-training of language models as a chain of middleware",
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    packages=find_packages(include=["ding_llm*"])
+    + [f"ding_llm.{name}" for name in find_packages(include=[f"{top}*" for top in NESTED])],
+    package_dir={"ding_llm": "ding_llm"} | {f"ding_llm.{top}": top for top in NESTED},
+    package_data={"ding_llm": ["py.typed"]},
+    install_requires=[
+        "torch>=2.11",
+        "transformers>=5.16,<6",
+        "DI-toolkit>=0.3",
+        "DI-treetensor>=0.5",
+        "easydict>=1.10",
+        "jinja2>=3.1",
+        "matplotlib>=3.8",
+        "numpy>=1.26",
+        "pydantic>=2.7,<3",
+        "pyyaml>=6",
+        "safetensors>=0.5",
+        "tensorboard>=2.16",
+        "tqdm>=4.66",
+    ],
+    extras_require={"dev": ["hypothesis", "import-linter", "mypy", "pytest", "ruff", "types-PyYAML"]},
+    entry_points={"console_scripts": ["ding-llm = ding_llm.cli:main"]},
+)
