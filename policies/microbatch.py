@@ -10,7 +10,7 @@ from torch import Tensor
 from ding_llm.model.language_model import LanguageModel, Row
 from ding_llm.model.prefix_tree import sorted_with_overlap
 
-_DEFAULT_BUDGET = {"cpu": 1024, "cuda": 4096}
+_DEFAULT_BUDGET = {"cpu": 640, "cuda": 4096}
 
 
 class Microbatch(NamedTuple):
@@ -54,17 +54,22 @@ def score_batch(model: LanguageModel, splitter: Splitter, like: Tensor, temperat
 
 
 def _pack_shared(inputs: list[np.ndarray], budget: int) -> Iterator[tuple[list[int], int]]:
-    """In sorted order a row costs only what it does not share with the one before."""
-    places: list[int] = []
-    used = 0
-    for place, shared in sorted_with_overlap(inputs):
-        if places and used + len(inputs[place]) - shared > budget:
-            yield places, used
-            places, used = [], 0
-        used += len(inputs[place]) - (shared if places else 0)
-        places.append(place)
-    if places:
-        yield places, used
+    """Sorted rows, cut where the fewest shared tokens have to be computed again."""
+    order = sorted_with_overlap(inputs)
+    repeated = np.array([shared for _, shared in order], int)
+    total = np.cumsum([0] + [len(inputs[place]) - shared for place, shared in order])
+    # cost[j]: the least waste for the first j rows; begins[j]: where their last micro-batch then starts.
+    cost, begins = np.zeros(len(order) + 1, int), np.zeros(len(order) + 1, int)
+    for end in range(1, len(order) + 1):
+        fits = total[end] - total[:end] + repeated[:end] <= budget
+        fits[-1] = True  # A row beyond the budget runs alone.
+        options = np.where(fits, cost[:end] + repeated[:end] + 1, np.iinfo(int).max)
+        begins[end], cost[end] = options.argmin(), options.min()
+    end = len(order)
+    while end:
+        begin = begins[end]
+        yield [place for place, _ in order[begin:end]], int(total[end] - total[begin] + repeated[begin])
+        end = begin
 
 
 def _pack_padded(inputs: list[np.ndarray], budget: int) -> Iterator[tuple[list[int], int]]:

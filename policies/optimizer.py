@@ -40,14 +40,19 @@ class Optimizer:
         self._reminder = Reminder()
 
     def zero_grad(self) -> None:
-        self._adamw.zero_grad()
+        """Every parameter keeps one gradient buffer for good, which exists before any activations do.
+
+        AdamW passes over a missing gradient but not a zero one, and skipping rows must not change the update. Also,
+        buffers made anew in each step would split up the memory that activations reuse.
+        """
+        self._adamw.zero_grad(set_to_none=False)
+        for parameter in self._parameters:
+            if not parameter.requires_grad:
+                parameter.grad = None
+            elif parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
 
     def step(self, lr: float) -> dict[str, float]:
-        """Apply and free the gradients."""
-        for parameter in self._parameters:
-            # AdamW passes over a missing gradient but not a zero one, and skipping rows must not change the update.
-            if parameter.grad is None and parameter.requires_grad:
-                parameter.grad = torch.zeros_like(parameter)
         norm = nn.utils.get_total_norm([each.grad for each in self._parameters if each.grad is not None])
         size = norm.item()
         if math.isfinite(size):
@@ -61,7 +66,6 @@ class Optimizer:
             self._reminder.warn(
                 "The gradient is not finite, so this update is skipped. Check the loss and the rewards."
             )
-        self.zero_grad()
         return {"grad_norm": size, "lr": lr, "nonfinite_steps": self._nonfinite_steps}
 
     def state_dict(self) -> dict[str, Any]:

@@ -111,7 +111,7 @@ class TrainConfig(Section):
     warmup_steps: _Whole = 0
     """Steps over which the learning rate rises to its peak."""
     tokens_per_microbatch: _Count | None = None
-    """Tokens in one forward and backward pass; a longer row runs alone. Unset: 1024 on a CPU, 4096 on CUDA."""
+    """Tokens in one forward and backward pass; a longer row runs alone. Unset: 640 on a CPU, 4096 on CUDA."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
     groups_per_batch: _Count | None = None

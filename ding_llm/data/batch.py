@@ -39,7 +39,7 @@ def collate(experiences: Sequence[Experience]) -> Any:
         "group": np.array([groups.setdefault(each.group, len(groups)) for each in experiences], np.int64),
     }
     for attribute, (name, dtype, blank) in _PER_TOKEN.items():
-        if any(getattr(each, attribute) is not None for each in experiences):
+        if not experiences or any(getattr(each, attribute) is not None for each in experiences):
             rows = [
                 np.where(mask, blank if getattr(each, attribute) is None else each.per_token(attribute), blank)[span]
                 for each, mask, span in zip(experiences, masks, spans, strict=True)

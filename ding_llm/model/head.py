@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .linear import product
+
 _LOGITS_PER_CHUNK = {"cpu": 1 << 23, "cuda": 1 << 26}
 
 
@@ -49,7 +51,7 @@ def _chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head) -> 
     bias = None if bias is None else bias.to(hidden.dtype)
     for start in range(0, len(hidden), rows):
         span = slice(start, start + rows)
-        yield span, head.finish(nn.functional.linear(hidden[span], weight, bias).float())
+        yield span, head.finish(product(hidden[span], weight, bias).float())
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
@@ -94,7 +96,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
             if d_bias is not None:
                 d_bias += d_logits.sum(0)
             d_logits = d_logits.to(hidden.dtype)
-            d_hidden[span] = d_logits @ weight
+            d_hidden[span] = product(d_logits, weight.T)
             if d_weight is not None and d_weight.dtype == hidden.dtype:
                 d_weight.addmm_(d_logits.T, hidden[span])
             elif d_weight is not None:

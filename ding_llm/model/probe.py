@@ -13,6 +13,7 @@ from ..log import logger
 from . import attention
 from .head import Head
 from .language_model import LanguageModel, Row
+from .linear import use_fastest_linear
 
 # A short trial cannot see what sets in only on long inputs, such as a window that a model applies through its mask
 # alone. So prefixes are shared only for these types, each of which the tests compare with the plain path.
@@ -51,6 +52,7 @@ def prepare(module: Any, cfg: ModelConfig) -> LanguageModel:
         if obstacle := _obstacle(model) or _try_sharing(model, rows, expected):
             logger.warning("%s takes the plain path, with the same results but no shared prefixes: %s.", name, obstacle)
         model.shares_prefixes = not obstacle
+        use_fastest_linear(module)
     if cfg.autocast and model.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
         model.compute_dtype = torch.bfloat16
     return model

@@ -1,0 +1,158 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+from rich.text import Text
+from transformers import AutoModelForCausalLM
+
+from ding_llm.cli import main
+from ding_llm.config import load_config
+from ding_llm.model.source import ModelSource
+
+
+@pytest.fixture
+def arguments(model_dir):
+    tiny.write_jsonl("data.jsonl", tiny.rows(5))
+    Path("mine.py").write_text("def count(completions, **kwargs):\n    return [c.count('a') for c in completions]\n")
+    sizes = ["rollout.prompts_per_step=2", "rollout.samples_per_prompt=4", "rollout.max_new_tokens=6"]
+    return ["train", f"model.path={model_dir()}", "model.device=cpu", "data.path=data.jsonl", "out=run", *sizes]
+
+
+def files(folder):
+    return {each: each.read_bytes() for each in Path(folder).rglob("*") if each.is_file()}
+
+
+def test_run_folder(arguments):
+    more = ["reward=mine.py:count", "algorithm.kl_coef=0.01", "eval.path=data.jsonl", "checkpoint.every=2"]
+    command = [Path(sys.executable).with_name("ding-llm"), *arguments, *more, "train.schedule=linear"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert result.returncode == 0, result.stderr
+    assert (
+        "on the fast path" in result.stderr and "Step 3/3: reward" in result.stderr and "Warning" not in result.stderr
+    )
+    assert sorted(os.listdir("run/checkpoints")) == ["eval", "final", "iteration_2"]
+    assert AutoModelForCausalLM.from_pretrained("run/model").config.model_type == "llama"
+    assert [each["train_iter"] for each in tiny.read_jsonl("run/evals.jsonl")] == [0, 3]
+    metrics, rollouts = tiny.read_jsonl("run/metrics.jsonl"), tiny.read_jsonl("run/rollouts.jsonl")
+    assert [each["step"] for each in metrics] == [1, 2, 3]
+    for line in metrics:
+        assert all(type(line[name]) is float for name in ("reward", "loss", "grad_norm", "kl", "logprob_gap"))
+        assert line["step_time"] > line["rollout_time"] > 0
+        rewards = [each["reward"] for each in rollouts if each["step"] == line["step"]]
+        assert line["reward"] == pytest.approx(sum(rewards) / len(rewards))
+    assert len(rollouts) == 20 and len({each["group"] for each in rollouts}) == 5
+    assert {each["prompt"] for each in rollouts} == {each["prompt"] for each in tiny.rows(5)}
+    for each in rollouts:
+        assert len(each["tokens"]) == len(each["action_mask"]) == len(each["logprobs"])
+        assert each["reward"] == each["completion"].count("a")
+        assert each["finish_reason"] == ("stop" if each["tokens"][-1] == tiny.EOS else "length")
+
+
+def test_saved_config_repeats_the_run_but_never_overwrites_it(arguments, capsys):
+    assert main([*arguments, "train.steps=2", "reward=mine.py:count", "train.lr=1e-2"]) == 0
+    assert load_config("run/config.yaml").train.steps == 2
+    before = files("run")
+    assert main(["train", "run/config.yaml"]) == 2
+    assert "already holds a run" in capsys.readouterr().err and files("run") == before
+    assert main(["train", "run/config.yaml", "out=again"]) == 0
+    for name in ("rollouts.jsonl", "model/model.safetensors"):
+        assert Path("again", name).read_bytes() == Path("run", name).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("limits", "steps"),
+    [(["train.steps=7"], 7), (["train.steps=7", "data.epochs=2"], 5), (["train.steps=1", "data.epochs=2"], 1)],
+)
+def test_run_ends_at_whichever_limit_comes_first(limits, steps, arguments):
+    assert main(arguments + limits) == 0
+    assert len(tiny.read_jsonl("run/metrics.jsonl")) == steps
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("train.stpes=3", "Did you mean 'train.steps'?"),
+        ("data.path=gone.jsonl", "gone.jsonl does not exist"),
+        ("data.path=.", "Is a directory"),
+        ("data.path=null", "data.path is not set"),
+        ("data.path=broken.jsonl", "broken.jsonl, line 1: not valid JSON"),
+        ("data.path=words.jsonl", "words.jsonl, line 1: the answer 'Paris' is not one number"),
+        ("data.path=bare.jsonl", "Set data.answer_key"),
+        ("data.path=long.jsonl", "long.jsonl, line 1: the prompt has 604 tokens"),
+        ("eval.path=long.jsonl", "long.jsonl, line 1: the prompt has 604 tokens"),
+        ("data.prompt_key=question", "no column 'question'"),
+        ("model.path=./gone", "./gone does not exist"),
+        ("model.path=.", "holds no config.json"),
+        ("model.path=not a hub id", "Cannot load the config"),
+        ("model.path=t5", "must name a causal LM"),
+        ("model.path=untokenized", "tokenizer"),
+        ("model.device=cuda:99", "GPUs"),
+        ("reward=numerc", "Did you mean 'numeric'?"),
+        ("reward=gone.py:f", "gone.py does not exist"),
+        ("reward=mine.py", "mine.py:name"),
+        ("reward=mine.py:cuont", "Did you mean 'count'?"),
+        ("reward=broken.py:f", "broken.py, line 2: ModuleNotFoundError"),
+        ("algorithm.name=grop", "Did you mean 'grpo'?"),
+        ("algorithm.loss_args.clip_rang=1", "Did you mean 'clip_range'?"),
+        ("algorithm.loss_args.clip_range=wide", "Bad arguments"),
+        ("algorithm.kl_estimator=k9", "Unknown KL estimator"),
+        ("out=data.jsonl/run", "not a writable folder"),
+    ],
+)
+def test_bad_input_is_refused_briefly_before_the_weights_load(
+    setting, message, arguments, model_dir, capsys, monkeypatch
+):
+    Path("broken.jsonl").write_text("{oops")
+    Path("broken.py").write_text("\nimport not_installed_anywhere")
+    tiny.write_jsonl("words.jsonl", [{"prompt": "a", "answer": "Paris"}])
+    tiny.write_jsonl("bare.jsonl", [{"prompt": "a"}])
+    tiny.write_jsonl("long.jsonl", [{"prompt": "a" * 600, "answer": 1}])
+    Path("t5").mkdir()
+    Path("t5/config.json").write_text('{"model_type": "t5"}')
+    shutil.copytree(model_dir(), "untokenized", ignore=shutil.ignore_patterns("tokenizer*"))
+    monkeypatch.setattr(ModelSource, "load_weights", lambda *args: pytest.fail("the weights were loaded"))
+    assert main([*arguments, setting]) == 2
+    error = capsys.readouterr().err
+    assert message in error and len(error.splitlines()) <= 2
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(("damage", "message"), [("cut", "Cannot load the weights"), ("headless", "lm_head.weight")])
+def test_damaged_weights_are_refused_and_leave_no_run(damage, message, arguments, model_dir, capsys):
+    shutil.copytree(model_dir(), "damaged")
+    if damage == "cut":
+        os.truncate("damaged/model.safetensors", 3000)
+    else:
+        AutoModelForCausalLM.from_pretrained(model_dir()).model.save_pretrained("damaged")
+    assert main([*arguments, "model.path=damaged"]) == 2
+    assert message in capsys.readouterr().err and not Path("run").exists()
+
+
+def test_interrupted_run_does_not_exit_0(arguments):
+    Path("stop.py").write_text("def stop(completions):\n    raise KeyboardInterrupt")
+    assert main([*arguments, "reward=stop.py:stop"]) == 130
+
+
+def test_help_lists_the_keys_without_importing_torch():
+    code = (
+        "import sys; from ding_llm.cli import main\n"
+        "try: main(['train', '-h'])\n"
+        "finally: assert 'torch' not in sys.modules"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+    assert result.returncode == 0 and "rollout.samples_per_prompt=8" in result.stdout
+
+
+@pytest.mark.parametrize("disable_rich", ["", "1"])
+def test_text_stays_text_in_the_console(disable_rich):
+    code = (
+        "import sys; from ding_llm.log import logger, show_logs; sys.stderr.isatty = lambda: True\n"
+        "show_logs(); logger.info('said %s', 'x[i] [/INST] [bold]')"
+    )
+    environment = {**os.environ, "DISABLE_RICH": disable_rich}
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=environment, timeout=60)
+    assert "said x[i] [/INST] [bold]" in Text.from_ansi(result.stderr).plain

@@ -1,0 +1,31 @@
+import pytest
+import tiny
+import torch
+from tiny import assert_close, gradient_of
+
+from ding_llm.policies import LLMPolicy
+from ding_llm.storage import load_state, save_state
+
+pytestmark = pytest.mark.cuda
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma2"])
+@pytest.mark.parametrize(("autocast", "tolerance"), [(False, 1e-4), (True, 0.05)])
+@pytest.mark.parametrize("fast", [True, False])
+def test_gradient_and_samples_match_the_cpu(architecture, autocast, tolerance, fast, model_dir):
+    path, batch = model_dir(architecture), tiny.experiences()
+    policy = LLMPolicy(tiny.config(path, "model.device=auto", f"model.autocast={autocast}", f"model.fast_path={fast}"))
+    assert_close(gradient_of(policy, batch)[0], gradient_of(LLMPolicy(tiny.config(path)), batch)[0], tolerance)
+    assert {(each.device.type, each.dtype) for each in policy.model.parameters()} == {("cuda", torch.float32)}
+    assert tiny.run_loop(policy.cfg, policy)[0]["logprob_gap"] < tolerance
+
+
+def test_reward_rises_and_the_state_loads_on_a_cpu(make_cfg):
+    cfg = make_cfg("model.device=cuda", "train.lr=1e-2", "rollout.samples_per_prompt=8", "algorithm.kl_coef=0.001")
+    policy = LLMPolicy(cfg)
+    history = tiny.run_loop(cfg, policy, steps=25)
+    assert history[-1]["reward"] > history[0]["reward"] + 0.5
+    save_state(policy.state_dict(), "state")
+    on_cpu = LLMPolicy(make_cfg())
+    on_cpu.load_state_dict(load_state("state"))
+    assert torch.equal(on_cpu.model.lm_head.weight, policy.model.lm_head.weight.cpu())

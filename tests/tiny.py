@@ -1,0 +1,178 @@
+"""Tiny random models of real architectures, and data for them."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, decoders, models, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from ding_llm import middleware as mw
+from ding_llm.config import load_config
+from ding_llm.data import Experience, collate
+from ding_llm.framework import OnlineRLContext, task
+from ding_llm.policies.optimizer import Optimizer
+
+SPECIAL = ["<pad>", "<s>", "</s>", "<unk>", "<user>", "<assistant>", "<system>"]
+VOCAB = [*SPECIAL, *"0123456789abcdefgh +=?\n"]
+PAD, BOS, EOS = 0, 1, 2
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+SIZES = {
+    "vocab_size": len(VOCAB),
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.1,
+    "pad_token_id": PAD,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
+_MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+# What each architecture needs on top of SIZES, or what makes it differ from Llama. None leaves a size out.
+EXTRAS = {
+    "mistral": {"sliding_window": 5},
+    "mixtral": {"num_local_experts": 4, "sliding_window": 5},
+    "qwen2": {"use_sliding_window": True, **_MIXED},
+    "qwen3": {"use_sliding_window": True, "tie_word_embeddings": True, **_MIXED},
+    "qwen2_moe": {"shared_expert_intermediate_size": 16, **_MOE},
+    "qwen3_moe": {"use_sliding_window": True, "sliding_window": 5, **_MOE},
+    "smollm3": {"no_rope_layers": [1, 0], "use_sliding_window": True, **_MIXED},
+    "phi3": {"sliding_window": 5},
+    "granite": {"logits_scaling": 2.0, "attention_multiplier": 0.2},
+    "gemma2": {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 8, **_MIXED},
+    "gemma3_text": {"query_pre_attn_scalar": 4, "final_logit_softcapping": 2.0, **_MIXED},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True, "num_key_value_heads": None},
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16},
+    "mamba": {"state_size": 4, "max_position_embeddings": None},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "bert": {"is_decoder": True},
+}
+
+
+def make_tokenizer(template=TEMPLATE, wrapping="<s> $A"):
+    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(VOCAB)}, [], unk_token="<unk>"))
+    backend.decoder = decoders.Fuse()
+    backend.post_processor = processors.TemplateProcessing(wrapping, special_tokens=[("<s>", BOS), ("</s>", EOS)])
+    names = dict(zip(["pad_token", "bos_token", "eos_token", "unk_token"], SPECIAL, strict=False))
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, chat_template=template, extra_special_tokens=SPECIAL[4:], **names
+    )
+
+
+def save_model(folder, architecture="llama", dtype=torch.float32, generation=None, seed=0, **config):
+    torch.manual_seed(seed)
+    settings = {
+        key: value for key, value in (SIZES | EXTRAS.get(architecture, {}) | config).items() if value is not None
+    }
+    AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **settings)).to(dtype).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    if generation:
+        Path(folder, "generation_config.json").write_text(json.dumps(generation))
+    return str(folder)
+
+
+def config(path, *overrides):
+    base = {"rollout": {"prompts_per_step": 2, "samples_per_prompt": 4, "max_new_tokens": 6}, "out": "run"}
+    return load_config({"model": {"path": path, "device": "cpu"}, **base}, overrides)
+
+
+def ids(text):
+    return [VOCAB.index(each) for each in text]
+
+
+def rows(count=8):
+    return [{"prompt": f"{index % 7}+{index // 7}=?", "answer": index % 7 + index // 7} for index in range(count)]
+
+
+def write_jsonl(path, records):
+    Path(path).write_text("".join(json.dumps(each) + "\n" for each in records))
+    return str(path)
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def share_of_a(completions, **kwargs):
+    """A reward that a random model can learn in a few steps."""
+    return [text.count("a") / 6 for text in completions]
+
+
+def experiences(reply_lengths=(3, 9, 1, 14, 6, 6), seed=0, group_size=3):
+    """Made-up groups under one preamble, with holes in the masks, replies that begin alike, and random advantages."""
+    rng = np.random.default_rng(seed)
+
+    def draw(size):
+        return rng.integers(3, len(VOCAB), size).tolist()
+
+    preamble, made = draw(7), []
+    for index, length in enumerate(reply_lengths):
+        if index % group_size == 0:
+            prompt, opening = preamble + draw(rng.integers(1, 5)), draw(2)
+        reply = (opening + draw(length))[:length]
+        mask = np.array(
+            [0] * len(prompt) + [place not in (3, 4) or place == length - 1 for place in range(length)], bool
+        )
+        advantages = mask * rng.normal()
+        made.append(Experience(prompt + reply, mask, group=index // group_size, reward=0.0, advantages=advantages))
+    return made
+
+
+def own_logprobs(model, experience, temperature=1.0):
+    """The action tokens' log-probs by nothing but transformers' forward."""
+    tokens = torch.tensor(experience.tokens, dtype=torch.int64, device=model.device)
+    logprobs = (model(input_ids=tokens[None, :-1]).logits[0] / temperature).log_softmax(-1)
+    return logprobs.gather(-1, tokens[1:, None])[:, 0][torch.tensor(experience.action_mask[1:])]
+
+
+def gradient_of(policy, batch):
+    """The gradient of a training step as one vector, and the step's metrics. The weights stay as they are."""
+    seen = []
+
+    class Recorder(Optimizer):
+        def step(self, lr):
+            seen.append(torch.cat([each.grad.flatten() for each in self._parameters]).cpu())
+            return super().step(0.0)
+
+    policy._optimizer, version = Recorder(policy.cfg.train, policy.model.parameters()), policy.version
+    metrics = policy.forward(collate(batch) if isinstance(batch, list) else batch)
+    policy._set_version(version)
+    return seen[0], metrics
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    """Relative to the size of the whole tensor, which must not be 0."""
+    assert expected.norm() > 0
+    assert (actual - expected).norm() <= tolerance * expected.norm()
+
+
+def run_loop(cfg, policy, reward=share_of_a, steps=1, dataset=None, extra=(), **start):
+    """Run the standard chain, and return each step's metrics."""
+    history, buffer = [], mw.experience_buffer(cfg)
+    with task.start(ctx=OnlineRLContext(), **start):
+        task.use(mw.problem_fetcher(cfg, dataset or rows()))
+        task.use(mw.rollout_collector(cfg, policy))
+        task.use(mw.reward_mapper(cfg, reward))
+        task.use(mw.advantage_estimator(cfg))
+        task.use(mw.data_pusher(cfg, buffer))
+        task.use(mw.offpolicy_data_fetcher(cfg, buffer))
+        task.use(mw.multistep_trainer(policy))
+        for middleware in extra:
+            task.use(middleware)
+
+        def record(ctx):
+            yield
+            history.append(mw.metrics.step_metrics(ctx))
+
+        task.use(record)
+        task.run(max_step=steps)
+    return history
