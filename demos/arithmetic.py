@@ -13,7 +13,7 @@ from ding_llm.rewards import numeric_reward
 CONFIG = {
     "model": {"path": "HuggingFaceTB/SmolLM2-135M-Instruct"},
     "rollout": {"prompts_per_step": 8, "samples_per_prompt": 8, "max_new_tokens": 12, "on_truncation": "zero"},
-    "train": {"steps": 30, "lr": 1e-5},
+    "train": {"steps": 24, "lr": 1e-5},
     "eval": {"samples_per_prompt": 2},
 }
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
 from ding_llm.rewards import numeric_reward
 
 
-def make_problems(held_out: int = 128) -> tuple[list[dict], list[dict]]:
+def make_problems(held_out: int = 96) -> tuple[list[dict], list[dict]]:
     """Training and held-out problems. No pair of numbers is in both under the same operation, in either order."""
     facts = {
         "+": [(a, b, a + b) for a in range(2, 50) for b in range(2, min(a, 20) + 1)],
@@ -46,6 +46,7 @@ def report(cfg, ctx) -> None:
 
 
 def _accuracy_in_plain_transformers(folder: Path, problems: list, max_new_tokens: int) -> float:
+    logging.disable_progress_bar()
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
     model = AutoModelForCausalLM.from_pretrained(folder)
     chats = [[{"role": "user", "content": problem.prompt}] for problem in problems]

@@ -1,8 +1,9 @@
 """Shows how a run is going."""
 
 import sys
-import time
+from collections import deque
 from collections.abc import Iterator
+from statistics import median
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -13,7 +14,6 @@ from ding_llm.log import logger
 from .metrics import step_metrics
 
 _SHOWN = {"reward": ".3f", "loss": ".3f", "kl": ".2g", "logprob_gap": ".1e", "truncated": ".0f"}
-_FORMAT = "{bar:12} {n}/{total}, {remaining} left{postfix}"
 
 
 class progress_bar(Middleware):
@@ -28,28 +28,27 @@ class progress_bar(Middleware):
     def __init__(self, total: int | None = None) -> None:
         self._total = total
         self._bar: Any = None
-        self._done, self._began = 0, 0.0
+        self._done = 0
+        self._seconds: deque[float] = deque(maxlen=9)
 
     def __call__(self, ctx: Any) -> Iterator[None]:
         total = self._total or task.max_step
-        if not self._done:
-            self._began = time.perf_counter() - task.iteration_seconds
-            if sys.stderr.isatty() or "ipykernel" in sys.modules:
-                self._bar = tqdm(total=total, unit="step", dynamic_ncols=True, bar_format=_FORMAT if total else None)
         yield
         self._done += 1
+        self._seconds.append(task.iteration_seconds)
         metrics = step_metrics(ctx)
-        text = ", ".join(
-            f"{name} {metrics[name]:{form}}" for name, form in _SHOWN.items() if metrics.get(name) is not None
-        )
-        if self._bar is not None:
-            self._bar.set_postfix_str(text, refresh=False)
-            self._bar.update()
-        elif total:
-            left = (time.perf_counter() - self._began) / self._done * max(total - self._done, 0)
-            logger.info("Step %d/%d: %s; %s left", self._done, total, text, tqdm.format_interval(left))
-        else:
-            logger.info("Step %d: %s", self._done, text)
+        parts = [f"{name} {metrics[name]:{form}}" for name, form in _SHOWN.items() if metrics.get(name) is not None]
+        if total:
+            # The median, so that a step which loaded, evaluated or saved does not skew it.
+            parts.insert(0, f"{tqdm.format_interval(median(self._seconds) * max(total - self._done, 0))} left")
+        text = f"Step {self._done}{f'/{total}' if total else ''}: {', '.join(parts)}"
+        if not (sys.stderr.isatty() or "ipykernel" in sys.modules):
+            logger.info("%s", text)
+            return
+        if self._bar is None:
+            self._bar = tqdm(total=total, dynamic_ncols=True, bar_format="{bar:12} {desc}")
+        self._bar.set_description_str(text, refresh=False)
+        self._bar.update()
 
     def on_finish(self, ctx: Any) -> None:
         self.close()

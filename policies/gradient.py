@@ -37,8 +37,8 @@ class GradientPass:
         idle = self._idle_rows()
         parts = self._split(row for row in rows if row not in idle)
         for part in parts:
-            logprob = self.logprob.index_put(part.cells, self._score(part))
-            self._loss(logprob)[0].backward()
+            # No name holds the graph: its small nodes would fragment the memory that the next part reuses.
+            self._loss(self.logprob.index_put(part.cells, self._score(part)))[0].backward()
         if not self.measured.any():
             self._measure(self._split(rows)[:1])  # There is no gradient, but the gap is still to be checked.
         with torch.no_grad():

@@ -32,7 +32,9 @@ def test_run_folder(arguments):
     result = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert result.returncode == 0, result.stderr
     assert (
-        "on the fast path" in result.stderr and "Step 3/3: reward" in result.stderr and "Warning" not in result.stderr
+        "on the fast path" in result.stderr
+        and "Step 3/3: 00:00 left, reward" in result.stderr
+        and "Warning" not in result.stderr
     )
     assert sorted(os.listdir("run/checkpoints")) == ["eval", "final", "iteration_2"]
     assert AutoModelForCausalLM.from_pretrained("run/model").config.model_type == "llama"
