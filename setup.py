@@ -24,6 +24,7 @@ setup(
         "DI-toolkit>=0.3",
         "DI-treetensor>=0.5",
         "easydict>=1.10",
+        "filelock>=3.16",
         "jinja2>=3.1",
         "matplotlib>=3.8",
         "numpy>=1.26",

@@ -1,6 +1,7 @@
 """The demos' problems, and the report that they end with."""
 
 import json
+import math
 import random
 from pathlib import Path
 
@@ -30,7 +31,7 @@ def make_problems(held_out: int = 96) -> tuple[list[dict], list[dict]]:
 
 def report(cfg, ctx) -> None:
     """Print accuracy before and after, show some replies, check the saved model, and plot the reward."""
-    out = Path(cfg.out)
+    out = Path(cfg.out).expanduser()
     before, *_, after = _read(out / "evals.jsonl")
     print("\nHeld-out accuracy   before   after")
     for label, key in (("sampled", "reward"), ("greedy", "greedy_reward")):
@@ -40,7 +41,8 @@ def report(cfg, ctx) -> None:
         print(f"  {reply.problem.prompt:<48}{reply.completion!r:<24} {'right' if reply.reward else 'wrong'}")
     problems = [reply.problem for reply in ctx.eval_output["greedy"]]
     accuracy = _accuracy_in_plain_transformers(out / "model", problems, cfg.rollout.max_new_tokens)
-    print(f"\nGreedy accuracy of {out / 'model'} in plain transformers: {accuracy:.3f}")
+    verdict = "the same" if math.isclose(accuracy, after["greedy_reward"], abs_tol=1e-6) else "NOT the same"
+    print(f"\nGreedy accuracy of {out / 'model'} in plain transformers: {accuracy:.3f} ({verdict})")
     _plot(out)
     print(f"Reward plot: {out / 'reward.png'}")
 

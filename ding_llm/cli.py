@@ -16,7 +16,7 @@ __all__ = ["main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0 for a run that finished, 2 for bad input and 130 after Ctrl-C."""
+    """Returns 0 for a run that finished, 1 for one that failed, 2 for bad input and 130 after Ctrl-C."""
     settings = list(_parser().parse_args(argv).settings)
     try:
         file = settings.pop(0) if settings and _is_config_file(settings[0]) else None
@@ -30,6 +30,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except InputError as error:
         print(f"ding-llm: error: {error}", file=sys.stderr)
         return 2
+    except (FloatingPointError, MemoryError, RuntimeError) as error:
+        # torch's class is not imported here.
+        full = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+        if not full and not isinstance(error, FloatingPointError):
+            raise
+        print(f"ding-llm: error: {_OUT_OF_MEMORY if full else error}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         print("ding-llm: interrupted.", file=sys.stderr)
         return 130
@@ -37,6 +44,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 _EXAMPLE = "ding-llm train model.path=HuggingFaceTB/SmolLM2-135M-Instruct data.path=problems.jsonl train.steps=20"
+_OUT_OF_MEMORY = (
+    "Out of memory. Lower train.tokens_per_microbatch or rollout.max_concurrent_samples, "
+    "or set train.activation_checkpointing=true."
+)
 
 
 def _is_config_file(argument: str) -> bool:

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
 from .errors import InputError, first_line, suggest
 
 _T = TypeVar("_T")
@@ -49,12 +51,24 @@ class Registry:
             for key in args.keys() - known.keys():
                 raise InputError(f"The {self._what} {name!r} has no argument {key!r}. {suggest(key, known)}")
         try:
-            return cls(**{**cls.default_args(), **args})
+            typed = {key: _converted(known.get(key), value) for key, value in args.items()}
+            return cls(**{**cls.default_args(), **typed})
         except (TypeError, ValueError) as error:
             raise InputError(f"Bad arguments {dict(args)} for the {self._what} {name!r}: {error}") from error
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)
+
+
+def _converted(parameter: inspect.Parameter | None, value: Any) -> Any:
+    """Check a config's value against the annotation now, rather than fail at its first use."""
+    if parameter is None or parameter.annotation is parameter.empty or isinstance(parameter.annotation, str):
+        return value
+    settings = ConfigDict(arbitrary_types_allowed=True)
+    try:
+        return TypeAdapter(tuple[parameter.annotation], config=settings).validate_python([value])[0]  # type: ignore[name-defined]
+    except ValidationError as error:
+        raise ValueError(f"{parameter.name}: {error.errors()[0]['msg']}.") from None
 
 
 def _import_object(path: str, what: str) -> Any:

@@ -5,9 +5,10 @@ from typing import Any
 from . import middleware as mw
 from .config import ConfigLike, load_config
 from .data import load_problems
+from .errors import InputError
 from .framework import OnlineRLContext, task
 from .policies import LLMPolicy
-from .rewards.scorer import Scorer
+from .rewards import Scorer
 
 __all__ = ["train"]
 
@@ -18,6 +19,12 @@ def train(cfg: ConfigLike) -> Any:
     if cfg.train.steps is None and cfg.data.epochs is None:
         cfg.data.epochs = 1
     # All that can be wrong with the input is checked before the weights load, the quickest first.
+    trained = (cfg.train.groups_per_batch or cfg.rollout.prompts_per_step) * cfg.train.batches_per_step
+    if trained < cfg.rollout.prompts_per_step:
+        raise InputError(
+            f"Each step would collect {cfg.rollout.prompts_per_step} groups and train on {trained}, so data would pile "
+            "up and go stale. Raise train.groups_per_batch or train.batches_per_step."
+        )
     problems = load_problems(cfg)
     scorer = Scorer(cfg)
     scorer.check(problems)

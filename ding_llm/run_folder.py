@@ -1,13 +1,16 @@
 """The folder that a run writes to."""
 
+import hashlib
 import json
 import math
 import os
+import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
+from filelock import BaseFileLock, FileLock, Timeout
 
 from .config import Config
 from .errors import InputError
@@ -26,13 +29,26 @@ def check_unused(folder: Path, names: Iterable[str] = _OUTPUTS) -> None:
             raise InputError(f"{folder} already holds a run ({name} is there). Choose another `out`, or remove it.")
 
 
+def claim(folder: Path) -> BaseFileLock:
+    """Keep this machine's other processes out of a folder for as long as the result lives."""
+    # The lock lies elsewhere, so that the folder need not exist yet. With the home folder, each user has their own.
+    name = hashlib.sha256(os.fsencode(f"{Path.home()}:{folder.resolve()}")).hexdigest()[:16]
+    lock = FileLock(Path(tempfile.gettempdir(), f"ding-llm-{name}.lock"), thread_local=False, is_singleton=True)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"Another run is using {folder}. Choose another `out`.") from None
+    return lock
+
+
 class RunFolder:
     """Is created by its first write, so a run that fails at the start leaves nothing in the way of the next try."""
 
     def __init__(self, cfg: Config) -> None:
         self.cfg = cfg
         self._path = Path(cfg.out).expanduser().absolute()
-        self._claimed = False
+        self._created = False
+        self._claim = claim(self._path)
         check_unused(self._path)
 
     def check_unused(self, name: str) -> None:
@@ -40,7 +56,7 @@ class RunFolder:
 
     def path(self, name: str) -> Path:
         """Where to write `name`."""
-        if not self._claimed:
+        if not self._created:
             self._path.mkdir(parents=True, exist_ok=True)
             text = yaml.safe_dump(self.cfg.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
             try:
@@ -48,7 +64,7 @@ class RunFolder:
                     file.write(text)
             except FileExistsError:
                 raise InputError(f"Another run has started in {self._path}. Choose another `out`.") from None
-            self._claimed = True
+            self._created = True
         return self._path / name
 
     def append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:

@@ -18,11 +18,17 @@ from .errors import InputError, first_line
 __all__ = ["load_state", "save_state"]
 
 _VERSION = 1
+# What file browsers leave in any folder that they show.
+_LITTER = {".DS_Store", "Thumbs.db"}
 
 
 @contextmanager
 def publishing(folder: Path) -> Iterator[Path]:
-    """Yield an empty folder, which takes the place of `folder` if the block ends well."""
+    """Yield an empty folder, which takes the place of `folder` if the block ends well.
+
+    Only an earlier save of the same kind is replaced: one with exactly the same file names.
+    """
+    folder = folder.expanduser().resolve()
     partial, old = folder.with_name(f".{folder.name}.partial"), folder.with_name(f".{folder.name}.old")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
@@ -32,6 +38,8 @@ def publishing(folder: Path) -> Iterator[Path]:
             with file.open("rb+") as handle:
                 os.fsync(handle.fileno())
         if folder.exists():
+            if not folder.is_dir() or set(os.listdir(folder)) - _LITTER not in (set(), set(os.listdir(partial))):
+                raise InputError(f"{folder} holds other files than this save would write. Name a new folder.")
             shutil.rmtree(old, ignore_errors=True)
             folder.rename(old)
         partial.rename(folder)
@@ -81,13 +89,14 @@ def save_state(state: Any, folder: str | os.PathLike[str]) -> None:
 
 def load_state(folder: str | os.PathLike[str]) -> Any:
     """Read what `save_state` wrote. Tensors come back on the CPU."""
+    folder = Path(folder).expanduser()
     try:
-        saved = json.loads(Path(folder, "state.json").read_text())
-        tensors = load_file(Path(folder, "tensors.safetensors"))
-    except (OSError, ValueError, SafetensorError) as error:
+        saved = json.loads((folder / "state.json").read_text())
+        version, tensors = saved["version"], load_file(folder / "tensors.safetensors")
+    except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
         raise InputError(f"{folder} is not a whole checkpoint: {first_line(error)}") from None
-    if saved["version"] != _VERSION:
-        raise InputError(f"{folder} has format version {saved['version']}. Upgrade ding_llm to read it.")
+    if version != _VERSION:
+        raise InputError(f"{folder} has format version {version}. Upgrade ding_llm to read it.")
 
     def decode(node: Any) -> Any:
         match node:

@@ -16,7 +16,7 @@ class data_pusher(Middleware):
     """Moves `ctx.trajectories`, or else `ctx.episodes`, into the buffer. Experiences go in as whole groups."""
 
     roles = (Role.LEARNER,)
-    reads = ("trajectories",)
+    reads = ("trajectories|episodes",)
     writes = ()
 
     def __init__(self, cfg: ConfigLike, buffer_: Any, group_by_env: bool | None = None) -> None:
@@ -68,9 +68,9 @@ class offpolicy_data_fetcher(Middleware):
             ctx.train_data = None
             return
         if self._keys:
-            ctx.train_data = dict(zip(self._keys, map(_as_batch, parts), strict=True))
+            ctx.train_data = {key: _as_batch(part, ctx) for key, part in zip(self._keys, parts, strict=True)}
         else:
-            ctx.train_data = _as_batch([item for part in parts for item in part])
+            ctx.train_data = _as_batch([item for part in parts for item in part], ctx)
 
     def on_finish(self, ctx: Any) -> None:
         if left := sum(buffer.count() for buffer, _ in self._sources):
@@ -87,5 +87,7 @@ class offpolicy_data_fetcher(Middleware):
         ]
 
 
-def _as_batch(items: list[Any]) -> Any:
-    return collate([each for group in items for each in group]) if items and all(map(is_group, items)) else items
+def _as_batch(items: list[Any], ctx: Any) -> Any:
+    if not items or not all(map(is_group, items)):
+        return items
+    return collate([each for group in items for each in group], step=ctx.total_step)

@@ -9,7 +9,7 @@ from typing import Any
 
 from ding_llm.framework import Middleware, Role, task
 from ding_llm.log import logger
-from ding_llm.run_folder import check_unused, to_json
+from ding_llm.run_folder import check_unused, claim, to_json
 from ding_llm.storage import save_state
 
 
@@ -28,6 +28,7 @@ class CkptSaver(Middleware):
     ) -> None:
         root = Path(save_dir).expanduser().absolute()
         self._root = root.parent if root.name == "checkpoints" else root
+        self._claim = claim(self._root)
         check_unused(self._root, ["checkpoints", "model"])
         self._policy, self._train_freq, self._save_finish = policy, train_freq, save_finish
         self._last_saved: int | None = None

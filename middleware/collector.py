@@ -23,8 +23,8 @@ class rollout_collector(Middleware):
 
     def __call__(self, ctx: Any) -> None:
         began = time.perf_counter()
-        options = {"samples_per_prompt": self._cfg.rollout.samples_per_prompt, **ctx.collect_kwargs}
-        experiences = self._policy.rollout(ctx.problems or [], **options)
+        options = self._cfg.rollout.model_dump(include={"samples_per_prompt", "temperature", "max_new_tokens"})
+        experiences = self._policy.rollout(ctx.problems or [], **options | ctx.collect_kwargs)
         ctx.trajectories, ctx.rollouts = experiences, list(experiences)
         ctx.trajectory_end_idx = list(range(len(experiences)))
         ctx.env_step += len(experiences)
@@ -34,7 +34,8 @@ class rollout_collector(Middleware):
             ctx.info_for_logging |= {
                 "samples": len(experiences),
                 "sampled_tokens": tokens,
-                "completion_tokens": tokens / len(experiences),
+                "mean_completion_tokens": tokens / len(experiences),
+                "sampled_entropy": -sum(float(each.per_token("logprobs").sum()) for each in experiences) / tokens,
                 "truncated": sum(each.truncated for each in experiences),
                 "rollout_time": time.perf_counter() - began,
             }

@@ -1,5 +1,6 @@
 """Middleware that scores the policy on held-out problems."""
 
+from dataclasses import replace
 from math import inf
 from statistics import fmean, pstdev
 from typing import Any
@@ -44,7 +45,7 @@ class interaction_evaluator(Middleware):
         problems = load_problems(self._cfg, source)[: settings.max_problems]
         self._scorer = Scorer(self._cfg, reward)
         self._scorer.check(problems)
-        self._problems = fitting_problems(self._cfg, problems)
+        self._problems = [replace(each, draw=0) for each in fitting_problems(self._cfg, problems)]
 
     def __call__(self, ctx: Any) -> None:
         if ctx.last_eval_iter < 0 or ctx.train_iter - ctx.last_eval_iter >= (self._cfg.eval.every or inf):
@@ -56,7 +57,7 @@ class interaction_evaluator(Middleware):
 
     def _evaluate(self, ctx: Any) -> None:
         settings = self._cfg.eval
-        sampled = self._scored(ctx, settings.samples_per_prompt, None)
+        sampled = self._scored(ctx, settings.samples_per_prompt, self._cfg.rollout.temperature)
         greedy = self._scored(ctx, int(settings.greedy), 0.0)
         returns, greedy_returns = _returns(sampled or greedy), _returns(greedy)
         ctx.last_eval_iter = ctx.train_iter
@@ -83,8 +84,9 @@ class interaction_evaluator(Middleware):
         if settings.stop_value is not None and ctx.eval_value >= settings.stop_value and ctx.train_iter > 0:
             task.finish = True
 
-    def _scored(self, ctx: Any, samples: int, temperature: float | None) -> list[Experience]:
-        experiences = self._policy.rollout(self._problems, samples, temperature) if samples else []
+    def _scored(self, ctx: Any, samples: int, temperature: float) -> list[Experience]:
+        limit = self._cfg.rollout.max_new_tokens
+        experiences = self._policy.rollout(self._problems, samples, temperature, limit) if samples else []
         self._scorer.score(experiences, ctx.train_iter)
         return experiences
 

@@ -25,7 +25,7 @@ class GradientPass:
         self._cfg, self._model, self._objective, self._batch = cfg, model, objective, batch
         self._splitter = Splitter(batch, cfg.train.tokens_per_microbatch)
         self._entropy = torch.zeros_like(batch["action_mask"], dtype=torch.float32)
-        self.logprob = batch.get("old_logprob", batch.get("sampler_logprob", self._entropy)).float().clone()
+        self.logprob = batch.get("old_logprob", batch.get("sampler_logprob", self._entropy)).float().nan_to_num(0)
         self.measured = torch.zeros_like(self._entropy, dtype=torch.bool)
         """Where `logprob` holds the model's values rather than stand-ins."""
 
@@ -76,13 +76,15 @@ class GradientPass:
         return {row for row in self._splitter.rows if not nonzero[row]}
 
     def _loss(self, logprob: Tensor) -> tuple[Tensor, dict[str, Any]]:
-        return self._objective(logprob, {"old_logprob": logprob.detach(), **self._batch})
+        old = self._batch.get("old_logprob", logprob.detach())
+        # A row that no sampler scored counts as on-policy.
+        return self._objective(logprob, {**self._batch, "old_logprob": torch.where(old.isnan(), logprob.detach(), old)})
 
     def _split(self, rows: Iterable[int]) -> list[Microbatch]:
         return list(self._splitter.split(self._model, rows))
 
     def _score(self, part: Microbatch) -> Tensor:
-        logprob, entropy = self._model.logprobs(part.rows, self._cfg.rollout.temperature)
+        logprob, entropy = self._model.logprobs(part.rows)
         self.logprob[part.cells] = logprob.detach()
         self._entropy[part.cells] = entropy.detach()
         self.measured[part.cells] = True

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.data import Experience, Problem
+from ding_llm.errors import InputError
 from ding_llm.log import Reminder, logger
 from ding_llm.model.language_model import LanguageModel
 from ding_llm.model.probe import pick_device, prepare
@@ -43,6 +45,7 @@ class LLMPolicy:
         self.loss = build_loss(self.cfg) if loss is None else loss
         self.version = 0
         """How many batches the weights have been trained on."""
+        self._draws = 0
         self._device = pick_device(self.cfg.model)
         self._lock = threading.RLock()
         self._reminder = Reminder()
@@ -80,14 +83,19 @@ class LLMPolicy:
         return TorchEngine(self._lm, self._source.context_tokens, self.cfg.rollout.max_concurrent_samples, self.version)
 
     def rollout(
-        self, problems: Sequence[Problem], samples_per_prompt: int | None = None, temperature: float | None = None
+        self,
+        problems: Sequence[Problem],
+        samples_per_prompt: int | None = None,
+        temperature: float | None = None,
+        max_new_tokens: int | None = None,
     ) -> list[Experience]:
         """Unscored replies, group after group. The defaults come from `rollout.*`; temperature 0 is greedy."""
         settings = self.cfg.rollout
         samples = settings.samples_per_prompt if samples_per_prompt is None else samples_per_prompt
         temperature = settings.temperature if temperature is None else temperature
+        limit = settings.max_new_tokens if max_new_tokens is None else max_new_tokens
         with self._lock:
-            return single_turn(self.cfg, self._source, self.engine, problems, samples, temperature)
+            return single_turn(self.cfg, self._source, self.engine, self._drawn(problems), samples, temperature, limit)
 
     def forward(self, data: Mapping[str, Tensor]) -> dict[str, Any]:
         """Train on a batch from `collate`, and return the metrics."""
@@ -98,27 +106,30 @@ class LLMPolicy:
             gradient = GradientPass(self.cfg, self._lm, self._objective, batch)
             with torch.enable_grad():
                 metrics = gradient.run()
-            metrics |= optimizer.step(learning_rate(self.cfg.train, self.version // self.cfg.train.batches_per_step))
+            metrics |= optimizer.step(self._learning_rate(batch))
             metrics |= self._gap(batch, gradient, staleness)
             self._set_version(self.version + 1)
             return metrics
 
     def save_model(self, folder: str | os.PathLike[str]) -> None:
         """Write the model and tokenizer for `from_pretrained`. A model that is already in `folder` is replaced."""
-        target = Path(folder).expanduser().absolute()
-        if target.exists() and any(target.iterdir()) and not (target / "config.json").is_file():
-            raise FileExistsError(f"{folder} holds something other than a model. Name a new folder.")
-        with self._lock, publishing(target) as partial:
+        with self._lock, publishing(Path(folder)) as partial:
             self._source.save(self.model, partial)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"model": self.model.state_dict(), "optimizer": self._optimizer.state_dict(), "version": self.version}
+        return {
+            "model": self.model.state_dict(),
+            "optimizer": self._optimizer.state_dict(),
+            "version": self.version,
+            "draws": self._draws,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         with self._lock:
             self.model.load_state_dict(state["model"])
             self._optimizer.load_state_dict(state["optimizer"])
             self._set_version(state["version"])
+            self._draws = state["draws"]
 
     @cached_property
     def _source(self) -> ModelSource:
@@ -147,6 +158,21 @@ class LLMPolicy:
     def _optimizer(self) -> Optimizer:
         return Optimizer(self.cfg.train, self.model.parameters())
 
+    def _drawn(self, problems: Sequence[Problem]) -> list[Problem]:
+        """Number those that no fetcher drew, or that come twice, so that each has its own group and seeds."""
+        drawn: dict[tuple[int, int], Problem] = {}
+        for problem in problems:
+            while problem.draw is None or (problem.draw, problem.index) in drawn:
+                problem, self._draws = replace(problem, draw=self._draws), self._draws + 1
+            drawn[problem.draw, problem.index] = problem
+        return list(drawn.values())
+
+    def _learning_rate(self, batch: Mapping[str, Tensor]) -> float:
+        rate = learning_rate(self.cfg.train, int(batch["step"][0]) if len(batch.get("step", ())) else self.version)
+        if rate == 0 < self.cfg.train.lr:
+            self._reminder.warn("The schedule has ended, so the learning rate is 0. Raise train.steps.")
+        return rate
+
     def _set_version(self, version: int) -> None:
         self.version = version
         if "engine" in vars(self):
@@ -154,9 +180,12 @@ class LLMPolicy:
 
     def _complete(self, data: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], int | None]:
         """The batch with all that the objective needs, and how many versions its oldest token is behind, if known."""
-        if not hasattr(data, "items") or not {"tokens", "start", "action_mask"} <= set(data.keys()):
+        if not hasattr(data, "items") or not {"tokens", "start", "action_mask", "temperature"} <= set(data.keys()):
             raise TypeError(f"A policy trains on a batch from collate(experiences), not on {type(data).__name__}.")
         batch = {name: value.to(self._device) for name, value in data.items()}
+        batch["temperature"] = batch["temperature"].nan_to_num(self.cfg.rollout.temperature)
+        if "advantages" in batch and (batch["advantages"].isnan() & batch["action_mask"].bool()).any():
+            raise InputError("Some rows of the batch have no advantages, or NaN. Give every row its advantages.")
         objective = self._objective
         objective.check({*batch, "old_logprob", "ref_logprob"})
         staleness = None
@@ -166,14 +195,14 @@ class LLMPolicy:
             batch.setdefault("old_logprob", batch["sampler_logprob"])
         if objective.needs_reference and "ref_logprob" not in batch:
             splitter = Splitter(batch, self.cfg.train.tokens_per_microbatch)
-            like, temperature = batch["action_mask"], self.cfg.rollout.temperature
-            batch["ref_logprob"] = score_batch(self._reference, splitter, like, temperature)
+            batch["ref_logprob"] = score_batch(self._reference, splitter, batch["action_mask"])
         return batch, staleness
 
     def _gap(self, batch: Mapping[str, Tensor], gradient: GradientPass, staleness: int | None) -> dict[str, float]:
         if "sampler_logprob" not in batch:
             return {}
-        gap = masked_mean((gradient.logprob - batch["sampler_logprob"]).abs(), gradient.measured).item()
+        sampler = batch["sampler_logprob"]
+        gap = masked_mean((gradient.logprob - sampler).abs(), gradient.measured & ~sampler.isnan()).item()
         if staleness == 0 and not gap <= _LARGE_GAP[self._lm.compute_dtype]:
             self._reminder.warn(
                 "The sampler's and the learner's log-probs differ by %.3g per token, although both should have the "

@@ -24,11 +24,12 @@ class Splitter:
     """The rows of one batch. Those without an action token never reach the model."""
 
     def __init__(self, batch: Mapping[str, Tensor], budget: int | None) -> None:
-        tokens, starts, masks = (batch[name].cpu().numpy() for name in ("tokens", "start", "action_mask"))
+        names = ("tokens", "start", "action_mask", "temperature")
+        tokens, starts, masks, temperatures = (batch[name].cpu().numpy() for name in names)
         self._budget = budget
         self._columns = [np.flatnonzero(mask) for mask in masks]
         self.rows = {
-            index: Row(tokens[index, : start + columns[-1] + 1], start + columns)
+            index: Row(tokens[index, : start + columns[-1] + 1], start + columns, temperatures[index])
             for index, (start, columns) in enumerate(zip(starts, self._columns, strict=True))
             if len(columns)
         }
@@ -45,11 +46,11 @@ class Splitter:
 
 
 @torch.no_grad()
-def score_batch(model: LanguageModel, splitter: Splitter, like: Tensor, temperature: float) -> Tensor:
+def score_batch(model: LanguageModel, splitter: Splitter, like: Tensor) -> Tensor:
     """The log-probs [B, T] of a whole batch, without gradient."""
     logprob = torch.zeros_like(like, dtype=torch.float32)
     for part in splitter.split(model, splitter.rows):
-        logprob[part.cells] = model.logprobs(part.rows, temperature)[0]
+        logprob[part.cells] = model.logprobs(part.rows)[0]
     return logprob
 
 

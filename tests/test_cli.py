@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from ding_llm.cli import main
 from ding_llm.config import load_config
+from ding_llm.middleware import CkptSaver
 from ding_llm.model.source import ModelSource
 
 
@@ -101,6 +102,8 @@ def test_run_ends_at_whichever_limit_comes_first(limits, steps, arguments):
         ("algorithm.name=grop", "Did you mean 'grpo'?"),
         ("algorithm.loss_args.clip_rang=1", "Did you mean 'clip_range'?"),
         ("algorithm.loss_args.clip_range=wide", "Bad arguments"),
+        ("algorithm.advantage_args.std_threshold=low", "std_threshold: Input should be a valid number"),
+        ("train.groups_per_batch=1", "collect 2 groups and train on 1"),
         ("algorithm.kl_estimator=k9", "Unknown KL estimator"),
         ("out=data.jsonl/run", "not a writable folder"),
     ],
@@ -132,6 +135,27 @@ def test_damaged_weights_are_refused_and_leave_no_run(damage, message, arguments
         AutoModelForCausalLM.from_pretrained(model_dir()).model.save_pretrained("damaged")
     assert main([*arguments, "model.path=damaged"]) == 2
     assert message in capsys.readouterr().err and not Path("run").exists()
+
+
+def test_folder_that_another_process_has_claimed_is_refused():
+    code = "import pathlib, ding_llm.run_folder as module; module.claim(pathlib.Path('run'))"
+
+    def attempt():
+        return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+
+    saver = CkptSaver(None, "run")
+    assert "Another run is using" in attempt().stderr
+    del saver
+    assert attempt().returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("error", "message"), [("torch.OutOfMemoryError", "train.tokens_per_microbatch"), ("FloatingPointError", "why")]
+)
+def test_failure_of_the_machine_or_the_numbers_is_brief(error, message, arguments, capsys):
+    Path("fail.py").write_text(f"import torch\ndef fail(completions):\n    raise {error}('why')")
+    assert main([*arguments, "reward=fail.py:fail"]) == 1
+    assert message in capsys.readouterr().err
 
 
 def test_interrupted_run_does_not_exit_0(arguments):

@@ -75,3 +75,10 @@ def test_bad_yaml(text, message):
 def test_assignment_is_checked_too():
     with pytest.raises(ValueError, match="stpes"):
         load_config().train.stpes = 3
+
+
+def test_overrides_keep_what_was_assigned_since():
+    cfg = load_config()
+    cfg.train.lr, cfg.algorithm.loss_args["clip_range"] = 0.5, 0.1
+    changed = load_config(cfg, ["seed=1"])
+    assert (changed.train.lr, changed.algorithm.loss_args, changed.out) == (0.5, {"clip_range": 0.1}, cfg.out)

@@ -9,7 +9,7 @@ from ding_llm.storage import load_state, save_state
 pytestmark = pytest.mark.cuda
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma2"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "qwen3_moe", "gemma2"])
 @pytest.mark.parametrize(("autocast", "tolerance"), [(False, 1e-4), (True, 0.05)])
 @pytest.mark.parametrize("fast", [True, False])
 def test_gradient_and_samples_match_the_cpu(architecture, autocast, tolerance, fast, model_dir):
@@ -18,6 +18,11 @@ def test_gradient_and_samples_match_the_cpu(architecture, autocast, tolerance, f
     assert_close(gradient_of(policy, batch)[0], gradient_of(LLMPolicy(tiny.config(path)), batch)[0], tolerance)
     assert {(each.device.type, each.dtype) for each in policy.model.parameters()} == {("cuda", torch.float32)}
     assert tiny.run_loop(policy.cfg, policy)[0]["logprob_gap"] < tolerance
+
+
+def test_activation_checkpointing_changes_nothing(make_cfg):
+    policies = [LLMPolicy(make_cfg("model.device=cuda", f"train.activation_checkpointing={on}")) for on in (0, 1)]
+    assert_close(*(gradient_of(each, tiny.experiences())[0] for each in policies), 0.01)
 
 
 def test_reward_rises_and_the_state_loads_on_a_cpu(make_cfg):

@@ -134,3 +134,10 @@ def test_misaligned_experience_is_refused():
         Experience([1, 2], [0, 1], logprobs=[-1.0])
     with pytest.raises(ValueError, match="first token"):
         Experience([1, 2], [1, 1])
+
+
+def test_whole_conversation_is_not_guessed_to_be_a_prompt():
+    text = json.dumps({"messages": [{"role": "user", "content": "1+1"}, {"role": "assistant", "content": "2"}]})
+    with pytest.raises(InputError, match="give the answer away"):
+        load(text)
+    assert len(load(text, "data.prompt_key=messages")[0].prompt) == 2

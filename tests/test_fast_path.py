@@ -40,8 +40,8 @@ def tokens_seen(policy):
     return seen
 
 
-def as_rows(experiences):
-    return [Row(each.tokens, np.flatnonzero(each.action_mask)) for each in experiences]
+def as_rows(experiences, temperature=1.0):
+    return [Row(each.tokens, np.flatnonzero(each.action_mask), temperature) for each in experiences]
 
 
 @pytest.mark.parametrize("architecture", ALL)
@@ -55,7 +55,7 @@ def test_learner_matches_transformers(architecture, model_dir, small_chunks, cap
         policy = LLMPolicy(tiny.config(path, f"model.fast_path={fast}", "rollout.temperature=0.7"))
         assert policy._lm.shares_prefixes == (fast and architecture not in OTHERS)
         assert (policy._lm.head is not None) == (fast and architecture != "bert")
-        torch.testing.assert_close(policy._lm.logprobs(as_rows(batch), 0.7)[0], torch.cat(logprobs), rtol=1e-4, atol=0)
+        torch.testing.assert_close(policy._lm.logprobs(as_rows(batch, 0.7))[0], torch.cat(logprobs), rtol=1e-4, atol=0)
         assert_close(gradient_of(policy, batch)[0], torch.cat([each.flatten() for each in gradients]))
     assert ("takes the plain path" in caplog.text) == (architecture in OTHERS)
 
@@ -86,7 +86,7 @@ def test_real_model_takes_the_fast_path_with_the_same_numbers():
     assert policy._lm.shares_prefixes
     with torch.no_grad():
         expected = torch.cat([tiny.own_logprobs(policy.model, each) for each in replies])
-        assert_close(policy._lm.logprobs(as_rows(replies), 1.0)[0], expected)
+        assert_close(policy._lm.logprobs(as_rows(replies))[0], expected)
     assert_close(torch.cat([torch.tensor(each.logprobs[each.action_mask]) for each in replies]), expected)
 
 
@@ -212,7 +212,7 @@ def test_memory_kept_for_backward_is_linear_in_tokens(model_dir):
     def kept(length):
         sizes = []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
-            model.logprobs([Row(np.arange(length) % 29, np.arange(1, length))], 1.0)
+            model.logprobs([Row(np.arange(length) % 29, np.arange(1, length))])
         return sum(sizes)
 
     assert kept(4000) <= 10 * kept(400)
@@ -224,9 +224,9 @@ def test_chunked_head_matches_autograd(scale, cap, used, small_chunks):
     torch.manual_seed(0)
     layer = torch.nn.Linear(6, len(tiny.VOCAB))
     hidden, targets, weights = (torch.randn(13, 6) * 3).requires_grad_(), torch.randint(30, (13,)), torch.randn(2, 13)
-    logits = layer(hidden) * scale
-    plain = head.logprobs_of_logits(cap * (logits / cap).tanh() if cap else logits, targets, 0.6)
-    chunked = head.Head(layer, scale, cap).logprobs(hidden, targets, 0.6)
+    logits, temperature = layer(hidden) * scale, torch.rand(13, 1) + 0.5
+    plain = head.logprobs_of_logits(cap * (logits / cap).tanh() if cap else logits, targets, temperature)
+    chunked = head.Head(layer, scale, cap).logprobs(hidden, targets, temperature)
     torch.testing.assert_close(chunked, plain)
     gradients = [
         torch.autograd.grad(sum(outputs[index] @ weights[index] for index in used), [hidden, *layer.parameters()])
@@ -253,7 +253,8 @@ def test_bf16_autocast_stays_close_to_fp32(make_cfg):
     exact, rough = LLMPolicy(make_cfg()), LLMPolicy(make_cfg())
     rough._lm.compute_dtype = torch.bfloat16
     assert_close(gradient_of(rough, tiny.experiences())[0], gradient_of(exact, tiny.experiences())[0], 0.05)
-    assert tiny.run_loop(rough.cfg, rough)[0]["entropy"] > 1e-5
+    rows = as_rows(tiny.experiences())
+    assert 1e-4 < (rough._lm.logprobs(rows)[0] - exact._lm.logprobs(rows)[0]).abs().mean() < 0.03
     assert tiny.run_loop(rough.cfg, rough)[0]["logprob_gap"] < 0.03
 
 

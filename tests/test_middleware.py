@@ -13,7 +13,7 @@ from ding_llm import InputError
 from ding_llm import middleware as mw
 from ding_llm.buffer import GroupQueue
 from ding_llm.data import collate
-from ding_llm.framework import Context, OfflineRLContext, OnlineRLContext, task
+from ding_llm.framework import Context, Middleware, OfflineRLContext, OnlineRLContext, task
 from ding_llm.policies import LLMPolicy
 from ding_llm.storage import load_state, save_state
 
@@ -350,3 +350,27 @@ def test_standard_chain_in_the_wrong_order_is_refused(make_cfg):
     ]
     with pytest.raises(InputError, match="Use reward_mapper first"):
         run(*steps, mw.reward_mapper(cfg))
+
+
+def test_failed_last_evaluation_does_not_cost_the_last_save(make_cfg):
+    cfg = make_cfg()
+
+    def reward(completions, trainer_state):
+        return [1 / (1 - trainer_state.global_step)] * len(completions)
+
+    evaluator = mw.interaction_evaluator(cfg, LLMPolicy(cfg), tiny.rows(1), reward=reward)
+    with pytest.raises(ZeroDivisionError):
+        run(evaluator, feed, mw.trainer(None, Scripted([])), mw.CkptSaver(Scripted(), "run"))
+    assert load_state("run/checkpoints/final") == {"batches": 0}
+
+
+def test_pusher_accepts_a_declared_writer_of_episodes():
+    class Episodes(Middleware):
+        writes = ("episodes",)
+
+        def __call__(self, ctx):
+            ctx.episodes = [1]
+
+    buffer = GroupQueue()
+    run(Episodes(), mw.data_pusher(None, buffer))
+    assert buffer.count() == 1

@@ -8,7 +8,9 @@ from tiny import assert_close, gradient_of, run_loop
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ding_llm import InputError
-from ding_llm.data import Experience, Problem, collate
+from ding_llm import middleware as mw
+from ding_llm.data import Experience, Problem, collate, group_experiences
+from ding_llm.framework import OnlineRLContext
 from ding_llm.policies import LLMPolicy
 from ding_llm.policies.losses import masked_mean
 from ding_llm.policies.optimizer import learning_rate
@@ -20,7 +22,7 @@ def weights(policy):
 
 
 def sampled(policy, advantages=(1, -1, 0.5, 0, 0, 0, 0, 0)):
-    replies = policy.rollout([Problem("1+1="), Problem("2+3=", index=1)])
+    replies = policy.rollout([Problem("1+1=", draw=0), Problem("2+3=", draw=1)])
     for each, advantage in zip(replies, advantages, strict=True):
         each.advantages = each.action_mask * advantage
     return replies
@@ -177,8 +179,12 @@ def test_p06_dropout_is_off(architecture, model_dir):
     path = model_dir(architecture, dropout=0.1, resid_pdrop=0.1)
     cfg = tiny.config(path, "algorithm.kl_coef=0.1", "train.activation_checkpointing=true", "train.lr=1e-2")
     first, second = run_loop(cfg, LLMPolicy(cfg), steps=2)
-    assert first["logprob_gap"] < 1e-5 and first["kl"] < 1e-10 and first["ppo_kl"] == 0
+    assert first["logprob_gap"] < 1e-5 and first["kl"] < 1e-10
     assert second["kl"] > 1e-4
+    policy = LLMPolicy(cfg)
+    batch = collate(sampled(policy))
+    batch.old_logprob = batch.sampler_logprob  # So the ratio is measured, not taken to be 1.
+    assert abs(policy.forward(batch)["ppo_kl"]) < 1e-5
 
 
 def test_kl_holds_the_policy_near_the_reference(make_cfg):
@@ -234,10 +240,53 @@ def test_restored_policy_continues_bit_for_bit(make_cfg):
     assert torch.equal(weights(policy), weights(restored))
 
 
-def test_save_model_spares_a_folder_of_other_things(make_cfg, tmp_path):
-    (tmp_path / "notes.txt").write_text("mine")
-    with pytest.raises(FileExistsError):
-        LLMPolicy(make_cfg()).save_model(tmp_path)
+@pytest.mark.parametrize("names", [["notes.txt"], ["config.json"], ["config.json", "notes.txt"]])
+def test_saving_spares_a_folder_of_other_things(names, make_cfg, tmp_path):
+    for name in names:
+        (tmp_path / name).write_text("mine")
+    for save in (LLMPolicy(make_cfg()).save_model, lambda folder: save_state({}, folder)):
+        with pytest.raises(InputError, match="holds other files"):
+            save(tmp_path)
+    assert {each.name: each.read_text() for each in tmp_path.iterdir()} == dict.fromkeys(names, "mine")
+
+
+def test_hand_made_problems_get_their_own_groups_and_seeds(make_cfg):
+    policy, drawn = LLMPolicy(make_cfg()), Problem("a", draw=0)
+    replies = policy.rollout([drawn, drawn, Problem("a"), Problem("a")]) + policy.rollout([Problem("a")])
+    groups = group_experiences(replies)
+    assert len({str([each.completion_ids for each in group]) for group in groups}) == len(groups) == 5
+
+
+def test_p18_learner_uses_the_temperature_of_each_row(make_cfg):
+    policy = LLMPolicy(make_cfg())
+    ctx = OnlineRLContext(problems=[Problem("a")], collect_kwargs={"temperature": 0.5})
+    mw.rollout_collector(make_cfg("rollout.max_new_tokens=2"), policy)(ctx)
+    assert max(len(each.completion_ids) for each in ctx.trajectories) == 2
+    batch = ctx.trajectories + policy.rollout([Problem("a")], 2, 2.0) + policy.rollout([Problem("a")], 1, 0.0)
+    for each in batch:
+        each.advantages = each.action_mask * 1.0
+    assert policy.forward(collate(batch))["logprob_gap"] < 1e-5
+
+
+def test_row_without_log_probs_is_on_policy_and_one_without_advantages_is_refused(make_cfg):
+    policy = LLMPolicy(make_cfg())
+    batch = sampled(policy)
+    expected = gradient_of(policy, batch)[0]
+    policy.version += 1
+    batch[0].logprobs = None
+    gradient, metrics = gradient_of(policy, batch)
+    assert_close(gradient, expected)
+    assert metrics["logprob_gap"] < 1e-5
+    batch[0].advantages = None
+    with pytest.raises(InputError, match="no advantages"):
+        policy.forward(collate(batch))
+
+
+def test_schedule_follows_the_steps_of_the_run_and_says_when_it_has_ended(make_cfg, caplog):
+    policy = LLMPolicy(make_cfg("train.schedule=linear", "train.steps=2", "train.lr=1e-3"))
+    rates = [policy.forward(collate(tiny.experiences(), step))["lr"] for step in (0, 0, 0, 1)]
+    assert rates == [1e-3, 1e-3, 1e-3, 5e-4] and "has ended" not in caplog.text
+    assert policy.forward(collate(tiny.experiences(), 2))["lr"] == 0 and "has ended" in caplog.text
 
 
 @pytest.mark.parametrize(

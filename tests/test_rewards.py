@@ -51,6 +51,12 @@ def scored(reward, rows=({"prompt": "p"},) * 2, cfg=None, finish=("stop", "stop"
         ("#### 72\nThat took 3 steps", 72),
         ("#### Step 1\nIt is 9", 9),
         ("\\boxed{\\frac{1}{2}} after 3 tries", Fraction(1, 2)),
+        ("#### 2. Add them\nIt is 9", 9),
+        ("#### 72.", 72),
+        ("2\\frac{1}{2}", 2.5),
+        ("\\boxed{72 \\text{ clips}} in 2 months", 72),
+        ("\\boxed{90^\\circ}", 90),
+        ("\\boxed{3\\sqrt{2}}", None),
         ("1/0", None),
         ("no idea", None),
         pytest.param("9" * 5000, 10**5000 - 1, id="long"),
@@ -74,16 +80,45 @@ def test_no_reply_breaks_the_numeric_reward(text):
         ("-2.50", -2.5),
         ("$5", 5),
         ("3 cm", 3),
+        ("x = 5.", 5),
+        ("So \\boxed{12\\%}.", 12),
     ],
 )
 def test_reference_number(answer, expected):
     assert reference_number(answer) == expected
 
 
-@pytest.mark.parametrize("answer", ["Paris", "2 or 3", "\\sqrt{2}", "2\\pi", "1,5", "", None, True, [1], math.nan])
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "Paris",
+        "2 or 3",
+        "\\sqrt{2}",
+        "2\\pi",
+        "2\u03c0",
+        "3i",
+        "sqrt(2)",
+        "1\u00bd",
+        "5 million",
+        "\\boxed{3\\sqrt{2}}",
+        "x2",
+        "1,5",
+        "",
+        None,
+        True,
+        [1],
+        math.nan,
+    ],
+)
 def test_unclear_reference_is_refused(answer):
     with pytest.raises(ValueError, match="not one number"):
         reference_number(answer)
+
+
+def test_column_that_only_some_rows_have_is_none_in_the_others():
+    replies = [reply(problem=load_problems({}, [{"prompt": "p"}, {"prompt": "p", "hint": 1}])[0])]
+    mw.reward_mapper({}, lambda hint: [hint == [None]])(OnlineRLContext(trajectories=replies))
+    assert replies[0].reward == 1
 
 
 def test_numeric_reward_reads_the_named_column():

@@ -83,7 +83,7 @@ def _parse_value(key: str, text: str) -> Any:
 def _nest(source: Any) -> Any:
     """Plain nested dicts, with dotted keys spelled out."""
     if isinstance(source, BaseModel):
-        return source.model_dump(exclude_unset=True)
+        return source.model_dump()
     if not isinstance(source, Mapping):
         return source
     tree: dict[str, Any] = {}

@@ -155,8 +155,8 @@ class Config(Section):
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     seed: _Whole = 0
     """Decides the order of problems and every sample."""
-    out: _Path = Field(default_factory=lambda: f"runs/{datetime.now():%Y%m%d-%H%M%S}")
-    """The run folder. One that holds an earlier run is refused. Unset: `runs/<date>-<time>`."""
+    out: _Path = Field(default_factory=lambda: f"runs/{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}")
+    """The run folder. One that holds an earlier run is refused. Unset: `runs/<date>-<time>-<process>`."""
     version: Literal[1] = 1
     """Format version of the config, and of the run folder that holds it."""
 

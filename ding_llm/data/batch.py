@@ -14,19 +14,20 @@ with warnings.catch_warnings():
     import treetensor.torch as ttorch
     from treevalue.tree.common import create_storage
 
-# Experience attribute: its name in a batch, its type there, and its value where there is no action.
+# Experience attribute: its name in a batch, its type, its value off the mask, and that in a row which lacks it.
 _PER_TOKEN = {
-    "logprobs": ("sampler_logprob", np.float32, 0),
-    "versions": ("version", np.int64, -1),
-    "advantages": ("advantages", np.float32, 0),
+    "logprobs": ("sampler_logprob", np.float32, 0, np.nan),
+    "versions": ("version", np.int64, -1, -1),
+    "advantages": ("advantages", np.float32, 0, np.nan),
 }
 
 
-def collate(experiences: Sequence[Experience]) -> Any:
+def collate(experiences: Sequence[Experience], step: int | None = None) -> Any:
     """A treetensor with one row per experience.
 
     `tokens` [B, L] is padded on the right. The per-token fields are [B, T] and cover the response only: column t
-    of row i belongs to `tokens[i, start[i] + t]`. A field that no experience has is left out.
+    of row i belongs to `tokens[i, start[i] + t]`. A field that no experience has is left out; where only some
+    lack it, they hold NaN. `step` is how many steps the run has made, which schedules follow.
     """
     masks = [each.per_token("action_mask").astype(bool) for each in experiences]
     spans = [slice(at[0], at[-1] + 1) if len(at) else slice(0, 0) for at in map(np.flatnonzero, masks)]
@@ -36,12 +37,15 @@ def collate(experiences: Sequence[Experience]) -> Any:
         "start": np.array([span.start for span in spans], np.int64),
         "action_mask": _pad([mask[span] for mask, span in zip(masks, spans, strict=True)], np.float32, 0),
         "reward": np.array([each.reward if each.scored else np.nan for each in experiences], np.float32),
+        "temperature": np.array([each.temperature or np.nan for each in experiences], np.float64),
         "group": np.array([groups.setdefault(each.group, len(groups)) for each in experiences], np.int64),
     }
-    for attribute, (name, dtype, blank) in _PER_TOKEN.items():
+    if step is not None:
+        fields["step"] = np.full(len(experiences), step, np.int64)
+    for attribute, (name, dtype, blank, unknown) in _PER_TOKEN.items():
         if not experiences or any(getattr(each, attribute) is not None for each in experiences):
             rows = [
-                np.where(mask, blank if getattr(each, attribute) is None else each.per_token(attribute), blank)[span]
+                np.where(mask, unknown if getattr(each, attribute) is None else each.per_token(attribute), blank)[span]
                 for each, mask, span in zip(experiences, masks, spans, strict=True)
             ]
             fields[name] = _pad(rows, dtype, blank)

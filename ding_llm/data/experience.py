@@ -33,6 +33,8 @@ class Experience:
     completion: str = ""
     """The reply as text, for rewards and people. Training never reads it."""
     info: dict[str, Any] = field(default_factory=dict)
+    temperature: float | None = None
+    """That of `logprobs`, which the learner uses too. None: `rollout.temperature`."""
 
     def __post_init__(self) -> None:
         for name, dtype in _ARRAYS.items():

@@ -24,8 +24,8 @@ class Problem:
     """Its position in the dataset."""
     where: str = "a problem"
     """Its place in words, for messages."""
-    draw: int = 0
-    """How many problems the run drew before it."""
+    draw: int | None = None
+    """How many problems the run drew before it. With `index`, it names the group and seeds its samples."""
 
 
 ProblemSource: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any] | Problem]
@@ -57,10 +57,19 @@ def load_problems(cfg: ConfigLike, source: ProblemSource | None = None) -> list[
         prompt_key = columns[0]
     # Only a reward that needs the answers can say that they are missing.
     answer_key = _find_column(name, columns, "data.answer_key", data.answer_key, _ANSWER_KEYS)
-    return [
-        Problem(_prompt_of(row, prompt_key, where), row.get(answer_key), dict(row), index, where)
+    blank = dict.fromkeys(columns)
+    problems = [
+        Problem(_prompt_of(row, prompt_key, where), row.get(answer_key), blank | dict(row), index, where)
         for index, (where, row) in enumerate(rows)
     ]
+    if data.prompt_key is None and str(prompt_key).strip().lower() == "messages":
+        for each in problems:
+            if isinstance(each.prompt, list) and each.prompt[-1]["role"] == "assistant":
+                raise InputError(
+                    f"{each.where}: the messages end on the assistant's reply, which would give the answer away. "
+                    f"Remove that turn, or set data.prompt_key={prompt_key} to have the model continue it."
+                )
+    return problems
 
 
 def _find_column(name: str, columns: list[str], key: str, given: str | None, usual: Sequence[str]) -> str | None:

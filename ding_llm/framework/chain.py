@@ -45,12 +45,14 @@ def check_chain(steps: Iterable[Step], ctx: Any) -> None:
     chain = list(flatten(steps))
     supplied: set[str] = set()
     for place, step in enumerate(chain):
-        for field in step.reads if isinstance(step, Declared) else ():
-            if field in supplied or getattr(ctx, field.partition(".")[0], None) is not None:
+        for need in step.reads if isinstance(step, Declared) else ():
+            fields = need.split("|")
+            if any(each in supplied or getattr(ctx, each.partition(".")[0], None) is not None for each in fields):
                 continue
             later = chain[place + 1 :]
-            problem = f"{name_of(step)} reads ctx.{field}"
-            if writer := next((name_of(each) for each in later if field in (declared_writes(each) or ())), None):
+            problem = f"{name_of(step)} reads ctx.{' or ctx.'.join(fields)}"
+            writers = (name_of(each) for each in later if set(fields) & set(declared_writes(each) or ()))
+            if writer := next(writers, None):
                 raise InputError(f"{problem}, which {writer} writes only after it. Use {writer} first.")
             # An undeclared function further on may write the field and keep it for the next iteration.
             if all(declared_writes(each) is not None for each in later):

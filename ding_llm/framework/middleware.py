@@ -10,8 +10,8 @@ from .runner import task
 class Middleware(Declared):
     """A middleware that declares its roles and fields, and gets the task's hooks. Subclasses define `__call__(ctx)`.
 
-    `reads` are the context fields that must be supplied before it, `writes` those that it supplies. Among peers,
-    a process with none of its `roles` gets `task.void()` from the constructor instead.
+    `reads` are the context fields that must be supplied before it (`a|b`: either), `writes` those that it supplies.
+    Among peers, a process with none of its `roles` gets `task.void()` from the constructor instead.
     """
 
     roles: tuple[Role, ...] = ()

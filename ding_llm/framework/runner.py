@@ -283,8 +283,9 @@ class Task:
 
     def notify(self, hook: str, ctx: Any) -> None:
         """Call a hook of every `Middleware` that the task knows, now and in order of use."""
-        for middleware in list(self._hooked.values()):
-            getattr(middleware, hook)(ctx)
+        with ExitStack() as hooks:  # Goes on after an error: a failed last evaluation must not cost the last save.
+            for middleware in reversed(self._hooked.values()):
+                hooks.callback(getattr(middleware, hook), ctx)
 
     def ensure_finish(self, middleware: Declared, ctx: Any) -> None:
         """Make sure of `on_finish` for a middleware that may have been called by hand rather than through `use`."""

@@ -1,11 +1,13 @@
 """Attention over a prefix tree, plugged into transformers' models through their attention interface."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from .prefix_tree import PrefixTree
@@ -16,6 +18,8 @@ Attend: TypeAlias = Callable[[int, Tensor, Tensor, Tensor, float | None, int | N
 _NAME = "ding_llm"
 # Queries per call. Small blocks waste less on masked pairs; large ones launch fewer kernels.
 _BLOCK = {"cpu": 128, "cuda": 1024}
+# Not cuDNN's kernel, which plans anew for each shape: hardly two calls here have the same one.
+_CUDA_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def install(module: Any) -> None:
@@ -46,7 +50,8 @@ def attend_blocks(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, sc
     # The heads that share a key head become more queries of it, so keys are never repeated.
     folded = query.transpose(1, 2).reshape(blocks, kv_heads, heads // kv_heads * queries, -1)
     mask = visible.repeat(1, heads // kv_heads, 1)[:, None]
-    output = scaled_dot_product_attention(folded, key.transpose(1, 2), value.transpose(1, 2), mask, scale=scale)
+    with sdpa_kernel(_CUDA_KERNELS) if query.is_cuda else nullcontext():
+        output = scaled_dot_product_attention(folded, key.transpose(1, 2), value.transpose(1, 2), mask, scale=scale)
     return output.reshape(blocks, heads, queries, -1).transpose(1, 2)
 
 

@@ -29,8 +29,8 @@ class Head:
             raw.mul_(self.scale)
         return raw.div_(self.cap).tanh_().mul_(self.cap) if self.cap else raw
 
-    def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        """Each target's log-prob, and the entropy at its position. Both are differentiable."""
+    def logprobs(self, hidden: Tensor, targets: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
+        """Each target's log-prob, and the entropy at its position. Both are differentiable. `temperature` is [N, 1]."""
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
         weight, bias = self.linear.weight, self.linear.bias
@@ -39,7 +39,7 @@ class Head:
         return logprob, entropy
 
 
-def logprobs_of_logits(logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+def logprobs_of_logits(logits: Tensor, targets: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
     """The plain twin of `Head.logprobs`."""
     # Some models forbid tokens with a logit of -inf, and 0 * -inf is NaN.
     logprobs = (logits.float() / temperature).log_softmax(-1).clamp(min=torch.finfo(torch.float32).min)
@@ -57,12 +57,12 @@ def _chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head) -> 
 class _ChunkedLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Head, temperature: float
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Head, temperature: Tensor
     ) -> tuple[Tensor, Tensor]:
         logprob, entropy, peak, log_total = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(4))
         for span, logits in _chunks(hidden, weight.to(hidden.dtype), bias, head):
             peak[span] = logits.amax(-1)
-            shifted = logits.sub_(peak[span, None]).div_(temperature)
+            shifted = logits.sub_(peak[span, None]).div_(temperature[span])
             odds = shifted.exp()
             total = odds.sum(-1)
             log_total[span] = total.log()
@@ -85,7 +85,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
         d_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         for span, logits in _chunks(hidden, weight, bias, head):
             slope = 1 - (logits / head.cap).square_() if head.cap else None
-            logprobs = logits.sub_(peak[span, None]).div_(temperature).sub_(log_total[span, None])
+            logprobs = logits.sub_(peak[span, None]).div_(temperature[span]).sub_(log_total[span, None])
             # d logprob / d z = onehot - p, and d entropy / d z = -p (log p + entropy).
             pull = d_logprob[span]
             if d_entropy is not None:

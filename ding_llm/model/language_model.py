@@ -22,6 +22,7 @@ class Row(NamedTuple):
 
     tokens: np.ndarray
     actions: np.ndarray
+    temperature: float = 1.0
 
     @property
     def inputs(self) -> np.ndarray:
@@ -43,18 +44,22 @@ class LanguageModel:
     def tensor(self, ids: Any) -> Tensor:
         return torch.as_tensor(ids, dtype=torch.int64, device=self.device)
 
-    def logprobs(self, rows: Sequence[Row], temperature: float) -> tuple[Tensor, Tensor]:
+    def logprobs(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
         """The log-prob and the entropy of every action token, row after row."""
         targets = np.concatenate([row.tokens[row.actions] for row in rows]).astype(np.int64)
+        levels, level = np.unique([row.temperature for row in rows], return_inverse=True)
+        level = np.repeat(level, [len(row.actions) for row in rows])
+        temperatures = torch.as_tensor(levels[:, None], dtype=torch.float32, device=self.device)
         with self.autocast():
             if self.head is None:
                 inputs, places = self._padded(rows)
                 logits = self.module(**inputs).logits.flatten(0, 1)[self.tensor(places)]
-                return logprobs_of_logits(logits, self.tensor(targets), temperature)
+                return logprobs_of_logits(logits, self.tensor(targets), temperatures[self.tensor(level)])
             hidden, places = self.hidden(rows)
             # Replies that begin alike ask for the same log-probs.
-            (places, targets), repeat = np.unique([places, targets], axis=1, return_inverse=True)
-            logprob, entropy = self.head.logprobs(hidden[self.tensor(places)], self.tensor(targets), temperature)
+            distinct, repeat = np.unique([places, targets, level], axis=1, return_inverse=True)
+            at, ids, which = self.tensor(distinct)
+            logprob, entropy = self.head.logprobs(hidden[at], ids, temperatures[which])
         index = self.tensor(repeat.ravel())
         return logprob[index], entropy[index]
 

@@ -16,7 +16,7 @@ def _onednn_is_faster() -> bool:
 
 def _takes_onednn(x: Tensor) -> bool:
     plain_fp32 = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return plain_fp32 and x.numel() > 0 and torch.backends.mkldnn.enabled and _onednn_is_faster()
+    return plain_fp32 and x.numel() > 0 and bool(torch.backends.mkldnn.enabled) and _onednn_is_faster()
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -42,7 +42,7 @@ def prepare(module: Any, cfg: ModelConfig) -> LanguageModel:
     name = type(module).__name__
     tokens = trial_tokens(model)
     rows = [Row(each, np.arange(1, len(each))) for each in (tokens, np.concatenate([tokens[:4], tokens[:1:-1]]))]
-    expected = model.logprobs(rows, 1.0)[0]
+    expected = model.logprobs(rows)[0]
     if not agree(expected[:3], expected[len(tokens) - 1 :][:3]):
         raise InputError(f"{name} lets a token see later ones, so it cannot be trained here. Name a causal LM.")
     if cfg.fast_path:
@@ -108,7 +108,7 @@ def _try_sharing(model: LanguageModel, rows: list[Row], expected: Tensor) -> str
     """Guards against a release of transformers that changes how a listed type attends."""
     try:
         attention.install(model.module)
-        if agree(replace(model, shares_prefixes=True).logprobs(rows, 1.0)[0], expected):
+        if agree(replace(model, shares_prefixes=True).logprobs(rows)[0], expected):
             return None
         failure = "a trial gave other log-probs"
     except Exception as error:

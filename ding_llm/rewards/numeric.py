@@ -9,10 +9,17 @@ from typing import Any
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
 # A dash after an operand is a subtraction or a range, not a sign.
 _NUMBER = re.compile(rf"((?<![\w)])-\$?)?({_DIGITS}(?:[eE][-+]?\d{{1,3}}(?!\d))?)(?:/({_DIGITS}))?")
-_FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.]+)\}\{([\d.]+)\}")
-_BOXED = re.compile(r"\\boxed\{([^{}]*)\}")
-# What may surround a reference answer: a currency, a percent sign, words. Not \sqrt or ^, which change its value.
-_DECORATION = re.compile(r"[\w\s$€£¥%°.,:=*'\"()]*")
+_FRACTION = re.compile(r"(?:(?<![\d.])(\d{1,9}) ?)?\\[dt]?frac\{(-?[\d.]+)\}\{([\d.]+)\}")
+_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
+_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
+_HEADING = re.compile(r"[.):]\**[ \t]+\S")
+# What may surround a reference answer: a currency, a percent sign, words that stand apart from it.
+_DECORATION = re.compile(
+    r"(?:[A-Za-z\s$€£¥.,:=*'\"(]*[\s$€£¥:=*'\"(])?#(?:[\s$€£¥%°.,*'\")][A-Za-z\s$€£¥%°.,*'\"()]*)?"
+)
+_CHANGES_VALUE = re.compile(
+    r"[\^π√]|[a-z]\(|\b(sqrt|pi|dozen|hundred|thousand|[mb]illion|trillion|half|minus|negative)s?\b", re.IGNORECASE
+)
 
 
 def numeric_reward(completions: Sequence[Any], answer: Sequence[Any], **kwargs: Any) -> list[float]:
@@ -26,9 +33,14 @@ def numeric_reward(completions: Sequence[Any], answer: Sequence[Any], **kwargs: 
 
 def final_number(text: str) -> Fraction | None:
     text = _normalise(text)
-    if "####" in text and (marked := _NUMBER.match(text.rpartition("####")[2].lstrip(" \n$*"))):
+    after = text.rpartition("####")[2].lstrip(" \n$*") if "####" in text else ""
+    # "#### 2. Add them" is a Markdown heading.
+    if (marked := _NUMBER.match(after)) and not _HEADING.match(after, marked.end()):
         return _value(marked)
-    for part in [*_BOXED.findall(text)[-1:], text]:
+    boxed = _BOXED.findall(text)[-1:]
+    if boxed and _CHANGES_VALUE.search(boxed[0]):
+        return None
+    for part in [*boxed, text]:
         if matches := list(_NUMBER.finditer(part)):
             return _value(matches[-1])
     return None
@@ -38,17 +50,25 @@ def reference_number(answer: Any) -> Fraction:
     """The number that a dataset gives as its answer. Anything that could be read in two ways is an error."""
     text = _normalise(str(answer))
     text = text.rpartition("####")[2] if "####" in text else (_BOXED.findall(text) or [text])[-1]
-    matches = list(_NUMBER.finditer(text))
-    if isinstance(answer, str | int | float) and len(matches) == 1 and _DECORATION.fullmatch(_NUMBER.sub("", text)):
-        value = _value(matches[0])
+    match = _NUMBER.search(text) if isinstance(answer, str | int | float) else None
+    if match and _DECORATION.fullmatch(_NUMBER.sub("#", text)) and not _CHANGES_VALUE.search(text):
+        value = _value(match)
         if value is not None:
             return value
     raise ValueError(f"the answer {answer!r:.60} is not one number, and marks none with `####` or `\\boxed{{}}`")
 
 
 def _normalise(text: str) -> str:
-    text = text.replace("\u2212", "-").replace("{,}", ",").replace("\\$", "$").replace("\\%", "%")
-    return _FRACTION.sub(r"\1/\2", text)
+    for old, new in (("\u2212", "-"), ("{,}", ","), ("\\$", "$"), ("\\%", "%"), ("^\\circ", "°"), ("^{\\circ}", "°")):
+        text = text.replace(old, new)
+    return _FRACTION.sub(_as_ratio, _TEXT.sub(r" \1 ", text))
+
+
+def _as_ratio(match: re.Match[str]) -> str:
+    whole, top, bottom = match.groups()
+    if whole and (top + bottom).isdigit() and len(top + bottom) < 20:
+        return f"{int(whole) * int(bottom) + int(top)}/{bottom}"
+    return f"{whole} {top}/{bottom}" if whole else f"{top}/{bottom}"
 
 
 def _value(match: re.Match[str]) -> Fraction | None:

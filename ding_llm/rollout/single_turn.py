@@ -12,7 +12,13 @@ from .sampler import sample_seed
 
 
 def single_turn(
-    cfg: Config, source: ModelSource, engine: Engine, problems: Sequence[Problem], samples: int, temperature: float
+    cfg: Config,
+    source: ModelSource,
+    engine: Engine,
+    problems: Sequence[Problem],
+    samples: int,
+    temperature: float,
+    max_new_tokens: int,
 ) -> list[Experience]:
     """`samples` unscored replies to each problem, with the members of a group side by side."""
     encoder = source.encoder(cfg)
@@ -20,8 +26,8 @@ def single_turn(
     for problem in problems:
         prompt = encoder.encode(problem)
         for sample in range(samples):
-            seed = sample_seed(cfg.seed, problem.index, problem.draw, sample)
-            requests.append(Request(prompt, cfg.rollout.max_new_tokens, temperature, seed, source.stop_ids))
+            seed = sample_seed(cfg.seed, problem.index, problem.draw or 0, sample)
+            requests.append(Request(prompt, max_new_tokens, temperature, seed, source.stop_ids))
             owners.append((problem, sample))
     return [
         _experience(source, request, completion, *owner)
@@ -40,6 +46,7 @@ def _experience(
         action_mask=np.arange(size + len(completion.tokens)) >= size,
         logprobs=np.array([0.0] * size + completion.logprobs),
         versions=np.array([-1] * size + completion.versions),
+        temperature=request.temperature or 1.0,
         group=f"{problem.draw}/{problem.index}",
         episode=sample,
         finish_reason=completion.finish_reason,
