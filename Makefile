@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+DEMO ?= arithmetic
 BIN := $(VENV)/bin
 PEER := .venv-trl
 
@@ -13,7 +14,7 @@ $(VENV)/.installed: setup.py constraints.txt
 	touch $@
 
 demo: install
-	$(BIN)/python demos/arithmetic.py $(ARGS)
+	$(BIN)/python demos/$(DEMO).py $(ARGS)
 
 test: install
 	$(BIN)/pytest -q $(ARGS)

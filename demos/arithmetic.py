@@ -2,7 +2,7 @@
 
 import sys
 
-from arithmetic_task import make_problems, report
+from arithmetic_task import SETTINGS, make_problems, report
 
 from ding_llm import middleware as mw
 from ding_llm.config import load_config
@@ -10,18 +10,13 @@ from ding_llm.framework import OnlineRLContext, task
 from ding_llm.policies import LLMPolicy
 from ding_llm.rewards import numeric_reward
 
-CONFIG = {
-    "model": {"path": "HuggingFaceTB/SmolLM2-135M-Instruct"},
-    "rollout": {"prompts_per_step": 8, "samples_per_prompt": 8, "max_new_tokens": 12, "on_truncation": "zero"},
-    "train": {"steps": 24, "lr": 1e-5},
-    "eval": {"samples_per_prompt": 2},
-}
+CONFIG = SETTINGS | {"train": {"steps": 24, "lr": 1e-5}}
 
 
-def main(cfg):
+def main(cfg, loss=None):
     mw.ding_init(cfg)
     problems, held_out = make_problems()
-    policy = LLMPolicy(cfg)
+    policy = LLMPolicy(cfg, loss)
     buffer = mw.experience_buffer(cfg)
     with task.start(ctx=OnlineRLContext()):
         task.use(mw.interaction_evaluator(cfg, policy, held_out, reward=numeric_reward))

@@ -11,6 +11,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
 from ding_llm.rewards import numeric_reward
 
+SETTINGS = {
+    "model": {"path": "HuggingFaceTB/SmolLM2-135M-Instruct"},
+    "rollout": {"prompts_per_step": 8, "samples_per_prompt": 8, "max_new_tokens": 12, "on_truncation": "zero"},
+    "eval": {"samples_per_prompt": 2},
+}
+
 
 def make_problems(held_out: int = 96) -> tuple[list[dict], list[dict]]:
     """Training and held-out problems. No pair of numbers is in both under the same operation, in either order."""
@@ -29,9 +35,12 @@ def make_problems(held_out: int = 96) -> tuple[list[dict], list[dict]]:
     return rows[held_out:], rows[:held_out]
 
 
-def report(cfg, ctx) -> None:
-    """Print accuracy before and after, show some replies, check the saved model, and plot the reward."""
+def report(cfg, ctx, *metrics: str) -> None:
+    """Print metrics and accuracy before and after, show some replies, check the saved model, and plot the reward."""
     out = Path(cfg.out).expanduser()
+    steps = _read(out / "metrics.jsonl")
+    for name in metrics:
+        print(f"{name}: {steps[0][name]:.3f} in the first step, {steps[-1][name]:.3f} in the last")
     before, *_, after = _read(out / "evals.jsonl")
     print("\nHeld-out accuracy   before   after")
     for label, key in (("sampled", "reward"), ("greedy", "greedy_reward")):
@@ -65,7 +74,8 @@ def _plot(out: Path) -> None:
     steps, evals = _read(out / "metrics.jsonl"), _read(out / "evals.jsonl")
     figure = Figure(figsize=(7, 3.6), layout="constrained")
     axes = figure.subplots()
-    axes.plot([each["train_iter"] for each in steps], [each["reward"] for each in steps], label="training reward")
+    if scored := [each for each in steps if each["reward"] is not None]:
+        axes.plot([each["train_iter"] for each in scored], [each["reward"] for each in scored], label="training reward")
     for key, label, style in (("reward", "held-out, sampled", "o"), ("greedy_reward", "held-out, greedy", "s")):
         axes.plot([each["train_iter"] for each in evals], [each[key] for each in evals], style, label=label)
     axes.set(xlabel="training iteration", ylabel="share of right replies", ylim=(0, 1))

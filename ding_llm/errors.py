@@ -1,7 +1,7 @@
 """The error for input that the user can correct."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 __all__ = ["InputError"]
 
@@ -15,6 +15,24 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     names = list(choices)
     close = difflib.get_close_matches(word.lower(), names, n=1)
     return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(names)}."
+
+
+def one_of(name: str, value: str, choices: Collection[str]) -> str:
+    if value not in choices:
+        raise InputError(f"Unknown {name} {value!r}. {suggest(str(value), choices)}")
+    return value
+
+
+def positive(name: str, value: float) -> float:
+    if not value > 0:
+        raise InputError(f"{name} must be above 0.")
+    return value
+
+
+def fraction(name: str, value: float) -> float:
+    if not 0 <= value <= 1:
+        raise InputError(f"{name} must be between 0 and 1.")
+    return value
 
 
 def first_line(error: BaseException) -> str:

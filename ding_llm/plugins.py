@@ -7,6 +7,7 @@ import sys
 import traceback
 import zlib
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -44,17 +45,26 @@ class Registry:
         raise InputError(f"Unknown {self._what} {name!r}. {suggest(name, self)} For your own, write file.py:name.")
 
     def build(self, name: str, args: Mapping[str, Any]) -> Any:
-        """An instance of the named class, with `args` merged over its `default_args()`."""
-        cls = self.get(name)
-        known = inspect.signature(cls).parameters
+        """The named class built with `args` over its `default_args()`, or the named function with `args` bound."""
+        found = self.get(name)
+        known = inspect.signature(found).parameters
         if not any(each.kind is each.VAR_KEYWORD for each in known.values()):
             for key in args.keys() - known.keys():
                 raise InputError(f"The {self._what} {name!r} has no argument {key!r}. {suggest(key, known)}")
         try:
             typed = {key: _converted(known.get(key), value) for key, value in args.items()}
-            return cls(**{**cls.default_args(), **typed})
+            if isinstance(found, type):
+                return found(**{**getattr(found, "default_args", dict)(), **typed})
+            if not typed:
+                return found
+            bound = partial(found, **typed)
+            vars(bound).update(vars(found), __name__=name.rpartition(":")[2])
+            return bound
         except (TypeError, ValueError) as error:
             raise InputError(f"Bad arguments {dict(args)} for the {self._what} {name!r}: {error}") from error
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)

@@ -5,11 +5,14 @@ from ding_llm.buffer import experience_buffer
 from .advantage import advantage_estimator
 from .buffers import data_pusher, offpolicy_data_fetcher
 from .checkpoint import CkptSaver, final_ctx_saver
-from .collector import reward_mapper, rollout_collector
-from .evaluator import interaction_evaluator
+from .collector import rollout_collector
+from .evaluator import interaction_evaluator, offline_evaluator
 from .fetchers import offline_data_fetcher, problem_fetcher
 from .loggers import ding_init, jsonl_logger, offline_logger, online_logger
+from .offline import expert_mixer, offline_dataset
 from .progress import progress_bar
+from .refill import group_refiller
+from .rewards import greedy_baseline, reward_mapper
 from .termination import termination_checker
 from .timers import StepTimer, epoch_timer
 from .trainers import OffPolicyLearner, multistep_trainer, trainer
@@ -23,11 +26,16 @@ __all__ = [
     "ding_init",
     "epoch_timer",
     "experience_buffer",
+    "expert_mixer",
     "final_ctx_saver",
+    "greedy_baseline",
+    "group_refiller",
     "interaction_evaluator",
     "jsonl_logger",
     "multistep_trainer",
     "offline_data_fetcher",
+    "offline_dataset",
+    "offline_evaluator",
     "offline_logger",
     "offpolicy_data_fetcher",
     "online_logger",

@@ -7,34 +7,52 @@ import numpy as np
 
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.data import Experience, group_experiences
+from ding_llm.errors import InputError
 from ding_llm.framework import Middleware, Role
 from ding_llm.log import Reminder
+from ding_llm.policies.advantages import TokenAdvantageFn
 from ding_llm.policies.presets import build_advantage
 
 
 class advantage_estimator(Middleware):
     """Sets the advantages of `ctx.trajectories`, from which unscored ones leave.
 
-    `advantage_fn(experiences) -> (experiences, metrics)` is by default the preset's.
+    `advantage_fn(experiences) -> (experiences, metrics)` is by default the preset's. If that one works on padded
+    batches, the policy calls it, and this only sorts out the unscored.
     """
 
     roles = (Role.COLLECTOR,)
-    reads = ("trajectories", "trajectories.reward")
     writes = ("trajectories.advantages",)
 
     def __init__(self, cfg: ConfigLike, advantage_fn: Callable[..., Any] | None = None) -> None:
+        if isinstance(advantage_fn, TokenAdvantageFn):
+            raise InputError(
+                f"{type(advantage_fn).__name__} works on padded batches. Pass it to LLMPolicy(advantage=)."
+            )
         self._cfg = load_config(cfg)
         self._fn: Any = build_advantage(self._cfg) if advantage_fn is None else advantage_fn
+        if self._fn is None:
+            raise InputError(f"{self._cfg.algorithm.name} trains offline, without advantages. For rollouts, use raft.")
+        self._inputs = self._fn.inputs if isinstance(self._fn, TokenAdvantageFn) else None
+        self._needs_rewards = self._inputs is None or bool(self._inputs & {"token_level_rewards", "reward"})
+        self.reads = ("trajectories", "trajectories.reward") if self._needs_rewards else ("trajectories",)
         self._reminder = Reminder()
 
     def __call__(self, ctx: Any) -> None:
         collected = ctx.trajectories
-        if not collected:
+        if not collected or not self._needs_rewards:
             return
-        ctx.trajectories, metrics = self._fn([each for each in collected if each.scored])
-        informative = {each.group for each in ctx.trajectories if np.any(each.advantages)}
-        ctx.info_for_logging |= {**metrics, "groups_with_signal": len(informative) / len(group_experiences(collected))}
-        if not informative:
+        scored = [each for each in collected if each.scored]
+        if self._inputs is None:
+            ctx.trajectories, metrics = self._fn(collected if getattr(self._fn, "takes_episodes", False) else scored)
+            informative = len({each.group for each in ctx.trajectories if np.any(each.advantages)})
+            signal = bool(informative)
+        else:
+            ctx.trajectories, metrics = scored, {}
+            informative = sum(_varied(group) for group in group_experiences(scored))
+            signal = bool(informative) or ("group" not in self._inputs and _varied(scored))
+        ctx.info_for_logging |= {**metrics, "groups_with_signal": informative / len(group_experiences(collected))}
+        if not signal:
             self._reminder.warn(
                 "Step %d has no learning signal: %s", ctx.total_step + 1, self._why_no_signal(collected)
             )
@@ -52,8 +70,8 @@ class advantage_estimator(Middleware):
             values = {each.reward for each in scored}
             cause = (
                 f"all replies to each prompt got equal rewards{f' ({values.pop():g})' if len(values) == 1 else ''}, "
-                "so every advantage is 0. Try more samples per prompt, problems that the model sometimes solves and "
-                "sometimes not, or a reward with partial credit."
+                "so none is better than another. Try more samples per prompt, problems that the model sometimes "
+                "solves and sometimes not, or a reward with partial credit."
             )
         truncated = sum(each.truncated for each in collected)
         if 4 * truncated >= len(collected):
@@ -69,3 +87,8 @@ class advantage_estimator(Middleware):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if "advantage_fn" in state:
             self._fn.load_state_dict(state["advantage_fn"])
+
+
+def _varied(experiences: list[Experience]) -> bool:
+    baselines = {each.extras.get("reward_baselines", each.reward) for each in experiences}
+    return len({each.reward for each in experiences} | baselines) > 1

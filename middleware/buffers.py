@@ -5,7 +5,8 @@ from typing import Any
 
 from ding_llm.buffer import BufferShortage
 from ding_llm.config import ConfigLike, load_config
-from ding_llm.data import collate, group_experiences
+from ding_llm.data import group_experiences
+from ding_llm.data.batch import as_batch
 from ding_llm.data.experience import is_group
 from ding_llm.errors import InputError
 from ding_llm.framework import Middleware, Role
@@ -68,9 +69,9 @@ class offpolicy_data_fetcher(Middleware):
             ctx.train_data = None
             return
         if self._keys:
-            ctx.train_data = {key: _as_batch(part, ctx) for key, part in zip(self._keys, parts, strict=True)}
+            ctx.train_data = {key: as_batch(part, ctx.total_step) for key, part in zip(self._keys, parts, strict=True)}
         else:
-            ctx.train_data = _as_batch([item for part in parts for item in part], ctx)
+            ctx.train_data = as_batch([item for part in parts for item in part], ctx.total_step)
 
     def on_finish(self, ctx: Any) -> None:
         if left := sum(buffer.count() for buffer, _ in self._sources):
@@ -85,9 +86,3 @@ class offpolicy_data_fetcher(Middleware):
         return [
             [item.data for item in buffer.sample(size)] for (buffer, _), size in zip(self._sources, sizes, strict=True)
         ]
-
-
-def _as_batch(items: list[Any], ctx: Any) -> Any:
-    if not items or not all(map(is_group, items)):
-        return items
-    return collate([each for group in items for each in group], step=ctx.total_step)

@@ -1,12 +1,13 @@
-"""Middleware that scores the policy on held-out problems."""
+"""Middleware that score the policy on held-out data."""
 
 from dataclasses import replace
 from math import inf
 from statistics import fmean, pstdev
 from typing import Any
 
-from ding_llm.config import ConfigLike, load_config
+from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.data import Experience, load_problems
+from ding_llm.data.batch import as_batch
 from ding_llm.data.problems import ProblemSource
 from ding_llm.errors import InputError
 from ding_llm.framework import Middleware, OfflineRLContext, Role, task
@@ -15,17 +16,65 @@ from ding_llm.policies import LLMPolicy
 from ding_llm.rewards.scorer import RewardFn, Scorer
 
 from .fetchers import fitting_problems
+from .offline import offline_dataset
 
 
-class interaction_evaluator(Middleware):
-    """Evaluates when it first runs, every `eval.every` training iterations, and when the run ends.
-
-    `env` is the held-out problems, by default `eval.path`. The seeds are the same each time, so two scores differ
-    only by what was learned.
-    """
+class _Evaluator(Middleware):
+    """Evaluates when it first runs, every `eval.every` training iterations, and when the run ends."""
 
     roles = (Role.EVALUATOR,)
     writes = ("eval_value", "eval_output")
+    _cfg: Config
+
+    def __call__(self, ctx: Any) -> None:
+        if ctx.last_eval_iter < 0 or ctx.train_iter - ctx.last_eval_iter >= (self._cfg.eval.every or inf):
+            self._run(ctx)
+
+    def on_finish(self, ctx: Any) -> None:
+        if ctx.train_iter != ctx.last_eval_iter:
+            self._run(ctx)
+
+    def _run(self, ctx: Any) -> None:
+        ctx.eval_value = self._evaluate(ctx)
+        ctx.last_eval_iter = ctx.train_iter
+        if ctx.eval_value > -inf:
+            ctx.last_eval_value = ctx.eval_value
+            _log(ctx)
+        task.notify("on_evaluation", ctx)
+        stop_value = self._cfg.eval.stop_value
+        if stop_value is not None and ctx.eval_value >= stop_value and ctx.train_iter > 0:
+            task.finish = True
+
+    def _evaluate(self, ctx: Any) -> float:
+        """Set `ctx.eval_output` and return the score, of which more is better; -inf if there is none."""
+        raise NotImplementedError
+
+
+class offline_evaluator(_Evaluator):
+    """Computes the policy's loss on held-out examples or pairs, by default `eval.path`. The score is minus the loss."""
+
+    def __init__(self, cfg: ConfigLike, policy: LLMPolicy, dataset: ProblemSource | None = None) -> None:
+        self._cfg, self._policy = load_config(cfg), policy
+        source = self._cfg.eval.path if dataset is None else dataset
+        if source is None:
+            raise InputError("There are no rows to evaluate on. Set eval.path to a JSONL file.")
+        self._rows = offline_dataset(self._cfg, source)
+
+    def _evaluate(self, ctx: Any) -> float:
+        rows = self._rows[: self._cfg.eval.max_problems]
+        metrics = self._policy.evaluate(as_batch(rows, ctx.total_step))
+        loss: float = metrics.pop("total_loss")
+        counts = {"rows": len(rows), "dropped_rows": self._rows.dropped, "truncated_rows": self._rows.truncated}
+        ctx.eval_output = metrics | {"loss": loss} | counts
+        return -loss
+
+
+class interaction_evaluator(_Evaluator):
+    """Scores replies to held-out problems: at the start, every `eval.every` training iterations, and at the end.
+
+    `env` is the problems, by default `eval.path`. The seeds are the same each time, so two scores differ only by
+    what was learned.
+    """
 
     def __init__(
         self,
@@ -47,20 +96,11 @@ class interaction_evaluator(Middleware):
         self._scorer.check(problems)
         self._problems = [replace(each, draw=0) for each in fitting_problems(self._cfg, problems)]
 
-    def __call__(self, ctx: Any) -> None:
-        if ctx.last_eval_iter < 0 or ctx.train_iter - ctx.last_eval_iter >= (self._cfg.eval.every or inf):
-            self._evaluate(ctx)
-
-    def on_finish(self, ctx: Any) -> None:
-        if ctx.train_iter != ctx.last_eval_iter:
-            self._evaluate(ctx)
-
-    def _evaluate(self, ctx: Any) -> None:
+    def _evaluate(self, ctx: Any) -> float:
         settings = self._cfg.eval
         sampled = self._scored(ctx, settings.samples_per_prompt, self._cfg.rollout.temperature)
         greedy = self._scored(ctx, int(settings.greedy), 0.0)
         returns, greedy_returns = _returns(sampled or greedy), _returns(greedy)
-        ctx.last_eval_iter = ctx.train_iter
         ctx.eval_output = {
             "episode_return": returns,
             "reward": fmean(returns) if returns else None,
@@ -75,14 +115,10 @@ class interaction_evaluator(Middleware):
             logger.warning(
                 "%(unscored)d of %(samples)d evaluation replies have no score and are left out.", ctx.eval_output
             )
-        ctx.eval_value = -inf
-        if returns:
-            ctx.eval_value = ctx.last_eval_value = fmean(returns)
-            ctx.eval_value_min, ctx.eval_value_max, ctx.eval_value_std = min(returns), max(returns), pstdev(returns)
-            _log(ctx)
-        task.notify("on_evaluation", ctx)
-        if settings.stop_value is not None and ctx.eval_value >= settings.stop_value and ctx.train_iter > 0:
-            task.finish = True
+        if not returns:
+            return -inf
+        ctx.eval_value_min, ctx.eval_value_max, ctx.eval_value_std = min(returns), max(returns), pstdev(returns)
+        return fmean(returns)
 
     def _scored(self, ctx: Any, samples: int, temperature: float) -> list[Experience]:
         limit = self._cfg.rollout.max_new_tokens

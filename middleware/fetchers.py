@@ -9,13 +9,15 @@ import numpy as np
 
 from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.data import Problem, load_problems
+from ding_llm.data.batch import as_batch
+from ding_llm.data.offline import OfflineDataset
 from ding_llm.data.problems import ProblemSource
 from ding_llm.errors import InputError
 from ding_llm.framework import Middleware, Role, task
 from ding_llm.model.source import model_source
 
 
-class _Cursor:
+class Cursor:
     """A position in the epochs of a dataset, laid end to end. Each epoch has its own seeded order."""
 
     def __init__(self, cfg: Config, size: int) -> None:
@@ -31,8 +33,8 @@ class _Cursor:
         return int(self._order[offset])
 
 
-class _Fetcher(Middleware):
-    _cursor: _Cursor
+class Fetcher(Middleware):
+    _cursor: Cursor
 
     def state_dict(self) -> dict[str, Any]:
         return {"position": self._cursor.position}
@@ -46,7 +48,7 @@ def fitting_problems(cfg: Config, problems: list[Problem]) -> list[Problem]:
     return model_source(cfg).encoder(cfg).fitting(problems) if cfg.model.path else problems
 
 
-class problem_fetcher(_Fetcher):
+class problem_fetcher(Fetcher):
     """Puts the next `rollout.prompts_per_step` problems in `ctx.problems`, and ends the run after `data.epochs`.
 
     `dataset` is a JSONL file or a list of dicts; by default, `data.path`.
@@ -60,7 +62,7 @@ class problem_fetcher(_Fetcher):
         given = load_problems(self._cfg, dataset)
         self._problems = fitting_problems(self._cfg, given)
         self._dropped = len(given) - len(self._problems)
-        self._cursor = _Cursor(self._cfg, len(self._problems))
+        self._cursor = Cursor(self._cfg, len(self._problems))
         epochs = self._cfg.data.epochs
         self._limit = epochs and epochs * len(self._problems)
 
@@ -79,20 +81,29 @@ class problem_fetcher(_Fetcher):
         ctx.info_for_logging |= {"epoch": end / len(self._problems), "dropped_prompts": self._dropped}
 
 
-class offline_data_fetcher(_Fetcher):
-    """Puts `collate_fn` of the next `train.rows_per_batch` rows in `ctx.train_data`; at an epoch's end, fewer."""
+class offline_data_fetcher(Fetcher):
+    """Puts `collate_fn` of the next `train.rows_per_batch` rows in `ctx.train_data`; at an epoch's end, fewer.
+
+    By default, the rows of an `offline_dataset` become a batch for `LLMPolicy`, and any others stay a list.
+    """
 
     roles = (Role.LEARNER, Role.FETCHER)
     writes = ("train_data",)
 
     def __init__(
-        self, cfg: ConfigLike, dataset: Sequence[Any], collate_fn: Callable[[list[Any]], Any] = lambda rows: rows
+        self, cfg: ConfigLike, dataset: Sequence[Any], collate_fn: Callable[[list[Any]], Any] | None = None
     ) -> None:
         if not len(dataset):
             raise InputError("The dataset has no rows. Give it at least one.")
         self._cfg = load_config(cfg)
         self._dataset, self._collate = dataset, collate_fn
-        self._cursor = _Cursor(self._cfg, len(dataset))
+        self._cursor = Cursor(self._cfg, len(dataset))
+
+    @property
+    def steps(self) -> int | None:
+        """The length of the run: to `train.steps` or `data.epochs`, whichever is set and comes first."""
+        by_data = (self._cfg.data.epochs or 0) * ceil(len(self._dataset) / self._cfg.train.rows_per_batch)
+        return min(filter(None, (by_data, self._cfg.train.steps)), default=None)
 
     def __call__(self, ctx: Any) -> None:
         size = len(self._dataset)
@@ -100,7 +111,11 @@ class offline_data_fetcher(_Fetcher):
         if epoch and not offset:
             ctx.train_epoch += 1
         count = min(self._cfg.train.rows_per_batch, size - offset)
-        ctx.train_data = self._collate([self._dataset[self._cursor.take()] for _ in range(count)])
+        rows = [self._dataset[self._cursor.take()] for _ in range(count)]
+        ctx.train_data = as_batch(rows, ctx.total_step) if self._collate is None else self._collate(rows)
+        ctx.info_for_logging["epoch"] = self._cursor.position / size
+        if isinstance(self._dataset, OfflineDataset):
+            ctx.info_for_logging |= {"dropped_rows": self._dataset.dropped, "truncated_rows": self._dataset.truncated}
         ctx.trained_env_step += count
         if self._cfg.data.epochs and self._cursor.position >= self._cfg.data.epochs * size:
             task.finish = True

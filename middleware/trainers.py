@@ -1,12 +1,14 @@
 """Middleware that train the policy."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.errors import InputError
 from ding_llm.framework import Middleware, OfflineRLContext, OnlineRLContext, Role
+from ding_llm.framework.halves import Step
+from ding_llm.framework.middleware import load_members_state, members_state
 from ding_llm.log import logger
 
 from .buffers import offpolicy_data_fetcher
@@ -75,17 +77,27 @@ class multistep_trainer(Middleware):
 
 
 class OffPolicyLearner(Middleware):
-    """Fetches and trains up to `train.batches_per_step` times. `reward_model.estimate(batch)` may edit each batch."""
+    """Fetches and trains up to `train.batches_per_step` times. `reward_model.estimate(batch)` may edit each batch.
+
+    `steps` run on each batch in place of `trainer`.
+    """
 
     roles = (Role.LEARNER,)
     writes = ("train_data", "train_output")
 
     def __init__(
-        self, cfg: ConfigLike, policy: Any, buffer_: Any, reward_model: Any = None, log_freq: int = 100
+        self,
+        cfg: ConfigLike,
+        policy: Any,
+        buffer_: Any,
+        reward_model: Any = None,
+        log_freq: int = 100,
+        *,
+        steps: Sequence[Step] | None = None,
     ) -> None:
         cfg = load_config(cfg)
         self._rounds, self._reward_model = cfg.train.batches_per_step, reward_model
-        self._fetch, self._train = offpolicy_data_fetcher(cfg, buffer_), trainer(cfg, policy, log_freq)
+        self._fetch, self._steps = offpolicy_data_fetcher(cfg, buffer_), steps or [trainer(cfg, policy, log_freq)]
 
     def __call__(self, ctx: Any) -> None:
         outputs = []
@@ -95,12 +107,19 @@ class OffPolicyLearner(Middleware):
                 break
             if self._reward_model is not None:
                 self._reward_model.estimate(ctx.train_data)
-            self._train(ctx)
+            for step in self._steps:
+                step(ctx)
             outputs.append(ctx.train_output)
         ctx.train_output = outputs
 
     def on_finish(self, ctx: Any) -> None:
         self._fetch.on_finish(ctx)
+
+    def state_dict(self) -> dict[str, Any]:
+        return members_state(self._steps)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        load_members_state(self._steps, state)
 
 
 def _log(ctx: Any, steps: list[Mapping[str, Any]]) -> None:

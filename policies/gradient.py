@@ -13,6 +13,8 @@ from .masked import masked_mean
 from .microbatch import Microbatch, Splitter
 from .objective import Objective
 
+_UNKNOWN_LOGPROB = -1.0
+
 
 class GradientPass:
     """Calls the loss on full [B, T] tensors for every micro-batch, with detached stand-ins in the other rows.
@@ -23,11 +25,16 @@ class GradientPass:
 
     def __init__(self, cfg: Config, model: LanguageModel, objective: Objective, batch: Mapping[str, Tensor]) -> None:
         self._cfg, self._model, self._objective, self._batch = cfg, model, objective, batch
-        self._splitter = Splitter(batch, cfg.train.tokens_per_microbatch)
-        self._entropy = torch.zeros_like(batch["action_mask"], dtype=torch.float32)
-        self.logprob = batch.get("old_logprob", batch.get("sampler_logprob", self._entropy)).float().nan_to_num(0)
-        self.measured = torch.zeros_like(self._entropy, dtype=torch.bool)
+        self._splitter = Splitter(batch, cfg.train.tokens_per_microbatch, objective.rows_per_unit)
+        self._mask = batch["action_mask"].bool()
+        self._entropy = torch.zeros_like(self._mask, dtype=torch.float32)
+        guess = batch.get("old_logprob", batch.get("sampler_logprob", self._entropy + torch.nan))
+        self.logprob = torch.where(self._mask, guess.float().nan_to_num(_UNKNOWN_LOGPROB), 0)
+        self.measured = torch.zeros_like(self._mask)
         """Where `logprob` holds the model's values rather than stand-ins."""
+        self.misled = False
+        """Whether the stand-ins changed the gradient, which means that the loss couples rows without saying so."""
+        self._slopes = torch.zeros_like(self._entropy)
 
     def run(self) -> dict[str, Any]:
         """Add the gradient to the model's parameters, and return the metrics."""
@@ -37,19 +44,39 @@ class GradientPass:
         idle = self._idle_rows()
         parts = self._split(row for row in rows if row not in idle)
         for part in parts:
-            # No name holds the graph: its small nodes would fragment the memory that the next part reuses.
-            self._loss(self.logprob.index_put(part.cells, self._score(part)))[0].backward()
+            self._backward(part)  # No name holds its graph, whose small nodes would fragment the next part's memory.
         if not self.measured.any():
             self._measure(self._split(rows)[:1])  # There is no gradient, but the gap is still to be checked.
-        with torch.no_grad():
-            loss, metrics = self._loss(self.logprob)
+        if len(parts) > 1:
+            true = torch.where(self._mask, self._loss_gradients()[0], 0)
+            self.misled = bool((true - self._slopes).norm() > 0.01 * true.norm() + 1e-6)
+        return self._metrics() | {
+            "skipped_rows": len(self.logprob) - len(rows) + len(idle),
+            "microbatches": len(parts),
+            "trained_tokens": sum(part.tokens for part in parts),
+        }
+
+    def evaluate(self) -> dict[str, Any]:
+        """The metrics alone."""
+        self._measure(self._split(self._splitter.rows))
+        return self._metrics()
+
+    def _backward(self, part: Microbatch) -> None:
+        logprob, entropy = self._score(part)
+        logprob.retain_grad()
+        self._loss(self.logprob.index_put(part.cells, logprob), self._entropy.index_put(part.cells, entropy))[
+            0
+        ].backward()
+        if logprob.grad is not None:
+            self._slopes[part.cells] = logprob.grad
+
+    @torch.no_grad()
+    def _metrics(self) -> dict[str, Any]:
+        loss, metrics = self._loss(self.logprob, self._entropy)
         return {
             **{name: value.item() if _is_scalar(value) else value for name, value in metrics.items()},
             "total_loss": loss.item(),
             "entropy": masked_mean(self._entropy, self.measured).item(),
-            "skipped_rows": len(self.logprob) - len(rows) + len(idle),
-            "microbatches": len(parts),
-            "trained_tokens": sum(part.tokens for part in parts),
         }
 
     def _idle_rows(self) -> set[int]:
@@ -58,37 +85,47 @@ class GradientPass:
         if not self._cfg.model.fast_path or "advantages" not in batch or not self._splitter.rows:
             return set()
         idle = self._without_gradient(self._zero_rows(batch["advantages"]))
-        # On-policy, the sampler's log-probs are the model's. Otherwise ask again, with the true values.
-        if not self._objective.couples_rows and ("old_logprob" in batch or "sampler_logprob" not in batch):
-            self._measure(self._split(sorted(idle)))
-            idle = self._without_gradient(idle)
-        return idle
+        if self._objective.couples_rows:
+            return idle
+        # On-policy, the sampler's log-probs are the model's. For any other row, ask again with the true values.
+        unsure = idle
+        if "sampler_logprob" in batch and "old_logprob" not in batch and "entropy" not in self._objective.inputs:
+            unsure = idle - self._zero_rows(batch["sampler_logprob"].isnan())
+        self._measure(self._split(sorted(unsure)))
+        return self._without_gradient(idle) if unsure else idle
 
     def _without_gradient(self, rows: set[int]) -> set[int]:
         if not rows:
             return rows
-        logprob = self.logprob.clone().requires_grad_()
-        (gradient,) = torch.autograd.grad(self._loss(logprob)[0], logprob, materialize_grads=True)
-        return rows & self._zero_rows(gradient)
+        by_logprob, by_entropy = self._loss_gradients()
+        rows = rows & self._zero_rows(by_logprob) & self._zero_rows(by_entropy)
+        size = self._objective.rows_per_unit
+        busy = {row // size for row in self._splitter.rows.keys() - rows}
+        return {row for row in rows if row // size not in busy}
+
+    def _loss_gradients(self) -> tuple[Tensor, ...]:
+        live = self.logprob.clone().requires_grad_(), self._entropy.clone().requires_grad_()
+        return torch.autograd.grad(self._loss(*live)[0], live, materialize_grads=True)
 
     def _zero_rows(self, values: Tensor) -> set[int]:
-        nonzero = ((values.reshape(len(values), -1) != 0) & self._batch["action_mask"].bool()).any(1).tolist()
+        nonzero = ((values.reshape(len(values), -1) != 0) & self._mask).any(1).tolist()
         return {row for row in self._splitter.rows if not nonzero[row]}
 
-    def _loss(self, logprob: Tensor) -> tuple[Tensor, dict[str, Any]]:
+    def _loss(self, logprob: Tensor, entropy: Tensor) -> tuple[Tensor, dict[str, Any]]:
         old = self._batch.get("old_logprob", logprob.detach())
         # A row that no sampler scored counts as on-policy.
-        return self._objective(logprob, {**self._batch, "old_logprob": torch.where(old.isnan(), logprob.detach(), old)})
+        old = torch.where(old.isnan(), logprob.detach(), old)
+        return self._objective({**self._batch, "logprob": logprob, "entropy": entropy, "old_logprob": old})
 
     def _split(self, rows: Iterable[int]) -> list[Microbatch]:
         return list(self._splitter.split(self._model, rows))
 
-    def _score(self, part: Microbatch) -> Tensor:
+    def _score(self, part: Microbatch) -> tuple[Tensor, Tensor]:
         logprob, entropy = self._model.logprobs(part.rows)
         self.logprob[part.cells] = logprob.detach()
         self._entropy[part.cells] = entropy.detach()
         self.measured[part.cells] = True
-        return logprob
+        return logprob, entropy
 
     @torch.no_grad()
     def _measure(self, parts: list[Microbatch]) -> None:

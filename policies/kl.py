@@ -1,6 +1,8 @@
 """Estimators of the KL divergence from the policy to a reference."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from math import isfinite
 from typing import Any
 
 from torch import Tensor
@@ -9,14 +11,24 @@ from ding_llm.plugins import Registry
 
 from .masked import MAX_EXPONENT, aggregate_loss, select
 
-__all__ = ["KL_FN", "AbsFn", "CorrectedK3Fn", "K1Fn", "K2Fn", "K3Fn", "KLFn", "LowVarKLFn"]
+__all__ = ["KL_FN", "AbsFn", "CorrectedK3Fn", "DummyKLFn", "K1Fn", "K2Fn", "K3Fn", "KLFn", "LowVarKLFn"]
 
 KL_FN = Registry("KL estimator")
 
 
 class KLFn(ABC):
-    def __init__(self, *, kl_coef: float = 0.001) -> None:
-        self.kl_coef = kl_coef
+    """With `adaptive`, each use as a reward penalty moves `kl_coef` so as to hold the KL at `target_kl`."""
+
+    def __init__(
+        self,
+        adaptive: bool = False,
+        kl_coef: float = 0.001,
+        target_kl: float | None = None,
+        horizon: float | None = None,
+    ) -> None:
+        if adaptive and not (target_kl and target_kl > 0 and horizon and horizon > 0):
+            raise ValueError("An adaptive KL coefficient needs target_kl and horizon, both above 0.")
+        self.adaptive, self.kl_coef, self.target_kl, self.horizon = adaptive, kl_coef, target_kl, horizon
 
     @abstractmethod
     def calculate_kl(self, logprob: Tensor, ref_logprob: Tensor, old_logprob: Tensor | None = None) -> Tensor:
@@ -36,9 +48,36 @@ class KLFn(ABC):
         loss = aggregate_loss(kl, response_mask, loss_agg_mode, normalizer)
         return self.kl_coef * loss, {"kl_loss": loss.item(), "kl_coef": self.kl_coef}
 
+    def apply_kl_penalty_to_reward(self, batch: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, float]]:
+        """Add `token_level_rewards`: `token_level_scores`, less the KL of `old_logprob` to `ref_logprob`."""
+        mask = batch["action_mask"]
+        kl = self.calculate_kl(select(batch["old_logprob"], mask), select(batch["ref_logprob"], mask))
+        rewards = batch["token_level_scores"] - self.kl_coef * select(kl, mask)
+        metrics = {"kl": aggregate_loss(kl, mask, "seq-mean-token-mean").item(), "kl_coef": self.kl_coef}
+        self.update_kl_coef(metrics["kl"], len(mask))
+        return {**batch, "token_level_rewards": rewards}, metrics
+
+    def update_kl_coef(self, current_kl: float, batch_size: int) -> None:
+        if self.adaptive and self.target_kl and self.horizon and isfinite(current_kl):
+            error = min(max(float(current_kl) / self.target_kl - 1, -0.2), 0.2)
+            # A batch far beyond the horizon would turn the penalty into a bonus.
+            self.kl_coef *= max(1 + error * batch_size / self.horizon, 0.1)
+
     @classmethod
     def default_args(cls) -> dict[str, Any]:
-        return {"kl_coef": 0.001}
+        return {"adaptive": False, "kl_coef": 0.001}
+
+
+@KL_FN.register_module("none")
+class DummyKLFn(KLFn):
+    def calculate_kl(self, logprob: Tensor, ref_logprob: Tensor, old_logprob: Tensor | None = None) -> Tensor:
+        return logprob * 0
+
+    def calculate_kl_loss(self, *args: Any, **kwargs: Any) -> tuple[Tensor, dict[str, float]]:
+        return super().calculate_kl_loss(*args, **kwargs)[0], {}
+
+    def apply_kl_penalty_to_reward(self, batch: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, float]]:
+        return {**batch, "token_level_rewards": batch["token_level_scores"]}, {}
 
 
 @KL_FN.register_module("k1")

@@ -2,32 +2,34 @@
 
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ding_llm.config import ConfigLike, load_config
-from ding_llm.data import Experience, Problem
-from ding_llm.errors import InputError
-from ding_llm.log import Reminder, logger
+from ding_llm.data import Experience, Problem, collate
+from ding_llm.log import Reminder
 from ding_llm.model.language_model import LanguageModel
-from ding_llm.model.probe import pick_device, prepare
-from ding_llm.model.source import ModelSource, model_source
 from ding_llm.rollout import Engine
 from ding_llm.rollout.single_turn import single_turn
 from ding_llm.rollout.torch_engine import TorchEngine
 from ding_llm.storage import publishing
 
+from .advantages import TokenAdvantageFn
 from .gradient import GradientPass
 from .masked import masked_mean
-from .microbatch import Splitter, score_batch
+from .microbatch import Splitter
+from .minibatch import minibatches
+from .models import Models
 from .objective import Objective
-from .optimizer import Optimizer, check_schedule, learning_rate
+from .optimizer import Optimizer, check_schedule, schedule_factor
+from .preparation import Preparer
 from .presets import build_loss
 
 # Rounding alone gives a mean gap of about 1e-5 in fp32 and 0.03 in bf16.
@@ -38,15 +40,20 @@ class LLMPolicy:
     """Any transformers causal LM with a pluggable loss. Each part loads when it is first needed.
 
     `loss` is a `PolicyLossFn` or a plain function `(logprob, ...) -> (loss, metrics)`; by default, the preset's.
+    `advantage` is for a function that works on padded batches; others go to `advantage_estimator`.
     """
 
-    def __init__(self, cfg: ConfigLike, loss: Callable[..., Any] | None = None) -> None:
+    def __init__(
+        self, cfg: ConfigLike, loss: Callable[..., Any] | None = None, advantage: TokenAdvantageFn | None = None
+    ) -> None:
         self.cfg = load_config(cfg)
         self.loss = build_loss(self.cfg) if loss is None else loss
         self.version = 0
         """How many batches the weights have been trained on."""
         self._draws = 0
-        self._device = pick_device(self.cfg.model)
+        self._models = Models(self.cfg)
+        self._prepare = Preparer(self.cfg, self._models, advantage)
+        self._device = self._models.device
         self._lock = threading.RLock()
         self._reminder = Reminder()
         check_schedule(self.cfg.train)
@@ -61,13 +68,19 @@ class LLMPolicy:
         self._objective = Objective(self.cfg, loss)
 
     @property
+    def inputs(self) -> set[str]:
+        """The fields of a batch that the loss and the policy's advantage function read."""
+        advantage = self._prepare.advantage
+        return self._objective.inputs | (advantage.inputs if advantage else set())
+
+    @property
     def model(self) -> Any:
-        """The transformers model."""
+        """The transformers model, with any adapter inside it."""
         return self._lm.module
 
     @property
     def tokenizer(self) -> Any:
-        return self._source.tokenizer
+        return self._models.source.tokenizer
 
     @property
     def device(self) -> torch.device:
@@ -80,7 +93,9 @@ class LLMPolicy:
 
     @cached_property
     def engine(self) -> Engine:
-        return TorchEngine(self._lm, self._source.context_tokens, self.cfg.rollout.max_concurrent_samples, self.version)
+        return TorchEngine(
+            self._lm, self._models.source.context_tokens, self.cfg.rollout.max_concurrent_samples, self.version
+        )
 
     def rollout(
         self,
@@ -95,64 +110,88 @@ class LLMPolicy:
         temperature = settings.temperature if temperature is None else temperature
         limit = settings.max_new_tokens if max_new_tokens is None else max_new_tokens
         with self._lock:
-            return single_turn(self.cfg, self._source, self.engine, self._drawn(problems), samples, temperature, limit)
+            return single_turn(
+                self.cfg, self._models.source, self.engine, self._drawn(problems), samples, temperature, limit
+            )
 
-    def forward(self, data: Mapping[str, Tensor]) -> dict[str, Any]:
-        """Train on a batch from `collate`, and return the metrics."""
+    def forward(self, data: Mapping[str, Tensor]) -> Any:
+        """Train on a batch from `collate`. Returns the metrics: a dict, or with several updates a list of them."""
+        settings = self.cfg.train
+        updates = settings.epochs_per_batch * settings.minibatches
+        outputs: list[dict[str, Any]] = []
+        with self._lock, torch.enable_grad():
+            batch, shared, staleness, trains_critic = self._prepare(data, self._objective, self.version, updates)
+            factor = self._schedule_factor(batch)
+            try:
+                for part in self._parts(batch):
+                    self._optimizer.zero_grad()
+                    gradient = GradientPass(self.cfg, self._lm, self._objective, part)
+                    metrics = gradient.run()
+                    self._check_coupling(gradient)
+                    if not outputs:  # Only now are the weights those that sampled.
+                        shared |= self._gap(part, gradient, staleness)
+                    outputs.append(shared | metrics | self._optimizer.step(settings.lr * factor))
+                    if trains_critic:
+                        outputs[-1] |= self._models.critic.update(part, self.cfg.critic.lr * factor)
+            finally:
+                if outputs:
+                    self._set_version(self.version + 1)
+        return outputs if updates > 1 else outputs[0]
+
+    def evaluate(self, data: Mapping[str, Tensor]) -> dict[str, Any]:
+        """The loss and its metrics on a batch, without training."""
         with self._lock:
-            batch, staleness = self._complete(data)
-            optimizer = self._optimizer
-            optimizer.zero_grad()
-            gradient = GradientPass(self.cfg, self._lm, self._objective, batch)
-            with torch.enable_grad():
-                metrics = gradient.run()
-            metrics |= optimizer.step(self._learning_rate(batch))
-            metrics |= self._gap(batch, gradient, staleness)
-            self._set_version(self.version + 1)
-            return metrics
+            batch = self._prepare(data, self._objective, self.version, updates=0).batch
+            return GradientPass(self.cfg, self._lm, self._objective, batch).evaluate()
 
-    def save_model(self, folder: str | os.PathLike[str]) -> None:
-        """Write the model and tokenizer for `from_pretrained`. A model that is already in `folder` is replaced."""
+    def reference_logprobs(self, experiences: Sequence[Experience]) -> list[np.ndarray]:
+        """For each experience, the starting model's log-prob of each action token, and 0 at the other tokens."""
+        batch = dict(collate(experiences).items())
+        batch["temperature"] = batch["temperature"].nan_to_num(self.cfg.rollout.temperature)
+        with self._lock, self._models.reference() as reference:
+            scores = Splitter(batch, self.cfg.train.tokens_per_microbatch).logprobs(reference).cpu()
+        results = [np.zeros(len(each.tokens), np.float32) for each in experiences]
+        for result, each, row, mask in zip(results, experiences, scores, batch["action_mask"].bool(), strict=True):
+            result[each.action_mask] = row[mask].numpy()
+        return results
+
+    def save_model(self, folder: str | os.PathLike[str], merged: bool | None = None) -> None:
+        """Write the model and tokenizer for `from_pretrained`. An earlier save in `folder` is replaced.
+
+        With LoRA, `merged` picks a whole model or the adapter alone; by default, `lora.save` does.
+        """
+        merged = self.cfg.lora.save == "merged" if merged is None else merged
         with self._lock, publishing(Path(folder)) as partial:
-            self._source.save(self.model, partial)
+            if (adapter := self._models.adapter) is None:
+                self._models.source.save(self.model, partial)
+            else:
+                (adapter.save_merged if merged else adapter.save)(partial)
 
     def state_dict(self) -> dict[str, Any]:
+        """With LoRA, `model` holds only the adapter."""
         return {
-            "model": self.model.state_dict(),
+            "model": (self._models.adapter or self.model).state_dict(),
             "optimizer": self._optimizer.state_dict(),
+            "critic": self._models.critic.state_dict() if self._models.loaded("critic") else None,
+            "kl_penalty_coef": self._prepare.penalty.kl_coef,
             "version": self.version,
             "draws": self._draws,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         with self._lock:
-            self.model.load_state_dict(state["model"])
+            (self._models.adapter or self.model).load_state_dict(state["model"])
             self._optimizer.load_state_dict(state["optimizer"])
+            if state["critic"] is not None:
+                self._models.critic.load_state_dict(state["critic"])
+            if self._prepare.penalty.adaptive and state["kl_penalty_coef"]:
+                self._prepare.penalty.kl_coef = state["kl_penalty_coef"]
             self._set_version(state["version"])
             self._draws = state["draws"]
 
-    @cached_property
-    def _source(self) -> ModelSource:
-        return model_source(self.cfg)
-
-    @cached_property
+    @property
     def _lm(self) -> LanguageModel:
-        model = prepare(self._source.load_weights(self._device), self.cfg.model)
-        if self.cfg.train.activation_checkpointing:
-            model.checkpoint_layers()
-        logger.info(
-            "Loaded %s (%.1fM parameters) on %s in %s, on the %s path.",
-            self._source.path,
-            model.module.num_parameters() / 1e6,
-            self._device,
-            str(model.compute_dtype).removeprefix("torch."),
-            "fast" if model.shares_prefixes else "plain",
-        )
-        return model
-
-    @cached_property
-    def _reference(self) -> LanguageModel:
-        return prepare(self._source.load_weights(self._device).requires_grad_(False), self.cfg.model)
+        return self._models.policy
 
     @cached_property
     def _optimizer(self) -> Optimizer:
@@ -167,36 +206,33 @@ class LLMPolicy:
             drawn[problem.draw, problem.index] = problem
         return list(drawn.values())
 
-    def _learning_rate(self, batch: Mapping[str, Tensor]) -> float:
-        rate = learning_rate(self.cfg.train, int(batch["step"][0]) if len(batch.get("step", ())) else self.version)
-        if rate == 0 < self.cfg.train.lr:
+    def _schedule_factor(self, batch: Mapping[str, Tensor]) -> float:
+        factor = schedule_factor(self.cfg.train, int(batch["step"][0]) if len(batch["step"]) else self.version)
+        if factor == 0:
             self._reminder.warn("The schedule has ended, so the learning rate is 0. Raise train.steps.")
-        return rate
+        return factor
+
+    def _parts(self, batch: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+        settings, rng = self.cfg.train, np.random.default_rng([self.cfg.seed, self.version])
+        for _ in range(settings.epochs_per_batch):
+            parts = minibatches(batch, settings.minibatches, self._objective.rows_per_unit, rng)
+            if len(parts) < settings.minibatches:
+                self._reminder.warn("A batch has too few groups for train.minibatches, and makes only %d.", len(parts))
+            for rows in map(self._lm.tensor, parts):
+                yield {name: values[rows] for name, values in batch.items()}
+
+    def _check_coupling(self, gradient: GradientPass) -> None:
+        if gradient.misled:
+            self._reminder.warn(
+                "The gradient of the loss %s is wrong: in one row it depends on the log-probs of others, or on chance. "
+                "Set `couples_rows = True` on the loss; check_loss tests it.",
+                self._objective.name,
+            )
 
     def _set_version(self, version: int) -> None:
         self.version = version
         if "engine" in vars(self):
             self.engine.update_weights(version)
-
-    def _complete(self, data: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], int | None]:
-        """The batch with all that the objective needs, and how many versions its oldest token is behind, if known."""
-        if not hasattr(data, "items") or not {"tokens", "start", "action_mask", "temperature"} <= set(data.keys()):
-            raise TypeError(f"A policy trains on a batch from collate(experiences), not on {type(data).__name__}.")
-        batch = {name: value.to(self._device) for name, value in data.items()}
-        batch["temperature"] = batch["temperature"].nan_to_num(self.cfg.rollout.temperature)
-        if "advantages" in batch and (batch["advantages"].isnan() & batch["action_mask"].bool()).any():
-            raise InputError("Some rows of the batch have no advantages, or NaN. Give every row its advantages.")
-        objective = self._objective
-        objective.check({*batch, "old_logprob", "ref_logprob"})
-        staleness = None
-        if "version" in batch and (sampled := batch["version"][batch["version"] >= 0]).numel():
-            staleness = int((self.version - sampled).abs().max())
-        if staleness != 0 and "sampler_logprob" in batch:
-            batch.setdefault("old_logprob", batch["sampler_logprob"])
-        if objective.needs_reference and "ref_logprob" not in batch:
-            splitter = Splitter(batch, self.cfg.train.tokens_per_microbatch)
-            batch["ref_logprob"] = score_batch(self._reference, splitter, batch["action_mask"])
-        return batch, staleness
 
     def _gap(self, batch: Mapping[str, Tensor], gradient: GradientPass, staleness: int | None) -> dict[str, float]:
         if "sampler_logprob" not in batch:

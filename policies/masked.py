@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ding_llm.errors import suggest
+from ding_llm.errors import one_of
 
 AGG_MODES = ("token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
 # e^20 and its square fit in fp32, so a loss and the norm of its gradient stay finite.
@@ -26,10 +26,15 @@ def masked_mean(values: Tensor, mask: Tensor, axis: int | None = None) -> Tensor
     return total / mask.bool().expand(torch.broadcast_shapes(values.shape, mask.shape)).sum(axis).clamp(min=1)
 
 
+def masked_whiten(values: Tensor, mask: Tensor) -> Tensor:
+    """The selected values at mean 0 and unbiased variance 1. Fewer than two give 0."""
+    centred = select(values - masked_mean(values, mask), mask)
+    variance = centred.square().sum() / (mask.bool().sum() - 1).clamp(min=1)
+    return centred * (variance + 1e-8).rsqrt()
+
+
 def check_agg_mode(mode: str) -> str:
-    if mode not in AGG_MODES:
-        raise ValueError(f"Unknown loss_agg_mode {mode!r}. {suggest(str(mode), AGG_MODES)}")
-    return mode
+    return one_of("loss_agg_mode", mode, AGG_MODES)
 
 
 def aggregate_loss(

@@ -1,6 +1,7 @@
 """Cuts a batch into passes through the model that fit a token budget."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -21,12 +22,15 @@ class Microbatch(NamedTuple):
 
 
 class Splitter:
-    """The rows of one batch. Those without an action token never reach the model."""
+    """The rows of one batch. Those without an action token never reach the model.
 
-    def __init__(self, batch: Mapping[str, Tensor], budget: int | None) -> None:
+    Each `rows_per_unit` adjacent rows stay together, also beyond the budget.
+    """
+
+    def __init__(self, batch: Mapping[str, Tensor], budget: int | None, rows_per_unit: int = 1) -> None:
         names = ("tokens", "start", "action_mask", "temperature")
         tokens, starts, masks, temperatures = (batch[name].cpu().numpy() for name in names)
-        self._budget = budget
+        self._budget, self._rows_per_unit, self._shape = budget, rows_per_unit, masks.shape
         self._columns = [np.flatnonzero(mask) for mask in masks]
         self.rows = {
             index: Row(tokens[index, : start + columns[-1] + 1], start + columns, temperatures[index])
@@ -35,35 +39,41 @@ class Splitter:
         }
 
     def split(self, model: LanguageModel, indices: Iterable[int]) -> Iterator[Microbatch]:
-        indices = list(indices)
-        inputs = [self.rows[index].inputs for index in indices]
+        by_unit = defaultdict(list)
+        for index in indices:
+            by_unit[index // self._rows_per_unit].append(index)
+        units = list(by_unit.values())
+        inputs = [[self.rows[index].inputs for index in unit] for unit in units]
         pack = _pack_shared if model.shares_prefixes else _pack_padded
         for places, tokens in pack(inputs, self._budget or _DEFAULT_BUDGET[model.device.type]):
-            chosen = [indices[place] for place in places]
+            chosen = [index for place in places for index in units[place]]
             columns = [self._columns[index] for index in chosen]
             cells = model.tensor(np.repeat(chosen, list(map(len, columns)))), model.tensor(np.concatenate(columns))
             yield Microbatch([self.rows[index] for index in chosen], cells, tokens)
 
+    @torch.no_grad()
+    def gather(self, model: LanguageModel, per_token: Callable[[list[Row]], Tensor], *extra: int) -> Tensor:
+        """[B, T, *extra] of a function's value at each action token of the whole batch, and 0 elsewhere."""
+        result = torch.zeros((*self._shape, *extra), dtype=torch.float32, device=model.device)
+        for part in self.split(model, self.rows):
+            result[part.cells] = per_token(part.rows)
+        return result
 
-@torch.no_grad()
-def score_batch(model: LanguageModel, splitter: Splitter, like: Tensor) -> Tensor:
-    """The log-probs [B, T] of a whole batch, without gradient."""
-    logprob = torch.zeros_like(like, dtype=torch.float32)
-    for part in splitter.split(model, splitter.rows):
-        logprob[part.cells] = model.logprobs(part.rows)[0]
-    return logprob
+    def logprobs(self, model: LanguageModel) -> Tensor:
+        return self.gather(model, lambda rows: model.logprobs(rows)[0])
 
 
-def _pack_shared(inputs: list[np.ndarray], budget: int) -> Iterator[tuple[list[int], int]]:
-    """Sorted rows, cut where the fewest shared tokens have to be computed again."""
-    order = sorted_with_overlap(inputs)
+def _pack_shared(units: list[list[np.ndarray]], budget: int) -> Iterator[tuple[list[int], int]]:
+    """Sorted units, cut where the fewest shared tokens have to be computed again."""
+    sizes = [sum(len(unit[at]) - shared for at, shared in sorted_with_overlap(unit)) for unit in units]
+    order = sorted_with_overlap([unit[0] for unit in units])
     repeated = np.array([shared for _, shared in order], int)
-    total = np.cumsum([0] + [len(inputs[place]) - shared for place, shared in order])
-    # cost[j]: the least waste for the first j rows; begins[j]: where their last micro-batch then starts.
+    total = np.cumsum([0] + [sizes[place] - shared for place, shared in order])
+    # cost[j]: the least waste for the first j units; begins[j]: where their last micro-batch then starts.
     cost, begins = np.zeros(len(order) + 1, int), np.zeros(len(order) + 1, int)
     for end in range(1, len(order) + 1):
         fits = total[end] - total[:end] + repeated[:end] <= budget
-        fits[-1] = True  # A row beyond the budget runs alone.
+        fits[-1] = True  # A unit beyond the budget runs alone.
         options = np.where(fits, cost[:end] + repeated[:end] + 1, np.iinfo(int).max)
         begins[end], cost[end] = options.argmin(), options.min()
     end = len(order)
@@ -73,12 +83,13 @@ def _pack_shared(inputs: list[np.ndarray], budget: int) -> Iterator[tuple[list[i
         end = begin
 
 
-def _pack_padded(inputs: list[np.ndarray], budget: int) -> Iterator[tuple[list[int], int]]:
+def _pack_padded(units: list[list[np.ndarray]], budget: int) -> Iterator[tuple[list[int], int]]:
     """Longest first, so that rows of like length are padded together."""
-    order = sorted(range(len(inputs)), key=lambda place: -len(inputs[place]))
-    start = 0
+    widths = [max(map(len, unit)) for unit in units]
+    order = sorted(range(len(units)), key=lambda place: -widths[place])
+    start, most_rows = 0, max(map(len, units), default=1)
     while start < len(order):
-        width = len(inputs[order[start]])
-        places = order[start : start + max(budget // width, 1)]
-        yield places, width * len(places)
+        width = widths[order[start]]
+        places = order[start : start + max(budget // (width * most_rows), 1)]
+        yield places, width * sum(len(units[place]) for place in places)
         start += len(places)

@@ -17,14 +17,14 @@ def check_schedule(cfg: TrainConfig) -> None:
         raise InputError(f"train.schedule={cfg.schedule} needs to know where the run ends. Set train.steps.")
 
 
-def learning_rate(cfg: TrainConfig, steps_done: int) -> float:
-    """The rate of the next step. It is above 0 for every step of the run, so that none is wasted."""
+def schedule_factor(cfg: TrainConfig, steps_done: int) -> float:
+    """The next step's share of the peak rate. It is above 0 for every step of the run, so that none is wasted."""
     if steps_done < cfg.warmup_steps:
-        return cfg.lr * (steps_done + 1) / cfg.warmup_steps
+        return (steps_done + 1) / cfg.warmup_steps
     if cfg.schedule == "constant" or cfg.steps is None:
-        return cfg.lr
+        return 1.0
     progress = min((steps_done - cfg.warmup_steps) / max(cfg.steps - cfg.warmup_steps, 1), 1)
-    return cfg.lr * (1 - progress if cfg.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2)
+    return 1 - progress if cfg.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
 
 
 class Optimizer:

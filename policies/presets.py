@@ -1,10 +1,11 @@
 """What each `algorithm.name` stands for."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from inspect import signature
+from typing import Any, Literal
 
 from ding_llm.config import Config
-from ding_llm.errors import InputError, suggest
+from ding_llm.errors import InputError, one_of
 
 from .advantages import ADVANTAGE_FN
 from .losses import POLICY_LOSS_FN
@@ -12,25 +13,92 @@ from .losses import POLICY_LOSS_FN
 
 @dataclass(frozen=True)
 class Preset:
-    loss: str
-    advantage: str
+    loss: str = "ppo"
+    advantage: str | None = "grpo"
+    loss_args: dict[str, Any] = field(default_factory=dict)
     advantage_args: dict[str, Any] = field(default_factory=dict)
+    data: Literal["problems", "examples", "pairs"] = "problems"
+    all_tokens: bool = False
+    """Train on whole examples, not only on the replies in them."""
+    max_refills: int = 0
+    overlong_share: float = 0.0
+    """Of `rollout.max_new_tokens`: the default of `algorithm.overlong_buffer_tokens`."""
+    normalize_by_rows: bool = False
 
 
-PRESETS = {"grpo": Preset("ppo", "grpo", {"zero_lone_rewards": True})}
+PRESETS = {
+    "grpo": Preset(),
+    "dr_grpo": Preset("ppo", "opmd", {"loss_agg_mode": "seq-mean-token-sum-norm"}, normalize_by_rows=True),
+    "dapo": Preset(loss_args={"clip_range_high": 0.28, "clip_ratio_c": 10.0}, max_refills=4, overlong_share=0.2),
+    "cispo": Preset("cispo"),
+    "gspo": Preset("gspo"),
+    "sapo": Preset("sapo", loss_args={"paper_gradient": True}),
+    "opmd": Preset("opmd", "opmd"),
+    "rec": Preset("rec", "rec"),
+    "topr": Preset("topr", "reinforce"),
+    "asymre": Preset("opmd", "asymre"),
+    "sppo": Preset("sppo", "opmd"),
+    "raft": Preset("sft", "raft"),
+    "mix": Preset("mix"),
+    "mix_chord": Preset("mix_chord"),
+    "multi_step_grpo": Preset(advantage="step_wise_grpo"),
+    "gigpo": Preset(advantage="gigpo"),
+    "ppo": Preset(advantage="ppo"),
+    "grpo_verl": Preset(advantage="grpo_verl"),
+    "reinforceplusplus": Preset(advantage="reinforceplusplus"),
+    "rloo": Preset(advantage="rloo"),
+    "remax": Preset(advantage="remax"),
+    "clipb": Preset(advantage="clipb"),
+    "clipv": Preset(advantage="clipv"),
+    "on_policy_distill": Preset(advantage="on_policy_distill"),
+    "jsd": Preset(advantage="jsd", advantage_args={"exact_gradient": True}),
+    "sft": Preset("sft", None, data="examples"),
+    "cpt": Preset("sft", None, data="examples", all_tokens=True),
+    "dpo": Preset("dpo", None, data="pairs"),
+}
 
 
 def preset_of(cfg: Config) -> Preset:
-    name = cfg.algorithm.name
-    if name not in PRESETS:
-        raise InputError(f"Unknown algorithm.name {name!r}. {suggest(name, PRESETS)}")
-    return PRESETS[name]
+    return PRESETS[one_of("algorithm.name", cfg.algorithm.name, PRESETS)]
 
 
 def build_loss(cfg: Config) -> Any:
-    return POLICY_LOSS_FN.build(preset_of(cfg).loss, cfg.algorithm.loss_args)
+    preset, given = preset_of(cfg), cfg.algorithm.loss_args
+    name = cfg.algorithm.loss or preset.loss
+    args = preset.loss_args if name == preset.loss else {}
+    if "clip_range" in given:  # It stands for both bounds, so no default may override it.
+        args = args | {key: None for key in ("clip_range_low", "clip_range_high") if name in ("ppo", "gspo")}
+    return POLICY_LOSS_FN.build(name, args | given)
 
 
 def build_advantage(cfg: Config) -> Any:
+    """The config's advantage function; None if it has none."""
     preset = preset_of(cfg)
-    return ADVANTAGE_FN.build(preset.advantage, preset.advantage_args | cfg.algorithm.advantage_args)
+    name = cfg.algorithm.advantage or preset.advantage
+    if preset.advantage is None and (name or cfg.algorithm.advantage_args):
+        raise InputError(f"{cfg.algorithm.name} has no advantages. Unset algorithm.advantage and its arguments.")
+    if name is None:
+        return None
+    # A lone reward has nothing to be compared with, whatever the classes' defaults make of it.
+    ours = {"zero_lone_rewards": True, "seed": cfg.seed} if name in ADVANTAGE_FN else {}
+    args = {key: value for key, value in ours.items() if key in signature(ADVANTAGE_FN.get(name)).parameters}
+    args |= preset.advantage_args if name == preset.advantage else {}
+    return ADVANTAGE_FN.build(name, args | cfg.algorithm.advantage_args)
+
+
+def normalizer(cfg: Config) -> float:
+    """The divisor of `seq-mean-token-sum-norm`."""
+    rows = cfg.rollout.prompts_per_step * cfg.rollout.samples_per_prompt / cfg.train.minibatches
+    return cfg.algorithm.normalizer or cfg.rollout.max_new_tokens * (rows if preset_of(cfg).normalize_by_rows else 1)
+
+
+def max_refills(cfg: Config) -> int:
+    given = cfg.algorithm.max_refills
+    return preset_of(cfg).max_refills if given is None else given
+
+
+def overlong_buffer_tokens(cfg: Config) -> int:
+    given, limit = cfg.algorithm.overlong_buffer_tokens, cfg.rollout.max_new_tokens
+    if given is not None and given > limit:
+        raise InputError(f"algorithm.overlong_buffer_tokens={given} is above rollout.max_new_tokens={limit}. Lower it.")
+    return round(preset_of(cfg).overlong_share * limit) if given is None else given

@@ -4,6 +4,7 @@ import torch
 from tiny import assert_close, gradient_of
 
 from ding_llm.policies import LLMPolicy
+from ding_llm.recipes import train
 from ding_llm.storage import load_state, save_state
 
 pytestmark = pytest.mark.cuda
@@ -23,6 +24,23 @@ def test_gradient_and_samples_match_the_cpu(architecture, autocast, tolerance, f
 def test_activation_checkpointing_changes_nothing(make_cfg):
     policies = [LLMPolicy(make_cfg("model.device=cuda", f"train.activation_checkpointing={on}")) for on in (0, 1)]
     assert_close(*(gradient_of(each, tiny.experiences())[0] for each in policies), 0.01)
+
+
+@pytest.mark.parametrize("name", ["ppo", "clipv", "jsd", "mix_chord"])
+def test_presets_with_helper_models_and_lora_run(name, make_cfg, model_dir):
+    extra = {"jsd": [f"algorithm.teacher_path={model_dir(seed=1)}"], "mix_chord": ["data.expert_path=rows.jsonl"]}
+    tiny.write_jsonl("rows.jsonl", tiny.rows())
+    settings = [
+        "lora.rank=4",
+        "lora.save=merged",
+        "algorithm.kl_coef=0.01",
+        "train.minibatches=2",
+        *extra.get(name, []),
+    ]
+    train(make_cfg("model.device=cuda", f"algorithm.name={name}", "data.path=rows.jsonl", *settings))
+    assert all(
+        each["logprob_gap"] < 0.05 and not each["nonfinite_steps"] for each in tiny.read_jsonl("run/metrics.jsonl")
+    )
 
 
 def test_reward_rises_and_the_state_loads_on_a_cpu(make_cfg):

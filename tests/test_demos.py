@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import tiny
 
 DEMOS = Path(__file__).parents[1] / "demos"
 
@@ -21,7 +22,13 @@ def run_demo(model_dir, monkeypatch, capsys):
     return run
 
 
-def test_arithmetic(run_demo):
-    output = run_demo("arithmetic.py", "rollout.prompts_per_step=2")
-    assert "Held-out accuracy" in output and "(the same)" in output
+@pytest.mark.parametrize("name", ["arithmetic", "ppo", "chord", "lora", "own_loss", "dpo"])
+def test_arithmetic_demo(name, run_demo):
+    output = run_demo(f"{name}.py", "rollout.prompts_per_step=2")
+    assert "Held-out accuracy" in output and "(the same)" in output and (name != "own_loss" or "no faults" in output)
     assert Path("run/reward.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_sft_demo(run_demo):
+    tiny.write_jsonl("rows.jsonl", [{"question": each["prompt"], "answer": "abc"} for each in tiny.rows(12)])
+    assert "Held-out loss per token" in run_demo("sft.py", "data.path=rows.jsonl")

@@ -277,7 +277,7 @@ def test_packing_keeps_every_row_and_the_budget(sequences, budget):
         _pack_padded: lambda rows: len(rows) * max(map(len, rows)),
     }
     for pack, cost in costs.items():
-        parts = list(pack(sequences, budget))
+        parts = list(pack([[each] for each in sequences], budget))
         assert sorted(place for places, _ in parts for place in places) == list(range(len(sequences)))
         for places, tokens in parts:
             assert tokens == cost([sequences[place] for place in places])
@@ -285,5 +285,5 @@ def test_packing_keeps_every_row_and_the_budget(sequences, budget):
 
 
 def test_packing_cuts_between_groups():
-    rows = [np.array([prompt] * 10 + [reply] * 3) for prompt in (1, 2) for reply in (3, 4, 5)]
+    rows = [[np.array([prompt] * 10 + [reply] * 3)] for prompt in (1, 2) for reply in (3, 4, 5)]
     assert sorted(sorted(places) for places, _ in _pack_shared(rows, 33)) == [[0, 1, 2], [3, 4, 5]]

@@ -13,7 +13,7 @@ from ding_llm.data import Experience, Problem, collate, group_experiences
 from ding_llm.framework import OnlineRLContext
 from ding_llm.policies import LLMPolicy
 from ding_llm.policies.losses import masked_mean
-from ding_llm.policies.optimizer import learning_rate
+from ding_llm.policies.optimizer import schedule_factor
 from ding_llm.storage import load_state, save_state
 
 
@@ -42,7 +42,7 @@ def test_nothing_loads_until_it_is_needed(make_cfg):
     policy.rollout([Problem("a")])
     assert "_optimizer" not in vars(policy)
     assert "kl" not in run_loop(policy.cfg, policy)[0]
-    assert "_reference" not in vars(policy)
+    assert not any(map(policy._models.loaded, ["_reference", "critic", "teacher"]))
 
 
 @pytest.mark.parametrize("stale", [False, True])
@@ -300,7 +300,7 @@ def test_schedule_follows_the_steps_of_the_run_and_says_when_it_has_ended(make_c
 def test_schedule(schedule, expected, make_cfg):
     cfg = make_cfg(f"train.schedule={schedule}", "train.steps=6", "train.warmup_steps=2", "train.lr=1e-3")
     assert [each["lr"] * 1e3 for each in run_loop(cfg, LLMPolicy(cfg), steps=6)] == pytest.approx(expected, rel=1e-5)
-    assert learning_rate(cfg.train, 100) == pytest.approx(1e-3 if schedule == "constant" else 0)
+    assert schedule_factor(cfg.train, 100) == pytest.approx(1 if schedule == "constant" else 0)
 
 
 def test_decay_needs_an_end(make_cfg):

@@ -13,6 +13,10 @@ def _not_a_flag(value: Any) -> Any:
     return value
 
 
+def _names(value: Any) -> Any:
+    return [each.strip(" '\"") for each in value.strip("[]").split(",")] if isinstance(value, str) else value
+
+
 _Number = Annotated[float, BeforeValidator(_not_a_flag)]
 _Whole = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
 _Count = Annotated[_Whole, Field(ge=1)]
@@ -32,7 +36,7 @@ class Section(BaseModel):
 
 class ModelConfig(Section):
     path: _Path | None = None
-    """Hub id or folder of a transformers causal LM."""
+    """Hub id or folder of a transformers causal LM, or of a LoRA adapter to go on training."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     """`cpu`, `cuda` or `cuda:N`; `auto` takes CUDA where there is one."""
     autocast: bool = True
@@ -43,34 +47,88 @@ class ModelConfig(Section):
 
 class DataConfig(Section):
     path: _Path | None = None
-    """JSONL file of problems."""
+    """JSONL file of problems; for `sft` and `cpt`, of examples; for `dpo`, of pairs."""
+    expert_path: _Path | None = None
+    """JSONL file of examples for `mix` and `mix_chord`, laid out as for `sft`."""
     prompt_key: str | None = None
     """Column of prompts: strings or message lists. Guessed when unambiguous."""
     answer_key: str | None = None
-    """Column of answers, for built-in rewards. Guessed when unambiguous."""
+    """Column of answers for built-in rewards, or of replies for `sft`. Guessed when unambiguous."""
     epochs: _Count | None = None
-    """Passes over the problems. With neither this nor `train.steps`, `ding-llm train` makes one."""
+    """Passes over the data. With neither this nor `train.steps`, `ding-llm train` makes one."""
     shuffle: bool = True
-    """Draw the problems in a new seeded order each epoch."""
+    """Draw the rows in a new seeded order each epoch."""
     use_chat_template: bool = True
     """Make a string prompt a user turn, if the tokenizer has a chat template."""
     system_prompt: str | None = None
     """System message for prompts that have none."""
     max_prompt_tokens: _Count | None = None
     """Drop and count longer prompts. Unset, a prompt that fills the model's context is an error."""
+    max_tokens: _Count | None = None
+    """Cut longer examples and pairs, and count them. Unset: the model's context."""
+    train_on: Literal["replies", "last_reply"] = "replies"
+    """The assistant turns of a conversation that are trained."""
 
 
 class AlgorithmConfig(Section):
     name: str = "grpo"
-    """The preset, which picks the loss and the advantage function."""
+    """The preset, which picks the loss, the advantage function and the kind of data."""
+    loss: str | None = None
+    """Another loss than the preset's: a built-in's name, or `file.py:name`."""
     loss_args: dict[str, Any] = Field(default_factory=dict)
-    """Arguments of the preset's loss, merged over its defaults."""
+    """Arguments of the loss, merged over its defaults."""
+    advantage: str | None = None
+    """Another advantage function than the preset's: a built-in's name, or `file.py:name`."""
     advantage_args: dict[str, Any] = Field(default_factory=dict)
-    """Arguments of the preset's advantage function, merged over its defaults."""
+    """Arguments of the advantage function, merged over its defaults."""
+    normalizer: _Positive | None = None
+    """Divisor of `seq-mean-token-sum-norm`. Unset: `rollout.max_new_tokens`; for `dr_grpo`, times an update's rows."""
+    entropy_coef: _Number = 0.0
+    """Weight of the entropy bonus."""
     kl_coef: _Weight = 0.0
-    """Weight of the KL loss to the starting model. At 0 no reference model is loaded."""
+    """Weight of the KL loss to the starting model. No reference model is loaded unless something needs it."""
     kl_estimator: str = "k2"
-    """`k1`, `k2`, `k3`, `low_var_kl`, `abs` or `corrected_k3`."""
+    """For the KL loss: `k1`, `k2`, `k3`, `low_var_kl`, `abs`, `corrected_k3` or `none`."""
+    kl_penalty_coef: _Weight = 0.0
+    """Weight of the KL that is taken from each token's reward, for advantages that the trainer computes."""
+    kl_penalty_estimator: str = "k1"
+    """For the KL penalty; the same choice as `algorithm.kl_estimator`."""
+    kl_target: _Positive | None = None
+    """Adapt `algorithm.kl_penalty_coef` so as to hold the KL per token here."""
+    kl_horizon_samples: _Count = 10_000
+    """Samples over which an adaptive coefficient changes by at most about 20%."""
+    implicit_kl_coef: _Weight = 0.0
+    """Weight of the summed k3 KL that `reward_mapper` takes from each reply's reward."""
+    max_refills: _Whole | None = None
+    """Extra rounds of sampling in a step, to replace groups with equal rewards. Unset: 4 for `dapo`, else 0."""
+    overlong_buffer_tokens: _Whole | None = None
+    """A reply that runs into these last tokens of its limit loses reward. Unset: a fifth for `dapo`, else 0."""
+    overlong_penalty: _Weight = 1.0
+    """The reward that a reply at the limit loses."""
+    expert_data_ratio: Annotated[_Decay, Field(gt=0)] = 0.5
+    """Share of a batch's rows that come from `data.expert_path`."""
+    teacher_path: _Path | None = None
+    """Hub id or folder of the model to distil from. It needs the policy's vocabulary."""
+
+
+class CriticConfig(Section):
+    path: _Path | None = None
+    """Causal LM that the critic starts from. Unset: `model.path`."""
+    lr: _Weight = 1e-5
+    """The critic's peak learning rate. Its other optimizer settings are those of `train`."""
+    cliprange_value: _Positive = 0.5
+    """How far a value may move from its old one, on one batch, before the value loss clips it."""
+
+
+class LoraConfig(Section):
+    rank: _Count | None = None
+    """Train a LoRA adapter of this rank, and not the weights. It wants 10 to 30 times their `train.lr`."""
+    alpha: _Positive | None = None
+    """The adapter's output is scaled by alpha / rank. Unset: twice the rank."""
+    target_modules: Annotated[list[str], BeforeValidator(_names), Field(min_length=1)] | None = None
+    """Names of the layers to adapt, such as `q_proj,v_proj`. Unset: every linear layer but the output."""
+    save: Literal["adapter", "merged"] = "adapter"
+    """Save the adapter alone, or a whole model with the adapter merged in."""
 
 
 class RolloutConfig(Section):
@@ -114,21 +172,25 @@ class TrainConfig(Section):
     """Tokens in one forward and backward pass; a longer row runs alone. Unset: 640 on a CPU, 4096 on CUDA."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
+    epochs_per_batch: _Count = 1
+    """Passes over each batch."""
+    minibatches: _Count = 1
+    """Optimizer steps in each pass over a batch, each on its own share of the groups."""
     groups_per_batch: _Count | None = None
     """Groups that `offpolicy_data_fetcher` takes. Unset: all that are waiting."""
     rows_per_batch: _Count = 32
-    """Rows that `offline_data_fetcher` takes."""
+    """Examples or pairs in each step of offline training."""
     batches_per_step: _Count = 1
     """Most batches that `OffPolicyLearner` trains on in one step."""
 
 
 class EvalConfig(Section):
     path: _Path | None = None
-    """JSONL file of held-out problems, with the columns of `data.path`."""
+    """JSONL file of held-out rows, with the columns of `data.path`."""
     every: _Count | None = None
-    """Training iterations between evaluations. There is always one at the start and one at the end."""
+    """Optimizer steps between evaluations. There is always one at the start and one at the end."""
     max_problems: _Count | None = None
-    """Use only the first so many problems."""
+    """Use only the first so many rows."""
     samples_per_prompt: _Whole = 1
     """Sampled replies to each problem. At 0 the greedy reply gives the score."""
     greedy: bool = True
@@ -139,18 +201,20 @@ class EvalConfig(Section):
 
 class CheckpointConfig(Section):
     every: _Count | None = None
-    """Training iterations between checkpoints. There is always one at the end."""
+    """Optimizer steps between checkpoints. There is always one at the end."""
 
 
 class Config(Section):
     model: ModelConfig = Field(default_factory=ModelConfig)
     data: DataConfig = Field(default_factory=DataConfig)
-    reward: str = "numeric"
-    """A built-in reward's name, or `file.py:function`."""
+    reward: str | None = None
+    """A built-in reward's name, or `file.py:function`. Unset: `numeric`, if the algorithm needs a reward."""
     algorithm: AlgorithmConfig = Field(default_factory=AlgorithmConfig)
     rollout: RolloutConfig = Field(default_factory=RolloutConfig)
     buffer: BufferConfig = Field(default_factory=BufferConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)
+    critic: CriticConfig = Field(default_factory=CriticConfig)
+    lora: LoraConfig = Field(default_factory=LoraConfig)
     eval: EvalConfig = Field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     seed: _Whole = 0

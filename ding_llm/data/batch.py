@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 
-from .experience import Experience
+from .experience import Experience, is_group
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # treetensor's import warns of torch and numpy names that it uses.
@@ -49,7 +50,49 @@ def collate(experiences: Sequence[Experience], step: int | None = None) -> Any:
                 for each, mask, span in zip(experiences, masks, spans, strict=True)
             ]
             fields[name] = _pad(rows, dtype, blank)
+    for name in dict.fromkeys(name for each in experiences for name in each.extras):
+        if name in fields:
+            raise ValueError(f"A batch already has a field {name!r}. Give the extra another name.")
+        fields[name] = _extra(name, [each.extras.get(name) for each in experiences], masks, spans)
     return to_tree({name: torch.from_numpy(array) for name, array in fields.items()})
+
+
+def as_batch(items: list[Any], step: int) -> Any:
+    """One batch, if the items are groups of experiences; anything else as it is."""
+    return collate([each for group in items for each in group], step) if items and all(map(is_group, items)) else items
+
+
+def concatenate(first: Any, second: Any) -> Any:
+    """The rows of two batches, whose groups stay apart. A field that only one has is unknown in the other's rows."""
+    parts = [dict(first.items()), dict(second.items())]
+    parts[1]["group"] = parts[1]["group"] + len(parts[0]["group"])
+    joined = {}
+    for name, like in (parts[1] | parts[0]).items():
+        blank = -1 if name == "version" else 0
+        unknown = torch.nan if like.is_floating_point() else blank
+        pieces = []
+        for part in parts:
+            filler = part["action_mask"] if like.ndim > 1 else torch.ones_like(part["start"])
+            pieces.append(part[name] if name in part else torch.where(filler.bool(), unknown, blank).to(like))
+        width = max(each.shape[-1] for each in pieces)
+        padded = [pad(each, (0, width - each.shape[1]), value=blank) if like.ndim > 1 else each for each in pieces]
+        joined[name] = torch.cat(padded)
+    return to_tree(joined)
+
+
+def _extra(name: str, values: list[Any], masks: list[np.ndarray], spans: list[slice]) -> np.ndarray:
+    given = [each for each in values if each is not None]
+    if given and all(isinstance(each, bool | np.bool_) for each in given):
+        return np.array([bool(each) for each in values])
+    values = [np.nan if each is None else each for each in values]
+    if not any(map(np.ndim, given)):
+        return np.array(values, np.float32)
+    for value, mask in zip(values, masks, strict=True):
+        if np.shape(value) not in ((), mask.shape):
+            raise ValueError(f"The extra {name!r} needs a value for each of {len(mask)} tokens, not {np.shape(value)}.")
+    return _pad(
+        [np.where(mask, value, 0)[span] for value, mask, span in zip(values, masks, spans, strict=True)], np.float32, 0
+    )
 
 
 def to_tree(tensors: Mapping[str, torch.Tensor]) -> Any:

@@ -1,6 +1,8 @@
 """Turns prompts into token ids."""
 
 import json
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,13 +18,20 @@ class PromptEncoder:
     data: DataConfig
     context_tokens: int | None
 
+    @property
+    def uses_template(self) -> bool:
+        """Whether a string prompt becomes a user turn."""
+        return bool(self.data.use_chat_template and self.tokenizer.chat_template)
+
     def encode(self, problem: Problem) -> list[int]:
         prompt = problem.prompt
-        if isinstance(prompt, str) and not (self.data.use_chat_template and self.tokenizer.chat_template):
+        if isinstance(prompt, str) and not self.uses_template:
             system = self.data.system_prompt
-            return self._tokenize(f"{system}\n\n{prompt}" if system else prompt, problem, plain=True)
+            return self.tokenize(f"{system}\n\n{prompt}" if system else prompt, problem, plain=True)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        return self._tokenize(self._render(messages, problem), problem, plain=False)
+        unfinished = messages[-1]["role"] == "assistant"
+        text = self.render(messages, problem, add_generation_prompt=not unfinished, continue_final_message=unfinished)
+        return self.tokenize(text, problem, plain=False)
 
     def fitting(self, problems: list[Problem]) -> list[Problem]:
         """The problems within `data.max_prompt_tokens`. Any other that leaves no room for a reply is an error."""
@@ -44,35 +53,33 @@ class PromptEncoder:
             logger.warning("Dropped %d of %d prompts for having over %d tokens.", dropped, len(problems), limit)
         return kept
 
-    def _render(self, messages: list[dict[str, Any]], problem: Problem) -> str:
+    def render(self, messages: list[dict[str, Any]], problem: Problem, **ending: bool) -> str:
         if not self.tokenizer.chat_template:
             raise InputError(
-                f"{problem.where}: the prompt is a list of messages, but the tokenizer has no chat template. "
+                f"{problem.where}: the row is a list of messages, but the tokenizer has no chat template. "
                 "Use an instruct model, or string prompts."
             )
-        messages = [_with_text_content(message) for message in messages]
+        messages = [_for_templates(message) for message in messages]
         if self.data.system_prompt and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self.data.system_prompt})
-        unfinished = messages[-1]["role"] == "assistant"
         tools = problem.row.get("tools")
         try:
             text: str = self.tokenizer.apply_chat_template(
                 messages,
                 tools=json.loads(tools) if tools and isinstance(tools, str) else tools or None,
                 tokenize=False,
-                add_generation_prompt=not unfinished,
-                continue_final_message=unfinished,
+                **ending,
                 **problem.row.get("chat_template_kwargs") or {},
             )
         except Exception as error:  # A template is a program, and raises whatever it likes.
             raise InputError(f"{problem.where}: the chat template refuses this row: {first_line(error)}") from error
         return text
 
-    def _tokenize(self, text: str, problem: Problem, plain: bool) -> list[int]:
+    def tokenize(self, text: str, problem: Problem, plain: bool) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError:
-            raise InputError(f"{problem.where}: the prompt holds half of a surrogate pair. Remove it.") from None
+            raise InputError(f"{problem.where}: the text holds half of a surrogate pair. Remove it.") from None
         ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         if not ids:
             raise InputError(f"{problem.where}: the tokenizer makes no tokens of the prompt. Check both.")
@@ -84,7 +91,15 @@ class PromptEncoder:
         return ids if ids[: len(lead)] == lead else lead + ids
 
 
-def _with_text_content(message: dict[str, Any]) -> dict[str, Any]:
+def _for_templates(message: dict[str, Any]) -> dict[str, Any]:
+    message = dict(message)
     # Templates of text models would print a list of parts as Python source.
-    content = message.get("content")
-    return {**message, "content": "".join(part["text"] for part in content)} if isinstance(content, list) else message
+    if isinstance(content := message.get("content"), list):
+        message["content"] = "".join(part["text"] for part in content)
+    # They also encode arguments as JSON, so a string of JSON would be encoded twice.
+    if isinstance(calls := message.get("tool_calls"), list):
+        message["tool_calls"] = calls = deepcopy(calls)
+        for call in calls:
+            with suppress(KeyError, TypeError, ValueError):
+                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    return message

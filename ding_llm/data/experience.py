@@ -35,6 +35,8 @@ class Experience:
     info: dict[str, Any] = field(default_factory=dict)
     temperature: float | None = None
     """That of `logprobs`, which the learner uses too. None: `rollout.temperature`."""
+    extras: dict[str, Any] = field(default_factory=dict)
+    """More fields for the batch, and so for a loss: each a number, a flag, or an array as long as `tokens`."""
 
     def __post_init__(self) -> None:
         for name, dtype in _ARRAYS.items():

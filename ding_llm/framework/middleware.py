@@ -1,5 +1,6 @@
 """The optional base class of middleware."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .chain import Declared
@@ -20,3 +21,13 @@ class Middleware(Declared):
         if cls.roles and task.router.is_active and not any(map(task.has_role, cls.roles)):
             return task.void()
         return super().__new__(cls)
+
+
+def members_state(members: Sequence[Any]) -> dict[str, Any]:
+    """The state of a middleware that is made of others."""
+    return {str(at): each.state_dict() for at, each in enumerate(members) if hasattr(each, "state_dict")}
+
+
+def load_members_state(members: Sequence[Any], state: Mapping[str, Any]) -> None:
+    for at, saved in state.items():
+        members[int(at)].load_state_dict(saved)

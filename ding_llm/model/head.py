@@ -39,15 +39,23 @@ class Head:
         return logprob, entropy
 
 
+def log_softmax(logits: Tensor, temperature: Tensor) -> Tensor:
+    # Some models forbid tokens with a logit of -inf, and 0 * -inf is NaN.
+    return (logits.float() / temperature).log_softmax(-1).clamp(min=torch.finfo(torch.float32).min)
+
+
+def rows_per_chunk(weight: Tensor) -> int:
+    return max(_LOGITS_PER_CHUNK[weight.device.type] // len(weight), 1)
+
+
 def logprobs_of_logits(logits: Tensor, targets: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
     """The plain twin of `Head.logprobs`."""
-    # Some models forbid tokens with a logit of -inf, and 0 * -inf is NaN.
-    logprobs = (logits.float() / temperature).log_softmax(-1).clamp(min=torch.finfo(torch.float32).min)
+    logprobs = log_softmax(logits, temperature)
     return logprobs.gather(-1, targets[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)
 
 
 def _chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head) -> Iterator[tuple[slice, Tensor]]:
-    rows = max(_LOGITS_PER_CHUNK[hidden.device.type] // len(weight), 1)
+    rows = rows_per_chunk(weight)
     bias = None if bias is None else bias.to(hidden.dtype)
     for start in range(0, len(hidden), rows):
         span = slice(start, start + rows)

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..errors import InputError
 from .attention import Attend, tree_attend
-from .head import Head, logprobs_of_logits
+from .head import Head, log_softmax, logprobs_of_logits, rows_per_chunk
 from .prefix_tree import PrefixTree
 
 
@@ -62,6 +62,19 @@ class LanguageModel:
             logprob, entropy = self.head.logprobs(hidden[at], ids, temperatures[which])
         index = self.tensor(repeat.ravel())
         return logprob[index], entropy[index]
+
+    def over_vocabulary(self, rows: Sequence[Row], fn: Callable[[Tensor], Tensor]) -> Tensor:
+        """`fn` of the log-probs [n, vocabulary] at every action token, taken a chunk of tokens at a time."""
+        temperatures = np.repeat([row.temperature for row in rows], [len(row.actions) for row in rows])
+        divisors = torch.as_tensor(temperatures[:, None], dtype=torch.float32, device=self.device)
+        with self.autocast():
+            if self.head is None:
+                inputs, places = self._padded(rows)
+                return fn(log_softmax(self.module(**inputs).logits.flatten(0, 1)[self.tensor(places)], divisors))
+            hidden, places = self.hidden(rows)
+            size = rows_per_chunk(self.head.linear.weight)
+            chunks = zip(hidden[self.tensor(places)].split(size), divisors.split(size), strict=True)
+            return torch.cat([fn(log_softmax(self.head.logits(states), by)) for states, by in chunks])
 
     def hidden(self, rows: Sequence[Row]) -> tuple[Tensor, np.ndarray]:
         """Final hidden states [N, D], and for every action token the index of the state that predicts it."""

@@ -1,5 +1,6 @@
 """Where a model comes from: what is known before its weights load, and the loading itself."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,23 +14,30 @@ from ..config import Config
 from ..data.chat import PromptEncoder
 from ..errors import InputError, first_line
 
+_ADAPTER = "adapter_config.json"
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 
 
 class ModelSource:
-    """The config, tokenizer and stop tokens of a Hub id or folder."""
+    """The config, tokenizer and stop tokens of a Hub id or folder, which holds a model or a LoRA adapter for one."""
 
-    def __init__(self, path: str) -> None:
-        self.path = os.path.expanduser(path)
-        _check_folder(self.path)
+    def __init__(self, path: str, key: str = "model.path") -> None:
+        self.path = self.base_path = os.path.expanduser(path)
+        self.adapter_path: str | None = None
+        self.adapter_rank: int | None = None
+        self._key = key
+        _check_folder(self.path, key)
         import transformers  # Takes seconds, which a mistyped path should not cost.
 
         with self._explained("config"):
-            self.config = transformers.AutoConfig.from_pretrained(self.path, trust_remote_code=False)
+            self.config = self._read_config()
         if type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or self.config.is_encoder_decoder:
-            raise InputError(f"{path} is a {self.config.model_type} model. model.path must name a causal LM.")
+            raise InputError(f"{path} is a {self.config.model_type} model. {key} must name a causal LM.")
         with self._explained("tokenizer"):
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.path, trust_remote_code=False)
+            own = not self.adapter_path or _find_file(self.path, "tokenizer_config.json")
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(
+                self.path if own else self.base_path, config=self.config, trust_remote_code=False
+            )
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
             raise InputError(f"{path} has no tokenizer files. Save one there with tokenizer.save_pretrained().")
 
@@ -38,7 +46,7 @@ class ModelSource:
         self.context_tokens: int | None = next((each for each in limits if each and each > 0), None)
         holders = [self.tokenizer, self.config, text_config]
         with suppress(OSError):  # The file is optional.
-            holders.append(transformers.GenerationConfig.from_pretrained(self.path))
+            holders.append(transformers.GenerationConfig.from_pretrained(self.base_path))
         # Chat models often end a turn on an id that only one of these lists.
         declared = [getattr(holder, "eos_token_id", None) for holder in holders]
         self.stop_ids = frozenset(
@@ -49,14 +57,14 @@ class ModelSource:
         return PromptEncoder(self.tokenizer, cfg.data, self.context_tokens)
 
     def load_weights(self, device: torch.device) -> Any:
-        """The model in fp32, whatever the checkpoint holds: in bf16, small updates round away."""
+        """The base model in fp32, whatever the checkpoint holds: in bf16, small updates round away."""
         from transformers import AutoModelForCausalLM
 
         # transformers' default attention silently leaves this cap out.
         capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
         with self._explained("weights"), _without_progress_bars():
             module, report = AutoModelForCausalLM.from_pretrained(
-                self.path,
+                self.base_path,
                 dtype=torch.float32,
                 attn_implementation="eager" if capped else None,
                 output_loading_info=True,
@@ -64,7 +72,7 @@ class ModelSource:
             )
         if missing := sorted(report["missing_keys"]):
             raise InputError(
-                f"{self.path} lacks {len(missing)} weights of a {type(module).__name__}, such as {missing[0]}, "
+                f"{self.base_path} lacks {len(missing)} weights of a {type(module).__name__}, such as {missing[0]}, "
                 "which would start out random. Name a whole causal LM checkpoint."
             )
         # Eval mode for good: with dropout, the learner would not score the distribution that was sampled.
@@ -86,16 +94,29 @@ class ModelSource:
         generation.to_json_file(folder / "generation_config.json")
         self.tokenizer.save_pretrained(folder)
 
+    def _read_config(self) -> Any:
+        from transformers import AutoConfig
+
+        # transformers, too, takes a folder with both for an adapter.
+        if file := _find_file(self.path, _ADAPTER):
+            adapter = json.loads(Path(file).read_text(encoding="utf-8"))
+            if adapter.get("peft_type") != "LORA":
+                raise InputError(f"{self.path} is a {adapter.get('peft_type')} adapter. Name a LoRA one, or a model.")
+            self.adapter_path, self.adapter_rank = self.path, adapter["r"]
+            self.base_path = adapter["base_model_name_or_path"]
+            _check_folder(self.base_path, f"base_model_name_or_path in {file}")
+        return AutoConfig.from_pretrained(self.base_path, trust_remote_code=False)
+
     @contextmanager
     def _explained(self, part: str) -> Iterator[None]:
         try:
             yield
-        except (MemoryError, torch.OutOfMemoryError):
+        except (InputError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # The Hub client, safetensors and tokenizers each raise their own kinds.
             raise InputError(
                 f"Cannot load the {part} of {self.path}: {first_line(error)}\n"
-                "model.path must be a model's folder, or a Hub id that this machine can reach."
+                f"{self._key} must be a model's folder, or a Hub id that this machine can reach."
             ) from error
 
 
@@ -110,13 +131,23 @@ def model_source(cfg: Config) -> ModelSource:
     return source
 
 
-def _check_folder(path: str) -> None:
+def _check_folder(path: str, key: str) -> None:
     folder = Path(path)
-    if folder.exists() and not (folder / "config.json").is_file():
+    if folder.exists() and not any((folder / name).is_file() for name in ("config.json", _ADAPTER)):
         hint = f"Did you mean {folder / 'model'}?" if (folder / "model").is_dir() else "Name the model's folder."
-        raise InputError(f"model.path={path} holds no config.json. {hint}")
+        raise InputError(f"{key}={path} holds no config.json. {hint}")
     if not folder.exists() and (path.startswith((".", "/")) or path.count("/") > 1):
-        raise InputError(f"The model folder {path} does not exist. Set model.path to a folder or a Hub id.")
+        raise InputError(f"The model folder {path} does not exist. Set {key} to a folder or a Hub id.")
+
+
+def _find_file(path: str, name: str) -> str | None:
+    from transformers.utils import cached_file
+
+    try:
+        file: str | None = cached_file(path, name)
+    except OSError:
+        return None
+    return file
 
 
 @contextmanager

@@ -29,7 +29,7 @@ class Scorer:
     """Gives experiences their rewards, with one call of the function per batch."""
 
     def __init__(self, cfg: Config, reward: RewardFn | str | None = None) -> None:
-        reward = cfg.reward if reward is None else reward
+        reward = (cfg.reward or "numeric") if reward is None else reward
         self.fn: RewardFn = REWARD_FN.get(reward) if isinstance(reward, str) else reward
         if not callable(self.fn):
             raise InputError(f"A reward is a function, a name or `file.py:function`, not {type(reward).__name__}.")

@@ -6,25 +6,91 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from ding_llm.data import Experience
+from ding_llm.data import Experience, group_experiences
 from ding_llm.plugins import Registry
 
+from ..masked import select
+
 AdvantageOutput: TypeAlias = tuple[list[Experience], dict[str, float]]
+TokenOutput: TypeAlias = tuple[dict[str, Tensor], dict[str, float]]
 
 ADVANTAGE_FN = Registry("advantage function")
 
 
 class AdvantageFn(ABC):
+    takes_episodes = False
+    """Set this to be given unscored steps too, if only an episode's last step needs a reward."""
+
     @abstractmethod
-    def __call__(self, experiences: Sequence[Experience]) -> AdvantageOutput:
+    def __call__(self, experiences: Any) -> tuple[Any, dict[str, float]]:
         """Set `advantages` on scored experiences. Returns those to train on, and metrics."""
+
+    @classmethod
+    def compute_in_trainer(cls) -> bool:
+        """Whether the policy calls it on a padded batch, rather than `advantage_estimator` on experiences."""
+        return False
 
     @classmethod
     def default_args(cls) -> dict[str, Any]:
         """The constructor arguments that a config starts from."""
         parameters = inspect.signature(cls).parameters.values()
         return {each.name: each.default for each in parameters if each.default is not each.empty}
+
+
+class GroupAdvantageFn(AdvantageFn):
+    """One scalar for each reply, from the rewards of its group."""
+
+    @abstractmethod
+    def of_group(self, rewards: np.ndarray) -> tuple[np.ndarray, dict[str, float]]:
+        """The scalars of one group, and its metrics."""
+
+    def __call__(self, experiences: Sequence[Experience]) -> AdvantageOutput:
+        groups, per_group = group_experiences(each for each in experiences if each.scored), []
+        for group in groups:
+            scalars, metrics = self.of_group(rewards_of(group))
+            assign(group, scalars)
+            per_group.append(metrics)
+        return [each for group in groups for each in group], summarise(per_group)
+
+
+class TokenAdvantageFn(AdvantageFn):
+    """Works on a padded batch. `compute` names the fields that it needs, and the policy provides them."""
+
+    @abstractmethod
+    def compute(self, *args: Any, **kwargs: Any) -> TokenOutput:
+        """New fields, `advantages` among them, and metrics. Per-token inputs are [B, T], and 0 off the mask."""
+
+    @classmethod
+    def compute_in_trainer(cls) -> bool:
+        return True
+
+    @property
+    def inputs(self) -> set[str]:
+        return set(inspect.signature(self.compute).parameters)
+
+    @torch.no_grad()
+    def __call__(self, experiences: Mapping[str, Tensor]) -> TokenOutput:
+        mask = experiences["action_mask"]
+        given = {name: experiences[name] for name in self.inputs}
+        fields, metrics = self.compute(**{k: select(v, mask) if v.shape == mask.shape else v for k, v in given.items()})
+        advantages = select(fields["advantages"], mask)
+        returns = select(fields.get("returns", advantages), mask)
+        return {**experiences, **fields, "advantages": advantages, "returns": returns}, metrics
+
+
+class Seeded:
+    """Holds a random stream, which a checkpoint saves."""
+
+    _rng: np.random.Generator
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rng": self._rng.bit_generator.state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._rng.bit_generator.state = state["rng"]
 
 
 def rewards_of(experiences: Iterable[Experience]) -> np.ndarray:
@@ -36,6 +102,11 @@ def mean_and_std(values: np.ndarray, ddof: int = 1) -> tuple[float, float]:
     if values.min() == values.max():
         return float(values[0]), 0.0
     return float(values.mean()), float(values.std(ddof=ddof))
+
+
+def baseline_and_std(values: np.ndarray, zero_lone: bool, ddof: int = 1) -> tuple[float, float]:
+    """A lone value has no baseline. It counts as mean 0 and std 1, or with `zero_lone` as its own mean."""
+    return (float(values[0]) if zero_lone else 0.0, 1.0) if len(values) == 1 else mean_and_std(values, ddof)
 
 
 def assign(experiences: Iterable[Experience], scalars: Iterable[float]) -> None:

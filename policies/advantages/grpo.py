@@ -2,17 +2,27 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
-from typing import Any
 
 import numpy as np
 
 from ding_llm.data import Experience, group_experiences
+from ding_llm.errors import one_of, positive
 
-from .base import ADVANTAGE_FN, AdvantageFn, AdvantageOutput, assign, mean_and_std, rewards_of, summarise
+from .base import (
+    ADVANTAGE_FN,
+    AdvantageFn,
+    AdvantageOutput,
+    Seeded,
+    assign,
+    baseline_and_std,
+    mean_and_std,
+    rewards_of,
+    summarise,
+)
 
 
 @ADVANTAGE_FN.register_module("grpo")
-class GRPOGroupedAdvantage(AdvantageFn):
+class GRPOGroupedAdvantage(Seeded, AdvantageFn):
     """(R - mean) / (std + epsilon) within each group.
 
     A group of one has no baseline. It counts as mean 0 and std 1, unless `zero_lone_rewards` gives it advantage 0,
@@ -29,15 +39,11 @@ class GRPOGroupedAdvantage(AdvantageFn):
         zero_lone_rewards: bool = False,
         seed: int = 0,
     ) -> None:
-        if std_cal_level not in ("group", "batch"):
-            raise ValueError(f"std_cal_level is 'group' or 'batch', not {std_cal_level!r}.")
-        if epsilon <= 0:
-            raise ValueError("epsilon must be above 0.")
-        self.epsilon = epsilon
+        self.epsilon = positive("epsilon", epsilon)
         self.std_threshold = std_threshold
         self.duplicate_experiences = duplicate_experiences
         self.rank_penalty = rank_penalty
-        self.std_cal_level = std_cal_level
+        self.std_cal_level = one_of("std_cal_level", std_cal_level, ("group", "batch"))
         self.zero_lone_rewards = zero_lone_rewards
         self._rng = np.random.default_rng(seed)
 
@@ -48,7 +54,7 @@ class GRPOGroupedAdvantage(AdvantageFn):
         kept, per_group, filtered = [], [], 0
         for group in groups:
             rewards, lone = self._penalised(group), len(group) == 1
-            mean, std = (rewards[0] if self.zero_lone_rewards else 0.0, 1.0) if lone else mean_and_std(rewards)
+            mean, std = baseline_and_std(rewards, self.zero_lone_rewards)
             per_group.append({"reward_mean": mean, "reward_std": std})
             if self.std_threshold is not None and (lone or std <= self.std_threshold):
                 filtered += len(group)
@@ -66,9 +72,3 @@ class GRPOGroupedAdvantage(AdvantageFn):
         likelihood = [each.per_token("logprobs")[each.action_mask].mean() for each in group]
         rank = np.argsort(np.argsort(likelihood, kind="stable"))
         return rewards_of(group) * (1 - self.rank_penalty * rank / len(group))
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"rng": self._rng.bit_generator.state}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._rng.bit_generator.state = state["rng"]

@@ -2,16 +2,16 @@
 
 import inspect
 from abc import ABCMeta, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
 from typing import Any, ClassVar, TypeAlias
 
 from torch import Tensor
 
-from ding_llm.errors import suggest
+from ding_llm.errors import InputError, one_of
 from ding_llm.plugins import Registry
 
-from ..masked import aggregate_loss
+from ..masked import aggregate_loss, check_agg_mode, masked_mean
 
 LossOutput: TypeAlias = tuple[Tensor, dict[str, float]]
 
@@ -53,19 +53,19 @@ def _translating(call: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class PolicyLossFn(metaclass=PolicyLossFnMeta):
-    """A loss with arguments. `__call__` names the batch fields that it needs; only `logprob` carries a gradient."""
+    """A loss with arguments. `__call__` names the batch fields that it needs; `logprob` and `entropy` are live."""
 
     backend = "verl"
     loss_agg_mode = "token-mean"
     normalizer: float | None = None
-    """The constant of `seq-mean-token-sum-norm`. If it is None, a policy uses `rollout.max_new_tokens`."""
+    """The constant of `seq-mean-token-sum-norm`. If it is None, a policy sets it from its config."""
     couples_rows = False
     """Set this if the gradient of one row depends on the log-probs of another."""
+    rows_per_unit = 1
+    """So many adjacent rows may depend on each other at no cost, as they always share a micro-batch."""
 
     def __init__(self, backend: str = "verl") -> None:
-        if backend not in _SPELLINGS:
-            raise ValueError(f"Unknown backend {backend!r}. {suggest(str(backend), _SPELLINGS)}")
-        self.backend = backend
+        self.backend = one_of("backend", backend, _SPELLINGS)
 
     @abstractmethod
     def __call__(self, logprob: Tensor, *args: Any, **kwargs: Any) -> LossOutput:
@@ -82,11 +82,53 @@ class PolicyLossFn(metaclass=PolicyLossFnMeta):
         names = [name for name in named_inputs(self) if name not in PolicyLossFnMeta.ignore_keys]
         return [_SPELLINGS[self.backend].get(name, name) for name in names]
 
+    def attach(self, normalizer: float) -> None:
+        """Called by a policy, which from now on passes whole batches."""
+        if self.normalizer is None:  # The padded width would tie the size of the loss to the longest reply.
+            self.normalizer = normalizer
+
     def aggregate(self, values: Tensor, mask: Tensor) -> Tensor:
         return aggregate_loss(values, mask, self.loss_agg_mode, self.normalizer)
+
+
+class BuiltinLoss(PolicyLossFn):
+    """A loss whose `default_args` are its constructor's defaults."""
+
+    def __init__(self, backend: str = "verl", loss_agg_mode: str = "token-mean") -> None:
+        super().__init__(backend)
+        self.loss_agg_mode = check_agg_mode(loss_agg_mode)
+
+    @classmethod
+    def default_args(cls) -> dict[str, Any]:
+        parameters = inspect.signature(cls).parameters.values()
+        return {
+            each.name: each.default for each in parameters if each.name != "backend" and each.default is not each.empty
+        }
+
+    def finish(self, name: str, terms: Tensor, mask: Tensor, **per_token: Tensor) -> LossOutput:
+        """The aggregate of the terms, reported as `name` beside the mean of each of `per_token`."""
+        loss = self.aggregate(terms, mask)
+        return loss, {name: loss.item()} | {key: masked_mean(values, mask).item() for key, values in per_token.items()}
 
 
 def named_inputs(loss: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     """The parameters of a loss after its first, which is the log-probs."""
     parameters = list(inspect.signature(getattr(loss, "forward", loss)).parameters.values())[1:]
     return {each.name: each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
+
+
+def name_of(loss: Callable[..., Any]) -> str:
+    name: str = getattr(loss, "__name__", type(loss).__name__)
+    return name
+
+
+def call_loss(loss: Callable[..., Any], inputs: Iterable[str], batch: Mapping[str, Tensor]) -> LossOutput:
+    """Call any loss on the named fields of a batch, and check what it returns."""
+    logprob = batch["logprob"]
+    result = loss(logprob, **{name: batch[name] for name in inputs if name in batch})
+    value, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+    if not isinstance(value, Tensor) or value.numel() != 1 or not isinstance(metrics, Mapping):
+        raise InputError(f"The loss {name_of(loss)} must return (scalar tensor, dict of metrics), not {result!r:.60}.")
+    if logprob.requires_grad and not value.requires_grad:
+        raise InputError(f"The loss {name_of(loss)} has no gradient. Compute it from `logprob`, without detaching.")
+    return value.reshape(()), dict(metrics)

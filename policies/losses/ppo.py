@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..masked import check_agg_mode, log_ratio, masked_mean, select
-from .base import POLICY_LOSS_FN, LossOutput, PolicyLossFn
+from ..masked import log_ratio, masked_mean, select
+from .base import POLICY_LOSS_FN, BuiltinLoss, LossOutput
 
 
 def clip_bounds(both: float | None, low: float | None, high: float | None) -> tuple[float, float]:
@@ -19,7 +19,7 @@ def clip_bounds(both: float | None, low: float | None, high: float | None) -> tu
 
 
 @POLICY_LOSS_FN.register_module("ppo")
-class PPOPolicyLossFn(PolicyLossFn):
+class PPOPolicyLossFn(BuiltinLoss):
     """max(-A r, -A clip(r)), and at most -A c where A < 0."""
 
     def __init__(
@@ -34,12 +34,11 @@ class PPOPolicyLossFn(PolicyLossFn):
         delta_sequence_masking: float = 0.1,
         fallback_to_policy_gradient: bool = False,
     ) -> None:
-        super().__init__(backend)
+        super().__init__(backend, loss_agg_mode)
         if clip_ratio_c <= 1:
             raise ValueError("clip_ratio_c must be above 1.")
         self.clip_range_low, self.clip_range_high = clip_bounds(clip_range, clip_range_low, clip_range_high)
         self.clip_ratio_c = clip_ratio_c
-        self.loss_agg_mode = check_agg_mode(loss_agg_mode)
         self.enable_sequence_masking = enable_sequence_masking
         self.delta_sequence_masking = delta_sequence_masking
         self.fallback_to_policy_gradient = fallback_to_policy_gradient
@@ -63,10 +62,9 @@ class PPOPolicyLossFn(PolicyLossFn):
             dropped = (advantages < 0) & (row_kl[:, None] > self.delta_sequence_masking)
             terms = select(terms, ~dropped)
             metrics["seq_mask/masked_tokens"] = dropped
-            extra["seq_mask/mean_sequence_kl"] = row_kl.mean().item()
-        loss = self.aggregate(terms, action_mask)
-        means = {name: masked_mean(values, action_mask).item() for name, values in metrics.items()}
-        return loss, {"pg_loss": loss.item(), **means, **extra}
+            extra["seq_mask/mean_sequence_kl"] = row_kl.sum().item() / max(len(row_kl), 1)
+        loss, means = self.finish("pg_loss", terms, action_mask, **metrics)
+        return loss, means | extra
 
     @classmethod
     def default_args(cls) -> dict[str, Any]:

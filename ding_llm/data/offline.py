@@ -1,0 +1,75 @@
+"""Supervised examples and preference pairs as experiences."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..errors import InputError
+from ..log import logger
+from .experience import Experience
+from .layouts import Sample
+from .transcript import Transcriber, Transcript, Unusable
+
+
+class OfflineDataset(list[list[Experience]]):
+    """One group of experiences for each usable row. A pair's group is its chosen row, then its rejected one."""
+
+    dropped = 0
+    truncated = 0
+
+
+def encode_samples(samples: Sequence[Sample], transcriber: Transcriber, all_tokens: bool = False) -> OfflineDataset:
+    encoder = transcriber.encoder
+    limit = min(filter(None, (encoder.data.max_tokens, encoder.context_tokens)), default=None)
+    dataset, reasons, first = OfflineDataset(), Counter[str](), dict[str, str]()
+    for sample in samples:
+        try:
+            transcripts = _transcribe(sample, transcriber, all_tokens)
+            dataset.append(_cut(sample, transcripts, limit))
+            dataset.truncated += limit is not None and any(len(each.tokens) > limit for each in transcripts)
+        except Unusable as reason:
+            reasons[str(reason)] += 1
+            first.setdefault(str(reason), sample.problem.where)
+    dataset.dropped = reasons.total()
+    why = "; ".join(f"{count} because {reason} (first: {first[reason]})" for reason, count in reasons.items())
+    if not dataset:
+        raise InputError(f"No row is left to train on. Dropped {why}.")
+    if dataset.dropped:
+        logger.warning("Dropped %d of %d rows: %s.", dataset.dropped, len(samples), why)
+    if dataset.truncated:
+        logger.warning("Cut %d of %d rows to %d tokens.", dataset.truncated, len(samples), limit)
+    return dataset
+
+
+def _transcribe(sample: Sample, transcriber: Transcriber, all_tokens: bool) -> list[Transcript]:
+    transcripts = [each for reply in sample.replies for each in transcriber(sample, reply)]
+    if len(transcripts) > len(sample.replies) > 1:
+        raise Unusable("the template rewrites earlier turns, so a reply is not one row: set data.train_on=last_reply")
+    limit = transcriber.encoder.data.max_prompt_tokens
+    if limit is not None and transcripts[0].mask.index(True) > limit:
+        raise Unusable("the prompt is longer than data.max_prompt_tokens")
+    if all_tokens:
+        tokens = transcripts[-1].tokens
+        return [Transcript(tokens, [at > 0 for at in range(len(tokens))])]
+    return transcripts
+
+
+def _cut(sample: Sample, transcripts: list[Transcript], limit: int | None) -> list[Experience]:
+    rows = [
+        Experience(
+            np.array(each.tokens[:limit]),
+            np.array(each.mask[:limit]),
+            group=sample.problem.index,
+            finish_reason="stop" if len(each.tokens[:limit]) == len(each.tokens) else "length",
+            problem=sample.problem,
+            temperature=1.0,
+        )
+        for each in transcripts
+        if any(each.mask[:limit])
+    ]
+    if len(rows) < len(sample.replies):
+        raise Unusable(f"the limit of {limit} tokens cuts off the whole reply: raise data.max_tokens if you can")
+    if len(sample.replies) > 1 and np.array_equal(rows[0].tokens, rows[1].tokens):
+        raise Unusable("the chosen and the rejected reply are the same" + " up to the limit" * rows[0].truncated)
+    return rows

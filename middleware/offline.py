@@ -1,0 +1,72 @@
+"""Loads supervised examples and preference pairs, and mixes examples into online batches."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from math import ceil
+from typing import Any
+
+from ding_llm.config import Config, ConfigLike, load_config
+from ding_llm.data import collate
+from ding_llm.data.batch import concatenate
+from ding_llm.data.layouts import Sample, read_examples, read_pairs
+from ding_llm.data.offline import OfflineDataset, encode_samples
+from ding_llm.data.problems import ProblemSource
+from ding_llm.data.transcript import Transcriber
+from ding_llm.errors import InputError
+from ding_llm.framework import Role
+from ding_llm.model.source import model_source
+from ding_llm.policies.presets import preset_of
+
+from .fetchers import Cursor, Fetcher
+
+
+def offline_dataset(cfg: ConfigLike, source: ProblemSource | None = None) -> OfflineDataset:
+    """Tokenised pairs for `dpo`, otherwise examples, from a JSONL file or a list of dicts; by default `data.path`."""
+    cfg = load_config(cfg)
+    preset = preset_of(cfg)
+    read = read_pairs if preset.data == "pairs" else read_examples
+    return _encoded(cfg, read(cfg.data, cfg.data.path if source is None else source), preset.all_tokens)
+
+
+def _encoded(cfg: Config, samples: list[Sample], all_tokens: bool) -> OfflineDataset:
+    source = model_source(cfg)
+    return encode_samples(samples, Transcriber(source.encoder(cfg), source.stop_ids), all_tokens)
+
+
+class expert_mixer(Fetcher):
+    """Adds examples to `ctx.train_data` until they are `algorithm.expert_data_ratio` of it, marked by `expert_mask`.
+
+    `dataset` is a JSONL file or a list of dicts, laid out as for SFT; by default, `data.expert_path`.
+    """
+
+    roles = (Role.LEARNER,)
+    reads = ("train_data",)
+    writes = ("train_data",)
+
+    def __init__(self, cfg: ConfigLike, dataset: ProblemSource | None = None) -> None:
+        cfg = load_config(cfg)
+        source = cfg.data.expert_path if dataset is None else dataset
+        if source is None:
+            raise InputError("There are no expert rows to mix in. Set data.expert_path to a JSONL file of examples.")
+        self._examples = _encoded(cfg, read_examples(cfg.data, source, keys_bind=False), all_tokens=False)
+        self._ratio = cfg.algorithm.expert_data_ratio
+        self._cursor = Cursor(cfg, len(self._examples))
+
+    def __call__(self, ctx: Any) -> None:
+        batch: Mapping[str, Any] | None = ctx.train_data
+        if batch is None:
+            return
+        count = ceil(len(batch["start"]) * self._ratio / (1 - self._ratio) - 1e-9)
+        rows = [
+            replace(each, group=number, extras={"expert_mask": True})
+            for number in range(count)
+            for each in self._examples[self._cursor.take()]
+        ]
+        if rows:
+            ctx.train_data = concatenate(batch, collate(rows, ctx.total_step if "step" in batch else None))
+        ctx.info_for_logging |= {
+            "expert_rows": len(rows),
+            "expert_epoch": self._cursor.position / len(self._examples),
+            "dropped_expert_rows": self._examples.dropped,
+            "truncated_expert_rows": self._examples.truncated,
+        }

@@ -1,0 +1,122 @@
+"""Middleware that score replies."""
+
+from collections.abc import Sequence
+from statistics import fmean, pstdev
+from typing import Any
+
+from ding_llm.config import ConfigLike, load_config
+from ding_llm.data import Experience, group_experiences
+from ding_llm.errors import InputError
+from ding_llm.framework import Middleware, Role
+from ding_llm.log import Reminder
+from ding_llm.policies import LLMPolicy
+from ding_llm.policies.presets import overlong_buffer_tokens
+from ding_llm.rewards.scorer import RewardFn, Scorer
+from ding_llm.utils import calculate_reward_with_implicit_kl
+
+
+class reward_mapper(Middleware):
+    """Scores `ctx.trajectories` with a function of TRL's signature; by default, the one that `reward` names.
+
+    It then takes off the overlong penalty and the implicit KL, if they are on. The latter needs `policy`.
+    """
+
+    roles = (Role.COLLECTOR,)
+    reads = ("trajectories",)
+    writes = ("trajectories.reward",)
+
+    def __init__(self, cfg: ConfigLike, reward: RewardFn | str | None = None, policy: LLMPolicy | None = None) -> None:
+        self._cfg, self._policy = load_config(cfg), policy
+        if self._cfg.algorithm.implicit_kl_coef and policy is None:
+            raise InputError("algorithm.implicit_kl_coef needs the reference model. Pass policy= to reward_mapper.")
+        self._scorer = Scorer(self._cfg, reward)
+        self._buffer_tokens = overlong_buffer_tokens(self._cfg)
+        self._reminder = Reminder()
+
+    def __call__(self, ctx: Any) -> None:
+        if not ctx.trajectories:
+            return
+        logged = self._score(ctx.trajectories, ctx.train_iter)
+        metrics = reward_metrics(ctx.trajectories)
+        ctx.info_for_logging |= {f"rewards/{name}": value for name, value in logged.items()} | metrics
+        if metrics["unscored"]:
+            self._reminder.warn(
+                "%d of %d replies have no score and are not trained on.", metrics["unscored"], len(ctx.trajectories)
+            )
+
+    def _score(self, experiences: Sequence[Experience], train_iter: int) -> dict[str, float]:
+        logged = self._scorer.score(experiences, train_iter)
+        scored, settings = [each for each in experiences if each.scored], self._cfg.algorithm
+        if self._buffer_tokens or settings.implicit_kl_coef:
+            for each in scored:
+                each.info["raw_reward"] = reward = each.reward or 0.0
+                each.reward = reward - settings.overlong_penalty * self._overlong_share(each)
+        if settings.implicit_kl_coef and self._policy:
+            for each, reference in zip(scored, self._policy.reference_logprobs(scored), strict=True):
+                each.extras["ref_logprob"] = reference  # Spares the learner the same pass.
+                mask = each.action_mask
+                row = {
+                    "reward": each.reward,
+                    "old_logprobs": each.per_token("logprobs")[mask],
+                    "ref_logprobs": reference[mask],
+                }
+                each.reward = calculate_reward_with_implicit_kl(row, settings.implicit_kl_coef)
+        return logged
+
+    def _overlong_share(self, experience: Experience) -> float:
+        if not self._buffer_tokens:
+            return 0.0
+        spare = self._cfg.rollout.max_new_tokens - int(experience.action_mask.sum())
+        return min(max(1 - spare / self._buffer_tokens, 0.0), 1.0)
+
+
+def raw_reward(experience: Experience) -> float:
+    """The reward before any penalty."""
+    return float(experience.info.get("raw_reward", experience.reward or 0.0))
+
+
+def reward_metrics(experiences: Sequence[Experience]) -> dict[str, Any]:
+    scored = [each for each in experiences if each.scored]
+    rewards = [each.reward or 0.0 for each in scored]
+    shaped = any("raw_reward" in each.info for each in scored)
+    return {
+        "reward": fmean(rewards) if rewards else None,
+        "reward_std": pstdev(rewards) if rewards else None,
+        "unscored": len(experiences) - len(scored),
+    } | ({"raw_reward": fmean(map(raw_reward, scored))} if shaped else {})
+
+
+class greedy_baseline(reward_mapper):
+    """For ReMax: scores one greedy reply to each problem, and gives that to the group as `reward_baselines`."""
+
+    reads = ("trajectories", "trajectories.reward")  # type: ignore[assignment]
+    writes = ("trajectories.reward_baselines",)
+
+    def __init__(self, cfg: ConfigLike, policy: LLMPolicy, reward: RewardFn | str | None = None) -> None:
+        super().__init__(cfg, reward, policy)
+
+    def __call__(self, ctx: Any) -> None:
+        groups = group_experiences(ctx.trajectories or [])
+        if not groups or self._policy is None:
+            return
+        problems = [group[0].problem for group in groups if group[0].problem]
+        greedy = self._policy.rollout(
+            problems, 1, 0.0, ctx.collect_kwargs.get("max_new_tokens", self._cfg.rollout.max_new_tokens)
+        )
+        self._score(greedy, ctx.train_iter)
+        kept, baselines = [], []
+        for group, reply in zip(groups, greedy, strict=True):
+            if reply.reward is not None:
+                baselines.append(reply.reward)
+                kept += group
+                for each in group:
+                    each.extras["reward_baselines"] = reply.reward
+        ctx.trajectories, lost = kept, len(groups) - len(baselines)
+        ctx.info_for_logging |= {
+            "greedy_reward": fmean(baselines) if baselines else None,
+            "groups_without_baseline": lost,
+        }
+        if lost:
+            self._reminder.warn(
+                "%d of %d groups are not trained on, as their greedy reply has no score.", lost, len(groups)
+            )

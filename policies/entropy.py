@@ -1,0 +1,52 @@
+"""The entropy bonus, which is subtracted from the loss."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ding_llm.plugins import Registry
+
+from .masked import aggregate_loss
+
+__all__ = ["ENTROPY_LOSS_FN", "DefaultEntropyLossFn", "DummyEntropyLossFn", "MixEntropyLossFn"]
+
+ENTROPY_LOSS_FN = Registry("entropy bonus")
+
+
+@ENTROPY_LOSS_FN.register_module("default")
+class DefaultEntropyLossFn:
+    def __init__(self, entropy_coef: float = 0.0) -> None:
+        self.entropy_coef = entropy_coef
+
+    def __call__(
+        self,
+        entropy: Tensor,
+        action_mask: Tensor,
+        loss_agg_mode: str = "token-mean",
+        expert_mask: Tensor | None = None,
+        normalizer: float | None = None,
+    ) -> tuple[Tensor, dict[str, float]]:
+        rows = self._rows(expert_mask)
+        total = aggregate_loss(entropy[rows], action_mask[rows], loss_agg_mode, normalizer)
+        return self.entropy_coef * total, {"entropy_loss": total.item()}
+
+    def _rows(self, expert_mask: Tensor | None) -> Tensor | slice:
+        return slice(None)
+
+    @classmethod
+    def default_args(cls) -> dict[str, Any]:
+        return {"entropy_coef": 0.0}
+
+
+@ENTROPY_LOSS_FN.register_module("mix")
+class MixEntropyLossFn(DefaultEntropyLossFn):
+    """Leaves the expert's rows out."""
+
+    def _rows(self, expert_mask: Tensor | None) -> Tensor | slice:
+        return slice(None) if expert_mask is None else ~expert_mask.bool()
+
+
+@ENTROPY_LOSS_FN.register_module("none")
+class DummyEntropyLossFn(DefaultEntropyLossFn):
+    def __call__(self, entropy: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, dict[str, float]]:
+        return entropy.new_zeros(()), {}

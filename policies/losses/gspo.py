@@ -1,0 +1,51 @@
+"""GSPO: PPO's clip on one ratio per sequence."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ding_llm.log import logger
+
+from ..masked import MAX_EXPONENT, masked_mean, select
+from .base import POLICY_LOSS_FN, BuiltinLoss, LossOutput
+from .ppo import clip_bounds
+
+_MODE = "seq-mean-token-mean"
+
+
+@POLICY_LOSS_FN.register_module("gspo")
+class GSPOLossFn(BuiltinLoss):
+    """max(-A s, -A clip(s)), where s is the geometric mean of the row's ratios."""
+
+    def __init__(
+        self,
+        backend: str = "verl",
+        clip_range: float | None = None,
+        clip_range_low: float | None = None,
+        clip_range_high: float | None = None,
+        loss_agg_mode: str = _MODE,
+    ) -> None:
+        super().__init__(backend, loss_agg_mode)
+        self.clip_range_low, self.clip_range_high = clip_bounds(clip_range, clip_range_low, clip_range_high)
+        if loss_agg_mode != _MODE:
+            logger.warning(
+                "GSPO is defined with loss_agg_mode=%s. %s weighs the rows differently.", _MODE, loss_agg_mode
+            )
+
+    def __call__(
+        self, logprob: Tensor, old_logprob: Tensor, action_mask: Tensor, advantages: Tensor, **kwargs: Any
+    ) -> LossOutput:
+        advantages, drift = select(advantages, action_mask), select(logprob - old_logprob, action_mask)
+        row_drift = masked_mean(drift.detach(), action_mask, axis=1)
+        # The row's value with each token's own gradient, so that advantages may differ within a row.
+        ratio = (drift - drift.detach() + row_drift.clamp(-MAX_EXPONENT, MAX_EXPONENT)[:, None]).exp()
+        plain = -advantages * ratio
+        clipped = -advantages * ratio.clamp(1 - self.clip_range_low, 1 + self.clip_range_high)
+        terms = torch.where(clipped > plain, clipped, plain)
+        loss, metrics = self.finish("pg_loss", terms, action_mask, pg_clipfrac=clipped > plain, ppo_kl=-drift)
+        return loss, metrics | {"ppo_kl_seq": -row_drift.sum().item() / max(len(row_drift), 1)}
+
+    @classmethod
+    def default_args(cls) -> dict[str, Any]:
+        return {"clip_range_low": 0.0003, "clip_range_high": 0.0004, "loss_agg_mode": _MODE}

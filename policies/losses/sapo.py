@@ -1,0 +1,47 @@
+"""SAPO: a smooth gate in place of PPO's clip."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..masked import log_ratio, select
+from .base import POLICY_LOSS_FN, BuiltinLoss, LossOutput
+
+
+@POLICY_LOSS_FN.register_module("sapo")
+class SAPOPolicyLossFn(BuiltinLoss):
+    """-A logprob weighted by the gate f, as in Trinity-RFT; with `paper_gradient`, -A f.
+
+    The first weight grows with r. The second is 1 on-policy and fades away from it, which is the gate's purpose.
+    """
+
+    def __init__(
+        self,
+        backend: str = "verl",
+        tau_pos: float = 1.0,
+        tau_neg: float = 1.05,
+        loss_agg_mode: str = "token-mean",
+        paper_gradient: bool = False,
+    ) -> None:
+        super().__init__(backend, loss_agg_mode)
+        if not 0 < tau_pos <= tau_neg:
+            raise ValueError("tau_pos must be above 0, and tau_neg at least tau_pos.")
+        self.tau_pos, self.tau_neg, self.paper_gradient = tau_pos, tau_neg, paper_gradient
+
+    def soft_gate_function(self, ratio: Tensor, advantages: Tensor) -> Tensor:
+        tau = torch.where(advantages > 0, ratio.new_tensor(self.tau_pos), ratio.new_tensor(self.tau_neg))
+        return 4 / tau * (tau * (ratio - 1)).sigmoid()
+
+    def __call__(
+        self, logprob: Tensor, old_logprob: Tensor, action_mask: Tensor, advantages: Tensor, **kwargs: Any
+    ) -> LossOutput:
+        advantages, drift = select(advantages, action_mask), log_ratio(logprob, old_logprob, action_mask)
+        gate = self.soft_gate_function(drift.exp(), advantages)
+        terms = -advantages * (gate if self.paper_gradient else gate.detach() * logprob)
+        metrics = {"ppo_kl": -drift, "avg_soft_gate": gate, "avg_ratio": drift.exp(), "pos_adv_frac": advantages > 0}
+        return self.finish("sapo_loss", terms, action_mask, **metrics)
+
+    @classmethod
+    def default_args(cls) -> dict[str, Any]:
+        return {"tau_pos": 1.0, "tau_neg": 1.05, "loss_agg_mode": "token-mean"}

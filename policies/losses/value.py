@@ -1,0 +1,23 @@
+"""The critic's loss."""
+
+import torch
+from torch import Tensor
+
+from ..masked import aggregate_loss, masked_mean, select
+from .base import LossOutput
+
+
+def value_loss(
+    values: Tensor,
+    old_values: Tensor,
+    returns: Tensor,
+    action_mask: Tensor,
+    cliprange_value: float = 0.5,
+    loss_agg_mode: str = "token-mean",
+) -> LossOutput:
+    """Half the squared error, of the values or of those held near the old ones, whichever is larger."""
+    values, old_values, returns = (select(each, action_mask) for each in (values, old_values, returns))
+    plain = (values - returns).square()
+    clipped = (values.clamp(old_values - cliprange_value, old_values + cliprange_value) - returns).square()
+    loss = aggregate_loss(torch.where(clipped > plain, clipped, plain), action_mask, loss_agg_mode) / 2
+    return loss, {"vf_loss": loss.item(), "vf_clipfrac": masked_mean(clipped > plain, action_mask).item()}
