@@ -4,20 +4,20 @@ DEMO ?= arithmetic
 BIN := $(VENV)/bin
 PEER := .venv-trl
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test lint bench bench-buffers
 
 install: $(VENV)/.installed
 
 $(VENV)/.installed: setup.py constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,postgres,data-juicer]"
 	touch $@
 
 demo: install
 	$(BIN)/python demos/$(DEMO).py $(ARGS)
 
 test: install
-	$(BIN)/pytest -q $(ARGS)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 $(ARGS)
 
 # mypy and import-linter cannot follow package_dir, so they read a tree of links in the installed layout.
 lint: install
@@ -35,3 +35,6 @@ $(PEER)/.installed: benchmarks/peer-requirements.txt
 
 bench: install $(PEER)/.installed
 	$(BIN)/python benchmarks/step.py --peer-python $(PEER)/bin/python $(ARGS)
+
+bench-buffers: install
+	$(BIN)/python benchmarks/buffers.py $(ARGS)

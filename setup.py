@@ -30,12 +30,19 @@ setup(
         "matplotlib>=3.8",
         "numpy>=1.26",
         "peft>=0.19",
+        "pyarrow>=19",
         "pydantic>=2.7,<3",
         "pyyaml>=6",
         "safetensors>=0.5",
+        "SQLAlchemy>=2.0.30",
         "tensorboard>=2.16",
         "tqdm>=4.66",
     ],
-    extras_require={"dev": ["hypothesis", "import-linter", "mypy", "pytest", "ruff", "types-PyYAML"]},
+    extras_require={
+        "postgres": ["psycopg[binary]>=3.2"],
+        # Data-Juicer imports the last two without declaring them, and would install them by itself.
+        "data-juicer": ["py-data-juicer>=1.6.1,<1.7", "aiohttp", "ray"],
+        "dev": ["hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist", "ruff", "types-PyYAML"],
+    },
     entry_points={"console_scripts": ["ding-llm = ding_llm.cli:main"]},
 )

@@ -59,7 +59,9 @@ def report(cfg, ctx, *metrics: str) -> None:
 def _accuracy_in_plain_transformers(folder: Path, problems: list, max_new_tokens: int) -> float:
     logging.disable_progress_bar()
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
-    model = AutoModelForCausalLM.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32
+    )  # An adapter's base may be stored in bf16.
     chats = [[{"role": "user", "content": problem.prompt}] for problem in problems]
     inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
     replies = model.generate(**inputs, max_new_tokens=max_new_tokens, do_sample=False)[:, inputs.input_ids.shape[1] :]

@@ -1,25 +1,27 @@
-"""DPO teaches a small model to prefer the bare, right number. Takes key=value settings."""
+"""DPO teaches a small model to prefer short, right answers to its own wrong ones. Takes key=value settings."""
 
-import random
 import sys
 
 from arithmetic_task import SETTINGS, make_problems, report
 
 from ding_llm import middleware as mw
 from ding_llm.config import load_config
+from ding_llm.data import Problem
 from ding_llm.framework import OfflineRLContext, task
 from ding_llm.policies import LLMPolicy
+from ding_llm.rewards import numeric_reward
 
-CONFIG = SETTINGS | {"algorithm.name": "dpo", "train": {"steps": 16, "lr": 1e-5, "rows_per_batch": 16}}
+CONFIG = SETTINGS | {"algorithm.name": "dpo", "train": {"steps": 12, "lr": 5e-6, "rows_per_batch": 16}}
 
 
-def make_pairs(problems):
-    """The rejected reply is either wrong, or talks instead of answering."""
-    rng, pairs = random.Random(0), []
-    for each in problems:
-        question = each["prompt"].removeprefix("What is ").partition("?")[0]
-        faults = [str(each["answer"] + rng.randint(1, 9)), f"The answer to {question} is", f"To solve {question}, we"]
-        pairs.append({"prompt": each["prompt"], "chosen": str(each["answer"]), "rejected": rng.choice(faults)})
+def make_pairs(policy, rows):
+    """Chosen: the right result, in a short sentence. Rejected: a reply of the model's own that is wrong or cut off."""
+    pairs = []
+    for reply in policy.rollout([Problem(each["prompt"], each["answer"]) for each in rows], samples_per_prompt=1):
+        prompt, answer = reply.problem.prompt, reply.problem.answer
+        if reply.completion.strip() and (reply.truncated or not numeric_reward([reply.completion], [answer])[0]):
+            chosen = f"{prompt.removeprefix('What is ').partition('?')[0]} equals {answer}."
+            pairs.append({"prompt": prompt, "chosen": chosen, "rejected": reply.completion})
     return pairs
 
 
@@ -29,7 +31,7 @@ def main(cfg):
     policy = LLMPolicy(cfg)
     with task.start(ctx=OfflineRLContext()):
         task.use(mw.interaction_evaluator(cfg, policy, held_out))
-        task.use(mw.offline_data_fetcher(cfg, mw.offline_dataset(cfg, make_pairs(problems))))
+        task.use(mw.offline_data_fetcher(cfg, mw.offline_dataset(cfg, make_pairs(policy, problems[:256]))))
         task.use(mw.trainer(cfg, policy))
         task.use(mw.CkptSaver(policy, cfg.out))
         task.use(mw.jsonl_logger())

@@ -21,8 +21,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         file = settings.pop(0) if settings and _is_config_file(settings[0]) else None
         cfg = load_config(file, settings)
-        for key, value in (("model.path", cfg.model.path), ("data.path", cfg.data.path)):
-            if value is None:
+        for key, value in (
+            ("model.path", cfg.model.path),
+            ("data.path", cfg.data.path or cfg.data.tasksets or cfg.data.rollouts_path),
+        ):
+            if not value:
                 raise InputError(f"{key} is not set. Run, for example: {_EXAMPLE}")
         from .recipes import train  # Imports torch, which a mistyped key should not wait for.
 

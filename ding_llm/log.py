@@ -4,9 +4,6 @@ import logging
 import sys
 from collections import Counter
 
-from ditk.logging import LoggingTerminalHandler
-from tqdm import tqdm
-
 logger = logging.getLogger("ding_llm")
 
 
@@ -19,13 +16,21 @@ def _as_plain_text(record: logging.LogRecord) -> bool:
 logger.addFilter(_as_plain_text)
 
 
-class _Terminal(LoggingTerminalHandler):
-    def emit(self, record: logging.LogRecord) -> None:
-        if sys.stderr.isatty():
-            with tqdm.external_write_mode():
-                super().emit(record)
-        else:  # In a file, one line per message is easier to search than rich's columns.
-            print(f"{record.levelname} {record.getMessage()}", file=sys.stderr, flush=True)
+def _terminal() -> logging.Handler:
+    # Imported here, as reading a config must not wait for them.
+    from ditk.logging import LoggingTerminalHandler
+    from tqdm import tqdm
+
+    class Terminal(LoggingTerminalHandler):
+        def emit(self, record: logging.LogRecord) -> None:
+            if sys.stderr.isatty():
+                with tqdm.external_write_mode():
+                    super().emit(record)
+            else:  # In a file, one line per message is easier to search than rich's columns.
+                print(f"{record.levelname} {record.getMessage()}", file=sys.stderr, flush=True)
+
+    handler: logging.Handler = Terminal()
+    return handler
 
 
 def show_logs() -> None:
@@ -33,7 +38,7 @@ def show_logs() -> None:
     if logger.level == logging.NOTSET:
         logger.setLevel(logging.INFO)
     if not logger.hasHandlers():
-        logger.addHandler(_Terminal())
+        logger.addHandler(_terminal())
 
 
 class Reminder:

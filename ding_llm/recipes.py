@@ -3,18 +3,16 @@
 from typing import Any
 
 from . import middleware as mw
+from .buffer import load_tasksets
 from .config import Config, ConfigLike, load_config
-from .config.schema import all_keys
-from .data import load_problems
 from .errors import InputError
 from .framework import OfflineRLContext, OnlineRLContext, task
 from .policies import LLMPolicy
 from .policies.presets import max_refills, preset_of
 from .rewards import Scorer
+from .settings_check import check_settings
 
 __all__ = ["train"]
-
-_ONLINE_KEYS = ("reward", "algorithm.implicit_kl_coef", "algorithm.max_refills", "algorithm.overlong_buffer_tokens")
 
 
 def train(cfg: ConfigLike) -> Any:
@@ -25,7 +23,6 @@ def train(cfg: ConfigLike) -> Any:
     online = preset_of(cfg).data == "problems"
     with task.start(ctx=OnlineRLContext() if online else OfflineRLContext()):
         policy = _use_online(cfg) if online else _use_offline(cfg)
-        _check_settings(cfg, policy, online)
         task.use(mw.CkptSaver(policy, cfg.out, cfg.checkpoint.every))
         task.use(mw.jsonl_logger())
         task.use(mw.online_logger(train_show_freq=1) if online else mw.offline_logger(train_show_freq=1))
@@ -35,27 +32,35 @@ def train(cfg: ConfigLike) -> Any:
 
 
 def _use_online(cfg: Config) -> LLMPolicy:
-    problems = load_problems(cfg)
+    stored = cfg.data.rollouts_path
+    tasksets = [] if stored else load_tasksets(cfg)
     estimator = mw.advantage_estimator(cfg)
-    reward, rewarded = None, cfg.reward or "trajectories.reward" in estimator.reads
-    if rewarded:
-        scorer = Scorer(cfg)
-        scorer.check(problems)
-        reward = scorer.fn
-    fetcher = mw.problem_fetcher(cfg, problems)
-    cfg.train.steps = fetcher.steps
-    policy, buffer = LLMPolicy(cfg), mw.experience_buffer(cfg)
-    if cfg.eval.path:
-        task.use(mw.interaction_evaluator(cfg, policy, reward=reward))
-    collect: list[Any] = [
-        fetcher,
-        mw.rollout_collector(cfg, policy),
-        *([mw.reward_mapper(cfg, reward, policy)] if rewarded else []),
-    ]
-    for step in [mw.group_refiller(cfg, *collect)] if max_refills(cfg) else collect:
+    needs_rewards = "trajectories.reward" in estimator.reads
+    # Stored rollouts have their rewards, and are scored again only by a reward that is named.
+    rewarded, scorer = cfg.reward or (needs_rewards and not stored), Scorer(cfg)
+    for taskset in tasksets if rewarded else ():
+        scorer.check(taskset.dataset)
+    fetcher: Any = mw.rollout_replayer(cfg) if stored else mw.problem_fetcher(cfg, tasksets)
+    refills = not stored and max_refills(cfg)
+    if refills and cfg.train.schedule != "constant" and cfg.data.epochs:
+        raise InputError("With refills, an epoch has no known number of steps. For a schedule, set only train.steps.")
+    cfg.train.steps = cfg.train.steps if refills else fetcher.steps
+    policy = LLMPolicy(cfg)
+    check_settings(cfg, policy, needs_rewards)
+    buffer = mw.experience_buffer(cfg)
+
+    if cfg.eval.path or cfg.eval.split:
+        task.use(mw.interaction_evaluator(cfg, policy, reward=scorer.fn))
+    collect = [fetcher] if stored else [fetcher, mw.rollout_collector(cfg, policy)]
+    collect += [mw.reward_mapper(cfg, scorer.fn, policy=policy)] if rewarded else []
+    for step in [mw.group_refiller(cfg, *collect)] if refills else collect:
         task.use(step)
-    if "reward_baselines" in policy.inputs:
-        task.use(mw.greedy_baseline(cfg, policy, reward))
+    if rewarded and not stored:
+        task.use(mw.selector_feedback(fetcher))
+    if "reward_baselines" in policy.inputs and not stored:
+        task.use(mw.greedy_baseline(cfg, policy, scorer.fn))
+    if cfg.buffer.operators or cfg.buffer.input_save_path:
+        task.use(mw.experience_operators(cfg))
     task.use(estimator)
     task.use(mw.data_pusher(cfg, buffer))
     mixer = [mw.expert_mixer(cfg)] if "expert_mask" in policy.inputs else []
@@ -67,35 +72,9 @@ def _use_offline(cfg: Config) -> LLMPolicy:
     fetcher = mw.offline_data_fetcher(cfg, mw.offline_dataset(cfg))
     cfg.train.steps = fetcher.steps
     policy = LLMPolicy(cfg)
-    if cfg.eval.path:
+    check_settings(cfg, policy, needs_rewards=False)
+    if cfg.eval.path or cfg.eval.split:
         task.use(mw.offline_evaluator(cfg, policy))
     task.use(fetcher)
     task.use(mw.multistep_trainer(policy))
     return policy
-
-
-def _check_settings(cfg: Config, policy: LLMPolicy, online: bool) -> None:
-    """Refuse settings that this algorithm would ignore, lacks, or cannot keep up with."""
-    name, inputs = cfg.algorithm.name, policy.inputs
-    used = dict.fromkeys(_ONLINE_KEYS, online) | {
-        "algorithm.teacher_path": "teacher_logprobs" in inputs,
-        "critic.path": "values" in inputs,
-        "data.expert_path": online and "expert_mask" in inputs,
-    }
-    for key, is_used in used.items():
-        section, _, leaf = key.rpartition(".")
-        if not is_used and getattr(getattr(cfg, section, cfg), leaf) != all_keys()[key].default:
-            raise InputError(
-                f"{key} has no effect on algorithm.name={name}. Unset it, or choose an algorithm that uses it."
-            )
-    if "teacher_logprobs" in inputs and cfg.algorithm.teacher_path is None:
-        raise InputError(f"algorithm.name={name} needs a teacher. Set algorithm.teacher_path to a Hub id or a folder.")
-    if cfg.algorithm.loss == "dpo" and preset_of(cfg).data != "pairs":
-        raise InputError("The loss dpo needs pairs as its data. Set algorithm.name=dpo.")
-    collected = cfg.rollout.prompts_per_step
-    trained = (cfg.train.groups_per_batch or collected) * cfg.train.batches_per_step
-    if online and trained < collected:
-        raise InputError(
-            f"Each step would collect {collected} groups and train on {trained}, so data would pile up and go stale. "
-            "Raise train.groups_per_batch or train.batches_per_step."
-        )

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import os
+import re
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -15,7 +16,16 @@ from filelock import BaseFileLock, FileLock, Timeout
 from .config import Config
 from .errors import InputError
 
-_OUTPUTS = ("config.yaml", "metrics.jsonl", "rollouts.jsonl", "evals.jsonl", "tensorboard", "checkpoints", "model")
+_OUTPUTS = (
+    "config.yaml",
+    "metrics.jsonl",
+    "rollouts.jsonl",
+    "evals.jsonl",
+    "tensorboard",
+    "checkpoints",
+    "model",
+    "buffer.db",
+)
 
 
 def check_unused(folder: Path, names: Iterable[str] = _OUTPUTS) -> None:
@@ -27,6 +37,13 @@ def check_unused(folder: Path, names: Iterable[str] = _OUTPUTS) -> None:
         path = folder / name
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise InputError(f"{folder} already holds a run ({name} is there). Choose another `out`, or remove it.")
+
+
+def without_password(text: str) -> str:
+    """For logs and the saved config. PostgreSQL's driver also takes one from PGPASSWORD or ~/.pgpass."""
+    if "://" not in text:
+        return text
+    return re.sub(r"(?<=[?&])password=[^&\s]*&?", "", re.sub(r"(://[^:/@\s]*):\S*@", r"\1@", text))
 
 
 def claim(folder: Path) -> BaseFileLock:
@@ -58,7 +75,10 @@ class RunFolder:
         """Where to write `name`."""
         if not self._created:
             self._path.mkdir(parents=True, exist_ok=True)
-            text = yaml.safe_dump(self.cfg.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+            tree = self.cfg.model_dump(mode="json")
+            for section, key in (("buffer", "path"), ("buffer", "input_save_path"), ("data", "rollouts_path")):
+                tree[section][key] = tree[section][key] and without_password(tree[section][key])
+            text = yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
             try:
                 with (self._path / "config.yaml").open("x", encoding="utf-8") as file:
                     file.write(text)

@@ -10,8 +10,10 @@ from .evaluator import interaction_evaluator, offline_evaluator
 from .fetchers import offline_data_fetcher, problem_fetcher
 from .loggers import ding_init, jsonl_logger, offline_logger, online_logger
 from .offline import expert_mixer, offline_dataset
+from .operators import experience_operators, selector_feedback
 from .progress import progress_bar
 from .refill import group_refiller
+from .replayer import rollout_replayer
 from .rewards import greedy_baseline, reward_mapper
 from .termination import termination_checker
 from .timers import StepTimer, epoch_timer
@@ -26,6 +28,7 @@ __all__ = [
     "ding_init",
     "epoch_timer",
     "experience_buffer",
+    "experience_operators",
     "expert_mixer",
     "final_ctx_saver",
     "greedy_baseline",
@@ -43,6 +46,8 @@ __all__ = [
     "progress_bar",
     "reward_mapper",
     "rollout_collector",
+    "rollout_replayer",
+    "selector_feedback",
     "termination_checker",
     "trainer",
 ]

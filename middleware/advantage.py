@@ -27,7 +27,7 @@ class advantage_estimator(Middleware):
     def __init__(self, cfg: ConfigLike, advantage_fn: Callable[..., Any] | None = None) -> None:
         if isinstance(advantage_fn, TokenAdvantageFn):
             raise InputError(
-                f"{type(advantage_fn).__name__} works on padded batches. Pass it to LLMPolicy(advantage=)."
+                f"{type(advantage_fn).__name__} works on padded batches. Pass it to LLMPolicy(advantage_fn=)."
             )
         self._cfg = load_config(cfg)
         self._fn: Any = build_advantage(self._cfg) if advantage_fn is None else advantage_fn

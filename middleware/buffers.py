@@ -1,16 +1,17 @@
 """Middleware that put experiences into a buffer and take batches out."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from ding_llm.buffer import BufferShortage
+from ding_llm.buffer import BufferedData, BufferShortage, Store
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.data import group_experiences
 from ding_llm.data.batch import as_batch
 from ding_llm.data.experience import is_group
 from ding_llm.errors import InputError
 from ding_llm.framework import Middleware, Role
-from ding_llm.log import logger
+from ding_llm.log import Reminder, logger
 
 
 class data_pusher(Middleware):
@@ -30,17 +31,25 @@ class data_pusher(Middleware):
             raise RuntimeError("data_pusher found neither ctx.trajectories nor ctx.episodes. Collect before it.")
         if is_group(items):
             items = group_experiences(items)
-        for item in items:
-            if self._group_by_env:
-                self._buffer.push(item, meta={"env": item[0].group if is_group(item) else item.env_data_id})
-            else:
-                self._buffer.push(item)
+        if isinstance(self._buffer, Store):  # In one transaction.
+            self._buffer.push_all([BufferedData(item, self._meta(item)) for item in items])
+        else:
+            for item in items:
+                self._buffer.push(item, **{"meta": self._meta(item)} if self._group_by_env else {})
         setattr(ctx, field, None)
+
+    def close(self) -> None:
+        if isinstance(self._buffer, Store):
+            self._buffer.disconnect()
+
+    def _meta(self, item: Any) -> dict[str, Any]:
+        return {"env": item[0].group if is_group(item) else item.env_data_id} if self._group_by_env else {}
 
 
 class offpolicy_data_fetcher(Middleware):
     """Makes `ctx.train_data` of `train.groups_per_batch` groups, or of all that wait; None if there are too few.
 
+    It leaves out the groups beyond `buffer.max_staleness`, and logs the buffer's counts.
     `buffer_` may also be a list of (buffer, share) for one mixed batch, or a dict of buffers for a dict of batches.
     """
 
@@ -48,7 +57,8 @@ class offpolicy_data_fetcher(Middleware):
     writes = ("train_data",)
 
     def __init__(self, cfg: ConfigLike, buffer_: Any, data_shortage_warning: bool = False) -> None:
-        self._size = load_config(cfg).train.groups_per_batch
+        self._cfg = load_config(cfg)
+        self._size = self._cfg.train.groups_per_batch
         self._warn = data_shortage_warning
         self._keys = list(buffer_) if isinstance(buffer_, Mapping) else None
         self._sources: list[tuple[Any, int | None]]
@@ -59,30 +69,61 @@ class offpolicy_data_fetcher(Middleware):
             self._sources = [(buffer, int(self._size * share + 1e-9)) for buffer, share in buffer_]
         else:
             self._sources = [(each, self._size) for each in (buffer_.values() if self._keys else [buffer_])]
+        self._stores = [buffer for buffer, _ in self._sources if isinstance(buffer, Store)]
+        self._stale = 0
+        self._reminder = Reminder()
 
     def __call__(self, ctx: Any) -> None:
+        limit = self._cfg.buffer.max_staleness
+        bound = {} if limit is None else {"min_version": getattr(ctx, "policy_version", 0) - limit}
+        for store in self._stores:
+            store.acknowledge()
         try:
-            parts = self._take()
+            parts = self._take(bound)
         except BufferShortage as shortage:
             if self._warn:
                 logger.warning("There is too little data to train on in this step: %s", shortage)
             ctx.train_data = None
             return
+        finally:
+            self._report(ctx)
         if self._keys:
             ctx.train_data = {key: as_batch(part, ctx.total_step) for key, part in zip(self._keys, parts, strict=True)}
         else:
             ctx.train_data = as_batch([item for part in parts for item in part], ctx.total_step)
 
     def on_finish(self, ctx: Any) -> None:
-        if left := sum(buffer.count() for buffer, _ in self._sources):
+        for store in self._stores:
+            store.acknowledge()
+        if left := sum(buffer.count() for buffer, _ in self._sources if not getattr(buffer, "reuses", False)):
             logger.warning("%d groups were still in the buffer when the run ended.", left)
 
-    def _take(self) -> list[list[Any]]:
-        sizes = [max(buffer.count(), 1) if size is None else size for buffer, size in self._sources]
+    def close(self) -> None:
+        for store in self._stores:
+            store.disconnect()
+
+    def _take(self, bound: dict[str, int]) -> list[list[Any]]:
         # All are checked first: what was taken from one buffer would be lost if the next fell short.
-        for (buffer, _), size in zip(self._sources, sizes, strict=True):
-            if buffer.count() < size:
-                raise BufferShortage(f"{size} groups are needed, and {buffer.count()} are waiting.")
-        return [
-            [item.data for item in buffer.sample(size)] for (buffer, _), size in zip(self._sources, sizes, strict=True)
-        ]
+        plan = []
+        for buffer, size in self._sources:
+            waiting = buffer.count(**bound)
+            if size is None:
+                most = self._cfg.rollout.prompts_per_step if getattr(buffer, "reuses", False) else waiting
+                size = max(min(waiting, most), 1)
+            if waiting < size:
+                raise BufferShortage(f"{size} groups are needed, and {waiting} are waiting.")
+            plan.append((buffer, size))
+        return [[item.data for item in buffer.sample(size, **bound)] for buffer, size in plan]
+
+    def _report(self, ctx: Any) -> None:
+        counts: Counter[str] = Counter()
+        for store in self._stores:
+            counts.update(store.statistics())
+        ctx.info_for_logging |= {f"buffer/{name}": count for name, count in counts.items()}
+        # Under replay, every group ends by going stale.
+        if counts["stale_groups"] > self._stale and not any(store.reuses for store in self._stores):
+            self._reminder.warn(
+                "%d groups have gone stale unused. Train on more, or raise buffer.max_staleness.",
+                counts["stale_groups"],
+            )
+        self._stale = counts["stale_groups"]

@@ -1,6 +1,7 @@
 """Middleware that samples replies."""
 
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,7 +24,17 @@ class rollout_collector(Middleware):
     def __call__(self, ctx: Any) -> None:
         began = time.perf_counter()
         options = self._cfg.rollout.model_dump(include={"samples_per_prompt", "temperature", "max_new_tokens"})
-        experiences = self._policy.rollout(ctx.problems or [], **options | ctx.collect_kwargs)
+        by_options = defaultdict(list)
+        for problem in ctx.problems or []:
+            own = problem.settings or {}
+            repeats = {"samples_per_prompt": own["repeat_times"]} if "repeat_times" in own else {}
+            by_options[tuple((options | repeats | own.get("rollout_args", {}) | ctx.collect_kwargs).items())].append(
+                problem
+            )
+        experiences = [
+            each for key, problems in by_options.items() for each in self._policy.rollout(problems, **dict(key))
+        ]
+        ctx.policy_version = getattr(self._policy, "version", ctx.policy_version)
         ctx.trajectories, ctx.rollouts = experiences, list(experiences)
         ctx.trajectory_end_idx = list(range(len(experiences)))
         ctx.env_step += len(experiences)

@@ -6,9 +6,10 @@ from statistics import fmean, pstdev
 from typing import Any
 
 from ding_llm.config import Config, ConfigLike, load_config
-from ding_llm.data import Experience, load_problems
+from ding_llm.data import Experience
 from ding_llm.data.batch import as_batch
-from ding_llm.data.problems import ProblemSource
+from ding_llm.data.problems import ProblemSource, configured_rows, to_problems
+from ding_llm.data.sources import Part, Rows
 from ding_llm.errors import InputError
 from ding_llm.framework import Middleware, OfflineRLContext, Role, task
 from ding_llm.log import logger
@@ -16,7 +17,7 @@ from ding_llm.policies import LLMPolicy
 from ding_llm.rewards.scorer import RewardFn, Scorer
 
 from .fetchers import fitting_problems
-from .offline import offline_dataset
+from .offline import encode_rows
 
 
 class _Evaluator(Middleware):
@@ -55,10 +56,7 @@ class offline_evaluator(_Evaluator):
 
     def __init__(self, cfg: ConfigLike, policy: LLMPolicy, dataset: ProblemSource | None = None) -> None:
         self._cfg, self._policy = load_config(cfg), policy
-        source = self._cfg.eval.path if dataset is None else dataset
-        if source is None:
-            raise InputError("There are no rows to evaluate on. Set eval.path to a JSONL file.")
-        self._rows = offline_dataset(self._cfg, source)
+        self._rows = encode_rows(self._cfg, *_held_out(self._cfg, dataset))
 
     def _evaluate(self, ctx: Any) -> float:
         rows = self._rows[: self._cfg.eval.max_problems]
@@ -86,12 +84,9 @@ class interaction_evaluator(_Evaluator):
     ) -> None:
         self._cfg, self._policy = load_config(cfg), policy
         settings = self._cfg.eval
-        source = settings.path if env is None else env
-        if source is None:
-            raise InputError("There are no problems to evaluate on. Set eval.path to a JSONL file.")
         if not settings.samples_per_prompt and not settings.greedy:
             raise InputError("An evaluation needs replies. Set eval.samples_per_prompt above 0, or eval.greedy=true.")
-        problems = load_problems(self._cfg, source)[: settings.max_problems]
+        problems = to_problems(self._cfg.data, *_held_out(self._cfg, env))[: settings.max_problems]
         self._scorer = Scorer(self._cfg, reward)
         self._scorer.check(problems)
         self._problems = [replace(each, draw=0) for each in fitting_problems(self._cfg, problems)]
@@ -125,6 +120,16 @@ class interaction_evaluator(_Evaluator):
         experiences = self._policy.rollout(self._problems, samples, temperature, limit) if samples else []
         self._scorer.score(experiences, ctx.train_iter)
         return experiences
+
+
+def _held_out(cfg: Config, given: ProblemSource | None) -> tuple[str, Rows]:
+    settings = cfg.eval
+    if given is not None:
+        return configured_rows(cfg.data, given, Part(default_split="test"))
+    if settings.path is None and not (settings.split and cfg.data.path):
+        raise InputError("There is nothing to evaluate on. Set eval.path, or eval.split for a part of data.path.")
+    subset = settings.subset or (None if settings.path else cfg.data.subset)
+    return configured_rows(cfg.data, settings.path or cfg.data.path, Part(settings.split, subset, "test"))
 
 
 def _returns(experiences: list[Experience]) -> list[float]:

@@ -3,12 +3,19 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from math import ceil
+from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
-
+from ding_llm.buffer import (
+    SequentialSelector,
+    ShuffleSelector,
+    TaskSelectorConfig,
+    Taskset,
+    TasksetScheduler,
+    load_tasksets,
+)
 from ding_llm.config import Config, ConfigLike, load_config
-from ding_llm.data import Problem, load_problems
+from ding_llm.data import Problem
 from ding_llm.data.batch import as_batch
 from ding_llm.data.offline import OfflineDataset
 from ding_llm.data.problems import ProblemSource
@@ -21,26 +28,45 @@ class Cursor:
     """A position in the epochs of a dataset, laid end to end. Each epoch has its own seeded order."""
 
     def __init__(self, cfg: Config, size: int) -> None:
-        self._cfg, self._size = cfg, size
-        self._epoch, self._order = -1, np.arange(size)
-        self.position = 0
+        kind = ShuffleSelector if cfg.data.shuffle else SequentialSelector
+        self._selector = kind(SimpleNamespace(dataset_size=size), TaskSelectorConfig(seed=cfg.seed))
+        self.state_dict, self.load_state_dict = self._selector.state_dict, self._selector.load_state_dict
+
+    @property
+    def position(self) -> int:
+        return self._selector.current_index
 
     def take(self) -> int:
-        epoch, offset = divmod(self.position, self._size)
-        if self._cfg.data.shuffle and epoch != self._epoch:
-            self._epoch, self._order = epoch, np.random.default_rng([self._cfg.seed, epoch]).permutation(self._size)
-        self.position += 1
-        return int(self._order[offset])
+        return int(self._selector.get_indices(1)[0])
 
 
 class Fetcher(Middleware):
-    _cursor: Cursor
+    """Draws `_per_step` of `_size` rows in each step."""
+
+    _cfg: Config
+    _cursor: Any
+    _size: int
+    _per_step: int
+
+    @property
+    def steps(self) -> int | None:
+        """The length of the run: to `train.steps` or `data.epochs`, whichever is set and comes first."""
+        by_data = ceil((self._cfg.data.epochs or 0) * self._size / self._per_step)
+        return min(filter(None, (by_data, self._cfg.train.steps)), default=None)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"position": self._cursor.position}
+        return dict(self._cursor.state_dict())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._cursor.position = state["position"]
+        self._cursor.load_state_dict(state)
+
+    def _next_count(self, position: int) -> int:
+        """The size of this step's draw, which ends the run if it is the last."""
+        epochs = self._cfg.data.epochs
+        if epochs is None or position + self._per_step < epochs * self._size:
+            return self._per_step
+        task.finish = True
+        return max(epochs * self._size - position, 0)
 
 
 def fitting_problems(cfg: Config, problems: list[Problem]) -> list[Problem]:
@@ -51,34 +77,37 @@ def fitting_problems(cfg: Config, problems: list[Problem]) -> list[Problem]:
 class problem_fetcher(Fetcher):
     """Puts the next `rollout.prompts_per_step` problems in `ctx.problems`, and ends the run after `data.epochs`.
 
-    `dataset` is a JSONL file or a list of dicts; by default, `data.path`.
+    `dataset` is anything that `load_problems` reads, or a list of `Taskset`s; by default, `data.path` or
+    `data.tasksets`. The selectors are those of its `scheduler`.
     """
 
     roles = (Role.COLLECTOR,)
     writes = ("problems",)
 
-    def __init__(self, cfg: ConfigLike, dataset: ProblemSource | None = None) -> None:
+    def __init__(self, cfg: ConfigLike, dataset: ProblemSource | list[Taskset] | None = None) -> None:
         self._cfg = load_config(cfg)
-        given = load_problems(self._cfg, dataset)
-        self._problems = fitting_problems(self._cfg, given)
-        self._dropped = len(given) - len(self._problems)
-        self._cursor = Cursor(self._cfg, len(self._problems))
-        epochs = self._cfg.data.epochs
-        self._limit = epochs and epochs * len(self._problems)
-
-    @property
-    def steps(self) -> int | None:
-        """The length of the run: to `train.steps` or `data.epochs`, whichever is set and comes first."""
-        by_data = self._limit and ceil(self._limit / self._cfg.rollout.prompts_per_step)
-        return min(filter(None, (by_data, self._cfg.train.steps)), default=None)
+        source: Any = dataset
+        ready = isinstance(source, list) and source and isinstance(source[0], Taskset)
+        given: list[Taskset] = source if ready else load_tasksets(self._cfg, source)
+        tasksets = [replace(each, dataset=fitting_problems(self._cfg, each.dataset)) for each in given]
+        self.scheduler = self._cursor = TasksetScheduler({}, self._cfg, tasksets)
+        self._size, self._per_step = self.scheduler.size, self._cfg.rollout.prompts_per_step
+        self._dropped = sum(each.dataset_size for each in given) - self._size
+        self.gets_feedback = False
+        for selector in self.scheduler.selectors:
+            selector.require_enough(self._per_step)
 
     def __call__(self, ctx: Any) -> None:
-        start = self._cursor.position
-        end = start + self._cfg.rollout.prompts_per_step
-        if self._limit is not None and end >= self._limit:
-            end, task.finish = self._limit, True
-        ctx.problems = [replace(self._problems[self._cursor.take()], draw=draw) for draw in range(start, end)]
-        ctx.info_for_logging |= {"epoch": end / len(self._problems), "dropped_prompts": self._dropped}
+        scheduler = self.scheduler
+        if not self.gets_feedback and any(each.takes_feedback for each in scheduler.selectors):
+            raise InputError("This selector needs pass rates. Use selector_feedback(fetcher) after reward_mapper.")
+        ctx.problems = scheduler.draw(self._next_count(scheduler.position))
+        ctx.info_for_logging |= {"epoch": scheduler.position / self._size, "dropped_prompts": self._dropped}
+        if len(scheduler.tasksets) > 1:
+            for number, each in enumerate(scheduler.tasksets):
+                ctx.info_for_logging[f"problems/{each.name}"] = sum(
+                    problem.taskset == number for problem in ctx.problems
+                )
 
 
 class offline_data_fetcher(Fetcher):

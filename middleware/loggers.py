@@ -66,6 +66,10 @@ def _rollout_record(experience: Experience) -> dict[str, Any]:
         "tokens": experience.tokens,
         "action_mask": experience.action_mask.astype(int),
         "logprobs": experience.logprobs,
+        "temperature": experience.temperature,
+        "episode": experience.episode,
+        "turn": experience.step,
+        "taskset": experience.problem and experience.problem.taskset,
         "info": experience.info,
     }
 

@@ -5,12 +5,14 @@ from dataclasses import replace
 from math import ceil
 from typing import Any
 
+from ding_llm.buffer.task_pipeline import curated_rows
 from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.data import collate
 from ding_llm.data.batch import concatenate
 from ding_llm.data.layouts import Sample, read_examples, read_pairs
 from ding_llm.data.offline import OfflineDataset, encode_samples
-from ding_llm.data.problems import ProblemSource
+from ding_llm.data.problems import ProblemSource, configured_rows
+from ding_llm.data.sources import Rows
 from ding_llm.data.transcript import Transcriber
 from ding_llm.errors import InputError
 from ding_llm.framework import Role
@@ -21,11 +23,16 @@ from .fetchers import Cursor, Fetcher
 
 
 def offline_dataset(cfg: ConfigLike, source: ProblemSource | None = None) -> OfflineDataset:
-    """Tokenised pairs for `dpo`, otherwise examples, from a JSONL file or a list of dicts; by default `data.path`."""
+    """Tokenised pairs for `dpo`, otherwise examples, from any source of rows; by default `data.path`."""
     cfg = load_config(cfg)
+    return encode_rows(cfg, *curated_rows(cfg.data, source))
+
+
+def encode_rows(cfg: Config, name: str, rows: Rows) -> OfflineDataset:
     preset = preset_of(cfg)
-    read = read_pairs if preset.data == "pairs" else read_examples
-    return _encoded(cfg, read(cfg.data, cfg.data.path if source is None else source), preset.all_tokens)
+    return _encoded(
+        cfg, (read_pairs if preset.data == "pairs" else read_examples)(cfg.data, name, rows), preset.all_tokens
+    )
 
 
 def _encoded(cfg: Config, samples: list[Sample], all_tokens: bool) -> OfflineDataset:
@@ -36,7 +43,7 @@ def _encoded(cfg: Config, samples: list[Sample], all_tokens: bool) -> OfflineDat
 class expert_mixer(Fetcher):
     """Adds examples to `ctx.train_data` until they are `algorithm.expert_data_ratio` of it, marked by `expert_mask`.
 
-    `dataset` is a JSONL file or a list of dicts, laid out as for SFT; by default, `data.expert_path`.
+    `dataset` is any source of rows, laid out as for SFT; by default, `data.expert_path`.
     """
 
     roles = (Role.LEARNER,)
@@ -47,8 +54,10 @@ class expert_mixer(Fetcher):
         cfg = load_config(cfg)
         source = cfg.data.expert_path if dataset is None else dataset
         if source is None:
-            raise InputError("There are no expert rows to mix in. Set data.expert_path to a JSONL file of examples.")
-        self._examples = _encoded(cfg, read_examples(cfg.data, source, keys_bind=False), all_tokens=False)
+            raise InputError("There are no expert rows to mix in. Set data.expert_path to a file of examples.")
+        self._examples = _encoded(
+            cfg, read_examples(cfg.data, *configured_rows(cfg.data, source), keys_bind=False), all_tokens=False
+        )
         self._ratio = cfg.algorithm.expert_data_ratio
         self._cursor = Cursor(cfg, len(self._examples))
 

@@ -14,7 +14,7 @@ from ding_llm.log import Reminder
 from ding_llm.policies.presets import max_refills
 
 from .collector import rollout_metrics
-from .rewards import raw_reward, reward_metrics
+from .rewards import reward_metrics
 
 
 class group_refiller(Middleware):
@@ -45,7 +45,7 @@ class group_refiller(Middleware):
             for name, value in ctx.info_for_logging.items():
                 series[name].append(value)
             for group in group_experiences(ctx.trajectories or []):
-                if len({raw_reward(each) for each in group if each.scored}) > 1:
+                if len({each.raw_reward for each in group if each.scored}) > 1:
                     kept.append(group)
             if len(kept) >= wanted or task.finish:
                 break

@@ -25,7 +25,9 @@ class reward_mapper(Middleware):
     reads = ("trajectories",)
     writes = ("trajectories.reward",)
 
-    def __init__(self, cfg: ConfigLike, reward: RewardFn | str | None = None, policy: LLMPolicy | None = None) -> None:
+    def __init__(
+        self, cfg: ConfigLike, reward: RewardFn | str | None = None, *, policy: LLMPolicy | None = None
+    ) -> None:
         self._cfg, self._policy = load_config(cfg), policy
         if self._cfg.algorithm.implicit_kl_coef and policy is None:
             raise InputError("algorithm.implicit_kl_coef needs the reference model. Pass policy= to reward_mapper.")
@@ -70,11 +72,6 @@ class reward_mapper(Middleware):
         return min(max(1 - spare / self._buffer_tokens, 0.0), 1.0)
 
 
-def raw_reward(experience: Experience) -> float:
-    """The reward before any penalty."""
-    return float(experience.info.get("raw_reward", experience.reward or 0.0))
-
-
 def reward_metrics(experiences: Sequence[Experience]) -> dict[str, Any]:
     scored = [each for each in experiences if each.scored]
     rewards = [each.reward or 0.0 for each in scored]
@@ -83,7 +80,7 @@ def reward_metrics(experiences: Sequence[Experience]) -> dict[str, Any]:
         "reward": fmean(rewards) if rewards else None,
         "reward_std": pstdev(rewards) if rewards else None,
         "unscored": len(experiences) - len(scored),
-    } | ({"raw_reward": fmean(map(raw_reward, scored))} if shaped else {})
+    } | ({"raw_reward": fmean(each.raw_reward or 0.0 for each in scored)} if shaped else {})
 
 
 class greedy_baseline(reward_mapper):
@@ -93,7 +90,7 @@ class greedy_baseline(reward_mapper):
     writes = ("trajectories.reward_baselines",)
 
     def __init__(self, cfg: ConfigLike, policy: LLMPolicy, reward: RewardFn | str | None = None) -> None:
-        super().__init__(cfg, reward, policy)
+        super().__init__(cfg, reward, policy=policy)
 
     def __call__(self, ctx: Any) -> None:
         groups = group_experiences(ctx.trajectories or [])

@@ -36,7 +36,7 @@ class trainer(Middleware):
                 raise TypeError(f"trainer needs an OnlineRLContext or an OfflineRLContext, not {type(ctx).__name__}.")
             _log(ctx, as_list(output))
         ctx.train_iter += 1
-        ctx.train_output = output
+        ctx.train_output, ctx.policy_version = output, _version(ctx, self._policy)
 
 
 class multistep_trainer(Middleware):
@@ -60,7 +60,7 @@ class multistep_trainer(Middleware):
             _log(ctx, steps)
             self._last_logged = ctx.train_iter
         ctx.train_iter += len(steps)
-        ctx.train_output = output
+        ctx.train_output, ctx.policy_version = output, _version(ctx, self._policy)
 
     def _device(self) -> Any:
         if hasattr(self._policy, "_device"):
@@ -115,11 +115,19 @@ class OffPolicyLearner(Middleware):
     def on_finish(self, ctx: Any) -> None:
         self._fetch.on_finish(ctx)
 
+    def close(self) -> None:
+        self._fetch.close()
+
     def state_dict(self) -> dict[str, Any]:
         return members_state(self._steps)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         load_members_state(self._steps, state)
+
+
+def _version(ctx: Any, policy: Any) -> int:
+    """How many batches the weights have been trained on."""
+    return int(getattr(policy, "version", getattr(ctx, "policy_version", 0) + 1))
 
 
 def _log(ctx: Any, steps: list[Mapping[str, Any]]) -> None:

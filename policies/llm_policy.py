@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.data import Experience, Problem, collate
-from ding_llm.log import Reminder
+from ding_llm.log import Reminder, logger
 from ding_llm.model.language_model import LanguageModel
 from ding_llm.rollout import Engine
 from ding_llm.rollout.single_turn import single_turn
@@ -29,7 +29,7 @@ from .minibatch import minibatches
 from .models import Models
 from .objective import Objective
 from .optimizer import Optimizer, check_schedule, schedule_factor
-from .preparation import Preparer
+from .preparation import Preparer, own_tokens
 from .presets import build_loss
 
 # Rounding alone gives a mean gap of about 1e-5 in fp32 and 0.03 in bf16.
@@ -40,19 +40,21 @@ class LLMPolicy:
     """Any transformers causal LM with a pluggable loss. Each part loads when it is first needed.
 
     `loss` is a `PolicyLossFn` or a plain function `(logprob, ...) -> (loss, metrics)`; by default, the preset's.
-    `advantage` is for a function that works on padded batches; others go to `advantage_estimator`.
+    `advantage_fn` is for a function that works on padded batches; others go to `advantage_estimator`.
     """
 
     def __init__(
-        self, cfg: ConfigLike, loss: Callable[..., Any] | None = None, advantage: TokenAdvantageFn | None = None
+        self, cfg: ConfigLike, loss: Callable[..., Any] | None = None, advantage_fn: TokenAdvantageFn | None = None
     ) -> None:
         self.cfg = load_config(cfg)
+        if loss is not None and (self.cfg.algorithm.loss or self.cfg.algorithm.loss_args):
+            logger.warning("algorithm.loss and algorithm.loss_args have no effect, as the policy was given its loss.")
         self.loss = build_loss(self.cfg) if loss is None else loss
         self.version = 0
         """How many batches the weights have been trained on."""
         self._draws = 0
         self._models = Models(self.cfg)
-        self._prepare = Preparer(self.cfg, self._models, advantage)
+        self._prepare = Preparer(self.cfg, self._models, advantage_fn)
         self._device = self._models.device
         self._lock = threading.RLock()
         self._reminder = Reminder()
@@ -132,7 +134,9 @@ class LLMPolicy:
                         shared |= self._gap(part, gradient, staleness)
                     outputs.append(shared | metrics | self._optimizer.step(settings.lr * factor))
                     if trains_critic:
-                        outputs[-1] |= self._models.critic.update(part, self.cfg.critic.lr * factor)
+                        outputs[-1] |= self._models.critic.update(
+                            part | {"action_mask": own_tokens(part)}, self.cfg.critic.lr * factor
+                        )
             finally:
                 if outputs:
                     self._set_version(self.version + 1)

@@ -43,13 +43,15 @@ class Preparer:
         self.advantage = chosen if isinstance(chosen, TokenAdvantageFn) else None
         settings = cfg.algorithm
         control = {
-            "adaptive": bool(settings.kl_target),
-            "target_kl": settings.kl_target,
-            "horizon": settings.kl_horizon_samples,
+            "adaptive": bool(settings.kl_penalty_target),
+            "target_kl": settings.kl_penalty_target,
+            "horizon": settings.kl_penalty_horizon_samples,
         }
         self.penalty = KL_FN.build(settings.kl_penalty_estimator, {"kl_coef": settings.kl_penalty_coef, **control})
-        if settings.kl_target and not settings.kl_penalty_coef:
-            raise InputError("algorithm.kl_target adapts the KL penalty, which is off. Set algorithm.kl_penalty_coef.")
+        if settings.kl_penalty_target and not settings.kl_penalty_coef:
+            raise InputError(
+                "algorithm.kl_penalty_target adapts the KL penalty, which is off. Set algorithm.kl_penalty_coef."
+            )
         self._check_penalty(self.advantage)
 
     def __call__(self, data: Mapping[str, Tensor], objective: Objective, version: int, updates: int) -> Prepared:
@@ -74,11 +76,14 @@ class Preparer:
         }
         _require(f"The loss {objective.name}", objective.required - later - {"returns"}, batch)
         splitter = Splitter(batch, self._cfg.train.tokens_per_microbatch, objective.rows_per_unit)
-        if updates > 1 and "old_logprob" not in batch:
-            # The weights will move. The learner's own log-probs, unlike a sampler's, differ by nothing but that.
-            if "old_logprob" in objective.inputs:
+        if "old_logprob" not in batch:
+            # Unlike a sampler's, the learner's own log-probs differ from later ones, or from the reference's, by
+            # nothing but the weights. Rounding would look like a drift, or like a KL worth penalising.
+            if (updates > 1 and "old_logprob" in objective.inputs) or (
+                advantage and self._cfg.algorithm.kl_penalty_coef
+            ):
                 batch["old_logprob"] = splitter.logprobs(self._models.policy)
-            elif "sampler_logprob" in batch:
+            elif updates > 1 and "sampler_logprob" in batch:
                 batch["old_logprob"] = batch["sampler_logprob"]
         needs = objective.inputs | (advantage.inputs if advantage else set())
         if "ref_logprob" not in batch or batch["ref_logprob"].isnan().any():
@@ -91,7 +96,7 @@ class Preparer:
 
         metrics = self._estimate(batch, advantage, splitter) if advantage else {}
         if "advantages" in batch:
-            batch["advantages"] = select(batch["advantages"], _own_tokens(batch)).float()
+            batch["advantages"] = select(batch["advantages"], own_tokens(batch)).float()
             batch["returns"] = batch.get("returns", batch["advantages"]).float()
             if batch["advantages"].isnan().any():
                 raise InputError("Some rows of the batch have no advantages, or NaN. Give every row its advantages.")
@@ -104,7 +109,7 @@ class Preparer:
         batch = {name: value.to(self._models.device) for name, value in data.items()}
         batch["temperature"] = batch["temperature"].nan_to_num(self._cfg.rollout.temperature)
         batch.setdefault("step", torch.full_like(batch["start"], version))
-        mask = batch["action_mask"]
+        mask = batch["action_mask"] = batch["action_mask"].float()
         for name, value in batch.items():
             if value.shape == mask.shape and value.is_floating_point():
                 batch[name] = select(value, mask)
@@ -124,7 +129,8 @@ class Preparer:
             old = (
                 torch.where(old.isnan(), splitter.logprobs(self._models.policy), old) if old[own].isnan().any() else old
             )
-            known |= {"old_logprob": old, "rollout_logprob": old}
+            sampler = batch.get("sampler_logprob", old)
+            known |= {"old_logprob": old, "rollout_logprob": torch.where(sampler.isnan(), old, sampler)}
         if needs & {"entropy", "necs"}:
             model = self._models.policy
             both = splitter.gather(model, lambda rows: model.over_vocabulary(rows, _entropy_and_necs), 2)
@@ -157,7 +163,7 @@ def _require(who: str, names: Collection[str], batch: Mapping[str, Tensor]) -> N
         raise InputError(f"{who} needs {name!r}, but the batch has {', '.join(sorted(batch))}. {fix}")
 
 
-def _own_tokens(batch: Mapping[str, Tensor]) -> Tensor:
+def own_tokens(batch: Mapping[str, Tensor]) -> Tensor:
     mask = batch["action_mask"].bool()
     return mask & ~batch["expert_mask"].bool()[:, None] if "expert_mask" in batch else mask
 

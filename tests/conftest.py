@@ -1,5 +1,7 @@
 import logging
+import os
 
+import postgres
 import pytest
 import tiny
 import torch
@@ -52,3 +54,11 @@ def make_cfg(model_dir):
         return tiny.config(model_dir(), *overrides)
 
     return make
+
+
+@pytest.fixture(scope="session")
+def postgres_url():
+    if not postgres.programs() and not os.environ.get("DING_LLM_REQUIRE_POSTGRES"):
+        pytest.skip("needs PostgreSQL's server programs")
+    with postgres.server() as url:
+        yield url

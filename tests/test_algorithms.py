@@ -182,7 +182,7 @@ def test_every_algorithm_case_of_the_reference_is_run():
         "entropy",
         "function",
     }
-    assert {case["kind"] for case in OTHER_CASES} - run == {"priority", "beta_estimator", "selector"}
+    assert {case["kind"] for case in OTHER_CASES} - run == {"priority", "beta_estimator", "selector"}  # test_curriculum
     assert {case["registry"] for case in LOSS_CASES} == set(POLICY_LOSS_FN) and len(list(POLICY_LOSS_FN)) == 15
 
 

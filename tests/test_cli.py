@@ -80,7 +80,7 @@ def test_run_ends_at_whichever_limit_comes_first(limits, steps, arguments):
     [
         ("train.stpes=3", "Did you mean 'train.steps'?"),
         ("data.path=gone.jsonl", "gone.jsonl does not exist"),
-        ("data.path=.", "Is a directory"),
+        ("data.path=t5", "t5"),
         ("data.path=null", "data.path is not set"),
         ("data.path=broken.jsonl", "broken.jsonl, line 1: not valid JSON"),
         ("data.path=words.jsonl", "words.jsonl, line 1: the answer 'Paris' is not one number"),
@@ -112,8 +112,18 @@ def test_run_ends_at_whichever_limit_comes_first(limits, steps, arguments):
         ("algorithm.loss=dpo", "needs pairs"),
         ("algorithm.loss=cispoo", "Did you mean 'cispo'?"),
         ("algorithm.kl_penalty_coef=0.1", "would have no effect"),
-        ("algorithm.kl_target=0.1", "Set algorithm.kl_penalty_coef"),
+        ("algorithm.kl_penalty_target=0.1", "Set algorithm.kl_penalty_coef"),
         ("algorithm.overlong_buffer_tokens=7", "above rollout.max_new_tokens"),
+        ("critic.lr=1", "critic has no effect"),
+        ("algorithm.overlong_penalty=2", "no effect"),
+        ("buffer.replay.priority_fn_args.decay=1", "Set buffer.replay.enable=true"),
+        ("buffer.operators=[{name: reward_filtr}]", "Did you mean 'reward_filter'?"),
+        ("buffer.operators=[{nmae: x}]", "Did you mean 'name'?"),
+        ("buffer.path=copy.txt", "Name a .jsonl file"),
+        ("data.selector=hardest", "Unknown selector"),
+        ("data.selector=difficulty_based", "two feature_keys"),
+        ("data.feature_keys=a,b", "Set data.selector"),
+        ("data.rollouts_path=gone", "gone does not exist"),
         ("lora.alpha=8", "Set lora.rank"),
         ("algorithm.kl_estimator=k9", "Unknown KL estimator"),
         ("out=data.jsonl/run", "not a writable folder"),
@@ -167,6 +177,20 @@ def test_failure_of_the_machine_or_the_numbers_is_brief(error, message, argument
     Path("fail.py").write_text(f"import torch\ndef fail(completions):\n    raise {error}('why')")
     assert main([*arguments, "reward=fail.py:fail"]) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("algorithm.name=dapo train.schedule=linear", "set only train.steps"),
+        ("algorithm.name=dapo train.groups_per_batch=2", "may collect 3 groups and train on 2"),
+        ("algorithm.name=jsd algorithm.teacher_path=x algorithm.max_refills=1", "algorithm.max_refills has no effect"),
+        ("algorithm.name=dpo algorithm.loss=sft data.path=pairs.jsonl", "does not fit dpo"),
+    ],
+)
+def test_settings_that_do_not_go_together(settings, message, arguments, capsys):
+    tiny.write_jsonl("pairs.jsonl", [{"prompt": "a", "chosen": "b", "rejected": "c"}])
+    assert main([*arguments, *settings.split()]) == 2 and message in capsys.readouterr().err
 
 
 def test_interrupted_run_does_not_exit_0(arguments):

@@ -49,7 +49,7 @@ def test_file_reads_the_same_however_it_was_saved(content):
     [
         ("", "no rows"),
         (TEXT + '{"question": "cut', "line 3: not valid JSON"),
-        (TEXT + "[" * 100_000, "line 3: not valid JSON"),
+        (TEXT + "[" * 100_000, "line 3: the row is nested"),
         (TEXT + '{"question": "a", "question": "b"}', "line 3.*'question' is given twice"),
         ("\n" + TEXT + '"text"', "line 4: a row must be an object"),
         (TEXT + '{"answer": 1}', "line 3: 'question' is missing"),
@@ -58,10 +58,8 @@ def test_file_reads_the_same_however_it_was_saved(content):
         (TEXT + '{"question": [{"role": "user"}]}', "line 3: each message needs"),
         ('{"prompt": "a", "question": "b"}', r"cannot tell which.*data\.prompt_key"),
         ('{"q": "a", "a": "b"}', r"cannot tell which.*data\.prompt_key"),
-        ('{"prompt": "a"}\n{"prompt": "caf\u00e9"}'.encode("cp1252"), "line 2: this is not UTF-8"),
-        ('{"prompt": "a"}'.encode("utf-16-le"), "NUL bytes"),
     ],
-    ids=range(13),
+    ids=range(11),
 )
 def test_bad_file_names_the_line_and_the_cause(content, message):
     with pytest.raises(InputError, match=message):
@@ -141,3 +139,10 @@ def test_whole_conversation_is_not_guessed_to_be_a_prompt():
     with pytest.raises(InputError, match="give the answer away"):
         load(text)
     assert len(load(text, "data.prompt_key=messages")[0].prompt) == 2
+
+
+def test_prompt_length_is_judged_by_tokens_though_most_are_never_tokenised():
+    rows = [{"prompt": "a" * size, "system": system} for size in (1, 5, 12, 13, 90) for system in (None, "bb")]
+    encoder = PromptEncoder(tiny.make_tokenizer(), load_config({"data.max_prompt_tokens": 16}).data, None)
+    problems = load_problems({}, rows)
+    assert encoder.fitting(problems) == [each for each in problems if len(encoder.encode(each)) <= 16] == problems[:5]

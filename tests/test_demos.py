@@ -22,7 +22,7 @@ def run_demo(model_dir, monkeypatch, capsys):
     return run
 
 
-@pytest.mark.parametrize("name", ["arithmetic", "ppo", "chord", "lora", "own_loss", "dpo"])
+@pytest.mark.parametrize("name", ["arithmetic", "ppo", "chord", "lora", "own_loss", "dpo", "replay"])
 def test_arithmetic_demo(name, run_demo):
     output = run_demo(f"{name}.py", "rollout.prompts_per_step=2")
     assert "Held-out accuracy" in output and "(the same)" in output and (name != "own_loss" or "no faults" in output)
@@ -32,3 +32,8 @@ def test_arithmetic_demo(name, run_demo):
 def test_sft_demo(run_demo):
     tiny.write_jsonl("rows.jsonl", [{"question": each["prompt"], "answer": "abc"} for each in tiny.rows(12)])
     assert "Held-out loss per token" in run_demo("sft.py", "data.path=rows.jsonl")
+
+
+def test_curriculum_demo(run_demo):
+    output = run_demo("curriculum.py", "rollout.prompts_per_step=2")
+    assert "groups with signal" in output and "random" in output and "difficulty_based" in output

@@ -146,6 +146,7 @@ def test_check_loss_passes_the_built_in_losses(name, args):
             ),
             "on-policy",
         ),
+        (lambda logprob, action_mask: (logprob * action_mask).mean(), "More padding"),
         (softmax_over_rows, "couples_rows"),
         (
             lambda logprob, entropy, action_mask: (
@@ -154,7 +155,7 @@ def test_check_loss_passes_the_built_in_losses(name, args):
             "couples_rows",
         ),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_check_loss_names_the_fault(loss, words, caplog):
     (fault,) = check_loss(loss)

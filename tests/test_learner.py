@@ -78,7 +78,11 @@ def test_value_of_a_token_does_not_see_that_token(make_cfg):
 
 @pytest.mark.parametrize("lora", ["null", "4"])
 def test_critic_and_adaptive_kl_are_restored_bit_for_bit(lora, make_cfg):
-    settings = ["algorithm.kl_penalty_coef=0.1", "algorithm.kl_target=1e-3", "algorithm.kl_horizon_samples=10"]
+    settings = [
+        "algorithm.kl_penalty_coef=0.1",
+        "algorithm.kl_penalty_target=1e-3",
+        "algorithm.kl_penalty_horizon_samples=10",
+    ]
     cfg = make_cfg("algorithm.name=ppo", "train.lr=1e-2", "train.minibatches=2", f"lora.rank={lora}", *settings)
     policy, restored = LLMPolicy(cfg), LLMPolicy(cfg)
     coefs = [each["kl_penalty/kl_coef"] for each in run_loop(cfg, policy, steps=3)]
@@ -113,7 +117,7 @@ def test_own_token_advantage_is_given_what_it_names(fast, make_cfg, model_dir):
     cfg = make_cfg(
         f"algorithm.teacher_path={teacher}", f"model.fast_path={fast}", "train.lr=0", "rollout.temperature=0.5"
     )
-    policy = LLMPolicy(cfg, advantage=Spy())
+    policy = LLMPolicy(cfg, advantage_fn=Spy())
     assert policy.forward(collate(rows))["mine"] == 1
     row, mask = rows[1], collate(rows).action_mask[1].bool()
     probs = (policy.model(torch.tensor(row.tokens[None, :-1]).long()).logits[0][row.action_mask[1:]] / 0.5).softmax(-1)
@@ -135,10 +139,10 @@ def test_teacher_with_another_vocabulary_is_refused(make_cfg, tmp_path):
 
 
 def test_advantage_function_in_the_wrong_place_is_refused():
-    with pytest.raises(InputError, match=r"LLMPolicy\(advantage=\)"):
+    with pytest.raises(InputError, match=r"LLMPolicy\(advantage_fn=\)"):
         mw.advantage_estimator({}, RLOOAdvantageFn())
     with pytest.raises(InputError, match="advantage_estimator"):
-        LLMPolicy({}, advantage=ADVANTAGE_FN.get("grpo")())
+        LLMPolicy({}, advantage_fn=ADVANTAGE_FN.get("grpo")())
 
 
 @pytest.mark.parametrize(("name", "words"), [("remax", "Use greedy_baseline"), ("mix", "Use expert_mixer")])
@@ -219,7 +223,7 @@ def test_dapo_refills_groups_whose_raw_rewards_are_equal(make_cfg, caplog):
     assert [group[0].problem.answer for group in group_experiences(ctx.trajectories)] == [1, 4, 5]
     counts = {name: ctx.info_for_logging[name] for name in ("refills", "dropped_groups", "samples", "raw_reward")}
     assert counts == {"refills": 2, "dropped_groups": 3, "samples": 24, "raw_reward": 0.75}
-    assert len(ctx.rollouts) == ctx.env_step == 24 and refiller.state_dict() == {"0": {"position": 6}}
+    assert len(ctx.rollouts) == ctx.env_step == 24 and refiller.state_dict()["0"]["position"] == 6
     assert "Only" not in caplog.text
 
 
@@ -243,7 +247,7 @@ def test_implicit_kl_is_taken_from_the_reward(make_cfg):
     policy, start = LLMPolicy(cfg), AutoModelForCausalLM.from_pretrained(cfg.model.path)
     policy.model.lm_head.weight.data *= 2
     ctx = OnlineRLContext(trajectories=policy.rollout([Problem("a")]))
-    mw.reward_mapper(cfg, lambda completions: [1, 1, 1, None], policy)(ctx)
+    mw.reward_mapper(cfg, lambda completions: [1, 1, 1, None], policy=policy)(ctx)
     for each in ctx.trajectories[:3]:
         x = (tiny.own_logprobs(start, each) - tiny.own_logprobs(policy.model, each)).detach()
         assert each.reward == pytest.approx(1 - 0.1 * (x.exp() - x - 1).sum().item(), rel=1e-4) and each.reward < 0.999
@@ -256,3 +260,22 @@ def test_extras_become_fields_of_the_batch():
     assert batch.flag.tolist() == [True, False]
     np.testing.assert_equal(batch.number.numpy(), [2, np.nan])
     np.testing.assert_equal(batch.each.numpy(), [[8, 9], [np.nan, 0]])
+
+
+def test_critic_does_not_learn_from_expert_rows(make_cfg):
+    cfg, losses = make_cfg("algorithm.name=mix", "algorithm.advantage=ppo"), []
+    for reply in ("b", "b" * 20):
+        ctx = OnlineRLContext(train_data=collate(rewarded()))
+        mw.expert_mixer(cfg, [{"prompt": "a", "solution": reply}])(ctx)
+        losses.append(LLMPolicy(cfg).forward(ctx.train_data)["vf_loss"])
+    assert losses[0] == pytest.approx(losses[1]) and losses[0] > 0
+
+
+def test_rounding_in_the_sampler_is_no_kl_to_penalise(make_cfg):
+    policy = LLMPolicy(make_cfg("algorithm.name=grpo_verl", "algorithm.kl_penalty_coef=0.1"))
+    rows = policy.rollout([Problem("a")])
+    for at, each in enumerate(rows):
+        each.reward, each.logprobs = 0.0, each.logprobs + 0.01 * at * each.action_mask
+    batch = collate(rows)
+    batch.action_mask = batch.action_mask.bool()
+    assert policy.forward(batch)["grad_norm"] == 0

@@ -110,3 +110,13 @@ def test_bad_adapter_is_refused(settings, words, make_cfg):
     save_file(dict(list(load_file("adapter/adapter_model.safetensors").items())[1:]), "holed/adapter_model.safetensors")
     with pytest.raises(InputError, match=words):
         LLMPolicy(make_cfg(*settings)).rollout([Problem("a")])
+
+
+def test_adapter_on_a_tied_output_layer_merges_into_that_layer_alone(model_dir):
+    policy = trained(
+        tiny.config(
+            model_dir(tie_word_embeddings=True), "lora.rank=4", "lora.target_modules=q_proj,lm_head", "train.lr=3e-2"
+        )
+    )
+    policy.save_model("merged", merged=True)
+    assert_close(AutoModelForCausalLM.from_pretrained("merged")(TOKENS).logits, policy.model(TOKENS).logits)

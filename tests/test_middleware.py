@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from ding_llm import InputError
 from ding_llm import middleware as mw
-from ding_llm.buffer import GroupQueue
+from ding_llm.buffer import AsyncQueue
 from ding_llm.data import collate
 from ding_llm.framework import Context, Middleware, OfflineRLContext, OnlineRLContext, task
 from ding_llm.policies import LLMPolicy
@@ -49,7 +49,7 @@ def feed(ctx):
 
 
 def filled(*items):
-    buffer = GroupQueue()
+    buffer = AsyncQueue()
     for item in items:
         buffer.push(item)
     return buffer
@@ -125,7 +125,7 @@ def test_problem_fetcher_serves_every_problem_once_per_epoch():
     indices, draws = zip(*(each for batch in batches for each in batch), strict=True)
     assert [len(each) for each in batches] == [2] * 7 + [1] and fetcher.steps == 8 and draws == tuple(range(15))
     epochs = [indices[start : start + 5] for start in (0, 5, 10)]
-    assert len(set(epochs)) == 3 and all(sorted(each) == [0, 1, 2, 3, 4] for each in epochs)
+    assert epochs[0] != epochs[1] != epochs[2] and all(sorted(each) == [0, 1, 2, 3, 4] for each in epochs)
     assert fetched("data.epochs=3", "seed=1")[0] != batches
     assert fetched("data.epochs=3", state=fetched(steps=3)[1].state_dict())[0] == batches[3:]
     assert fetched("data.shuffle=false", steps=3)[0][2] == [(4, 4), (0, 5)]
@@ -142,7 +142,7 @@ def test_offline_fetcher_keeps_short_batches_and_counts_samples():
 
 
 def test_groups_move_whole_and_a_shortage_loses_nothing(caplog):
-    buffer, experiences = GroupQueue(), tiny.experiences((1, 2, 3, 4, 5, 6), group_size=2)
+    buffer, experiences = AsyncQueue(), tiny.experiences((1, 2, 3, 4, 5, 6), group_size=2)
     ctx = OnlineRLContext(trajectories=[experiences[index] for index in (0, 2, 4, 1, 3, 5)])
     mw.data_pusher(None, buffer)(ctx)
     fetch = mw.offpolicy_data_fetcher({"train.groups_per_batch": 2}, buffer, data_shortage_warning=True)
@@ -152,14 +152,14 @@ def test_groups_move_whole_and_a_shortage_loses_nothing(caplog):
     fetch.on_finish(ctx)
     assert ctx.train_data is None and "too little data" in caplog.text and "1 groups were still" in caplog.text
     save_state(buffer.state_dict(), "state")
-    restored = GroupQueue()
+    restored = AsyncQueue()
     restored.load_state_dict(load_state("state"))
     mw.offpolicy_data_fetcher({}, restored)(ctx)
     assert torch.equal(ctx.train_data.advantages, collate(experiences[4:]).advantages)
 
 
 def test_pusher_takes_episodes_and_other_items():
-    buffer, item = GroupQueue(capacity=1), SimpleNamespace(env_data_id=4)
+    buffer, item = AsyncQueue(capacity=1), SimpleNamespace(env_data_id=4)
     push, ctx = mw.data_pusher(None, buffer, group_by_env=True), OnlineRLContext(episodes=[item])
     push(ctx)
     with pytest.raises(RuntimeError, match="neither"):
@@ -371,6 +371,6 @@ def test_pusher_accepts_a_declared_writer_of_episodes():
         def __call__(self, ctx):
             ctx.episodes = [1]
 
-    buffer = GroupQueue()
+    buffer = AsyncQueue()
     run(Episodes(), mw.data_pusher(None, buffer))
     assert buffer.count() == 1

@@ -51,6 +51,7 @@ def load(make_cfg):
         ({"messages": chat("a"), "response": "bc"}, [], ONE_TURN),
         ({"prompt": "a", "answer": 12}, ["data.system_prompt=h"], "<s><system>h</s><user>a</s><assistant>[12</s>]"),
         ({"prompt": "a", "completion": "bc"}, ["data.use_chat_template=false"], "<s>a[bc</s>]"),
+        ({"system": "h", "prompt": "a", "answer": "b"}, [], "<s><system>h</s><user>a</s><assistant>[b</s>]"),
         ({"text": "abc"}, [], "<s>[abc</s>]"),
         ({"text": "<s>abc</s>"}, [], "<s>[abc</s>]"),
         ({"messages": chat("a", "b</s>c")}, [], "<s><user>a</s><assistant>[b</s>c</s>]"),
@@ -67,7 +68,7 @@ def load(make_cfg):
         ),
         ({"messages": chat("a", "bc")}, ["algorithm.name=cpt"], "<s>[<user>a</s><assistant>bc</s>]"),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_example_layouts(row, settings, expected, load):
     assert [shown(each) for each in load([row], *settings)[0]] == [expected]
@@ -113,6 +114,25 @@ def test_turn_that_the_template_rewrites_gets_its_own_row(load):
 def test_generation_prompt_may_open_what_a_finished_turn_lacks(load):
     thinking = tiny.TEMPLATE.replace("<assistant>", "<assistant>??")
     assert shown(load([{"messages": chat("a", "bc")}], template=thinking)[0][0]) == ONE_TURN
+
+
+def test_thinking_that_the_template_would_drop_is_trained(load):
+    hiding = tiny.TEMPLATE.replace("m.content", "m.content.split('=')[-1]").replace("<assistant>", "<assistant>??")
+    assert (
+        shown(load([{"messages": chat("a", "??hh=bc")}], template=hiding)[0][0])
+        == "<s><user>a</s><assistant>??[hh=bc</s>]"
+    )
+
+
+def test_turn_without_a_stop_token_gets_one(load):
+    endless = tiny.TEMPLATE.replace("{{ eos_token }}", "+")
+    assert shown(load([{"messages": chat("a", "b")}], template=endless)[0][0]) == "<s><user>a+<assistant>[b+</s>]"
+
+
+def test_template_that_needs_arguments_as_a_string_gets_one(load):
+    template = tiny.TEMPLATE.replace("m.content", "m.content or '=' + m.tool_calls[0].function.arguments")
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "12"}}]}
+    assert shown(load([{"messages": [*chat("a"), call]}], template=template)[0][0]).endswith("[=12</s>]")
 
 
 def test_tool_calls_are_trained_and_their_results_are_not(load):

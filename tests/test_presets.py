@@ -39,8 +39,9 @@ def test_reward_rises(name, train):
     # The expert writes no "a", so the reward can only come from the rollouts.
     expert = tiny.write_jsonl("expert.jsonl", [{"prompt": "hh", "response": "bc"}])
     extra = [f"data.expert_path={expert}"] if "mix" in name else []
-    # DAPO's length penalty would outweigh a reward that needs long replies.
-    history = train(name, "reward=tiny:share_of_a", "train.steps=16", "algorithm.overlong_penalty=0.1", *extra)
+    if name == "dapo":  # Its full length penalty would outweigh a reward that needs long replies.
+        extra = ["algorithm.overlong_penalty=0.1"]
+    history = train(name, "reward=tiny:share_of_a", "train.steps=16", *extra)
     assert_reward_rises(history)
     assert not any(each.get("nonfinite_steps") or (each["logprob_gap"] or 0) > 1e-4 or "kl" in each for each in history)
     if "mix" in name:
@@ -52,7 +53,7 @@ def test_reward_rises(name, train):
 @pytest.mark.parametrize("name", DISTILLING)
 def test_student_nears_the_teacher_without_any_reward(name, train, model_dir):
     teacher = model_dir(seed=1, initializer_range=0.3, num_hidden_layers=1)
-    history = train(name, f"algorithm.teacher_path={teacher}", "train.steps=20", "train.lr=5e-3")
+    history = train(name, f"algorithm.teacher_path={teacher}", "train.steps=40", "train.lr=5e-3")
     tokens = torch.tensor([[1, 4, *tiny.ids(each["prompt"]), 2, 5] for each in tiny.rows()])
     target, before, after = (
         AutoModelForCausalLM.from_pretrained(path)(tokens).logits[:, -1].log_softmax(-1)

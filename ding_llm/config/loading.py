@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from ..errors import InputError, first_line
+from ..errors import InputError, first_line, suggest
 from ..text_file import read_text
-from .schema import Config, all_keys
+from .schema import Config, OperatorConfig, TasksetEntry, all_keys
 
 ConfigLike: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 
@@ -57,7 +57,8 @@ def _read_yaml(path: str | os.PathLike[str]) -> Mapping[str, Any]:
         tree = yaml.load(read_text(os.fspath(path), "config file"), _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line}: not valid YAML: {error.problem}.") from None
+        fix = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
+        raise InputError(f"{path}{line}: not valid YAML: {error.problem}.{fix}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{path}: not valid YAML: {first_line(error)}.") from None
     if tree is not None and not isinstance(tree, dict):
@@ -70,7 +71,11 @@ def _parse_value(key: str, text: str) -> Any:
         return None
     # Text stays as typed: out=007 is no number, and a system prompt may hold a colon.
     field = all_keys().get(key)
-    if field is not None and "str" in repr(field.annotation) and "dict" not in repr(field.annotation):
+    if (
+        field is not None
+        and "str" in repr(field.annotation)
+        and not re.search("dict|Config|Entry", repr(field.annotation))
+    ):
         return text
     if re.fullmatch(r"\d+", text):  # YAML would read 010 as octal.
         return int(text)
@@ -88,7 +93,7 @@ def _nest(source: Any) -> Any:
         return source
     tree: dict[str, Any] = {}
     for key, value in source.items():
-        head, dot, rest = str(key).partition(".")
+        head, dot, rest = str(key).strip().partition(".")
         _merge(tree, {head: _nest({rest: value} if dot else value)})
     return tree
 
@@ -103,11 +108,18 @@ def _merge(tree: dict[str, Any], other: dict[str, Any]) -> None:
 
 def _explain(error: Any) -> str:
     key, value = ".".join(map(str, error["loc"])), error["input"]
+    if error["type"] == "missing":
+        return f"{key} is missing. Set it."
     if error["type"] == "model_type":
-        example = next(each for each in all_keys() if each.startswith(f"{key}."))
+        example = next((each for each in all_keys() if each.startswith(f"{key}.")), None)
+        if example is None:
+            return f"{key}={value!r}: this must be a mapping, such as {{name: ...}} or {{path: ...}}."
         return f"{key} is a section, not a value. Set one of its keys, such as {example}."
     if error["type"] != "extra_forbidden":
         return f"{key}={value!r}: {error['msg'].removeprefix('Value error, ')}."
+    if len(error["loc"]) > 1 and isinstance(error["loc"][-2], int):
+        fields = (TasksetEntry if "tasksets" in error["loc"] else OperatorConfig).model_fields
+        return f"Unknown config key {key!r}. {suggest(str(error['loc'][-1]), fields)}"
     while isinstance(value, dict) and value:
         name, value = next(iter(value.items()))
         key += f".{name}"

@@ -18,12 +18,13 @@ def _names(value: Any) -> Any:
 
 
 _Number = Annotated[float, BeforeValidator(_not_a_flag)]
-_Whole = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
-_Count = Annotated[_Whole, Field(ge=1)]
+Whole = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
+Count = Annotated[Whole, Field(ge=1)]
 _Positive = Annotated[_Number, Field(gt=0)]
-_Weight = Annotated[_Number, Field(ge=0)]
+Weight = Annotated[_Number, Field(ge=0)]
 _Decay = Annotated[_Number, Field(ge=0, lt=1)]
-_Path = Annotated[
+_Names = Annotated[list[str], BeforeValidator(_names)]
+PathText = Annotated[
     str, Field(min_length=1), BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)
 ]
 
@@ -35,7 +36,7 @@ class Section(BaseModel):
 
 
 class ModelConfig(Section):
-    path: _Path | None = None
+    path: PathText | None = None
     """Hub id or folder of a transformers causal LM, or of a LoRA adapter to go on training."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     """`cpu`, `cuda` or `cuda:N`; `auto` takes CUDA where there is one."""
@@ -45,16 +46,68 @@ class ModelConfig(Section):
     """Share prefixes, chunk the logits and skip rows without gradient. False runs the plain twin of each."""
 
 
+class OperatorConfig(Section):
+    name: str
+    """A built-in's name, or `file.py:Class`."""
+    args: dict[str, Any] = Field(default_factory=dict)
+
+
+class TasksetEntry(Section):
+    """One of several sets of problems. What it leaves unset comes from `data`."""
+
+    path: PathText
+    name: str | None = None
+    split: str | None = None
+    subset: str | None = None
+    prompt_key: str | None = None
+    answer_key: str | None = None
+    system_prompt: str | None = None
+    reward: str | None = None
+    selector: str | None = None
+    feature_keys: _Names | None = None
+    selector_args: dict[str, Any] | None = None
+
+
+class CurationConfig(Section):
+    operators: list[OperatorConfig] = Field(default_factory=list)
+    """Data-Juicer operators to run on the problems before training: a list of {name, args}."""
+    config_path: PathText | None = None
+    """A Data-Juicer YAML file, whose `process` list is run instead."""
+    target_fields: _Names = Field(default_factory=list)
+    """The text columns that the operators work on. Unset: the prompt's."""
+    priority_weights: dict[str, float] = Field(default_factory=dict)
+    """Weights of `quality`, `difficulty` and `usage_frequency` in a problem's priority."""
+    top_k: Annotated[int, Field(ge=-1)] = -1
+    """Keep so many problems, of the highest priority; -1 keeps all."""
+    num_process: Count = 4
+    """Processes for Data-Juicer, on large data."""
+
+
 class DataConfig(Section):
-    path: _Path | None = None
-    """JSONL file of problems; for `sft` and `cpt`, of examples; for `dpo`, of pairs."""
-    expert_path: _Path | None = None
-    """JSONL file of examples for `mix` and `mix_chord`, laid out as for `sft`."""
+    path: PathText | None = None
+    """File, folder or Hub id of the problems; for `sft` and `cpt`, of examples; for `dpo`, of pairs."""
+    split: str | None = None
+    """The split of a folder or Hub id, a slice, or both: `train[:100]`. Unset: `train`."""
+    subset: str | None = None
+    """The subset of a folder or Hub id."""
+    tasksets: list[TasksetEntry] = Field(default_factory=list)
+    """Several sets of problems in place of `data.path`: a list of {path, name, reward, and keys of `data`}."""
+    rollouts_path: PathText | None = None
+    """Train on stored rollouts rather than sample: a run folder, a JSONL file or a database URL."""
+    expert_path: PathText | None = None
+    """Examples for `mix` and `mix_chord`, laid out as for `sft`."""
+    pipeline: CurationConfig = Field(default_factory=CurationConfig)
+    selector: str | None = None
+    """`sequential`, `shuffle`, `random`, `offline_easy2hard` or `difficulty_based`. Unset: by `data.shuffle`."""
+    feature_keys: _Names = Field(default_factory=list)
+    """The selector's columns; for `difficulty_based`, the pass rates of a weak and of a strong model."""
+    selector_args: dict[str, Any] = Field(default_factory=dict)
+    """Arguments of the selector."""
     prompt_key: str | None = None
     """Column of prompts: strings or message lists. Guessed when unambiguous."""
     answer_key: str | None = None
     """Column of answers for built-in rewards, or of replies for `sft`. Guessed when unambiguous."""
-    epochs: _Count | None = None
+    epochs: Count | None = None
     """Passes over the data. With neither this nor `train.steps`, `ding-llm train` makes one."""
     shuffle: bool = True
     """Draw the rows in a new seeded order each epoch."""
@@ -62,9 +115,11 @@ class DataConfig(Section):
     """Make a string prompt a user turn, if the tokenizer has a chat template."""
     system_prompt: str | None = None
     """System message for prompts that have none."""
-    max_prompt_tokens: _Count | None = None
+    system_prompt_key: str | None = None
+    """Column of system messages, which take the place of `data.system_prompt`. Guessed if named `system`."""
+    max_prompt_tokens: Count | None = None
     """Drop and count longer prompts. Unset, a prompt that fills the model's context is an error."""
-    max_tokens: _Count | None = None
+    max_tokens: Count | None = None
     """Cut longer examples and pairs, and count them. Unset: the model's context."""
     train_on: Literal["replies", "last_reply"] = "replies"
     """The assistant turns of a conversation that are trained."""
@@ -85,47 +140,47 @@ class AlgorithmConfig(Section):
     """Divisor of `seq-mean-token-sum-norm`. Unset: `rollout.max_new_tokens`; for `dr_grpo`, times an update's rows."""
     entropy_coef: _Number = 0.0
     """Weight of the entropy bonus."""
-    kl_coef: _Weight = 0.0
+    kl_coef: Weight = 0.0
     """Weight of the KL loss to the starting model. No reference model is loaded unless something needs it."""
     kl_estimator: str = "k2"
     """For the KL loss: `k1`, `k2`, `k3`, `low_var_kl`, `abs`, `corrected_k3` or `none`."""
-    kl_penalty_coef: _Weight = 0.0
+    kl_penalty_coef: Weight = 0.0
     """Weight of the KL that is taken from each token's reward, for advantages that the trainer computes."""
     kl_penalty_estimator: str = "k1"
     """For the KL penalty; the same choice as `algorithm.kl_estimator`."""
-    kl_target: _Positive | None = None
+    kl_penalty_target: _Positive | None = None
     """Adapt `algorithm.kl_penalty_coef` so as to hold the KL per token here."""
-    kl_horizon_samples: _Count = 10_000
+    kl_penalty_horizon_samples: Count = 10_000
     """Samples over which an adaptive coefficient changes by at most about 20%."""
-    implicit_kl_coef: _Weight = 0.0
+    implicit_kl_coef: Weight = 0.0
     """Weight of the summed k3 KL that `reward_mapper` takes from each reply's reward."""
-    max_refills: _Whole | None = None
+    max_refills: Whole | None = None
     """Extra rounds of sampling in a step, to replace groups with equal rewards. Unset: 4 for `dapo`, else 0."""
-    overlong_buffer_tokens: _Whole | None = None
+    overlong_buffer_tokens: Whole | None = None
     """A reply that runs into these last tokens of its limit loses reward. Unset: a fifth for `dapo`, else 0."""
-    overlong_penalty: _Weight = 1.0
+    overlong_penalty: Weight = 1.0
     """The reward that a reply at the limit loses."""
     expert_data_ratio: Annotated[_Decay, Field(gt=0)] = 0.5
     """Share of a batch's rows that come from `data.expert_path`."""
-    teacher_path: _Path | None = None
+    teacher_path: PathText | None = None
     """Hub id or folder of the model to distil from. It needs the policy's vocabulary."""
 
 
 class CriticConfig(Section):
-    path: _Path | None = None
+    path: PathText | None = None
     """Causal LM that the critic starts from. Unset: `model.path`."""
-    lr: _Weight = 1e-5
+    lr: Weight = 1e-5
     """The critic's peak learning rate. Its other optimizer settings are those of `train`."""
     cliprange_value: _Positive = 0.5
     """How far a value may move from its old one, on one batch, before the value loss clips it."""
 
 
 class LoraConfig(Section):
-    rank: _Count | None = None
+    rank: Count | None = None
     """Train a LoRA adapter of this rank, and not the weights. It wants 10 to 30 times their `train.lr`."""
     alpha: _Positive | None = None
     """The adapter's output is scaled by alpha / rank. Unset: twice the rank."""
-    target_modules: Annotated[list[str], BeforeValidator(_names), Field(min_length=1)] | None = None
+    target_modules: Annotated[_Names, Field(min_length=1)] | None = None
     """Names of the layers to adapt, such as `q_proj,v_proj`. Unset: every linear layer but the output."""
     save: Literal["adapter", "merged"] = "adapter"
     """Save the adapter alone, or a whole model with the adapter merged in."""
@@ -134,64 +189,92 @@ class LoraConfig(Section):
 class RolloutConfig(Section):
     engine: Literal["torch"] = "torch"
     """What samples the replies."""
-    prompts_per_step: _Count = 8
+    prompts_per_step: Count = 8
     """Problems drawn in each step."""
-    samples_per_prompt: _Count = 8
+    samples_per_prompt: Count = 8
     """Replies to each problem: the size of a group."""
-    max_new_tokens: _Count = 256
+    max_new_tokens: Count = 256
     """Limit on a reply. The model's context may cut it sooner."""
     temperature: _Positive = 1.0
     """Divides the logits, in the sampler and the learner alike."""
     on_truncation: Literal["score", "zero", "drop"] = "score"
     """A reply cut by a limit is scored as it stands (`score`), given reward 0 (`zero`) or left unscored (`drop`)."""
-    max_concurrent_samples: _Count = 128
+    max_concurrent_samples: Count = 128
     """Replies that the engine decodes at a time; the rest wait."""
 
 
+class ReplayConfig(Section):
+    enable: bool = False
+    """Hand groups out more than once: from a queue by priority, from SQL the least used first."""
+    priority_fn: str = "linear_decay"
+    """For a queue: `linear_decay`, `decay_limit_randomization` or `file.py:Class`."""
+    priority_fn_args: dict[str, Any] = Field(default_factory=dict)
+    """Arguments of the priority function."""
+    reuse_cooldown_time: Weight | None = 0.0
+    """Seconds until a used group returns to a queue; null for never. Only 0 and null repeat exactly."""
+
+
 class BufferConfig(Section):
-    capacity_groups: _Count = 10_000
-    """Groups that the queue can hold."""
+    storage_type: Literal["queue", "sql"] = "queue"
+    """Where groups wait: in memory, or in a database."""
+    path: PathText | None = None
+    """For `sql`, the URL; unset, SQLite in the run folder. For `queue`, a URL or JSONL file that gets a copy."""
+    name: str = "experiences"
+    """The SQL table."""
+    capacity_groups: Count = 10_000
+    """Groups that a queue can hold. With replay, the lowest priorities then make room."""
+    max_staleness: Whole | None = None
+    """Drop and count groups that were sampled over so many batches ago."""
+    replay: ReplayConfig = Field(default_factory=ReplayConfig)
+    operators: list[OperatorConfig] = Field(default_factory=list)
+    """Filters and mappers for scored replies, ahead of the advantages: a list of {name, args}."""
+    input_save_path: PathText | None = None
+    """A JSONL file or database URL that gets the replies as they were before the operators."""
 
 
 class TrainConfig(Section):
-    steps: _Count | None = None
+    steps: Count | None = None
     """Iterations of the loop. The run ends here or after `data.epochs`, whichever comes first."""
-    lr: _Weight = 5e-6
+    lr: Weight = 5e-6
     """AdamW's peak learning rate."""
     betas: tuple[_Decay, _Decay] = (0.9, 0.999)
     """AdamW's moment decays."""
-    weight_decay: _Weight = 0.0
+    weight_decay: Weight = 0.0
     """AdamW's weight decay, on matrices only."""
     max_grad_norm: _Positive | None = 1.0
     """Clip the gradient to this norm; null for no clipping."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """The learning rate after warm-up; `linear` and `cosine` fall toward 0 at the end of the run."""
-    warmup_steps: _Whole = 0
+    warmup_steps: Whole = 0
     """Steps over which the learning rate rises to its peak."""
-    tokens_per_microbatch: _Count | None = None
+    tokens_per_microbatch: Count | None = None
     """Tokens in one forward and backward pass; a longer row runs alone. Unset: 640 on a CPU, 4096 on CUDA."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
-    epochs_per_batch: _Count = 1
+    epochs_per_batch: Count = 1
     """Passes over each batch."""
-    minibatches: _Count = 1
+    minibatches: Count = 1
     """Optimizer steps in each pass over a batch, each on its own share of the groups."""
-    groups_per_batch: _Count | None = None
-    """Groups that `offpolicy_data_fetcher` takes. Unset: all that are waiting."""
-    rows_per_batch: _Count = 32
+    groups_per_batch: Count | None = None
+    """Groups that `offpolicy_data_fetcher` takes. Unset: all that wait; with replay, as many as a step collects."""
+    rows_per_batch: Count = 32
     """Examples or pairs in each step of offline training."""
-    batches_per_step: _Count = 1
+    batches_per_step: Count = 1
     """Most batches that `OffPolicyLearner` trains on in one step."""
 
 
 class EvalConfig(Section):
-    path: _Path | None = None
-    """JSONL file of held-out rows, with the columns of `data.path`."""
-    every: _Count | None = None
+    path: PathText | None = None
+    """File, folder or Hub id of held-out rows, with the columns of `data.path`."""
+    split: str | None = None
+    """Its split; unset, `test`. Without `eval.path`, this split of `data.path`."""
+    subset: str | None = None
+    """Its subset. Without `eval.path`, `data.subset`."""
+    every: Count | None = None
     """Optimizer steps between evaluations. There is always one at the start and one at the end."""
-    max_problems: _Count | None = None
+    max_problems: Count | None = None
     """Use only the first so many rows."""
-    samples_per_prompt: _Whole = 1
+    samples_per_prompt: Whole = 1
     """Sampled replies to each problem. At 0 the greedy reply gives the score."""
     greedy: bool = True
     """Also score one greedy reply to each problem."""
@@ -200,7 +283,7 @@ class EvalConfig(Section):
 
 
 class CheckpointConfig(Section):
-    every: _Count | None = None
+    every: Count | None = None
     """Optimizer steps between checkpoints. There is always one at the end."""
 
 
@@ -217,9 +300,9 @@ class Config(Section):
     lora: LoraConfig = Field(default_factory=LoraConfig)
     eval: EvalConfig = Field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
-    seed: _Whole = 0
+    seed: Whole = 0
     """Decides the order of problems and every sample."""
-    out: _Path = Field(default_factory=lambda: f"runs/{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}")
+    out: PathText = Field(default_factory=lambda: f"runs/{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}")
     """The run folder. One that holds an earlier run is refused. Unset: `runs/<date>-<time>-<process>`."""
     version: Literal[1] = 1
     """Format version of the config, and of the run folder that holds it."""

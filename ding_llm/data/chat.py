@@ -2,8 +2,8 @@
 
 import json
 from contextlib import suppress
-from copy import deepcopy
 from dataclasses import dataclass
+from math import inf
 from typing import Any
 
 from ..config.schema import DataConfig
@@ -26,7 +26,7 @@ class PromptEncoder:
     def encode(self, problem: Problem) -> list[int]:
         prompt = problem.prompt
         if isinstance(prompt, str) and not self.uses_template:
-            system = self.data.system_prompt
+            system = problem.system_prompt or self.data.system_prompt
             return self.tokenize(f"{system}\n\n{prompt}" if system else prompt, problem, plain=True)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         unfinished = messages[-1]["role"] == "assistant"
@@ -36,8 +36,16 @@ class PromptEncoder:
     def fitting(self, problems: list[Problem]) -> list[Problem]:
         """The problems within `data.max_prompt_tokens`. Any other that leaves no room for a reply is an error."""
         limit, kept = self.data.max_prompt_tokens, []
+        room = min(filter(None, (limit, self.context_tokens)), default=inf)
+        overheads: dict[Any, int] = {}
         for problem in problems:
-            size = len(self.encode(problem))
+            # A text has no more tokens than bytes, so most prompts need not be tokenised to know that they fit.
+            shape, text_bytes = _shape(problem)
+            size = overheads.get(shape, 0) + text_bytes
+            if shape not in overheads or size >= room:
+                size = len(self.encode(problem))
+                if shape is not None:
+                    overheads.setdefault(shape, size)
             if limit is not None and size > limit:
                 continue
             if self.context_tokens is not None and size >= self.context_tokens:
@@ -59,17 +67,24 @@ class PromptEncoder:
                 f"{problem.where}: the row is a list of messages, but the tokenizer has no chat template. "
                 "Use an instruct model, or string prompts."
             )
-        messages = [_for_templates(message) for message in messages]
-        if self.data.system_prompt and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": self.data.system_prompt})
-        tools = problem.row.get("tools")
+        try:
+            return self._render([_for_templates(each, parse_arguments=True) for each in messages], problem, ending)
+        except InputError:
+            if not any(each.get("tool_calls") for each in messages):
+                raise
+            return self._render([_for_templates(each, parse_arguments=False) for each in messages], problem, ending)
+
+    def _render(self, messages: list[dict[str, Any]], problem: Problem, ending: dict[str, bool]) -> str:
+        if (system := problem.system_prompt or self.data.system_prompt) and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": system})
+        tools, options = (problem.row.get(name) or None for name in ("tools", "chat_template_kwargs"))
         try:
             text: str = self.tokenizer.apply_chat_template(
                 messages,
-                tools=json.loads(tools) if tools and isinstance(tools, str) else tools or None,
+                tools=_parsed(tools),
                 tokenize=False,
                 **ending,
-                **problem.row.get("chat_template_kwargs") or {},
+                **_parsed(options) or {},
             )
         except Exception as error:  # A template is a program, and raises whatever it likes.
             raise InputError(f"{problem.where}: the chat template refuses this row: {first_line(error)}") from error
@@ -91,15 +106,44 @@ class PromptEncoder:
         return ids if ids[: len(lead)] == lead else lead + ids
 
 
-def _for_templates(message: dict[str, Any]) -> dict[str, Any]:
-    message = dict(message)
+def _shape(problem: Problem) -> tuple[Any, int]:
+    """What decides the tokens that a template adds, and the bytes of the text. None: only encoding it tells."""
+    prompt = problem.prompt
+    messages = [{"role": "", "content": prompt}] if isinstance(prompt, str) else prompt
+    if problem.row.get("tools") or problem.row.get("chat_template_kwargs") or any(len(each) != 2 for each in messages):
+        return None, 0
+    try:
+        size = sum(len(each["content"].encode()) + 2 for each in messages) + len((problem.system_prompt or "").encode())
+    except (AttributeError, KeyError, UnicodeEncodeError):
+        return None, 0
+    return (bool(problem.system_prompt), *(each["role"] for each in messages)), size
+
+
+def _parsed(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) else _without_nulls(value)
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each object the keys of all the others, as nulls, and they outlive an export to JSON."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _for_templates(message: dict[str, Any], parse_arguments: bool) -> dict[str, Any]:
+    message = (
+        {"content": None} | _without_nulls(dict(message)) if "content" in message else _without_nulls(dict(message))
+    )
     # Templates of text models would print a list of parts as Python source.
     if isinstance(content := message.get("content"), list):
         message["content"] = "".join(part["text"] for part in content)
-    # They also encode arguments as JSON, so a string of JSON would be encoded twice.
+    # Most encode arguments as JSON, and would encode a string of it twice. Some need the string.
     if isinstance(calls := message.get("tool_calls"), list):
-        message["tool_calls"] = calls = deepcopy(calls)
         for call in calls:
             with suppress(KeyError, TypeError, ValueError):
-                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+                given = call["function"]["arguments"]
+                if isinstance(given, str) == parse_arguments:
+                    call["function"]["arguments"] = (
+                        json.loads(given) if parse_arguments else json.dumps(given, ensure_ascii=False)
+                    )
     return message

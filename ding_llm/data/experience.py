@@ -1,7 +1,8 @@
 """The record of what the model did."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from copy import deepcopy
+from dataclasses import asdict, dataclass, field, replace
 from math import isfinite
 from typing import Any, Self
 
@@ -39,7 +40,7 @@ class Experience:
     """More fields for the batch, and so for a loss: each a number, a flag, or an array as long as `tokens`."""
 
     def __post_init__(self) -> None:
-        for name, dtype in _ARRAYS.items():
+        for name, dtype in ARRAYS.items():
             if (values := getattr(self, name)) is not None:
                 setattr(self, name, np.asarray(values, dtype))
                 self.per_token(name)
@@ -58,6 +59,12 @@ class Experience:
         return self.reward is not None and isfinite(self.reward)
 
     @property
+    def raw_reward(self) -> float | None:
+        """The reward before any penalty or shaping."""
+        reward: float | None = self.info.get("raw_reward", self.reward)
+        return reward
+
+    @property
     def truncated(self) -> bool:
         return self.finish_reason == "length"
 
@@ -65,6 +72,19 @@ class Experience:
     def completion_ids(self) -> list[int]:
         ids: list[int] = self.tokens[self.action_mask].tolist()
         return ids
+
+    @property
+    def model_version(self) -> int:
+        """That of its oldest token, unless `info` has a `model_version`; 0 if neither says."""
+        if "model_version" in self.info:
+            return int(self.info["model_version"])
+        known = () if self.versions is None else self.versions[self.versions >= 0]
+        return int(np.min(known)) if len(known) else 0
+
+    def copy(self) -> Self:
+        """One that shares nothing with this, except its problem."""
+        arrays = {name: values.copy() for name in ARRAYS if (values := getattr(self, name)) is not None}
+        return replace(self, **arrays, info=deepcopy(self.info), extras=deepcopy(self.extras))
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -74,7 +94,7 @@ class Experience:
         return cls(**{**state, "problem": state["problem"] and Problem(**state["problem"])})
 
 
-_ARRAYS = {"tokens": np.int32, "action_mask": bool, "logprobs": np.float32, "versions": np.int32, "advantages": float}
+ARRAYS = {"tokens": np.int32, "action_mask": bool, "logprobs": np.float32, "versions": np.int32, "advantages": float}
 
 
 def group_experiences(experiences: Iterable[Experience]) -> list[list[Experience]]:

@@ -7,14 +7,20 @@ from typing import Any, TypeAlias
 
 from ..config.schema import DataConfig
 from ..errors import InputError
-from .problems import PROMPT_KEYS, Problem, ProblemSource, prompt_of
-from .rows import checked_messages, columns_of, find_column, matching, read_rows
+from .columns import (
+    CONVERSATION_KEYS,
+    PROMPT_KEYS,
+    REPLY_KEYS,
+    SYSTEM_KEYS,
+    checked_messages,
+    columns_of,
+    find_column,
+    matching,
+)
+from .problems import Problem, prompt_of, system_of
+from .sources import Rows
 
 Turns: TypeAlias = str | list[dict[str, Any]]
-
-_CONVERSATION_KEYS = ("messages", "message")
-_PLAIN_PROMPT_KEYS = tuple(each for each in PROMPT_KEYS if each not in _CONVERSATION_KEYS)
-_REPLY_KEYS = ("completion", "response", "answer", "output", "solution", "target")
 
 
 @dataclass
@@ -26,28 +32,38 @@ class Sample:
     plain: bool = False
     """The text is already formatted, and gets no chat template."""
 
+    def messages(self, reply: Turns) -> list[dict[str, Any]]:
+        """The prompt and one of the replies as a conversation."""
+        parts = (("user", self.problem.prompt), ("assistant", reply))
+        return [
+            each
+            for role, part in parts
+            for each in ([{"role": role, "content": part}] if isinstance(part, str) else part)
+        ]
 
-def read_examples(data: DataConfig, source: ProblemSource | None, keys_bind: bool = True) -> list[Sample]:
+
+def read_examples(data: DataConfig, name: str, rows: Rows, keys_bind: bool = True) -> list[Sample]:
     """Unless `keys_bind`, the config's column names are for another file, and count only where no guess works."""
-    name, rows = read_rows(source)
     columns = columns_of(rows)
     named_prompt, named_reply = data.prompt_key, data.answer_key
     if not keys_bind:
         named_prompt = named_prompt if named_prompt in columns else None
-        guessable = matching(columns, _REPLY_KEYS + _CONVERSATION_KEYS)
+        data = data if data.system_prompt_key in columns else data.model_copy(update={"system_prompt_key": None})
+        guessable = len(matching(columns, REPLY_KEYS)) == 1 or matching(columns, CONVERSATION_KEYS)
         named_reply = named_reply if named_reply in columns and not guessable else None
     prompt_key = _prompt_column(name, columns, named_prompt)
-    reply_key = find_column(name, columns, "data.answer_key", named_reply, _REPLY_KEYS)
-    conversation_key, text_key = _first(columns, _CONVERSATION_KEYS), _first(columns, ("text",))
-    if not (prompt_key and reply_key) and not conversation_key and (not text_key or matching(columns, _REPLY_KEYS)):
+    reply_key = find_column(name, columns, "data.answer_key", named_reply, REPLY_KEYS)
+    conversation_key, text_key = _first(columns, CONVERSATION_KEYS), _first(columns, ("text",))
+    if not (prompt_key and reply_key) and not conversation_key and (not text_key or matching(columns, REPLY_KEYS)):
         pairs = " For pairs, set algorithm.name=dpo." if matching(columns, ("chosen",)) else ""
         raise InputError(
             f"{name}: cannot tell what to train on in {columns}. Give it `messages`, `text`, or a prompt and a reply, "
             f"whose columns data.prompt_key and data.answer_key can name.{pairs}"
         )
+    system_key = find_column(name, columns, "data.system_prompt_key", data.system_prompt_key, SYSTEM_KEYS)
     samples = []
     for index, (where, row) in enumerate(rows):
-        if row.get("label") is False:
+        if str(row.get("label")).lower() == "false":
             raise InputError(f"{where}: `label` is false, so this is no reply to imitate. Remove such rows.")
         prompt: Turns
         reply: Turns
@@ -61,20 +77,24 @@ def read_examples(data: DataConfig, source: ProblemSource | None, keys_bind: boo
         else:
             prompt, reply = [], _turns(row, text_key, where)
         samples.append(
-            Sample(Problem(prompt, None, dict(row), index, where), [reply], not prompt and isinstance(reply, str))
+            Sample(
+                Problem(prompt, None, dict(row), index, where, system_prompt=system_of(row, system_key, where)),
+                [reply],
+                not prompt and isinstance(reply, str),
+            )
         )
     return samples
 
 
-def read_pairs(data: DataConfig, source: ProblemSource | None) -> list[Sample]:
-    name, rows = read_rows(source)
+def read_pairs(data: DataConfig, name: str, rows: Rows) -> list[Sample]:
     columns = columns_of(rows)
     keys = [_first(columns, (each,)) for each in ("chosen", "rejected")]
     if None in keys:
         raise InputError(f"{name} needs the columns `chosen` and `rejected`, but has {columns}. Rename them.")
     prompt_key = _prompt_column(name, columns, data.prompt_key)
-    if prompt_key is None and matching(columns, _PLAIN_PROMPT_KEYS):
+    if prompt_key is None and matching(columns, PROMPT_KEYS):
         raise InputError(f"{name}: cannot tell which of {columns} holds the prompts. Set data.prompt_key.")
+    system_key = find_column(name, columns, "data.system_prompt_key", data.system_prompt_key, SYSTEM_KEYS)
     samples = []
     for index, (where, row) in enumerate(rows):
         replies: list[Any] = [_turns(row, key, where) for key in keys]
@@ -82,13 +102,19 @@ def read_pairs(data: DataConfig, source: ProblemSource | None) -> list[Sample]:
         implicit = conversations or prompt_key is None
         prompt = _shared_opening(replies, where) if conversations or not prompt_key else _prompt(row, prompt_key, where)
         replies = [each[len(prompt) :] for each in replies] if implicit else replies
-        samples.append(Sample(Problem(prompt, None, dict(row), index, where), replies, implicit and not conversations))
+        samples.append(
+            Sample(
+                Problem(prompt, None, dict(row), index, where, system_prompt=system_of(row, system_key, where)),
+                replies,
+                implicit and not conversations,
+            )
+        )
     return samples
 
 
 def _prompt_column(name: str, columns: list[str], given: str | None) -> str | None:
-    found = find_column(name, columns, "data.prompt_key", given, _PLAIN_PROMPT_KEYS)
-    return found or _first(columns, _CONVERSATION_KEYS)
+    found = find_column(name, columns, "data.prompt_key", given, PROMPT_KEYS)
+    return found or _first(columns, CONVERSATION_KEYS)
 
 
 def _first(columns: list[str], usual: tuple[str, ...]) -> str | None:
@@ -96,7 +122,7 @@ def _first(columns: list[str], usual: tuple[str, ...]) -> str | None:
 
 
 def _prompt(row: Mapping[str, Any], key: str, where: str) -> Any:
-    return _messages(row, key, where) if matching([key], _CONVERSATION_KEYS) else prompt_of(row, key, where)
+    return _messages(row, key, where) if matching([key], CONVERSATION_KEYS) else prompt_of(row, key, where)
 
 
 def _messages(row: Mapping[str, Any], key: str, where: str) -> Turns:
@@ -107,7 +133,7 @@ def _messages(row: Mapping[str, Any], key: str, where: str) -> Turns:
 
 def _turns(row: Mapping[str, Any], key: Any, where: str) -> Turns:
     value = row.get(key)
-    if isinstance(value, str) and matching([key], _CONVERSATION_KEYS):
+    if isinstance(value, str) and matching([key], CONVERSATION_KEYS):
         try:
             value = json.loads(value)
         except (ValueError, RecursionError):

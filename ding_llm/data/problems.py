@@ -1,19 +1,28 @@
 """A dataset's rows as problems."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from ..config import ConfigLike, load_config
+from ..config.schema import DataConfig
 from ..errors import InputError
-from .rows import checked_messages, columns_of, find_column, read_rows
+from .columns import (
+    ANSWER_KEYS,
+    CONVERSATION_KEYS,
+    PROMPT_KEYS,
+    SYSTEM_KEYS,
+    checked_messages,
+    columns_of,
+    find_column,
+    matching,
+)
+from .sources import Part, Rows, read_rows
 
-PROMPT_KEYS = ("prompt", "question", "problem", "query", "instruction", "input", "messages")
-_ANSWER_KEYS = ("answer", "solution", "ground_truth", "final_answer", "target", "label")
 
-
-@dataclass
+@dataclass(slots=True)
 class Problem:
     """One thing to attempt: a prompt, as a string or a message list, and the row that it came from."""
 
@@ -21,50 +30,86 @@ class Problem:
     answer: Any = None
     row: dict[str, Any] = field(default_factory=dict)
     index: int = 0
-    """Its position in the dataset."""
+    """Its position in its task set."""
     where: str = "a problem"
     """Its place in words, for messages."""
     draw: int | None = None
     """How many problems the run drew before it. With `index`, it names the group and seeds its samples."""
+    taskset: int = 0
+    system_prompt: str | None = None
+    """Takes the place of `data.system_prompt`."""
+    settings: dict[str, Any] | None = None
+    """Any of `reward_fn`, `reward_fn_args`, `repeat_times`, `rollout_args` and `workflow`, for this problem alone."""
 
 
 ProblemSource: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any] | Problem]
 
 
-def load_problems(cfg: ConfigLike, source: ProblemSource | None = None) -> list[Problem]:
-    """Read and check the problems of a JSONL file or of a list of dicts; by default, of `data.path`."""
+def load_problems(cfg: ConfigLike, source: ProblemSource | None = None, part: Part | None = None) -> list[Problem]:
+    """Read and check the problems of a file, folder, Hub id, `datasets.Dataset` or list; by default, `data.path`."""
     data = load_config(cfg).data
-    name, rows = read_rows(data.path if source is None else source)
+    return to_problems(data, *configured_rows(data, source, part))
+
+
+def configured_rows(data: DataConfig, source: ProblemSource | None, part: Part | None = None) -> tuple[str, Rows]:
+    """`data.split` and `data.subset` count only for `data.path`."""
+    if source is None:
+        source, part = data.path, part or Part(data.split, data.subset)
+    return read_rows(source, part, (data.prompt_key, data.answer_key, *data.feature_keys))
+
+
+def to_problems(data: DataConfig, name: str, rows: Rows) -> list[Problem]:
     if all(isinstance(row, Problem) for _, row in rows):
         return [replace(row, index=index) for index, (_, row) in enumerate(rows)]
     columns = columns_of(rows)
-    prompt_key = find_column(name, columns, "data.prompt_key", data.prompt_key, PROMPT_KEYS)
+    prompt_key = find_column(name, columns, "data.prompt_key", data.prompt_key, PROMPT_KEYS + CONVERSATION_KEYS)
     if prompt_key is None:
-        if len(columns) != 1:
-            raise InputError(f"{name}: cannot tell which of {columns} holds the prompts. Set data.prompt_key.")
+        # A long "name" is more likely the first row of a file without a header.
+        if len(columns) != 1 or not re.fullmatch(r"[^\W\d]\w{0,11}", str(columns[0])):
+            raise InputError(f"{name}: cannot tell which of {columns!s:.200} holds the prompts. Set data.prompt_key.")
         prompt_key = columns[0]
     # Only a reward that needs the answers can say that they are missing.
-    answer_key = find_column(name, columns, "data.answer_key", data.answer_key, _ANSWER_KEYS)
-    blank = dict.fromkeys(columns)
-    problems = [
-        Problem(prompt_of(row, prompt_key, where), row.get(answer_key), blank | dict(row), index, where)
-        for index, (where, row) in enumerate(rows)
-    ]
-    if data.prompt_key is None and str(prompt_key).strip().lower() == "messages":
-        for each in problems:
-            if isinstance(each.prompt, list) and each.prompt[-1]["role"] == "assistant":
-                raise InputError(
-                    f"{each.where}: the messages end on the assistant's reply, which would give the answer away. "
-                    f"Remove that turn, or set data.prompt_key={prompt_key} to have the model continue it."
-                )
+    answer_key, inner_key = _answer_column(name, columns, data.answer_key)
+    system_key = find_column(name, columns, "data.system_prompt_key", data.system_prompt_key, SYSTEM_KEYS)
+    guessed_conversation = data.prompt_key is None and matching([prompt_key], CONVERSATION_KEYS)
+    blank, problems = dict.fromkeys(columns), []
+    for index, (where, row) in enumerate(rows):
+        prompt, answer = prompt_of(row, prompt_key, where), row.get(answer_key)
+        if inner_key:
+            answer = answer.get(inner_key) if isinstance(answer, Mapping) else None
+        if guessed_conversation and isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
+            raise InputError(
+                f"{where}: the messages end on the assistant's reply, which would give the answer away. "
+                f"Remove that turn, or set data.prompt_key={prompt_key} to have the model continue it."
+            )
+        whole = row if type(row) is dict and len(row) == len(blank) else blank | dict(row)
+        problems.append(Problem(prompt, answer, whole, index, where, system_prompt=system_of(row, system_key, where)))
     return problems
+
+
+def _answer_column(name: str, columns: list[str], given: str | None) -> tuple[str | None, str | None]:
+    """The column, and the key within it if it holds objects, as verl's does."""
+    if given is None and "reward_model" in columns:
+        return "reward_model", "ground_truth"
+    outer, _, inner = (given or "").partition(".")
+    if inner and given not in columns and outer in columns:
+        return outer, inner
+    return find_column(name, columns, "data.answer_key", given, ANSWER_KEYS), None
 
 
 def prompt_of(row: Mapping[str, Any], key: str, where: str) -> Any:
     prompt = row.get(key)
     if isinstance(prompt, str) and prompt.strip():
         return prompt
+    prompt = prompt.tolist() if prompt is not None and hasattr(prompt, "tolist") else prompt  # From pandas.
     if isinstance(prompt, list) and prompt:
         return checked_messages(prompt, where)
     found = f"is {prompt!r:.40}" if key in row else "is missing"
     raise InputError(f"{where}: {key!r} {found}. A prompt is some text or a list of messages.")
+
+
+def system_of(row: Mapping[str, Any], key: str | None, where: str) -> str | None:
+    system = row.get(key) if key else None
+    if system is not None and not isinstance(system, str):
+        raise InputError(f"{where}: {key!r} is {system!r:.40}. A system prompt is text.")
+    return system or None

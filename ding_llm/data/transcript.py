@@ -37,9 +37,8 @@ class Transcriber:
             raise Unusable("the reply is empty")
         if isinstance(reply, str) and (sample.plain or (isinstance(prompt, str) and not self.encoder.uses_template)):
             return [self._plain(sample, reply)]
-        opening = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        messages = opening + ([{"role": "assistant", "content": reply}] if isinstance(reply, str) else reply)
-        turns = [at for at in range(max(len(opening), 1), len(messages)) if messages[at]["role"] == "assistant"]
+        messages, opening = sample.messages(reply), 1 if isinstance(prompt, str) else len(prompt)
+        turns = [at for at in range(max(opening, 1), len(messages)) if messages[at]["role"] == "assistant"]
         if not turns:
             raise Unusable("there is no assistant turn after a prompt")
         transcripts = [Transcript()]
@@ -51,10 +50,8 @@ class Transcriber:
         return transcripts
 
     def _plain(self, sample: Sample, reply: str) -> Transcript:
-        problem, transcript, eos = sample.problem, Transcript(), self.encoder.tokenizer.eos_token_id
-        if eos is None:
-            raise InputError("The tokenizer has no EOS token to end a text with. Set its eos_token.")
-        prompt, system = problem.prompt or "", self.encoder.data.system_prompt
+        problem, transcript, eos = sample.problem, Transcript(), self._eos()
+        prompt, system = problem.prompt or "", problem.system_prompt or self.encoder.data.system_prompt
         prompt = f"{system}\n\n{prompt}" if system and not sample.plain else prompt
         whole = self.encoder.tokenize(f"{prompt}{reply}", problem, plain=True)
         context = self.encoder.tokenize(str(prompt), problem, plain=True) if prompt else whole[:1]
@@ -92,10 +89,29 @@ class Transcriber:
         own = own[: stops[0] + 1] if stops else own
         if all(token in self.stop_ids for token in own):
             raise Unusable("the chat template marks no assistant span")
-        return context, own
+        if (
+            isinstance(content, str)
+            and not messages[-1].get("tool_calls")
+            and _squeezed(content) not in _squeezed(after)
+        ):
+            # The template shows only a part, such as what follows the thinking. The model is to write it all.
+            opened = max(size for size in range(17) if before.endswith(content[:size]) and (size > 1 or not size))
+            context = encoder.tokenize(before, problem, plain=False)
+            own = encoder.tokenize(content[opened:], problem, plain=False) + own[-1:] * bool(stops)
+        # Some templates end a turn on no token that would stop the model.
+        return context, own if stops else [*own, self._eos()]
+
+    def _eos(self) -> int:
+        if self.encoder.tokenizer.eos_token_id is None:
+            raise InputError("The tokenizer has no EOS token to end a reply with. Set its eos_token.")
+        return int(self.encoder.tokenizer.eos_token_id)
 
     def _after(self, context: list[int], whole: list[int], text: str, problem: Problem) -> list[int]:
         if whole[: len(context)] == context:
             return whole[len(context) :]
         # A token spans the border. The model is given the prompt alone, so the reply must start a new one.
         return self.encoder.tokenize(text, problem, plain=False)
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())

@@ -47,6 +47,7 @@ class Context:
 @dataclass
 class _RLContext(Context):
     train_iter: int = 0
+    policy_version: int = 0
     train_data: Any = None
     train_output: Any = None
     eval_value: float = -inf
@@ -57,7 +58,7 @@ class _RLContext(Context):
     wandb_url: str = ""
 
     def __post_init__(self) -> None:
-        self.keep("train_iter", "last_eval_iter", "last_eval_value", "wandb_url")
+        self.keep("train_iter", "policy_version", "last_eval_iter", "last_eval_value", "wandb_url")
 
 
 @dataclass

@@ -96,5 +96,12 @@ class Adapter:
         with tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng([]):
             self.save(Path(scratch))
             base = self._source.load_weights(torch.device("cpu"))
+            output, embedding = base.get_output_embeddings(), base.get_input_embeddings()
+            adapted = [name for name, layer in base.named_modules() if layer is output or layer is embedding]
+            if output.weight is embedding.weight and any(
+                key.startswith(f"{name}.lora_") for key in self._weights for name in adapted
+            ):
+                # The adapter changes only one of the two, and merging would change both.
+                output.weight, base.config.tie_word_embeddings = torch.nn.Parameter(output.weight.clone()), False
             merged = peft.PeftModel.from_pretrained(base, scratch, torch_device="cpu").merge_and_unload()
         self._source.save(merged, folder)

@@ -44,14 +44,7 @@ class ModelSource:
         text_config = self.config.get_text_config()
         limits = (getattr(text_config, key, None) for key in _CONTEXT_KEYS)
         self.context_tokens: int | None = next((each for each in limits if each and each > 0), None)
-        holders = [self.tokenizer, self.config, text_config]
-        with suppress(OSError):  # The file is optional.
-            holders.append(transformers.GenerationConfig.from_pretrained(self.base_path))
-        # Chat models often end a turn on an id that only one of these lists.
-        declared = [getattr(holder, "eos_token_id", None) for holder in holders]
-        self.stop_ids = frozenset(
-            token for ids in declared if ids is not None for token in ([ids] if isinstance(ids, int) else ids)
-        )
+        self.stop_ids = _stop_ids(self.base_path, self.tokenizer, self.config, text_config)
 
     def encoder(self, cfg: Config) -> PromptEncoder:
         return PromptEncoder(self.tokenizer, cfg.data, self.context_tokens)
@@ -129,6 +122,29 @@ def model_source(cfg: Config) -> ModelSource:
         raise InputError("No model is named. Set model.path to a Hub id or a folder.")
     source = _open[cfg.model.path] = _open.get(cfg.model.path) or ModelSource(cfg.model.path)
     return source
+
+
+def tokenizer_and_stop_ids(path: str) -> tuple[Any, frozenset[int]]:
+    """For a folder that need hold no model."""
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(os.path.expanduser(path), trust_remote_code=False)
+    except Exception as error:
+        raise InputError(
+            f"Cannot load the tokenizer of {path}: {first_line(error)} Name a Hub id or a folder."
+        ) from error
+    return tokenizer, _stop_ids(os.path.expanduser(path), tokenizer)
+
+
+def _stop_ids(path: str, *holders: Any) -> frozenset[int]:
+    """Chat models often end a turn on an id that only one of their files lists."""
+    from transformers import GenerationConfig
+
+    with suppress(OSError):  # The file is optional.
+        holders += (GenerationConfig.from_pretrained(path),)
+    declared = [getattr(holder, "eos_token_id", None) for holder in holders]
+    return frozenset(token for ids in declared if ids is not None for token in ([ids] if isinstance(ids, int) else ids))
 
 
 def _check_folder(path: str, key: str) -> None:

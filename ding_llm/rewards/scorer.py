@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 from ..config import Config
 from ..data import Experience, Problem
+from ..data.columns import matching, normal
 from ..errors import InputError
 from ..plugins import Registry
 from .numeric import numeric_reward, reference_number
@@ -26,10 +27,41 @@ _loop: asyncio.AbstractEventLoop | None = None
 
 
 class Scorer:
-    """Gives experiences their rewards, with one call of the function per batch."""
+    """Gives experiences their rewards, with one call of each function per batch. A problem may name its own."""
 
     def __init__(self, cfg: Config, reward: RewardFn | str | None = None) -> None:
-        reward = (cfg.reward or "numeric") if reward is None else reward
+        self._cfg, self._default = cfg, _Function(cfg, (cfg.reward or "numeric") if reward is None else reward, {})
+        self.fn = self._default.fn
+        self._others: dict[str, _Function] = {}
+
+    def check(self, problems: Sequence[Problem]) -> None:
+        """Refuse problems that their function cannot score, which needs no model."""
+        shares = defaultdict(list)
+        for problem in problems:
+            shares[self._function_of(problem)].append(problem)
+        for function, share in shares.items():
+            function.check(share)
+
+    def score(self, experiences: Sequence[Experience], train_iter: int = 0) -> dict[str, float]:
+        """Set each `reward`, following `rollout.on_truncation`. Returns what the functions gave to `log_metric`."""
+        shares = defaultdict(list)
+        for each in experiences:
+            shares[self._function_of(each.problem)].append(each)
+        return {name: value for fn, share in shares.items() for name, value in fn.score(share, train_iter).items()}
+
+    def _function_of(self, problem: Problem | None) -> "_Function":
+        own = (problem and problem.settings) or {}
+        name, args = own.get("reward_fn"), own.get("reward_fn_args", {})
+        if not name and not args:
+            return self._default
+        if (key := repr((name, args))) not in self._others:
+            self._others[key] = _Function(self._cfg, name or self.fn, args)
+        return self._others[key]
+
+
+class _Function:
+    def __init__(self, cfg: Config, reward: RewardFn | str, args: dict[str, Any]) -> None:
+        self._args = args
         self.fn: RewardFn = REWARD_FN.get(reward) if isinstance(reward, str) else reward
         if not callable(self.fn):
             raise InputError(f"A reward is a function, a name or `file.py:function`, not {type(reward).__name__}.")
@@ -42,20 +74,22 @@ class Scorer:
         }
 
     def check(self, problems: Sequence[Problem]) -> None:
-        """Refuse problems that the function cannot score, which needs no model."""
         columns = list(dict.fromkeys(key for problem in problems for key in problem.row))
         if self.fn is numeric_reward:
             _check_answers(problems, columns, self._cfg.data.answer_key)
             return
         for name, parameter in self._named.items():
-            if parameter.default is parameter.empty and name not in (*_SUPPLIED, *columns):
+            if (
+                parameter.default is parameter.empty
+                and name not in (*_SUPPLIED, *columns, *self._args)
+                and not matching(columns, [normal(name)])
+            ):
                 raise InputError(
                     f"The reward {self._name} needs {name!r}, which is neither a column ({', '.join(columns)}) "
                     f"nor one of {', '.join(_SUPPLIED)}. Rename the argument, or give it a default."
                 )
 
     def score(self, experiences: Sequence[Experience], train_iter: int = 0) -> dict[str, float]:
-        """Set each `reward`, following `rollout.on_truncation`. Returns what the function gave to `log_metric`."""
         from transformers import TrainerState
 
         policy = self._cfg.rollout.on_truncation
@@ -75,8 +109,12 @@ class Scorer:
         # Copies, so that a function which edits its arguments cannot change the dataset.
         columns = dict.fromkeys(key for problem in problems for key in problem.row)
         arguments: dict[str, Any] = {key: [deepcopy(each.row.get(key)) for each in problems] for key in columns}
+        for name in self._named.keys() - arguments.keys():  # A header may be in another case, or have spaces.
+            if alike := matching(list(columns), [normal(name)]):
+                arguments[name] = arguments[alike[0]]
         if self.fn is numeric_reward:
             arguments["answer"] = [each.answer for each in problems]
+        arguments |= self._args
         arguments |= {
             "prompts": [deepcopy(each.prompt) for each in problems],
             "completions": [

@@ -1,15 +1,17 @@
 """Tries a loss on made-up batches, for the faults that would spoil training without an error."""
 
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ding_llm.errors import InputError
 from ding_llm.log import logger
 
-from .base import call_loss, name_of, named_inputs
+from .base import PolicyLossFn, call_loss, name_of, named_inputs
 
 _Batch: TypeAlias = dict[str, Tensor]
 _ROWS, _WIDTH = 12, 6
@@ -26,6 +28,9 @@ def check_loss(fn: Callable[..., Any], **inputs: Tensor) -> list[str]:
     `couples_rows` or `rows_per_unit` does not declare. `inputs` are fields of your own, shaped [12] or [12, 6].
     """
     batch = _made_up() | inputs
+    if isinstance(fn, PolicyLossFn):
+        fn = deepcopy(fn)
+        fn.attach(normalizer=_WIDTH)
     for name, parameter in named_inputs(fn).items():
         if name not in batch and parameter.default is parameter.empty:
             raise InputError(f"The loss needs {name!r}. Pass it as a tensor of [{_ROWS}] or [{_ROWS}, {_WIDTH}].")
@@ -83,6 +88,8 @@ def _masked_positions(fn: Callable[..., Any], batch: _Batch) -> Iterator[str]:
             f"Masked positions of {', '.join(names)} change the result, so padding and the environment's tokens would "
             "count. Reduce with masked_mean, masked_sum or aggregate_loss."
         )
+    elif not _same(_evaluate(fn, {k: pad(v, (0, 3)) if v.ndim == 2 else v for k, v in batch.items()})[0], loss):
+        yield "More padding changes the result, as with `.mean()`. Divide by the mask's sum, as masked_mean does."
 
 
 def _not_finite(fn: Callable[..., Any], batch: _Batch) -> Iterator[str]:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ding_llm.errors import fraction
+from ding_llm.log import logger
 
 from .base import POLICY_LOSS_FN, BuiltinLoss, LossOutput
 from .ppo import PPOPolicyLossFn
@@ -152,6 +153,8 @@ class MIXCHORDPolicyLossFn(_Mixture):
         super().__init__(backend, loss_agg_mode, usual, expert, use_dynamic_bsz, (*sizes, *rows))
         if min(mu_warmup_steps, mu_decay_steps) < 0:
             raise ValueError("mu_warmup_steps and mu_decay_steps cannot be negative.")
+        if mu_peak != mu_valley and not mu_warmup_steps + mu_decay_steps:
+            logger.warning("mu is always mu_valley=%g: mu_peak needs mu_warmup_steps or mu_decay_steps.", mu_valley)
         self.mu_warmup_steps, self.mu_decay_steps = mu_warmup_steps, mu_decay_steps
         self.mu_peak, self.mu_valley = fraction("mu_peak", mu_peak), fraction("mu_valley", mu_valley)
 

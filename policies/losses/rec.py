@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ding_llm.errors import one_of
+from ding_llm.log import logger
 
 from ..masked import MAX_EXPONENT, masked_mean, select
 from .base import POLICY_LOSS_FN, BuiltinLoss, LossOutput
@@ -38,6 +39,8 @@ class RECPolicyLossFn(BuiltinLoss):
         self.clip_mode = one_of("clip_mode", clip_mode, ("none", "two-side", "one-side", "gspo-one-side", "ring"))
         self.weight = one_of("weight", weight, ("none", "importance_sampling", "gspo_importance_sampling", "advantage"))
         self.regularizer = one_of("regularizer", regularizer, ("none", "k2", "forward-kl"))
+        if (regularizer == "none") != (regularizer_coef == 0):
+            logger.warning("REC's regularizer has no effect unless both it and regularizer_coef are set.")
         self.regularizer_coef, self.temp = regularizer_coef, temp
 
     def __call__(

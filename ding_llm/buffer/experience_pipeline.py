@@ -1,0 +1,83 @@
+"""From scored experiences to a buffer, outside a task loop. In one, `experience_operators` does the same."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from numbers import Real
+from typing import Any
+
+from ..config import ConfigLike, load_config
+from ..data import Experience
+from ..errors import InputError
+from ..policies.advantages import TokenAdvantageFn
+from ..policies.presets import build_advantage
+from .access import BufferReader
+from .config import ExperiencePipelineConfig, buffer_config
+from .factory import get_buffer_reader, get_buffer_writer, open_log
+from .operators import ExperienceOperator, run_operators
+from .store import as_items
+
+INPUT_TABLE = "pipeline_input"
+
+
+def get_input_buffers(pipeline_config: ExperiencePipelineConfig) -> dict[str, BufferReader]:
+    return {name: get_buffer_reader(each) for name, each in pipeline_config.inputs.items()}
+
+
+def pipeline_metrics(metrics: dict[str, Any]) -> dict[str, Any]:
+    """The numbers, under their prefix."""
+    numbers = {name: value for name, value in metrics.items() if isinstance(value, Real)}
+    return {
+        name if name.startswith("time/") else f"experience_pipeline/{name}": value for name, value in numbers.items()
+    }
+
+
+class ExperiencePipeline:
+    """Saves its input, runs the operators and then the advantage function, and writes what is left.
+
+    A run's config gives all of those. With an `ExperiencePipelineConfig`, the function is `advantage_fn`, if any.
+    """
+
+    def __init__(
+        self, config: ConfigLike | ExperiencePipelineConfig, advantage_fn: Callable[..., Any] | None = None
+    ) -> None:
+        if not isinstance(config, ExperiencePipelineConfig):
+            cfg = load_config(config)
+            path, advantage_fn = cfg.buffer.input_save_path, advantage_fn or build_advantage(cfg)
+            config = ExperiencePipelineConfig(
+                operators=cfg.buffer.operators, save_input=bool(path), input_save_path=path, output=buffer_config(cfg)
+            )
+        if config.output is None:
+            raise InputError("The pipeline has nowhere to write. Set its output.")
+        if config.save_input and not config.input_save_path:
+            raise InputError("save_input needs somewhere to save. Set input_save_path, or save_input=False.")
+        self.config = config
+        self._input_log = open_log(str(config.input_save_path), INPUT_TABLE) if config.save_input else None
+        self.output = get_buffer_writer(config.output)
+        self.operators: list[Any] = [*ExperienceOperator.create_operators(config.operators)]
+        if advantage_fn is not None and not isinstance(advantage_fn, TokenAdvantageFn):
+            self.operators.append(advantage_fn)
+
+    async def prepare(self) -> None:
+        await self.output.acquire()
+
+    async def process(self, exps: list[Experience]) -> dict[str, Any]:
+        began = time.perf_counter()
+        if self._input_log:
+            await asyncio.to_thread(self._input_log.offer, as_items(exps))
+        exps, metrics = await asyncio.to_thread(run_operators, self.operators, exps)
+        processed = time.perf_counter()
+        await self.output.write_async(exps)
+        ended = time.perf_counter()
+        times = {"time/experience_pipeline/write": ended - processed, "time/experience_pipeline/total": ended - began}
+        feedback = {name: metrics[name] for name in metrics.keys() & {"selector_metric"}}
+        return pipeline_metrics(metrics | times | {"experience_count": len(exps)}) | feedback
+
+    async def close(self) -> None:
+        with ExitStack() as closing:
+            for each in self.operators:
+                closing.callback(getattr(each, "close", lambda: None))
+            if self._input_log:
+                closing.callback(self._input_log.disconnect)
+            await self.output.release()

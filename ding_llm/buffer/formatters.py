@@ -1,0 +1,146 @@
+"""Rows as problems, examples or pairs, by the column names of a `FormatConfig`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from ..config.schema import DataConfig
+from ..data import Experience, Problem
+from ..data.chat import PromptEncoder
+from ..data.columns import CONVERSATION_KEYS, columns_of, find_column, matching
+from ..data.layouts import Sample, read_examples, read_pairs
+from ..data.offline import OfflineDataset, encode_samples
+from ..data.problems import to_problems
+from ..data.sources import Rows
+from ..data.transcript import Transcriber
+from ..errors import InputError, one_of
+from ..model.source import tokenizer_and_stop_ids
+from ..rewards import REWARD_FN
+from .config import FormatConfig, StorageConfig, StorageLike, storage_config
+
+_DEFAULTS = FormatConfig()
+_WORKFLOWS = ("single_turn",)
+
+
+def _standardised(settings: FormatConfig, name: str, rows: Rows) -> tuple[DataConfig, Rows]:
+    """The `data` keys that mean the same, and the rows with the usual names for columns that have no such key."""
+    if settings.image_key or settings.video_key:
+        raise InputError("Only text is supported for now. Unset image_key and video_key.")
+    columns = columns_of(rows)
+
+    def column(key: str) -> str | None:
+        given = getattr(settings, key)
+        if given == getattr(_DEFAULTS, key):
+            return given if given in columns else None
+        return find_column(name, columns, f"format.{key}", given)
+
+    usual = {"messages_key": "messages", "tools_key": "tools", "chosen_key": "chosen", "rejected_key": "rejected"}
+    renamed = {found: standard for key, standard in usual.items() if (found := column(key)) not in (None, standard)}
+    # A row may hold both forms; prompt_type says which counts.
+    plain = settings.prompt_type == "plaintext" and column("prompt_key")
+    ignored = {column("messages_key"), *matching(columns, CONVERSATION_KEYS)} if plain else set()
+    if renamed or ignored & set(columns):
+        ignored |= set(renamed.values()) - renamed.keys()
+        rows = [(where, {renamed.get(k, k): v for k, v in row.items() if k not in ignored}) for where, row in rows]
+    data = DataConfig(
+        prompt_key=column("prompt_key"),
+        answer_key=column("response_key"),
+        system_prompt=settings.system_prompt,
+        system_prompt_key=column("system_prompt_key"),
+        train_on="replies" if settings.enable_concatenated_multi_turn else "last_reply",
+    )
+    return data, rows
+
+
+class TaskFormatter:
+    """A row's own workflow and reward come before the config's. A row can name only built-in or registered ones."""
+
+    def __init__(self, config: StorageLike) -> None:
+        self.config = storage_config(config)
+        for key in self.config.rollout_args:
+            one_of("entry of rollout_args", key, ("temperature", "max_new_tokens"))
+
+    def format(self, sample: Mapping[str, Any]) -> Problem:
+        return self.format_rows("The sample", [("the sample", sample)])[0]
+
+    def format_rows(self, name: str, rows: Rows) -> list[Problem]:
+        config, settings = self.config, self.config.format
+        data, rows = _standardised(settings, name, rows)
+        problems = to_problems(data, name, rows)
+        shared = config.model_dump(
+            include={"repeat_times", "rollout_args", "workflow_args", "reward_fn_args", "is_eval"}
+        )
+        for each in problems:
+            workflow, reward = (
+                each.row.get(key or "") or None for key in (settings.workflow_key, settings.reward_fn_key)
+            )
+            workflow = workflow or config.default_workflow_type
+            own = {
+                "workflow": workflow and one_of(f"workflow in {each.where}:", workflow, _WORKFLOWS),
+                # Never a path to a file: data must not choose code to run.
+                "reward_fn": one_of(f"reward in {each.where}:", reward, list(REWARD_FN))
+                if reward
+                else config.default_reward_fn_type,
+            }
+            each.settings = {key: value for key, value in (shared | own).items() if value} or None
+            each.system_prompt = each.system_prompt or settings.system_prompt
+            if settings.reply_prefix:
+                turns = [{"role": "user", "content": each.prompt}] if isinstance(each.prompt, str) else each.prompt
+                each.prompt = [*turns, {"role": "assistant", "content": settings.reply_prefix}]
+        return problems
+
+
+class ExperienceFormatter(ABC):
+    def __init__(self, tokenizer_path: str | None, format_config: FormatConfig) -> None:
+        if tokenizer_path is None:
+            raise InputError("Examples and pairs need a tokenizer. Set tokenizer_path to a Hub id or a folder.")
+        self.format_config = format_config
+        self.tokenizer, self._stop_ids = tokenizer_and_stop_ids(tokenizer_path)
+        self.tokenizer.chat_template = format_config.chat_template or self.tokenizer.chat_template
+
+    @abstractmethod
+    def format(self, sample: Mapping[str, Any]) -> Any: ...
+
+    def format_rows(self, name: str, rows: Rows) -> OfflineDataset:
+        """One group for each usable row. Each experience has its whole conversation in `info["messages"]`."""
+        data, rows = _standardised(self.format_config, name, rows)
+        samples = self._samples(data, name, rows)
+        dataset = encode_samples(samples, Transcriber(PromptEncoder(self.tokenizer, data, None), self._stop_ids))
+        for group in dataset:
+            sample = samples[int(group[0].group)]
+            for place, each in enumerate(group):
+                each.info["messages"] = sample.messages(sample.replies[place % len(sample.replies)])
+        return dataset
+
+    @abstractmethod
+    def _samples(self, data: DataConfig, name: str, rows: Rows) -> list[Sample]: ...
+
+
+class SFTFormatter(ExperienceFormatter):
+    """Trains the last assistant turn; with `enable_concatenated_multi_turn`, all of them."""
+
+    def format(self, sample: Mapping[str, Any]) -> Experience:
+        first, *others = self.format_rows("The sample", [("the sample", sample)])[0]
+        if others:
+            raise InputError("The template rewrites earlier turns, so this sample is several rows. Use format_rows.")
+        return first
+
+    def _samples(self, data: DataConfig, name: str, rows: Rows) -> list[Sample]:
+        has_messages = "messages" in columns_of(rows) and data.prompt_key is None
+        return read_examples(data.model_copy(update={"answer_key": None}) if has_messages else data, name, rows)
+
+
+class DPOFormatter(ExperienceFormatter):
+    def format(self, sample: Mapping[str, Any]) -> list[Experience]:
+        """The chosen row and the rejected one."""
+        return self.format_rows("The sample", [("the sample", sample)])[0]
+
+    def _samples(self, data: DataConfig, name: str, rows: Rows) -> list[Sample]:
+        return read_pairs(data, name, rows)
+
+
+def experience_formatter(config: StorageConfig) -> ExperienceFormatter:
+    formatter = {"sft": SFTFormatter, "dpo": DPOFormatter}[
+        one_of("schema_type", str(config.schema_type), ("sft", "dpo"))
+    ]
+    return formatter(config.tokenizer_path, config.format)

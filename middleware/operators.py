@@ -1,0 +1,76 @@
+"""Middleware that filter and reshape scored replies, and that tell a selector how they went."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from ding_llm.buffer import ExperienceOperator, PassRateCalculator
+from ding_llm.buffer.experience_pipeline import INPUT_TABLE, pipeline_metrics
+from ding_llm.buffer.factory import open_log
+from ding_llm.buffer.operators import run_operators
+from ding_llm.buffer.store import as_items
+from ding_llm.config import ConfigLike, load_config
+from ding_llm.framework import Middleware, Role
+from ding_llm.log import Reminder
+
+from .fetchers import problem_fetcher
+
+
+class experience_operators(Middleware):
+    """Runs operators on `ctx.trajectories`: by default `buffer.operators`, after saving to `buffer.input_save_path`.
+
+    An operator is an `ExperienceOperator`, or a function `experiences -> (experiences, metrics)`.
+    """
+
+    roles = (Role.COLLECTOR,)
+    reads = ("trajectories", "trajectories.reward")
+    writes = ("trajectories",)
+
+    def __init__(self, cfg: ConfigLike, operators: Sequence[Any] | None = None) -> None:
+        settings = load_config(cfg).buffer
+        self._log = open_log(settings.input_save_path, INPUT_TABLE) if settings.input_save_path else None
+        self._operators = ExperienceOperator.create_operators(settings.operators) if operators is None else operators
+        self._reminder = Reminder()
+
+    def __call__(self, ctx: Any) -> None:
+        if not (given := ctx.trajectories):
+            return
+        if self._log:
+            self._log.offer(as_items(given))
+        ctx.trajectories, metrics = run_operators(self._operators, given)
+        counts = {
+            "experience_count": len(ctx.trajectories),
+            "filtered_count": max(len(given) - len(ctx.trajectories), 0),
+        }
+        ctx.info_for_logging |= pipeline_metrics(metrics | counts)
+        if not ctx.trajectories:
+            self._reminder.warn("The operators dropped all %d replies of step %d.", len(given), ctx.total_step + 1)
+        if skipped := metrics.get("shaping_skipped_count"):
+            self._reminder.warn(
+                "Reward shaping was skipped %d times: a stats_key is missing, or a divisor is 0.", skipped
+            )
+
+    def close(self) -> None:
+        with ExitStack() as closing:
+            for each in self._operators:
+                closing.callback(getattr(each, "close", lambda: None))
+            if self._log:
+                closing.callback(self._log.disconnect)
+
+
+class selector_feedback(Middleware):
+    """Gives the selectors of a `problem_fetcher` the pass rates of all of `ctx.rollouts`, also the filtered ones."""
+
+    roles = (Role.COLLECTOR,)
+    reads = ("rollouts", "trajectories.reward")
+    writes = ()
+
+    def __init__(self, fetcher: problem_fetcher) -> None:
+        self._fetcher = fetcher
+        fetcher.gets_feedback = True
+
+    def __call__(self, ctx: Any) -> None:
+        if ctx.rollouts:
+            metrics = PassRateCalculator().process(ctx.rollouts)[1]
+            self._fetcher.scheduler.update(metrics)
+            ctx.info_for_logging |= metrics

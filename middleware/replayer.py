@@ -1,0 +1,62 @@
+"""Middleware that takes stored rollouts in place of sampling."""
+
+import os
+from typing import Any
+
+from ding_llm.buffer import StoredRollouts
+from ding_llm.config import ConfigLike, load_config
+from ding_llm.data import Experience
+from ding_llm.errors import InputError
+from ding_llm.framework import Role
+from ding_llm.model.source import model_source
+
+from .fetchers import Cursor, Fetcher
+from .rewards import reward_metrics
+
+_GROUPS_TO_CHECK = 20
+
+
+class rollout_replayer(Fetcher):
+    """Puts `rollout.prompts_per_step` stored groups in `ctx.trajectories`, with their rewards but no advantages.
+
+    `source` is a run folder, a JSONL file or a database URL; by default, `data.rollouts_path`.
+    """
+
+    roles = (Role.COLLECTOR,)
+    writes = ("trajectories", "trajectories.reward")
+
+    def __init__(self, cfg: ConfigLike, source: str | os.PathLike[str] | None = None) -> None:
+        self._cfg = load_config(cfg)
+        if (source := source or self._cfg.data.rollouts_path) is None:
+            raise InputError("There are no rollouts to train on. Set data.rollouts_path.")
+        self._groups = StoredRollouts(os.fspath(source), self._cfg.buffer.name)
+        self._cursor = Cursor(self._cfg, len(self._groups))
+        self._size, self._per_step = len(self._groups), self._cfg.rollout.prompts_per_step
+        if self._cfg.model.path:
+            tokenizer = model_source(self._cfg).tokenizer
+            for index in range(min(len(self._groups), _GROUPS_TO_CHECK)):
+                _check_tokens(self._groups[index][0], tokenizer)
+
+    def __call__(self, ctx: Any) -> None:
+        ctx.trajectories = []
+        for number in range(self._cursor.position, self._cursor.position + self._next_count(self._cursor.position)):
+            for each in self._groups[self._cursor.take()]:
+                # Another run's versions say nothing of these weights, and its reference was another model.
+                each.group, each.versions, each.advantages = number, None, None
+                each.info = {
+                    key: value for key, value in each.info.items() if key not in ("model_version", "use_count")
+                }
+                each.extras.pop("ref_logprob", None)
+                ctx.trajectories.append(each)
+        ctx.env_step += len(ctx.trajectories)
+        ctx.info_for_logging |= reward_metrics(ctx.trajectories) | {"epoch": self._cursor.position / self._size}
+
+
+def _check_tokens(experience: Experience, tokenizer: Any) -> None:
+    ids = experience.completion_ids
+    texts = (tokenizer.decode(each, skip_special_tokens=True) for each in (ids, ids[:-1]))
+    if experience.completion and experience.completion not in texts:
+        raise InputError(
+            f"The stored tokens of {experience.completion!r:.40} mean other text to this model's tokenizer. "
+            "Set model.path to a model of the family that sampled them."
+        )

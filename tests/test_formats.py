@@ -1,0 +1,98 @@
+"""What earlier releases stored still opens. A fixture is never changed: a new format version gets a new folder."""
+
+import json
+import shutil
+import sqlite3
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+import torch
+import yaml
+
+from ding_llm import InputError
+from ding_llm.buffer import StoredRollouts, get_buffer_reader
+from ding_llm.cli import main
+from ding_llm.config import load_config
+from ding_llm.policies import LLMPolicy
+from ding_llm.storage import load_state, save_state
+
+
+@pytest.fixture
+def stored(tmp_path):
+    shutil.copytree(Path(__file__).parent / "fixtures/v1", tmp_path, dirs_exist_ok=True)
+    sqlite3.connect("run/buffer.db").executescript(Path("buffer.sql").read_text())
+
+
+def leaves(tree, path=()):
+    if not isinstance(tree, dict):
+        return {path: tree}
+    return {key: value for name, branch in tree.items() for key, value in leaves(branch, (*path, name)).items()}
+
+
+def test_config_keeps_every_value_and_runs(stored):
+    saved = leaves(yaml.safe_load(Path("run/config.yaml").read_text()))
+    now = leaves(load_config("run/config.yaml").model_dump(mode="json"))
+    assert {key: now[key] for key in saved} == saved
+    assert main(["train", "run/config.yaml", "out=again"]) == 0
+    old, new = (tiny.read_jsonl(f"{name}/metrics.jsonl")[0] for name in ("run", "again"))
+    assert old.keys() <= new.keys() and json.loads(Path("run/result.json").read_text())["train_iter"] == 2
+
+
+def test_checkpoint_loads_and_trains_on(stored):
+    policy, state = LLMPolicy("run/config.yaml"), load_state("run/checkpoints/final")
+    start = policy.model.lm_head.weight.clone()
+    policy.load_state_dict(state)
+    assert policy.version == 2 and not torch.equal(policy.model.lm_head.weight, start)
+    assert tiny.run_loop(load_config(policy.cfg, ["buffer.storage_type=queue"]), policy)[0]["critic/value_mean"] != 0
+
+
+@pytest.mark.parametrize("source", ["run", "store.jsonl", "sqlite:///run/buffer.db"])
+def test_rollouts_open_whole(source, stored):
+    groups, logged = list(StoredRollouts(source)), tiny.read_jsonl("run/rollouts.jsonl")
+    assert list(map(len, groups)) == [4, 4]
+    for each, record in zip(groups[0] + groups[1], logged, strict=True):
+        assert (each.tokens.tolist(), each.logprobs.tolist(), each.reward) == (
+            record["tokens"],
+            record["logprobs"],
+            record["reward"],
+        )
+        assert (each.problem.prompt, each.completion, each.temperature) == (record["prompt"], record["completion"], 1)
+
+
+def test_tables_of_problems_examples_and_pairs_open(stored):
+    tasks, examples, pairs = (
+        get_buffer_reader(
+            {"name": schema or "tasks", "storage_type": "sql", "path": "sqlite:///run/buffer.db", "schema_type": schema}
+        ).read(1)
+        for schema in (None, "sft", "dpo")
+    )
+    assert (tasks[0].prompt, tasks[0].answer) == ("a", "b")
+    assert [each.completion_ids for each in examples + pairs] == [[*tiny.ids(text), tiny.EOS] for text in "bbc"]
+
+
+def test_state_keeps_its_types():
+    state = {
+        "a": [1, 2.5, None, "x", float("inf")],
+        3: (np.arange(3), 2**100),
+        "t": torch.ones(2, dtype=torch.bfloat16),
+    }
+    save_state(state, "state")
+    save_state(state, "state")
+    assert repr(load_state("state")) == repr(state)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("state.json", '{"version": 2}', "Upgrade"),
+        ("state.json", "[", "not a whole"),
+        ("tensors.safetensors", "", "not a whole"),
+    ],
+)
+def test_damaged_or_newer_checkpoint_is_refused(name, text, words):
+    save_state({"t": torch.ones(2)}, "state")
+    Path("state", name).write_text(text)
+    with pytest.raises(InputError, match=words):
+        load_state("state")
