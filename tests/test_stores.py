@@ -14,7 +14,7 @@ from uuid import uuid4
 import numpy as np
 import pytest
 import sqlalchemy as sa
-from hypothesis import settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 from sqlalchemy.orm import sessionmaker
@@ -22,6 +22,7 @@ from sqlalchemy.orm import sessionmaker
 from ding_llm import InputError, buffer
 from ding_llm.buffer import AsyncPriorityQueue, AsyncQueue, ExperienceBufferConfig, get_buffer_reader, get_buffer_writer
 from ding_llm.data import Experience, Problem, group_experiences
+from ding_llm.data.records import from_bytes, to_bytes
 from ding_llm.storage import load_state, save_state
 
 run = asyncio.run
@@ -81,7 +82,7 @@ def opened(new_config):
 def test_experience_comes_back_whole(opened):
     text = "'); DROP TABLE x; --\0\u2028\ud83d \U0001f600"
     problem = Problem([{"role": "user", "content": text}], "007", {"row": [1, None]}, 3, "here", 9, 1, "be brief")
-    given = [
+    written = [
         Experience(
             [5, 2**31 - 1],
             [0, 1],
@@ -102,9 +103,9 @@ def test_experience_comes_back_whole(opened):
         for name, reward in ((12, 0.1), ("12", None), (text, -1.0))
     ]
     writer, reader = opened()
-    writer.write(given)
+    writer.write(written)
     taken = {each.group: each for each in reader.read(3)}
-    for expected in given:
+    for expected in written:
         actual = taken[expected.group].state_dict()
         actual["info"] = {key: value for key, value in actual["info"].items() if key not in ("use_count", "msg_id")}
         np.testing.assert_equal(actual, expected.state_dict())
@@ -503,6 +504,15 @@ def test_examples_and_pairs_in_sql(schema, rows, new_config, model_dir):
         last = session.scalars(sa.select(model).order_by(model.id.desc())).first()
         assert last.id == 4 and (last.chosen_message_list if rows == 2 else last.message_list)[0]["content"] == "c"
     engine.dispose()
+
+
+@given(st.lists(st.tuples(st.floats(allow_nan=False), st.integers(-1, 3), st.integers(1, 60)), max_size=5))
+def test_bytes_keep_every_value_whether_it_repeats_or_not(runs):
+    advantages, versions = ([run[field] for run in [(0.0, -1, 1), *runs] for _ in range(run[2])] for field in (0, 1))
+    experience = Experience(range(len(versions)), np.array(versions) >= 0, versions=versions, advantages=advantages)
+    np.testing.assert_equal(
+        [each.state_dict() for each in from_bytes(to_bytes([experience] * 2))], [experience.state_dict()] * 2
+    )
 
 
 def test_retry_session_rolls_back_and_raises_the_real_error():

@@ -92,6 +92,7 @@ def _set_up_sqlite(connection: Any, record: Any) -> None:
     connection.isolation_level = None
     connection.execute("PRAGMA journal_mode=WAL")
     connection.execute("PRAGMA synchronous=FULL")
+    connection.execute("PRAGMA wal_autocheckpoint=8000")  # Pages. The default of 1,000 is less than a few batches.
 
 
 def _set_up_postgres(connection: Any, record: Any) -> None:

@@ -44,7 +44,7 @@ class Experience:
             if (values := getattr(self, name)) is not None:
                 setattr(self, name, np.asarray(values, dtype))
                 self.per_token(name)
-        if self.action_mask[:1].any():
+        if len(self.action_mask) and self.action_mask[0]:
             raise ValueError("The first token cannot be an action, as nothing predicts it. Begin with a prompt.")
 
     def per_token(self, name: str) -> np.ndarray:
@@ -78,8 +78,9 @@ class Experience:
         """That of its oldest token, unless `info` has a `model_version`; 0 if neither says."""
         if "model_version" in self.info:
             return int(self.info["model_version"])
-        known = () if self.versions is None else self.versions[self.versions >= 0]
-        return int(np.min(known)) if len(known) else 0
+        if self.versions is None or not len(known := self.versions[self.versions >= 0]):
+            return 0
+        return int(known[known.argmin()])
 
     def copy(self) -> Self:
         """One that shares nothing with this, except its problem."""

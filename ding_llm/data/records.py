@@ -15,6 +15,8 @@ from .problems import Problem
 _MAGIC = b"DLX1"
 _LENGTH = struct.Struct("<I")
 _SCALARS = ("group", "episode", "step", "reward", "finish_reason", "completion", "temperature", "info", "extras")
+# These mostly hold one value for the prompt and one for the reply, and would be over half of the bytes.
+_STEADY = ("action_mask", "versions", "advantages")
 _PROBLEM = [each.name for each in fields(Problem)]
 _DTYPES = {name: np.dtype(dtype).newbyteorder("<") for name, dtype in ARRAYS.items()}
 
@@ -47,11 +49,26 @@ def to_bytes(experiences: Sequence[Experience]) -> bytes:
     """`DLX1`, the length of a JSON list of headers, that list, and then each experience's arrays."""
     headers, arrays = [], []
     for each in experiences:
-        names = [name for name in ARRAYS if getattr(each, name) is not None]
-        headers.append(_header(each) | {"length": len(each.tokens), "arrays": names})
-        arrays += [each.per_token(name).astype(_DTYPES[name], copy=False).tobytes() for name in names]
+        header = _header(each) | {"length": len(each.tokens), "arrays": [], "runs": {}}
+        for name, dtype in _DTYPES.items():
+            if getattr(each, name) is not None:
+                values = each.per_token(name).astype(dtype, copy=False)
+                if name in _STEADY and (runs := _runs(values)):
+                    header["runs"][name] = runs
+                else:
+                    header["arrays"].append(name)
+                    arrays.append(values.tobytes())
+        headers.append(header)
     text = to_text(headers).encode()
     return b"".join([_MAGIC, _LENGTH.pack(len(text)), text, *arrays])
+
+
+def _runs(values: np.ndarray) -> list[tuple[Any, int]]:
+    """Each run's value and end, if there are few."""
+    changes = (values[1:] != values[:-1]).nonzero()[0]
+    if 16 * (len(changes) + 1) > len(values):
+        return []
+    return [(values.item(last), last + 1) for last in (*changes.tolist(), len(values) - 1)]
 
 
 def from_bytes(blob: bytes) -> list[Experience]:
@@ -62,6 +79,10 @@ def from_bytes(blob: bytes) -> list[Experience]:
         offset = 8 + _LENGTH.unpack_from(blob, 4)[0]
         for header in json.loads(blob[8:offset]):
             arrays = {}
+            for name, runs in header["runs"].items():
+                arrays[name], start = np.empty(header["length"], _DTYPES[name]), 0
+                for value, end in runs:
+                    arrays[name][start:end], start = value, end
             for name in header["arrays"]:
                 arrays[name] = np.frombuffer(writable, _DTYPES[name], header["length"], offset)
                 offset += arrays[name].nbytes
