@@ -46,6 +46,14 @@ def without_password(text: str) -> str:
     return re.sub(r"(?<=[?&])password=[^&\s]*&?", "", re.sub(r"(://[^:/@\s]*):\S*@", r"\1@", text))
 
 
+def _without_passwords(tree: Any, key: str = "") -> Any:
+    if isinstance(tree, dict):
+        return {name: _without_passwords(branch, name) for name, branch in tree.items()}
+    if isinstance(tree, list):
+        return [_without_passwords(each) for each in tree]
+    return without_password(tree) if isinstance(tree, str) and key.endswith("path") else tree
+
+
 def claim(folder: Path) -> BaseFileLock:
     """Keep this machine's other processes out of a folder for as long as the result lives."""
     # The lock lies elsewhere, so that the folder need not exist yet. With the home folder, each user has their own.
@@ -75,9 +83,7 @@ class RunFolder:
         """Where to write `name`."""
         if not self._created:
             self._path.mkdir(parents=True, exist_ok=True)
-            tree = self.cfg.model_dump(mode="json")
-            for section, key in (("buffer", "path"), ("buffer", "input_save_path"), ("data", "rollouts_path")):
-                tree[section][key] = tree[section][key] and without_password(tree[section][key])
+            tree = _without_passwords(self.cfg.model_dump(mode="json"))
             text = yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
             try:
                 with (self._path / "config.yaml").open("x", encoding="utf-8") as file:

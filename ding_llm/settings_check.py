@@ -26,12 +26,15 @@ def check_settings(cfg: Config, policy: LLMPolicy, needs_rewards: bool) -> None:
         "algorithm.teacher_path": "teacher_logprobs" in inputs,
         "critic": "values" in inputs,
         "data.expert_path algorithm.expert_data_ratio": online and "expert_mask" in inputs,
+        "buffer.lease_seconds buffer.wait_for_rewards": cfg.buffer.storage_type == "sql",
+        "buffer.capacity_groups": cfg.buffer.storage_type == "queue",
         "buffer.replay": cfg.buffer.replay.enable,
     }
     for key in (key for keys, used in uses.items() if not used for key in keys.split()):
         ours, default = (reduce(getattr, key.split("."), each) for each in (cfg, Config()))
         if ours != default:
             context = f"algorithm.name={name}{' on stored rollouts' if stored else ''}"
+            context += f" with a {cfg.buffer.storage_type} buffer" * (online and key.startswith("buffer."))
             fix = (
                 "Set buffer.replay.enable=true."
                 if key == "buffer.replay"

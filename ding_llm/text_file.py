@@ -24,7 +24,8 @@ _MARKS = [
 _CHUNK = 1 << 20
 # Western text in Windows-1252 has none of these: unassigned bytes, long runs of accents, or a UTF-8 sequence.
 _NOT_WESTERN = re.compile(
-    rb"[\x81\x8d\x8f\x90\x9d]|[\xc0-\xff]{4}|[\x80-\xff]{6}|[\xc2\xc3\xd0\xd1][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2}"
+    rb"[\x81\x8d\x8f\x90\x9d]|[\xc0-\xff]{4}|[\x80-\xff]{6}|[\xc2\xc3\xd0\xd1][\x80-\xbf]|"
+    rb"\xe2[\x80-\x9f][\x80-\xbf]|\xf0\x9f|(?:[\xe0-\xef][\x80-\xbf]{2}){2}"
 )
 
 

@@ -11,6 +11,7 @@ from ding_llm.data.batch import as_batch
 from ding_llm.data.experience import is_group
 from ding_llm.errors import InputError
 from ding_llm.framework import Middleware, Role
+from ding_llm.framework.middleware import load_members_state, members_state
 from ding_llm.log import Reminder, logger
 
 
@@ -101,6 +102,12 @@ class offpolicy_data_fetcher(Middleware):
     def close(self) -> None:
         for store in self._stores:
             store.disconnect()
+
+    def state_dict(self) -> dict[str, Any]:
+        return members_state(self._stores)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        load_members_state(self._stores, state)
 
     def _take(self, bound: dict[str, int]) -> list[list[Any]]:
         # All are checked first: what was taken from one buffer would be lost if the next fell short.

@@ -94,8 +94,8 @@ class problem_fetcher(Fetcher):
         self._size, self._per_step = self.scheduler.size, self._cfg.rollout.prompts_per_step
         self._dropped = sum(each.dataset_size for each in given) - self._size
         self.gets_feedback = False
-        for selector in self.scheduler.selectors:
-            selector.require_enough(self._per_step)
+        if len(tasksets) == 1:
+            self.scheduler.selectors[0].require_enough(self._per_step)
 
     def __call__(self, ctx: Any) -> None:
         scheduler = self.scheduler

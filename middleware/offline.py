@@ -5,7 +5,8 @@ from dataclasses import replace
 from math import ceil
 from typing import Any
 
-from ding_llm.buffer.task_pipeline import curated_rows
+from ding_llm.buffer.sql import table_items
+from ding_llm.buffer.task_pipeline import curated_rows, is_table
 from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.data import collate
 from ding_llm.data.batch import concatenate
@@ -25,6 +26,9 @@ from .fetchers import Cursor, Fetcher
 def offline_dataset(cfg: ConfigLike, source: ProblemSource | None = None) -> OfflineDataset:
     """Tokenised pairs for `dpo`, otherwise examples, from any source of rows; by default `data.path`."""
     cfg = load_config(cfg)
+    url: Any = cfg.data.path if source is None else source
+    if is_table(cfg.data, url):
+        return OfflineDataset(table_items(url, cfg.data.subset, "dpo" if preset_of(cfg).data == "pairs" else "sft")[1])
     return encode_rows(cfg, *curated_rows(cfg.data, source))
 
 

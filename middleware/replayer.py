@@ -1,6 +1,7 @@
 """Middleware that takes stored rollouts in place of sampling."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 from ding_llm.buffer import StoredRollouts
@@ -32,6 +33,7 @@ class rollout_replayer(Fetcher):
         self._groups = StoredRollouts(os.fspath(source), self._cfg.buffer.name)
         self._cursor = Cursor(self._cfg, len(self._groups))
         self._size, self._per_step = len(self._groups), self._cfg.rollout.prompts_per_step
+        self._shapes_again = any(each.name == "reward_shaping_mapper" for each in self._cfg.buffer.operators)
         if self._cfg.model.path:
             tokenizer = model_source(self._cfg).tokenizer
             for index in range(min(len(self._groups), _GROUPS_TO_CHECK)):
@@ -47,6 +49,10 @@ class rollout_replayer(Fetcher):
                     key: value for key, value in each.info.items() if key not in ("model_version", "use_count")
                 }
                 each.extras.pop("ref_logprob", None)
+                if each.problem:  # Stored data must not choose the reward's code.
+                    each.problem = replace(each.problem, settings=None)
+                if self._shapes_again:
+                    each.reward = each.info.get("unshaped_reward", each.reward)
                 ctx.trajectories.append(each)
         ctx.env_step += len(ctx.trajectories)
         ctx.info_for_logging |= reward_metrics(ctx.trajectories) | {"epoch": self._cursor.position / self._size}

@@ -119,10 +119,10 @@ class OffPolicyLearner(Middleware):
         self._fetch.close()
 
     def state_dict(self) -> dict[str, Any]:
-        return members_state(self._steps)
+        return members_state([self._fetch, *self._steps])
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        load_members_state(self._steps, state)
+        load_members_state([self._fetch, *self._steps], state)
 
 
 def _version(ctx: Any, policy: Any) -> int:

@@ -168,3 +168,8 @@ def test_selector_without_its_feedback_is_refused():
     cfg = {"data": {"selector": "difficulty_based", "feature_keys": "w,s"}, "rollout.prompts_per_step": 1}
     with pytest.raises(InputError, match="selector_feedback"):
         mw.problem_fetcher(cfg, [{"prompt": "a", "w": 0, "s": 1}])(OnlineRLContext())
+
+
+def test_small_task_set_supplies_only_its_share():
+    cfg = two_tasksets(**{"data.selector": "random", "rollout.prompts_per_step": 20})
+    assert Counter(each.taskset for each in mw.problem_fetcher(cfg).scheduler.draw(20)) == {0: 14, 1: 6}

@@ -112,6 +112,7 @@ def test_bad_adapter_is_refused(settings, words, make_cfg):
         LLMPolicy(make_cfg(*settings)).rollout([Problem("a")])
 
 
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings=True`")
 def test_adapter_on_a_tied_output_layer_merges_into_that_layer_alone(model_dir):
     policy = trained(
         tiny.config(

@@ -127,10 +127,11 @@ def test_data_juicer_filters_replies_and_its_statistics_shape_rewards():
 
 
 def test_task_pipeline_cleans_filters_and_ranks():
-    texts = ["what??? is!!! it", "hm", "plainwords  ", "some more words"]
-    tiny.write_jsonl("a.jsonl", [{"question": text, "answer": f"00{at}"} for at, text in enumerate(texts)])
+    texts = ["what??? is!!! it", "hm", "plainwords  ", "some more words", "toohard"]
+    tiny.write_jsonl("a.jsonl", [{"question": text, "answer": f"00{at}", "level": at} for at, text in enumerate(texts)])
     process = [
         {"whitespace_normalization_mapper": None},
+        {"specified_numeric_field_filter": {"field_key": "level", "max_value": 3}},
         {"text_length_filter": {"min_len": 5}},
         {"alphanumeric_filter": {"min_ratio": 0}},
     ]
@@ -138,8 +139,8 @@ def test_task_pipeline_cleans_filters_and_ranks():
     config = buffer.TaskPipelineConfig(config_path="juicer.yaml", inputs=["a.jsonl"], output={"path": "out"}, top_k=2)
     assert buffer.check_and_run_task_pipeline(config) == {"sample_num": 2}
     assert tiny.read_jsonl("out/output.jsonl") == [
-        {"question": "plainwords", "answer": "002", "priority": 1},
-        {"question": "some more words", "answer": "003", "priority": pytest.approx(13 / 15)},
+        {"question": "plainwords", "answer": "002", "level": 2, "priority": 1},
+        {"question": "some more words", "answer": "003", "level": 3, "priority": pytest.approx(13 / 15)},
     ]
     with pytest.raises(InputError, match="exists already"):
         buffer.TaskPipeline(config)
@@ -150,7 +151,7 @@ def test_data_juicer_installs_nothing_and_explains_bad_operators():
     cases = {
         "no argument 'min_length'": {"text_length_filter": {"min_length": 1}},
         "'text_length_filter'": {"text_lenght_filter": {}},
-        "text that has been sampled": {"clean_links_mapper": {}},
+        "would edit text": {"clean_links_mapper": {}},
         "pip install simhash": {"document_simhash_deduplicator": {}},
     }
     requests = [{"operators": [each], "processes": 1, "edits_allowed": False} for each in cases.values()]
@@ -277,3 +278,48 @@ def test_rollouts_of_another_tokenizer_are_refused(train, capsys):
     )
     train("data.rollouts_path=other.jsonl", code=2)
     assert "mean other text" in capsys.readouterr().err
+
+
+def test_stored_rollouts_choose_no_reward_and_are_shaped_once():
+    shaping = [{"name": "reward_shaping_mapper", "args": {"reward_shaping_configs": [{"stats_key": "x"}]}}]
+    cfg, (reply,) = {"buffer.operators": shaping, "rollout.prompts_per_step": 1}, replies(a=[1])
+    reply.info["x"], reply.problem.settings = 10, {"reward_fn": "gone.py:f"}
+    mw.experience_operators(cfg)(OnlineRLContext(trajectories=[reply]))
+    buffer.FileStorage({"path": "a.jsonl"}).write([reply])
+    for scoring, expected in (([], 11), ([mw.reward_mapper(cfg, lambda completions: [2])], 12)):
+        ctx = OnlineRLContext()
+        for step in (mw.rollout_replayer(cfg, "a.jsonl"), *scoring, mw.experience_operators(cfg)):
+            step(ctx)
+        assert (rewards(ctx.trajectories), ctx.trajectories[0].raw_reward) == ([expected], expected - 10)
+
+
+@pytest.mark.parametrize(("name", "schema"), [("grpo", None), ("sft", "sft"), ("dpo", "dpo")])
+def test_training_rows_can_come_from_a_table(name, schema, model_dir):
+    rows = [{"prompt": letter, "answer": 1, "chosen": "1", "rejected": "2"} for letter in "abc"]
+    config = {
+        "name": schema or "tasks",
+        "storage_type": "sql",
+        "path": "sqlite:///a.db",
+        "schema_type": schema,
+        "tokenizer_path": model_dir(),
+    }
+    (buffer.SQLExperienceStorage if schema else buffer.SQLTaskStorage).load_from_dataset(rows, config)
+    settings = [f"algorithm.name={name}", "data.path=sqlite:///a.db", "rollout.max_new_tokens=2", "out=run"]
+    assert main(["train", f"model.path={model_dir()}", "model.device=cpu", *settings]) == 0
+    (metrics,) = tiny.read_jsonl("run/metrics.jsonl")
+    assert metrics["epoch"] == 1 and metrics["loss"] is not None
+
+
+def test_pipeline_feeds_the_buffer_of_a_loop_whose_learner_saves_it():
+    store, restored = mw.experience_buffer({}), mw.experience_buffer({})
+    asyncio.run(buffer.ExperiencePipeline({}, buffer=store).process(replies(a=[1, 0])))
+    mw.OffPolicyLearner({}, None, restored).load_state_dict(mw.OffPolicyLearner({}, None, store).state_dict())
+    assert rewards(restored.sample(1)[0].data) == [1, 0]
+
+
+def test_groups_that_share_an_id_stay_apart_in_a_batch():
+    store, ctx = mw.experience_buffer({}), OnlineRLContext()
+    for _ in range(2):
+        store.push(replies(a=[1, 0]))
+    mw.offpolicy_data_fetcher({}, store)(ctx)
+    assert ctx.train_data.group.tolist() == [0, 0, 1, 1]

@@ -11,7 +11,7 @@ from pathlib import Path
 import pandas
 import pytest
 import tiny
-from datasets import Dataset, DatasetDict
+from datasets import Dataset, DatasetDict, Features, Json, List, Value
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -102,6 +102,13 @@ def test_any_text_survives_a_table(tmp_path_factory, texts, delimiter):
         ("a.csv", 'question, answer\n"a, b", 4\n', [], ("a, b", "4")),
         ("a.tsv", 'question\tanswer\n"Hi" she said\t5"\n', [], ('"Hi" she said', '5"')),
         ("a.csv", ",question,answer\n0,a,4\n", [], ("a", "4")),
+        ("a.csv", "prompt,kind,format\nWhat is it?,question,text\n", [], ("What is it?", None)),
+        (
+            "a.csv",
+            "prompt\n\u00ab\u00a0caf\u00e9\u00a0\u00bb\n".encode("cp1252"),
+            [],
+            ("\u00ab\u00a0caf\u00e9\u00a0\u00bb", None),
+        ),
         ("a.csv", "My list\nprompt\na\n", [], ("a", None)),
         ("a.csv", "Titel\nFrage;Antwort\na;1,5\n", ["data.prompt_key=Frage", "data.answer_key=antwort"], ("a", "1,5")),
         ("a.csv", "prompt\n\"[{'role': 'user', 'content': 'a'}]\"\n", [], ([{"role": "user", "content": "a"}], None)),
@@ -147,9 +154,11 @@ def test_other_layouts(name, content, settings, expected):
         ("a.csv", 'prompt\n"' + ("a" * 99 + "\n") * 100_001, "line 2: the row has over 10,000,000"),
         ("a.parquet", "question", "Cannot read a.parquet as parquet"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "Name a whole"),
+        ("a.csv", "Question,set 1\nquestion,answer\na,1\n", "line 1 and line 2 could each be the header"),
+        ("a.tsv", 'question\tanswer\n"a ""b"""\t1\n"c" d\t2\n', "line 3: a quote"),
         ("a.xlsx", "", "Save it as JSONL"),
     ],
-    ids=range(23),
+    ids=range(25),
 )
 def test_ambiguous_or_damaged_file_names_the_place_and_the_cause(name, content, words):
     with pytest.raises(InputError, match=words):
@@ -212,6 +221,30 @@ def test_one_file_can_be_sliced_but_has_no_other_split(make_cfg):
     ctx = OnlineRLContext()
     mw.interaction_evaluator(cfg, LLMPolicy(cfg))(ctx)
     assert [each.problem.prompt for each in ctx.eval_output["greedy"]] == [each["prompt"] for each in tiny.rows()[-2:]]
+
+
+def test_one_saved_table_is_not_its_own_test_split():
+    Dataset.from_list(ROWS).save_to_disk("saved")
+    with pytest.raises(InputError, match="no split 'test'"):
+        load_problems({"data": {"path": "saved", "split": "test"}})
+
+
+def test_json_cells_of_arrow_and_arrays_of_pandas_come_as_they_were():
+    rows = [
+        {"prompt": [{"role": "user", "content": "a"}], "meta": {"inner": each}, "system": system}
+        for each, system in (({"x": 1}, "s"), ({"y": [2]}, None))
+    ]
+    typed = Dataset.from_list(
+        rows, features=Features(prompt=List(Json()), meta={"inner": Json()}, system=Value("string"))
+    )
+    typed.to_parquet("typed.parquet")
+    Dataset.from_list(rows).remove_columns("meta").to_parquet("plain.parquet")
+    for source in (typed, "typed.parquet"):
+        assert [each.row for each in load_problems({}, source)] == rows
+    problems = load_problems({}, pandas.read_parquet("plain.parquet"))
+    assert [(each.prompt, each.system_prompt) for each in problems] == [
+        (each["prompt"], each["system"]) for each in rows
+    ]
 
 
 def test_verl_layout():

@@ -1,6 +1,7 @@
 """One contract for every store, and then what is each one's own."""
 
 import asyncio
+import gc
 import itertools
 import json
 import pickle
@@ -273,6 +274,15 @@ def test_no_group_is_lost_doubled_or_split(kind, opened):
     run_state_machine_as_test(Machine, settings=settings(max_examples=12, stateful_step_count=20))
 
 
+@pytest.mark.parametrize("kind", SHARED)
+def test_reader_that_closes_after_a_cancelled_read_gives_the_batch_back(opened):
+    writer, reader = opened()
+    writer.write(group("a"))
+    reader._fetch(buffer.Demand(1))  # What the thread of a cancelled read goes on to do.
+    reader.close()
+    assert names(get_buffer_reader(writer.config).read(1)) == {"a": 2}
+
+
 # Queues
 
 
@@ -372,6 +382,8 @@ def test_noisy_replay_continues_exactly_from_its_state():
 def test_queue_mirrors_what_it_is_given(path):
     storage = buffer.QueueStorage({"storage_type": "queue", "path": path})
     run(storage.put_batch(group("a") + group("b")))
+    with pytest.raises(InputError, match="cannot be stored"):
+        run(storage.put_batch([Experience([1], [0], info={"odd": object()})]))
     assert (storage.length(), names(run(storage.get_batch(1, timeout=1))), storage.length()) == (2, {"a": 2}, 1)
     assert [each[0].group for each in buffer.StoredRollouts(path)] == ["a", "b"]
 
@@ -439,6 +451,39 @@ def test_sql_replays_the_least_used_and_newest_first(opened):
     writer.write(group("c"))
     run(writer.release())
     assert names(drain(reader)) == {"c": 2}
+
+
+@every_database
+def test_state_does_not_count_what_another_reader_still_holds(opened):
+    writer, first = opened()
+    writer.write(group("a") + group("b"))
+    second = get_buffer_reader(writer.config)
+    assert (first.read(1)[0].group, second.read(1)[0].group) == ("b", "a")
+    first.load_state_dict(first.state_dict())
+    run(writer.release())
+    assert names(drain(first)) == {"a": 2}
+
+
+@every_database
+def test_death_of_the_only_writer_is_no_end_of_data(opened):
+    writer, reader = opened(lease_seconds=0.3, max_read_timeout=60)
+    writer.write(group("a"))
+    del writer
+    gc.collect()
+    assert names(reader.read(9)) == {"a": 2}
+    with pytest.raises(ConnectionError, match="writers died"):
+        reader.read(9)
+
+
+def test_reading_a_table_that_is_not_there_creates_none():
+    get_buffer_writer(ExperienceBufferConfig(storage_type="sql", path="sqlite:///x.db")).write(group("a"))
+    with pytest.raises(InputError, match="Did you mean 'experiences'"):
+        buffer.StoredRollouts("sqlite:///x.db", "experience")
+    with pytest.raises(InputError, match="does not exist"):
+        get_buffer_reader({"storage_type": "sql", "path": "sqlite:///y.db"})
+    with pytest.raises(InputError, match="'mysql://me@localhost/x'"):
+        buffer.StoredRollouts("mysql://me:secret@localhost/x")
+    assert not Path("y.db").exists()
 
 
 @every_database

@@ -52,7 +52,7 @@ from .sql_client import SQLStorage
 from .sql_engine import init_engine, retry_session
 from .sql_models import DPODataModel, ExperienceModel, SFTDataModel, TaskModel
 from .sql_rollouts import SQLRolloutStorage
-from .store import BufferedData, BufferShortage, Store, is_database_url, is_json_file
+from .store import BufferedData, BufferShortage, Demand, Store, is_database_url, is_json_file
 from .stored import StoredRollouts
 from .task_pipeline import TaskPipeline, check_and_run_task_pipeline, difficulty_score, quality_score
 
@@ -73,6 +73,7 @@ __all__ = [
     "DPOFormatter",
     "DataJuicerOperator",
     "DataJuicerServiceConfig",
+    "Demand",
     "DifficultyBasedSelector",
     "DummyProgressBar",
     "ExperienceBufferConfig",

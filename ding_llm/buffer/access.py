@@ -129,6 +129,8 @@ class StoreReader(BufferReader):
         with self._lock:
             if not failed and not self._held:
                 self.store.acknowledge()
+            self.store.put_back(self._held)
+            self._held = []
             self.store.disconnect()
 
     def state_dict(self) -> dict[str, Any]:
@@ -147,7 +149,9 @@ class StoreReader(BufferReader):
                 self._held = self.store.take(demand)
             if not self._held and self.store.complete():
                 self._held = self.store.take(demand._replace(partial=True))
-                return "batch" if self._held else "end"
+                if not self._held:
+                    self.store.check_end()
+                    return "end"
             return "batch" if self._held else None
 
     def _hand_over(self) -> list[Any]:

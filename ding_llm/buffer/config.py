@@ -137,5 +137,7 @@ def buffer_config(cfg: Config) -> ExperienceBufferConfig:
         storage_type=own.storage_type,
         path=own.path or default,
         capacity=own.capacity_groups,
+        lease_seconds=own.lease_seconds,
+        wait_for_rewards=own.wait_for_rewards,
         replay_buffer=replay,
     )

@@ -9,6 +9,7 @@ import sys
 from typing import Any
 
 _STATISTICS = "__dj__stats__"
+_INDEX = "__ding_llm_row__"
 _ROWS_PER_PROCESS = 5000
 _SPAWNS = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn")
 
@@ -16,7 +17,7 @@ _SPAWNS = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spa
 def forbid_installs(event: str, arguments: tuple[Any, ...]) -> None:
     """An audit hook, which cannot be removed. Some operators call pip, uv or git by themselves."""
     command = arguments[1] if event == "subprocess.Popen" else arguments[:3]
-    if event in _SPAWNS and re.search(r"""(^|[\s'"])(install|clone|develop)([\s'"]|$)""", str(command)):
+    if event in _SPAWNS and re.search(r"""(^|[\s'"])(install|uninstall|clone|develop)([\s'"]|$)""", str(command)):
         raise ImportError(
             f"an operator tried to run {command}. Nothing is installed at run time: do it yourself first."
         )
@@ -42,7 +43,7 @@ class Session:
             kind, arguments = ops.OPERATORS.modules[name], arguments or {}
             if not issubclass(kind, (ops.Filter, ops.Deduplicator, ops.Selector, *[ops.Mapper] * edits_allowed)):
                 why = (
-                    "would change text that has been sampled"
+                    "would edit text, which sampled replies and lists of messages do not allow"
                     if issubclass(kind, ops.Mapper)
                     else "does not work row by row"
                 )
@@ -58,18 +59,18 @@ class Session:
         for each in self._operators:
             if isinstance(each, self._mapper):
                 for field in texts[0]:
-                    rows = self._apply(each, [{"index": at, "text": texts[at][field]} for at in kept])
-                    if [row["index"] for row in rows] != list(kept):
+                    rows = self._apply(each, [{_INDEX: at, "text": texts[at][field]} for at in kept])
+                    if [row[_INDEX] for row in rows] != list(kept):
                         raise ValueError(f"{each._name} adds or removes rows, which a mapper here must not.")
                     for row in rows:
-                        texts[row["index"]][field] = row["text"]
+                        texts[row[_INDEX]][field] = row["text"]
                 continue
             rows = [
-                {**(columns[at] if columns else {}), "index": at, "text": "\n".join(texts[at].values())}
+                {**(columns[at] if columns else {}), _INDEX: at, "text": "\n".join(texts[at].values())}
                 | ({_STATISTICS: statistics} if statistics else {})
                 for at, statistics in kept.items()
             ]
-            kept = {row["index"]: row.get(_STATISTICS) or {} for row in self._apply(each, rows)}
+            kept = {row[_INDEX]: row.get(_STATISTICS) or {} for row in self._apply(each, rows)}
         return [(at, texts[at], statistics) for at, statistics in kept.items()]
 
     def _apply(self, operator: Any, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -12,11 +12,11 @@ from ..data import Experience
 from ..errors import InputError
 from ..policies.advantages import TokenAdvantageFn
 from ..policies.presets import build_advantage
-from .access import BufferReader
-from .config import ExperiencePipelineConfig, buffer_config
+from .access import BufferReader, StoreWriter
+from .config import ExperiencePipelineConfig, StorageConfig, buffer_config
 from .factory import get_buffer_reader, get_buffer_writer, open_log
 from .operators import ExperienceOperator, run_operators
-from .store import as_items
+from .store import Store, as_items
 
 INPUT_TABLE = "pipeline_input"
 
@@ -37,10 +37,14 @@ class ExperiencePipeline:
     """Saves its input, runs the operators and then the advantage function, and writes what is left.
 
     A run's config gives all of those. With an `ExperiencePipelineConfig`, the function is `advantage_fn`, if any.
+    The output is the store that `get_buffer_reader` finds by name, or else `buffer`, from `experience_buffer`.
     """
 
     def __init__(
-        self, config: ConfigLike | ExperiencePipelineConfig, advantage_fn: Callable[..., Any] | None = None
+        self,
+        config: ConfigLike | ExperiencePipelineConfig,
+        advantage_fn: Callable[..., Any] | None = None,
+        buffer: Store | None = None,
     ) -> None:
         if not isinstance(config, ExperiencePipelineConfig):
             cfg = load_config(config)
@@ -48,13 +52,14 @@ class ExperiencePipeline:
             config = ExperiencePipelineConfig(
                 operators=cfg.buffer.operators, save_input=bool(path), input_save_path=path, output=buffer_config(cfg)
             )
-        if config.output is None:
+        if config.output is None and buffer is None:
             raise InputError("The pipeline has nowhere to write. Set its output.")
         if config.save_input and not config.input_save_path:
             raise InputError("save_input needs somewhere to save. Set input_save_path, or save_input=False.")
         self.config = config
         self._input_log = open_log(str(config.input_save_path), INPUT_TABLE) if config.save_input else None
-        self.output = get_buffer_writer(config.output)
+        output = config.output or StorageConfig()
+        self.output = get_buffer_writer(output) if buffer is None else StoreWriter(output, buffer)
         self.operators: list[Any] = [*ExperienceOperator.create_operators(config.operators)]
         if advantage_fn is not None and not isinstance(advantage_fn, TokenAdvantageFn):
             self.operators.append(advantage_fn)

@@ -9,7 +9,7 @@ from .file import ExperienceFileReader, FileStorage, JSONReader, JSONWriter, Tas
 from .queue import QueueReader, QueueStorage, QueueWriter
 from .sql import SQLReader, SQLWriter
 from .sql_rollouts import SQLRolloutStorage
-from .store import BufferedData, Store, is_database_url, is_json_file
+from .store import BufferedData, Store, is_json_file
 
 
 def get_buffer_reader(config: StorageLike) -> BufferReader:
@@ -36,10 +36,6 @@ def experience_buffer(cfg: ConfigLike) -> Store:
         if replay.priority_fn == "decay_limit_randomization":
             replay.priority_fn_args = {"seed": cfg.seed} | replay.priority_fn_args
         return QueueStorage(config)
-    if replay.priority_fn != "linear_decay" or replay.priority_fn_args or replay.reuse_cooldown_time != 0:
-        raise InputError(
-            "SQL replays the least used groups first, with no priorities or cooldown. Use a queue for those."
-        )
     storage = _RunStorage(config)
     # The default file is made by the first write, so that a run which fails to start leaves nothing behind.
     if cfg.buffer.path and (waiting := storage.count()):
@@ -58,7 +54,7 @@ class _RunStorage(SQLRolloutStorage):
 
 def open_log(path: str, table: str) -> Store:
     """A store that only gets copies: a JSONL file, or a table of a database."""
-    if is_database_url(path):
+    if "://" in path:
         return _RunStorage(ExperienceBufferConfig(name=table, storage_type="sql", path=path)).connect()
     if is_json_file(path):
         return FileStorage({"path": path})

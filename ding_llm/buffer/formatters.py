@@ -70,10 +70,13 @@ class TaskFormatter:
         shared = config.model_dump(
             include={"repeat_times", "rollout_args", "workflow_args", "reward_fn_args", "is_eval"}
         )
+        columns = columns_of(rows)
+        keys = [
+            find_column(name, columns, f"format.{key}", getattr(settings, key))
+            for key in ("workflow_key", "reward_fn_key")
+        ]
         for each in problems:
-            workflow, reward = (
-                each.row.get(key or "") or None for key in (settings.workflow_key, settings.reward_fn_key)
-            )
+            workflow, reward = (each.row.get(key or "") or None for key in keys)
             workflow = workflow or config.default_workflow_type
             own = {
                 "workflow": workflow and one_of(f"workflow in {each.where}:", workflow, _WORKFLOWS),

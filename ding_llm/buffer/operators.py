@@ -93,7 +93,7 @@ class RewardShapingMapper(ExperienceOperator):
                     skipped += 1
                 else:
                     reward = combine(reward, weight * float(value))
-            each.info.setdefault("raw_reward", before)
+            each.info = {"raw_reward": before, "unshaped_reward": before} | each.info
             each.reward = reward
             changes.append(reward - before)
         summary = {name: reduce(changes or [0.0]) for name, reduce in (("mean", fmean), ("min", min), ("max", max))}
@@ -147,6 +147,7 @@ class DataJuicerOperator(ExperienceOperator):
         config_path: str | None = None,
         np: int = 4,
     ) -> None:
+        DataJuicerServiceConfig.model_validate(service_config or {})
         self._juicer = DataJuicer(operators, config_path, np, edits_allowed=False)
 
     def process(self, exps: list[Experience]) -> Processed:

@@ -77,11 +77,15 @@ class QueueBuffer(Store):
         with self._lock:
             return self.complete() and not self.count()
 
-    def offer(self, items: list[BufferedData]) -> bool:
+    def offer(self, items: list[BufferedData], mirror: Store | None = None) -> bool:
         with self._lock:
             if self.complete():
                 raise self._closed_error()
-            return self._add(items)
+            if fits := self._fits(items):
+                if mirror:  # First, as it may fail.
+                    mirror.offer(items)
+                self._add(items)
+            return fits
 
     def take(self, demand: Demand) -> list[BufferedData]:
         with self._lock:
@@ -117,7 +121,10 @@ class QueueBuffer(Store):
             self._oldest = min_version
 
     @abstractmethod
-    def _add(self, items: list[BufferedData]) -> bool: ...
+    def _fits(self, items: list[BufferedData]) -> bool: ...
+
+    @abstractmethod
+    def _add(self, items: list[BufferedData]) -> None: ...
 
     @abstractmethod
     def _next(self) -> Iterable[_Entry]: ...
@@ -149,14 +156,19 @@ class AsyncQueue(QueueBuffer):
             self._counts.clear()
             self._counts.update(state["counts"])
 
-    def _add(self, items: list[BufferedData]) -> bool:
+    def put_back(self, items: list[BufferedData]) -> None:
+        with self._lock:
+            self._entries.extendleft(map(self._entry, reversed(items)))
+
+    def _fits(self, items: list[BufferedData]) -> bool:
         if len(items) > self.capacity:
             raise InputError(
                 f"{len(items)} groups at once can never fit a queue of {self.capacity}. Raise its capacity."
             )
-        if fits := len(self._entries) + len(items) <= self.capacity:
-            self._entries += [self._entry(each) for each in items]
-        return fits
+        return len(self._entries) + len(items) <= self.capacity
+
+    def _add(self, items: list[BufferedData]) -> None:
+        self._entries += [self._entry(each) for each in items]
 
     def _next(self) -> Iterable[_Entry]:
         return self._entries
@@ -211,13 +223,22 @@ class AsyncPriorityQueue(QueueBuffer):
             self._counts.clear()
             self._counts.update(state["counts"])
 
-    def _add(self, items: list[BufferedData]) -> bool:
+    def put_back(self, items: list[BufferedData]) -> None:
+        with self._lock:
+            for item in items if self.complete() or not self.reuses else ():  # Otherwise they return by themselves.
+                for each in item.data:
+                    each.info["use_count"] -= 1
+                self._insert(item)
+
+    def _fits(self, items: list[BufferedData]) -> bool:
         if not all(is_group(each.data) for each in items):
             raise InputError("Replay needs groups of experiences. Turn it off for other data.")
+        return True
+
+    def _add(self, items: list[BufferedData]) -> None:
         self._refresh(0)
         for item in items:
             self._insert(_copied(item))
-        return True
 
     def _insert(self, item: BufferedData) -> None:
         priority, wanted = self.priority_fn(item.data)
@@ -302,11 +323,10 @@ class QueueStorage(Store):
         return self.count()
 
     def offer(self, items: list[BufferedData]) -> bool:
-        # Under the queue's lock, so that no reader changes a group before it is copied.
-        with self.queue._lock:
-            if (added := self.queue.offer(items)) and self._mirror:
-                self._mirror.offer(items)
-        return added
+        return self.queue.offer(items, self._mirror)
+
+    def put_back(self, items: list[BufferedData]) -> None:
+        self.queue.put_back(items)
 
     def take(self, demand: Demand) -> list[BufferedData]:
         return self.queue.take(demand)

@@ -13,6 +13,7 @@ from ..config.schema import DataConfig
 from ..data import Problem
 from ..data.problems import ProblemSource, to_problems
 from ..errors import InputError
+from ..run_folder import without_password
 from .config import TaskSelectorConfig
 from .selectors import SELECTORS, BaseSelector, DifficultyBasedSelector
 from .task_pipeline import curated_rows
@@ -54,7 +55,7 @@ def load_tasksets(cfg: ConfigLike, dataset: ProblemSource | None = None) -> list
         )
         for each in problems:
             each.system_prompt, each.settings = each.system_prompt or entry.system_prompt, settings
-        name = entry.name or Path(entry.path).name.partition(".")[0]
+        name = entry.name or Path(without_password(entry.path)).name.partition(".")[0]
         name += f"_{number}" * any(each.name == name for each in tasksets)
         # Far apart, as a selector adds its position to its seed.
         tasksets.append(Taskset(name, problems, _selector_config(data, cfg.seed + (number << 40))))
@@ -115,7 +116,10 @@ class TasksetScheduler:
         """The next problems, without end."""
         problems: list[Problem] = []
         for number, wanted in Counter(map(self._taskset_at, range(self.position, self.position + count))).items():
-            for index in self.selectors[number].get_indices(wanted):
+            # Where two epochs meet, a small task set's share can be more than its size.
+            most = self.tasksets[number].dataset_size if len(self.tasksets) > 1 else wanted
+            sizes = [min(most, wanted - done) for done in range(0, wanted, most)]
+            for index in (index for size in sizes for index in self.selectors[number].get_indices(size)):
                 source, draw = self.tasksets[number].dataset[index], self.position + len(problems)
                 problems.append(replace(source, index=index, taskset=number, draw=draw))
         self.step, self.position = self.step + 1, self.position + count

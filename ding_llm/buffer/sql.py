@@ -1,8 +1,9 @@
 """The stores in a database, which processes on several machines can share."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
+from ..errors import InputError
 from ..log import logger
 from .access import StoreReader, StoreWriter
 from .config import StorageConfig, StorageLike, storage_config
@@ -51,7 +52,33 @@ class SQLExperienceStorage(SQLStorage):
     """Examples and pairs, which each reader goes through by its own cursor; for rollouts, a `SQLRolloutStorage`."""
 
     def __new__(cls, config: StorageLike) -> Any:
-        return SQLRolloutStorage(config) if storage_config(config).schema_type == "experience" else super().__new__(cls)
+        if storage_config(config).schema_type != "experience":
+            return super().__new__(cls)
+        if cls is not SQLExperienceStorage:
+            raise TypeError(f"For rollouts, derive {cls.__name__} from SQLRolloutStorage.")
+        return SQLRolloutStorage(config)
+
+
+SQLExperienceStorage.register(SQLRolloutStorage)
+
+
+def table_items(url: str, table: str | None, schema_type: Literal["sft", "dpo"] | None) -> tuple[str, list[Any]]:
+    """A name for messages, and all rows of problems, or all examples or pairs, that an existing table holds."""
+    config = StorageConfig(name=table or schema_type or "tasks", storage_type="sql", path=url, schema_type=schema_type)
+    storage = _Rows(config).connect(create=False)
+    try:
+        if not (items := storage.take(Demand(2**62, partial=True))):
+            raise InputError(f"{storage.name} has no rows. Fill it with load_from_dataset.")
+    finally:
+        storage.disconnect()
+    return storage.name, [item.data for item in items]
+
+
+class _Rows(SQLStorage):
+    def _items_of(self, rows: Sequence[Any]) -> list[BufferedData]:
+        if self.config.schema_type:
+            return super()._items_of(rows)
+        return [BufferedData((f"{self.name}, id {row.id}", row.raw_task)) for row in rows]
 
 
 def sql_storage(config: StorageConfig) -> Any:
@@ -60,7 +87,8 @@ def sql_storage(config: StorageConfig) -> Any:
 
 class SQLReader(StoreReader):
     def __init__(self, config: StorageConfig) -> None:
-        super().__init__(config, sql_storage(config).connect())
+        # A reader of problems never waits, so for it a missing table can only be a mistake.
+        super().__init__(config, sql_storage(config).connect(create=config.schema_type is not None))
 
 
 class SQLWriter(StoreWriter):

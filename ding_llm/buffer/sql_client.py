@@ -14,8 +14,9 @@ import sqlalchemy as sa
 from ..data import Problem
 from ..data.experience import is_group
 from ..data.records import from_bytes
-from ..data.sources import read_rows
+from ..data.sources import Part, read_rows
 from ..errors import InputError
+from ..log import logger
 from .access import StoreReader, StoreWriter
 from .config import StorageLike, storage_config
 from .formatters import TaskFormatter, experience_formatter
@@ -40,6 +41,7 @@ class SQLStorage(Store):
         super().__init__(f"{self._table_name} in {self._url}")
         self.cursor = self.config.index
         self._token = f"{process_token()}-{next(serial):x}"
+        self._create = True
         self._holds: int | None = None
         self._stop_beating: Callable[[], Any] | None = None
         self._lock = threading.RLock()
@@ -47,7 +49,8 @@ class SQLStorage(Store):
     @classmethod
     def load_from_dataset(cls, dataset: Any, config: StorageLike) -> Self:
         """Insert all rows of a dataset: examples and pairs formatted, problems as they are."""
-        storage, (name, rows) = cls(config), read_rows(dataset)
+        storage = cls(config)
+        name, rows = read_rows(dataset, Part(storage.config.split, storage.config.subset_name))
         if storage.config.schema_type is None:
             TaskFormatter(storage.config).format_rows(name, rows)  # Refuses bad rows before any is stored.
             data: Sequence[Any] = [row for _, row in rows]
@@ -60,8 +63,9 @@ class SQLStorage(Store):
             storage.release()
         return storage
 
-    def connect(self) -> Self:
-        """Connect now rather than at the first use, and create the table if it is absent."""
+    def connect(self, create: bool = True) -> Self:
+        """Connect now rather than at the first use. An absent table is created, or else is an error."""
+        self._create = create
         self._transaction(lambda connection: None)
         return self
 
@@ -106,6 +110,16 @@ class SQLStorage(Store):
     def complete(self) -> bool:
         return self._transaction(self._closed)
 
+    def check_end(self) -> None:
+        query = sa.select(self._clients.c.holds).where(self._clients.c.holds.is_not(None))
+        holds = self._transaction(lambda connection: list(connection.scalars(query)))
+        if holds and all(holds) and self.config.schema_type:
+            raise ConnectionError(
+                f"All that {self.name} holds has been read, but its writers died before they finished."
+            )
+        if any(holds):
+            logger.warning("%d writers of %s died before they finished.", sum(map(bool, holds)), self.name)
+
     def disconnect(self) -> None:
         if self._holds:
             self._hold(-self._holds)
@@ -123,7 +137,7 @@ class SQLStorage(Store):
 
     @cached_property
     def _database(self) -> tuple[sa.Engine, Any]:
-        engine, model = init_engine(self._url, self._table_name, self.config.schema_type)
+        engine, model = init_engine(self._url, self._table_name, self.config.schema_type, self._create)
         weakref.finalize(self, engine.dispose)
         return engine, model
 
@@ -171,6 +185,9 @@ class SQLStorage(Store):
 
     def _hold(self, change: int) -> int:
         def update(connection: sa.Connection) -> int:
+            take_turns(connection, f"{self._table_name} clients")
+            if change > 0 and self._closed(connection):  # How earlier writers ended no longer counts.
+                connection.execute(self._clients.update(), {"holds": None})
             self._show_life(connection)
             return self._writers(connection) or 0
 

@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError, OperationalError
 from sqlalchemy.orm import DeclarativeBase
 
-from ..errors import InputError, first_line
+from ..errors import InputError, first_line, suggest
 from ..run_folder import without_password
 from .sql_models import ID, MODELS
 
@@ -22,24 +22,35 @@ _T = TypeVar("_T")
 _WAIT_SECONDS = 60
 
 
-def init_engine(db_url: str, table_name: str, schema_type: str | None) -> tuple[sa.Engine, Any]:
-    """The engine and the mapped class of a table, which is created if it is absent."""
+def init_engine(db_url: str, table_name: str, schema_type: str | None, create: bool = True) -> tuple[sa.Engine, Any]:
+    """The engine and the mapped class of a table, which is created if it is absent and `create` allows."""
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,39}", table_name):
         raise InputError(f"{table_name!r} cannot name a table. Use up to 40 letters, digits, `_` and `-`.")
+    if not create and (file := sqlite_file(db_url)) and not file.is_file():
+        raise InputError(f"The database {file} does not exist. Check the path.")
     engine, model = connect(db_url), _mapped(table_name, schema_type)
 
-    def create() -> set[str]:
+    def prepare() -> set[str]:
         with engine.begin() as connection:
             take_turns(connection, "ding_llm")  # Of two processes that create a table at once, one would fail.
             if sa.inspect(connection).has_table(table_name):
                 found = {each["name"] for each in sa.inspect(connection).get_columns(table_name)}
                 if missing := set(model.__table__.columns.keys()) - found:
                     return missing
+            elif not create:
+                tables = [
+                    each
+                    for each in sa.inspect(connection).get_table_names()
+                    if not each.endswith(("_clients", "_leases"))
+                ]
+                raise InputError(
+                    f"{without_password(db_url)} has no table {table_name!r}. {suggest(table_name, tables)}"
+                )
             model.metadata.create_all(connection)
             return set()
 
     try:
-        missing = retrying(create, 3, 0.2)
+        missing = retrying(prepare, 3, 0.2)
     except DBAPIError as error:
         raise InputError(
             f"Cannot open {without_password(db_url)}: {first_line(error.orig or error)}. Check the URL."
@@ -69,7 +80,7 @@ def connect(db_url: str) -> sa.Engine:
         # A transaction that reads and then writes would fail at once, rather than wait, if another wrote meanwhile.
         sa.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN IMMEDIATE"))
         return engine
-    if not db_url.startswith(("postgresql://", "postgresql+psycopg://")):
+    if not db_url.startswith(("postgresql://", "postgres://", "postgresql+psycopg://")):
         raise InputError(
             f"{without_password(db_url)!r} is no URL that is supported. Write sqlite:///FILE or postgresql://HOST/NAME."
         )

@@ -87,7 +87,8 @@ def restore(blob: bytes, reward: float | None, model_version: int) -> Experience
     (experience,) = from_bytes(blob)
     if reward != experience.reward:
         experience.reward = reward
-        experience.info.pop("raw_reward", None)
+        for earlier in ("raw_reward", "unshaped_reward"):
+            experience.info.pop(earlier, None)
     if model_version != experience.model_version:
         experience.info["model_version"] = model_version
     return experience

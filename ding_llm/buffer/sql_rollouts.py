@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -28,7 +29,10 @@ class SQLRolloutStorage(SQLStorage):
 
     def __init__(self, config: StorageLike) -> None:
         super().__init__(config)
-        self.reuses = self.config.replay_buffer.enable
+        replay = self.config.replay_buffer
+        if replay.priority_fn != "linear_decay" or replay.priority_fn_args or replay.reuse_cooldown_time:
+            raise InputError("SQL replays the least used groups first, with no priorities or cooldown. Use a queue.")
+        self.reuses = replay.enable
         self._leased: list[int] = []
         self._min_version = 0
         self._next_reclaim = 0.0
@@ -135,10 +139,19 @@ class SQLRolloutStorage(SQLStorage):
 
     def state_dict(self) -> dict[str, Any]:
         """The use counts. The groups themselves are in the table, which never loses one."""
-        columns = self._table.c
-        query = sa.select(columns.id, columns.consumed).where(columns.group_size.is_not(None), columns.consumed > 0)
-        rows = self._transaction(lambda connection: connection.execute(query).all())
-        return {"uses": np.array(list(map(tuple, rows)), np.int64).reshape(-1, 2), "counts": dict(self._counts)}
+        columns, leases = self._table.c, self._leases.c
+
+        def uses(connection: sa.Connection) -> list[tuple[int, int]]:
+            take_turns(connection, f"{self._table_name} readers")
+            # What other readers hold may yet be lost with them, so it does not count as used.
+            held = Counter(
+                key for keys in connection.scalars(sa.select(leases.group_keys).where(~self._own())) for key in keys
+            )
+            heads = sa.select(columns.id, columns.consumed, columns.group_key)
+            rows = connection.execute(heads.where(columns.group_size.is_not(None), columns.consumed > 0))
+            return [(row.id, row.consumed - held[row.group_key]) for row in rows]
+
+        return {"uses": np.array(self._transaction(uses), np.int64).reshape(-1, 2), "counts": dict(self._counts)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Groups that were read since the state was taken, by any reader, are offered again."""

@@ -64,7 +64,7 @@ def as_items(data: Sequence[Any]) -> list[BufferedData]:
 
 
 def is_database_url(path: str) -> bool:
-    return path.startswith(("sqlite:///", "postgresql://", "postgresql+", "mysql://"))
+    return path.startswith(("sqlite:///", "postgresql://", "postgres://", "postgresql+", "mysql://"))
 
 
 def is_json_file(path: str) -> bool:
@@ -125,6 +125,12 @@ class Store(ABC):
 
     def acknowledge(self) -> None:  # noqa: B027
         """Say that all that was taken has been dealt with. Only a store that outlives this process needs to know."""
+
+    def put_back(self, items: list[BufferedData]) -> None:  # noqa: B027
+        """Undo a `take` whose items nobody saw. Only a store whose readers share one position needs to."""
+
+    def check_end(self) -> None:  # noqa: B027
+        """Raise if the data has run out because of a failure."""
 
     def disconnect(self) -> None:  # noqa: B027
         """Let go of any connection. What was taken but not acknowledged is offered again."""

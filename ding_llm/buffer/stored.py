@@ -11,9 +11,8 @@ from ..errors import InputError
 from ..text_file import open_text
 from .config import ExperienceBufferConfig
 from .file import FileStorage
-from .sql_engine import sqlite_file
 from .sql_rollouts import SQLRolloutStorage
-from .store import Demand, is_database_url
+from .store import Demand
 
 
 class StoredRollouts(Sequence[list[Experience]]):
@@ -22,14 +21,12 @@ class StoredRollouts(Sequence[list[Experience]]):
     def __init__(self, source: str, table: str = "experiences") -> None:
         self._storage: SQLRolloutStorage | None = None
         self._groups: list[Any]
-        if not is_database_url(source):
+        if "://" not in source:
             path = Path(source).expanduser()
             self._groups = _file_groups(str(path / "rollouts.jsonl" if path.is_dir() else source))
-        elif (file := sqlite_file(source)) and not file.is_file():
-            raise InputError(f"The database {file} does not exist. Check data.rollouts_path.")
         else:
             self._storage = SQLRolloutStorage(ExperienceBufferConfig(name=table, storage_type="sql", path=source))
-            self._groups = self._storage.group_keys()
+            self._groups = self._storage.connect(create=False).group_keys()
         if not self._groups:
             raise InputError(
                 f"{self._storage.name if self._storage else source} holds no rollouts. Check the path, and buffer.name."

@@ -17,6 +17,8 @@ from ..run_folder import to_json
 from .config import StorageConfig, TaskPipelineConfig
 from .data_juicer import DataJuicer
 from .operators import as_text
+from .sql import table_items
+from .store import is_database_url
 
 _WEIGHTS = {"quality": 1.0, "difficulty": -0.7, "usage_frequency": -0.5, "diversity": 0.8}
 _GOOD = ("alnum_ratio", "stopwords_ratio", "llm_quality_score")
@@ -43,9 +45,16 @@ def is_configured(settings: CurationConfig) -> bool:
     return settings != CurationConfig()
 
 
+def is_table(data: DataConfig, source: Any) -> bool:
+    if (found := isinstance(source, str) and is_database_url(source)) and data.split:
+        raise InputError("A database has no splits. Unset data.split; data.subset names the table.")
+    return found
+
+
 def curated_rows(data: DataConfig, source: Any) -> tuple[str, Rows]:
     """The training rows of `source` or `data.path`, after `data.pipeline`."""
-    name, rows = configured_rows(data, source)
+    url: Any = data.path if source is None else source
+    name, rows = table_items(url, data.subset, None) if is_table(data, url) else configured_rows(data, source)
     return name, curate(data.pipeline, name, rows, data.prompt_key) if is_configured(data.pipeline) else rows
 
 
@@ -92,10 +101,17 @@ def _juiced(
             if not isinstance(row.get(field), str | list):
                 raise InputError(f"{where}: {field!r} is {row.get(field)!r:.40}, not text. Check target_fields.")
     editable = all(isinstance(row[field], str) for _, row in rows for field in fields)
+    # Arrow needs one type for each column.
+    simple = [
+        key
+        for key in rows[0][1]
+        if any(all(isinstance(row.get(key), kind) for _, row in rows) for kind in (str, int | float))
+    ]
+    columns = [{key: row[key] for key in simple} for _, row in rows]
     operators = [{each.name: each.args} for each in settings.operators]
     juicer = DataJuicer(operators, settings.config_path, settings.num_process, editable)
     try:
-        results = juicer.run([{field: as_text(row[field]) for field in fields} for _, row in rows])
+        results = juicer.run([{field: as_text(row[field]) for field in fields} for _, row in rows], columns)
     finally:
         juicer.close()
     return [(rows[at][0], {**rows[at][1], **(texts if editable else {})}, stats) for at, texts, stats in results]

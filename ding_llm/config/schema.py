@@ -85,11 +85,11 @@ class CurationConfig(Section):
 
 class DataConfig(Section):
     path: PathText | None = None
-    """File, folder or Hub id of the problems; for `sft` and `cpt`, of examples; for `dpo`, of pairs."""
+    """File, folder, Hub id or database URL of the problems; for `sft` and `cpt`, of examples; for `dpo`, of pairs."""
     split: str | None = None
     """The split of a folder or Hub id, a slice, or both: `train[:100]`. Unset: `train`."""
     subset: str | None = None
-    """The subset of a folder or Hub id."""
+    """The subset of a folder or Hub id, or the table of a database."""
     tasksets: list[TasksetEntry] = Field(default_factory=list)
     """Several sets of problems in place of `data.path`: a list of {path, name, reward, and keys of `data`}."""
     rollouts_path: PathText | None = None
@@ -225,6 +225,10 @@ class BufferConfig(Section):
     """Groups that a queue can hold. With replay, the lowest priorities then make room."""
     max_staleness: Whole | None = None
     """Drop and count groups that were sampled over so many batches ago."""
+    lease_seconds: _Positive = 60.0
+    """For `sql`: how soon the batch of a process that died is offered again."""
+    wait_for_rewards: bool = False
+    """For `sql`: hold back the groups of other writers until each of their rows has a reward."""
     replay: ReplayConfig = Field(default_factory=ReplayConfig)
     operators: list[OperatorConfig] = Field(default_factory=list)
     """Filters and mappers for scored replies, ahead of the advantages: a list of {name, args}."""

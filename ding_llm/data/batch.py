@@ -59,7 +59,12 @@ def collate(experiences: Sequence[Experience], step: int | None = None) -> Any:
 
 def as_batch(items: list[Any], step: int) -> Any:
     """One batch, if the items are groups of experiences; anything else as it is."""
-    return collate([each for group in items for each in group], step) if items and all(map(is_group, items)) else items
+    if not items or not all(map(is_group, items)):
+        return items
+    batch = collate([each for group in items for each in group], step)
+    # Two items may have one id: they were written at different times, or by different runs.
+    batch.group = torch.from_numpy(np.repeat(np.arange(len(items)), list(map(len, items))))
+    return batch
 
 
 def concatenate(first: Any, second: Any) -> Any:

@@ -19,7 +19,15 @@ from .limits import MAX_ROW_CHARS, check_row, lines, too_large
 
 _DELIMITERS = ",;\t|"
 _LINES_TO_SNIFF = 200
+_QUOTED_CELL = re.compile(r'(^|\t)"([^"\t]|"")*"(\t|$)')
+_NAME = re.compile(r"[\w .-]{0,40}")
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|content)['"]""")
+
+
+class _BadQuote(InputError):
+    def __init__(self, where: str) -> None:
+        super().__init__(f'{where}: a quote is not closed, or text follows it. Put the cell in "", and double its own.')
+        self.where = where
 
 
 class _Layout(NamedTuple):
@@ -27,6 +35,7 @@ class _Layout(NamedTuple):
     delimiter: str
     header_line: int
     header: list[str]
+    rival_line: int | None
 
 
 def read_delimited(file_path: str | Path, name: str, known: Collection[str]) -> list[tuple[str, dict[str, Any]]]:
@@ -36,16 +45,17 @@ def read_delimited(file_path: str | Path, name: str, known: Collection[str]) -> 
         sample = list(itertools.islice(lines(file, name), _LINES_TO_SNIFF))
         if not (layout := _find_layout(sample, name, known)):
             return []
-        # In a TSV file, quotes are often just text. That reading is taken if the usual one fails.
-        readings = [csv.QUOTE_MINIMAL, csv.QUOTE_NONE] if layout.delimiter == "\t" else [csv.QUOTE_MINIMAL]
-        errors = []
-        for quoting in readings:
+        file.seek(0)
+        try:
+            return list(_rows(lines(file, name), name, layout, csv.QUOTE_MINIMAL))
+        except _BadQuote as error:
+            # In a TSV file, quotes are often just text. They are not if any cell is properly quoted.
             file.seek(0)
-            try:
-                return list(_rows(lines(file, name), name, layout, quoting))
-            except InputError as error:
-                errors.append(error)
-    raise errors[0]
+            if layout.delimiter != "\t" or any(map(_QUOTED_CELL.search, lines(file, name))):
+                raise
+            logger.warning("%s: a quote opens no cell, so all quotes in the file are read as text.", error.where)
+        file.seek(0)
+        return list(_rows(lines(file, name), name, layout, csv.QUOTE_NONE))
 
 
 def _find_layout(sample: list[str], name: str, known: Collection[str]) -> _Layout | None:
@@ -53,6 +63,11 @@ def _find_layout(sample: list[str], name: str, known: Collection[str]) -> _Layou
     delimiters = declared[1] if declared else "\t" + _DELIMITERS if ".tsv" in name.lower() else _DELIMITERS
     layouts = [each for delimiter in delimiters if (each := _layout_for(delimiter, sample, known, bool(declared)))]
     best = max(layouts, key=lambda each: each.rank, default=None)
+    if best and best.rival_line:
+        raise InputError(
+            f"{name}: line {best.header_line} and line {best.rival_line} could each be the header. "
+            "Remove what stands above the true one, or move that row further down."
+        )
     if best and (
         above := sum(bool(line.strip(_DELIMITERS + ' "\n')) for line in sample[bool(declared) : best.header_line - 1])
     ):
@@ -72,12 +87,18 @@ def _layout_for(delimiter: str, sample: list[str], known: Collection[str], skip:
     if not records:
         return None
     width, count = max(Counter(len(cells) for _, cells in records).items(), key=lambda pair: pair[::-1])
-    # A title may mention a column, as in "Question,set 1", so the line that names the most of them wins.
-    named = [(sum(normal(cell) in known for cell in cells), len(cells) >= width, -line) for line, cells in records[:20]]
-    hits = max(named)[0]
-    full = (at for at, (_, cells) in enumerate(records) if len(cells) >= width and all(map(str.strip, cells[1:])))
-    line, header = records[named.index(max(named)) if hits else next(full, 0)]
-    return _Layout((hits, len(header) > 1, count, len(header)), delimiter, line, header)
+    hits = [sum(normal(cell) in known for cell in cells) for _, cells in records[:20]]
+    wide = [at for at, (_, cells) in enumerate(records[:20]) if len(cells) >= width]
+    named = [at for at, each in enumerate(hits) if each]
+    full = [at for at in wide if all(map(str.strip, records[at][1][1:]))]
+    chosen = ([at for at in named if at in wide] or named or full or [0])[0]
+    # A title may mention a column, as in "Question,set 1", and so may a row.
+    rivals = [
+        at for at in wide if at > chosen and hits[at] > hits[chosen] and all(map(_NAME.fullmatch, records[at][1]))
+    ]
+    line, header = records[chosen]
+    rank = hits[chosen], len(header) > 1, count, len(header)
+    return _Layout(rank, delimiter, line, header, records[rivals[0]][0] if rivals else None)
 
 
 def _rows(text: Iterable[str], name: str, layout: _Layout, quoting: Any) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -105,9 +126,7 @@ def _rows(text: Iterable[str], name: str, layout: _Layout, quoting: Any) -> Iter
         except csv.Error as error:
             if "field limit" in str(error):
                 raise too_large(where) from None
-            raise InputError(
-                f'{where}: a quote is not closed, or text follows it. Put the cell in "", and double each " in it.'
-            ) from None
+            raise _BadQuote(where) from None
         if cells is None:
             return
         used = _trimmed(cells)

@@ -101,7 +101,6 @@ def prompt_of(row: Mapping[str, Any], key: str, where: str) -> Any:
     prompt = row.get(key)
     if isinstance(prompt, str) and prompt.strip():
         return prompt
-    prompt = prompt.tolist() if prompt is not None and hasattr(prompt, "tolist") else prompt  # From pandas.
     if isinstance(prompt, list) and prompt:
         return checked_messages(prompt, where)
     found = f"is {prompt!r:.40}" if key in row else "is missing"

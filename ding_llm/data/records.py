@@ -49,7 +49,7 @@ def to_bytes(experiences: Sequence[Experience]) -> bytes:
     """`DLX1`, the length of a JSON list of headers, that list, and then each experience's arrays."""
     headers, arrays = [], []
     for each in experiences:
-        header = _header(each) | {"length": len(each.tokens), "arrays": [], "runs": {}}
+        header: dict[str, Any] = _header(each) | {"length": len(each.tokens), "arrays": [], "runs": {}}
         for name, dtype in _DTYPES.items():
             if getattr(each, name) is not None:
                 values = each.per_token(name).astype(dtype, copy=False)

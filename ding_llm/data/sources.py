@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import json
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from ..errors import InputError, first_line, one_of
+from ..run_folder import without_password
 from ..text_file import open_text
 from .columns import USUAL_NAMES, normal
 from .delimited import read_delimited
@@ -25,6 +27,8 @@ _KINDS = {
     ".arrow": "arrow",
 }
 _UNREADABLE = {".xlsx", ".xls", ".ods", ".zip", ".pkl", ".pickle", ".zst", ".bz2", ".xz"}
+_EXOTIC = "date|time|decimal|duration|arrow.json"
+_AS_TEXT = datetime.date | datetime.time | datetime.timedelta | decimal.Decimal
 _SPLIT = re.compile(r"([^\[\]]*)(?:\[(-?\d+)?:(-?\d+)?\])?")
 
 
@@ -46,10 +50,12 @@ def read_rows(source: Any, part: Part | None = None, columns: Iterable[str | Non
         raise InputError(f"Cannot read the split {part.split!r}. Write a name, with or without a slice: train[:100].")
     split, known = match[1], USUAL_NAMES | {normal(each) for each in columns if each}
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The dataset"
+    if "://" in name:
+        raise InputError(f"Cannot read {without_password(name)} here. Name a file, a folder or a Hub id.")
     if not isinstance(source, str | os.PathLike):
-        rows = _from_memory(source, split or part.default_split)
+        rows = _from_memory(source, split, part.default_split)
     elif _is_collection(name):
-        rows = _from_collection(name, split or part.default_split, part.subset, known)
+        rows = _from_collection(name, split, part.default_split, part.subset, known)
     elif part.subset or split not in ("", "train"):
         raise InputError(
             f"{name} is one file, and has no {'subset' if part.subset else 'split'} {part.subset or split!r}. Unset it."
@@ -107,29 +113,47 @@ def _arrow_batches(path: str, name: str, kind: str) -> Iterator[Any]:
 def _from_arrow(batches: Iterable[Any], name: str) -> Iterator[tuple[str, Any]]:
     number = 0
     for batch in batches:
-        exotic = re.search(r"date|time|decimal|duration", " ".join(str(each.type) for each in batch.schema))
+        exotic = {each.name: each.type for each in batch.schema if re.search(_EXOTIC, str(each.type))}
         for row in batch.to_pylist(maps_as_pydicts="lossy"):
             number += 1
             check_row(row, where := f"{name}, row {number}")
-            yield where, _as_text(row) if exotic else row
+            try:
+                row |= {column: _plain(row[column], kind) for column, kind in exotic.items()}
+            except (ValueError, RecursionError):
+                raise InputError(f"{where}: a JSON cell is not valid, or is nested too deeply. Correct it.") from None
+            if exotic:
+                check_row(row, where)
+            yield where, row
 
 
-def _as_text(value: Any) -> Any:
-    """Dates and decimals, which no store could hold."""
+def _plain(value: Any, kind: Any) -> Any:
+    """Decodes Arrow's JSON type, and makes text of dates and decimals, which no store could hold."""
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
+        return json.loads(value)
+    kind = getattr(kind, "storage_type", kind)
     if isinstance(value, dict):
-        return {key: _as_text(item) for key, item in value.items()}
+        return {
+            key: _plain(item, getattr(kind, "item_type", None) or kind.field(key).type) for key, item in value.items()
+        }
     if isinstance(value, list):
-        return [_as_text(item) for item in value]
-    return (
-        str(value) if isinstance(value, datetime.date | datetime.time | datetime.timedelta | decimal.Decimal) else value
-    )
+        return [_plain(item, kind.value_type) for item in value]
+    return str(value) if isinstance(value, _AS_TEXT) else value
 
 
-def _from_memory(source: Any, split: str) -> Rows:
+def _from_pandas(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict):
+        return {key: _from_pandas(item) for key, item in value.items()}
+    return [_from_pandas(item) for item in value] if isinstance(value, list) else value
+
+
+def _from_memory(source: Any, split: str, default_split: str) -> Rows:
     if isinstance(source, Mapping):  # A DatasetDict.
-        source = source[one_of("split", split, list(map(str, source)))]
+        source = source[one_of("split", split or default_split, list(map(str, source)))]
+    elif split not in ("", "train"):
+        raise InputError(f"The dataset is one table, and has no split {split!r}. Unset it, or take a slice: [-100:].")
     if hasattr(source, "iterrows"):
-        source = source.to_dict("records")
+        source = _from_pandas(source.astype(object).where(source.notna(), None).to_dict("records"))
     elif hasattr(source, "with_format") and hasattr(source, "num_rows"):
         if source.format["type"] != "custom":  # A user's transform must run.
             # Through Arrow, which is faster and decodes no media.
@@ -142,30 +166,35 @@ def _from_memory(source: Any, split: str) -> Rows:
     return rows
 
 
-def _from_collection(name: str, split: str, subset: str | None, known: Collection[str]) -> Rows:
+def _from_collection(name: str, split: str, default_split: str, subset: str | None, known: Collection[str]) -> Rows:
     """`datasets` finds the files of a split. We read them, as its readers would make 7 of "007"."""
     import datasets
 
     folder = Path(name).expanduser()
     try:
         if any((folder / (subset or "") / each).is_file() for each in ("dataset_dict.json", "state.json")):
-            return _from_memory(datasets.load_from_disk(str(folder / (subset or ""))), split)
+            return _from_memory(datasets.load_from_disk(str(folder / (subset or ""))), split, default_split)
         if subset and (folder / subset).is_dir() and not (folder / "README.md").exists():
             folder, subset = folder / subset, None
         builder = datasets.load_dataset_builder(str(folder.resolve()) if folder.exists() else name, subset)
+        if builder.config.data_files is None:  # Offline, from what an earlier run has cached.
+            builder.download_and_prepare()
+            return _from_memory(builder.as_dataset(), split, default_split)
         if subset and builder.config.name == subset and subset not in builder.builder_configs:
             raise InputError(f"{name} has no subset {subset!r}. Choose from: {', '.join(builder.builder_configs)}.")
         splits = {str(key): files for key, files in builder.config.data_files.items()}
-        files = list(splits[one_of(f"split of {name}:", split, splits)])
-        if not all(_suffix(each) in _KINDS for each in files):
+        files = list(splits[one_of(f"split of {name}:", split or default_split, splits)])
+        kinds = {_KINDS.get(_suffix(each)) for each in files}
+        # Its reader changes no value of a parquet file, and what it prepares can be read offline.
+        if None in kinds or (kinds <= {"parquet", "arrow"} and not folder.exists()):
             builder.download_and_prepare()
-            return _from_memory(builder.as_dataset(split), split)
+            return _from_memory(builder.as_dataset(), split, default_split)
         paths = files if folder.exists() else datasets.DownloadManager().download(files)
     except InputError:
         raise
     except Exception as error:  # The Hub client, fsspec and datasets each raise their own kinds.
         what = "folder" if folder.exists() else "folder, nor can it be loaded from the Hub"
         raise InputError(
-            f"{name} is no data {what}: {first_line(error)[:200]}\nCheck the path, split and subset."
+            f"{name} is no data {what}: {' '.join(str(error).split())[:300]}\nCheck the path, split and subset."
         ) from error
     return [row for path, file in zip(paths, files, strict=True) for row in _from_file(path, file, known)]

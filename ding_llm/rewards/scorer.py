@@ -94,6 +94,7 @@ class _Function:
 
         policy = self._cfg.rollout.on_truncation
         for each in experiences:
+            each.info = {key: value for key, value in each.info.items() if key not in ("raw_reward", "unshaped_reward")}
             each.reward = 0.0 if each.truncated and policy == "zero" else None
         batch = [each for each in experiences if not each.truncated or policy == "score"]
         if not batch:
