@@ -1,4 +1,4 @@
-"""DPO teaches a small model to prefer short, right answers to its own wrong ones. Takes key=value settings."""
+"""DPO teaches a small model to answer at once rather than talk. Takes key=value settings."""
 
 import sys
 
@@ -9,17 +9,19 @@ from ding_llm.config import load_config
 from ding_llm.data import Problem
 from ding_llm.framework import OfflineRLContext, task
 from ding_llm.policies import LLMPolicy
-from ding_llm.rewards import numeric_reward
 
-CONFIG = SETTINGS | {"algorithm.name": "dpo", "train": {"steps": 12, "lr": 5e-6, "rows_per_batch": 16}}
+CONFIG = SETTINGS | {"algorithm.name": "dpo", "train": {"steps": 24, "lr": 1e-5, "rows_per_batch": 8}}
 
 
 def make_pairs(policy, rows):
-    """Chosen: the right result, in a short sentence. Rejected: a reply of the model's own that is wrong or cut off."""
+    """Chosen: the result, in a short sentence. Rejected: how the model begins when it talks instead of answering.
+
+    Only the beginning: DPO could win a whole pair in a reply's tail, and never change how the model starts.
+    """
     pairs = []
-    for reply in policy.rollout([Problem(each["prompt"], each["answer"]) for each in rows], samples_per_prompt=1):
+    for reply in policy.rollout([Problem(each["prompt"], each["answer"]) for each in rows], 1, max_new_tokens=4):
         prompt, answer = reply.problem.prompt, reply.problem.answer
-        if reply.completion.strip() and (reply.truncated or not numeric_reward([reply.completion], [answer])[0]):
+        if reply.completion[:1].isalpha():
             chosen = f"{prompt.removeprefix('What is ').partition('?')[0]} equals {answer}."
             pairs.append({"prompt": prompt, "chosen": chosen, "rejected": reply.completion})
     return pairs
@@ -31,7 +33,7 @@ def main(cfg):
     policy = LLMPolicy(cfg)
     with task.start(ctx=OfflineRLContext()):
         task.use(mw.interaction_evaluator(cfg, policy, held_out))
-        task.use(mw.offline_data_fetcher(cfg, mw.offline_dataset(cfg, make_pairs(policy, problems[:256]))))
+        task.use(mw.offline_data_fetcher(cfg, mw.offline_dataset(cfg, make_pairs(policy, problems[:320]))))
         task.use(mw.trainer(cfg, policy))
         task.use(mw.CkptSaver(policy, cfg.out))
         task.use(mw.jsonl_logger())
