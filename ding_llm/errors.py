@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Collection, Iterable
+from typing import Any
 
 __all__ = ["InputError"]
 
@@ -33,6 +34,13 @@ def fraction(name: str, value: float) -> float:
     if not 0 <= value <= 1:
         raise InputError(f"{name} must be between 0 and 1.")
     return value
+
+
+def as_pair(result: Any, who: str, shape: str) -> tuple[Any, Any]:
+    """What a user's function returned, which must be two things."""
+    if not isinstance(result, tuple) or len(result) != 2:
+        raise InputError(f"{who} must return ({shape}), not a {type(result).__name__}.")
+    return result
 
 
 def first_line(error: BaseException) -> str:

@@ -4,9 +4,10 @@ from typing import Any
 
 from . import middleware as mw
 from .buffer import load_tasksets
-from .config import Config, ConfigLike, load_config
+from .config import Config, ConfigLike
 from .errors import InputError
 from .framework import OfflineRLContext, OnlineRLContext, task
+from .log import logger
 from .policies import LLMPolicy
 from .policies.presets import max_refills, preset_of
 from .rewards import Scorer
@@ -17,7 +18,8 @@ __all__ = ["train"]
 
 def train(cfg: ConfigLike) -> Any:
     """Run the config to its end, and return the last context. Bad input is refused before the weights load."""
-    cfg = mw.ding_init(load_config(cfg).model_copy(deep=True))
+    # A copy: were the limits that are derived below saved, they would cap a longer run from that config.
+    cfg = mw.ding_init(cfg).model_copy(deep=True)
     if cfg.train.steps is None and cfg.data.epochs is None:
         cfg.data.epochs = 1
     online = preset_of(cfg).data == "problems"
@@ -28,6 +30,8 @@ def train(cfg: ConfigLike) -> Any:
         task.use(mw.online_logger(train_show_freq=1) if online else mw.offline_logger(train_show_freq=1))
         task.use(mw.progress_bar())
         task.run(max_step=cfg.train.steps)
+    if not task.ctx.train_iter:
+        logger.warning("The run made no update, so the saved model is the one that it started from.")
     return task.ctx
 
 
@@ -37,7 +41,8 @@ def _use_online(cfg: Config) -> LLMPolicy:
     estimator = mw.advantage_estimator(cfg)
     needs_rewards = "trajectories.reward" in estimator.reads
     # Stored rollouts have their rewards, and are scored again only by a reward that is named.
-    rewarded, scorer = cfg.reward or (needs_rewards and not stored), Scorer(cfg)
+    own_rewards = {each.reward for each in cfg.data.tasksets}
+    rewarded, scorer = bool(cfg.reward or any(own_rewards) or (needs_rewards and not stored)), Scorer(cfg)
     for taskset in tasksets if rewarded else ():
         scorer.check(taskset.dataset)
     fetcher: Any = mw.rollout_replayer(cfg) if stored else mw.problem_fetcher(cfg, tasksets)
@@ -46,11 +51,23 @@ def _use_online(cfg: Config) -> LLMPolicy:
         raise InputError("With refills, an epoch has no known number of steps. For a schedule, set only train.steps.")
     cfg.train.steps = cfg.train.steps if refills else fetcher.steps
     policy = LLMPolicy(cfg)
-    check_settings(cfg, policy, needs_rewards)
+    check_settings(cfg, policy, needs_rewards, rewarded)
+    adapts = not stored and any(each.takes_feedback for each in fetcher.scheduler.selectors)
+    if not (rewarded or stored) and (adapts or cfg.buffer.operators or cfg.buffer.input_save_path):
+        raise InputError(f"The curriculum and operators need rewards, which {cfg.algorithm.name} lacks. Set reward.")
     buffer = mw.experience_buffer(cfg)
+    if cfg.buffer.path and buffer.count(min_version=1):
+        raise InputError(
+            f"{buffer.name} holds groups of an earlier run, whose versions would pass for this one's. "
+            "Choose another buffer.name, or train on them through data.rollouts_path."
+        )
 
     if cfg.eval.path or cfg.eval.split:
-        task.use(mw.interaction_evaluator(cfg, policy, reward=scorer.fn))
+        if not cfg.reward and len(own_rewards) > 1:
+            raise InputError("The task sets have different rewards. Set reward to the one for evaluation.")
+        task.use(
+            mw.interaction_evaluator(cfg, policy, reward=scorer.fn if cfg.reward else next(iter(own_rewards), None))
+        )
     collect = [fetcher] if stored else [fetcher, mw.rollout_collector(cfg, policy)]
     collect += [mw.reward_mapper(cfg, scorer.fn, policy=policy)] if rewarded else []
     for step in [mw.group_refiller(cfg, *collect)] if refills else collect:
@@ -72,7 +89,7 @@ def _use_offline(cfg: Config) -> LLMPolicy:
     fetcher = mw.offline_data_fetcher(cfg, mw.offline_dataset(cfg))
     cfg.train.steps = fetcher.steps
     policy = LLMPolicy(cfg)
-    check_settings(cfg, policy, needs_rewards=False)
+    check_settings(cfg, policy, needs_rewards=False, rewarded=False)
     if cfg.eval.path or cfg.eval.split:
         task.use(mw.offline_evaluator(cfg, policy))
     task.use(fetcher)

@@ -1,47 +1,70 @@
-"""Refuses the settings that a recipe would ignore, lacks, or cannot keep up with."""
+"""Reports the settings that a recipe would ignore, lacks, or cannot keep up with."""
 
-from functools import reduce
+from operator import attrgetter
 
 from .config import Config
 from .errors import InputError
+from .log import logger
 from .policies import LLMPolicy
 from .policies.losses import POLICY_LOSS_FN
+from .policies.losses.base import named_inputs
 from .policies.presets import max_refills, overlong_buffer_tokens, preset_of
 
 
-def check_settings(cfg: Config, policy: LLMPolicy, needs_rewards: bool) -> None:
+def check_settings(cfg: Config, policy: LLMPolicy, needs_rewards: bool, rewarded: bool) -> None:
     name, kind, inputs = cfg.algorithm.name, preset_of(cfg).data, policy.inputs
     online, stored = kind == "problems", bool(cfg.data.rollouts_path)
-    samples = online and not stored
-    shapes = needs_rewards and samples
+    samples, mixes = online and not stored, online and "expert_mask" in inputs
+    shapes, evaluates = needs_rewards and rewarded, bool(cfg.eval.path or cfg.eval.split)
     modes = {getattr(policy.loss, "loss_agg_mode", None), *map(str, cfg.algorithm.loss_args.values())}
-    uses = {
-        "reward buffer train.groups_per_batch train.batches_per_step data.rollouts_path": online,
+    # Without these, the run would not be the one that was asked for.
+    essential = {
+        "data.rollouts_path buffer.operators": online,
         "data.tasksets data.selector data.feature_keys data.selector_args buffer.max_staleness": samples,
         "data.path data.pipeline": not stored,
-        "train.rows_per_batch data.max_tokens data.train_on": not online or "expert_mask" in inputs,
-        "algorithm.implicit_kl_coef algorithm.max_refills algorithm.overlong_buffer_tokens": shapes,
+        "algorithm.implicit_kl_coef algorithm.overlong_buffer_tokens": shapes,
+        "algorithm.max_refills": needs_rewards and samples,
+        "algorithm.teacher_path": "teacher_logprobs" in inputs,
+        "data.expert_path": mixes,
+        "buffer.replay": online and cfg.buffer.replay.enable,
+    }
+    # These may be left over from a config that several algorithms share.
+    incidental = {
+        "reward buffer train.groups_per_batch": online,
+        "rollout": online,
+        "rollout.samples_per_prompt": not stored,
+        "rollout.on_truncation": rewarded or not online,
+        "train.batches_per_step": online and bool(cfg.buffer.replay.enable or cfg.train.groups_per_batch),
+        "train.rows_per_batch": not online,
+        "data.max_tokens data.train_on": not online or mixes,
+        "algorithm.expert_data_ratio": mixes,
         "algorithm.overlong_penalty": shapes and overlong_buffer_tokens(cfg) > 0,
         "algorithm.normalizer": "seq-mean-token-sum-norm" in modes,
-        "algorithm.teacher_path": "teacher_logprobs" in inputs,
+        "algorithm.kl_estimator": cfg.algorithm.kl_coef > 0,
+        "algorithm.kl_penalty_estimator": cfg.algorithm.kl_penalty_coef > 0,
         "critic": "values" in inputs,
-        "data.expert_path algorithm.expert_data_ratio": online and "expert_mask" in inputs,
         "buffer.lease_seconds buffer.wait_for_rewards": cfg.buffer.storage_type == "sql",
         "buffer.capacity_groups": cfg.buffer.storage_type == "queue",
-        "buffer.replay": cfg.buffer.replay.enable,
+        "eval": evaluates,
+        "eval.samples_per_prompt eval.greedy": online or not evaluates,
     }
-    for key in (key for keys, used in uses.items() if not used for key in keys.split()):
-        ours, default = (reduce(getattr, key.split("."), each) for each in (cfg, Config()))
-        if ours != default:
-            context = f"algorithm.name={name}{' on stored rollouts' if stored else ''}"
-            context += f" with a {cfg.buffer.storage_type} buffer" * (online and key.startswith("buffer."))
-            fix = (
-                "Set buffer.replay.enable=true."
-                if key == "buffer.replay"
-                else "Unset it, or choose a setup that uses it."
-            )
-            raise InputError(f"{key} has no effect on {context}. {fix}")
+    context = f"algorithm.name={name}{' on stored rollouts' * stored}"
+    for key in _set_but_unused(cfg, essential):
+        fix = "Set buffer.replay.enable=true." if online and key == "buffer.replay" else "Unset it, or change that."
+        raise InputError(f"{key} has no effect on {context}. {fix}")
+    if unused := _set_but_unused(cfg, incidental):
+        logger.warning("The settings of %s have no effect on this run of %s.", ", ".join(unused), context)
+    if cfg.eval.split and cfg.eval.split.startswith("[") and not (cfg.eval.path or cfg.data.split) and not stored:
+        logger.warning("eval.split=%s may be trained on too. Set data.split to leave it out.", cfg.eval.split)
 
+    loss_inputs = set(named_inputs(policy.loss))
+    if not online and "advantages" in loss_inputs:
+        raise InputError(f"{name} has no advantages, which algorithm.loss={cfg.algorithm.loss} needs. Choose another.")
+    filters = (cfg.algorithm.advantage or preset_of(cfg).advantage) == "raft" or cfg.buffer.operators
+    if online and not filters and not loss_inputs & {"advantages", "returns", "reward", "teacher_logprobs"}:
+        logger.warning("The loss reads neither advantages nor rewards, so it treats good and bad replies alike.")
+    if samples and max_refills(cfg) and cfg.rollout.samples_per_prompt < 2:
+        raise InputError("Refills keep only groups with unequal rewards. Raise rollout.samples_per_prompt above 1.")
     if "teacher_logprobs" in inputs and cfg.algorithm.teacher_path is None:
         raise InputError(f"algorithm.name={name} needs a teacher. Set algorithm.teacher_path to a Hub id or a folder.")
     if (loss := cfg.algorithm.loss) in POLICY_LOSS_FN and (loss == "dpo") != (kind == "pairs"):
@@ -50,8 +73,13 @@ def check_settings(cfg: Config, policy: LLMPolicy, needs_rewards: bool) -> None:
     collected += (collected - 1) * bool(samples and max_refills(cfg))
     bounded = cfg.buffer.replay.enable or cfg.buffer.max_staleness is not None
     trained = (cfg.train.groups_per_batch or collected) * cfg.train.batches_per_step
-    if trained < collected and not bounded:
+    if online and trained < collected and not bounded:
         raise InputError(
             f"Each step may collect {collected} groups and train on {trained}, so data would pile up and go stale. "
             "Raise train.groups_per_batch or train.batches_per_step."
         )
+
+
+def _set_but_unused(cfg: Config, uses: dict[str, bool]) -> list[str]:
+    unused = [key for keys, used in uses.items() if not used for key in keys.split()]
+    return [key for key in unused if attrgetter(key)(cfg) != attrgetter(key)(Config())]

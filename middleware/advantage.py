@@ -7,7 +7,7 @@ import numpy as np
 
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.data import Experience, group_experiences
-from ding_llm.errors import InputError
+from ding_llm.errors import InputError, as_pair
 from ding_llm.framework import Middleware, Role
 from ding_llm.log import Reminder
 from ding_llm.policies.advantages import TokenAdvantageFn
@@ -40,11 +40,16 @@ class advantage_estimator(Middleware):
 
     def __call__(self, ctx: Any) -> None:
         collected = ctx.trajectories
+        scored = [each for each in collected or [] if each.scored]
         if not collected or not self._needs_rewards:
+            if "unscored" in ctx.info_for_logging:  # A reward was used all the same, and has said that these leave.
+                ctx.trajectories = scored
             return
-        scored = [each for each in collected if each.scored]
         if self._inputs is None:
-            ctx.trajectories, metrics = self._fn(collected if getattr(self._fn, "takes_episodes", False) else scored)
+            result = self._fn(collected if getattr(self._fn, "takes_episodes", False) else scored)
+            ctx.trajectories, metrics = as_pair(result, "An advantage function", "experiences, metrics")
+            if any(np.shape(each.advantages) != each.tokens.shape for each in ctx.trajectories):
+                raise InputError("`advantages` must be as long as `tokens`. Set it to `each.action_mask * value`.")
             informative = len({each.group for each in ctx.trajectories if np.any(each.advantages)})
             signal = bool(informative)
         else:

@@ -61,12 +61,13 @@ class group_refiller(Middleware):
         }
         if len(kept) < wanted and not (task.finish and kept):
             self._reminder.warn(
-                "Only %d of %d groups have unequal rewards after %d refills, and %d of their replies were truncated. "
+                "Only %d of %d groups have unequal rewards after %d refills (%d replies truncated, %d unscored). "
                 "Raise algorithm.max_refills, or use problems that the model sometimes solves and sometimes not.",
                 len(kept),
                 groups,
                 refills,
                 sum(each.truncated for each in sampled),
+                sum(not each.scored for each in sampled),
             )
 
     def state_dict(self) -> dict[str, Any]:

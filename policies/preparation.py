@@ -21,7 +21,7 @@ from .presets import build_advantage
 _FIXES = {
     "advantages": "Use advantage_estimator before data_pusher.",
     "expert_mask": "Use expert_mixer before the trainer.",
-    "reward_baselines": "Use greedy_baseline after reward_mapper.",
+    "reward_baselines": "Use greedy_baseline after reward_mapper; a buffer stores its result, a run folder does not.",
     "values": "Only an advantage function gets the critic's values.",
 }
 

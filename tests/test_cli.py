@@ -114,8 +114,7 @@ def test_run_ends_at_whichever_limit_comes_first(limits, steps, arguments):
         ("algorithm.kl_penalty_coef=0.1", "would have no effect"),
         ("algorithm.kl_penalty_target=0.1", "Set algorithm.kl_penalty_coef"),
         ("algorithm.overlong_buffer_tokens=7", "above rollout.max_new_tokens"),
-        ("critic.lr=1", "critic has no effect"),
-        ("algorithm.overlong_penalty=2", "no effect"),
+        ("train.learning_rate=1", "Did you mean 'train.lr'?"),
         ("buffer.replay.priority_fn_args.decay=1", "Set buffer.replay.enable=true"),
         ("buffer.operators=[{name: reward_filtr}]", "Did you mean 'reward_filter'?"),
         ("buffer.operators=[{nmae: x}]", "Did you mean 'name'?"),
@@ -185,12 +184,55 @@ def test_failure_of_the_machine_or_the_numbers_is_brief(error, message, argument
         ("algorithm.name=dapo train.schedule=linear", "set only train.steps"),
         ("algorithm.name=dapo train.groups_per_batch=2", "may collect 3 groups and train on 2"),
         ("algorithm.name=jsd algorithm.teacher_path=x algorithm.max_refills=1", "algorithm.max_refills has no effect"),
+        ("algorithm.name=dapo rollout.samples_per_prompt=1", "Raise rollout.samples_per_prompt"),
+        ("algorithm.name=sft algorithm.loss=ppo", "has no advantages"),
+        ("algorithm.name=jsd algorithm.teacher_path=x buffer.operators=[{name:\treward_filter}]", "Set reward"),
+        ("algorithm.advantage=bad.py:bare", "must return (experiences, metrics)"),
+        ("algorithm.advantage=bad.py:scalar", "as long as `tokens`"),
+        ("data.selector=bad.py:Short", "must return 2 indices"),
+        ("lora.rank=2 lora.target_modules=q_proj,v_prj", "Did you mean 'v_proj'?"),
         ("algorithm.name=dpo algorithm.loss=sft data.path=pairs.jsonl", "does not fit dpo"),
     ],
 )
 def test_settings_that_do_not_go_together(settings, message, arguments, capsys):
     tiny.write_jsonl("pairs.jsonl", [{"prompt": "a", "chosen": "b", "rejected": "c"}])
-    assert main([*arguments, *settings.split()]) == 2 and message in capsys.readouterr().err
+    Path("bad.py").write_text(
+        "from ding_llm.buffer import BaseSelector\n"
+        "def bare(rows): return rows\n"
+        "def scalar(rows): return [setattr(each, 'advantages', 1.0) or each for each in rows], {}\n"
+        "class Short(BaseSelector):\n    def choose(self, size): return [0]\n"
+    )
+    given = [each.replace("\t", " ") for each in settings.split(" ")]
+    assert main([*arguments, *given]) == 2 and message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("critic.lr=1 eval.every=1", "critic, eval have no effect"),
+        ("algorithm.name=sft reward=mine.py:count", "reward, rollout have no effect"),
+        ("algorithm.loss=sft", "good and bad replies alike"),
+        ("eval.split=[-2:]", "may be trained on too"),
+        ("train.groups_per_batch=64", "made no update"),
+    ],
+)
+def test_doubtful_settings_run_with_a_warning(settings, message, arguments, caplog):
+    assert main([*arguments, "train.steps=1", *settings.split()]) == 0 and message in caplog.text
+
+
+def test_saved_config_does_not_cap_a_longer_run(arguments):
+    assert main(arguments) == main(["train", "run/config.yaml", "out=longer", "data.epochs=2"]) == 0
+    assert [len(tiny.read_jsonl(f"{name}/metrics.jsonl")) for name in ("run", "longer")] == [3, 5]
+
+
+def test_evaluation_and_distillation_use_the_reward_of_the_task_sets(arguments, model_dir):
+    Path("seven.py").write_text("def f(completions):\n    return [7, None] * (len(completions) // 2)")
+    data = ["data.path=null", "data.tasksets=[{path: data.jsonl, reward: 'seven.py:f'}]", "eval.path=data.jsonl"]
+    distil = ["algorithm.name=jsd", f"algorithm.teacher_path={model_dir(seed=1)}", "train.tokens_per_microbatch=1"]
+    assert main([*arguments, *data, *distil, "eval.max_problems=2", "train.steps=1"]) == 0
+    (metrics,) = tiny.read_jsonl("run/metrics.jsonl")
+    assert (metrics["reward"], metrics["unscored"], metrics["microbatches"]) == (7, 4, 4)
+    assert tiny.read_jsonl("run/evals.jsonl")[0]["reward"] == 7
 
 
 def test_interrupted_run_does_not_exit_0(arguments):

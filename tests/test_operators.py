@@ -323,3 +323,10 @@ def test_groups_that_share_an_id_stay_apart_in_a_batch():
         store.push(replies(a=[1, 0]))
     mw.offpolicy_data_fetcher({}, store)(ctx)
     assert ctx.train_data.group.tolist() == [0, 0, 1, 1]
+
+
+def test_table_with_the_groups_of_an_earlier_run_is_refused(train, capsys):
+    settings = ["buffer.storage_type=sql", "buffer.path=sqlite:///a.db", "buffer.replay.enable=true", "train.steps=2"]
+    train(*settings)
+    train(*settings, out="again", code=2)
+    assert "groups of an earlier run" in capsys.readouterr().err

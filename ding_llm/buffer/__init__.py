@@ -26,6 +26,7 @@ from .file import (
     TaskFileReader,
 )
 from .formatters import DPOFormatter, ExperienceFormatter, SFTFormatter, TaskFormatter
+from .memory import AsyncPriorityQueue, AsyncQueue
 from .operators import (
     EXPERIENCE_OPERATORS,
     DataJuicerOperator,
@@ -36,7 +37,8 @@ from .operators import (
     RewardSTDFilter,
 )
 from .priority import PRIORITY_FUNC, LinearDecayPriority, LinearDecayUseCountControlPriority, PriorityFunction
-from .queue import AsyncPriorityQueue, AsyncQueue, QueueBuffer, QueueReader, QueueStorage, QueueWriter
+from .queue import QueueReader, QueueStorage, QueueWriter
+from .queue_base import QueueBuffer
 from .scheduler import Taskset, TasksetScheduler, load_tasksets
 from .selectors import (
     SELECTORS,

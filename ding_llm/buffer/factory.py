@@ -39,7 +39,7 @@ def experience_buffer(cfg: ConfigLike) -> Store:
     storage = _RunStorage(config)
     # The default file is made by the first write, so that a run which fails to start leaves nothing behind.
     if cfg.buffer.path and (waiting := storage.count()):
-        logger.warning("%s already holds %d groups, which this run will train on too.", storage.name, waiting)
+        logger.warning("%s already holds %d groups, which are offered to this run too.", storage.name, waiting)
     return storage
 
 

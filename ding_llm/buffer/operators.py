@@ -13,7 +13,7 @@ import numpy as np
 
 from ..config.schema import OperatorConfig
 from ..data import Experience, group_experiences
-from ..errors import InputError, one_of
+from ..errors import InputError, as_pair, one_of
 from ..plugins import Registry
 from .config import DataJuicerServiceConfig
 from .data_juicer import DataJuicer
@@ -176,7 +176,7 @@ def run_operators(operators: Sequence[Any], exps: list[Experience]) -> Processed
     metrics: dict[str, Any] = {}
     for number, each in enumerate(operators):
         began = time.perf_counter()
-        exps, own = getattr(each, "process", each)(exps)
+        exps, own = as_pair(getattr(each, "process", each)(exps), "An operator", "experiences, metrics")
         for name, value in own.items():
             metrics[name] = metrics.get(name, 0) + value if name.endswith("_count") else value
         name = getattr(each, "__name__", type(each).__name__)

@@ -33,6 +33,11 @@ class BaseSelector(ABC):
     def get_indices(self, batch_size: int, return_extra_info: bool = False) -> Any:
         self.require_enough(batch_size)
         indices = np.asarray(self.choose(batch_size), int)
+        if indices.shape != (batch_size,) or not ((indices >= 0) & (indices < self.dataset_size)).all():
+            raise InputError(
+                f"{type(self).__name__}.choose must return {batch_size} indices below {self.dataset_size}, "
+                f"not {indices.tolist()!s:.60}."
+            )
         extra = {"indices": indices.tolist(), **self._describe(indices)} if return_extra_info else None
         self.current_index += batch_size
         return indices.tolist() if extra is None else (indices.tolist(), extra)

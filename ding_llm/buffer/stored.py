@@ -23,6 +23,8 @@ class StoredRollouts(Sequence[list[Experience]]):
         self._groups: list[Any]
         if "://" not in source:
             path = Path(source).expanduser()
+            if path.suffix in (".db", ".sqlite"):
+                raise InputError(f"Name a database by its URL: sqlite:///{source}")
             self._groups = _file_groups(str(path / "rollouts.jsonl" if path.is_dir() else source))
         else:
             self._storage = SQLRolloutStorage(ExperienceBufferConfig(name=table, storage_type="sql", path=source))

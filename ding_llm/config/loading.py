@@ -15,6 +15,14 @@ from .schema import Config, OperatorConfig, TasksetEntry, all_keys
 
 ConfigLike: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 
+# What other trainers call them, where no likeness of the names would tell.
+_KNOWN_AS = {
+    "learning_rate": "train.lr",
+    "batch_size": "rollout.prompts_per_step",
+    "num_generations": "rollout.samples_per_prompt",
+    "max_completion_length": "rollout.max_new_tokens",
+    "gradient_checkpointing": "train.activation_checkpointing",
+}
 _REFUSED_SAMPLING = {"top_p", "top_k", "min_p", "repetition_penalty"}
 
 
@@ -130,7 +138,7 @@ def _explain(error: Any) -> str:
             "Lower rollout.temperature instead."
         )
     keys = list(all_keys())
-    close = difflib.get_close_matches(key.lower(), keys, n=1, cutoff=0.8)
+    close = [_KNOWN_AS[leaf]] if leaf in _KNOWN_AS else difflib.get_close_matches(key.lower(), keys, n=1, cutoff=0.8)
     close = close or [each for each in keys if each.endswith(f".{leaf}")] or difflib.get_close_matches(key, keys)
     hint = f"Did you mean {close[0]!r}?" if close else "`ding-llm train --help` lists the keys."
     return f"Unknown config key {key!r}. {hint}"

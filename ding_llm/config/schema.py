@@ -283,7 +283,7 @@ class EvalConfig(Section):
     greedy: bool = True
     """Also score one greedy reply to each problem."""
     stop_value: _Number | None = None
-    """End the run once the score reaches this."""
+    """End the run once the score reaches this. Offline, the score is minus the loss."""
 
 
 class CheckpointConfig(Section):

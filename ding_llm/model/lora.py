@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..config.schema import Config, LoraConfig
-from ..errors import InputError, first_line
+from ..errors import InputError, first_line, suggest
 from .source import ModelSource
 
 
@@ -33,6 +33,14 @@ class Adapter:
         import peft
 
         self._source, settings = source, cfg.lora
+        targets = [each for each in settings.target_modules or [] if each != "all-linear"]
+        layers = [f".{name}" for name, _ in module.named_modules()]
+        for target in targets:  # peft is content if any one of them matches.
+            if not any(each.endswith(f".{target}") for each in layers):
+                names = {each.rpartition(".")[2] for each in layers if not each[-1].isdigit()} - {""}
+                raise InputError(
+                    f"Check lora.target_modules: no layer is named {target!r}. {suggest(target, sorted(names))}"
+                )
         try:
             with torch.random.fork_rng([]), warnings.catch_warnings():
                 torch.default_generator.manual_seed(cfg.seed)
@@ -46,7 +54,7 @@ class Adapter:
                     config = peft.LoraConfig(
                         r=settings.rank,
                         lora_alpha=settings.alpha or 2 * settings.rank,
-                        target_modules=settings.target_modules or "all-linear",
+                        target_modules=targets or "all-linear",
                         task_type="CAUSAL_LM",
                     )
                     self._peft = peft.get_peft_model(module, config)

@@ -153,6 +153,8 @@ class _Function:
 
 
 def _check_answers(problems: Sequence[Problem], columns: list[str], key: str | None) -> None:
+    if not columns and all(problem.answer is None for problem in problems):
+        raise InputError("The numeric reward needs answers, and these problems have only prompts. Use another reward.")
     if key is None and all(problem.answer is None for problem in problems):
         raise InputError(
             f"The numeric reward needs answers, and cannot tell which of {columns} holds them. "
