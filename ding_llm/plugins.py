@@ -70,6 +70,11 @@ class Registry:
         return iter(self._entries)
 
 
+def constructor_defaults(cls: type, *, without: str | None = None) -> dict[str, Any]:
+    parameters = inspect.signature(cls).parameters.values()
+    return {each.name: each.default for each in parameters if each.default is not each.empty and each.name != without}
+
+
 def _converted(parameter: inspect.Parameter | None, value: Any) -> Any:
     """Check a config's value against the annotation now, rather than fail at its first use."""
     if parameter is None or parameter.annotation is parameter.empty or isinstance(parameter.annotation, str):

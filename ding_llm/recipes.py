@@ -40,8 +40,8 @@ def _use_online(cfg: Config) -> LLMPolicy:
     tasksets = [] if stored else load_tasksets(cfg)
     estimator = mw.advantage_estimator(cfg)
     needs_rewards = "trajectories.reward" in estimator.reads
-    # Stored rollouts have their rewards, and are scored again only by a reward that is named.
     own_rewards = {each.reward for each in cfg.data.tasksets}
+    # Stored rollouts have their rewards, and are scored again only by a reward that is named.
     rewarded, scorer = bool(cfg.reward or any(own_rewards) or (needs_rewards and not stored)), Scorer(cfg)
     for taskset in tasksets if rewarded else ():
         scorer.check(taskset.dataset)

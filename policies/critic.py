@@ -11,7 +11,7 @@ from ding_llm.config import Config
 from ding_llm.model.language_model import LanguageModel, Row
 
 from .losses import value_loss
-from .masked import masked_mean
+from .masked import masked_mean, masked_variance
 from .microbatch import Splitter
 from .optimizer import Optimizer
 
@@ -42,9 +42,7 @@ class Critic:
             value_loss(values.index_put(part.cells, live), old, returns, mask, clip)[0].backward()
             values[part.cells] = live.detach()
             del live  # Frees its graph before the next part's is built.
-        spread, error = (
-            masked_mean((x - masked_mean(x, mask)).square(), mask).item() for x in (returns, returns - old)
-        )
+        spread, error = (masked_variance(each, mask).item() for each in (returns, returns - old))
         metrics = self._optimizer.step(lr) | {
             "value_mean": masked_mean(old, mask).item(),
             "explained_variance": 1 - error / spread if spread > 1e-12 else 0.0,

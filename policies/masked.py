@@ -26,6 +26,11 @@ def masked_mean(values: Tensor, mask: Tensor, axis: int | None = None) -> Tensor
     return total / mask.bool().expand(torch.broadcast_shapes(values.shape, mask.shape)).sum(axis).clamp(min=1)
 
 
+def masked_variance(values: Tensor, mask: Tensor) -> Tensor:
+    """The population variance of the selected values."""
+    return masked_mean((values - masked_mean(values, mask)).square(), mask)
+
+
 def masked_whiten(values: Tensor, mask: Tensor) -> Tensor:
     """The selected values at mean 0 and unbiased variance 1. Fewer than two give 0."""
     centred = select(values - masked_mean(values, mask), mask)

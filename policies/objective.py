@@ -7,10 +7,11 @@ from torch import Tensor
 
 from ding_llm.config import Config
 from ding_llm.errors import InputError
+from ding_llm.framework.halves import name_of
 
 from .entropy import MixEntropyLossFn
 from .kl import KL_FN
-from .losses.base import LossOutput, PolicyLossFn, call_loss, name_of, named_inputs
+from .losses.base import LossOutput, PolicyLossFn, call_loss, named_inputs
 from .presets import normalizer
 
 

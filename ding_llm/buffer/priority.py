@@ -1,6 +1,5 @@
 """Priority functions, for replay."""
 
-import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..data import Experience
-from ..plugins import Registry
+from ..plugins import Registry, constructor_defaults
 
 PRIORITY_FUNC = Registry("priority function")
 
@@ -20,10 +19,7 @@ class PriorityFunction(ABC):
 
     @classmethod
     def default_config(cls) -> dict[str, Any]:
-        parameters = inspect.signature(cls).parameters.values()
-        return {
-            each.name: each.default for each in parameters if each.default is not each.empty and each.name != "seed"
-        }
+        return constructor_defaults(cls, without="seed")
 
     @classmethod
     def default_args(cls) -> dict[str, Any]:

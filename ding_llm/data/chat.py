@@ -131,9 +131,7 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _for_templates(message: dict[str, Any], parse_arguments: bool) -> dict[str, Any]:
-    message = (
-        {"content": None} | _without_nulls(dict(message)) if "content" in message else _without_nulls(dict(message))
-    )
+    message = ({"content": None} if "content" in message else {}) | _without_nulls(dict(message))
     # Templates of text models would print a list of parts as Python source.
     if isinstance(content := message.get("content"), list):
         message["content"] = "".join(part["text"] for part in content)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ding_llm.data import Experience, group_experiences
-from ding_llm.plugins import Registry
+from ding_llm.plugins import Registry, constructor_defaults
 
 from ..masked import select
 
@@ -36,8 +36,7 @@ class AdvantageFn(ABC):
     @classmethod
     def default_args(cls) -> dict[str, Any]:
         """The constructor arguments that a config starts from."""
-        parameters = inspect.signature(cls).parameters.values()
-        return {each.name: each.default for each in parameters if each.default is not each.empty}
+        return constructor_defaults(cls)
 
 
 class GroupAdvantageFn(AdvantageFn):

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ding_llm.errors import fraction, positive
 
-from ..masked import masked_mean
+from ..masked import masked_mean, masked_variance
 from .base import ADVANTAGE_FN, TokenAdvantageFn, TokenOutput
 from .batched import GRPOAdvantageFn, by_group
 
@@ -15,10 +15,6 @@ _NO_SPREAD = 1e-12
 def _discriminator(logprob: Tensor, entropy: Tensor) -> Tensor:
     """S = p (H + log p). Making a token likelier lowers the entropy if its S is above the expected one."""
     return logprob.exp() * (entropy + logprob)
-
-
-def _variance(values: Tensor, mask: Tensor) -> Tensor:
-    return masked_mean((values - masked_mean(values, mask)).square(), mask)
 
 
 def _without(clipped: Tensor, advantages: Tensor, action_mask: Tensor, **statistics: Tensor) -> TokenOutput:
@@ -45,7 +41,7 @@ class ClipBAdvantageFn(TokenAdvantageFn):
     ) -> TokenOutput:
         advantages = by_group(self._grpo.of_group, token_level_rewards, group)
         score = _discriminator(rollout_logprob, entropy)
-        mean, variance = masked_mean(score, action_mask), _variance(score, action_mask)
+        mean, variance = masked_mean(score, action_mask), masked_variance(score, action_mask)
         clipped = (advantages < 0) & (score - mean < -self.mu * variance.sqrt()) & (variance.sqrt() >= _NO_SPREAD)
         return _without(clipped, advantages, action_mask, ES=mean, varS=variance)
 
@@ -71,7 +67,7 @@ class ClipVAdvantageFn(TokenAdvantageFn):
     ) -> TokenOutput:
         advantages, mask = by_group(self._grpo.of_group, token_level_rewards, group), action_mask.bool()
         shortfall = necs - _discriminator(old_logprob, entropy)
-        std, limit = _variance(shortfall, mask).sqrt(), self.max_frac * int(mask.sum())
+        std, limit = masked_variance(shortfall, mask).sqrt(), self.max_frac * int(mask.sum())
         clipped = mask & (advantages <= 0) & (shortfall > self.mu * std) & (std >= _NO_SPREAD)
         if clipped.sum() > limit:
             ranked = torch.where(clipped & (advantages < 0), shortfall, -torch.inf).flatten()

@@ -9,7 +9,8 @@ from typing import Any, ClassVar, TypeAlias
 from torch import Tensor
 
 from ding_llm.errors import InputError, one_of
-from ding_llm.plugins import Registry
+from ding_llm.framework.halves import name_of
+from ding_llm.plugins import Registry, constructor_defaults
 
 from ..masked import aggregate_loss, check_agg_mode, masked_mean
 
@@ -100,10 +101,7 @@ class BuiltinLoss(PolicyLossFn):
 
     @classmethod
     def default_args(cls) -> dict[str, Any]:
-        parameters = inspect.signature(cls).parameters.values()
-        return {
-            each.name: each.default for each in parameters if each.name != "backend" and each.default is not each.empty
-        }
+        return constructor_defaults(cls, without="backend")
 
     def finish(self, name: str, terms: Tensor, mask: Tensor, **per_token: Tensor) -> LossOutput:
         """The aggregate of the terms, reported as `name` beside the mean of each of `per_token`."""
@@ -115,11 +113,6 @@ def named_inputs(loss: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     """The parameters of a loss after its first, which is the log-probs."""
     parameters = list(inspect.signature(getattr(loss, "forward", loss)).parameters.values())[1:]
     return {each.name: each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
-
-
-def name_of(loss: Callable[..., Any]) -> str:
-    name: str = getattr(loss, "__name__", type(loss).__name__)
-    return name
 
 
 def call_loss(loss: Callable[..., Any], inputs: Iterable[str], batch: Mapping[str, Tensor]) -> LossOutput:

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ding_llm.errors import InputError
+from ding_llm.framework.halves import name_of
 from ding_llm.log import logger
 
-from .base import PolicyLossFn, call_loss, name_of, named_inputs
+from .base import PolicyLossFn, call_loss, named_inputs
 
 _Batch: TypeAlias = dict[str, Tensor]
 _ROWS, _WIDTH = 12, 6
