@@ -6,7 +6,7 @@ from math import ceil
 from typing import Any
 
 from ding_llm.buffer.sql import table_items
-from ding_llm.buffer.task_pipeline import curated_rows, is_table
+from ding_llm.buffer.task_pipeline import curated_rows, is_configured, is_table
 from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.data import collate
 from ding_llm.data.batch import concatenate
@@ -28,6 +28,10 @@ def offline_dataset(cfg: ConfigLike, source: ProblemSource | None = None) -> Off
     cfg = load_config(cfg)
     url: Any = cfg.data.path if source is None else source
     if is_table(cfg.data, url):
+        if is_configured(cfg.data.pipeline):
+            raise InputError(
+                "data.pipeline needs text, but this table holds tokens. Unset it, or name the source file."
+            )
         return OfflineDataset(table_items(url, cfg.data.subset, "dpo" if preset_of(cfg).data == "pairs" else "sft")[1])
     return encode_rows(cfg, *curated_rows(cfg.data, source))
 

@@ -330,3 +330,10 @@ def test_table_with_the_groups_of_an_earlier_run_is_refused(train, capsys):
     train(*settings)
     train(*settings, out="again", code=2)
     assert "groups of an earlier run" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["sft", "dpo"])
+def test_a_table_of_tokens_refuses_the_pipeline(name, tmp_path):
+    data = {"path": f"sqlite:///{tmp_path}/rows.db", "pipeline": {"top_k": 1}}
+    with pytest.raises(InputError, match=r"data\.pipeline needs text"):
+        mw.offline_dataset({"algorithm": {"name": name}, "data": data})

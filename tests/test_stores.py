@@ -595,3 +595,10 @@ def test_bad_database_is_explained(settings, words):
     sqlite3.connect("x.db").execute("CREATE TABLE mine (id INTEGER)")
     with pytest.raises(InputError, match=words):
         get_buffer_reader(ExperienceBufferConfig(**{"storage_type": "sql", "path": "sqlite:///x.db"} | settings))
+
+
+@pytest.mark.parametrize("kind", [buffer.SQLStorage, buffer.SQLTaskStorage])
+def test_a_store_that_cannot_hold_rollouts_refuses_them(kind, tmp_path):
+    storage = kind(ExperienceBufferConfig(storage_type="sql", path=f"sqlite:///{tmp_path}/buffer.db"))
+    with pytest.raises(InputError, match="Use SQLRolloutStorage"):
+        storage.write([Experience([1, 2], [0, 1], group="a", reward=1.0)])

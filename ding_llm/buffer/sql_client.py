@@ -170,15 +170,23 @@ class SQLStorage(Store):
         query = sa.select(sa.func.count()).select_from(self._table).where(*conditions)
         return self._transaction(lambda connection: int(connection.scalar(query) or 0))
 
-    def _rows_for(self, items: list[BufferedData]) -> list[dict[str, Any]]:
+    def _check_schema(self, items: list[BufferedData]) -> None:
         schema, data = self.config.schema_type, [item.data for item in items]
         if not all(isinstance(each, Mapping | Problem) if schema is None else is_group(each) for each in data):
             raise InputError(f"The table {self._table_name} holds {schema or 'problems'}. Check its schema_type.")
-        if schema == "dpo":  # Hand-made pairs may all have one group id.
+
+    def _rows_for(self, items: list[BufferedData]) -> list[dict[str, Any]]:
+        if self.config.schema_type == "experience":
+            raise InputError(
+                f"{type(self).__name__} cannot store rollouts. Use SQLRolloutStorage or get_buffer_writer."
+            )
+        self._check_schema(items)
+        data = [item.data for item in items]
+        if self.config.schema_type == "dpo":  # Hand-made pairs may all have one group id.
             if any(len(each) % 2 for each in data):
                 raise InputError("A DPO table takes pairs of experiences, chosen then rejected, in one group.")
             data = [each[at : at + 2] for each in data for at in range(0, len(each), 2)]
-        return [] if schema == "experience" else [self._database[1].columns_for(each) for each in data]
+        return [self._database[1].columns_for(each) for each in data]
 
     def _items_of(self, rows: Sequence[Any]) -> list[BufferedData]:
         return [BufferedData(from_bytes(row.experience_bytes)) for row in rows]

@@ -38,7 +38,7 @@ class SQLRolloutStorage(SQLStorage):
         self._next_reclaim = 0.0
 
     def offer(self, items: list[BufferedData]) -> bool:
-        self._rows_for(items)
+        self._check_schema(items)
         keys = [f"{process_token()}{next(serial):010x}" for _ in items]  # Ascending, which indexes take cheaply.
         rows = [
             row for item, key in zip(items, keys, strict=True) for row in ExperienceModel.columns_for(item.data, key)
