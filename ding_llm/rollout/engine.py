@@ -17,6 +17,8 @@ class Request:
     """0 is greedy."""
     seed: int = 0
     stop_ids: frozenset[int] = frozenset()
+    session: int | None = None
+    """The engine may keep this sequence's KV cache, for the session's next request, until `release(session)`."""
 
     def __post_init__(self) -> None:
         if not len(self.prompt) or self.max_new_tokens < 1 or not self.temperature >= 0:
@@ -47,6 +49,9 @@ class Engine(Protocol):
 
     def abort(self, request_id: int) -> Completion | None:
         """Stop a request and return what it has so far; None if it is not pending."""
+
+    def release(self, session: int) -> None:
+        """Free whatever was kept for a session."""
 
     def pending(self) -> int:
         """How many requests are unfinished."""

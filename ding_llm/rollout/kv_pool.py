@@ -46,6 +46,13 @@ class KVPool:
             slots.append(self._children[key])
         return np.array(slots), np.array(new)
 
+    def adopt(self, tokens: list[int], slots: np.ndarray) -> np.ndarray:
+        """Let `place` find decoded tokens. Returns the slots to hold, which are another's where it came first."""
+        path = [-1]
+        for token, slot in zip(tokens, slots.tolist(), strict=False):  # The last token has no slot yet.
+            path.append(self._children.setdefault((path[-1], token), slot))
+        return np.array(path[1:])
+
     def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> None:
         store = self._layers.get(layer)
         if store is None or len(store) < self.capacity:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
+from itertools import chain
 
 import numpy as np
 import torch
@@ -25,6 +26,15 @@ class SharedDecoder:
     def reset(self) -> None:
         self._pool = KVPool()
         self._slots: dict[int, np.ndarray] = {}
+        self._kept: dict[int, np.ndarray] = {}
+
+    def keep(self, key: int, tokens: list[int], session: int) -> None:
+        """Hold on to a finished sequence, in place of the session's last, so that a prompt can begin with it."""
+        if key in self._slots:
+            self._kept[session] = self._pool.adopt(tokens, self._slots.pop(key))
+
+    def release(self, session: int) -> None:
+        self._kept.pop(session, None)
 
     def advance(self, sequences: Mapping[int, list[int]]) -> tuple[list[int], Tensor]:
         """Next-token logits, with the id of each row. A known sequence has grown by one token since the last call."""
@@ -35,10 +45,13 @@ class SharedDecoder:
         assert self._model.head is not None
         return [*known, *new], self._model.head.logits(torch.cat(hidden))
 
+    def _reserve(self, count: int) -> None:
+        self._pool.reserve(count, chain(self._slots.values(), self._kept.values()))
+
     def _prefill(self, sequences: Mapping[int, list[int]]) -> Tensor:
         model, pool = self._model, self._pool
         tree = PrefixTree([np.array(tokens) for tokens in sequences.values()])
-        pool.reserve(len(tree), self._slots.values())
+        self._reserve(len(tree))
         slots, needed = pool.place(tree)
         self._slots |= {key: slots[path] for key, path in zip(sequences, tree.paths, strict=True)}
         # A cached last token runs again, as its hidden state was not kept.
@@ -74,7 +87,7 @@ class SharedDecoder:
 
     def _decode(self, sequences: Mapping[int, list[int]]) -> Tensor:
         model, pool = self._model, self._pool
-        pool.reserve(len(sequences), self._slots.values())
+        self._reserve(len(sequences))
         self._slots = {key: np.append(slots, pool.take()) for key, slots in self._slots.items()}
         paths = list(self._slots.values())
         new_slots = model.tensor([path[-1] for path in paths])

@@ -40,6 +40,7 @@ class TorchEngine:
         self._ids = itertools.count()
         self._waiting: dict[int, _Job] = {}
         self._running: dict[int, _Job] = {}
+        self._sessions: set[int] = set()
 
     def submit(self, request: Request) -> int:
         size = len(request.prompt)
@@ -78,6 +79,12 @@ class TorchEngine:
         completion.finish_reason = "abort"
         return completion
 
+    def release(self, session: int) -> None:
+        self._sessions.discard(session)
+        if isinstance(self._decoder, SharedDecoder):
+            self._decoder.release(session)
+        self._free_if_idle()
+
     def pending(self) -> int:
         return len(self._waiting) + len(self._running)
 
@@ -91,6 +98,7 @@ class TorchEngine:
     def close(self) -> None:
         self._waiting.clear()
         self._running.clear()
+        self._sessions.clear()
         self._decoder.reset()
 
     def _next_tokens(self) -> list[int]:
@@ -111,6 +119,12 @@ class TorchEngine:
 
     def _remove(self, key: int) -> Completion:
         job = self._running.pop(key, None) or self._waiting.pop(key)
-        if not self.pending():
-            self._decoder.reset()  # The learner needs the memory.
+        if job.request.session is not None and isinstance(self._decoder, SharedDecoder):
+            self._sessions.add(job.request.session)
+            self._decoder.keep(key, job.tokens, job.request.session)
+        self._free_if_idle()
         return job.completion
+
+    def _free_if_idle(self) -> None:
+        if not self.pending() and not self._sessions:
+            self._decoder.reset()  # The learner needs the memory.
