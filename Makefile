@@ -4,13 +4,13 @@ DEMO ?= arithmetic
 BIN := $(VENV)/bin
 PEER := .venv-trl
 
-.PHONY: install demo test lint bench bench-buffers
+.PHONY: install demo test lint bench bench-buffers bench-episodes
 
 install: $(VENV)/.installed
 
 $(VENV)/.installed: setup.py constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,postgres,data-juicer]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,postgres,data-juicer,math,envs]"
 	touch $@
 
 demo: install
@@ -38,3 +38,6 @@ bench: install $(PEER)/.installed
 
 bench-buffers: install
 	$(BIN)/python benchmarks/buffers.py $(ARGS)
+
+bench-episodes: install
+	$(BIN)/python benchmarks/episodes.py $(ARGS)

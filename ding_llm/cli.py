@@ -5,31 +5,41 @@ import json
 import sys
 import textwrap
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from . import __version__
-from .config import load_config
+from .config import Config, load_config
 from .config.schema import all_keys
 from .errors import InputError
+from .eval_table import as_table
 
 __all__ = ["main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 for a run that finished, 1 for one that failed, 2 for bad input and 130 after Ctrl-C."""
-    settings = list(_parser().parse_args(argv).settings)
+    arguments = _parser().parse_args(argv)
+    settings, evaluates = list(arguments.settings), arguments.command == "eval"
     try:
         file = settings.pop(0) if settings and _is_config_file(settings[0]) else None
+        if evaluates and file:
+            if Path(file).is_dir():
+                file, settings = f"{file}/config.yaml", [f"model.path={Path(file) / 'model'}", *settings]
+            settings.insert(0, f"out={Config().out}")  # The file's own is the training run's.
         cfg = load_config(file, settings)
-        for key, value in (
-            ("model.path", cfg.model.path),
-            ("data.path", cfg.data.path or cfg.data.tasksets or cfg.data.rollouts_path),
-        ):
+        has_data = (
+            cfg.data.path or cfg.data.tasksets or cfg.env or (cfg.evaluates if evaluates else cfg.data.rollouts_path)
+        )
+        for key, value in (("model.path", cfg.model.path), ("data.path", has_data)):
             if not value:
-                raise InputError(f"{key} is not set. Run, for example: {_EXAMPLE}")
-        from .recipes import train  # Imports torch, which a mistyped key should not wait for.
+                raise InputError(f"{key} is not set. Run, for example: {_EXAMPLES[arguments.command]}")
+        from . import recipes  # Imports torch, which a mistyped key should not wait for.
 
-        train(cfg)
+        if evaluates:
+            print(f"{as_table(recipes.evaluate(cfg))}\nThe figures and replies are in {cfg.out}.")
+        else:
+            recipes.train(cfg)
     except InputError as error:
         print(f"ding-llm: error: {error}", file=sys.stderr)
         return 2
@@ -46,7 +56,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-_EXAMPLE = "ding-llm train model.path=HuggingFaceTB/SmolLM2-135M-Instruct data.path=problems.jsonl train.steps=20"
+_MODEL = "model.path=HuggingFaceTB/SmolLM2-135M-Instruct"
+_EXAMPLES = {
+    "train": f"ding-llm train {_MODEL} data.path=problems.jsonl train.steps=20",
+    "eval": f"ding-llm eval {_MODEL} eval.path=test.jsonl eval.samples_per_prompt=4",
+}
 _OUT_OF_MEMORY = (
     "Out of memory. Lower train.tokens_per_microbatch or rollout.max_concurrent_samples, "
     "or set train.activation_checkpointing=true."
@@ -65,15 +79,20 @@ def _parser() -> argparse.ArgumentParser:
         textwrap.fill(f"  {key + _default(field):<38} {field.description}", 120, subsequent_indent=" " * 41)
         for key, field in all_keys().items()
     ]
-    train = parser.add_subparsers(dest="command", required=True).add_parser(
-        "train",
-        help="train a model",
-        usage="ding-llm train [CONFIG.yaml] [key=value ...]",
-        description=f"Train a model. For example:\n  {_EXAMPLE}",
-        epilog="keys, with their defaults:\n" + "\n".join(keys),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    train.add_argument("settings", nargs="*", help="an optional YAML file, then key=value settings that override it")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, purpose, source in (
+        ("train", "train a model", "CONFIG.yaml"),
+        ("eval", "score a model on held-out problems", "CONFIG.yaml | RUN_FOLDER"),
+    ):
+        command = commands.add_parser(
+            name,
+            help=purpose,
+            usage=f"ding-llm {name} [{source}] [key=value ...]",
+            description=f"{purpose.capitalize()}. For example:\n  {_EXAMPLES[name]}",
+            epilog="keys, with their defaults:\n" + "\n".join(keys),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        command.add_argument("settings", nargs="*", help=f"an optional {source}, then key=value settings on top of it")
     return parser
 
 

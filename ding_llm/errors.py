@@ -1,6 +1,7 @@
 """The error for input that the user can correct."""
 
 import difflib
+import importlib
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -45,3 +46,10 @@ def as_pair(result: Any, who: str, shape: str) -> tuple[Any, Any]:
 
 def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+def import_extra(module: str, package: str, needed_by: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(f"{needed_by} cannot import {module} ({error}). Run: pip install {package}") from error

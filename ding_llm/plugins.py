@@ -16,6 +16,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from .errors import InputError, first_line, suggest
 
 _T = TypeVar("_T")
+_PREFIX = "_ding_llm_plugin_"
 
 
 class Registry:
@@ -75,6 +76,13 @@ def constructor_defaults(cls: type, *, without: str | None = None) -> dict[str, 
     return {each.name: each.default for each in parameters if each.default is not each.empty and each.name != without}
 
 
+def accepted(fn: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the keyword arguments that a function takes."""
+    parameters = inspect.signature(fn).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return {key: value for key, value in arguments.items() if takes_any or key in parameters}
+
+
 def _converted(parameter: inspect.Parameter | None, value: Any) -> Any:
     """Check a config's value against the annotation now, rather than fail at its first use."""
     if parameter is None or parameter.annotation is parameter.empty or isinstance(parameter.annotation, str):
@@ -91,7 +99,7 @@ def _import_object(path: str, what: str) -> Any:
         raise InputError(f"Say which {what} in {path} to use: {path}:name.")
     source, _, name = path.rpartition(":" if ":" in path else ".")
     try:
-        module = _import_file(source, what) if source.endswith(".py") else importlib.import_module(source)
+        module = import_file(source, what) if source.endswith(".py") else importlib.import_module(source)
     except InputError:
         raise
     except Exception as error:
@@ -106,16 +114,21 @@ def _import_object(path: str, what: str) -> Any:
     return found
 
 
-def _import_file(source: str, what: str) -> Any:
+def import_file(source: str, what: str) -> Any:
     file = Path(source).expanduser().resolve()
     if not file.is_file():
         raise InputError(f"The {what} file {source} does not exist. Check the path; it starts from {Path.cwd()}.")
     # The file may import its neighbours, but a name such as math.py must not replace a real module.
     if str(file.parent) not in sys.path:
         sys.path.append(str(file.parent))
-    name = f"_ding_llm_plugin_{zlib.crc32(bytes(file)):x}"
+    name = f"{_PREFIX}{zlib.crc32(bytes(file)):x}"
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def imported_files() -> dict[str, str]:
+    """By module name, the users' files that have been loaded, which another process cannot find by that name."""
+    return {name: str(module.__file__) for name, module in list(sys.modules.items()) if name.startswith(_PREFIX)}

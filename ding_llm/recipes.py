@@ -1,4 +1,4 @@
-"""Whole runs, as `ding-llm train` makes them. Copy one to change it."""
+"""Whole runs, as `ding-llm` makes them. Copy one to change it."""
 
 from typing import Any
 
@@ -11,9 +11,10 @@ from .log import logger
 from .policies import LLMPolicy
 from .policies.presets import max_refills, preset_of
 from .rewards import Scorer
+from .rollout import Workflows
 from .settings_check import check_settings
 
-__all__ = ["train"]
+__all__ = ["evaluate", "train"]
 
 
 def train(cfg: ConfigLike) -> Any:
@@ -35,16 +36,43 @@ def train(cfg: ConfigLike) -> Any:
     return task.ctx
 
 
+def evaluate(cfg: ConfigLike) -> dict[str, Any]:
+    """Score the model once on what `eval.*` names, or else on `data.*`, and return the evaluation's output."""
+    cfg = mw.ding_init(cfg).model_copy(deep=True)
+    if not cfg.evaluates:
+        cfg.eval.path, cfg.eval.subset, cfg.eval.sets = cfg.data.path, cfg.data.subset, cfg.data.tasksets
+        cfg.eval.split = cfg.data.split if cfg.data.path else None
+    online = preset_of(cfg).data == "problems"
+    with task.start(ctx=OnlineRLContext() if online else OfflineRLContext()):
+        policy = LLMPolicy(cfg)
+        task.use(evaluator := _evaluator(cfg, policy) if online else mw.offline_evaluator(cfg, policy))
+        task.use(mw.jsonl_logger(eval_replies=True))
+        evaluator(task.ctx)
+    return dict(task.ctx.eval_output)
+
+
+def _evaluator(cfg: Config, policy: LLMPolicy) -> mw.interaction_evaluator:
+    """Without a `reward`, held-out problems are scored as the task sets are."""
+    rewards = {repr(each.reward): each.reward for each in cfg.data.tasksets}
+    if cfg.reward or (cfg.eval.sets and all(each.reward or each.env for each in cfg.eval.sets)):
+        return mw.interaction_evaluator(cfg, policy)
+    if len(rewards) > 1:
+        raise InputError("The task sets have different rewards. Set reward to the one for evaluation, or eval.sets.")
+    return mw.interaction_evaluator(cfg, policy, reward=next(iter(rewards.values()), None))
+
+
 def _use_online(cfg: Config) -> LLMPolicy:
     stored = cfg.data.rollouts_path
     tasksets = [] if stored else load_tasksets(cfg)
     estimator = mw.advantage_estimator(cfg)
     needs_rewards = "trajectories.reward" in estimator.reads
-    own_rewards = {each.reward for each in cfg.data.tasksets}
     # Stored rollouts have their rewards, and are scored again only by a reward that is named.
-    rewarded, scorer = bool(cfg.reward or any(own_rewards) or (needs_rewards and not stored)), Scorer(cfg)
-    for taskset in tasksets if rewarded else ():
-        scorer.check(taskset.dataset)
+    rewarded = bool(cfg.reward or any(each.reward for each in cfg.data.tasksets) or (needs_rewards and not stored))
+    scorer, workflows = Scorer(cfg), Workflows(cfg)
+    for taskset in tasksets:
+        unrewarded = workflows.check(taskset.dataset)
+        if rewarded:
+            scorer.check(taskset.dataset, unrewarded)
     fetcher: Any = mw.rollout_replayer(cfg) if stored else mw.problem_fetcher(cfg, tasksets)
     refills = not stored and max_refills(cfg)
     if refills and cfg.train.schedule != "constant" and cfg.data.epochs:
@@ -62,20 +90,16 @@ def _use_online(cfg: Config) -> LLMPolicy:
             "Choose another buffer.name, or train on them through data.rollouts_path."
         )
 
-    if cfg.eval.path or cfg.eval.split:
-        if not cfg.reward and len(own_rewards) > 1:
-            raise InputError("The task sets have different rewards. Set reward to the one for evaluation.")
-        task.use(
-            mw.interaction_evaluator(cfg, policy, reward=scorer.fn if cfg.reward else next(iter(own_rewards), None))
-        )
+    if cfg.evaluates:
+        task.use(_evaluator(cfg, policy))
     collect = [fetcher] if stored else [fetcher, mw.rollout_collector(cfg, policy)]
-    collect += [mw.reward_mapper(cfg, scorer.fn, policy=policy)] if rewarded else []
+    collect += [mw.reward_mapper(cfg, policy=policy)] if rewarded else []
     for step in [mw.group_refiller(cfg, *collect)] if refills else collect:
         task.use(step)
     if rewarded and not stored:
         task.use(mw.selector_feedback(fetcher))
     if "reward_baselines" in policy.inputs and not stored:
-        task.use(mw.greedy_baseline(cfg, policy, scorer.fn))
+        task.use(mw.greedy_baseline(cfg, policy))
     if cfg.buffer.operators or cfg.buffer.input_save_path:
         task.use(mw.experience_operators(cfg))
     task.use(estimator)
@@ -90,7 +114,7 @@ def _use_offline(cfg: Config) -> LLMPolicy:
     cfg.train.steps = fetcher.steps
     policy = LLMPolicy(cfg)
     check_settings(cfg, policy, needs_rewards=False, rewarded=False)
-    if cfg.eval.path or cfg.eval.split:
+    if cfg.evaluates:
         task.use(mw.offline_evaluator(cfg, policy))
     task.use(fetcher)
     task.use(mw.multistep_trainer(policy))

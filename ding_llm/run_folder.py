@@ -21,6 +21,7 @@ _OUTPUTS = (
     "metrics.jsonl",
     "rollouts.jsonl",
     "evals.jsonl",
+    "eval_rollouts.jsonl",
     "tensorboard",
     "checkpoints",
     "model",

@@ -15,13 +15,19 @@ def check_settings(cfg: Config, policy: LLMPolicy, needs_rewards: bool, rewarded
     name, kind, inputs = cfg.algorithm.name, preset_of(cfg).data, policy.inputs
     online, stored = kind == "problems", bool(cfg.data.rollouts_path)
     samples, mixes = online and not stored, online and "expert_mask" in inputs
-    shapes, evaluates = needs_rewards and rewarded, bool(cfg.eval.path or cfg.eval.split)
+    shapes, evaluates = needs_rewards and rewarded, cfg.evaluates
+    entries = [cfg, *cfg.data.tasksets, *cfg.eval.sets]
+    plays = bool(cfg.data.workflow_key) or any(each.workflow_settings() for each in entries)
     modes = {getattr(policy.loss, "loss_agg_mode", None), *map(str, cfg.algorithm.loss_args.values())}
     # Without these, the run would not be the one that was asked for.
     essential = {
         "data.rollouts_path buffer.operators": online,
         "data.tasksets data.selector data.feature_keys data.selector_args buffer.max_staleness": samples,
         "data.path data.pipeline": not stored,
+        "env tools workflow data.workflow_key": samples or (online and evaluates),
+        "workflows": bool(cfg.data.workflow_key),
+        "eval.sets": online,
+        "eval.seeds": online and plays and not (cfg.eval.path or cfg.eval.split),
         "algorithm.implicit_kl_coef algorithm.overlong_buffer_tokens": shapes,
         "algorithm.max_refills": needs_rewards and samples,
         "algorithm.teacher_path": "teacher_logprobs" in inputs,
@@ -31,7 +37,11 @@ def check_settings(cfg: Config, policy: LLMPolicy, needs_rewards: bool, rewarded
     # These may be left over from a config that several algorithms share.
     incidental = {
         "reward buffer train.groups_per_batch": online,
+        "reward_workers reward_timeout_s": rewarded or (online and evaluates),
+        "data.seeds": plays and not cfg.data.path,
         "rollout": online,
+        "rollout.max_turns rollout.max_episode_tokens rollout.episode_timeout_s rollout.step_timeout_s": plays,
+        "rollout.env_steps_per_collect": False,
         "rollout.samples_per_prompt": not stored,
         "rollout.on_truncation": rewarded or not online,
         "train.batches_per_step": online and bool(cfg.buffer.replay.enable or cfg.train.groups_per_batch),

@@ -5,7 +5,7 @@ from ding_llm.buffer import experience_buffer
 from .advantage import advantage_estimator
 from .buffers import data_pusher, offpolicy_data_fetcher
 from .checkpoint import CkptSaver, final_ctx_saver
-from .collector import rollout_collector
+from .collector import StepCollector, rollout_collector
 from .evaluator import interaction_evaluator, offline_evaluator
 from .fetchers import offline_data_fetcher, problem_fetcher
 from .loggers import ding_init, jsonl_logger, offline_logger, online_logger
@@ -22,6 +22,7 @@ from .trainers import OffPolicyLearner, multistep_trainer, trainer
 __all__ = [
     "CkptSaver",
     "OffPolicyLearner",
+    "StepCollector",
     "StepTimer",
     "advantage_estimator",
     "data_pusher",

@@ -7,10 +7,12 @@ import numpy as np
 
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.data import Experience, group_experiences
-from ding_llm.errors import InputError, as_pair
+from ding_llm.data.episodes import last_rows
+from ding_llm.errors import InputError
 from ding_llm.framework import Middleware, Role
 from ding_llm.log import Reminder
 from ding_llm.policies.advantages import TokenAdvantageFn
+from ding_llm.policies.advantages.rows import estimate
 from ding_llm.policies.presets import build_advantage
 
 
@@ -46,10 +48,7 @@ class advantage_estimator(Middleware):
                 ctx.trajectories = scored
             return
         if self._inputs is None:
-            result = self._fn(collected if getattr(self._fn, "takes_episodes", False) else scored)
-            ctx.trajectories, metrics = as_pair(result, "An advantage function", "experiences, metrics")
-            if any(np.shape(each.advantages) != each.tokens.shape for each in ctx.trajectories):
-                raise InputError("`advantages` must be as long as `tokens`. Set it to `each.action_mask * value`.")
+            ctx.trajectories, metrics = estimate(self._fn, collected)
             informative = len({each.group for each in ctx.trajectories if np.any(each.advantages)})
             signal = bool(informative)
         else:
@@ -59,7 +58,7 @@ class advantage_estimator(Middleware):
         ctx.info_for_logging |= {**metrics, "groups_with_signal": informative / len(group_experiences(collected))}
         if not signal:
             self._reminder.warn(
-                "Step %d has no learning signal: %s", ctx.total_step + 1, self._why_no_signal(collected)
+                "Step %d has no learning signal: %s", ctx.total_step + 1, self._why_no_signal(last_rows(collected))
             )
 
     def _why_no_signal(self, collected: list[Experience]) -> str:
@@ -79,7 +78,10 @@ class advantage_estimator(Middleware):
                 "solves and sometimes not, or a reward with partial credit."
             )
         truncated = sum(each.truncated for each in collected)
-        if 4 * truncated >= len(collected):
+        if 4 * truncated >= len(collected) and any(each.turns for each in collected):
+            reasons = ", ".join(sorted({each.finish_reason for each in collected if each.truncated}))
+            cause += f" {truncated} of {len(collected)} episodes were truncated ({reasons})."
+        elif 4 * truncated >= len(collected):
             cause += (
                 f" {truncated} of {len(collected)} replies were truncated before they ended: "
                 f"raise rollout.max_new_tokens (now {self._cfg.rollout.max_new_tokens}) if the context has room."

@@ -49,6 +49,7 @@ class CkptSaver(Middleware):
             else:
                 self._save_state("eval")
             self._best = ctx.eval_value
+            logger.info("Kept train iter %d in checkpoints/eval, as the best so far.", ctx.train_iter)
 
     def on_finish(self, ctx: Any) -> None:
         if not self._save_finish:

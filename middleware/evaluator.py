@@ -1,23 +1,29 @@
 """Middleware that score the policy on held-out data."""
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from math import inf
 from statistics import fmean, pstdev
 from typing import Any
 
 from ding_llm.config import Config, ConfigLike, load_config
-from ding_llm.data import Experience
+from ding_llm.data import Experience, Problem, group_experiences
 from ding_llm.data.batch import as_batch
-from ding_llm.data.problems import ProblemSource, configured_rows, to_problems
-from ding_llm.data.sources import Part, Rows
+from ding_llm.data.episodes import last_rows
+from ding_llm.data.problems import ProblemSource
+from ding_llm.envs.making import is_env
 from ding_llm.errors import InputError
 from ding_llm.framework import Middleware, OfflineRLContext, Role, task
+from ding_llm.intervals import summarise
 from ding_llm.log import logger
 from ding_llm.policies import LLMPolicy
-from ding_llm.rewards.scorer import RewardFn, Scorer
+from ding_llm.rewards.scorer import Reward, Scorer
+from ding_llm.rollout import Workflows
 
 from .fetchers import fitting_problems
+from .held_out import held_out_rows, held_out_sets
 from .offline import encode_rows
+from .rewards import reward_metrics
 
 
 class _Evaluator(Middleware):
@@ -56,7 +62,7 @@ class offline_evaluator(_Evaluator):
 
     def __init__(self, cfg: ConfigLike, policy: LLMPolicy, dataset: ProblemSource | None = None) -> None:
         self._cfg, self._policy = load_config(cfg), policy
-        self._rows = encode_rows(self._cfg, *_held_out(self._cfg, dataset))
+        self._rows = encode_rows(self._cfg, *held_out_rows(self._cfg, dataset))
 
     def _evaluate(self, ctx: Any) -> float:
         rows = self._rows[: self._cfg.eval.max_problems]
@@ -68,72 +74,103 @@ class offline_evaluator(_Evaluator):
 
 
 class interaction_evaluator(_Evaluator):
-    """Scores replies to held-out problems: at the start, every `eval.every` training iterations, and at the end.
+    """Scores the policy on held-out problems: at the start, every `eval.every` training iterations, and at the end.
 
-    `env` is the problems, by default `eval.path`. The seeds are the same each time, so two scores differ only by
-    what was learned.
+    `env` is the problems, by default those of `eval.*`; or an environment, to play on held-out seeds. `sets` gives
+    problems by name: several sets, or the rows for an environment. The seeds are the same each time, so two scores
+    differ only by what was learned.
     """
 
     def __init__(
         self,
         cfg: ConfigLike,
         policy: LLMPolicy,
-        env: ProblemSource | None = None,
+        env: Any = None,
         *,
-        reward: RewardFn | str | None = None,
+        reward: Reward | None = None,
+        sets: Mapping[str, ProblemSource] | None = None,
+        tools: Sequence[Callable[..., Any] | str] | None = None,
+        workflow: Callable[..., Any] | str | None = None,
     ) -> None:
         self._cfg, self._policy = load_config(cfg), policy
-        settings = self._cfg.eval
+        settings, plays = self._cfg.eval, env is not None and is_env(env)
         if not settings.samples_per_prompt and not settings.greedy:
             raise InputError("An evaluation needs replies. Set eval.samples_per_prompt above 0, or eval.greedy=true.")
-        problems = to_problems(self._cfg.data, *_held_out(self._cfg, env))[: settings.max_problems]
+        if env is not None and not plays and sets:
+            raise InputError("The evaluator was given both problems and `sets`. Make the first one of the sets.")
+        self._workflows = Workflows(self._cfg, env if plays else None, tools, workflow)
         self._scorer = Scorer(self._cfg, reward)
-        self._scorer.check(problems)
-        self._problems = [replace(each, draw=0) for each in fitting_problems(self._cfg, problems)]
+        sources = sets or ({} if env is None or plays else {"": env})
+        self._sets = {}
+        for name, problems in held_out_sets(self._cfg, sources, plays or bool(self._cfg.env)).items():
+            problems = problems[: settings.max_problems]
+            self._scorer.check(problems, self._workflows.check(problems))
+            self._sets[name] = [replace(each, draw=0) for each in fitting_problems(self._cfg, problems)]
+
+    def close(self) -> None:
+        self._scorer.close()
 
     def _evaluate(self, ctx: Any) -> float:
-        settings = self._cfg.eval
-        sampled = self._scored(ctx, settings.samples_per_prompt, self._cfg.rollout.temperature)
-        greedy = self._scored(ctx, int(settings.greedy), 0.0)
-        returns, greedy_returns = _returns(sampled or greedy), _returns(greedy)
-        ctx.eval_output = {
-            "episode_return": returns,
-            "reward": fmean(returns) if returns else None,
-            "greedy_reward": fmean(greedy_returns) if greedy_returns else None,
-            "samples": len(sampled + greedy),
-            "unscored": sum(not each.scored for each in sampled + greedy),
-            "truncated": sum(each.truncated for each in sampled + greedy),
-            "sampled": sampled,
-            "greedy": greedy,
-        }
+        outputs = {name: self._evaluate_set(ctx, problems) for name, problems in self._sets.items()}
+        ctx.eval_output = next(iter(outputs.values())) if len(outputs) == 1 else _overall(list(outputs.values()))
+        for name, output in outputs.items():
+            ctx.eval_output = ctx.eval_output | {f"{name}/{key}": value for key, value in output.items() if name}
         if ctx.eval_output["unscored"]:
             logger.warning(
                 "%(unscored)d of %(samples)d evaluation replies have no score and are left out.", ctx.eval_output
             )
-        if not returns:
+        if ctx.eval_output["reward"] is None:
             return -inf
+        returns = ctx.eval_output["episode_return"]
         ctx.eval_value_min, ctx.eval_value_max, ctx.eval_value_std = min(returns), max(returns), pstdev(returns)
-        return fmean(returns)
+        return float(ctx.eval_output["reward"])
 
-    def _scored(self, ctx: Any, samples: int, temperature: float) -> list[Experience]:
-        limit = self._cfg.rollout.max_new_tokens
-        experiences = self._policy.rollout(self._problems, samples, temperature, limit) if samples else []
-        self._scorer.score(experiences, ctx.train_iter)
-        return experiences
+    def _evaluate_set(self, ctx: Any, problems: list[Problem]) -> dict[str, Any]:
+        settings = self._cfg.eval
+        sampled, logged = self._scored(ctx, problems, settings.samples_per_prompt, self._cfg.rollout.temperature)
+        greedy, greedy_logged = self._scored(ctx, problems, int(settings.greedy), 0.0)
+        main, both, greedy_returns = last_rows(sampled or greedy), last_rows(sampled + greedy), _returns(greedy)
+        estimates = summarise(
+            list(map(_returns, group_experiences(main))), settings.samples_per_prompt or 1, settings.pass_threshold
+        )
+        return {
+            **{f"rewards/{name}": value for name, value in (logged if sampled else greedy_logged).items()},
+            **reward_metrics(main),
+            "episode_return": _returns(main),
+            "greedy_reward": fmean(greedy_returns) if greedy_returns else None,
+            **{
+                name + end: value
+                for name, each in estimates.items()
+                for end, value in zip(("", "_low", "_high"), each, strict=True)
+            },
+            "problems": len(problems),
+            "samples": len(both),
+            "unscored": sum(not each.scored for each in both),
+            "truncated": sum(each.truncated for each in both),
+            "sampled": sampled,
+            "greedy": greedy,
+        }
+
+    def _scored(
+        self, ctx: Any, problems: list[Problem], samples: int, temperature: float
+    ) -> tuple[list[Experience], dict[str, float]]:
+        limit, workflows = self._cfg.rollout.max_new_tokens, self._workflows.as_argument()
+        experiences = self._policy.rollout(problems, samples, temperature, limit, **workflows) if samples else []
+        return experiences, self._scorer.score(experiences, ctx.train_iter)
 
 
-def _held_out(cfg: Config, given: ProblemSource | None) -> tuple[str, Rows]:
-    settings = cfg.eval
-    if given is not None:
-        return configured_rows(cfg.data, given, Part(default_split="test"))
-    if settings.path is None and not (settings.split and cfg.data.path):
-        raise InputError("There is nothing to evaluate on. Set eval.path, or eval.split for a part of data.path.")
-    subset = settings.subset or (None if settings.path else cfg.data.subset)
-    return configured_rows(cfg.data, settings.path or cfg.data.path, Part(settings.split, subset, "test"))
+def _overall(outputs: list[dict[str, Any]]) -> dict[str, Any]:
+    """Each set weighs the same. One without any score leaves no mean, which could not be compared with others."""
+    means = {name: [each[name] for each in outputs] for name in ("reward", "greedy_reward")}
+    return {
+        **{name: None if None in values else fmean(values) for name, values in means.items()},
+        **{name: sum(each[name] for each in outputs) for name in ("problems", "samples", "unscored", "truncated")},
+        **{name: [item for each in outputs for item in each[name]] for name in ("episode_return", "sampled", "greedy")},
+    }
 
 
 def _returns(experiences: list[Experience]) -> list[float]:
-    return [each.reward for each in experiences if each.reward is not None]
+    return [each.reward for each in last_rows(experiences) if each.reward is not None]
 
 
 def _log(ctx: Any) -> None:

@@ -77,8 +77,8 @@ def fitting_problems(cfg: Config, problems: list[Problem]) -> list[Problem]:
 class problem_fetcher(Fetcher):
     """Puts the next `rollout.prompts_per_step` problems in `ctx.problems`, and ends the run after `data.epochs`.
 
-    `dataset` is anything that `load_problems` reads, or a list of `Taskset`s; by default, `data.path` or
-    `data.tasksets`. The selectors are those of its `scheduler`.
+    `dataset` is anything that `load_problems` reads, a `range` of reset seeds, or a list of `Taskset`s; by default,
+    `data.path`, `data.tasksets` or `data.seeds`. The selectors are those of its `scheduler`.
     """
 
     roles = (Role.COLLECTOR,)

@@ -6,6 +6,7 @@ from typing import Any
 
 from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.data import Experience
+from ding_llm.data.records import episode_fields
 from ding_llm.framework import Middleware, Role, task
 from ding_llm.log import show_logs
 from ding_llm.run_folder import RunFolder
@@ -32,13 +33,16 @@ def _run_folder(user: Middleware) -> RunFolder:
 
 
 class jsonl_logger(Middleware):
-    """Writes `metrics.jsonl`, `rollouts.jsonl` and `evals.jsonl`. It works in its backward half, so use it late."""
+    """Writes `metrics.jsonl`, `rollouts.jsonl` and `evals.jsonl`. It works in its backward half, so use it late.
+
+    With `eval_replies`, it also writes what the model said in evaluations to `eval_rollouts.jsonl`.
+    """
 
     roles = (Role.LEARNER,)
     writes = ()
 
-    def __init__(self) -> None:
-        self._folder = _run_folder(self)
+    def __init__(self, eval_replies: bool = False) -> None:
+        self._folder, self._eval_replies = _run_folder(self), eval_replies
         self._folder.check_unused("metrics.jsonl")
 
     def __call__(self, ctx: Any) -> Iterator[None]:
@@ -52,14 +56,23 @@ class jsonl_logger(Middleware):
         self._folder.append("metrics.jsonl", [fixed | step_metrics(ctx) | counters])
 
     def on_evaluation(self, ctx: Any) -> None:
+        if self._eval_replies:
+            self._folder.append("eval_rollouts.jsonl", _eval_records(ctx))
         scalars = {name: value for name, value in ctx.eval_output.items() if value is None or is_number(value)}
         self._folder.append("evals.jsonl", [{"train_iter": ctx.train_iter, **scalars}])
+
+
+def _eval_records(ctx: Any) -> Iterator[dict[str, Any]]:
+    lists = [key.rpartition("/") for key in ctx.eval_output if key.rpartition("/")[2] in ("sampled", "greedy")]
+    for name, slash, kind in [each for each in lists if each[0]] or lists:
+        for each in ctx.eval_output[name + slash + kind]:
+            yield {"train_iter": ctx.train_iter, "set": name, "greedy": kind == "greedy", **_rollout_record(each)}
 
 
 def _rollout_record(experience: Experience) -> dict[str, Any]:
     return {
         "group": experience.group,
-        "prompt": experience.problem and experience.problem.prompt,
+        "prompt": experience.prompt,
         "completion": experience.completion,
         "reward": experience.reward,
         "finish_reason": experience.finish_reason,
@@ -71,7 +84,7 @@ def _rollout_record(experience: Experience) -> dict[str, Any]:
         "turn": experience.step,
         "taskset": experience.problem and experience.problem.taskset,
         "info": experience.info,
-    }
+    } | episode_fields(experience)
 
 
 class _TensorBoardLogger(Middleware):
@@ -107,6 +120,9 @@ class _TensorBoardLogger(Middleware):
         if math.isfinite(ctx.eval_value) and moment != self._last_evaluation:
             self._last_evaluation = moment
             self._scalar(ctx, "basic/eval_episode_return_mean", ctx.eval_value)
+            for name, value in ctx.eval_output.items():
+                if "@" in name and is_number(value):
+                    self._scalar(ctx, f"eval/{name}", to_number(value))
 
     def on_finish(self, ctx: Any) -> None:
         self.close()

@@ -10,6 +10,7 @@ from ding_llm.buffer.factory import open_log
 from ding_llm.buffer.operators import run_operators
 from ding_llm.buffer.store import as_items
 from ding_llm.config import ConfigLike, load_config
+from ding_llm.data.episodes import last_rows
 from ding_llm.framework import Middleware, Role
 from ding_llm.log import Reminder
 
@@ -71,6 +72,6 @@ class selector_feedback(Middleware):
 
     def __call__(self, ctx: Any) -> None:
         if ctx.rollouts:
-            metrics = PassRateCalculator().process(ctx.rollouts)[1]
+            metrics = PassRateCalculator().process(last_rows(ctx.rollouts))[1]
             self._fetcher.scheduler.update(metrics)
             ctx.info_for_logging |= metrics

@@ -7,13 +7,14 @@ from typing import Any
 
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.data import Experience, Problem, group_experiences
+from ding_llm.data.episodes import last_rows
 from ding_llm.framework import Middleware, Role, task
 from ding_llm.framework.halves import Step
 from ding_llm.framework.middleware import load_members_state, members_state
 from ding_llm.log import Reminder
 from ding_llm.policies.presets import max_refills
 
-from .collector import rollout_metrics
+from .collector import episode_ends, rollout_metrics
 from .rewards import reward_metrics
 
 
@@ -50,7 +51,7 @@ class group_refiller(Middleware):
             if len(kept) >= wanted or task.finish:
                 break
         ctx.problems, ctx.rollouts, ctx.trajectories = problems, sampled, [each for group in kept for each in group]
-        ctx.trajectory_end_idx = list(range(len(ctx.trajectories)))
+        ctx.trajectory_end_idx = episode_ends(ctx.trajectories)
         groups = len(group_experiences(sampled))
         ctx.info_for_logging |= {
             **{name: fmean(values) for name, values in series.items() if name.startswith("rewards/")},
@@ -66,9 +67,13 @@ class group_refiller(Middleware):
                 len(kept),
                 groups,
                 refills,
-                sum(each.truncated for each in sampled),
-                sum(not each.scored for each in sampled),
+                sum(each.truncated for each in last_rows(sampled)),
+                sum(not each.scored for each in last_rows(sampled)),
             )
+
+    def close(self) -> None:
+        for step in self._steps:
+            getattr(step, "close", lambda: None)()
 
     def state_dict(self) -> dict[str, Any]:
         return members_state(self._steps)

@@ -59,7 +59,8 @@ class rollout_replayer(Fetcher):
 
 
 def _check_tokens(experience: Experience, tokenizer: Any) -> None:
-    ids = experience.completion_ids
+    start = experience.turns[-2]["end"] if len(experience.turns) > 1 else 0
+    ids = experience.tokens[start:][experience.action_mask[start:]].tolist()
     texts = (tokenizer.decode(each, skip_special_tokens=True) for each in (ids, ids[:-1]))
     if experience.completion and experience.completion not in texts:
         raise InputError(

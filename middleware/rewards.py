@@ -1,23 +1,28 @@
 """Middleware that score replies."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean, pstdev
 from typing import Any
 
+import numpy as np
+
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.data import Experience, group_experiences
+from ding_llm.data.episodes import joined, last_rows, split_episodes
 from ding_llm.errors import InputError
 from ding_llm.framework import Middleware, Role
 from ding_llm.log import Reminder
 from ding_llm.policies import LLMPolicy
 from ding_llm.policies.presets import overlong_buffer_tokens
-from ding_llm.rewards.scorer import RewardFn, Scorer
+from ding_llm.rewards.scorer import Reward, Scorer
 from ding_llm.utils import calculate_reward_with_implicit_kl
 
 
 class reward_mapper(Middleware):
-    """Scores `ctx.trajectories` with a function of TRL's signature; by default, the one that `reward` names.
+    """Scores `ctx.trajectories` with a function in TRL's or verl's form, or a list of them; by default, `reward`.
 
+    An episode keeps what its environment gave, and a reward that is named adds to that.
     It then takes off the overlong penalty and the implicit KL, if they are on. The latter needs `policy`.
     """
 
@@ -25,9 +30,7 @@ class reward_mapper(Middleware):
     reads = ("trajectories",)
     writes = ("trajectories.reward",)
 
-    def __init__(
-        self, cfg: ConfigLike, reward: RewardFn | str | None = None, *, policy: LLMPolicy | None = None
-    ) -> None:
+    def __init__(self, cfg: ConfigLike, reward: Reward | None = None, *, policy: LLMPolicy | None = None) -> None:
         self._cfg, self._policy = load_config(cfg), policy
         if self._cfg.algorithm.implicit_kl_coef and policy is None:
             raise InputError("algorithm.implicit_kl_coef needs the reference model. Pass policy= to reward_mapper.")
@@ -43,44 +46,61 @@ class reward_mapper(Middleware):
         ctx.info_for_logging |= {f"rewards/{name}": value for name, value in logged.items()} | metrics
         if metrics["unscored"]:
             self._reminder.warn(
-                "%d of %d replies have no score and are not trained on.", metrics["unscored"], len(ctx.trajectories)
+                "%d of %d replies have no score and are not trained on.",
+                metrics["unscored"],
+                len(last_rows(ctx.trajectories)),
             )
+
+    def close(self) -> None:
+        self._scorer.close()
 
     def _score(self, experiences: Sequence[Experience], train_iter: int) -> dict[str, float]:
         logged = self._scorer.score(experiences, train_iter)
         scored, settings = [each for each in experiences if each.scored], self._cfg.algorithm
-        if self._buffer_tokens or settings.implicit_kl_coef:
-            for each in scored:
-                each.info["raw_reward"] = reward = each.reward or 0.0
-                each.reward = reward - settings.overlong_penalty * self._overlong_share(each)
+        if not self._buffer_tokens and not settings.implicit_kl_coef:
+            return logged
         if settings.implicit_kl_coef and self._policy:
             for each, reference in zip(scored, self._policy.reference_logprobs(scored), strict=True):
                 each.extras["ref_logprob"] = reference  # Spares the learner the same pass.
-                mask = each.action_mask
-                row = {
-                    "reward": each.reward,
-                    "old_logprobs": each.per_token("logprobs")[mask],
-                    "ref_logprobs": reference[mask],
-                }
-                each.reward = calculate_reward_with_implicit_kl(row, settings.implicit_kl_coef)
+        for rows in split_episodes(scored):
+            whole, raw = joined(rows), rows[-1].reward or 0.0
+            reward, mask = raw - settings.overlong_penalty * self._overlong_share(whole), whole.action_mask
+            if settings.implicit_kl_coef:
+                logprobs = {"old_logprobs": whole.per_token("logprobs"), "ref_logprobs": whole.extras["ref_logprob"]}
+                row = {name: values[mask] for name, values in logprobs.items()} | {"reward": reward}
+                reward = calculate_reward_with_implicit_kl(row, settings.implicit_kl_coef)
+            for each in rows:
+                each.reward, each.info["raw_reward"] = reward, raw
         return logged
 
     def _overlong_share(self, experience: Experience) -> float:
+        """By the longest reply, as each has its own limit."""
         if not self._buffer_tokens:
             return 0.0
-        spare = self._cfg.rollout.max_new_tokens - int(experience.action_mask.sum())
+        replies = np.split(experience.action_mask, [turn["end"] for turn in experience.turns])
+        spare = self._cfg.rollout.max_new_tokens - max(int(each.sum()) for each in replies)
         return min(max(1 - spare / self._buffer_tokens, 0.0), 1.0)
 
 
 def reward_metrics(experiences: Sequence[Experience]) -> dict[str, Any]:
-    scored = [each for each in experiences if each.scored]
+    episodes = last_rows(experiences)
+    scored = [each for each in episodes if each.scored]
     rewards = [each.reward or 0.0 for each in scored]
-    shaped = any("raw_reward" in each.info for each in scored)
-    return {
+    metrics = {
         "reward": fmean(rewards) if rewards else None,
         "reward_std": pstdev(rewards) if rewards else None,
-        "unscored": len(experiences) - len(scored),
-    } | ({"raw_reward": fmean(each.raw_reward or 0.0 for each in scored)} if shaped else {})
+        "unscored": len(episodes) - len(scored),
+    }
+    if any("raw_reward" in each.info for each in scored):
+        metrics["raw_reward"] = fmean(each.raw_reward or 0.0 for each in scored)
+    if failed := sum("reward_error" in each.info for each in episodes):
+        metrics["failed_rewards"] = failed
+    parts = defaultdict(list)
+    for each in episodes:
+        for name, value in each.info["reward_parts"].items() if "reward_parts" in each.info else ():
+            if value is not None:
+                parts[f"rewards/{name}/mean"].append(value)
+    return metrics | {name: fmean(values) for name, values in parts.items()}
 
 
 class greedy_baseline(reward_mapper):
@@ -89,7 +109,7 @@ class greedy_baseline(reward_mapper):
     reads = ("trajectories", "trajectories.reward")  # type: ignore[assignment]
     writes = ("trajectories.reward_baselines",)
 
-    def __init__(self, cfg: ConfigLike, policy: LLMPolicy, reward: RewardFn | str | None = None) -> None:
+    def __init__(self, cfg: ConfigLike, policy: LLMPolicy, reward: Reward | None = None) -> None:
         super().__init__(cfg, reward, policy=policy)
 
     def __call__(self, ctx: Any) -> None:
@@ -97,12 +117,12 @@ class greedy_baseline(reward_mapper):
         if not groups or self._policy is None:
             return
         problems = [group[0].problem for group in groups if group[0].problem]
-        greedy = self._policy.rollout(
-            problems, 1, 0.0, ctx.collect_kwargs.get("max_new_tokens", self._cfg.rollout.max_new_tokens)
-        )
+        limit = ctx.collect_kwargs.get("max_new_tokens", self._cfg.rollout.max_new_tokens)
+        workflows = getattr(ctx, "workflows", None)
+        greedy = self._policy.rollout(problems, 1, 0.0, limit, **(workflows.as_argument() if workflows else {}))
         self._score(greedy, ctx.train_iter)
         kept, baselines = [], []
-        for group, reply in zip(groups, greedy, strict=True):
+        for group, reply in zip(groups, last_rows(greedy), strict=True):
             if reply.reward is not None:
                 baselines.append(reply.reward)
                 kept += group

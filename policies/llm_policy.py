@@ -16,8 +16,7 @@ from ding_llm.config import ConfigLike, load_config
 from ding_llm.data import Experience, Problem, collate
 from ding_llm.log import Reminder, logger
 from ding_llm.model.language_model import LanguageModel
-from ding_llm.rollout import Engine
-from ding_llm.rollout.single_turn import single_turn
+from ding_llm.rollout import Engine, Workflows
 from ding_llm.rollout.torch_engine import TorchEngine
 from ding_llm.storage import publishing
 
@@ -105,15 +104,16 @@ class LLMPolicy:
         samples_per_prompt: int | None = None,
         temperature: float | None = None,
         max_new_tokens: int | None = None,
+        workflows: Workflows | None = None,
     ) -> list[Experience]:
-        """Unscored replies, group after group. The defaults come from `rollout.*`; temperature 0 is greedy."""
+        """Replies or episodes, group after group. The defaults come from the config; temperature 0 is greedy."""
         settings = self.cfg.rollout
         samples = settings.samples_per_prompt if samples_per_prompt is None else samples_per_prompt
         temperature = settings.temperature if temperature is None else temperature
         limit = settings.max_new_tokens if max_new_tokens is None else max_new_tokens
         with self._lock:
-            return single_turn(
-                self.cfg, self._models.source, self.engine, self._drawn(problems), samples, temperature, limit
+            return (workflows or self._workflows).run(
+                self._models.source, self.engine, self._drawn(problems), samples, temperature, limit
             )
 
     def forward(self, data: Mapping[str, Tensor]) -> Any:
@@ -196,6 +196,10 @@ class LLMPolicy:
     @property
     def _lm(self) -> LanguageModel:
         return self._models.policy
+
+    @cached_property
+    def _workflows(self) -> Workflows:
+        return Workflows(self.cfg)
 
     @cached_property
     def _optimizer(self) -> Optimizer:

@@ -11,6 +11,7 @@ from ding_llm.errors import InputError
 from ding_llm.model.language_model import LanguageModel
 
 from .advantages import TokenAdvantageFn
+from .advantages.rows import JoinedRows
 from .kl import KL_FN
 from .masked import select
 from .microbatch import Splitter
@@ -136,6 +137,9 @@ class Preparer:
             both = splitter.gather(model, lambda rows: model.over_vocabulary(rows, _entropy_and_necs), 2)
             known |= {"entropy": both[..., 0], "necs": both[..., 1]}
         known = {name: value[own] for name, value in known.items()}
+        episodes = JoinedRows(known) if "continued" in known and known["continued"].any() else None
+        if episodes:
+            known = {name: episodes.join(value) for name, value in known.items()}
         if "token_level_rewards" in needs:
             known["token_level_rewards"] = known["token_level_scores"] = _scores(known)
             if penalised:
@@ -146,7 +150,8 @@ class Preparer:
         result, more = advantage(known)
         for name in {"advantages", "returns", "action_mask", "token_level_rewards"} & result.keys():
             whole = mask.clone() if name == "action_mask" else torch.zeros_like(mask)
-            batch[name] = whole.index_put((own,), result[name].to(mask.dtype))
+            values = episodes.split(result[name]) if episodes else result[name]
+            batch[name] = whole.index_put((own,), values.to(mask.dtype))
         return metrics | more
 
     def _check_penalty(self, advantage: Any) -> None:
@@ -169,10 +174,12 @@ def own_tokens(batch: Mapping[str, Tensor]) -> Tensor:
 
 
 def _scores(batch: Mapping[str, Tensor]) -> Tensor:
-    """Each row's reward on its last action token, unless the batch has rewards for each token."""
+    """Each step's reward on its last token, and the rest of the row's on the last of all; unless the batch has them."""
     mask = batch["action_mask"].bool()
     last = mask & (mask.cumsum(1) == mask.sum(1, keepdim=True))
-    scores = batch.get("token_level_scores", select(batch["reward"][:, None], last))
+    steps = batch.get("step_rewards", torch.zeros_like(batch["action_mask"]))
+    rest = batch["reward"][:, None] - steps.sum(1, keepdim=True)
+    scores = batch.get("token_level_scores", steps + select(rest, last))
     if scores.isnan().any():
         raise InputError("Some rows of the batch have no reward. Use advantage_estimator, which takes them out.")
     return scores

@@ -1,6 +1,8 @@
+import functools
 import logging
 import os
 
+import agents
 import postgres
 import pytest
 import tiny
@@ -9,6 +11,7 @@ from hypothesis import settings
 
 from ding_llm.framework import task
 from ding_llm.log import logger
+from ding_llm.policies import LLMPolicy
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
@@ -62,3 +65,22 @@ def postgres_url():
         pytest.skip("needs PostgreSQL's server programs")
     with postgres.server() as url:
         yield url
+
+
+@pytest.fixture(scope="session")
+def text_model(tmp_path_factory):
+    """`text_model(template, eos)` is the folder of a tiny model that reads any text."""
+    return functools.cache(lambda *how: agents.save_text_model(tmp_path_factory.mktemp("text"), *how))
+
+
+@pytest.fixture
+def scripted(text_model):
+    """`scripted(script, "key=value", ...)` is a policy that says what the script says."""
+
+    def make(script, *overrides, template=()):
+        sizes = "rollout.max_new_tokens=300", "rollout.samples_per_prompt=1"
+        policy = LLMPolicy(tiny.config(text_model(*template), *sizes, *overrides))
+        policy.engine = agents.ScriptedEngine(policy.tokenizer, script)
+        return policy
+
+    return make

@@ -353,7 +353,7 @@ def test_standard_chain_in_the_wrong_order_is_refused(make_cfg):
 
 
 def test_failed_last_evaluation_does_not_cost_the_last_save(make_cfg):
-    cfg = make_cfg()
+    cfg = make_cfg("max_failed_steps=1")
 
     def reward(completions, trainer_state):
         return [1 / (1 - trainer_state.global_step)] * len(completions)

@@ -15,7 +15,7 @@ from ..policies.presets import build_advantage
 from .access import BufferReader, StoreWriter
 from .config import ExperiencePipelineConfig, StorageConfig, buffer_config
 from .factory import get_buffer_reader, get_buffer_writer, open_log
-from .operators import ExperienceOperator, run_operators
+from .operators import Estimator, ExperienceOperator, run_operators
 from .store import Store, as_items
 
 INPUT_TABLE = "pipeline_input"
@@ -62,7 +62,7 @@ class ExperiencePipeline:
         self.output = get_buffer_writer(output) if buffer is None else StoreWriter(output, buffer)
         self.operators: list[Any] = [*ExperienceOperator.create_operators(config.operators)]
         if advantage_fn is not None and not isinstance(advantage_fn, TokenAdvantageFn):
-            self.operators.append(advantage_fn)
+            self.operators.append(Estimator(advantage_fn))
 
     async def prepare(self) -> None:
         await self.output.acquire()

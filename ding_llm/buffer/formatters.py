@@ -16,10 +16,10 @@ from ..data.transcript import Transcriber
 from ..errors import InputError, one_of
 from ..model.source import tokenizer_and_stop_ids
 from ..rewards import REWARD_FN
+from ..rollout.workflows import workflow_names
 from .config import FormatConfig, StorageConfig, StorageLike, storage_config
 
 _DEFAULTS = FormatConfig()
-_WORKFLOWS = ("single_turn",)
 
 
 def _standardised(settings: FormatConfig, name: str, rows: Rows) -> tuple[DataConfig, Rows]:
@@ -77,10 +77,11 @@ class TaskFormatter:
         ]
         for each in problems:
             workflow, reward = (each.row.get(key or "") or None for key in keys)
-            workflow = workflow or config.default_workflow_type
             own = {
-                "workflow": workflow and one_of(f"workflow in {each.where}:", workflow, _WORKFLOWS),
                 # Never a path to a file: data must not choose code to run.
+                "workflow": one_of(f"workflow in {each.where}:", workflow, workflow_names())
+                if workflow
+                else config.default_workflow_type,
                 "reward_fn": one_of(f"reward in {each.where}:", reward, list(REWARD_FN))
                 if reward
                 else config.default_reward_fn_type,

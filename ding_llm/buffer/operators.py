@@ -4,17 +4,19 @@ import operator
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from math import isfinite
 from statistics import fmean
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from ..config.schema import OperatorConfig
 from ..data import Experience, group_experiences
+from ..data.episodes import last_rows, with_earlier_rows
 from ..errors import InputError, as_pair, one_of
 from ..plugins import Registry
+from ..policies.advantages.rows import estimate
 from .config import DataJuicerServiceConfig
 from .data_juicer import DataJuicer
 
@@ -171,14 +173,25 @@ def as_text(prompt: Any) -> str:
     return "\n".join(str(each.get("content") or "") for each in prompt) if isinstance(prompt, list) else str(prompt)
 
 
+class Estimator(NamedTuple):
+    """Marks the advantage function among a pipeline's operators."""
+
+    fn: Callable[..., Any]
+
+
 def run_operators(operators: Sequence[Any], exps: list[Experience]) -> Processed:
     """Their metrics are merged, with counts added up, and each one's seconds are under `time/`."""
     metrics: dict[str, Any] = {}
     for number, each in enumerate(operators):
         began = time.perf_counter()
-        exps, own = as_pair(getattr(each, "process", each)(exps), "An operator", "experiences, metrics")
+        if isinstance(each, Estimator):
+            exps, own = estimate(each.fn, exps)
+        else:  # An operator keeps, drops or reshapes a whole episode by its last row.
+            kept, own = as_pair(getattr(each, "process", each)(last_rows(exps)), "An operator", "experiences, metrics")
+            exps = with_earlier_rows(kept, exps)
         for name, value in own.items():
             metrics[name] = metrics.get(name, 0) + value if name.endswith("_count") else value
+        each = each.fn if isinstance(each, Estimator) else each
         name = getattr(each, "__name__", type(each).__name__)
         metrics[f"time/experience_pipeline/operator/{number}_{name}"] = time.perf_counter() - began
     return exps, metrics

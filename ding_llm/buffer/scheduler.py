@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,9 +10,9 @@ import numpy as np
 from ..config import ConfigLike, load_config
 from ..config.schema import DataConfig
 from ..data import Problem
-from ..data.problems import ProblemSource, to_problems
+from ..data.entries import entry_data, entry_problems, named_entries
+from ..data.problems import ProblemSource, may_lack_prompts, to_problems
 from ..errors import InputError
-from ..run_folder import without_password
 from .config import TaskSelectorConfig
 from .selectors import SELECTORS, BaseSelector, DifficultyBasedSelector
 from .task_pipeline import curated_rows
@@ -33,30 +32,19 @@ class Taskset:
 
 
 def load_tasksets(cfg: ConfigLike, dataset: ProblemSource | None = None) -> list[Taskset]:
-    """The one task set of `dataset` or `data.path`, or those of `data.tasksets`."""
+    """The one task set of `dataset`, `data.path` or `data.seeds`, or those of `data.tasksets`."""
     cfg = load_config(cfg)
     if dataset is not None or not cfg.data.tasksets:
-        return [
-            Taskset(
-                "train", to_problems(cfg.data, *curated_rows(cfg.data, dataset)), _selector_config(cfg.data, cfg.seed)
-            )
-        ]
+        if dataset is None and cfg.data.path is None and cfg.env:
+            dataset = range(cfg.data.seeds)
+        problems = to_problems(cfg.data, *curated_rows(cfg.data, dataset), needs_prompts=not may_lack_prompts(cfg))
+        return [Taskset("train", problems, _selector_config(cfg.data, cfg.seed))]
     if cfg.data.path:
         raise InputError("data.path and data.tasksets are both set. Make the first an entry of the second.")
     tasksets: list[Taskset] = []
-    for number, entry in enumerate(cfg.data.tasksets):
-        own = entry.model_dump(exclude_none=True, exclude={"name", "reward"})
-        if entry.selector:  # The features and arguments of `data` are for its selector.
-            own = {"feature_keys": [], "selector_args": {}} | own
-        data = cfg.data.model_copy(update=own)
-        problems, settings = (
-            to_problems(data, *curated_rows(data, None)),
-            {"reward_fn": entry.reward} if entry.reward else None,
-        )
-        for each in problems:
-            each.system_prompt, each.settings = each.system_prompt or entry.system_prompt, settings
-        name = entry.name or Path(without_password(entry.path)).name.partition(".")[0]
-        name += f"_{number}" * any(each.name == name for each in tasksets)
+    for number, (name, entry) in enumerate(named_entries(cfg.data.tasksets).items()):
+        data = entry_data(cfg, entry)
+        problems = entry_problems(cfg, entry, *curated_rows(data, None if entry.path else range(data.seeds)))
         # Far apart, as a selector adds its position to its seed.
         tasksets.append(Taskset(name, problems, _selector_config(data, cfg.seed + (number << 40))))
     return tasksets

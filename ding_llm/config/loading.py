@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import yaml
@@ -11,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from ..errors import InputError, first_line, suggest
 from ..text_file import read_text
-from .schema import Config, OperatorConfig, TasksetEntry, all_keys
+from .schema import Config, OperatorConfig, RewardEntry, TasksetEntry, WorkflowEntry, all_keys
 
 ConfigLike: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 
@@ -22,6 +23,13 @@ _KNOWN_AS = {
     "num_generations": "rollout.samples_per_prompt",
     "max_completion_length": "rollout.max_new_tokens",
     "gradient_checkpointing": "train.activation_checkpointing",
+}
+_ENTRIES: dict[str, type[BaseModel]] = {
+    "tasksets": TasksetEntry,
+    "sets": TasksetEntry,
+    "operators": OperatorConfig,
+    "reward": RewardEntry,
+    "workflows": WorkflowEntry,
 }
 _REFUSED_SAMPLING = {"top_p", "top_k", "min_p", "repetition_penalty"}
 
@@ -79,6 +87,8 @@ def _parse_value(key: str, text: str) -> Any:
         return None
     # Text stays as typed: out=007 is no number, and a system prompt may hold a colon.
     field = all_keys().get(key)
+    if key == "reward" and not text.startswith("["):
+        return text
     if (
         field is not None
         and "str" in repr(field.annotation)
@@ -115,7 +125,8 @@ def _merge(tree: dict[str, Any], other: dict[str, Any]) -> None:
 
 
 def _explain(error: Any) -> str:
-    key, value = ".".join(map(str, error["loc"])), error["input"]
+    place = [each for before, each in pairwise(["", *error["loc"]]) if (before, each) != ("reward", "list")]
+    key, value = ".".join(map(str, place)), error["input"]
     if error["type"] == "missing":
         return f"{key} is missing. Set it."
     if error["type"] == "model_type":
@@ -125,9 +136,8 @@ def _explain(error: Any) -> str:
         return f"{key} is a section, not a value. Set one of its keys, such as {example}."
     if error["type"] != "extra_forbidden":
         return f"{key}={value!r}: {error['msg'].removeprefix('Value error, ')}."
-    if len(error["loc"]) > 1 and isinstance(error["loc"][-2], int):
-        fields = (TasksetEntry if "tasksets" in error["loc"] else OperatorConfig).model_fields
-        return f"Unknown config key {key!r}. {suggest(str(error['loc'][-1]), fields)}"
+    if len(place) > 2 and (entry := _ENTRIES.get(place[-3])):
+        return f"Unknown config key {key!r}. {suggest(str(place[-1]), entry.model_fields)}"
     while isinstance(value, dict) and value:
         name, value = next(iter(value.items()))
         key += f".{name}"

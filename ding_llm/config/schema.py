@@ -4,7 +4,7 @@ import os
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -15,6 +15,10 @@ def _not_a_flag(value: Any) -> Any:
 
 def _names(value: Any) -> Any:
     return [each.strip(" '\"") for each in value.strip("[]").split(",")] if isinstance(value, str) else value
+
+
+def _named(value: Any) -> Any:
+    return {"name": value} if isinstance(value, str) else value
 
 
 _Number = Annotated[float, BeforeValidator(_not_a_flag)]
@@ -52,17 +56,54 @@ class OperatorConfig(Section):
     args: dict[str, Any] = Field(default_factory=dict)
 
 
-class TasksetEntry(Section):
+class RewardEntry(Section):
+    """One part of a weighted sum."""
+
+    name: str
+    """A built-in's name, or `file.py:function`."""
+    weight: _Number = 1.0
+    args: dict[str, Any] = Field(default_factory=dict)
+
+
+_Reward = Annotated[
+    Annotated[str, Tag("text")]
+    | Annotated[list[Annotated[RewardEntry, BeforeValidator(_named)]], Field(min_length=1), Tag("list")],
+    Discriminator(lambda value: "text" if isinstance(value, str) else "list"),
+]
+
+
+class WorkflowEntry(Section):
+    """How problems are attempted. With none of these, each gets one reply."""
+
+    env: str | None = None
+    """A gymnasium id, `file.py:Class`, `textarena:ID`, `gem:ID` or `reasoning_gym:NAME`."""
+    env_args: dict[str, Any] = Field(default_factory=dict)
+    """Arguments of the environment."""
+    tools: _Names = Field(default_factory=list)
+    """Functions that the model may call, each as `file.py:function`."""
+    workflow: str | None = None
+    """`single_turn`, `env`, `tools`, or your own async `file.py:function`. Unset: by `env` and `tools`."""
+    workflow_args: dict[str, Any] = Field(default_factory=dict)
+    """Arguments of your own workflow."""
+
+    def workflow_settings(self) -> dict[str, Any]:
+        """Those of the keys above that are set."""
+        return {key: value for key in WorkflowEntry.model_fields if (value := getattr(self, key))}
+
+
+class TasksetEntry(WorkflowEntry):
     """One of several sets of problems. What it leaves unset comes from `data`."""
 
-    path: PathText
+    path: PathText | None = None
+    """Unset, the problems are reset seeds of its `env`."""
+    seeds: Count | None = None
     name: str | None = None
     split: str | None = None
     subset: str | None = None
     prompt_key: str | None = None
     answer_key: str | None = None
     system_prompt: str | None = None
-    reward: str | None = None
+    reward: _Reward | None = None
     selector: str | None = None
     feature_keys: _Names | None = None
     selector_args: dict[str, Any] | None = None
@@ -90,8 +131,10 @@ class DataConfig(Section):
     """The split of a folder or Hub id, a slice, or both: `train[:100]`. Unset: `train`."""
     subset: str | None = None
     """The subset of a folder or Hub id, or the table of a database."""
+    seeds: Count = 10_000
+    """With `env` and no `data.path`, the problems are so many reset seeds, from 0."""
     tasksets: list[TasksetEntry] = Field(default_factory=list)
-    """Several sets of problems in place of `data.path`: a list of {path, name, reward, and keys of `data`}."""
+    """Several sets in place of `data.path`: a list of {path, name, reward, env, tools, workflow, keys of `data`}."""
     rollouts_path: PathText | None = None
     """Train on stored rollouts rather than sample: a run folder, a JSONL file or a database URL."""
     expert_path: PathText | None = None
@@ -107,6 +150,8 @@ class DataConfig(Section):
     """Column of prompts: strings or message lists. Guessed when unambiguous."""
     answer_key: str | None = None
     """Column of answers for built-in rewards, or of replies for `sft`. Guessed when unambiguous."""
+    workflow_key: str | None = None
+    """Column that names each row's workflow: a built-in or registered one, or an entry of `workflows`."""
     epochs: Count | None = None
     """Passes over the data. With neither this nor `train.steps`, `ding-llm train` makes one."""
     shuffle: bool = True
@@ -198,9 +243,25 @@ class RolloutConfig(Section):
     temperature: _Positive = 1.0
     """Divides the logits, in the sampler and the learner alike."""
     on_truncation: Literal["score", "zero", "drop"] = "score"
-    """A reply cut by a limit is scored as it stands (`score`), given reward 0 (`zero`) or left unscored (`drop`)."""
+    """What a limit has cut is scored as it stands (`score`), given 0 (`zero`) or left unscored (`drop`)."""
     max_concurrent_samples: Count = 128
     """Replies that the engine decodes at a time; the rest wait."""
+    max_turns: Count = 20
+    """Replies in an episode."""
+    max_episode_tokens: Count | None = None
+    """Limit on what the model has in view in an episode, its reply included. Unset: the model's context."""
+    episode_timeout_s: _Positive | None = None
+    """Seconds after which an episode is truncated, its waits for the engine included."""
+    step_timeout_s: _Positive = 60.0
+    """Seconds after which a reset, a step, a tool call or a workflow between two replies has failed."""
+    max_concurrent_episodes: Count = 256
+    """Episodes under way at a time, each with its environment and its KV cache."""
+    isolate_random: bool = True
+    """Give an environment that resets by the global `random` its own stream in its steps too. They then take turns."""
+    repeatable: bool = False
+    """Always wait for the steps under way before sampling on, so that slow environments repeat to the last bit too."""
+    env_steps_per_collect: Count | None = None
+    """`StepCollector` plays further rounds until it has so many replies. Unset: one round."""
 
 
 class ReplayConfig(Section):
@@ -274,6 +335,10 @@ class EvalConfig(Section):
     """Its split; unset, `test`. Without `eval.path`, this split of `data.path`."""
     subset: str | None = None
     """Its subset. Without `eval.path`, `data.subset`."""
+    seeds: Count | None = None
+    """With `env` and no rows, evaluate on so many held-out reset seeds."""
+    sets: list[TasksetEntry] = Field(default_factory=list)
+    """Several held-out sets, each laid out as in `data.tasksets`. The score is the mean of their means."""
     every: Count | None = None
     """Optimizer steps between evaluations. There is always one at the start and one at the end."""
     max_problems: Count | None = None
@@ -282,6 +347,8 @@ class EvalConfig(Section):
     """Sampled replies to each problem. At 0 the greedy reply gives the score."""
     greedy: bool = True
     """Also score one greedy reply to each problem."""
+    pass_threshold: _Number = 1.0
+    """For pass@k, the reward from which a reply counts as right."""
     stop_value: _Number | None = None
     """End the run once the score reaches this. Offline, the score is minus the loss."""
 
@@ -291,11 +358,19 @@ class CheckpointConfig(Section):
     """Optimizer steps between checkpoints. There is always one at the end."""
 
 
-class Config(Section):
+class Config(WorkflowEntry):
     model: ModelConfig = Field(default_factory=ModelConfig)
     data: DataConfig = Field(default_factory=DataConfig)
-    reward: str | None = None
-    """A built-in reward's name, or `file.py:function`. Unset: `numeric`, if the algorithm needs a reward."""
+    workflows: dict[str, WorkflowEntry] = Field(default_factory=dict)
+    """Names for `data.workflow_key`, each with its {env, env_args, tools, workflow, workflow_args}."""
+    reward: _Reward | None = None
+    """A built-in's name, `file.py:function`, or a list of {name, weight, args}. Unset: `numeric`, or the env's."""
+    reward_workers: Whole | None = None
+    """Processes that score, and that are killed at a deadline. Unset: 1 where a deadline needs one, else none."""
+    reward_timeout_s: _Positive | None = None
+    """Seconds allowed for each completion. Unset: 30 in a worker process; 10 for `math_verify`."""
+    max_failed_steps: Count = 3
+    """The run stops after so many steps in a row in which 9 in 10 calls of a reward, or episodes, failed."""
     algorithm: AlgorithmConfig = Field(default_factory=AlgorithmConfig)
     rollout: RolloutConfig = Field(default_factory=RolloutConfig)
     buffer: BufferConfig = Field(default_factory=BufferConfig)
@@ -310,6 +385,10 @@ class Config(Section):
     """The run folder. One that holds an earlier run is refused. Unset: `runs/<date>-<time>-<process>`."""
     version: Literal[1] = 1
     """Format version of the config, and of the run folder that holds it."""
+
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.eval.path or self.eval.split or self.eval.sets or self.eval.seeds)
 
 
 def all_keys(section: type[Section] = Config, prefix: str = "") -> dict[str, Any]:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
+from .episodes import split_episodes
 from .experience import Experience, is_group
 
 with warnings.catch_warnings():
@@ -50,6 +51,10 @@ def collate(experiences: Sequence[Experience], step: int | None = None) -> Any:
                 for each, mask, span in zip(experiences, masks, spans, strict=True)
             ]
             fields[name] = _pad(rows, dtype, blank)
+    if any(each.turns for each in experiences):
+        fields["step_rewards"] = _extra("step_rewards", list(map(_step_rewards, experiences)), masks, spans)
+        fields["continued"] = np.array([each.continued for each in experiences])
+        split_episodes(experiences)  # The learner relies on the order that this checks.
     for name in dict.fromkeys(name for each in experiences for name in each.extras):
         if name in fields:
             raise ValueError(f"A batch already has a field {name!r}. Give the extra another name.")
@@ -83,6 +88,13 @@ def concatenate(first: Any, second: Any) -> Any:
         padded = [pad(each, (0, width - each.shape[1]), value=blank) if like.ndim > 1 else each for each in pieces]
         joined[name] = torch.cat(padded)
     return to_tree(joined)
+
+
+def _step_rewards(experience: Experience) -> np.ndarray:
+    rewards = np.zeros(len(experience.tokens))
+    for turn in experience.turns:
+        rewards[turn["end"] - 1] = turn["reward"] or 0
+    return rewards
 
 
 def _extra(name: str, values: list[Any], masks: list[np.ndarray], spans: list[slice]) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Turns prompts into token ids."""
 
 import json
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from math import inf
@@ -10,6 +11,7 @@ from ..config.schema import DataConfig
 from ..errors import InputError, first_line
 from ..log import logger
 from .problems import Problem
+from .tool_text import with_calls_as_text, with_tools_described
 
 
 @dataclass
@@ -39,6 +41,9 @@ class PromptEncoder:
         room = min(filter(None, (limit, self.context_tokens)), default=inf)
         overheads: dict[Any, int] = {}
         for problem in problems:
+            if not problem.prompt:  # An environment will give one.
+                kept.append(problem)
+                continue
             # A text has no more tokens than bytes, so most prompts need not be tokenised to know that they fit.
             shape, text_bytes = _shape(problem)
             size = overheads.get(shape, 0) + text_bytes
@@ -78,10 +83,14 @@ class PromptEncoder:
         if (system := problem.system_prompt or self.data.system_prompt) and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
         tools, options = (problem.row.get(name) or None for name in ("tools", "chat_template_kwargs"))
+        template = str(self.tokenizer.chat_template)
         try:
+            # A template that knows no tools would leave them, and the calls, out without a word.
+            if (tools := _parsed(tools)) and not re.search(r"\btools\b", template):
+                messages = with_tools_described(messages, tools)
             text: str = self.tokenizer.apply_chat_template(
-                messages,
-                tools=_parsed(tools),
+                messages if "tool_call" in template else with_calls_as_text(messages),
+                tools=tools,
                 tokenize=False,
                 **ending,
                 **_parsed(options) or {},

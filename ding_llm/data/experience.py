@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field, replace
+from itertools import takewhile
 from math import isfinite
 from typing import Any, Self
 
@@ -28,16 +29,22 @@ class Experience:
     reward: float | None = None
     """None: unscored, which is not the same as 0."""
     finish_reason: str = "stop"
-    """`stop`, `length` or `abort`."""
+    """`stop`, `length` or `abort`; for an episode also `truncated`, `max_turns`, `timeout` or `error`."""
     advantages: np.ndarray | None = None
     problem: Problem | None = None
     completion: str = ""
-    """The reply as text, for rewards and people. Training never reads it."""
+    """The reply as text, or the last of several, for rewards and people. Training never reads it."""
     info: dict[str, Any] = field(default_factory=dict)
     temperature: float | None = None
     """That of `logprobs`, which the learner uses too. None: `rollout.temperature`."""
     extras: dict[str, Any] = field(default_factory=dict)
     """More fields for the batch, and so for a loss: each a number, a flag, or an array as long as `tokens`."""
+    turns: list[dict[str, Any]] = field(default_factory=list)
+    """An episode's replies in this row: the `end` of each in `tokens`, its `finish_reason`, `reward` and `state`."""
+    continued: bool = False
+    """The episode goes on in the next row. All its rows have its reward and finish reason."""
+    messages: list[dict[str, Any]] | None = None
+    """An episode's whole conversation, on its last row."""
 
     def __post_init__(self) -> None:
         for name, dtype in ARRAYS.items():
@@ -66,7 +73,18 @@ class Experience:
 
     @property
     def truncated(self) -> bool:
-        return self.finish_reason == "length"
+        return self.finish_reason in ("length", "truncated", "max_turns", "timeout")
+
+    @property
+    def failed(self) -> bool:
+        """An episode that cannot be scored: it raised, hung, or never got as far as a reply."""
+        return self.finish_reason == "error" or not len(self.tokens)
+
+    @property
+    def prompt(self) -> str | list[dict[str, Any]] | None:
+        """The problem's; for one that is only a seed, the messages that opened the episode."""
+        opening = list(takewhile(lambda each: each["role"] != "assistant", self.messages or []))
+        return (self.problem and self.problem.prompt) or opening or None
 
     @property
     def completion_ids(self) -> list[int]:
@@ -85,7 +103,8 @@ class Experience:
     def copy(self) -> Self:
         """One that shares nothing with this, except its problem."""
         arrays = {name: values.copy() for name in ARRAYS if (values := getattr(self, name)) is not None}
-        return replace(self, **arrays, info=deepcopy(self.info), extras=deepcopy(self.extras))
+        nested = {name: deepcopy(value) for name in ("turns", "messages") if (value := getattr(self, name)) is not None}
+        return replace(self, **arrays, **nested, info=deepcopy(self.info), extras=deepcopy(self.extras))
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)

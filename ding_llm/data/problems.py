@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
-from ..config import ConfigLike, load_config
-from ..config.schema import DataConfig
+from ..config import Config, ConfigLike, load_config
+from ..config.schema import DataConfig, WorkflowEntry
 from ..errors import InputError
 from .columns import (
     ANSWER_KEYS,
@@ -39,31 +39,42 @@ class Problem:
     system_prompt: str | None = None
     """Takes the place of `data.system_prompt`."""
     settings: dict[str, Any] | None = None
-    """Any of `reward_fn`, `reward_fn_args`, `repeat_times`, `rollout_args` and `workflow`, for this problem alone."""
+    """For this problem alone: `reward_fn`, `reward_fn_args`, `repeat_times`, `rollout_args`, or keys of a workflow."""
 
 
-ProblemSource: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any] | Problem]
+ProblemSource: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any] | Problem] | range
 
 
 def load_problems(cfg: ConfigLike, source: ProblemSource | None = None, part: Part | None = None) -> list[Problem]:
     """Read and check the problems of a file, folder, Hub id, `datasets.Dataset` or list; by default, `data.path`."""
-    data = load_config(cfg).data
-    return to_problems(data, *configured_rows(data, source, part))
+    cfg = load_config(cfg)
+    return to_problems(cfg.data, *configured_rows(cfg.data, source, part), needs_prompts=not may_lack_prompts(cfg))
+
+
+def may_lack_prompts(cfg: Config, entry: WorkflowEntry | None = None) -> bool:
+    return any(each and (each.env or each.workflow) for each in (cfg, entry)) or bool(cfg.data.workflow_key)
 
 
 def configured_rows(data: DataConfig, source: ProblemSource | None, part: Part | None = None) -> tuple[str, Rows]:
     """`data.split` and `data.subset` count only for `data.path`."""
+    if isinstance(source, range):
+        if not source:
+            raise InputError("The range of seeds is empty. Give at least one.")
+        return "The seeds", [(f"seed {seed}", {"seed": seed}) for seed in source]
     if source is None:
         source, part = data.path, part or Part(data.split, data.subset)
     return read_rows(source, part, (data.prompt_key, data.answer_key, *data.feature_keys))
 
 
-def to_problems(data: DataConfig, name: str, rows: Rows) -> list[Problem]:
+def to_problems(data: DataConfig, name: str, rows: Rows, needs_prompts: bool = True) -> list[Problem]:
+    """Rows for an environment may lack a prompt, and so may any that have a `seed`."""
     if all(isinstance(row, Problem) for _, row in rows):
         return [replace(row, index=index) for index, (_, row) in enumerate(rows)]
     columns = columns_of(rows)
     prompt_key = find_column(name, columns, "data.prompt_key", data.prompt_key, PROMPT_KEYS + CONVERSATION_KEYS)
-    if prompt_key is None:
+    find_column(name, columns, "data.workflow_key", data.workflow_key)
+    needs_prompts &= prompt_key is not None or "seed" not in columns
+    if prompt_key is None and (needs_prompts or matching(columns, PROMPT_KEYS + CONVERSATION_KEYS)):
         # A long "name" is more likely the first row of a file without a header.
         if len(columns) != 1 or not re.fullmatch(r"[^\W\d]\w{0,11}", str(columns[0])):
             raise InputError(f"{name}: cannot tell which of {columns!s:.200} holds the prompts. Set data.prompt_key.")
@@ -71,10 +82,11 @@ def to_problems(data: DataConfig, name: str, rows: Rows) -> list[Problem]:
     # Only a reward that needs the answers can say that they are missing.
     answer_key, inner_key = _answer_column(name, columns, data.answer_key)
     system_key = find_column(name, columns, "data.system_prompt_key", data.system_prompt_key, SYSTEM_KEYS)
-    guessed_conversation = data.prompt_key is None and matching([prompt_key], CONVERSATION_KEYS)
+    guessed_conversation = data.prompt_key is None and matching([prompt_key or ""], CONVERSATION_KEYS)
     blank, problems = dict.fromkeys(columns), []
     for index, (where, row) in enumerate(rows):
-        prompt, answer = prompt_of(row, prompt_key, where), row.get(answer_key)
+        prompt = prompt_of(row, prompt_key, where) if prompt_key and (needs_prompts or row.get(prompt_key)) else ""
+        answer = row.get(answer_key)
         if inner_key:
             answer = answer.get(inner_key) if isinstance(answer, Mapping) else None
         if guessed_conversation and isinstance(prompt, list) and prompt[-1]["role"] == "assistant":

@@ -15,6 +15,7 @@ from .problems import Problem
 _MAGIC = b"DLX1"
 _LENGTH = struct.Struct("<I")
 _SCALARS = ("group", "episode", "step", "reward", "finish_reason", "completion", "temperature", "info", "extras")
+_EPISODE = ("turns", "continued", "messages")
 # These mostly hold one value for the prompt and one for the reply, and would be over half of the bytes.
 _STEADY = ("action_mask", "versions", "advantages")
 _PROBLEM = [each.name for each in fields(Problem)]
@@ -36,12 +37,17 @@ to_text = json.JSONEncoder(default=_plain, separators=(",", ":")).encode
 
 def _header(experience: Experience) -> dict[str, Any]:
     problem = experience.problem and {name: getattr(experience.problem, name) for name in _PROBLEM}
-    return {name: getattr(experience, name) for name in _SCALARS} | {"problem": problem}
+    return {name: getattr(experience, name) for name in _SCALARS} | {"problem": problem} | episode_fields(experience)
+
+
+def episode_fields(experience: Experience) -> dict[str, Any]:
+    """Those that it has; a single reply has none."""
+    return {name: value for name in _EPISODE if (value := getattr(experience, name))}
 
 
 def _experience(header: Mapping[str, Any], arrays: Mapping[str, Any]) -> Experience:
     problem = header.get("problem")
-    scalars = {name: header[name] for name in _SCALARS if name in header}
+    scalars = {name: header[name] for name in (*_SCALARS, *_EPISODE) if name in header}
     return Experience(**scalars, **arrays, problem=Problem(**problem) if problem else None)
 
 
@@ -96,7 +102,7 @@ def to_record(experience: Experience) -> dict[str, Any]:
     """A superset of a line of `rollouts.jsonl`, in which `step` is the run's; the episode's step is `turn`."""
     header, mask = _header(experience), experience.action_mask
     start = int(mask.argmax()) if mask.any() else len(mask)
-    header |= {"turn": header.pop("step"), "prompt": experience.problem and experience.problem.prompt}
+    header |= {"turn": header.pop("step"), "prompt": experience.prompt}
     lengths = {"prompt_length": start, "response_length": len(mask) - start}
     return header | lengths | {name: getattr(experience, name) for name in ARRAYS} | {"action_mask": mask.astype(int)}
 

@@ -89,11 +89,7 @@ class Transcriber:
         own = own[: stops[0] + 1] if stops else own
         if all(token in self.stop_ids for token in own):
             raise Unusable("the chat template marks no assistant span")
-        if (
-            isinstance(content, str)
-            and not messages[-1].get("tool_calls")
-            and _squeezed(content) not in _squeezed(after)
-        ):
+        if isinstance(content, str) and not messages[-1].get("tool_calls") and squeezed(content) not in squeezed(after):
             # The template shows only a part, such as what follows the thinking. The model is to write it all.
             opened = max(size for size in range(17) if before.endswith(content[:size]) and (size > 1 or not size))
             context = encoder.tokenize(before, problem, plain=False)
@@ -113,5 +109,5 @@ class Transcriber:
         return self.encoder.tokenize(text, problem, plain=False)
 
 
-def _squeezed(text: str) -> str:
+def squeezed(text: str) -> str:
     return "".join(text.split())

@@ -55,7 +55,7 @@ class ModelSource:
 
         # transformers' default attention silently leaves this cap out.
         capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
-        with self._explained("weights"), _without_progress_bars():
+        with self._explained("weights"), without_progress_bars():
             module, report = AutoModelForCausalLM.from_pretrained(
                 self.base_path,
                 dtype=torch.float32,
@@ -80,7 +80,7 @@ class ModelSource:
             # transformers loads sampling settings that contradict each other, but refuses to save them.
             module.generation_config = type(generation)()
         try:
-            with _without_progress_bars():
+            with without_progress_bars():
                 module.save_pretrained(folder)
         finally:
             module.generation_config = generation
@@ -167,7 +167,7 @@ def _find_file(path: str, name: str) -> str | None:
 
 
 @contextmanager
-def _without_progress_bars() -> Iterator[None]:
+def without_progress_bars() -> Iterator[None]:
     from transformers.utils import logging
 
     # Only transformers' own: the Hub client's bar is all that shows a long download.

@@ -1,6 +1,19 @@
 """Reward functions, and the adapter that calls them."""
 
+from .function import REWARD_FN
+from .model import RewardModel
 from .numeric import numeric_reward
-from .scorer import REWARD_FN, Scorer
+from .scorer import Scorer
+from .symbolic import math_verify_reward
+from .text import FormatReward, LengthReward, exact_match
 
-__all__ = ["REWARD_FN", "Scorer", "numeric_reward"]
+__all__ = [
+    "REWARD_FN",
+    "FormatReward",
+    "LengthReward",
+    "RewardModel",
+    "Scorer",
+    "exact_match",
+    "math_verify_reward",
+    "numeric_reward",
+]

@@ -6,6 +6,8 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
+from .text import reply_text
+
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
 # A dash after an operand is a subtraction or a range, not a sign.
 _NUMBER = re.compile(rf"((?<![\w)])-\$?)?({_DIGITS}(?:[eE][-+]?\d{{1,3}}(?!\d))?)(?:/({_DIGITS}))?")
@@ -27,7 +29,7 @@ def numeric_reward(completions: Sequence[Any], answer: Sequence[Any], **kwargs: 
 
     The final number is the first after the last `####`, else the last in the last `\\boxed{}`, else the last of all.
     """
-    texts = [each if isinstance(each, str) else each[-1]["content"] for each in completions]
+    texts = map(reply_text, completions)
     return [float(final_number(text) == reference_number(each)) for text, each in zip(texts, answer, strict=True)]
 
 

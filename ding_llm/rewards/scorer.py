@@ -1,186 +1,134 @@
-"""Calls a reward function in the way that TRL does."""
+"""Gives replies and episodes their rewards."""
 
-import asyncio
-import inspect
-import threading
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
-from copy import deepcopy
-from math import isfinite
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 from ..config import Config
+from ..config.schema import RewardEntry
 from ..data import Experience, Problem
-from ..data.columns import matching, normal
-from ..errors import InputError
-from ..plugins import Registry
-from .numeric import numeric_reward, reference_number
+from ..data.episodes import own_return, reward_after_truncation, split_episodes
+from ..errors import InputError, one_of
+from ..failures import describe
+from .calling import Caller
+from .function import Function, RewardFn, Rows
+from .workers import Workers
 
-RewardFn: TypeAlias = Callable[..., Any]
+Reward = RewardFn | str | Sequence[Any]
+"""A function or its name; or a list of those, of (reward, weight), or of {name, weight, args}."""
 
-REWARD_FN = Registry("reward")
-REWARD_FN.register_module("numeric")(numeric_reward)
+_EARLIER = ("raw_reward", "unshaped_reward", "reward_parts", "reward_error")
 
-_SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
-_loop: asyncio.AbstractEventLoop | None = None
+
+class _Part(NamedTuple):
+    label: str
+    weight: float
+    caller: Caller
 
 
 class Scorer:
-    """Gives experiences their rewards, with one call of each function per batch. A problem may name its own."""
+    """A reward is the weighted sum of its parts, plus what the environment gave. A problem may name its own parts."""
 
-    def __init__(self, cfg: Config, reward: RewardFn | str | None = None) -> None:
-        self._cfg, self._default = cfg, _Function(cfg, (cfg.reward or "numeric") if reward is None else reward, {})
-        self.fn = self._default.fn
-        self._others: dict[str, _Function] = {}
+    def __init__(self, cfg: Config, reward: Reward | None = None) -> None:
+        self._cfg, self._named = cfg, cfg.reward if reward is None else reward
+        self._workers = Workers(cfg.reward_workers or 1)
+        self._default = self._parts("numeric" if self._named is None else self._named, {})
+        self._others: dict[str, tuple[_Part, ...]] = {}
+        self.fn = self._default[0].caller.function.fn
 
-    def check(self, problems: Sequence[Problem]) -> None:
-        """Refuse problems that their function cannot score, which needs no model."""
+    def check(self, problems: Sequence[Problem], unrewarded: Sequence[Problem] | None = None) -> None:
+        """Refuse problems that their function cannot score, which needs no model.
+
+        `unrewarded` are those that get no reward from an environment or workflow; by default, all.
+        """
+        needy = set(map(id, problems if unrewarded is None else unrewarded))
         shares = defaultdict(list)
         for problem in problems:
-            shares[self._function_of(problem)].append(problem)
-        for function, share in shares.items():
-            function.check(share)
+            shares[self._parts_of(problem, rewarded=id(problem) not in needy)].append(problem)
+        for parts, share in shares.items():
+            for part in parts:
+                part.caller.function.check(share)
 
     def score(self, experiences: Sequence[Experience], train_iter: int = 0) -> dict[str, float]:
-        """Set each `reward`, following `rollout.on_truncation`. Returns what the functions gave to `log_metric`."""
-        shares = defaultdict(list)
-        for each in experiences:
-            shares[self._function_of(each.problem)].append(each)
-        return {name: value for fn, share in shares.items() for name, value in fn.score(share, train_iter).items()}
+        """Set each `reward`, following `rollout.on_truncation`. Returns the metrics that the functions gave."""
+        episodes, shares = split_episodes(experiences), defaultdict(list)
+        for rows in episodes:
+            last = rows[-1]
+            last.info = {key: value for key, value in last.info.items() if key not in _EARLIER}
+            last.reward = None if last.failed else reward_after_truncation(self._cfg, last, None)
+            if not last.failed and (not last.truncated or self._cfg.rollout.on_truncation == "score"):
+                shares[self._parts_of(last.problem, rewarded=own_return(rows) is not None)].append(rows)
+        metrics: dict[str, list[float]] = defaultdict(list)
+        for parts, share in shares.items():
+            self._score_share(parts, share, train_iter, len(shares) == 1, metrics)
+        for *earlier, last in episodes:
+            for row in earlier:
+                row.reward, row.info = last.reward, dict(last.info)
+        return {name: fmean(values) for name, values in metrics.items()}
 
-    def _function_of(self, problem: Problem | None) -> "_Function":
+    def close(self) -> None:
+        """End the worker processes. A later call starts new ones."""
+        self._workers.close()
+
+    def _score_share(
+        self,
+        parts: Sequence[_Part],
+        share: Sequence[Rows],
+        train_iter: int,
+        whole_step: bool,
+        metrics: dict[str, list[float]],
+    ) -> None:
+        values: list[dict[str, float | None]] = [{} for _ in share]
+        for label, _, caller in parts:
+            caller.function.check([rows[-1].problem or Problem("") for rows in share])
+            scores, logged = caller.score(share, train_iter, whole_step)
+            for name, numbers in logged.items():
+                metrics[name] += numbers
+            for rows, own, score in zip(share, values, scores, strict=True):
+                own[label] = score.reward
+                rows[-1].info |= score.info | (
+                    {"reward_error": f"{label}: {describe(score.error)}"} if score.error else {}
+                )
+        weights = {part.label: part.weight for part in parts} | {"env": 1.0}
+        for rows, own in zip(share, values, strict=True):
+            if (earned := own_return(rows)) is not None:
+                own["env"] = earned
+            # As in TRL, None from one of several parts means that it does not apply. A failure is not that.
+            terms = [weights[label] * value for label, value in own.items() if value is not None]
+            rows[-1].reward = sum(terms) if terms and "reward_error" not in rows[-1].info else None
+            if len(own) > 1:
+                rows[-1].info["reward_parts"] = own
+
+    def _parts_of(self, problem: Problem | None, rewarded: bool) -> tuple[_Part, ...]:
         own = (problem and problem.settings) or {}
         name, args = own.get("reward_fn"), own.get("reward_fn_args", {})
+        if rewarded and not name and self._named is None:
+            return ()
         if not name and not args:
             return self._default
         if (key := repr((name, args))) not in self._others:
-            self._others[key] = _Function(self._cfg, name or self.fn, args)
+            self._others[key] = self._parts(name or self._named or "numeric", args)
         return self._others[key]
 
-
-class _Function:
-    def __init__(self, cfg: Config, reward: RewardFn | str, args: dict[str, Any]) -> None:
-        self._args = args
-        self.fn: RewardFn = REWARD_FN.get(reward) if isinstance(reward, str) else reward
-        if not callable(self.fn):
-            raise InputError(f"A reward is a function, a name or `file.py:function`, not {type(reward).__name__}.")
-        self._cfg = cfg
-        self._name = getattr(self.fn, "__name__", type(self.fn).__name__)
-        parameters = inspect.signature(self.fn).parameters.values()
-        self._takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
-        self._named = {
-            each.name: each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-        }
-
-    def check(self, problems: Sequence[Problem]) -> None:
-        columns = list(dict.fromkeys(key for problem in problems for key in problem.row))
-        if self.fn is numeric_reward:
-            _check_answers(problems, columns, self._cfg.data.answer_key)
-            return
-        for name, parameter in self._named.items():
-            if (
-                parameter.default is parameter.empty
-                and name not in (*_SUPPLIED, *columns, *self._args)
-                and not matching(columns, [normal(name)])
-            ):
-                raise InputError(
-                    f"The reward {self._name} needs {name!r}, which is neither a column ({', '.join(columns)}) "
-                    f"nor one of {', '.join(_SUPPLIED)}. Rename the argument, or give it a default."
-                )
-
-    def score(self, experiences: Sequence[Experience], train_iter: int = 0) -> dict[str, float]:
-        from transformers import TrainerState
-
-        policy = self._cfg.rollout.on_truncation
-        for each in experiences:
-            each.info = {key: value for key, value in each.info.items() if key not in ("raw_reward", "unshaped_reward")}
-            each.reward = 0.0 if each.truncated and policy == "zero" else None
-        batch = [each for each in experiences if not each.truncated or policy == "score"]
-        if not batch:
-            return {}
-        problems = [each.problem or Problem("") for each in batch]
-        self.check(problems)
-        metrics: dict[str, list[float]] = defaultdict(list)
-
-        def log_extra(column: str, values: Sequence[Any]) -> None:
-            for each, value in zip(batch, self._one_each(values, len(batch), f"log_extra({column!r})"), strict=True):
-                each.info[column] = value
-
-        # Copies, so that a function which edits its arguments cannot change the dataset.
-        columns = dict.fromkeys(key for problem in problems for key in problem.row)
-        arguments: dict[str, Any] = {key: [deepcopy(each.row.get(key)) for each in problems] for key in columns}
-        for name in self._named.keys() - arguments.keys():  # A header may be in another case, or have spaces.
-            if alike := matching(list(columns), [normal(name)]):
-                arguments[name] = arguments[alike[0]]
-        if self.fn is numeric_reward:
-            arguments["answer"] = [each.answer for each in problems]
-        arguments |= self._args
-        arguments |= {
-            "prompts": [deepcopy(each.prompt) for each in problems],
-            "completions": [
-                each.completion
-                if isinstance(problem.prompt, str)
-                else [{"role": "assistant", "content": each.completion}]
-                for each, problem in zip(batch, problems, strict=True)
-            ],
-            "completion_ids": [each.completion_ids for each in batch],
-            "trainer_state": TrainerState(global_step=train_iter, max_steps=self._cfg.train.steps or 0),
-            "log_extra": log_extra,
-            "log_metric": lambda name, value: metrics[name].append(float(value)),
-        }
-        result = self.fn(**{key: value for key, value in arguments.items() if self._takes_any or key in self._named})
-        if inspect.isawaitable(result):
-            result = _await(result)
-        for each, value in zip(batch, self._one_each(result, len(batch), "its result"), strict=True):
-            each.reward = self._to_reward(value)
-        return {name: fmean(values) for name, values in metrics.items()}
-
-    def _one_each(self, values: Any, size: int, what: str) -> Sequence[Any]:
-        values = values.tolist() if hasattr(values, "tolist") else values
-        if not isinstance(values, list | tuple) or len(values) != size:
-            raise InputError(
-                f"The reward {self._name} got {size} completions, so {what} must be a list of {size} values, "
-                f"not {values!r:.60}."
-            )
-        return values
-
-    def _to_reward(self, value: Any) -> float | None:
-        try:
-            return float(value) if value is not None and isfinite(value) else None
-        except (TypeError, ValueError):
-            raise InputError(f"The reward {self._name} returned {value!r:.60}. Return numbers, or None.") from None
+    def _parts(self, reward: Any, args: Mapping[str, Any]) -> tuple[_Part, ...]:
+        parts, seen = [], Counter(["env"])
+        for entry in reward if isinstance(reward, list | tuple) else [reward]:
+            source, weight, own = _entry(entry)
+            function = Function(self._cfg, source, {**own, **args})
+            seen[function.name] += 1
+            label = function.name + (f"_{seen[function.name]}" if seen[function.name] > 1 else "")
+            parts.append(_Part(label, weight, Caller(self._cfg, function, self._workers)))
+        if not parts:
+            raise InputError("The list of rewards is empty. Name at least one.")
+        return tuple(parts)
 
 
-def _check_answers(problems: Sequence[Problem], columns: list[str], key: str | None) -> None:
-    if not columns and all(problem.answer is None for problem in problems):
-        raise InputError("The numeric reward needs answers, and these problems have only prompts. Use another reward.")
-    if key is None and all(problem.answer is None for problem in problems):
-        raise InputError(
-            f"The numeric reward needs answers, and cannot tell which of {columns} holds them. "
-            "Set data.answer_key, or reward=file.py:function."
-        )
-    for problem in problems:
-        try:
-            reference_number(problem.answer)
-        except ValueError as error:
-            cause = "the answer is missing" if problem.answer is None else error
-            raise InputError(f"{problem.where}: {cause}. Correct it, or set reward=file.py:function.") from None
-
-
-def _await(result: Awaitable[Any]) -> Any:
-    """Wait on another thread's event loop, as a notebook already runs one on this thread."""
-    global _loop
-    if _loop is None:
-        # One loop for good: async clients bind their connections to the loop that first used them.
-        _loop = asyncio.new_event_loop()
-        threading.Thread(target=_loop.run_forever, name="ding-rewards", daemon=True).start()
-
-    async def wait() -> Any:
-        return await result
-
-    future = asyncio.run_coroutine_threadsafe(wait(), _loop)
-    try:
-        return future.result()
-    finally:
-        future.cancel()
+def _entry(entry: Any) -> tuple[Any, float, Mapping[str, Any]]:
+    if isinstance(entry, RewardEntry):
+        return entry.name, entry.weight, entry.args
+    if isinstance(entry, Mapping):
+        for key in entry:
+            one_of("key of a reward:", key, RewardEntry.model_fields)
+        return entry.get("name"), float(entry.get("weight", 1)), entry.get("args", {})
+    return (entry[0], float(entry[1]), {}) if isinstance(entry, tuple) and len(entry) == 2 else (entry, 1.0, {})

@@ -1,5 +1,7 @@
-"""Engines, which sample from a model."""
+"""Engines, which sample from a model, and the workflows that call them."""
 
 from .engine import Completion, Engine, Request, generate
+from .episode import Episode, Reply
+from .workflows import WORKFLOW, Workflows
 
-__all__ = ["Completion", "Engine", "Request", "generate"]
+__all__ = ["WORKFLOW", "Completion", "Engine", "Episode", "Reply", "Request", "Workflows", "generate"]

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from ..config import Config
 from ..data import Experience, Problem
 from ..model.source import ModelSource
-from .engine import Completion, Engine, Request, generate
+from .engine import Engine, Request, generate
+from .rows import to_row
 from .sampler import sample_seed
 
 
@@ -30,26 +29,6 @@ def single_turn(
             requests.append(Request(prompt, max_new_tokens, temperature, seed, source.stop_ids))
             owners.append((problem, sample))
     return [
-        _experience(source, request, completion, *owner)
+        to_row(source.tokenizer, *owner, [(request, completion)])
         for request, completion, owner in zip(requests, generate(engine, requests), owners, strict=True)
     ]
-
-
-def _experience(
-    source: ModelSource, request: Request, completion: Completion, problem: Problem, sample: int
-) -> Experience:
-    size = len(request.prompt)
-    # A stop token is trained but not shown, also if the tokenizer does not count it as special.
-    shown = completion.tokens[:-1] if completion.finish_reason == "stop" else completion.tokens
-    return Experience(
-        tokens=np.array([*request.prompt, *completion.tokens]),
-        action_mask=np.arange(size + len(completion.tokens)) >= size,
-        logprobs=np.array([0.0] * size + completion.logprobs),
-        versions=np.array([-1] * size + completion.versions),
-        temperature=request.temperature or 1.0,
-        group=f"{problem.draw}/{problem.index}",
-        episode=sample,
-        finish_reason=completion.finish_reason,
-        problem=problem,
-        completion=source.tokenizer.decode(shown, skip_special_tokens=True),
-    )

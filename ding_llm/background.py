@@ -1,0 +1,50 @@
+"""Runs users' async code on another thread's event loop, as a notebook already runs one on this thread."""
+
+import asyncio
+import sys
+import threading
+import traceback
+from collections.abc import Awaitable
+from concurrent.futures import Future
+from typing import Any
+
+_running: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
+_starting = threading.Lock()
+
+
+def _loop() -> asyncio.AbstractEventLoop:
+    """One loop for good: async clients bind their connections to the loop that first used them."""
+    global _running
+    with _starting:
+        if _running is None:
+            loop = asyncio.new_event_loop()
+            _running = loop, threading.Thread(target=loop.run_forever, name="ding-async", daemon=True)
+            _running[1].start()
+        return _running[0]
+
+
+def abandon_loop() -> str:
+    """Leave a blocked loop behind, so that later work gets a new one. Returns where it is blocked."""
+    global _running
+    blocked, _running = _running, None
+    return stack_of(blocked[1]) if blocked else ""
+
+
+def stack_of(thread: threading.Thread) -> str:
+    frame = sys._current_frames().get(thread.ident or 0)
+    return "".join(traceback.format_stack(frame, 4)).rstrip() if frame else ""
+
+
+def start(work: Awaitable[Any]) -> Future[Any]:
+    async def wait() -> Any:
+        return await work
+
+    return asyncio.run_coroutine_threadsafe(wait(), _loop())
+
+
+def finish(work: Awaitable[Any]) -> Any:
+    future = start(work)
+    try:
+        return future.result()
+    finally:
+        future.cancel()

@@ -1,0 +1,109 @@
+"""Other libraries' environments behind gymnasium's interface. None of the libraries is imported here."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from ..errors import InputError
+from ..plugins import accepted
+from .text import Start, Step, TextEnv
+
+
+class _Adapter(TextEnv):
+    def __init__(self, env: Any) -> None:
+        super().__init__()
+        self.env = env
+
+    def close(self) -> None:
+        getattr(self.env, "close", lambda: None)()
+
+
+class GemEnv(_Adapter):
+    """For GEM, and any class with gymnasium's results whose `reset` lacks some arguments. Shows `info["suffix"]`."""
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        super().reset(seed=seed)
+        given = {"seed": seed} | ({} if options is None else {"options": options})
+        return _with_suffix(self.env.reset(**accepted(self.env.reset, given)))
+
+    def step(self, action: str) -> Any:
+        return _with_suffix(self.env.step(action))
+
+
+def _with_suffix(result: Any) -> Any:
+    match result:
+        case (str(observation), *rest, {"suffix": str(suffix)} as info):
+            # GEM's own observation wrapper has already added it.
+            text = observation if observation.endswith(suffix) else f"{observation.rstrip()}\n{suffix}"
+            return (text, *rest, info)
+    return result
+
+
+class DIEngineEnv(_Adapter):
+    """For DI-engine's and old gym's form: `seed(seed)`, an observation from `reset()`, and four results from `step`."""
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
+        super().reset(seed=seed)
+        if seed is not None:
+            self.env.seed(seed, **accepted(self.env.seed, {"dynamic_seed": False}))
+        return self.env.reset(), {}
+
+    def step(self, action: str) -> Step:
+        observation, reward, done, info = self.env.step(action)
+        cut = bool(done and (info or {}).get("TimeLimit.truncated"))
+        return observation, reward, bool(done) and not cut, cut, info
+
+
+class TextArenaEnv(_Adapter):
+    """For TextArena's games of one player. Only the game's new messages are shown, whatever wraps it."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        # Its observation wrappers repeat the whole history, which the conversation already holds.
+        self._game = env
+        while "env" in vars(self._game):
+            self._game = self._game.env
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
+        super().reset(seed=seed)
+        try:
+            self.env.reset(num_players=1, seed=seed)
+        except AssertionError as error:
+            raise InputError(
+                f"TextArena refuses a game of one player: {error}. Choose a single-player game."
+            ) from error
+        return self._news(), {}
+
+    def step(self, action: str) -> Step:
+        done, info = self.env.step(action)
+        news = self._news()
+        if not done:
+            return news, 0.0, False, False, dict(info)
+        rewards, outcome = self.env.close()
+        return news or outcome[0].get("reason") or "", float(rewards[0]), True, False, {**info, **outcome[0]}
+
+    def close(self) -> None:
+        """TextArena's `close` only reports the result."""
+
+    def _news(self) -> str:
+        player, messages = self._game.get_observation()
+        return "\n".join(text for sender, text, _ in messages if sender != player)
+
+
+class ReasoningGymEnv(_Adapter):
+    """One question of a reasoning-gym dataset for each seed, scored by the dataset, with its partial credit.
+
+    The answer is what stands in the last `<answer>` tags, or else the whole reply.
+    """
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
+        super().reset(seed=seed)
+        offset = int(self.np_random.integers(2**31)) if seed is None else seed
+        # Entry n of a dataset is entry 0 of the one whose seed is n more, so there is no end to them.
+        self._dataset = type(self.env)(replace(self.env.config, seed=self.env.seed + offset, size=1))
+        self._entry = self._dataset[0]
+        return self._entry["question"], {}
+
+    def step(self, action: str) -> Step:
+        answer = [action, *re.findall(r"<answer>(.*?)</answer>", action, re.DOTALL)][-1].strip()
+        return "", float(self._dataset.score_answer(answer, self._entry)), True, False, {}

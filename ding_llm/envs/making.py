@@ -1,0 +1,96 @@
+"""Makes environments from whatever names them."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import gymnasium
+
+from ..errors import InputError, first_line, import_extra, one_of
+from ..plugins import Registry
+from .adapters import DIEngineEnv, GemEnv, ReasoningGymEnv, TextArenaEnv
+from .words import InWords
+
+_LIBRARIES = {"textarena": "textarena", "gem": "gem-llm", "reasoning_gym": "reasoning-gym"}
+_PLUGINS = Registry("environment")
+
+
+def make_env(env: Any, **args: Any) -> gymnasium.Env[str, str]:
+    """An environment in words, from a name as the `env` key takes it, a class, a factory, or an instance to copy."""
+    return EnvMaker(env, args).text_env()
+
+
+def is_env(value: Any) -> bool:
+    """Whether this names an environment rather than rows."""
+    if isinstance(value, str):
+        return value in gymnasium.registry or value.partition(":")[0] in _LIBRARIES or ".py:" in value
+    return callable(value) or hasattr(value, "reset") or hasattr(value, "score_answer")
+
+
+class EnvMaker:
+    """Makes a new instance for each episode."""
+
+    def __init__(self, env: Any, args: Mapping[str, Any]) -> None:
+        self._args = dict(args)
+        self._factory = _factory(env) if isinstance(env, str) else env
+        if isinstance(env, gymnasium.vector.VectorEnv):
+            raise InputError("Episodes already run side by side. Give one environment, not a vector of them.")
+        if not is_env(self._factory):
+            raise InputError(f"env is {env!r:.60}. Give an id, `file.py:Class`, a class, a factory or an environment.")
+        kind = self._factory if isinstance(self._factory, type) else None
+        if kind is None and (hasattr(self._factory, "reset") or not callable(self._factory)):
+            if args:
+                raise InputError("env_args have no effect on an environment that is already made. Pass its class.")
+            kind, self._factory = type(self._factory), partial(deepcopy, self._factory)
+        try:
+            inspect.signature(self._factory).bind(**args)
+        except TypeError as error:
+            raise InputError(f"Cannot make the environment: {error}. Check env_args.") from None
+        self.has_steps = kind is None or hasattr(kind, "step") or hasattr(kind, "score_answer")
+        """False for a class in TRL's form, whose methods are tools."""
+
+    def __call__(self) -> Any:
+        return self._factory(**deepcopy(self._args))
+
+    def text_env(self) -> gymnasium.Env[str, str]:
+        env = self()
+        if hasattr(env, "score_answer"):
+            return ReasoningGymEnv(env)
+        if not hasattr(env, "step") or not hasattr(env, "reset"):
+            raise InputError(
+                f"{type(env).__name__} lacks `reset` or `step`. If its methods are tools, set workflow=tools."
+            )
+        takes = inspect.signature(env.reset).parameters
+        if "num_players" in takes:
+            return TextArenaEnv(env)
+        if "seed" not in takes and callable(getattr(env, "seed", None)):
+            return DIEngineEnv(env)
+        if not isinstance(env, gymnasium.Env):
+            return GemEnv(env)
+        if isinstance(getattr(env, "action_space", None), gymnasium.spaces.Discrete):
+            return InWords(env)
+        return env if {"seed", "options"} <= takes.keys() else GemEnv(env)
+
+
+def _factory(name: str) -> Callable[..., Any]:
+    library, _, rest = name.partition(":")
+    if library in _LIBRARIES and rest:
+        module = import_extra(library, _LIBRARIES[library], f"env={name}")
+        if library == "reasoning_gym":
+            one_of("reasoning-gym dataset", rest, module.factory.DATASETS)
+            return lambda **args: module.create_dataset(rest, **{"seed": 0, "size": 1} | args)
+        one_of(f"{library} environment", rest, module.envs.registration.ENV_REGISTRY)
+        return lambda **args: module.make(rest, **args)
+    if name not in gymnasium.registry and (library.endswith(".py") or ("-v" not in name and ("." in name or rest))):
+        found: Callable[..., Any] = _PLUGINS.get(name)
+        return found
+    if rest:  # gymnasium's own way to name the module that registers an id.
+        import_extra(library, library, f"env={name}")
+    try:
+        spec = gymnasium.spec(rest or name)
+    except gymnasium.error.Error as error:
+        raise InputError(f"env={name}: {first_line(error)} For your own, write file.py:Class.") from None
+    # Its checker would hold replies to the few characters of a Text space.
+    return lambda **args: gymnasium.make(spec, disable_env_checker=True, **args)

@@ -1,0 +1,66 @@
+"""Puts an environment with discrete actions into words."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.toy_text.frozen_lake import FrozenLakeEnv
+
+from ..errors import InputError
+from .text import AnyText, Start, Step
+
+_LAKE_RULES = "You are P on a frozen lake. Reach the goal G. F and S are safe, and H is a hole."
+
+
+class InWords(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Shows `rules` once and `describe(observation)` on each turn, and plays the last of `actions` that a reply names.
+
+    A reply that names none gets `invalid_reward`, and the environment does not move. FrozenLake needs no arguments.
+    Elsewhere actions are by default their numbers, and `invalid_reward` is -1, so that stalling does not pay.
+    """
+
+    def __init__(
+        self,
+        env: gymnasium.Env[Any, Any],
+        actions: Sequence[str] | None = None,
+        describe: Callable[[Any], str] | None = None,
+        rules: str | None = None,
+        invalid_reward: float | None = None,
+    ) -> None:
+        super().__init__(env)
+        if not isinstance(space := env.action_space, gymnasium.spaces.Discrete):
+            raise InputError(f"Only discrete actions can be put into words, not {space}. Let `step` take text.")
+        self._first, count, lake = int(space.start), int(space.n), isinstance(env.unwrapped, FrozenLakeEnv)
+        usual = ["left", "down", "right", "up"] if lake else [str(self._first + each) for each in range(count)]
+        self._actions = [each.lower() for each in actions or usual]
+        if len(set(self._actions)) != count or len(self._actions) != count:
+            raise InputError(f"The environment has {count} actions. Give as many different names, not {self._actions}.")
+        names = "|".join(map(re.escape, sorted(self._actions, key=len, reverse=True)))
+        self._named = re.compile(rf"(?<!\w)({names})(?!\w)")
+        self._describe = describe or (self._lake if lake else "Observation: {}".format)
+        self._rules = (_LAKE_RULES if lake else "") if rules is None else rules
+        self._invalid_reward = (0.0 if lake else -1.0) if invalid_reward is None else invalid_reward
+        self._ask = f"Reply with one of: {', '.join(self._actions)}."
+        self.observation_space, self.action_space = AnyText(), AnyText()
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
+        observation, info = self.env.reset(seed=seed, options=options)
+        self._shown = self._describe(observation)
+        return f"{self._rules} {self._ask}\n{self._shown}".lstrip(), self._with_state(info)
+
+    def step(self, action: str) -> Step:
+        if not (named := self._named.findall(action.lower())):
+            return self._ask, self._invalid_reward, False, False, self._with_state({"invalid_action": True})
+        observation, reward, terminated, truncated, info = self.env.step(self._first + self._actions.index(named[-1]))
+        self._shown = self._describe(observation)
+        return self._shown, float(reward), terminated, truncated, self._with_state(info)
+
+    def _with_state(self, info: dict[str, Any]) -> dict[str, Any]:
+        return {"env_state_hash": self._shown} | info
+
+    def _lake(self, position: Any) -> str:
+        lake: Any = self.env.unwrapped
+        cells = lake.desc.astype(str)
+        cells.flat[int(position)] = "P"
+        return "\n".join(map(" ".join, cells))

@@ -1,0 +1,27 @@
+"""An evaluation's figures, for the terminal."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+_COUNTS = ("problems", "samples", "unscored", "truncated", "rows", "dropped_rows", "truncated_rows")
+
+
+def as_table(output: Mapping[str, Any]) -> str:
+    names = [key.removesuffix("/problems") for key in output if key.endswith("/problems")]
+    blocks = []
+    for name in names or [""]:
+        prefix = f"{name}/" * bool(name)
+        own = {key.removeprefix(prefix): value for key, value in output.items() if key.startswith(prefix)}
+        counts = ", ".join(f"{own[key]} {key.replace('_', ' ')}" for key in _COUNTS if key in own)
+        lines = [f"{name or 'Evaluation'}: {counts}"]
+        for key, value in own.items():
+            if value is not None and re.fullmatch(r"(mean|pass)@\d+|greedy_reward|loss|rewards/.*", key):
+                low, high = own.get(f"{key}_low"), own.get(f"{key}_high")
+                lines.append(
+                    f"  {key:<24}{value:7.3f}" + ("" if low is None else f"   95% interval {low:.3f} to {high:.3f}")
+                )
+        blocks.append("\n".join(lines))
+    if len(names) > 1 and output["reward"] is not None:
+        blocks.append(f"Mean of the sets: {output['reward']:.3f}")
+    return "\n\n".join(blocks)

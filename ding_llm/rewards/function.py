@@ -1,0 +1,203 @@
+"""A reward function in TRL's form or verl's: the arguments that it is given, and what its results mean."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
+from math import isfinite
+from numbers import Real
+from typing import Any, TypeAlias
+
+import torch
+
+from ..config import Config
+from ..data import Experience, Problem
+from ..data.columns import ANSWER_KEYS, matching, normal
+from ..data.episodes import ENVIRONMENTS, joined
+from ..data.tool_text import with_calls_as_text
+from ..errors import InputError
+from ..plugins import Registry, accepted
+from .model import RewardModel
+from .numeric import numeric_reward, reference_number
+from .symbolic import math_verify_reward
+from .text import FormatReward, LengthReward, exact_match
+
+RewardFn: TypeAlias = Callable[..., Any]
+Rows: TypeAlias = Sequence[Experience]
+
+REWARD_FN = Registry("reward")
+for _name, _entry in {
+    "numeric": numeric_reward,
+    "exact_match": exact_match,
+    "math_verify": math_verify_reward,
+    "format": FormatReward,
+    "length": LengthReward,
+    "reward_model": RewardModel,
+}.items():
+    REWARD_FN.register_module(_name)(_entry)
+
+_TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric", "environments")
+_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
+
+
+@dataclass
+class Score:
+    reward: float | None = None
+    info: dict[str, Any] = field(default_factory=dict)
+    error: BaseException | None = None
+
+
+class Function:
+    def __init__(self, cfg: Config, reward: RewardFn | str, args: Mapping[str, Any]) -> None:
+        fn: Any = REWARD_FN.get(reward) if isinstance(reward, str) else reward
+        if isinstance(fn, type):
+            fn, args = REWARD_FN.build(reward, args) if isinstance(reward, str) else fn(**args), {}
+        if isinstance(fn, torch.nn.Module) and hasattr(fn, "name_or_path"):
+            fn = RewardModel(fn)
+        if not callable(fn):
+            raise InputError(f"A reward is a function, a name or `file.py:function`, not {type(reward).__name__}.")
+        self.fn, self._cfg, self._args = fn, cfg, dict(args)
+        own_name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
+        self.name: str = reward if isinstance(reward, str) and reward in REWARD_FN else own_name
+        parameters = inspect.signature(fn).parameters.values()
+        self._named = {
+            each.name: each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+        }
+        self._verl_each, self._verl_batch = "solution_str" in self._named, "solution_strs" in self._named
+        self._reads_answer = any(fn is each for each in (numeric_reward, exact_match, math_verify_reward))
+        self.one_at_a_time = self._verl_each or fn is math_verify_reward
+
+    def check(self, problems: Sequence[Problem]) -> None:
+        columns = _columns(problems)
+        if self._reads_answer:
+            self._check_answers(problems, columns)
+            return
+        supplied = _VERL if self._verl_each else [f"{name}s" for name in _VERL] if self._verl_batch else _TRL
+        if self._verl_each or self._verl_batch:
+            if matching(columns, ANSWER_KEYS) and all(each.answer is None for each in problems):
+                self._check_answers(problems, columns)
+            columns = []
+        for name, parameter in self._named.items():
+            if (
+                parameter.default is parameter.empty
+                and name not in (*supplied, *columns, *self._args)
+                and not matching(columns, [normal(name)])
+            ):
+                raise InputError(
+                    f"The reward {self.name} needs {name!r}, which is neither a column ({', '.join(columns)}) "
+                    f"nor one of {', '.join(supplied)}. Rename the argument, or give it a default."
+                )
+
+    def arguments(self, episodes: Sequence[Rows], trainer_state: Any) -> tuple[dict[str, Any], list[Any]]:
+        """What to call it with, and the list that will hold what it logs. All are copies, which it may edit."""
+        logged: list[Any] = []
+        last = [rows[-1] for rows in episodes]
+        if self._verl_each or self._verl_batch:
+            rows = list(map(_verl_arguments, last))
+            arguments = rows[0] if self._verl_each else {f"{name}s": [each[name] for each in rows] for name in _VERL}
+            return accepted(self.fn, arguments | self._args), logged
+        problems = [each.problem or Problem("") for each in last]
+        columns = _columns(problems)
+        arguments = {key: [deepcopy(each.row.get(key)) for each in problems] for key in columns}
+        for name in self._named.keys() - arguments.keys():  # A header may be in another case, or have spaces.
+            if alike := matching(columns, [normal(name)]):
+                arguments[name] = arguments[alike[0]]
+        if self._reads_answer:
+            arguments["answer"] = [each.answer for each in problems]
+        if any(each in ENVIRONMENTS for each in last):
+            arguments["environments"] = list(map(ENVIRONMENTS.get, last))
+        elif "environments" in self._named and self._named["environments"].default is inspect.Parameter.empty:
+            arguments.setdefault("environments", [None] * len(last))
+        arguments |= self._args | {
+            "prompts": [deepcopy(each.prompt or "") for each in last],
+            "completions": list(map(_completion, last)),
+            "completion_ids": [joined(rows).completion_ids for rows in episodes],
+            "trainer_state": trainer_state,
+            "log_extra": lambda column, values: logged.append(("extra", column, values)),
+            "log_metric": lambda name, value: logged.append(("metric", name, float(value))),
+        }
+        return accepted(self.fn, arguments), logged
+
+    def scores(self, result: Any, logged: list[Any], size: int) -> tuple[list[Score], dict[str, list[float]]]:
+        """The scores in a result, and the values of each metric. A result of the wrong form is an error at once."""
+        scores, metrics = [], defaultdict(list)
+        for value in [result] if self._verl_each else self._one_each(result, size, "its result"):
+            info = dict(value) if isinstance(value, Mapping) and "score" in value else {"score": value}
+            scores.append(Score(self._to_reward(info.pop("score")), info))
+            for name, number in info.items():
+                if isinstance(number := number.item() if getattr(number, "shape", None) == () else number, Real):
+                    metrics[name].append(float(number))
+        for kind, name, value in logged:
+            if kind == "metric":
+                metrics[name].append(value)
+            else:
+                for score, each in zip(scores, self._one_each(value, size, f"log_extra({name!r})"), strict=True):
+                    score.info[name] = each
+        return scores, metrics
+
+    def _one_each(self, values: Any, size: int, what: str) -> Sequence[Any]:
+        values = values.tolist() if hasattr(values, "tolist") else values
+        if not isinstance(values, list | tuple) or len(values) != size:
+            raise InputError(
+                f"The reward {self.name} got {size} completions, so {what} must be a list of {size} values, "
+                f"not {values!r:.60}."
+            )
+        return values
+
+    def _to_reward(self, value: Any) -> float | None:
+        try:
+            return float(value) if value is not None and isfinite(value) else None
+        except (TypeError, ValueError):
+            raise InputError(
+                f"The reward {self.name} returned {value!r:.60}. Return numbers, None, or dicts with a `score`."
+            ) from None
+
+    def _check_answers(self, problems: Sequence[Problem], columns: list[str]) -> None:
+        name = "numeric" if self.fn is numeric_reward else self.name
+        if not columns and all(problem.answer is None for problem in problems):
+            raise InputError(
+                f"The {name} reward needs answers, and these problems have only prompts. Use another reward."
+            )
+        if self._cfg.data.answer_key is None and all(problem.answer is None for problem in problems):
+            raise InputError(
+                f"The {name} reward needs answers, and cannot tell which of {columns} holds them. "
+                "Set data.answer_key, or reward=file.py:function."
+            )
+        for problem in problems:
+            try:
+                if problem.answer is None or not str(problem.answer).strip():
+                    raise ValueError("the answer is missing")
+                if self.fn is numeric_reward:
+                    reference_number(problem.answer)
+            except ValueError as error:
+                raise InputError(f"{problem.where}: {error}. Correct it, or set reward=file.py:function.") from None
+
+
+def _columns(problems: Sequence[Problem]) -> list[str]:
+    return list(dict.fromkeys(key for problem in problems for key in problem.row))
+
+
+def _after_prompt(experience: Experience) -> list[dict[str, Any]]:
+    """The messages from the first reply on."""
+    if not experience.messages:
+        return [{"role": "assistant", "content": experience.completion}]
+    given = experience.prompt
+    begin = len(given) - 1 if isinstance(given, list) else 0
+    replies = [at for at, each in enumerate(experience.messages) if each["role"] == "assistant"]
+    return deepcopy(experience.messages[next((at for at in replies if at >= begin), -1) :])
+
+
+def _completion(experience: Experience) -> Any:
+    return _after_prompt(experience) if isinstance(experience.prompt, list) else experience.completion
+
+
+def _verl_arguments(experience: Experience) -> dict[str, Any]:
+    problem, messages = experience.problem or Problem(""), _after_prompt(experience)
+    turns = len(messages) + 1  # As verl counts them: the prompt, and each message after it.
+    return {
+        "data_source": problem.row.get("data_source"),
+        "solution_str": "\n".join(str(each.get("content") or "") for each in with_calls_as_text(messages)),
+        "ground_truth": deepcopy(problem.answer),
+        "extra_info": deepcopy(dict(problem.row.get("extra_info") or {})) | {"num_turns": turns},
+    }

@@ -1,0 +1,97 @@
+"""A transformers classifier as a reward."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..config.schema import ModelConfig
+from ..errors import InputError, first_line, one_of, positive
+from ..model.probe import pick_device
+from ..model.source import without_progress_bars
+from .text import reply_text
+
+
+class RewardModel:
+    """Scores by a sequence classifier: its one logit, or else the probability of `label`.
+
+    `path` is a Hub id, a folder or a loaded model. It reads the prompt and the reply, through its chat template if it
+    has one. A text beyond its context loses its start, and is counted.
+    """
+
+    __name__ = "reward_model"
+
+    def __init__(
+        self, path: Any, label: str | None = None, with_prompt: bool = True, batch_size: int = 16, device: str = "auto"
+    ) -> None:
+        from transformers import AutoConfig, AutoTokenizer
+
+        self._model = path.eval() if isinstance(path, torch.nn.Module) else None
+        self._path = str(path) if self._model is None else path.name_or_path
+        try:
+            config = (
+                AutoConfig.from_pretrained(self._path, trust_remote_code=False) if self._model is None else path.config
+            )
+            self._tokenizer = AutoTokenizer.from_pretrained(self._path, truncation_side="left", trust_remote_code=False)
+        except Exception as error:  # The Hub client and tokenizers each raise their own kinds.
+            raise InputError(f"Cannot load the reward model {self._path}: {first_line(error)}") from error
+        labels = {name: index for index, name in config.id2label.items()}
+        if label is None and len(labels) > 1:
+            raise InputError(f"{self._path} has several outputs. Give the `label` to reward: {', '.join(labels)}.")
+        self._label = None if label is None else labels[one_of("label", label, labels)]
+        self._limit = min(self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 2**31)
+        self._with_prompt, self._batch_size = with_prompt, int(positive("batch_size", batch_size))
+        # A decoder finds a row's last token by the pad id, which may be missing, or be the real last token too.
+        if config.pad_token_id is None or config.pad_token_id != self._tokenizer.pad_token_id:
+            self._batch_size = 1
+        self._device = pick_device(ModelConfig(device=device))
+
+    @torch.no_grad()
+    def __call__(
+        self, prompts: Sequence[Any], completions: Sequence[Any], log_metric: Callable[[str, float], None] | None = None
+    ) -> list[float]:
+        model, tokenizer = self._loaded(), self._tokenizer
+        texts = [self._text(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
+        options = {"add_special_tokens": not tokenizer.chat_template}
+        if log_metric:
+            lengths = map(len, tokenizer(texts, verbose=False, **options)["input_ids"])
+            log_metric("reward_model/truncated", sum(each > self._limit for each in lengths))
+        rewards = []
+        for start in range(0, len(texts), self._batch_size):
+            part = texts[start : start + self._batch_size]
+            inputs = tokenizer(
+                part, padding=len(part) > 1, padding_side="right", truncation=True, max_length=self._limit,
+                return_tensors="pt", **options,
+            )  # fmt: skip
+            logits = model(**inputs.to(model.device)).logits.float()
+            if self._label is not None:
+                logits = logits.softmax(-1)[:, self._label, None] if logits.shape[1] > 1 else logits.sigmoid()
+            rewards += logits[:, 0].tolist()
+        return rewards
+
+    def _text(self, prompt: Any, completion: Any) -> str:
+        if isinstance(prompt, str) and not self._tokenizer.chat_template:
+            return prompt * self._with_prompt + reply_text(completion)
+        asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        said = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
+        messages = asked * self._with_prompt + said
+        if not self._tokenizer.chat_template:
+            return "\n".join(str(each.get("content") or "") for each in messages)
+        text: str = self._tokenizer.apply_chat_template(messages, tokenize=False)
+        return text
+
+    def _loaded(self) -> Any:
+        from transformers import AutoModelForSequenceClassification
+
+        if self._model is None:
+            with without_progress_bars():
+                model, report = AutoModelForSequenceClassification.from_pretrained(
+                    self._path,
+                    dtype="auto" if self._device.type == "cuda" else torch.float32,
+                    output_loading_info=True,
+                    trust_remote_code=False,
+                )
+            if missing := sorted(report["missing_keys"]):
+                raise InputError(f"{self._path} lacks {missing[0]}, so its scores would be random. Name a classifier.")
+            self._model = model.to(self._device).eval()
+        return self._model

@@ -1,0 +1,145 @@
+"""The workflow in which the model calls functions until it answers."""
+
+import inspect
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, get_type_hints
+
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+
+from ..data.tool_text import CALL_FORMAT, read_calls
+from ..envs.making import EnvMaker
+from ..errors import InputError, first_line, suggest
+from ..failures import describe
+from ..plugins import accepted
+from .env_loop import open_with
+from .episode import Episode, Reply
+from .own_random import OwnRandom, RandomUse
+
+_NOT_TOOLS = ("reset", "get_reward")
+
+
+class _Tool:
+    """The schema of a typed function, and the check of its arguments."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self.name = getattr(fn, "__name__", "")
+        if not inspect.isroutine(fn) or not self.name.isidentifier():
+            raise InputError(f"A tool is a named function or method, unlike {fn!r:.60}. Define it with `def`.")
+        self._signature, hints = inspect.signature(fn), get_type_hints(fn)
+        for name in self._signature.parameters.keys() - hints.keys():
+            raise InputError(f"The argument {name!r} of the tool {self.name} has no type. Annotate it.")
+        try:
+            self._types = {name: _checker(hints[name]) for name in self._signature.parameters}
+            self.schema = _schema(fn)
+        except PydanticUserError as error:
+            raise InputError(f"The tool {self.name} takes a type that JSON cannot hold: {first_line(error)}") from None
+
+    def arguments(self, given: dict[str, Any]) -> dict[str, Any]:
+        self._signature.bind(**given)
+        return {name: self._converted(name, value) for name, value in given.items()}
+
+    def _converted(self, name: str, value: Any) -> Any:
+        try:
+            return self._types[name].validate_python([value])[0]
+        except ValidationError as error:
+            if isinstance(value, str) and value.lstrip().startswith(("[", "{")):  # Some formats have only text.
+                return self._converted(name, json.loads(value))
+            raise TypeError(f"{name}: {error.errors()[0]['msg']}") from None
+
+
+def _checker(hint: Any) -> TypeAdapter[Any]:
+    """For a tuple of one, as pydantic takes no settings for a bare model or dataclass."""
+    return TypeAdapter(tuple[hint], config=ConfigDict(coerce_numbers_to_str=True))
+
+
+def _schema(fn: Any) -> dict[str, Any]:
+    from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
+
+    try:
+        schema: dict[str, Any] = get_json_schema(fn)
+    except (DocstringParsingException, TypeHintParsingException):  # It insists on a description of each argument.
+        parameters = TypeAdapter(fn).json_schema()
+        function = {"name": fn.__name__, "description": inspect.getdoc(fn) or "", "parameters": parameters}
+        return {"type": "function", "function": function}
+    return schema
+
+
+class ToolLoop:
+    """`env` is in TRL's form: `reset(**row)`, an optional `get_reward()`, and a tool for each other public method."""
+
+    def __init__(self, tools: Sequence[Callable[..., Any]], env: EnvMaker | None = None) -> None:
+        self._functions, self._env, self._use = list(tools), env, RandomUse()
+        self._tools: dict[str, _Tool] = {}
+        self._describe(self._functions)
+
+    async def __call__(self, episode: Episode) -> None:
+        calls, env = OwnRandom(episode, self._use), None
+        if self._env:
+            row = episode.problem.row
+            opening = await calls.start(self._env, lambda env: episode.call(env.reset, **accepted(env.reset, row)))
+            episode._environment = env = calls.env
+            if opening:
+                open_with(episode, opening)
+        methods = [name for name, _ in inspect.getmembers(type(env), inspect.isfunction) if name[0] != "_"]
+        functions = self._describe(
+            [*self._functions, *(getattr(env, name) for name in methods if name not in _NOT_TOOLS)]
+        )
+        episode._history.offer([self._tools[name].schema for name in functions])
+        episode.info |= {"tool_calls": 0, "tool_errors": 0}
+        try:
+            while await self._turn(episode, functions, calls):
+                pass
+        finally:  # A truncated episode has its reward too.
+            if hasattr(env, "get_reward") and any(each.completion for each in episode._turns):
+                episode.add_reward(await calls.step(env.get_reward))  # type: ignore[union-attr]
+
+    def _describe(self, functions: list[Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
+        named: dict[str, Callable[..., Any]] = {}
+        for fn in functions:
+            tool = self._tools.get(getattr(fn, "__name__", "")) or _Tool(fn)
+            if tool.name in named:
+                raise InputError(f"Two tools are named {tool.name}. Rename one.")
+            self._tools[tool.name], named[tool.name] = tool, fn
+        return named
+
+    async def _turn(self, episode: Episode, functions: dict[str, Callable[..., Any]], calls: OwnRandom) -> bool:
+        """One reply and its calls. A mistake of the model's or a tool's is the model's to read, and is counted."""
+        reply = await episode.reply()
+        try:
+            content, wanted = _read(episode, reply)
+        except ValueError as error:
+            if reply.finish_reason == "length":
+                return False
+            episode.info["tool_errors"] += 1
+            episode.messages.append({"role": "user", "content": f"Error: {first_line(error)}. Write {CALL_FORMAT}"})
+            return True
+        # Nine letters and digits, which Mistral's templates insist on.
+        ids = [f"call{episode.info['tool_calls'] + number:05}" for number in range(len(wanted))]
+        if wanted:
+            listed = [{"id": key, "type": "function", "function": call} for key, call in zip(ids, wanted, strict=True)]
+            reply.message.update(content=content, tool_calls=listed)
+        for key, call in zip(ids, wanted, strict=True):
+            name = call["name"]
+            episode.info["tool_calls"] += 1
+            try:
+                if name not in functions:
+                    raise NameError(f"there is no tool {name!r}. {suggest(name, functions)}")
+                result = str(await calls.step(functions[name], **self._tools[name].arguments(call["arguments"])))
+            except Exception as error:
+                episode.info["tool_errors"] += 1
+                episode.info["tool_error"] = result = describe(error)
+            episode.messages.append({"role": "tool", "tool_call_id": key, "name": name, "content": result})
+        return bool(wanted)
+
+
+def _read(episode: Episode, reply: Reply) -> tuple[str, list[dict[str, Any]]]:
+    tokenizer, ids = episode.tokenizer, reply.tokens
+    if getattr(tokenizer, "response_template", None):  # The model's own account of its format.
+        parsed = tokenizer.parse_response(ids, prefix=list(episode._turns[-1].request.prompt))
+        calls = [each.get("function", each) for each in parsed.get("tool_calls") or []]
+        if calls:
+            reply.message.update(parsed)  # Its reasoning may be a field of its own.
+        return parsed.get("content") or "", calls
+    # The tags may be special tokens.
+    return read_calls(tokenizer.decode(ids[:-1] if reply.finish_reason == "stop" else ids))

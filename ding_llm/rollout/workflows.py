@@ -1,0 +1,198 @@
+"""Chooses each problem's workflow, and plays its episodes."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ..config import ConfigLike, load_config
+from ..config.schema import WorkflowEntry
+from ..data import Experience, Problem
+from ..data.columns import normal
+from ..envs.making import EnvMaker
+from ..errors import InputError, one_of
+from ..failures import FailureWatch
+from ..log import Reminder
+from ..model.source import ModelSource
+from ..plugins import Registry, accepted
+from .driver import Driver, Workflow
+from .engine import Engine
+from .env_loop import EnvLoop
+from .episode import Episode
+from .single_turn import single_turn
+from .tool_loop import ToolLoop
+
+WORKFLOW = Registry("workflow")
+_BUILT_IN = ("single_turn", "env", "tools")
+_TOOLS = Registry("tool")
+
+
+def workflow_names(*more: str) -> list[str]:
+    """All that a row may name. Never a path: data must not choose code to run."""
+    return [*_BUILT_IN, *WORKFLOW, *more]
+
+
+@dataclass(eq=False)
+class _Plan:
+    play: Workflow | None
+    """None: one reply, which needs no episode around it."""
+    may_score: bool
+    needs_prompt: bool
+    watch: FailureWatch
+
+
+class Workflows:
+    """`env`, `tools` and `workflow` take the place of the config's keys. A problem's own settings come before both."""
+
+    def __init__(
+        self,
+        cfg: ConfigLike,
+        env: Any = None,
+        tools: Sequence[Callable[..., Any] | str] | None = None,
+        workflow: Callable[..., Any] | str | None = None,
+    ) -> None:
+        self._cfg = load_config(cfg)
+        given = {"env": env, "tools": tools, "workflow": workflow}
+        self._defaults = self._cfg.workflow_settings() | {
+            key: value for key, value in given.items() if value is not None
+        }
+        self._plans: dict[str, _Plan] = {}
+        self._reminder = Reminder()
+        self._idle = not self._defaults and not self._cfg.data.workflow_key
+        entries = [
+            {},
+            *(each.workflow_settings() for each in (*self._cfg.data.tasksets, *self._cfg.workflows.values())),
+        ]
+        self.may_score = any([self._plan(each).may_score for each in entries])  # noqa: C419  # Builds, so checks, all.
+        """Whether any episodes may bring their own rewards."""
+
+    def as_argument(self) -> dict[str, Any]:
+        """For `policy.rollout`. A policy that knows only single replies is not bothered with it."""
+        return {} if self._idle else {"workflows": self}
+
+    def check(self, problems: Sequence[Problem]) -> list[Problem]:
+        """Refuse problems that cannot be attempted, and return those which only a reward function can score."""
+        return [each for each in problems if not self._plan_of(each).may_score]
+
+    def run(
+        self,
+        source: ModelSource,
+        engine: Engine,
+        problems: Sequence[Problem],
+        samples: int,
+        temperature: float,
+        max_new_tokens: int,
+    ) -> list[Experience]:
+        """`samples` episodes of each problem, with the rows of a group side by side."""
+        cfg, plans = self._cfg, list(map(self._plan_of, problems))
+        simple = [problem for problem, plan in zip(problems, plans, strict=True) if plan.play is None]
+        replies = iter(single_turn(cfg, source, engine, simple, samples, temperature, max_new_tokens))
+        groups = [
+            [Episode(cfg, source, problem, sample, temperature, max_new_tokens) for sample in range(samples)]
+            if plan.play
+            else []
+            for problem, plan in zip(problems, plans, strict=True)
+        ]
+        played = [(each, plan) for group, plan in zip(groups, plans, strict=True) for each in group]
+        Driver(cfg.rollout, engine, [(each, plan.play) for each, plan in played if plan.play]).run()
+        rows: list[Experience] = []
+        for group, plan in zip(groups, plans, strict=True):
+            rows += (
+                [row for each in group for row in each._rows()] if group else [next(replies) for _ in range(samples)]
+            )
+            if isinstance(plan.play, EnvLoop):
+                self._check_starts(group)
+        self._report(played, len(problems) * samples)
+        return rows
+
+    def _report(self, played: list[tuple[Episode, _Plan]], total: int) -> None:
+        shares = defaultdict(list)
+        for episode, plan in played:
+            shares[plan].append(episode)
+        for plan, episodes in shares.items():
+            errors = [each._error for each in episodes if each._error]
+            for each in episodes:
+                if not each._error and not each._turns:
+                    errors.append(
+                        InputError(
+                            f"{each.problem.where}: the episode ended ({each._ended}) before its first reply. "
+                            "Shorten its opening, or raise rollout.max_episode_tokens or rollout.episode_timeout_s."
+                        )
+                    )
+            plan.watch.record(errors, len(episodes), len(episodes) == total)
+        if failing := [each.info for each, _ in played if "tool_error" in each.info]:
+            self._reminder.warn(
+                "A tool call failed in %d of %d episodes, and the model was told so. The last: %s",
+                len(failing),
+                len(played),
+                failing[-1]["tool_error"],
+            )
+
+    def _check_starts(self, group: list[Episode]) -> None:
+        if len({tuple(each._turns[0].request.prompt) for each in group if each._turns}) > 1:
+            self._reminder.warn(
+                "The episodes of a group began differently, so their returns are not comparable. "
+                "Let the environment's start depend only on the seed that reset is given."
+            )
+
+    def _plan_of(self, problem: Problem) -> _Plan:
+        own = {key: value for key, value in (problem.settings or {}).items() if key in WorkflowEntry.model_fields}
+        if (key := self._cfg.data.workflow_key) and (named := problem.row.get(key) or problem.row.get(normal(key))):
+            one_of(f"workflow in {problem.where}:", str(named), workflow_names(*self._cfg.workflows))
+            if named in self._cfg.workflows:
+                own = self._cfg.workflows[named].workflow_settings() or {"workflow": "single_turn"}
+            else:
+                own["workflow"] = named
+        plan = self._plan(own)
+        if plan.needs_prompt and not problem.prompt:
+            raise InputError(f"{problem.where} has no prompt. Give it one, or set env, or pass env= to the collector.")
+        return plan
+
+    def _plan(self, own: dict[str, Any]) -> _Plan:
+        if (key := repr(own)) not in self._plans:
+            # Whoever names an environment or tools describes the whole workflow. A name alone picks among the defaults.
+            whole = own.keys() & {"env", "tools"}
+            inherited = {k: v for k, v in self._defaults.items() if k != "workflow_args" or "workflow" not in own}
+            self._plans[key] = self._build(
+                own if whole else inherited | own, strict=bool(whole) or "workflow" not in own
+            )
+        return self._plans[key]
+
+    def _build(self, settings: dict[str, Any], strict: bool) -> _Plan:
+        env = EnvMaker(settings["env"], settings.get("env_args", {})) if "env" in settings else None
+        tools = [_TOOLS.get(each) if isinstance(each, str) else each for each in settings.get("tools", [])]
+        name = settings.get("workflow") or (
+            "env" if env and env.has_steps else "tools" if env or tools else "single_turn"
+        )
+        play: Any = None
+        uses, may_score = set[str](), True
+        if name == "single_turn":
+            may_score = False
+        elif name == "env" and env:
+            play, uses = EnvLoop(env), {"env", "env_args"}
+        elif name == "tools" and (tools or env):
+            env = env if strict or (env and not env.has_steps) else None
+            play, uses, may_score = ToolLoop(tools, env), {"env", "env_args", "tools"}, env is not None
+        elif name in _BUILT_IN:
+            raise InputError(f"The workflow {name} has nothing to work with. Set {name}.")
+        else:
+            play, uses = _own_workflow(name, settings.get("workflow_args", {}), env, tools)
+        label = name if isinstance(name, str) else getattr(name, "__name__", type(name).__name__)
+        idle = settings.keys() - uses - {"workflow"} | ({"env_args"} & settings.keys() if env is None else set())
+        if strict and idle and not self._cfg.data.workflow_key:
+            raise InputError(f"{min(idle)} has no effect on the workflow {label}. Unset it, or change the workflow.")
+        who = {"env": "The environment", "tools": "The tool loop"}.get(label, f"The workflow {label}")
+        return _Plan(play, may_score, not may_score, FailureWatch(who, "episodes", self._cfg.max_failed_steps))
+
+
+def _own_workflow(name: Any, args: dict[str, Any], env: EnvMaker | None, tools: list[Any]) -> tuple[Any, set[str]]:
+    """The function with its arguments, and the settings that it takes."""
+    fn = WORKFLOW.build(name, args) if isinstance(name, str) else partial(name, **args) if callable(name) else name
+    inner = fn.func if isinstance(fn, partial) else fn
+    if not any(inspect.iscoroutinefunction(each) for each in (inner, type(inner).__call__)):
+        raise InputError(f"A workflow is an `async def` of an episode, unlike {inner!r:.60}.")
+    offered = {"env": env and (env.text_env if env.has_steps else env), "tools": tools}
+    given = accepted(fn, {key: value for key, value in offered.items() if value})
+    return partial(fn, **given), {"workflow_args", *given, *(["env_args"] if "env" in given else [])}

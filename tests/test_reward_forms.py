@@ -1,0 +1,279 @@
+"""Other libraries' reward functions, weighted sums, built-ins, failures and deadlines."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+import tiny
+import torch
+from transformers import AutoConfig, AutoModelForSequenceClassification
+from trl import rewards as trl
+
+from ding_llm import InputError
+from ding_llm import middleware as mw
+from ding_llm.cli import main
+from ding_llm.config import load_config
+from ding_llm.data import Experience, load_problems
+from ding_llm.framework import OnlineRLContext
+from ding_llm.rewards import FormatReward, LengthReward, RewardModel, exact_match, math_verify_reward
+
+CHAT = [{"role": "user", "content": "Q"}]
+VERL = {"data_source": "gsm", "prompt": CHAT, "reward_model": {"ground_truth": "4"}, "extra_info": None}
+
+
+def batch(texts, row=None, group_size=2):
+    (problem,) = load_problems({}, [row or {"prompt": "p", "answer": "4"}])
+    return OnlineRLContext(
+        trajectories=[
+            Experience(
+                [1] + [9] * len(text), [0] + [1] * len(text), group=at // group_size, problem=problem, completion=text
+            )
+            for at, text in enumerate(texts)
+        ]
+    )
+
+
+def score(reward, texts, *overrides, **more):
+    ctx, mapper = batch(texts, **more), mw.reward_mapper(load_config({}, overrides), reward)
+    try:
+        mapper(ctx)
+    finally:
+        mapper.close()
+    ctx.rewards = [each.reward for each in ctx.trajectories]
+    return ctx
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_trls_own_functions_give_what_they_give_trl(workers):
+    texts = ["<think>hm</think>\\boxed{\\frac{1}{2}}", "\\boxed{0.5}", "<think></think>\\boxed{3}"]
+    functions = [
+        trl.accuracy_reward,
+        trl.reasoning_accuracy_reward,
+        trl.think_format_reward,
+        trl.get_cosine_scaled_reward(40),
+        trl.get_repetition_penalty_reward(),
+        trl.get_soft_overlong_punishment(30, 10),
+    ]
+    row = {"prompt": CHAT, "solution": "$\\frac{1}{2}$"}
+    ctx = score([(fn, at + 1) for at, fn in enumerate(functions)], texts, f"reward_workers={workers}", row=row)
+    direct = {
+        "completions": [[{"role": "assistant", "content": each}] for each in texts],
+        "completion_ids": [[9] * len(each) for each in texts],
+        "solution": [row["solution"]] * 3,
+    }
+    parts = torch.tensor([fn(**direct) for fn in functions], dtype=torch.float64)
+    assert parts[0].tolist() == [1, 1, 0]
+    assert ctx.rewards == pytest.approx((torch.arange(1, 7)[:, None] * parts).sum(0).tolist())
+    for fn, values in zip(functions, parts, strict=True):
+        assert ctx.info_for_logging[f"rewards/{fn.__name__}/mean"] == pytest.approx(values.mean().item())
+    assert ctx.trajectories[0].info["solution"] == row["solution"]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_verl_functions(workers):
+    def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+        assert (data_source, extra_info) == ("gsm", {"num_turns": 2})
+        return {
+            "score": 2.0 * (solution_str == ground_truth),
+            "acc": solution_str == ground_truth,
+            "pred": solution_str,
+        }
+
+    async def waits(data_source, solution_str, ground_truth, extra_info, bonus=0, **kwargs):
+        await asyncio.sleep(0)
+        return len(solution_str) + bonus
+
+    def whole(data_sources, solution_strs, ground_truths, extra_infos):
+        return [{"score": 100 * (text != truth)} for text, truth in zip(solution_strs, ground_truths, strict=True)]
+
+    parts = [compute_score, {"name": waits, "args": {"bonus": 10}}, whole]
+    ctx = score(parts, ["4", "55"], f"reward_workers={workers}", row=VERL)
+    assert ctx.rewards == [13, 112] and ctx.info_for_logging["rewards/acc"] == 0.5
+    assert ctx.trajectories[1].info["pred"] == "55"
+
+
+def test_async_calls_for_single_replies_overlap():
+    barrier = asyncio.Barrier(4)
+
+    async def reward(solution_str):
+        return await asyncio.wait_for(barrier.wait(), 20)
+
+    assert sorted(score(reward, "abcd").rewards) == [0, 1, 2, 3]
+
+
+def test_part_that_does_not_apply_is_left_out_but_one_that_fails_unscores():
+    def first(completions):
+        return [{"a": 1, "b": None, "c": None, "d": 1}[each] for each in completions]
+
+    def second(solution_str):
+        return {"a": 1, "b": 1, "c": None}[solution_str]
+
+    ctx = score([first, (second, 0.5)], "abcd")
+    assert ctx.rewards == [1.5, 0.5, None, None] and ctx.trajectories[3].info["reward_error"] == "second: KeyError: 'd'"
+    assert [ctx.info_for_logging[key] for key in ("unscored", "failed_rewards", "rewards/first/mean")] == [2, 1, 1]
+
+
+def test_weighted_sum_from_the_config():
+    parts = "reward=[numeric, {name: format, weight: 0.5, args: {pattern: '\\d+'}}, {name: length, weight: -1}, length]"
+    ctx = score(None, ["4", "so 4", "5"], parts)
+    assert ctx.rewards == pytest.approx([1.5, 1, 0.5]) and "rewards/length_2/mean" in ctx.info_for_logging
+    for bad, message in ("[{name: format, wieght: 2}]", "Did you mean 'weight'"), ("[]", "at least 1 item"):
+        with pytest.raises(InputError, match=message):
+            load_config({}, [f"reward={bad}"])
+
+
+def test_text_built_ins():
+    replies = [
+        " paris. ",
+        "<answer>Paris</answer>",
+        "\\boxed{Lyon} no \\boxed{Paris}",
+        "#### Paris\nok",
+        "Paris or Lyon",
+        "",
+    ]
+    assert exact_match(replies, ["Paris"] * 6) == [1, 1, 1, 1, 0, 0]
+    assert exact_match(["NYC", "0"], [["New York", "nyc"], 0]) == [1, 1]
+    good = "<think>a\nb</think>\n<answer>4</answer>\n"
+    assert FormatReward()([good, good + "<answer>5</answer>", "<answer>4</answer>"]) == [1, 0, 0]
+    assert LengthReward(4, 2)([[0] * size for size in (1, 3, 4, 5, 9)]) == [0, 0.5, 1, 0.5, 0]
+
+
+@pytest.mark.parametrize(
+    ("answer", "reply", "expected"),
+    [
+        ("\\frac{1}{2}", "It is 0.5", 1),
+        ("So we get $\\boxed{2\\sqrt{2}}$.", "\\boxed{\\sqrt{8}}", 1),
+        ("3 times 24\n#### 1,072", "1072", 1),
+        (7, "\\boxed{8}", 0),
+        ("$x^2$", "no idea", 0),
+    ],
+)
+def test_math_verify(answer, reply, expected):
+    assert math_verify_reward([reply], [answer]) == [expected]
+
+
+def test_p09_math_verify_off_the_main_thread_with_an_answer_that_never_finishes():
+    texts = ["\\boxed{\\frac{8}{2}}", "\\boxed{9^{9^{9^{9}}}}", "\\boxed{5}", "\\boxed{4}"]
+    with ThreadPoolExecutor() as pool:
+        ctx = pool.submit(score, "math_verify", texts, "reward_timeout_s=2").result()
+    assert ctx.rewards == [1, None, 0, 1] and "TimeoutError" in ctx.trajectories[1].info["reward_error"]
+
+
+def test_p09_users_own_math_verify_reward_is_no_quiet_zero_off_the_main_thread():
+    def reward(solution_str, ground_truth):
+        from math_verify import parse, verify
+
+        try:
+            return float(verify(parse(ground_truth), parse(solution_str)))
+        except Exception:
+            return 0.0
+
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(reward, "4", "4").result() == 0
+        assert pool.submit(score, reward, ["4", "5"]).result().rewards == [1, 0]
+
+
+def test_deadline_kills_the_worker_and_what_it_started(caplog):
+    def reward(completions, **kwargs):
+        if "hang" in completions:
+            child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60)"])
+            with open("pids", "a") as file:
+                print(os.getpid(), child.pid, file=file)
+            9**9**9**9  # Holds the GIL, so no signal handler or thread could stop it.
+        if "crash" in completions:
+            os._exit(3)
+        return [1] * len(completions)
+
+    ctx = score(reward, ["crash", "a", "b", "c", "hang", "d"], "reward_timeout_s=0.5")
+    assert ctx.rewards == [None, 1, 1, 1, None, 1] and ctx.info_for_logging["failed_rewards"] == 2
+    assert "exit status 3" in ctx.trajectories[0].info["reward_error"] and " in reward" in caplog.text
+    pids, deadline = list(map(int, Path("pids").read_text().split())), time.monotonic() + 20
+    while any(map(alive, pids)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert len(pids) == 4 and not any(map(alive, pids))
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_failure_costs_only_its_reply_and_other_groups_are_still_ranked_together(workers):
+    def rank(completions):
+        assert "bad" not in completions
+        return [sorted(completions).index(each) for each in completions]
+
+    assert score(rank, ["b", "a", "bad", "c"], f"reward_workers={workers}").rewards == [1, 0, None, 0]
+
+
+def test_scoring_that_keeps_failing_stops_with_the_users_traceback():
+    def judge(completions):
+        return [1 / int(each) for each in completions]
+
+    mapper = mw.reward_mapper({"reward_workers": 1}, judge)
+    for texts in ("11", "00", "00", "01", "00", "00"):
+        mapper(batch(texts))
+    with pytest.raises(RuntimeError, match=r"(?s)ZeroDivisionError.*1 / int\(each\).*kept failing for 3 steps"):
+        mapper(batch("00"))
+    mapper.close()
+
+
+def test_users_file_is_loaded_afresh_in_the_workers_which_end_with_the_run(model_dir):
+    Path("mine.py").write_text(
+        "import os, threading\nLOCK = threading.Lock()\n"
+        "def pid(completions, trainer_state, log_metric):\n"
+        "    with LOCK:\n"
+        "        log_metric('step', trainer_state.global_step)\n"
+        "        return [os.getpid()] * len(completions)\n"
+    )
+    data = tiny.write_jsonl("data.jsonl", tiny.rows(16))
+    sizes = ["rollout.max_new_tokens=2", "reward_workers=2", "out=run"]
+    assert main(["train", f"model.path={model_dir()}", f"data.path={data}", "reward=mine.py:pid", *sizes]) == 0
+    pids = {int(each["reward"]) for each in tiny.read_jsonl("run/rollouts.jsonl")}
+    assert len(pids - {os.getpid()}) == 2 and not any(map(alive, pids))
+    assert [each["rewards/step"] for each in tiny.read_jsonl("run/metrics.jsonl")] == [0, 1]
+
+
+def test_settings_that_cannot_work_are_explained():
+    lock = threading.Lock()
+    with pytest.raises(InputError, match="cannot be sent to a worker"):
+        score(lambda completions: [lock], "a", "reward_workers=1")
+    with pytest.raises(InputError, match="Only a process can be stopped"):
+        score("numeric", "a", "reward_workers=0", "reward_timeout_s=1")
+
+
+@pytest.mark.parametrize("pad", [tiny.PAD, None])
+def test_reward_model_scores_each_text_as_transformers_does_alone(pad):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(
+        "llama", **tiny.SIZES | {"num_labels": 1, "pad_token_id": pad, "max_position_embeddings": 16}
+    )
+    model, tokenizer = AutoModelForSequenceClassification.from_config(config).eval(), tiny.make_tokenizer()
+    model.save_pretrained("judge"), tokenizer.save_pretrained("judge")
+    texts = ["a", "abcab", "1234567890123456"]
+    ctx = score({"name": "reward_model", "args": {"path": "judge"}}, texts, row={"prompt": "b"})
+    ids = [tokenizer.encode(f"<s><user>b</s><assistant>{each}</s>", add_special_tokens=False)[-16:] for each in texts]
+    assert ctx.rewards == pytest.approx([model(torch.tensor([each])).logits.item() for each in ids], abs=1e-5)
+    assert ctx.info_for_logging["rewards/reward_model/truncated"] == 1
+    loaded = AutoModelForSequenceClassification.from_pretrained("judge")
+    assert score(loaded, texts, row={"prompt": "b"}).rewards == pytest.approx(ctx.rewards)
+
+
+def test_real_sentiment_classifier_and_models_that_cannot_judge(model_dir):
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    good, bad = score(RewardModel(name, "POSITIVE"), [" wonderful.", " a dull mess."], row={"prompt": "It was"}).rewards
+    assert good > 0.99 and bad < 0.01
+    with pytest.raises(InputError, match="NEGATIVE, POSITIVE"):
+        RewardModel(name)
+    with pytest.raises(InputError, match="scores would be random"):
+        score(RewardModel(model_dir(), "LABEL_0"), "a")
