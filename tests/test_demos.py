@@ -37,3 +37,9 @@ def test_sft_demo(run_demo):
 def test_curriculum_demo(run_demo):
     output = run_demo("curriculum.py", "rollout.prompts_per_step=2")
     assert "groups with signal" in output and "random" in output and "difficulty_based" in output
+
+
+@pytest.mark.parametrize("name", ["multi_turn", "tools", "sentiment"])
+def test_demos_of_episodes_and_reward_models(name, run_demo, text_model):
+    sizes = ["rollout.prompts_per_step=2", "rollout.max_new_tokens=4"]
+    assert "Held-out return" in run_demo(f"{name}.py", f"model.path={text_model()}", *sizes)

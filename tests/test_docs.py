@@ -3,15 +3,18 @@
 import re
 from pathlib import Path
 
+import agents
 import pytest
 import tiny
 import yaml
 
 from ding_llm.config import load_config
 from ding_llm.config.schema import Config, all_keys
+from ding_llm.data import Problem
 from ding_llm.policies.advantages import ADVANTAGE_FN
 from ding_llm.policies.losses import POLICY_LOSS_FN
 from ding_llm.policies.presets import PRESETS
+from ding_llm.rewards import Scorer
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -37,6 +40,25 @@ def test_other_examples_run(capsys):
     assert [load_config(yaml.safe_load(each)).version for each in blocks("docs/buffers.md", "yaml")] == [1, 1]
 
 
+def test_examples_of_agents_and_rewards_run(scripted):
+    names = {}
+    for code in blocks("docs/agents.md", "python") + blocks("docs/rewards.md", "python"):
+        exec(code, names)
+    assert (
+        agents.play(scripted(lambda prompt: re.findall(r"Say (\d)", prompt)[-1]), 1, env=names["Echo"])[0].reward == 3
+    )
+    policy = scripted(["3", "\\boxed{4}"])
+    rows = agents.play(policy, [Problem("Q", "4", {"answer": "4"})], workflow=names["draft_and_check"])
+    Scorer(policy.cfg, [names["contains_answer"], names["compute_score"]]).score(rows)
+    assert rows[0].reward == 3
+    configs = [
+        load_config(yaml.safe_load(blocks(f"docs/{page}.md", "yaml")[0]))
+        for page in ("rewards", "agents", "evaluation")
+    ]
+    Scorer(load_config(configs[0], ["reward_workers=0"])).score(rows)
+    assert rows[0].reward == pytest.approx(2.2)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_keys_exist(page):
     text = page.read_text(encoding="utf-8")
@@ -48,7 +70,7 @@ def test_links_and_keys_exist(page):
             *(re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings),
         ]
     for key in re.findall(rf"`((?:{'|'.join(Config.model_fields)})\.[a-z_.]+)", text):
-        assert key == "buffer.db" or any(f"{each}.".startswith(f"{key}.") for each in all_keys())
+        assert key in ("buffer.db", "tools.py") or any(f"{each}.".startswith(f"{key}.") for each in all_keys())
 
 
 def test_every_algorithm_is_in_the_docs():
