@@ -10,7 +10,7 @@ install: $(VENV)/.installed
 
 $(VENV)/.installed: setup.py constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,postgres,data-juicer,math,envs]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,postgres,data-juicer,math,envs,ray]"
 	touch $@
 
 demo: install

@@ -44,6 +44,8 @@ setup(
     extras_require={
         "math": ["math-verify>=0.9"],
         "envs": ["reasoning-gym>=0.1.25", "textarena>=0.7.4"],
+        "ray": ["ray>=2.61"],
+        "vllm": ["vllm>=0.32"],
         "postgres": ["psycopg[binary]>=3.2"],
         # Data-Juicer imports the last two without declaring them, and would install them by itself.
         "data-juicer": ["py-data-juicer>=1.6.1,<1.7", "aiohttp", "ray"],

@@ -12,6 +12,7 @@ from ding_llm.model.language_model import LanguageModel
 from .masked import masked_mean
 from .microbatch import Microbatch, Splitter
 from .objective import Objective
+from .presets import corrects_importance
 
 _UNKNOWN_LOGPROB = -1.0
 
@@ -89,7 +90,14 @@ class GradientPass:
             return idle
         # On-policy, the sampler's log-probs are the model's. For any other row, ask again with the true values.
         unsure = idle
-        if "sampler_logprob" in batch and "old_logprob" not in batch and "entropy" not in self._objective.inputs:
+        # Under a correction they may be stale, which matters only to a loss that reads more than the advantages.
+        stale = corrects_importance(self._cfg) and self._objective.inputs - {"advantages", "action_mask", "old_logprob"}
+        if (
+            "sampler_logprob" in batch
+            and "old_logprob" not in batch
+            and "entropy" not in self._objective.inputs
+            and not stale
+        ):
             unsure = idle - self._zero_rows(batch["sampler_logprob"].isnan())
         self._measure(self._split(sorted(unsure)))
         return self._without_gradient(idle) if unsure else idle

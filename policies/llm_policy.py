@@ -17,7 +17,7 @@ from ding_llm.data import Experience, Problem, collate
 from ding_llm.log import Reminder, logger
 from ding_llm.model.language_model import LanguageModel
 from ding_llm.rollout import Engine, Workflows
-from ding_llm.rollout.torch_engine import TorchEngine
+from ding_llm.rollout.engines import make_engine
 from ding_llm.storage import publishing
 
 from .advantages import TokenAdvantageFn
@@ -52,6 +52,7 @@ class LLMPolicy:
         self.version = 0
         """How many batches the weights have been trained on."""
         self._draws = 0
+        self._received: Mapping[str, Tensor] | None = None
         self._models = Models(self.cfg)
         self._prepare = Preparer(self.cfg, self._models, advantage_fn)
         self._device = self._models.device
@@ -94,9 +95,7 @@ class LLMPolicy:
 
     @cached_property
     def engine(self) -> Engine:
-        return TorchEngine(
-            self._lm, self._models.source.context_tokens, self.cfg.rollout.max_concurrent_samples, self.version
-        )
+        return make_engine(self.cfg, self._models.source, lambda: self._lm, self._changed_weights, self.version)
 
     def rollout(
         self,
@@ -122,6 +121,8 @@ class LLMPolicy:
         updates = settings.epochs_per_batch * settings.minibatches
         outputs: list[dict[str, Any]] = []
         with self._lock, torch.enable_grad():
+            if hasattr(vars(self).get("engine"), "sleep"):
+                self.engine.sleep()  # type: ignore[attr-defined]
             batch, shared, staleness, trains_critic = self._prepare(data, self._objective, self.version, updates)
             factor = self._schedule_factor(batch)
             try:
@@ -145,6 +146,7 @@ class LLMPolicy:
     def evaluate(self, data: Mapping[str, Tensor]) -> dict[str, Any]:
         """The loss and its metrics on a batch, without training."""
         with self._lock:
+            self._apply_received()
             batch = self._prepare(data, self._objective, self.version, updates=0).batch
             return GradientPass(self.cfg, self._lm, self._objective, batch).evaluate()
 
@@ -166,10 +168,30 @@ class LLMPolicy:
         """
         merged = self.cfg.lora.save == "merged" if merged is None else merged
         with self._lock, publishing(Path(folder)) as partial:
+            self._apply_received()
             if (adapter := self._models.adapter) is None:
                 self._models.source.save(self.model, partial)
             else:
                 (adapter.save_merged if merged else adapter.save)(partial)
+
+    def sampler_weights(self) -> Mapping[str, Tensor]:
+        """What training changes, by name: each parameter once, or with LoRA the adapter. These are not copies."""
+        if self._received is not None:
+            return self._received
+        return {name: each.detach() for name, each in self.model.named_parameters() if each.requires_grad}
+
+    def load_sampler_weights(self, version: int, weights: Mapping[str, Tensor]) -> None:
+        """Take on another policy's `sampler_weights`, also in replies under way. This loads no model."""
+        with self._lock:
+            self._received = weights
+            if self._models.loaded("_policy"):
+                self._apply_received()
+            self._set_version(version)
+
+    def close(self) -> None:
+        """Free the engine. It is made again if it is needed."""
+        if (engine := vars(self).pop("engine", None)) is not None:
+            engine.close()
 
     def state_dict(self) -> dict[str, Any]:
         """With LoRA, `model` holds only the adapter."""
@@ -195,7 +217,18 @@ class LLMPolicy:
 
     @property
     def _lm(self) -> LanguageModel:
+        self._apply_received()
         return self._models.policy
+
+    @torch.no_grad()
+    def _apply_received(self) -> None:
+        if self._received is not None:
+            for name, values in self._received.items():
+                self._models.policy.module.get_parameter(name).copy_(values)
+            self._received = None
+
+    def _changed_weights(self) -> Mapping[str, Tensor] | None:
+        return self.sampler_weights() if self._received is not None or self._models.loaded("_policy") else None
 
     @cached_property
     def _workflows(self) -> Workflows:

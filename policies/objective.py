@@ -12,7 +12,8 @@ from ding_llm.framework.halves import name_of
 from .entropy import MixEntropyLossFn
 from .kl import KL_FN
 from .losses.base import LossOutput, PolicyLossFn, call_loss, named_inputs
-from .presets import normalizer
+from .masked import masked_mean
+from .presets import corrects_importance, normalizer
 
 
 class Objective:
@@ -31,12 +32,15 @@ class Objective:
         self.inputs = {*self._named, *(("ref_logprob", "old_logprob") if self._kl else ())}
         """The fields of a batch that it reads, if they are there."""
         self.required = {name for name, each in self._named.items() if each.default is each.empty}
+        self._cap = settings.importance_cap if corrects_importance(cfg) else None
         self.couples_rows = bool(getattr(loss, "couples_rows", False))
         self.rows_per_unit: int = getattr(loss, "rows_per_unit", 1)
 
     def __call__(self, batch: Mapping[str, Tensor]) -> LossOutput:
         """`batch` holds the live `logprob` and `entropy` too."""
+        batch, weighing = self._weighed(batch)
         loss, metrics = call_loss(self.loss, self._named, batch)
+        metrics |= weighing
         mask, mode = batch["action_mask"], getattr(self.loss, "loss_agg_mode", "token-mean")
         if self._bonus is not None:
             bonus, more = self._bonus(batch["entropy"], mask, mode, batch.get("expert_mask"), self._normalizer)
@@ -47,3 +51,18 @@ class Objective:
             )
             loss, metrics = loss + penalty, metrics | more | {"kl": more["kl_loss"]}
         return loss, metrics
+
+    def _weighed(self, batch: Mapping[str, Tensor]) -> tuple[Mapping[str, Tensor], dict[str, float]]:
+        """Decoupled PPO: `old_logprob` is the learner's before this batch, and a weight bridges to the sampler."""
+        if self._cap is None or not {"advantages", "sampler_logprob"} <= batch.keys():
+            return batch, {}
+        mask = batch["action_mask"]
+        ratio = (batch["old_logprob"] - batch["sampler_logprob"]).nan_to_num(0).exp()
+        weights = ratio.clamp(max=self._cap)
+        metrics = {
+            "importance/mean": masked_mean(weights, mask),
+            "importance/capped": masked_mean(ratio > self._cap, mask),
+        }
+        return {**batch, "advantages": batch["advantages"] * weights}, {
+            name: each.item() for name, each in metrics.items()
+        }

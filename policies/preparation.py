@@ -17,7 +17,7 @@ from .masked import select
 from .microbatch import Splitter
 from .models import Models
 from .objective import Objective
-from .presets import build_advantage
+from .presets import build_advantage, corrects_importance
 
 _FIXES = {
     "advantages": "Use advantage_estimator before data_pusher.",
@@ -65,7 +65,7 @@ class Preparer:
         staleness = None
         if "version" in batch and (sampled := batch["version"][batch["version"] >= 0]).numel():
             staleness = int((version - sampled).abs().max())
-        if staleness != 0 and "sampler_logprob" in batch:
+        if staleness != 0 and "sampler_logprob" in batch and not corrects_importance(self._cfg):
             batch.setdefault("old_logprob", batch["sampler_logprob"])
 
         later = {
@@ -80,7 +80,7 @@ class Preparer:
         if "old_logprob" not in batch:
             # Unlike a sampler's, the learner's own log-probs differ from later ones, or from the reference's, by
             # nothing but the weights. Rounding would look like a drift, or like a KL worth penalising.
-            if (updates > 1 and "old_logprob" in objective.inputs) or (
+            if (updates > 1 and ("old_logprob" in objective.inputs or corrects_importance(self._cfg))) or (
                 advantage and self._cfg.algorithm.kl_penalty_coef
             ):
                 batch["old_logprob"] = splitter.logprobs(self._models.policy)

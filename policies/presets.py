@@ -102,3 +102,8 @@ def overlong_buffer_tokens(cfg: Config) -> int:
     if given is not None and given > limit:
         raise InputError(f"algorithm.overlong_buffer_tokens={given} is above rollout.max_new_tokens={limit}. Lower it.")
     return round(preset_of(cfg).overlong_share * limit) if given is None else given
+
+
+def corrects_importance(cfg: Config) -> bool:
+    given = cfg.algorithm.importance_correction
+    return cfg.distributed.max_staleness > 0 if given is None else given

@@ -199,6 +199,10 @@ class AlgorithmConfig(Section):
     """Samples over which an adaptive coefficient changes by at most about 20%."""
     implicit_kl_coef: Weight = 0.0
     """Weight of the summed k3 KL that `reward_mapper` takes from each reply's reward."""
+    importance_correction: bool | None = None
+    """Weigh stale tokens by learner / sampler, and clip against the learner. Unset: if `distributed.max_staleness`."""
+    importance_cap: Annotated[_Number, Field(ge=1)] = 2.0
+    """Upper limit of those weights."""
     max_refills: Whole | None = None
     """Extra rounds of sampling in a step, to replace groups with equal rewards. Unset: 4 for `dapo`, else 0."""
     overlong_buffer_tokens: Whole | None = None
@@ -232,8 +236,8 @@ class LoraConfig(Section):
 
 
 class RolloutConfig(Section):
-    engine: Literal["torch"] = "torch"
-    """What samples the replies."""
+    engine: Literal["auto", "torch", "vllm"] = "auto"
+    """What samples the replies. `auto` takes vLLM if it is installed and the model is on a GPU."""
     prompts_per_step: Count = 8
     """Problems drawn in each step."""
     samples_per_prompt: Count = 8
@@ -262,6 +266,42 @@ class RolloutConfig(Section):
     """Always wait for the steps under way before sampling on, so that slow environments repeat to the last bit too."""
     env_steps_per_collect: Count | None = None
     """`StepCollector` plays further rounds until it has so many replies. Unset: one round."""
+
+
+class VllmConfig(Section):
+    tensor_parallel_size: Count = 1
+    """GPUs that one engine is split over."""
+    gpu_memory_utilization: Annotated[_Positive, Field(le=1)] | None = None
+    """Share of each GPU's memory that the engine takes. Unset: less where the learner is on the same GPU."""
+    kv_cache_gb: _Positive | None = None
+    """Size of the KV cache, in place of that share. Unset on a CPU: 1."""
+    max_context_tokens: Count | None = None
+    """Longest prompt and reply that the engine plans for. Unset: the model's context."""
+    sleep: bool | None = None
+    """Give the GPU's memory back while the learner trains. Unset: if they share it."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """Further arguments of vLLM's engine."""
+
+
+class DistributedConfig(Section):
+    collectors: Whole = 0
+    """Processes that sample and score, beside the learner. At 0, one process does both."""
+    learners: Count = 1
+    """Ranks that the model and optimizer are sharded over."""
+    evaluator: bool = False
+    """Evaluate in a process of its own, so that the learner need not wait."""
+    max_staleness: Whole = 0
+    """Batches that the learner may be ahead of the weights that sampled its data. At 0, the roles take turns."""
+    address: str | None = None
+    """The Ray cluster to join, such as `auto` or `host:6379`. Unset, Ray starts on this machine."""
+    gpus_per_collector: Weight | None = None
+    """GPUs that Ray reserves for a collector or the evaluator. Unset: any that `vllm.tensor_parallel_size` needs."""
+    gpus_per_learner: Weight | None = None
+    """GPUs that Ray reserves for a rank of the learner. Unset: 1, if there are GPUs."""
+    max_restarts: Whole = 3
+    """How often a run may replace a collector that died."""
+    timeout_s: _Positive = 3600.0
+    """Seconds for which a process waits for a living peer before the run fails."""
 
 
 class ReplayConfig(Section):
@@ -373,6 +413,8 @@ class Config(WorkflowEntry):
     """The run stops after so many steps in a row in which 9 in 10 calls of a reward, or episodes, failed."""
     algorithm: AlgorithmConfig = Field(default_factory=AlgorithmConfig)
     rollout: RolloutConfig = Field(default_factory=RolloutConfig)
+    vllm: VllmConfig = Field(default_factory=VllmConfig)
+    distributed: DistributedConfig = Field(default_factory=DistributedConfig)
     buffer: BufferConfig = Field(default_factory=BufferConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)
     critic: CriticConfig = Field(default_factory=CriticConfig)
