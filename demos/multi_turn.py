@@ -1,4 +1,4 @@
-"""GRPO on a gymnasium environment of several turns. Takes key=value settings, such as seed=1."""
+"""GRPO teaches a small model to guess a number from hints, in a gymnasium environment. Takes key=value settings, such as seed=1."""
 
 import sys
 
@@ -11,9 +11,9 @@ from ding_llm.policies import LLMPolicy
 
 CONFIG = {
     "model.path": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "env": "ding_llm/RunningTotal-v0",
-    "rollout": {"prompts_per_step": 8, "samples_per_prompt": 8, "max_new_tokens": 8},
-    "train": {"steps": 24, "lr": 1e-5},
+    "env": "ding_llm/GuessNumber-v0",
+    "rollout": {"prompts_per_step": 8, "samples_per_prompt": 8, "max_new_tokens": 6},
+    "train": {"steps": 24, "lr": 2e-5},
     "eval": {"seeds": 96, "samples_per_prompt": 2},
 }
 
