@@ -2,16 +2,18 @@
 
 import logging
 import os
+import pickle
 import secrets
 import signal
 import site
 import sys
 import tempfile
 import threading
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .errors import InputError, first_line, import_extra
 
@@ -20,17 +22,64 @@ _NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
+_lock = threading.RLock()
+_users = 0
+_connection = ExitStack()
+
+
 @contextmanager
 def ray_session(address: str | None = None) -> Iterator[Any]:
-    """Yields the `ray` module, connected. A connection that was already there is used, and left as it is."""
-    if (ray := sys.modules.get("ray")) and ray.is_initialized():
+    """Yields the `ray` module, connected until its last user here leaves. A connection of the program's own stays."""
+    global _users
+    with _lock:
+        if not ((ray := sys.modules.get("ray")) and ray.is_initialized()):
+            ray = _connection.enter_context(_connected(address))
+        _users += 1
+    try:
         yield ray
-        return
+    finally:
+        with _lock:
+            _users -= 1
+            if not _users:
+                _connection.close()
+
+
+def check_gpus(ray: Any, needed: float) -> None:
+    """Ray would wait for them for ever."""
+    if needed > (found := ray.cluster_resources().get("GPU", 0)):
+        raise InputError(f"The run needs {needed:g} GPUs, and Ray has {found:g}. Use fewer processes, or shares of a GPU.")
+
+
+class Failure(NamedTuple):
+    """An exception on its way from another process, to be raised again with its own type if that survives."""
+
+    pickled: bytes | None
+    where: str
+    trace: str
+
+    @classmethod
+    def of(cls, error: BaseException, where: str) -> "Failure":
+        try:
+            pickled = pickle.dumps(error)
+        except Exception:
+            pickled = None
+        return cls(pickled, where, "".join(traceback.format_exception(error)).rstrip())
+
+    def error(self) -> BaseException:
+        try:
+            error: BaseException = pickle.loads(self.pickled or b"")
+        except Exception:
+            error = RuntimeError(f"An error in {self.where}.")
+        error.__notes__ = [f"In {self.where}:\n{self.trace}"]
+        return error
+
+
+@contextmanager
+def _connected(address: str | None) -> Iterator[Any]:
     with ExitStack() as stack:
         stack.enter_context(_environment(_NO_REPORTS))
         ray = import_extra("ray", '".[ray]"', "A run of several processes")
-        if threading.current_thread() is threading.main_thread():  # Ray sets a handler of its own.
-            stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
+        stack.callback(_restore_sigterm, signal.getsignal(signal.SIGTERM))  # Ray sets a handler of its own.
         if address is None:
             home = stack.enter_context(tempfile.TemporaryDirectory(prefix="ding-llm-ray-"))
             stack.enter_context(local_only(ray))
@@ -49,6 +98,11 @@ def ray_session(address: str | None = None) -> Iterator[Any]:
                     "Check distributed.address, and that RAY_AUTH_TOKEN or ~/.ray/auth_token holds the cluster's token."
                 ) from error
         yield ray
+
+
+def _restore_sigterm(handler: Any) -> None:
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler or signal.SIG_DFL)
 
 
 @contextmanager
