@@ -4,7 +4,7 @@ DEMO ?= arithmetic
 BIN := $(VENV)/bin
 PEER := .venv-trl
 
-.PHONY: install demo test lint bench bench-buffers bench-episodes
+.PHONY: install demo test lint bench bench-buffers bench-episodes bench-roles test-ray
 
 install: $(VENV)/.installed
 
@@ -17,7 +17,11 @@ demo: install
 	$(BIN)/python demos/$(DEMO).py $(ARGS)
 
 test: install
-	$(BIN)/pytest -q -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not ray" $(ARGS)
+
+# A file's tests share one Ray, so they stay together.
+test-ray: install
+	$(BIN)/pytest -q -n 2 --dist loadfile -m ray $(ARGS)
 
 # mypy and import-linter cannot follow package_dir, so they read a tree of links in the installed layout.
 lint: install
@@ -41,3 +45,6 @@ bench-buffers: install
 
 bench-episodes: install
 	$(BIN)/python benchmarks/episodes.py $(ARGS)
+
+bench-roles: install
+	$(BIN)/python benchmarks/roles.py $(ARGS)

@@ -47,7 +47,14 @@ def ray_session(address: str | None = None) -> Iterator[Any]:
 def check_gpus(ray: Any, needed: float) -> None:
     """Ray would wait for them for ever."""
     if needed > (found := ray.cluster_resources().get("GPU", 0)):
-        raise InputError(f"The run needs {needed:g} GPUs, and Ray has {found:g}. Use fewer processes, or shares of a GPU.")
+        raise InputError(
+            f"The run needs {needed:g} GPUs, and Ray has {found:g}. Use fewer processes, or shares of a GPU."
+        )
+
+
+def on_this_node(ray: Any) -> Any:
+    """A scheduling strategy."""
+    return ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
 
 
 class Failure(NamedTuple):

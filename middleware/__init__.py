@@ -7,6 +7,7 @@ from .buffers import data_pusher, offpolicy_data_fetcher
 from .checkpoint import CkptSaver, final_ctx_saver
 from .collector import StepCollector, rollout_collector
 from .evaluator import interaction_evaluator, offline_evaluator
+from .exchangers import Barrier, ContextExchanger, ModelExchanger, PeriodicalModelExchanger
 from .fetchers import offline_data_fetcher, problem_fetcher
 from .loggers import ding_init, jsonl_logger, offline_logger, online_logger
 from .offline import expert_mixer, offline_dataset
@@ -15,17 +16,22 @@ from .progress import progress_bar
 from .refill import group_refiller
 from .replayer import rollout_replayer
 from .rewards import greedy_baseline, reward_mapper
-from .termination import termination_checker
+from .termination import ddp_termination_checker, termination_checker
 from .timers import StepTimer, epoch_timer
 from .trainers import OffPolicyLearner, multistep_trainer, trainer
 
 __all__ = [
+    "Barrier",
     "CkptSaver",
+    "ContextExchanger",
+    "ModelExchanger",
     "OffPolicyLearner",
+    "PeriodicalModelExchanger",
     "StepCollector",
     "StepTimer",
     "advantage_estimator",
     "data_pusher",
+    "ddp_termination_checker",
     "ding_init",
     "epoch_timer",
     "experience_buffer",

@@ -1,27 +1,59 @@
 """Middleware that sample replies and play episodes."""
 
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from ding_llm.config import ConfigLike, load_config
-from ding_llm.data import Experience, Problem
-from ding_llm.data.episodes import last_rows, own_return
+from ding_llm.config import Config, ConfigLike, load_config
+from ding_llm.data.episodes import own_return
 from ding_llm.errors import InputError
 from ding_llm.framework import Middleware, Role, task
+from ding_llm.framework.halves import Step
 from ding_llm.policies import LLMPolicy
 from ding_llm.rollout import Workflows
 
 from .fetchers import problem_fetcher
+from .remote import RemoteCollection
 from .rewards import reward_metrics
+from .share import Share, episode_ends, replies, rollout_metrics
+
+
+@dataclass
+class _Sampler:
+    """The part of a collector that runs where the engine is."""
+
+    cfg: Config
+    policy: LLMPolicy
+    workflows: Workflows
+
+    def __call__(self, ctx: Any) -> Share:
+        began = time.perf_counter()
+        options = self.cfg.rollout.model_dump(include={"samples_per_prompt", "temperature", "max_new_tokens"})
+        by_options = defaultdict(list)
+        for problem in ctx.problems or []:
+            own = problem.settings or {}
+            repeats = {"samples_per_prompt": own["repeat_times"]} if "repeat_times" in own else {}
+            key = tuple((options | repeats | own.get("rollout_args", {}) | ctx.collect_kwargs).items())
+            by_options[key].append(problem)
+        rollouts = [
+            each
+            for key, problems in by_options.items()
+            for each in self.policy.rollout(problems, **dict(key), **self.workflows.as_argument())
+        ]
+        ctx.workflows, metrics = self.workflows, rollout_metrics(rollouts, time.perf_counter() - began)
+        if own_return(rollouts) is not None:
+            metrics |= reward_metrics(rollouts)
+        return Share(rollouts, list(rollouts), metrics)
 
 
 class rollout_collector(Middleware):
     """Samples a group of replies, or plays a group of episodes, for each of `ctx.problems`.
 
     `env`, `tools` and `workflow` take the place of the config's keys, and may be the objects themselves.
-    `ctx.collect_kwargs` go to `policy.rollout`.
+    `ctx.collect_kwargs` go to `policy.rollout`. With `distributed.collectors`, the work is done in other processes,
+    and so is that of the `per_group` middleware right after it.
     """
 
     roles = (Role.COLLECTOR,)
@@ -41,35 +73,27 @@ class rollout_collector(Middleware):
         self._workflows = Workflows(self._cfg, env, tools, workflow)
         if self._workflows.may_score:
             self.writes += ("trajectories.reward",)
+        sampler = _Sampler(self._cfg, policy, self._workflows)
+        self._remote = RemoteCollection(self._cfg, policy, sampler) if self._cfg.distributed.collectors else None
+        self._collect = self._remote or sampler
 
     def __call__(self, ctx: Any) -> None:
-        began = time.perf_counter()
-        self._publish(ctx, self._collect(ctx, ctx.problems or []), began)
+        self._publish(ctx, self._collect(ctx))
 
-    def _collect(self, ctx: Any, problems: Sequence[Problem]) -> list[Experience]:
-        options = self._cfg.rollout.model_dump(include={"samples_per_prompt", "temperature", "max_new_tokens"})
-        by_options = defaultdict(list)
-        for problem in problems:
-            own = problem.settings or {}
-            repeats = {"samples_per_prompt": own["repeat_times"]} if "repeat_times" in own else {}
-            by_options[tuple((options | repeats | own.get("rollout_args", {}) | ctx.collect_kwargs).items())].append(
-                problem
-            )
-        return [
-            each
-            for key, share in by_options.items()
-            for each in self._policy.rollout(share, **dict(key), **self._workflows.as_argument())
-        ]
+    def take_over(self, before: Sequence[Step], after: Sequence[Step]) -> Sequence[Step]:
+        return self._remote.take_over(before, after) if self._remote else ()
 
-    def _publish(self, ctx: Any, experiences: list[Experience], began: float) -> None:
+    def close(self) -> None:
+        if self._remote:
+            self._remote.close()
+
+    def _publish(self, ctx: Any, share: Share) -> None:
         ctx.policy_version = getattr(self._policy, "version", ctx.policy_version)
-        ctx.trajectories, ctx.rollouts, ctx.workflows = experiences, list(experiences), self._workflows
-        ctx.trajectory_end_idx = episode_ends(experiences)
-        ctx.env_step += _replies(experiences)
-        ctx.env_episode += len(ctx.trajectory_end_idx)
-        ctx.info_for_logging |= rollout_metrics(experiences, time.perf_counter() - began)
-        if own_return(experiences) is not None:
-            ctx.info_for_logging |= reward_metrics(experiences)
+        ctx.trajectories, ctx.rollouts, ctx.workflows = share.trajectories, share.rollouts, self._workflows
+        ctx.trajectory_end_idx = episode_ends(share.trajectories)
+        ctx.env_step += replies(share.rollouts)
+        ctx.env_episode += len(episode_ends(share.rollouts))
+        ctx.info_for_logging |= share.metrics | (self._remote.metrics() if self._remote else {})
 
 
 class StepCollector(rollout_collector):
@@ -89,57 +113,23 @@ class StepCollector(rollout_collector):
         self._fetcher = problem_fetcher(self._cfg, None if data.path or data.tasksets else range(data.seeds))
 
     def __call__(self, ctx: Any) -> None:
-        began, wanted = time.perf_counter(), self._cfg.rollout.env_steps_per_collect or 0
-        problems, experiences = list[Problem](), list[Experience]()
+        problems, shares, missing = [], [], self._cfg.rollout.env_steps_per_collect or 0
         while True:
-            self._fetcher(ctx)
+            if not (self._remote and self._remote.feeders):
+                self._fetcher(ctx)
+            shares.append(self._collect(ctx))
             problems += ctx.problems
-            experiences += (new := self._collect(ctx, ctx.problems))
-            if _replies(experiences) >= wanted or task.finish or not _replies(new):
+            missing -= (new := replies(shares[-1].rollouts))
+            if missing <= 0 or task.finish or not new:
                 break
         ctx.problems = problems
-        self._publish(ctx, experiences, began)
+        self._publish(ctx, Share.joined(shares, side_by_side=False))
+
+    def take_over(self, before: Sequence[Step], after: Sequence[Step]) -> Sequence[Step]:
+        return super().take_over([self._fetcher], after)
 
     def state_dict(self) -> dict[str, Any]:
         return self._fetcher.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._fetcher.load_state_dict(state)
-
-
-def episode_ends(experiences: Sequence[Experience]) -> list[int]:
-    return [at for at, each in enumerate(experiences) if not each.continued]
-
-
-def _replies(experiences: Sequence[Experience]) -> int:
-    return sum(len(each.turns) or bool(len(each.tokens)) for each in experiences)
-
-
-def rollout_metrics(experiences: Sequence[Experience], seconds: float) -> dict[str, float]:
-    if not experiences:
-        return {}
-    episodes = last_rows(experiences)
-    tokens = sum(int(each.action_mask.sum()) for each in experiences)
-    surprise = -sum(float(each.logprobs.sum()) for each in experiences if each.logprobs is not None)
-    metrics = {
-        "samples": len(episodes),
-        "sampled_tokens": tokens,
-        "mean_completion_tokens": tokens / len(episodes),
-        "sampled_entropy": surprise / max(tokens, 1),
-        "truncated": sum(each.truncated for each in episodes),
-        "rollout_time": seconds,
-    }
-    if not (played := [each for each in episodes if each.messages is not None]):
-        return metrics
-    turns, ends = [turn for each in experiences for turn in each.turns], Counter(each.finish_reason for each in played)
-    tools = [each.info for each in played if "tool_calls" in each.info]
-    return (
-        metrics
-        | {f"episodes/{end}": ends[end] for end in ("stop", "truncated", "max_turns", "length", "timeout", "error")}
-        | {name: sum(each[name] for each in tools) for name in ("tool_calls", "tool_errors") if tools}
-        | {
-            "mean_turns": len(turns) / len(played),
-            "cut_replies": sum(turn["finish_reason"] == "length" for turn in turns),
-            "rewritten_histories": len(experiences) - len(episodes),
-        }
-    )

@@ -13,7 +13,7 @@ from ding_llm.run_folder import RunFolder
 
 from .metrics import as_list, is_number, step_metrics, to_number
 
-_folder: RunFolder | None = None
+_folder: RunFolder | Config | None = None
 
 
 def ding_init(cfg: ConfigLike) -> Config:
@@ -22,11 +22,14 @@ def ding_init(cfg: ConfigLike) -> Config:
     _folder = None
     cfg = load_config(cfg)
     show_logs()
-    _folder = RunFolder(cfg)
+    _folder = cfg if task.router.is_active else RunFolder(cfg)  # Among peers, only the one that logs may claim it.
     return cfg
 
 
 def _run_folder(user: Middleware) -> RunFolder:
+    global _folder
+    if isinstance(_folder, Config):
+        _folder = RunFolder(_folder)
     if _folder is None:
         raise RuntimeError(f"{type(user).__name__} has no run folder. Call ding_init(cfg) before it.")
     return _folder

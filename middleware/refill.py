@@ -9,13 +9,14 @@ from ding_llm.config import ConfigLike, load_config
 from ding_llm.data import Experience, Problem, group_experiences
 from ding_llm.data.episodes import last_rows
 from ding_llm.framework import Middleware, Role, task
+from ding_llm.framework.chain import remaining
 from ding_llm.framework.halves import Step
 from ding_llm.framework.middleware import load_members_state, members_state
 from ding_llm.log import Reminder
 from ding_llm.policies.presets import max_refills
 
-from .collector import episode_ends, rollout_metrics
 from .rewards import reward_metrics
+from .share import episode_ends, rollout_metrics
 
 
 class group_refiller(Middleware):
@@ -30,6 +31,7 @@ class group_refiller(Middleware):
 
     def __init__(self, cfg: ConfigLike, *steps: Step) -> None:
         self._cfg, self._steps = load_config(cfg), steps
+        self._own_steps = [steps[at] for at in remaining(steps)]
         self._reminder = Reminder()
 
     def __call__(self, ctx: Any) -> None:
@@ -39,7 +41,7 @@ class group_refiller(Middleware):
         sampled: list[Experience] = []
         kept: list[list[Experience]] = []
         for refills in range(limit + 1):  # noqa: B007
-            for step in self._steps:
+            for step in self._own_steps:
                 task.forward(step, ctx, async_mode=False)
             problems += ctx.problems or []
             sampled += ctx.rollouts or []

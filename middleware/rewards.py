@@ -27,6 +27,7 @@ class reward_mapper(Middleware):
     """
 
     roles = (Role.COLLECTOR,)
+    per_group = True
     reads = ("trajectories",)
     writes = ("trajectories.reward",)
 

@@ -20,3 +20,20 @@ class termination_checker(Middleware):
                 logger.info("Exceeded maximum number of %s(%d), program is terminated", name, getattr(ctx, name))
                 task.finish = True
                 return
+
+
+class ddp_termination_checker(termination_checker):
+    """Among the processes of `Parallel.runner`, only node `rank` looks at the limits, and tells the others.
+
+    The ranks of `distributed.learners` share one loop, so there it is the same as `termination_checker`.
+    """
+
+    def __init__(self, max_env_step: int | None = None, max_train_iter: int | None = None, rank: int = 0) -> None:
+        super().__init__(max_env_step, max_train_iter)
+        self._rank = rank
+
+    def __call__(self, ctx: Any) -> None:
+        if task.router.node_id in (None, self._rank):
+            super().__call__(ctx)
+            if task.finish:
+                task.emit("finish", True, only_remote=True)

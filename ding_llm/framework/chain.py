@@ -1,6 +1,6 @@
 """What a middleware declares, and the check that a chain of them can work."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ..errors import InputError
@@ -14,6 +14,10 @@ class Declared:
     reads: tuple[str, ...] = ()
     # None: unknown, so it may supply anything.
     writes: tuple[str, ...] | None = None
+
+    def take_over(self, before: Sequence[Step], after: Sequence[Step]) -> Sequence[Step]:
+        """Called as a run begins. Returns those of the other steps that it will run by itself."""
+        return ()
 
     def on_evaluation(self, ctx: Any) -> None:
         """Called right after an evaluation, while the weights are still those that were scored."""
@@ -34,6 +38,15 @@ def flatten(steps: Iterable[Step]) -> Iterator[Any]:
             yield from flatten([step._nested])
         else:
             yield step
+
+
+def remaining(steps: Sequence[Step]) -> list[int]:
+    """The places of the steps that no other takes over."""
+    taken: set[int] = set()
+    for at, step in enumerate(steps):
+        if isinstance(step, Declared):
+            taken.update(map(id, step.take_over(steps[:at], steps[at + 1 :])))
+    return [at for at, step in enumerate(steps) if id(step) not in taken]
 
 
 def declared_writes(step: Any) -> tuple[str, ...] | None:

@@ -16,6 +16,8 @@ class Middleware(Declared):
     """
 
     roles: tuple[Role, ...] = ()
+    per_group = False
+    """It can work on any share of a step's groups and keeps no state, so that each collector may run a copy."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         if cls.roles and task.router.is_active and not any(map(task.has_role, cls.roles)):

@@ -12,7 +12,7 @@ from math import inf
 from typing import Any, Self, TypeAlias
 
 from . import groups
-from .chain import Declared, check_chain, declared_writes, flatten
+from .chain import Declared, check_chain, declared_writes, flatten, remaining
 from .context import Context
 from .events import Events, Payload
 from .halves import Half, Stack, Step, around, current_stack, discard, name_of, push, resume, unwind
@@ -50,6 +50,8 @@ class Task:
         self.ctx: Any = Context()
         self.labels: set[str] = set()
         self.max_step: int | None = None
+        self.last_step = _ENDLESS
+        """The `total_step` after which `run` returns at the latest."""
         self._n_workers = 3
         self._lock = threading.RLock()
         self._began = time.perf_counter()
@@ -87,10 +89,15 @@ class Task:
             self.labels.add("async")
             self._pool()
         self.on("finish", lambda value=True: setattr(self, "finish", value))
+        if self.router.link:
+            self.router.link.on_event = self._from_peer
         return self
 
     def stop(self) -> None:
-        """Join the background work, close the middleware, and forget them and the listeners."""
+        """Tell any peers to finish, join the background work, close the middleware, and forget all."""
+        self._stop(tell_peers=True)
+
+    def _stop(self, tell_peers: bool) -> None:
         if not self.running:
             return
         with ExitStack() as steps:  # Runs bottom to top, and goes on after an error.
@@ -103,13 +110,15 @@ class Task:
             if self._workers:
                 steps.callback(self._workers.close)
             steps.callback(self._events.interrupt)
+            if self.router.link and tell_peers:
+                steps.callback(self.router.link.emit, "finish", ((True,), {}))
             self._events.drain()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.stop()
+    def __exit__(self, error: object, *details: object) -> None:
+        self._stop(tell_peers=error is None)  # A failure is no finish: the runner ends the peers, or starts this again.
 
     # Building the chain
 
@@ -179,9 +188,11 @@ class Task:
                     self.renew()
             check_chain([entry.given for entry in self._entries], self.ctx)
             self.max_step = steps if steps < _ENDLESS else None
+            self.last_step = self.ctx.total_step + steps - 1
+            entries = [self._entries[at] for at in remaining([entry.given for entry in self._entries])]
             self._looping = True
             try:
-                self._loop(steps)
+                self._loop(entries, steps)
                 self.notify("on_finish", self.ctx)
             except BaseException:
                 self._abandon_iteration()
@@ -190,13 +201,13 @@ class Task:
                 self._looping, self._last_run_ctx = False, self.ctx
         self.finish = True
 
-    def _loop(self, steps: int) -> None:
+    def _loop(self, entries: list[_Entry], steps: int) -> None:
         for step in range(1, steps + 1):
             self._began = time.perf_counter()
             if self.async_mode:
-                self._submit_chain()
+                self._submit_chain(entries)
             else:
-                for entry in self._entries:
+                for entry in entries:
                     push(self._stack, _locked(entry.wrapped, entry.lock), self.ctx)
             self._join()
             if step == steps:
@@ -207,10 +218,10 @@ class Task:
                 return
             self.renew()
 
-    def _submit_chain(self) -> None:
+    def _submit_chain(self, entries: list[_Entry]) -> None:
         """Overlap the forward halves, except that those with one lock, and the declared ones, keep their order."""
         latest: dict[Any, Future[None]] = {}
-        for entry in self._entries:
+        for entry in entries:
             queues: list[Any] = [] if entry.lock is None else [entry.lock]
             if any(declared_writes(each) is not None for each in flatten([entry.given])):
                 queues.append("declared")
@@ -330,6 +341,13 @@ class Task:
         finally:
             if not only_remote:
                 self._events.emit(event, (args, kwargs))
+            if self.router.link and not only_local:
+                self.router.link.emit(event, (args, kwargs))
+
+    def _from_peer(self, event: str, payload: Payload) -> None:
+        if self.running:
+            with suppress(RuntimeError):  # The task is stopping, and its listeners' thread has ended.
+                self._events.emit(event, payload)
 
     def wait_for(self, event: str, timeout: float = inf, ignore_timeout_exception: bool = True) -> Payload | None:
         """Block until the next emit and return its `(args, kwargs)`. Raises if the task fails or stops meanwhile."""

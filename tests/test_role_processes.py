@@ -1,0 +1,54 @@
+"""However a run on its own Ray ends, it says why and leaves no process."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import clusters
+import psutil
+import pytest
+import tiny
+
+pytestmark = pytest.mark.ray
+
+REWARD = """
+import os
+
+def count(completions, **kwargs):
+    if os.path.exists("break"):
+        raise KeyError("my mistake")
+    return [each.count("a") for each in completions]
+"""
+
+
+@pytest.mark.parametrize("ending", ["ctrl-c", "kill", "error"])
+def test_no_process_outlives_the_run(model_dir, ending):
+    Path("mine.py").write_text(REWARD)
+    data = f"data.path={tiny.write_jsonl('data.jsonl', tiny.rows())}", "reward=mine.py:count", "reward_workers=1"
+    sizes = "rollout.prompts_per_step=2", "rollout.samples_per_prompt=2", "rollout.max_new_tokens=3", "train.steps=9999"
+    roles = "distributed.collectors=1", "distributed.max_staleness=1"
+    command = [sys.executable, "-m", "ding_llm", "train", f"model.path={model_dir()}", "model.device=cpu", "out=run"]
+    with open("log", "w") as log:
+        run = psutil.Popen([*command, *data, *sizes, *roles], stdout=log, stderr=subprocess.STDOUT, process_group=0)
+    family = []
+    try:
+        assert clusters.until(lambda: Path("run/metrics.jsonl").exists() or run.poll() is not None)
+        assert run.poll() is None, Path("log").read_text()
+        family = run.children(recursive=True)
+        sockets = [each for member in [run, *clusters.living(family)] for each in member.net_connections()]
+        hosts = {end.ip.removeprefix("::ffff:") for each in sockets for end in (each.laddr, each.raddr) if end}
+        assert hosts == {"127.0.0.1"}
+        if ending == "ctrl-c":
+            os.killpg(run.pid, signal.SIGINT)
+        elif ending == "kill":
+            run.kill()
+        else:
+            Path("break").touch()
+        status, words = {"ctrl-c": (130, "interrupted"), "kill": (-9, ""), "error": (1, "my mistake")}[ending]
+        assert run.wait(60) == status and words in Path("log").read_text()
+        assert clusters.until(lambda: not clusters.living(family), 30), clusters.living(family)
+    finally:
+        for each in clusters.living([run, *family]):
+            each.kill()
