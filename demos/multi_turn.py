@@ -1,4 +1,7 @@
-"""GRPO teaches a small model to guess a number from hints, in a gymnasium environment. Takes key=value settings, such as seed=1."""
+"""GRPO teaches a small model to guess a number from hints, in a gymnasium environment.
+
+Takes key=value settings, such as seed=1.
+"""
 
 import sys
 

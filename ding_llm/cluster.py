@@ -57,6 +57,11 @@ def on_this_node(ray: Any) -> Any:
     return ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
 
 
+def spread(ray: Any, kind: type, gpus: float) -> Any:
+    """An actor class whose instances go to the nodes in turn. One that asked for nothing would be placed by chance."""
+    return ray.remote(num_cpus=0.01, num_gpus=gpus, scheduling_strategy="SPREAD")(kind)
+
+
 class Failure(NamedTuple):
     """An exception on its way from another process, to be raised again with its own type if that survives."""
 

@@ -18,7 +18,7 @@ def two_nodes():
     from ray.cluster_utils import Cluster
 
     with tempfile.TemporaryDirectory() as home, local_only(ray), mock.patch.dict(os.environ, private_home(home)):
-        sizes = {"num_cpus": 0, "object_store_memory": 100 << 20}
+        sizes = {"num_cpus": 1, "object_store_memory": 100 << 20}
         cluster = Cluster(initialize_head=True, head_node_args={**sizes, "num_gpus": 2, "include_dashboard": False})
         try:
             cluster.add_node(**sizes)

@@ -103,12 +103,12 @@ def test_weights_change_in_flight_and_collectors_run_only_so_far_ahead(spread):
 
     async def workflow(episode):
         Path(f"begun-{episode.problem.draw}").touch()
-        await episode.reply("1")
+        await episode.generate([1, 7])
         if episode.problem.draw == 1:
             await episode.call(clusters.until, Path("published").exists)
             for _ in range(20):
                 await asyncio.sleep(0.02)
-                await episode.reply("2")
+                await episode.generate([1, 8])
         return episode.sample
 
     def note(ctx):

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ..cluster import Failure
+from ..cluster import Failure, spread
 from ..config import Config
 from ..errors import InputError, first_line
 from ..framework import Role
@@ -102,7 +102,7 @@ class Pool:
         self._ray = ray = self._resources.enter_context(learner_session(settings, self._policy.cfg.vllm, device))
         self._hub = start_hub(ray)
         self._resources.callback(ray.kill, self._hub)
-        self._kind = ray.remote(num_cpus=0, num_gpus=gpus, scheduling_strategy="SPREAD")(Worker)
+        self._kind = spread(ray, Worker, gpus)
         overlaps = settings.max_staleness > 0 or settings.evaluator
         busy = settings.collectors + settings.evaluator + overlaps * settings.learners
         sharers, given = ceil(busy / sum(each["Alive"] for each in ray.nodes())), "OMP_NUM_THREADS" in os.environ

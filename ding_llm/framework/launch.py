@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from ..cluster import Failure, check_gpus, ray_session
+from ..cluster import Failure, check_gpus, ray_session, spread
 from ..errors import InputError, one_of
 from ..log import logger
 from ..shipping import Parcel, pack
@@ -52,7 +52,7 @@ def launch(
     parcel = pack(main, "The function or its arguments", "Make such objects inside the function.")
     with ray_session(address) as ray:
         check_gpus(ray, gpus * len(attached))
-        hub, kind = start_hub(ray), ray.remote(num_cpus=0, num_gpus=gpus, scheduling_strategy="SPREAD")(_Node)
+        hub, kind = start_hub(ray), spread(ray, _Node, gpus)
         actors, running, results = [hub], {}, {}
         try:
             for node, own in attached.items():

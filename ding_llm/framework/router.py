@@ -32,6 +32,9 @@ class Parallel:
             router.is_active, router.node_id, router.labels, router.link = False, None, set(), None
         return cls._instance
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parallel, ()
+
     @classmethod
     def runner(
         cls,

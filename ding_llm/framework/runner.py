@@ -57,6 +57,9 @@ class Task:
         self._began = time.perf_counter()
         self._clear()
 
+    def __reduce__(self) -> str:
+        return "task"  # A function that is sent to another process means the task there.
+
     def _clear(self) -> None:
         self.roles: set[Role] = set()
         self._entries: list[_Entry] = []
