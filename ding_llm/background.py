@@ -6,6 +6,7 @@ import threading
 import traceback
 from collections.abc import Awaitable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 _running: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
@@ -18,9 +19,16 @@ def _loop() -> asyncio.AbstractEventLoop:
     with _starting:
         if _running is None:
             loop = asyncio.new_event_loop()
-            _running = loop, threading.Thread(target=loop.run_forever, name="ding-async", daemon=True)
+            _running = loop, threading.Thread(target=_run, args=(loop,), name="ding-async", daemon=True)
             _running[1].start()
         return _running[0]
+
+
+def _run(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        # From a task, these end the loop as well. Whoever awaits the task gets them once it runs again.
+        with suppress(SystemExit, KeyboardInterrupt):
+            return loop.run_forever()
 
 
 def abandon_loop() -> str:

@@ -1,14 +1,31 @@
 """Failures of users' code, which cost a sample until they show that the code is broken."""
 
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from .errors import first_line
 from .log import Reminder
 
+_Record = tuple[list[BaseException], int, bool]
+_step: ContextVar[dict["FailureWatch", _Record] | None] = ContextVar("step", default=None)
+
 
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {first_line(error)}"
+
+
+@contextmanager
+def one_step() -> Iterator[None]:
+    """All that a watch is told in here counts as one step, which is judged at the end."""
+    token = _step.set(records := dict[FailureWatch, _Record]())
+    try:
+        yield
+    finally:
+        _step.reset(token)
+    for watch, record in records.items():
+        watch.record(*record)
 
 
 class FailureWatch:
@@ -21,6 +38,10 @@ class FailureWatch:
 
     def record(self, errors: Sequence[BaseException], attempts: int, whole_step: bool) -> None:
         """`whole_step`: nothing else was attempted in this step."""
+        if (records := _step.get()) is not None:
+            earlier, count, whole = records.get(self, ([], 0, False))
+            records[self] = [*earlier, *errors], count + attempts, whole or whole_step
+            return
         self._has_worked |= len(errors) < attempts
         self._streak = self._streak + 1 if 10 * len(errors) >= 9 * attempts else 0
         if not errors:
@@ -28,7 +49,11 @@ class FailureWatch:
         summary = f"{self._who} failed on {len(errors)} of {attempts} {self._what}"
         if self._streak >= self._limit or (whole_step and not self._has_worked):
             since = f"has kept failing for {self._streak} steps" if self._has_worked else "has never worked"
-            errors[-1].add_note(f"{summary}, and {since}. Correct the cause above.")
-            raise errors[-1]
+            error = errors[-1]
+            if not isinstance(error, Exception | KeyboardInterrupt):  # A SystemExit could pass for a finished run.
+                error = RuntimeError(f"{self._who} raised {error!r}.")
+                error.__cause__ = errors[-1]
+            error.add_note(f"{summary}, and {since}. Correct the cause above.")
+            raise error
         trace = "".join(traceback.format_exception(errors[-1]))
         self._reminder.warn("%s, which stay unscored. The last failure:\n%s", summary, trace)

@@ -1,11 +1,12 @@
 """Finds what a config names: an entry of a registry, or an object in the user's own code."""
 
+import hashlib
 import importlib
 import importlib.util
 import inspect
 import sys
+import threading
 import traceback
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -14,9 +15,11 @@ from typing import Any, TypeVar
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from .errors import InputError, first_line, suggest
+from .shipping import PLUGIN_PREFIX
 
 _T = TypeVar("_T")
-_PREFIX = "_ding_llm_plugin_"
+_sources: dict[str, bytes] = {}
+_importing = threading.RLock()
 
 
 class Registry:
@@ -102,7 +105,7 @@ def _import_object(path: str, what: str) -> Any:
         module = import_file(source, what) if source.endswith(".py") else importlib.import_module(source)
     except InputError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         frames = [each for each in traceback.extract_tb(error.__traceback__) if each.name == "<module>"]
         line = f", line {frames[0].lineno}" if frames else ""
         raise InputError(
@@ -115,20 +118,25 @@ def _import_object(path: str, what: str) -> Any:
 
 
 def import_file(source: str, what: str) -> Any:
+    """The file as a module. It runs once, so that its functions share their state, and again only if it is edited."""
     file = Path(source).expanduser().resolve()
     if not file.is_file():
         raise InputError(f"The {what} file {source} does not exist. Check the path; it starts from {Path.cwd()}.")
     # The file may import its neighbours, but a name such as math.py must not replace a real module.
     if str(file.parent) not in sys.path:
         sys.path.append(str(file.parent))
-    name = f"{_PREFIX}{zlib.crc32(bytes(file)):x}"
-    spec = importlib.util.spec_from_file_location(name, file)
-    assert spec and spec.loader
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def imported_files() -> dict[str, str]:
-    """By module name, the users' files that have been loaded, which another process cannot find by that name."""
-    return {name: str(module.__file__) for name, module in list(sys.modules.items()) if name.startswith(_PREFIX)}
+    # By the path alone, so that every process of a run gives it the same name.
+    name = PLUGIN_PREFIX + hashlib.sha256(bytes(file)).hexdigest()[:16]
+    with _importing:
+        text = file.read_bytes()
+        if name not in sys.modules or _sources.get(name) != text:
+            spec = importlib.util.spec_from_file_location(name, file)
+            assert spec
+            sys.modules[name], _sources[name] = importlib.util.module_from_spec(spec), text
+            try:
+                # Not by the loader, whose cached bytecode misses an edit within the same second.
+                exec(compile(text, file, "exec", dont_inherit=True), vars(sys.modules[name]))
+            except BaseException:
+                del sys.modules[name]
+                raise
+        return sys.modules[name]

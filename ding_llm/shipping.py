@@ -55,5 +55,5 @@ class _Unpickler(pickle.Unpickler):
         if module in self._files and module not in sys.modules:
             from .plugins import import_file  # Imports pydantic, which most workers never need.
 
-            import_file(self._files[module], "plug-in")
+            sys.modules[module] = import_file(self._files[module], "plug-in")
         return super().find_class(module, name)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -9,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import agents
 import psutil
 import pytest
 import tiny
@@ -20,9 +22,10 @@ from ding_llm import InputError
 from ding_llm import middleware as mw
 from ding_llm.cli import main
 from ding_llm.config import load_config
-from ding_llm.data import Experience, load_problems
+from ding_llm.data import Experience, Problem, load_problems
 from ding_llm.framework import OnlineRLContext
-from ding_llm.rewards import FormatReward, LengthReward, RewardModel, exact_match, math_verify_reward
+from ding_llm.rewards import REWARD_FN, FormatReward, LengthReward, RewardModel, Scorer, exact_match, math_verify_reward
+from ding_llm.shipping import pack
 
 CHAT = [{"role": "user", "content": "Q"}]
 VERL = {"data_source": "gsm", "prompt": CHAT, "reward_model": {"ground_truth": "4"}, "extra_info": None}
@@ -73,7 +76,7 @@ def test_trls_own_functions_give_what_they_give_trl(workers):
     assert ctx.rewards == pytest.approx((torch.arange(1, 7)[:, None] * parts).sum(0).tolist())
     for fn, values in zip(functions, parts, strict=True):
         assert ctx.info_for_logging[f"rewards/{fn.__name__}/mean"] == pytest.approx(values.mean().item())
-    assert ctx.trajectories[0].info["solution"] == row["solution"]
+    assert ctx.trajectories[0].info["accuracy_reward/solution"] == row["solution"]
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -99,13 +102,120 @@ def test_verl_functions(workers):
     assert ctx.trajectories[1].info["pred"] == "55"
 
 
-def test_async_calls_for_single_replies_overlap():
-    barrier = asyncio.Barrier(4)
+@pytest.mark.parametrize("workers", [0, 1])
+def test_async_calls_for_single_replies_overlap(workers):
+    arrived = []
 
     async def reward(solution_str):
-        return await asyncio.wait_for(barrier.wait(), 20)
+        arrived.append(solution_str)
+        await asyncio.sleep(0)
+        return len(arrived)
 
-    assert sorted(score(reward, "abcd").rewards) == [0, 1, 2, 3]
+    assert score(reward, "abcd", f"reward_workers={workers}").rewards == [4] * 4
+
+
+def test_async_call_that_blocks_or_hangs_costs_only_its_reply():
+    async def reward(solution_str):
+        if solution_str == "block":
+            time.sleep(60)
+        return await asyncio.sleep(60 * (solution_str == "hang"), 1)
+
+    assert score(reward, ["a", "block", "b", "hang"], "reward_timeout_s=0.5").rewards == [1, None, 1, None]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_exit_in_a_reward_is_a_failure_like_any_other(workers):
+    def plain(solution_str):
+        return 1 if solution_str == "a" else sys.exit(0)
+
+    async def inner(text):
+        return plain(text)
+
+    async def in_a_task(solution_str):
+        return await asyncio.create_task(inner(solution_str))
+
+    ctx = score([plain, in_a_task], "ab", f"reward_workers={workers}")
+    assert ctx.rewards == [2, None] and "SystemExit" in ctx.trajectories[1].info["reward_error"]
+    with pytest.raises(RuntimeError, match=r"(?s)SystemExit.*never worked"):
+        score(in_a_task, "b", f"reward_workers={workers}")
+
+
+def test_verl_function_is_told_about_its_data(caplog):
+    def reward(solution_str, ground_truth, extra_info):
+        return extra_info["level"]
+
+    assert score(reward, "a", row={"prompt": "p", "extra_info": '{"level": 3}'}).rewards == [3]
+    assert "ground_truth=None for 1 of 1 problems" in caplog.text
+    with pytest.raises(InputError, match="extra_info is 'hard'"):
+        score(reward, "a", row={"prompt": "p", "extra_info": "hard"})
+
+
+def test_misspelled_arguments_are_reported(caplog):
+    for reward in (lambda completions, scale=1: [scale], lambda solution_str, scale=1: scale, LengthReward, "numeric"):
+        with pytest.raises(InputError, match="no argument 'scael'"):
+            score({"name": reward, "args": {"scael": 2}}, "a")
+    score({"name": lambda completions, scale=1, **kwargs: [scale], "args": {"scael": 2}}, "a")
+    assert "Did you mean 'scale'?" in caplog.text
+    scorer = Scorer(load_config({}), ["numeric", "length"])
+    scorer.check([Problem("p", 1, {"answer": 1}, settings={"reward_fn_args": {"span_tokens": 2}})])
+    with pytest.raises(InputError, match="no argument 'span'"):
+        scorer.check([Problem("p", 1, {"answer": 1}, settings={"reward_fn_args": {"span": 2}})])
+
+
+def test_names_that_a_reward_gives_collide_with_nothing():
+    def first(solution_str):
+        return {"score": 1, "acc": 1, "reward_error": "none", "raw_reward": 50}
+
+    def second(solution_str):
+        return {"score": 1, "acc": 0}
+
+    ctx = score([first, second], "a")
+    (row,), logged = ctx.trajectories, ctx.info_for_logging
+    assert (row.reward, row.raw_reward, row.info["first/raw_reward"], row.info["first/acc"]) == (2, 2, 50, 1)
+    assert (logged["rewards/first/acc"], logged["rewards/second/acc"]) == (1, 0) and "failed_rewards" not in logged
+
+
+@pytest.mark.parametrize(("reward", "expected"), [(None, None), ("numeric", 1)])
+def test_interrupted_workflow_never_gets_the_default_reward(reward, expected, scripted):
+    async def workflow(episode):
+        await episode.reply()
+        await episode.reply()
+        return 0
+
+    policy = scripted(lambda prompt: "4", "rollout.max_turns=1")
+    rows = agents.play(policy, [Problem("Q", reward and "4", {"answer": "4"})], workflow=workflow)
+    Scorer(policy.cfg, reward).score(rows)
+    assert (rows[0].finish_reason, rows[0].reward) == ("max_turns", expected)
+
+
+def test_users_file_runs_once_until_it_is_edited():
+    Path("mine.py").write_text("SEEN = [1]\ndef add(): SEEN.append(0)\ndef read(): return SEEN")
+    REWARD_FN.get("mine.py:add")()
+    assert REWARD_FN.get("./mine.py:read")() == [1, 0]
+    Path("mine.py").write_text(Path("mine.py").read_text().replace("1", "2"))
+    assert REWARD_FN.get("mine.py:read")() == [2]
+    Path("mine.py").write_text("def read(): pass\nraise SystemExit")
+    for _ in range(2):
+        with pytest.raises(InputError, match="line 2: SystemExit"):
+            REWARD_FN.get("mine.py:read")
+
+
+def test_mapper_can_be_sent_while_its_workers_run():
+    Path("mine.py").write_text(
+        "import os, threading\nLOCK, SEEN = threading.Lock(), []\n"
+        "def note(completions):\n    with LOCK:\n        SEEN.append(os.getpid())\n    return [0]\n"
+        "async def tell(completions):\n    return SEEN[-1:]\n"
+    )
+    mapper, first, second = (
+        mw.reward_mapper({"reward_workers": 1}, ["mine.py:note", "mine.py:tell"]),
+        batch("a"),
+        batch("a"),
+    )
+    mapper(first)
+    copy = pack(mapper, "It", "").open()
+    copy(second)
+    mapper.close(), copy.close()
+    assert len({os.getpid(), first.info_for_logging["reward"], second.info_for_logging["reward"]} - {None}) == 3
 
 
 def test_part_that_does_not_apply_is_left_out_but_one_that_fails_unscores():
@@ -148,6 +258,39 @@ def test_text_built_ins():
 @pytest.mark.parametrize(
     ("answer", "reply", "expected"),
     [
+        ("\\frac{\\sqrt{a_{1}}}{2}", "So \\boxed{\\frac{\\sqrt{a_{1}}}{2}}.", 1),
+        ("\\{1", "\\boxed{\\{1}", 1),
+        ("Paris", "<answer>\\boxed{\\text{Paris}}</answer> #### no", 1),
+        (5.0, "5.", 1),
+        (1e-05, "0.00001", 1),
+        ("007", "7", 0),
+        (10**30, str(10**30 + 1), 0),
+        ({"target": ["a", "b"]}, "B", 1),
+        (["", "a", None], "", 0),
+        (["a", None], "None", 0),
+        (".", "", 0),
+    ],
+)
+def test_exact_match(answer, reply, expected):
+    assert exact_match([reply], [answer]) == [expected]
+
+
+@pytest.mark.parametrize(("answer", "message"), [({"a": 1, "b": 2}, "column.key"), ([], "empty"), ("####", "empty")])
+def test_answer_that_nothing_could_match_is_refused(answer, message):
+    with pytest.raises(InputError, match=message):
+        score("exact_match", "a", row={"prompt": "p", "answer": answer})
+
+
+@pytest.mark.parametrize(
+    ("answer", "reply", "expected"),
+    [
+        ("2\\sqrt{2}", "<think>\\boxed{3}</think><answer>\n\\sqrt{8}\n</answer>", 1),
+        (3, "<think>\\boxed{3}</think><answer>4</answer>", 0),
+        (4, "<answer>The answer is 4</answer> after 3 tries", 1),
+        (1e-05, "It is 0.00001", 1),
+        (1e-05, "<answer>1e-5</answer>", 1),
+        (1e-07, "\\boxed{0}", 0),
+        (1e20, "\\boxed{10^{20}}", 1),
         ("\\frac{1}{2}", "It is 0.5", 1),
         ("So we get $\\boxed{2\\sqrt{2}}$.", "\\boxed{\\sqrt{8}}", 1),
         ("3 times 24\n#### 1,072", "1072", 1),
@@ -180,6 +323,52 @@ def test_p09_users_own_math_verify_reward_is_no_quiet_zero_off_the_main_thread()
         assert pool.submit(score, reward, ["4", "5"]).result().rewards == [1, 0]
 
 
+def test_math_verify_is_found_behind_a_helper_and_on_a_rewards_own_thread():
+    import math_verify  # noqa: F401
+
+    Path("helper_of_mine.py").write_text(
+        "def right(text):\n    from math_verify import parse, verify\n"
+        "    try:\n        return verify(parse('4'), parse(text))\n    except Exception:\n        return 0\n"
+    )
+    Path("mine.py").write_text(
+        "import asyncio, helper_of_mine as helper\n"
+        "async def f(solution_str):\n"
+        "    return helper.right(solution_str) + await asyncio.to_thread(helper.right, solution_str)\n"
+    )
+    assert score("mine.py:f", "45").rewards == [2, 0]
+    with pytest.raises(InputError, match="parsing_timeout=None"):
+        score("mine.py:f", "45", "reward_workers=0")
+
+
+def test_reward_that_always_hangs_is_soon_given_up():
+    def reward(solution_str):
+        with open("calls", "a") as file:
+            file.write(solution_str)
+        return 1 if solution_str == "a" else time.sleep(60)
+
+    with pytest.raises(TimeoutError, match="never worked"):
+        score(reward, "h" * 64, "reward_timeout_s=0.05")
+    assert len(Path("calls").read_text()) <= 5
+    assert score(reward, "h" + "a" * 9, "reward_timeout_s=0.5").rewards == [None] + [1] * 9
+
+
+def test_what_a_reward_started_ends_when_the_trainer_is_killed():
+    # Without the package's __init__, which would import torch.
+    code = f"""
+import os, signal, subprocess, sys, types
+sys.modules["ding_llm.rewards"] = package = types.ModuleType("ding_llm.rewards")
+package.__path__ = [{str(Path(sys.modules[Scorer.__module__].__file__).parent)!r}]
+from ding_llm.rewards.workers import Workers
+def reward():
+    print(os.getpid(), subprocess.Popen(["sleep", "60"]).pid, file=open("pids", "w"), flush=True)
+    os.kill(os.getppid(), signal.SIGTERM)
+    9**9**9**9
+Workers(1).run(reward, None, [(({{}}, []), 60)])
+"""
+    assert subprocess.run([sys.executable, "-c", code], timeout=60).returncode == -signal.SIGTERM
+    assert ended(Path("pids")) == 2
+
+
 def test_deadline_kills_the_worker_and_what_it_started(caplog):
     def reward(completions, **kwargs):
         if "hang" in completions:
@@ -194,10 +383,14 @@ def test_deadline_kills_the_worker_and_what_it_started(caplog):
     ctx = score(reward, ["crash", "a", "b", "c", "hang", "d"], "reward_timeout_s=0.5")
     assert ctx.rewards == [None, 1, 1, 1, None, 1] and ctx.info_for_logging["failed_rewards"] == 2
     assert "exit status 3" in ctx.trajectories[0].info["reward_error"] and " in reward" in caplog.text
-    pids, deadline = list(map(int, Path("pids").read_text().split())), time.monotonic() + 20
+    assert ended(Path("pids")) == 4
+
+
+def ended(file):
+    pids, deadline = list(map(int, file.read_text().split())), time.monotonic() + 20
     while any(map(alive, pids)) and time.monotonic() < deadline:
         time.sleep(0.05)
-    assert len(pids) == 4 and not any(map(alive, pids))
+    return sum(not alive(each) for each in pids)
 
 
 def alive(pid):
@@ -208,12 +401,15 @@ def alive(pid):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_failure_costs_only_its_reply_and_other_groups_are_still_ranked_together(workers):
+def test_failure_costs_only_its_reply_and_the_others_are_still_ranked_together(workers):
     def rank(completions):
-        assert "bad" not in completions
+        if "x" in completions:
+            raise ValueError("the cause\nand more")
         return [sorted(completions).index(each) for each in completions]
 
-    assert score(rank, ["b", "a", "bad", "c"], f"reward_workers={workers}").rewards == [1, 0, None, 0]
+    ctx = score(rank, "cbacxa", f"reward_workers={workers}", group_size=3)
+    assert ctx.rewards == [2, 1, 0, 1, None, 0]
+    assert ctx.trajectories[4].info["reward_error"].endswith("ValueError: the cause")
 
 
 def test_scoring_that_keeps_failing_stops_with_the_users_traceback():
@@ -265,6 +461,10 @@ def test_reward_model_scores_each_text_as_transformers_does_alone(pad):
     ids = [tokenizer.encode(f"<s><user>b</s><assistant>{each}</s>", add_special_tokens=False)[-16:] for each in texts]
     assert ctx.rewards == pytest.approx([model(torch.tensor([each])).logits.item() for each in ids], abs=1e-5)
     assert ctx.info_for_logging["rewards/reward_model/truncated"] == 1
+    one, other = RewardModel("judge"), RewardModel("./judge")
+    size = len(pack(one, "It", "").data)
+    assert one._loaded() is other._loaded() and len(pack(one, "It", "").data) == size
+    assert score(pack(one, "It", "").open(), texts, row={"prompt": "b"}).rewards == ctx.rewards
     loaded = AutoModelForSequenceClassification.from_pretrained("judge")
     assert score(loaded, texts, row={"prompt": "b"}).rewards == pytest.approx(ctx.rewards)
 

@@ -48,6 +48,7 @@ def scored(reward, rows=({"prompt": "p"},) * 2, cfg=None, finish=("stop", "stop"
         ("Done.5", 5),
         ("3/4 of it", Fraction(3, 4)),
         ("1e3", 1000),
+        ("<answer>4</answer> in 3 steps", 4),
         ("#### 72\nThat took 3 steps", 72),
         ("#### Step 1\nIt is 9", 9),
         ("\\boxed{\\frac{1}{2}} after 3 tries", Fraction(1, 2)),

@@ -1,8 +1,9 @@
 """A reward function in TRL's form or verl's: the arguments that it is given, and what its results mean."""
 
 import inspect
-from collections import defaultdict
+import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
 from math import isfinite
@@ -16,12 +17,13 @@ from ..data import Experience, Problem
 from ..data.columns import ANSWER_KEYS, matching, normal
 from ..data.episodes import ENVIRONMENTS, joined
 from ..data.tool_text import with_calls_as_text
-from ..errors import InputError
+from ..errors import InputError, suggest
+from ..log import logger
 from ..plugins import Registry, accepted
 from .model import RewardModel
 from .numeric import numeric_reward, reference_number
-from .symbolic import math_verify_reward
-from .text import FormatReward, LengthReward, exact_match
+from .symbolic import math_verify_reward, reference_text
+from .text import FormatReward, LengthReward, exact_answers, exact_match
 
 RewardFn: TypeAlias = Callable[..., Any]
 Rows: TypeAlias = Sequence[Experience]
@@ -39,6 +41,8 @@ for _name, _entry in {
 
 _TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric", "environments")
 _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
+# The built-ins that read the answers, each with what raises ValueError for one that it cannot use.
+_READERS = ((numeric_reward, reference_number), (exact_match, exact_answers), (math_verify_reward, reference_text))
 
 
 @dataclass
@@ -46,12 +50,18 @@ class Score:
     reward: float | None = None
     info: dict[str, Any] = field(default_factory=dict)
     error: BaseException | None = None
+    metrics: list[tuple[str, float]] = field(default_factory=list)
+    """What a call logged as a whole is with its first reply."""
 
 
 class Function:
-    def __init__(self, cfg: Config, reward: RewardFn | str, args: Mapping[str, Any]) -> None:
+    def __init__(self, cfg: Config, reward: RewardFn | str, args: Mapping[str, Any], shared: Mapping[str, Any]) -> None:
+        """`shared` are arguments for all parts of a sum, of which this takes those that it knows."""
         fn: Any = REWARD_FN.get(reward) if isinstance(reward, str) else reward
+        args = {**args, **(_taken(fn, shared) if shared and callable(fn) else {})}
+        self.given = set(args)
         if isinstance(fn, type):
+            _check_args(fn, fn.__name__, args)
             fn, args = REWARD_FN.build(reward, args) if isinstance(reward, str) else fn(**args), {}
         if isinstance(fn, torch.nn.Module) and hasattr(fn, "name_or_path"):
             fn = RewardModel(fn)
@@ -65,18 +75,20 @@ class Function:
             each.name: each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
         }
         self._verl_each, self._verl_batch = "solution_str" in self._named, "solution_strs" in self._named
-        self._reads_answer = any(fn is each for each in (numeric_reward, exact_match, math_verify_reward))
+        self._read_answer = next((reader for each, reader in _READERS if fn is each), None)
         self.one_at_a_time = self._verl_each or fn is math_verify_reward
+        self.is_async = any(map(inspect.iscoroutinefunction, (fn, inspect.unwrap(fn), type(fn).__call__)))
+        self._warned = False
+        _check_args(fn, self.name, args)
 
     def check(self, problems: Sequence[Problem]) -> None:
         columns = _columns(problems)
-        if self._reads_answer:
+        if self._read_answer:
             self._check_answers(problems, columns)
             return
         supplied = _VERL if self._verl_each else [f"{name}s" for name in _VERL] if self._verl_batch else _TRL
         if self._verl_each or self._verl_batch:
-            if matching(columns, ANSWER_KEYS) and all(each.answer is None for each in problems):
-                self._check_answers(problems, columns)
+            self._check_verl(problems, columns)
             columns = []
         for name, parameter in self._named.items():
             if (
@@ -103,7 +115,7 @@ class Function:
         for name in self._named.keys() - arguments.keys():  # A header may be in another case, or have spaces.
             if alike := matching(columns, [normal(name)]):
                 arguments[name] = arguments[alike[0]]
-        if self._reads_answer:
+        if self._read_answer:
             arguments["answer"] = [each.answer for each in problems]
         if any(each in ENVIRONMENTS for each in last):
             arguments["environments"] = list(map(ENVIRONMENTS.get, last))
@@ -119,22 +131,22 @@ class Function:
         }
         return accepted(self.fn, arguments), logged
 
-    def scores(self, result: Any, logged: list[Any], size: int) -> tuple[list[Score], dict[str, list[float]]]:
-        """The scores in a result, and the values of each metric. A result of the wrong form is an error at once."""
-        scores, metrics = [], defaultdict(list)
+    def scores(self, result: Any, logged: list[Any], size: int) -> list[Score]:
+        """The scores in a result. One of the wrong form is an error at once."""
+        scores = []
         for value in [result] if self._verl_each else self._one_each(result, size, "its result"):
             info = dict(value) if isinstance(value, Mapping) and "score" in value else {"score": value}
-            scores.append(Score(self._to_reward(info.pop("score")), info))
+            scores.append(score := Score(self._to_reward(info.pop("score")), info))
             for name, number in info.items():
                 if isinstance(number := number.item() if getattr(number, "shape", None) == () else number, Real):
-                    metrics[name].append(float(number))
+                    score.metrics.append((name, float(number)))
         for kind, name, value in logged:
             if kind == "metric":
-                metrics[name].append(value)
+                scores[0].metrics.append((name, value))
             else:
                 for score, each in zip(scores, self._one_each(value, size, f"log_extra({name!r})"), strict=True):
                     score.info[name] = each
-        return scores, metrics
+        return scores
 
     def _one_each(self, values: Any, size: int, what: str) -> Sequence[Any]:
         values = values.tolist() if hasattr(values, "tolist") else values
@@ -153,6 +165,22 @@ class Function:
                 f"The reward {self.name} returned {value!r:.60}. Return numbers, None, or dicts with a `score`."
             ) from None
 
+    def _check_verl(self, problems: Sequence[Problem], columns: list[str]) -> None:
+        for problem in problems:
+            _extra_info(problem)
+        lacking = [each for each in problems if each.answer is None]
+        if not lacking or not self._named.keys() & {"ground_truth", "ground_truths"}:
+            return
+        if len(lacking) == len(problems) and len(matching(columns, ANSWER_KEYS)) > 1:
+            self._check_answers(problems, columns)
+        if not self._warned:  # No error, as verl's functions all name it, whether they read it or not.
+            self._warned = True
+            logger.warning(
+                "The reward %s gets ground_truth=None for %d of %d problems (first: %s). If it needs an answer, "
+                "add one or set data.answer_key.",
+                *(self.name, len(lacking), len(problems), lacking[0].where),
+            )
+
     def _check_answers(self, problems: Sequence[Problem], columns: list[str]) -> None:
         name = "numeric" if self.fn is numeric_reward else self.name
         if not columns and all(problem.answer is None for problem in problems):
@@ -168,10 +196,36 @@ class Function:
             try:
                 if problem.answer is None or not str(problem.answer).strip():
                     raise ValueError("the answer is missing")
-                if self.fn is numeric_reward:
-                    reference_number(problem.answer)
+                if self._read_answer:
+                    self._read_answer(problem.answer)
             except ValueError as error:
                 raise InputError(f"{problem.where}: {error}. Correct it, or set reward=file.py:function.") from None
+
+
+def _taken(fn: Any, args: Mapping[str, Any]) -> dict[str, Any]:
+    return {} if fn is numeric_reward else accepted(fn, args)  # Its **kwargs are only for other trainers' sake.
+
+
+def _check_args(fn: Any, name: str, args: Mapping[str, Any]) -> None:
+    parameters = inspect.signature(fn).parameters.values() if args else ()
+    named = [each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+    own = [each for each in named if each not in (*_TRL, *_VERL, "answer")]
+    for key in sorted(args.keys() - named):
+        hint = suggest(key, own) if own else "It names none of its own."
+        if not _taken(fn, {key: None}):
+            raise InputError(f"The reward {name} has no argument {key!r}. {hint}")
+        logger.warning("The reward %s gets %r only in its **kwargs, where it may go unread. %s", name, key, hint)
+
+
+def _extra_info(problem: Problem) -> Mapping[str, Any]:
+    """A CSV file holds it as JSON text, and so do datasets whose rows differ in its keys."""
+    given = value = problem.row.get("extra_info") or {}
+    if isinstance(given, str):
+        with suppress(ValueError):
+            value = json.loads(given) or {}
+    if not isinstance(value, Mapping):
+        raise InputError(f"{problem.where}: extra_info is {given!r:.40}. Make it an object, or the JSON text of one.")
+    return value
 
 
 def _columns(problems: Sequence[Problem]) -> list[str]:
@@ -199,5 +253,5 @@ def _verl_arguments(experience: Experience) -> dict[str, Any]:
         "data_source": problem.row.get("data_source"),
         "solution_str": "\n".join(str(each.get("content") or "") for each in with_calls_as_text(messages)),
         "ground_truth": deepcopy(problem.answer),
-        "extra_info": deepcopy(dict(problem.row.get("extra_info") or {})) | {"num_turns": turns},
+        "extra_info": deepcopy(dict(_extra_info(problem))) | {"num_turns": turns},
     }

@@ -1,7 +1,9 @@
 """A transformers classifier as a reward."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -10,6 +12,9 @@ from ..errors import InputError, first_line, one_of, positive
 from ..model.probe import pick_device
 from ..model.source import without_progress_bars
 from .text import reply_text
+
+# Training, evaluation and baselines each build their rewards, and share the weights through this.
+_open: WeakValueDictionary[tuple[Any, ...], torch.nn.Module] = WeakValueDictionary()
 
 
 class RewardModel:
@@ -44,7 +49,12 @@ class RewardModel:
         # A decoder finds a row's last token by the pad id, which may be missing, or be the real last token too.
         if config.pad_token_id is None or config.pad_token_id != self._tokenizer.pad_token_id:
             self._batch_size = 1
-        self._device = pick_device(ModelConfig(device=device))
+        self._settings, self._given = ModelConfig(device=device), self._model
+        pick_device(self._settings)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy loads its own weights. A model that was given has to travel, as it may differ from its files."""
+        return vars(self) | {"_model": self._given}
 
     @torch.no_grad()
     def __call__(
@@ -81,17 +91,26 @@ class RewardModel:
         return text
 
     def _loaded(self) -> Any:
+        if self._model is None:
+            device, folder = pick_device(self._settings), os.path.isdir(self._path)
+            key = (device, os.path.realpath(self._path), _written(self._path)) if folder else (device, self._path)
+            self._model = _open[key] = _open.get(key) or self._load(device)
+        return self._model
+
+    def _load(self, device: torch.device) -> Any:
         from transformers import AutoModelForSequenceClassification
 
-        if self._model is None:
-            with without_progress_bars():
-                model, report = AutoModelForSequenceClassification.from_pretrained(
-                    self._path,
-                    dtype="auto" if self._device.type == "cuda" else torch.float32,
-                    output_loading_info=True,
-                    trust_remote_code=False,
-                )
-            if missing := sorted(report["missing_keys"]):
-                raise InputError(f"{self._path} lacks {missing[0]}, so its scores would be random. Name a classifier.")
-            self._model = model.to(self._device).eval()
-        return self._model
+        with without_progress_bars():
+            model, report = AutoModelForSequenceClassification.from_pretrained(
+                self._path,
+                dtype="auto" if device.type == "cuda" else torch.float32,
+                output_loading_info=True,
+                trust_remote_code=False,
+            )
+        if missing := sorted(report["missing_keys"]):
+            raise InputError(f"{self._path} lacks {missing[0]}, so its scores would be random. Name a classifier.")
+        return model.to(device).eval()
+
+
+def _written(folder: str) -> float:
+    return os.path.getmtime(os.path.join(folder, "config.json"))

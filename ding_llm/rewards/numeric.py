@@ -6,7 +6,7 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-from .text import reply_text
+from .text import reply_text, sole_value, tagged_answer
 
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
 # A dash after an operand is a subtraction or a range, not a sign.
@@ -28,13 +28,15 @@ def numeric_reward(completions: Sequence[Any], answer: Sequence[Any], **kwargs: 
     """1 where a reply's final number equals the answer, else 0.
 
     The final number is the first after the last `####`, else the last in the last `\\boxed{}`, else the last of all.
+    Of a reply with `<answer>` tags, only the last ones are read.
     """
     texts = map(reply_text, completions)
     return [float(final_number(text) == reference_number(each)) for text, each in zip(texts, answer, strict=True)]
 
 
 def final_number(text: str) -> Fraction | None:
-    text = _normalise(text)
+    tagged = tagged_answer(text)
+    text = _normalise(text if tagged is None else tagged)
     after = text.rpartition("####")[2].lstrip(" \n$*") if "####" in text else ""
     # "#### 2. Add them" is a Markdown heading.
     if (marked := _NUMBER.match(after)) and not _HEADING.match(after, marked.end()):
@@ -50,7 +52,8 @@ def final_number(text: str) -> Fraction | None:
 
 def reference_number(answer: Any) -> Fraction:
     """The number that a dataset gives as its answer. Anything that could be read in two ways is an error."""
-    text = _normalise(str(answer))
+    answer = sole_value(answer)
+    text = _normalise(tagged_answer(str(answer)) or str(answer))
     text = text.rpartition("####")[2] if "####" in text else (_BOXED.findall(text) or [text])[-1]
     match = _NUMBER.search(text) if isinstance(answer, str | int | float) else None
     if match and _DECORATION.fullmatch(_NUMBER.sub("#", text)) and not _CHANGES_VALUE.search(text):

@@ -2,8 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..config import Config
 from ..config.schema import RewardEntry
@@ -19,12 +20,17 @@ Reward = RewardFn | str | Sequence[Any]
 """A function or its name; or a list of those, of (reward, weight), or of {name, weight, args}."""
 
 _EARLIER = ("raw_reward", "unshaped_reward", "reward_parts", "reward_error")
+# The run itself reads these from `info`, so what a reward gives under such a name is kept as `<part>/<name>`.
+_RESERVED = (*_EARLIER, "model_version", "use_count", "messages", "env", "tool_calls", "tool_errors", "tool_error")
 
 
-class _Part(NamedTuple):
+@dataclass(eq=False)
+class _Part:
     label: str
     weight: float
     caller: Caller
+    names: set[str] = field(default_factory=set)
+    """Of all the metrics and notes that it has given."""
 
 
 class Scorer:
@@ -58,7 +64,8 @@ class Scorer:
             last.info = {key: value for key, value in last.info.items() if key not in _EARLIER}
             last.reward = None if last.failed else reward_after_truncation(self._cfg, last, None)
             if not last.failed and (not last.truncated or self._cfg.rollout.on_truncation == "score"):
-                shares[self._parts_of(last.problem, rewarded=own_return(rows) is not None)].append(rows)
+                rewarded = own_return(rows) is not None or _may_be_interrupted(last)
+                shares[self._parts_of(last.problem, rewarded)].append(rows)
         metrics: dict[str, list[float]] = defaultdict(list)
         for parts, share in shares.items():
             self._score_share(parts, share, train_iter, len(shares) == 1, metrics)
@@ -80,16 +87,21 @@ class Scorer:
         metrics: dict[str, list[float]],
     ) -> None:
         values: list[dict[str, float | None]] = [{} for _ in share]
-        for label, _, caller in parts:
-            caller.function.check([rows[-1].problem or Problem("") for rows in share])
-            scores, logged = caller.score(share, train_iter, whole_step)
-            for name, numbers in logged.items():
-                metrics[name] += numbers
+        results = {}
+        for part in parts:
+            part.caller.function.check([rows[-1].problem or Problem("") for rows in share])
+            results[part] = scores = part.caller.score(share, train_iter, whole_step)
+            part.names.update(name for each in scores for name in (*each.info, *dict(each.metrics)))
+        for part, scores in results.items():
+            taken = {name for other in parts if other is not part for name in other.names}
+            renamed = {name: f"{part.label}/{name}" for name in taken.union(_RESERVED)}
             for rows, own, score in zip(share, values, scores, strict=True):
-                own[label] = score.reward
-                rows[-1].info |= score.info | (
-                    {"reward_error": f"{label}: {describe(score.error)}"} if score.error else {}
-                )
+                own[part.label] = score.reward
+                rows[-1].info |= {renamed.get(name, name): value for name, value in score.info.items()}
+                if score.error:
+                    rows[-1].info["reward_error"] = f"{part.label}: {describe(score.error)}"
+                for name, number in score.metrics:
+                    metrics[renamed[name] if name in taken else name].append(number)
         weights = {part.label: part.weight for part in parts} | {"env": 1.0}
         for rows, own in zip(share, values, strict=True):
             if (earned := own_return(rows)) is not None:
@@ -115,13 +127,22 @@ class Scorer:
         parts, seen = [], Counter(["env"])
         for entry in reward if isinstance(reward, list | tuple) else [reward]:
             source, weight, own = _entry(entry)
-            function = Function(self._cfg, source, {**own, **args})
+            function = Function(self._cfg, source, own, args)
             seen[function.name] += 1
             label = function.name + (f"_{seen[function.name]}" if seen[function.name] > 1 else "")
             parts.append(_Part(label, weight, Caller(self._cfg, function, self._workers)))
         if not parts:
             raise InputError("The list of rewards is empty. Name at least one.")
+        for key in args.keys() - {key for part in parts for key in part.caller.function.given}:
+            labels = " + ".join(part.label for part in parts)
+            raise InputError(f"The reward {labels} has no argument {key!r}. Correct reward_fn_args.")
         return tuple(parts)
+
+
+def _may_be_interrupted(last: Experience) -> bool:
+    """A user's workflow that met a limit may not have come to give its reward. The default is no stand-in for that."""
+    own_workflow = bool(last.turns) and "tool_calls" not in last.info
+    return own_workflow and last.finish_reason in ("length", "max_turns", "timeout")
 
 
 def _entry(entry: Any) -> tuple[Any, float, Mapping[str, Any]]:

@@ -1,12 +1,18 @@
 """Built-in rewards for a reply's text, form and length."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 from ..errors import InputError
 
-_MARKED = re.compile(r"<answer>(.*?)</answer>|\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}|####([^\n]*)", re.DOTALL)
+_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
+_MARK = re.compile(r"\\boxed\s*\{|####")
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
+_TEXT = re.compile(r"\\(?:text|textbf|mathrm)\{([^{}]*)\}")
+# With a leading zero it is a code, such as 007, rather than a number.
+_DECIMAL = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d+)?|\.\d+)(e[-+]?\d{1,3})?")
 # Each tag once, so that a reply cannot hedge with several answers.
 _UNTAGGED = r"(?:(?!</?(?:think|answer)>).)*"
 _THINK_ANSWER = rf"<think>{_UNTAGGED}</think>\s*<answer>{_UNTAGGED}</answer>"
@@ -21,18 +27,60 @@ def reply_text(completion: Any) -> str:
     )
 
 
+def tagged_answer(text: str) -> str | None:
+    """What the last `<answer>` tags hold."""
+    found: list[str] = _TAGGED.findall(text)
+    return found[-1] if found else None
+
+
+def sole_value(answer: Any) -> Any:
+    """The answer, or what a mapping such as `{"target": ...}` holds."""
+    if not isinstance(answer, Mapping):
+        return answer
+    if len(answer) != 1:
+        raise ValueError(f"the answer has the keys {list(answer)!s:.60}; name one, as in data.answer_key=column.key")
+    return sole_value(*answer.values())
+
+
 def exact_match(completions: Sequence[Any], answer: Sequence[Any]) -> list[float]:
     """1 where a reply is the answer, or one of a list of them, whatever its case, spacing and final full stop.
 
-    If a text marks an answer with `<answer>`, `\\boxed{}` or `####`, the last such part counts.
+    Of a text with `<answer>` tags, only the last ones count; and then the last `\\boxed{}` or `####`, if it has one.
+    Decimal numbers are compared by value.
     """
-    accepted = [list(map(_plain, each if isinstance(each, list | tuple) else [each])) for each in answer]
-    return [float(_plain(reply_text(each)) in right) for each, right in zip(completions, accepted, strict=True)]
+    replies = (_plain(reply_text(each)) for each in completions)
+    return [float(reply in exact_answers(each)) for reply, each in zip(replies, answer, strict=True)]
 
 
-def _plain(value: Any) -> str:
-    marked = _MARKED.findall(text := str(value))
-    return " ".join(("".join(marked[-1]) if marked else text).casefold().split()).removesuffix(".")
+def exact_answers(answer: Any) -> list[str | Decimal]:
+    """All that counts as right, which an empty reply never does."""
+    value = sole_value(answer)
+    value = value.tolist() if hasattr(value, "tolist") else value
+    given = map(sole_value, value) if isinstance(value, list | tuple) else [value]
+    if not (right := [plain for each in given if each is not None and (plain := _plain(str(each))) != ""]):
+        raise ValueError(f"the answer {answer!r:.60} is empty")
+    return right
+
+
+def _plain(text: str) -> str | Decimal:
+    tagged = tagged_answer(text)
+    text = _TEXT.sub(r"\1", _marked(text if tagged is None else tagged))
+    text = " ".join(text.casefold().split())
+    text = text.removesuffix(".").rstrip() or text
+    return Decimal(text) if _DECIMAL.fullmatch(text) else text
+
+
+def _marked(text: str) -> str:
+    if not (marks := list(_MARK.finditer(text))):
+        return text
+    rest, depth = text[marks[-1].end() :], 1
+    if marks[-1][0] == "####":
+        return rest.strip().partition("\n")[0]
+    for brace in _BRACE.finditer(rest):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if not depth:
+            return rest[: brace.start()]
+    return text
 
 
 class FormatReward:
