@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 import textwrap
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -23,10 +24,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     settings, evaluates = list(arguments.settings), arguments.command == "eval"
     try:
         file = settings.pop(0) if settings and _is_config_file(settings[0]) else None
+        run = None
         if evaluates and file:
             if Path(file).is_dir():
-                file, settings = f"{file}/config.yaml", [f"model.path={Path(file) / 'model'}", *settings]
-            settings.insert(0, f"out={Config().out}")  # The file's own is the training run's.
+                file, settings = _config_of(Path(file)), [f"model.path={Path(file) / 'model'}", *settings]
+            run = load_config(file) if Path(file).with_name("metrics.jsonl").exists() else None
+            # The file's own `out` is the training run's, and a saved adapter already has its shape.
+            settings[:0] = [f"out={Config().out}", "lora.rank=null", "lora.alpha=null", "lora.target_modules=null"]
         cfg = load_config(file, settings)
         has_data = (
             cfg.data.path or cfg.data.tasksets or cfg.env or (cfg.evaluates if evaluates else cfg.data.rollouts_path)
@@ -37,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         from . import recipes  # Imports torch, which a mistyped key should not wait for.
 
         if evaluates:
-            print(f"{as_table(recipes.evaluate(cfg))}\nThe figures and replies are in {cfg.out}.")
+            print(f"{as_table(recipes.evaluate(cfg, run))}\nThe figures and replies are in {cfg.out}.")
         else:
             recipes.train(cfg)
     except InputError as error:
@@ -50,6 +54,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print(f"ding-llm: error: {_OUT_OF_MEMORY if full else error}", file=sys.stderr)
         return 1
+    except SystemExit as error:  # From a user's code, whose status of 0 would pass for a finished run.
+        traceback.print_exception(error)
+        print("ding-llm: error: sys.exit() ended the run before it had finished.", file=sys.stderr)
+        return error.code if isinstance(error.code, int) and error.code % 256 else 1
     except KeyboardInterrupt:
         print("ding-llm: interrupted.", file=sys.stderr)
         return 130
@@ -65,6 +73,14 @@ _OUT_OF_MEMORY = (
     "Out of memory. Lower train.tokens_per_microbatch or rollout.max_concurrent_samples, "
     "or set train.activation_checkpointing=true."
 )
+
+
+def _config_of(folder: Path) -> str:
+    if (folder / "config.yaml").exists():
+        return str(folder / "config.yaml")
+    run = next((each for each in folder.parents[:2] if (each / "config.yaml").exists()), None)
+    command = f"{run} model.path={folder}" if run else f"model.path={folder} eval.path=test.jsonl"
+    raise InputError(f"{folder} is no run folder, as it has no config.yaml. For a model, run: ding-llm eval {command}")
 
 
 def _is_config_file(argument: str) -> bool:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-_COUNTS = ("problems", "samples", "unscored", "truncated", "rows", "dropped_rows", "truncated_rows")
+_COUNTS = ("problems", "samples", "unscored", "failed_rewards", "truncated", "rows", "dropped_rows", "truncated_rows")
 
 
 def as_table(output: Mapping[str, Any]) -> str:

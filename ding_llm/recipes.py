@@ -4,7 +4,8 @@ from typing import Any
 
 from . import middleware as mw
 from .buffer import load_tasksets
-from .config import Config, ConfigLike
+from .config import Config, ConfigLike, load_config
+from .config.schema import TasksetEntry
 from .errors import InputError
 from .framework import OfflineRLContext, OnlineRLContext, task
 from .log import logger
@@ -12,7 +13,7 @@ from .policies import LLMPolicy
 from .policies.presets import max_refills, preset_of
 from .rewards import Scorer
 from .rollout import Workflows
-from .settings_check import check_settings
+from .settings_check import check_evaluation, check_settings
 
 __all__ = ["evaluate", "train"]
 
@@ -36,29 +37,64 @@ def train(cfg: ConfigLike) -> Any:
     return task.ctx
 
 
-def evaluate(cfg: ConfigLike) -> dict[str, Any]:
-    """Score the model once on what `eval.*` names, or else on `data.*`, and return the evaluation's output."""
-    cfg = mw.ding_init(cfg).model_copy(deep=True)
+def evaluate(cfg: ConfigLike, run: ConfigLike = None) -> dict[str, Any]:
+    """Score the model once on what `eval.*` names, or else on `data.*`, and return the evaluation's output.
+
+    `run` is the config that the model was trained with. Its `model.path` is the reference, for a loss that has one.
+    """
+    cfg, run = mw.ding_init(cfg).model_copy(deep=True), load_config(run)
+    check_evaluation(cfg, run)
     if not cfg.evaluates:
         cfg.eval.path, cfg.eval.subset, cfg.eval.sets = cfg.data.path, cfg.data.subset, cfg.data.tasksets
         cfg.eval.split = cfg.data.split if cfg.data.path else None
+    cfg.train.steps = cfg.train.steps or 1  # Rewards divide by their trainer_state.max_steps.
     online = preset_of(cfg).data == "problems"
     with task.start(ctx=OnlineRLContext() if online else OfflineRLContext()):
         policy = LLMPolicy(cfg)
-        task.use(evaluator := _evaluator(cfg, policy) if online else mw.offline_evaluator(cfg, policy))
+        evaluator: Any = (
+            _evaluator(cfg, policy) if online else mw.offline_evaluator(cfg, policy, reference=_reference(policy, run))
+        )
+        task.use(evaluator)
         task.use(mw.jsonl_logger(eval_replies=True))
         evaluator(task.ctx)
     return dict(task.ctx.eval_output)
 
 
+def _reference(policy: LLMPolicy, run: Config) -> LLMPolicy | None:
+    if "ref_logprob" not in policy.inputs:
+        return None
+    if run.model.path is None:
+        logger.warning(
+            "The model is its own reference, so its loss cannot show what it has learned. "
+            "Name the run that trained it: ding-llm eval RUN_FOLDER."
+        )
+        return None
+    start = policy.cfg.model_copy(deep=True)
+    start.model.path = run.model.path
+    return LLMPolicy(start)
+
+
 def _evaluator(cfg: Config, policy: LLMPolicy) -> mw.interaction_evaluator:
-    """Without a `reward`, held-out problems are scored as the task sets are."""
-    rewards = {repr(each.reward): each.reward for each in cfg.data.tasksets}
-    if cfg.reward or (cfg.eval.sets and all(each.reward or each.env for each in cfg.eval.sets)):
-        return mw.interaction_evaluator(cfg, policy)
+    """Without a `reward`, held-out problems are scored as the task sets are, unless they bring their own way."""
+    if not cfg.eval.sets:
+        return mw.interaction_evaluator(cfg, policy, reward=cfg.reward or _tasksets_reward(cfg))
+    cfg = cfg.model_copy(deep=True)
+    for entry in cfg.eval.sets:
+        if not (cfg.reward or entry.reward or _may_score_itself(entry) or entry in cfg.data.tasksets):
+            entry.reward = _tasksets_reward(cfg)
+    return mw.interaction_evaluator(cfg, policy)
+
+
+def _may_score_itself(entry: TasksetEntry) -> bool:
+    return bool(entry.env) or entry.workflow not in (None, "single_turn", "tools")
+
+
+def _tasksets_reward(cfg: Config) -> Any:
+    """What is added to the return of a set's own environment would not score other problems."""
+    rewards = {repr(each.reward): each.reward for each in cfg.data.tasksets if not each.env}
     if len(rewards) > 1:
         raise InputError("The task sets have different rewards. Set reward to the one for evaluation, or eval.sets.")
-    return mw.interaction_evaluator(cfg, policy, reward=next(iter(rewards.values()), None))
+    return next(iter(rewards.values()), None)
 
 
 def _use_online(cfg: Config) -> LLMPolicy:

@@ -90,6 +90,31 @@ def check_settings(cfg: Config, policy: LLMPolicy, needs_rewards: bool, rewarded
         )
 
 
-def _set_but_unused(cfg: Config, uses: dict[str, bool]) -> list[str]:
+def check_evaluation(cfg: Config, run: Config) -> None:
+    """For an evaluation by itself. What is still as in `run`, the config that trained the model, is not questioned."""
+    online, settings = preset_of(cfg).data == "problems", cfg.eval
+    has_rows = bool(settings.path or settings.split)
+    plays = bool(cfg.env) or any(each.env or not each.path for each in settings.sets)
+    for key in _set_but_unused(cfg, {"reward env tools workflow data.workflow_key eval.sets eval.seeds": online}, run):
+        raise InputError(
+            f"{key} has no effect on algorithm.name={cfg.algorithm.name}, which is evaluated by its loss. "
+            "Unset it, or set algorithm.name=grpo to score sampled replies."
+        )
+    if settings.seeds and (has_rows or not plays):
+        raise InputError(
+            "eval.seeds has no effect: it needs an env, and neither eval.path nor eval.split. Unset it, or change that."
+        )
+    incidental = {
+        "data.path": not cfg.evaluates or bool(settings.split and not settings.path),
+        "data.split data.tasksets": not cfg.evaluates,
+        "data.seeds data.rollouts_path eval.every eval.stop_value": False,
+        "rollout reward_workers reward_timeout_s eval.samples_per_prompt eval.greedy eval.pass_threshold": online,
+        "rollout.samples_per_prompt": not online,
+    }
+    if unused := _set_but_unused(cfg, incidental, run):
+        logger.warning("The settings of %s have no effect on this evaluation, which follows eval.*.", ", ".join(unused))
+
+
+def _set_but_unused(cfg: Config, uses: dict[str, bool], *accepted: Config) -> list[str]:
     unused = [key for keys, used in uses.items() if not used for key in keys.split()]
-    return [key for key in unused if attrgetter(key)(cfg) != attrgetter(key)(Config())]
+    return [key for key in unused if attrgetter(key)(cfg) not in map(attrgetter(key), [Config(), *accepted])]

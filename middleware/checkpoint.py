@@ -12,6 +12,8 @@ from ding_llm.log import logger
 from ding_llm.run_folder import check_unused, claim, to_json
 from ding_llm.storage import save_state
 
+from .evaluator import ranking_score
+
 
 class CkptSaver(Middleware):
     """Saves the policy in `save_dir`: every `train_freq` iterations, at its best evaluation, and at the end.
@@ -43,12 +45,12 @@ class CkptSaver(Middleware):
         task.ensure_finish(self, ctx)
 
     def on_evaluation(self, ctx: Any) -> None:
-        if ctx.eval_value is not None and ctx.eval_value > self._best:
+        if ctx.eval_value is not None and (score := ranking_score(ctx)) > self._best:
             if hasattr(self._policy, "save_model"):
                 self._policy.save_model(self._root / "checkpoints" / "eval")
             else:
                 self._save_state("eval")
-            self._best = ctx.eval_value
+            self._best = score
             logger.info("Kept train iter %d in checkpoints/eval, as the best so far.", ctx.train_iter)
 
     def on_finish(self, ctx: Any) -> None:

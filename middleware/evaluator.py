@@ -13,6 +13,7 @@ from ding_llm.data.episodes import last_rows
 from ding_llm.data.problems import ProblemSource
 from ding_llm.envs.making import is_env
 from ding_llm.errors import InputError
+from ding_llm.failures import one_step
 from ding_llm.framework import Middleware, OfflineRLContext, Role, task
 from ding_llm.intervals import summarise
 from ding_llm.log import logger
@@ -49,7 +50,7 @@ class _Evaluator(Middleware):
             _log(ctx)
         task.notify("on_evaluation", ctx)
         stop_value = self._cfg.eval.stop_value
-        if stop_value is not None and ctx.eval_value >= stop_value and ctx.train_iter > 0:
+        if stop_value is not None and ranking_score(ctx) >= stop_value and ctx.train_iter > 0:
             task.finish = True
 
     def _evaluate(self, ctx: Any) -> float:
@@ -57,15 +58,38 @@ class _Evaluator(Middleware):
         raise NotImplementedError
 
 
-class offline_evaluator(_Evaluator):
-    """Computes the policy's loss on held-out examples or pairs, by default `eval.path`. The score is minus the loss."""
+def ranking_score(ctx: Any) -> float:
+    """The score by which evaluations are compared. A model must not gain from replies that cannot be scored."""
+    output = getattr(ctx, "eval_output", None)
+    floor = output.get("reward_floor") if isinstance(output, Mapping) and output.get("unscored") else None
+    score: float = ctx.eval_value if floor is None else min(ctx.eval_value, floor)
+    return score
 
-    def __init__(self, cfg: ConfigLike, policy: LLMPolicy, dataset: ProblemSource | None = None) -> None:
-        self._cfg, self._policy = load_config(cfg), policy
+
+class offline_evaluator(_Evaluator):
+    """Computes the policy's loss on held-out examples or pairs, by default `eval.path`. The score is minus the loss.
+
+    For a policy that was loaded after its training, `reference` is the one that the training began with.
+    """
+
+    def __init__(
+        self,
+        cfg: ConfigLike,
+        policy: LLMPolicy,
+        dataset: ProblemSource | None = None,
+        *,
+        reference: LLMPolicy | None = None,
+    ) -> None:
+        self._cfg, self._policy, self._reference = load_config(cfg), policy, reference
         self._rows = encode_rows(self._cfg, *held_out_rows(self._cfg, dataset))
 
     def _evaluate(self, ctx: Any) -> float:
         rows = self._rows[: self._cfg.eval.max_problems]
+        if self._reference is not None:
+            flat = [each for group in rows for each in group]
+            for each, logprobs in zip(flat, self._reference.reference_logprobs(flat), strict=True):
+                each.extras["ref_logprob"] = logprobs
+            self._reference = None
         metrics = self._policy.evaluate(as_batch(rows, ctx.total_step))
         loss: float = metrics.pop("total_loss")
         counts = {"rows": len(rows), "dropped_rows": self._rows.dropped, "truncated_rows": self._rows.truncated}
@@ -111,7 +135,8 @@ class interaction_evaluator(_Evaluator):
         self._scorer.close()
 
     def _evaluate(self, ctx: Any) -> float:
-        outputs = {name: self._evaluate_set(ctx, problems) for name, problems in self._sets.items()}
+        with one_step():
+            outputs = {name: self._evaluate_set(ctx, problems) for name, problems in self._sets.items()}
         ctx.eval_output = next(iter(outputs.values())) if len(outputs) == 1 else _overall(list(outputs.values()))
         for name, output in outputs.items():
             ctx.eval_output = ctx.eval_output | {f"{name}/{key}": value for key, value in output.items() if name}
@@ -136,6 +161,7 @@ class interaction_evaluator(_Evaluator):
         return {
             **{f"rewards/{name}": value for name, value in (logged if sampled else greedy_logged).items()},
             **reward_metrics(main),
+            "reward_floor": _floor(main),
             "episode_return": _returns(main),
             "greedy_reward": fmean(greedy_returns) if greedy_returns else None,
             **{
@@ -146,6 +172,7 @@ class interaction_evaluator(_Evaluator):
             "problems": len(problems),
             "samples": len(both),
             "unscored": sum(not each.scored for each in both),
+            "failed_rewards": sum("reward_error" in each.info for each in both),
             "truncated": sum(each.truncated for each in both),
             "sampled": sampled,
             "greedy": greedy,
@@ -161,12 +188,20 @@ class interaction_evaluator(_Evaluator):
 
 def _overall(outputs: list[dict[str, Any]]) -> dict[str, Any]:
     """Each set weighs the same. One without any score leaves no mean, which could not be compared with others."""
-    means = {name: [each[name] for each in outputs] for name in ("reward", "greedy_reward")}
+    means = {name: [each[name] for each in outputs] for name in ("reward", "reward_floor", "greedy_reward")}
+    counts = ("problems", "samples", "unscored", "failed_rewards", "truncated")
     return {
         **{name: None if None in values else fmean(values) for name, values in means.items()},
-        **{name: sum(each[name] for each in outputs) for name in ("problems", "samples", "unscored", "truncated")},
+        **{name: sum(each[name] for each in outputs) for name in counts},
         **{name: [item for each in outputs for item in each[name]] for name in ("episode_return", "sampled", "greedy")},
     }
+
+
+def _floor(episodes: list[Experience]) -> float | None:
+    """The mean reward if each unscored episode had got 0, or the lowest reward if that is less."""
+    if not (returns := _returns(episodes)):
+        return None
+    return fmean(returns + [min(0.0, *returns)] * (len(episodes) - len(returns)))
 
 
 def _returns(experiences: list[Experience]) -> list[float]:

@@ -238,6 +238,8 @@ def test_evaluation_and_distillation_use_the_reward_of_the_task_sets(arguments, 
 def test_interrupted_run_does_not_exit_0(arguments):
     Path("stop.py").write_text("def stop(completions):\n    raise KeyboardInterrupt")
     assert main([*arguments, "reward=stop.py:stop"]) == 130
+    Path("stop.py").write_text("def stop(rows):\n    raise SystemExit(0)")
+    assert main([*arguments, "algorithm.advantage=stop.py:stop"]) == 1
 
 
 def test_help_lists_the_keys_without_importing_torch():

@@ -15,6 +15,7 @@ from ding_llm.cli import main
 from ding_llm.framework import OnlineRLContext, task
 from ding_llm.intervals import pass_at, summarise
 from ding_llm.policies import LLMPolicy
+from ding_llm.shipping import pack
 
 
 @pytest.mark.parametrize(("k", "right"), list(itertools.product([1, 2, 5], [0, 2, 5])))
@@ -56,12 +57,40 @@ def test_environment_is_played_on_seeds_that_training_never_has(make_cfg):
     assert min(each.problem.row["seed"] for each in task.ctx.eval_output["sampled"]) > cfg.data.seeds
 
 
+def test_one_evaluation_is_one_step_and_counts_all_its_failures(make_cfg):
+    def reward(completions, trainer_state):
+        return [1 / (trainer_state.global_step == 0)] * len(completions)
+
+    cfg, ctx = make_cfg("rollout.max_new_tokens=1", "max_failed_steps=2", "eval.every=1"), OnlineRLContext()
+    evaluator = mw.interaction_evaluator(cfg, LLMPolicy(cfg), reward=reward, sets=dict.fromkeys("ab", tiny.rows(1)))
+    for ctx.train_iter in (0, 1):
+        evaluator(ctx)
+    assert (ctx.eval_output["failed_rewards"], ctx.eval_output["a/failed_rewards"]) == (4, 2)
+    ctx.train_iter, evaluator._scorer = 2, pack(evaluator._scorer, "It", "").open()
+    with pytest.raises(ZeroDivisionError, match="kept failing for 2 steps"):
+        evaluator(ctx)
+
+
+def test_unscored_replies_make_no_model_the_best(make_cfg):
+    def reward(completions, trainer_state):
+        return [1, None, None, None] if trainer_state.global_step else [1, 1, 0, 0]
+
+    cfg = make_cfg("rollout.max_new_tokens=1", "eval.greedy=false", "eval.every=1", "eval.stop_value=0.9")
+    policy, ctx = LLMPolicy(cfg), OnlineRLContext()
+    evaluator, saver = mw.interaction_evaluator(cfg, policy, tiny.rows(4), reward=reward), mw.CkptSaver(policy, "run")
+    for ctx.train_iter in (0, 1):
+        evaluator(ctx), saver.on_evaluation(ctx)
+    assert (ctx.eval_value, ctx.eval_output["reward_floor"], saver.state_dict()["best"]) == (1, 0.25, 0.5)
+    assert not task.finish
+
+
 @pytest.fixture
 def settings(model_dir):
     tiny.write_jsonl("sums.jsonl", tiny.rows(12))
     Path("mine.py").write_text(
         "from agents import Countdown\n"
         "def has_a(completions):\n    return [float('a' in each) for each in completions]\n"
+        "def seven(completions, trainer_state):\n    return [7 / trainer_state.max_steps] * len(completions)\n"
         "def lacks_a(completions):\n    return [float('a' not in each) for each in completions]\n"
     )
     return [f"model.path={model_dir()}", "model.device=cpu", "rollout.max_new_tokens=6", "eval.samples_per_prompt=4"]
@@ -78,6 +107,45 @@ def test_command_reports_each_set(settings, capsys):
     assert line["reward"] == pytest.approx((right.mean() + 6) / 2) and not Path("run/model").exists()
     output = capsys.readouterr().out
     assert "game: 2 problems" in output and f"{line['sums/pass@2_low']:.3f} to {line['sums/pass@2_high']:.3f}" in output
+
+
+def test_reward_of_the_task_sets_is_not_added_to_an_environments(settings):
+    sets = "eval.sets=[{path: sums.jsonl}, {name: game, env: 'mine.py:Countdown', seeds: 1}]"
+    tasksets = "data.tasksets=[{path: sums.jsonl, reward: 'mine.py:seven'}]"
+    assert main(["eval", *settings, sets, tasksets, "eval.max_problems=1", "out=run"]) == 0
+    (line,) = tiny.read_jsonl("run/evals.jsonl")
+    assert (line["sums/reward"], line["game/reward"]) == (7, 6)
+
+
+@pytest.mark.parametrize("lora", [[], ["lora.rank=2", "lora.alpha=8"]])
+def test_dpo_run_is_evaluated_against_the_model_that_it_began_with(lora, settings, caplog):
+    tiny.write_jsonl("pairs.jsonl", [{"prompt": "a", "chosen": "b", "rejected": "c"}])
+    dpo = ["algorithm.name=dpo", "eval.path=pairs.jsonl", settings[1]]
+    assert main(["train", settings[0], *dpo, *lora, "data.path=pairs.jsonl", "train.lr=0.01", "out=run"]) == 0
+    assert main(["eval", "run", "out=again"]) == 0 and "WARNING" not in caplog.text
+    first, last = (each["loss"] for each in tiny.read_jsonl("run/evals.jsonl"))
+    assert tiny.read_jsonl("again/evals.jsonl")[0]["loss"] == pytest.approx(last, abs=1e-5) != first
+    assert main(["eval", "model.path=run/model", *dpo]) == 0 and "its own reference" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("more", "status", "words"),
+    [
+        ("algorithm.name=sft reward=numeric", 2, "set algorithm.name=grpo"),
+        ("algorithm.name=sft env=mine.py:Countdown", 2, "env has no effect"),
+        ("env=mine.py:Countdown eval.seeds=2", 2, "eval.seeds has no effect"),
+        ("data.path=other.jsonl eval.max_problems=1", 0, "data.path have no effect"),
+    ],
+)
+def test_command_reports_settings_that_it_would_ignore(more, status, words, settings, capsys, caplog):
+    assert main(["eval", *settings, "eval.path=sums.jsonl", *more.split()]) == status
+    assert words in capsys.readouterr().err + caplog.text
+
+
+def test_command_tells_a_model_from_its_run(capsys):
+    Path("run/model").mkdir(parents=True)
+    Path("run/config.yaml").touch()
+    assert main(["eval", "run/model"]) == 2 and "ding-llm eval run model.path=run/model" in capsys.readouterr().err
 
 
 def test_best_checkpoint_is_kept_and_scores_the_same_again(settings):
