@@ -3,14 +3,16 @@
 import logging
 import re
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any
 
 from ..errors import import_extra
 from .text import reply_text, sole_value, tagged_answer
 
-# math-verify would read the e as Euler's number.
-_SCIENTIFIC = re.compile(r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([-+]?)0*(\d{1,3})(?![\w^]|\.\d)")
-_WORDS = re.compile(r"(?<![\\\w{])[A-Za-z]{2,}:?\s")
+_SCIENTIFIC = re.compile(r"(?<![\w.])\d+(?:\.\d+)?[eE][-+]?\d{1,3}(?![\w^]|\.\d)")
+_WORDS = re.compile(r"(?<![\\\w{])[A-Za-z]{2,}:?\s+\S|\s[A-Za-z]{4,}\b(?!\()")
+_SMALL = re.compile(r"(?<!\d)0\.(0+)[1-9]")
+_STRICT = {"parsing_timeout": None, "raise_on_error": True}
 
 
 def math_verify_reward(completions: Sequence[Any], answer: Sequence[Any]) -> list[float]:
@@ -20,17 +22,19 @@ def math_verify_reward(completions: Sequence[Any], answer: Sequence[Any]) -> lis
     `reward_mapper` runs this in a process that it can kill.
     """
     library = load_math_verify()
-    strict = {"parsing_timeout": None, "raise_on_error": True}
     rewards = []
     for completion, given in zip(completions, answer, strict=True):
-        if not (reference := library.parse(reference_text(given), **strict)):
+        text = reference_text(given)
+        if not (reference := _readings(library, text)):
             raise ValueError(f"math-verify cannot read the reference answer {given!r:.60}.")
-        if (tagged := tagged_answer(text := reply_text(completion))) is None:
-            found = library.parse(_as_formula(text) if _SCIENTIFIC.fullmatch(text.strip()) else text, **strict)
+        if (tagged := tagged_answer(reply := reply_text(completion))) is None:
+            found = _readings(library, reply)
         else:
-            found = library.parse(tagged, **strict) if _WORDS.search(tagged.strip()) else []
-            found = found or library.parse(_as_formula(tagged), **strict)
-        rewards.append(float(library.verify(reference, found, timeout_seconds=None, raise_on_error=True)))
+            found = _readings(library, tagged) if _WORDS.search(tagged.strip()) else []
+            found = found or _readings(library, _as_formula(tagged))
+        # It rounds to 6 places, at which all small numbers would be equal.
+        places = 6 + max(map(len, _SMALL.findall(_written_out(text))), default=0)
+        rewards.append(float(library.verify(reference, found, places, timeout_seconds=None, raise_on_error=True)))
     return rewards
 
 
@@ -39,11 +43,21 @@ def reference_text(answer: Any) -> str:
     return _as_formula((tagged_answer(text) or text).rpartition("####")[2])
 
 
+def _readings(library: Any, text: str) -> list[Any]:
+    """math-verify takes the e of 2e-1 for Euler's number, which it may be."""
+    plain = _written_out(text)
+    ambiguous = plain != text and re.search(r"(?<![\w.])[2-9][eE][-+][1-9](?!\d)", text)
+    return [found for each in ([plain, text] if ambiguous else [plain]) for found in library.parse(each, **_STRICT)]
+
+
+def _written_out(text: str) -> str:
+    return _SCIENTIFIC.sub(lambda match: f"{Decimal(match[0]):f}", text)
+
+
 def _as_formula(text: str) -> str:
     """math-verify finds LaTeX only between its delimiters."""
-    text = _SCIENTIFIC.sub(r"\1 \\times 10^{\2\3}", text.strip())
     marked = any(each in text for each in ("\\boxed", "\\(", "\\[")) or text.replace("\\$", "").count("$") > 1
-    return text if marked else f"${' '.join(text.lstrip('$').split())}$"
+    return text if marked else f"${' '.join(text.strip().lstrip('$').split())}$"
 
 
 def load_math_verify() -> Any:
