@@ -1,11 +1,18 @@
 """The built-in reward for answers in LaTeX, through math-verify."""
 
 import logging
+import re
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any
 
 from ..errors import import_extra
-from .text import reply_text
+from .text import reply_text, sole_value, tagged_answer
+
+_SCIENTIFIC = re.compile(r"(?<![\w.])\d+(?:\.\d+)?[eE][-+]?\d{1,3}(?![\w^]|\.\d)")
+_WORDS = re.compile(r"(?<![\\\w{])[A-Za-z]{2,}:?\s+\S|\s[A-Za-z]{4,}\b(?!\()")
+_SMALL = re.compile(r"(?<!\d)0\.(0+)[1-9]")
+_STRICT = {"parsing_timeout": None, "raise_on_error": True}
 
 
 def math_verify_reward(completions: Sequence[Any], answer: Sequence[Any]) -> list[float]:
@@ -15,16 +22,42 @@ def math_verify_reward(completions: Sequence[Any], answer: Sequence[Any]) -> lis
     `reward_mapper` runs this in a process that it can kill.
     """
     library = load_math_verify()
-    strict = {"parsing_timeout": None, "raise_on_error": True}
     rewards = []
     for completion, given in zip(completions, answer, strict=True):
-        text = str(given).rpartition("####")[2].strip()
-        marked = "\\boxed" in text or text.replace("\\$", "").count("$") > 1
-        if not (reference := library.parse(text if marked else f"${text.lstrip('$')}$", **strict)):
+        text = reference_text(given)
+        if not (reference := _readings(library, text)):
             raise ValueError(f"math-verify cannot read the reference answer {given!r:.60}.")
-        found = library.parse(reply_text(completion), **strict)
-        rewards.append(float(library.verify(reference, found, timeout_seconds=None, raise_on_error=True)))
+        if (tagged := tagged_answer(reply := reply_text(completion))) is None:
+            found = _readings(library, reply)
+        else:
+            found = _readings(library, tagged) if _WORDS.search(tagged.strip()) else []
+            found = found or _readings(library, _as_formula(tagged))
+        # It rounds to 6 places, at which all small numbers would be equal.
+        places = 6 + max(map(len, _SMALL.findall(_written_out(text))), default=0)
+        rewards.append(float(library.verify(reference, found, places, timeout_seconds=None, raise_on_error=True)))
     return rewards
+
+
+def reference_text(answer: Any) -> str:
+    text = str(sole_value(answer))
+    return _as_formula((tagged_answer(text) or text).rpartition("####")[2])
+
+
+def _readings(library: Any, text: str) -> list[Any]:
+    """math-verify takes the e of 2e-1 for Euler's number, which it may be."""
+    plain = _written_out(text)
+    ambiguous = plain != text and re.search(r"(?<![\w.])[2-9][eE][-+][1-9](?!\d)", text)
+    return [found for each in ([plain, text] if ambiguous else [plain]) for found in library.parse(each, **_STRICT)]
+
+
+def _written_out(text: str) -> str:
+    return _SCIENTIFIC.sub(lambda match: f"{Decimal(match[0]):f}", text)
+
+
+def _as_formula(text: str) -> str:
+    """math-verify finds LaTeX only between its delimiters."""
+    marked = any(each in text for each in ("\\boxed", "\\(", "\\[")) or text.replace("\\$", "").count("$") > 1
+    return text if marked else f"${' '.join(text.strip().lstrip('$').split())}$"
 
 
 def load_math_verify() -> Any:
