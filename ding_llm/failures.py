@@ -17,13 +17,20 @@ def describe(error: BaseException) -> str:
 
 
 @contextmanager
-def one_step() -> Iterator[None]:
-    """All that a watch is told in here counts as one step, which is judged at the end."""
+def withheld() -> Iterator[dict["FailureWatch", _Record]]:
+    """Gathers what the watches are told in here, and judges none of it."""
     token = _step.set(records := dict[FailureWatch, _Record]())
     try:
-        yield
+        yield records
     finally:
         _step.reset(token)
+
+
+@contextmanager
+def one_step() -> Iterator[None]:
+    """All that a watch is told in here counts as one step, which is judged at the end."""
+    with withheld() as records:
+        yield
     for watch, record in records.items():
         watch.record(*record)
 
@@ -33,6 +40,7 @@ class FailureWatch:
 
     def __init__(self, who: str, what: str, max_failed_steps: int) -> None:
         self._who, self._what, self._limit = who, what, max_failed_steps
+        self.arguments = who, what, max_failed_steps
         self._streak, self._has_worked = 0, False
         self._reminder = Reminder()
 

@@ -5,7 +5,7 @@ from typing import Any
 from . import middleware as mw
 from .buffer import load_tasksets
 from .config import Config, ConfigLike, load_config
-from .config.schema import TasksetEntry
+from .config.schema import DistributedConfig, TasksetEntry
 from .errors import InputError
 from .framework import OfflineRLContext, OnlineRLContext, task
 from .log import logger
@@ -47,6 +47,7 @@ def evaluate(cfg: ConfigLike, run: ConfigLike = None) -> dict[str, Any]:
     if not cfg.evaluates:
         cfg.eval.path, cfg.eval.subset, cfg.eval.sets = cfg.data.path, cfg.data.subset, cfg.data.tasksets
         cfg.eval.split = cfg.data.split if cfg.data.path else None
+    cfg.distributed = DistributedConfig()  # A training run's roles have nothing to do here.
     cfg.train.steps = cfg.train.steps or 1  # Rewards divide by their trainer_state.max_steps.
     online = preset_of(cfg).data == "problems"
     with task.start(ctx=OnlineRLContext() if online else OfflineRLContext()):
@@ -132,10 +133,10 @@ def _use_online(cfg: Config) -> LLMPolicy:
     collect += [mw.reward_mapper(cfg, policy=policy)] if rewarded else []
     for step in [mw.group_refiller(cfg, *collect)] if refills else collect:
         task.use(step)
-    if rewarded and not stored:
-        task.use(mw.selector_feedback(fetcher))
     if "reward_baselines" in policy.inputs and not stored:
         task.use(mw.greedy_baseline(cfg, policy))
+    if rewarded and not stored:
+        task.use(mw.selector_feedback(fetcher))
     if cfg.buffer.operators or cfg.buffer.input_save_path:
         task.use(mw.experience_operators(cfg))
     task.use(estimator)

@@ -8,7 +8,7 @@ from .log import logger
 from .policies import LLMPolicy
 from .policies.losses import POLICY_LOSS_FN
 from .policies.losses.base import named_inputs
-from .policies.presets import max_refills, overlong_buffer_tokens, preset_of
+from .policies.presets import corrects_importance, max_refills, overlong_buffer_tokens, preset_of
 
 
 def check_settings(cfg: Config, policy: LLMPolicy, needs_rewards: bool, rewarded: bool) -> None:
@@ -19,6 +19,12 @@ def check_settings(cfg: Config, policy: LLMPolicy, needs_rewards: bool, rewarded
     entries = [cfg, *cfg.data.tasksets, *cfg.eval.sets]
     plays = bool(cfg.data.workflow_key) or any(each.workflow_settings() for each in entries)
     modes = {getattr(policy.loss, "loss_agg_mode", None), *map(str, cfg.algorithm.loss_args.values())}
+    roles = cfg.distributed
+    uses_ray = bool(roles.collectors or roles.evaluator or roles.learners > 1)
+    if roles.max_staleness and not roles.collectors:
+        raise InputError(
+            "distributed.max_staleness has no effect in one process. Set distributed.collectors=1 or more."
+        )
     # Without these, the run would not be the one that was asked for.
     essential = {
         "data.rollouts_path buffer.operators": online,
@@ -27,6 +33,8 @@ def check_settings(cfg: Config, policy: LLMPolicy, needs_rewards: bool, rewarded
         "env tools workflow data.workflow_key": samples or (online and evaluates),
         "workflows": bool(cfg.data.workflow_key),
         "eval.sets": online,
+        "distributed.collectors": samples,
+        "distributed.evaluator": online and evaluates,
         "eval.seeds": online and plays and not (cfg.eval.path or cfg.eval.split),
         "algorithm.implicit_kl_coef algorithm.overlong_buffer_tokens": shapes,
         "algorithm.max_refills": needs_rewards and samples,
@@ -52,6 +60,11 @@ def check_settings(cfg: Config, policy: LLMPolicy, needs_rewards: bool, rewarded
         "algorithm.normalizer": "seq-mean-token-sum-norm" in modes,
         "algorithm.kl_estimator": cfg.algorithm.kl_coef > 0,
         "algorithm.kl_penalty_estimator": cfg.algorithm.kl_penalty_coef > 0,
+        "algorithm.importance_correction": online,
+        "algorithm.importance_cap": corrects_importance(cfg),
+        "distributed.gpus_per_collector distributed.max_restarts": bool(roles.collectors or roles.evaluator),
+        "distributed.address distributed.gpus_per_learner distributed.timeout_s": uses_ray,
+        "vllm": online and cfg.rollout.engine != "torch",
         "critic": "values" in inputs,
         "buffer.lease_seconds buffer.wait_for_rewards": cfg.buffer.storage_type == "sql",
         "buffer.capacity_groups": cfg.buffer.storage_type == "queue",

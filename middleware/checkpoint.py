@@ -30,8 +30,12 @@ class CkptSaver(Middleware):
     ) -> None:
         root = Path(save_dir).expanduser().absolute()
         self._root = root.parent if root.name == "checkpoints" else root
-        self._claim = claim(self._root)
-        check_unused(self._root, ["checkpoints", "model"])
+        if task.router.is_active and not task.has_role(Role.LEARNER):  # The rest of the folder is the learner's.
+            train_freq, save_finish = None, False
+            check_unused(self._root, ["checkpoints/eval"])
+        else:
+            self._claim = claim(self._root)
+            check_unused(self._root, ["checkpoints", "model"])
         self._policy, self._train_freq, self._save_finish = policy, train_freq, save_finish
         self._last_saved: int | None = None
         self._best = -inf
@@ -47,7 +51,7 @@ class CkptSaver(Middleware):
     def on_evaluation(self, ctx: Any) -> None:
         if ctx.eval_value is not None and (score := ranking_score(ctx)) > self._best:
             if hasattr(self._policy, "save_model"):
-                self._policy.save_model(self._root / "checkpoints" / "eval")
+                getattr(ctx, "eval_policy", self._policy).save_model(self._root / "checkpoints" / "eval")
             else:
                 self._save_state("eval")
             self._best = score

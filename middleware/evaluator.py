@@ -1,5 +1,6 @@
 """Middleware that score the policy on held-out data."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from math import inf
@@ -24,6 +25,7 @@ from ding_llm.rollout import Workflows
 from .fetchers import fitting_problems
 from .held_out import held_out_rows, held_out_sets
 from .offline import encode_rows
+from .remote_evaluation import RemoteEvaluation
 from .rewards import reward_metrics
 
 
@@ -33,24 +35,40 @@ class _Evaluator(Middleware):
     roles = (Role.EVALUATOR,)
     writes = ("eval_value", "eval_output")
     _cfg: Config
+    _remote: RemoteEvaluation | None = None
 
     def __call__(self, ctx: Any) -> None:
+        self._receive(ctx, wait=False)
         if ctx.last_eval_iter < 0 or ctx.train_iter - ctx.last_eval_iter >= (self._cfg.eval.every or inf):
             self._run(ctx)
 
     def on_finish(self, ctx: Any) -> None:
         if ctx.train_iter != ctx.last_eval_iter:
             self._run(ctx)
+        self._receive(ctx, wait=True)
 
     def _run(self, ctx: Any) -> None:
-        ctx.eval_value = self._evaluate(ctx)
-        ctx.last_eval_iter = ctx.train_iter
+        if self._remote:
+            self._receive(ctx, wait=True)
+            self._remote.start(ctx)
+            ctx.last_eval_iter = ctx.train_iter
+        else:
+            ctx.eval_value = self._evaluate(ctx)
+            ctx.last_eval_iter = ctx.train_iter
+            self._announce(ctx, ctx)
+
+    def _receive(self, ctx: Any, wait: bool) -> None:
+        if self._remote and (then := self._remote.finished(ctx, wait)):
+            self._announce(ctx, then)
+
+    def _announce(self, ctx: Any, then: Any) -> None:
+        """`then` has the counters of when the evaluation began."""
         if ctx.eval_value > -inf:
-            ctx.last_eval_value = ctx.eval_value
-            _log(ctx)
-        task.notify("on_evaluation", ctx)
+            ctx.last_eval_value = then.last_eval_value = ctx.eval_value
+            _log(then)
+        task.notify("on_evaluation", then)
         stop_value = self._cfg.eval.stop_value
-        if stop_value is not None and ranking_score(ctx) >= stop_value and ctx.train_iter > 0:
+        if stop_value is not None and ranking_score(then) >= stop_value and then.train_iter > 0:
             task.finish = True
 
     def _evaluate(self, ctx: Any) -> float:
@@ -130,9 +148,15 @@ class interaction_evaluator(_Evaluator):
             problems = problems[: settings.max_problems]
             self._scorer.check(problems, self._workflows.check(problems))
             self._sets[name] = [replace(each, draw=0) for each in fitting_problems(self._cfg, problems)]
+        if self._cfg.distributed.evaluator:
+            # A copy that has no remote of its own goes to the other process.
+            local = copy.copy(self)
+            self._remote = RemoteEvaluation(self._cfg, policy, local._evaluate, local.close)
 
     def close(self) -> None:
         self._scorer.close()
+        if self._remote:
+            self._remote.close()
 
     def _evaluate(self, ctx: Any) -> float:
         with one_step():

@@ -8,6 +8,7 @@ from typing import Any
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.data import Experience, Problem, group_experiences
 from ding_llm.data.episodes import last_rows
+from ding_llm.failures import one_step
 from ding_llm.framework import Middleware, Role, task
 from ding_llm.framework.chain import remaining
 from ding_llm.framework.halves import Step
@@ -40,18 +41,19 @@ class group_refiller(Middleware):
         problems: list[Problem] = []
         sampled: list[Experience] = []
         kept: list[list[Experience]] = []
-        for refills in range(limit + 1):  # noqa: B007
-            for step in self._own_steps:
-                task.forward(step, ctx, async_mode=False)
-            problems += ctx.problems or []
-            sampled += ctx.rollouts or []
-            for name, value in ctx.info_for_logging.items():
-                series[name].append(value)
-            for group in group_experiences(ctx.trajectories or []):
-                if len({each.raw_reward for each in group if each.scored}) > 1:
-                    kept.append(group)
-            if len(kept) >= wanted or task.finish:
-                break
+        with one_step():
+            for refills in range(limit + 1):  # noqa: B007
+                for step in self._own_steps:
+                    task.forward(step, ctx, async_mode=False)
+                problems += ctx.problems or []
+                sampled += ctx.rollouts or []
+                for name, value in ctx.info_for_logging.items():
+                    series[name].append(value)
+                for group in group_experiences(ctx.trajectories or []):
+                    if len({each.raw_reward for each in group if each.scored}) > 1:
+                        kept.append(group)
+                if len(kept) >= wanted or task.finish:
+                    break
         ctx.problems, ctx.rollouts, ctx.trajectories = problems, sampled, [each for group in kept for each in group]
         ctx.trajectory_end_idx = episode_ends(ctx.trajectories)
         groups = len(group_experiences(sampled))

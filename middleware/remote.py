@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ from typing import Any
 
 from ding_llm.config import Config
 from ding_llm.distributed.pool import Pool
+from ding_llm.distributed.verdicts import Judge, Report, reports
+from ding_llm.failures import withheld
 from ding_llm.framework import OnlineRLContext, Role, task
 from ding_llm.framework.chain import Declared, declared_writes
 from ding_llm.framework.halves import Stack, Step, name_of, push, unwind
@@ -28,14 +30,16 @@ class _Work:
     sample: Callable[[Any], Share]
     followers: Sequence[Step]
 
-    def __call__(self, fields: dict[str, Any]) -> Share:
-        share = self.sample(ctx := OnlineRLContext(**fields))
-        ctx.rollouts, ctx.trajectories, ctx.info_for_logging = share.rollouts, share.trajectories, share.metrics
-        stack: Stack = []
-        for step in self.followers:
-            push(stack, step, ctx)
-        unwind(stack)
-        return Share(ctx.rollouts, ctx.trajectories, ctx.info_for_logging)
+    def __call__(self, fields: dict[str, Any]) -> tuple[Share, list[Report]]:
+        with withheld() as records:
+            share = self.sample(ctx := OnlineRLContext(**fields))
+            ctx.rollouts, ctx.trajectories, ctx.info_for_logging = share.rollouts, share.trajectories, share.metrics
+            stack: Stack = []
+            for step in self.followers:
+                push(stack, step, ctx)
+            unwind(stack)
+        share = Share(ctx.rollouts, ctx.trajectories, ctx.info_for_logging)
+        return share, reports(records, f"collector {task.router.node_id}")
 
     def close(self) -> None:
         for step in self.followers:
@@ -66,9 +70,8 @@ class RemoteCollection:
         self._followers: Sequence[Step] = ()
         self._orders: deque[_Order] = deque()
         self._pool: Pool | None = None
-        self._counts: Counter[str] = Counter()
-        self._waited = 0.0
-        self._reminder = Reminder()
+        self._stale_samples, self._waited = 0, 0.0
+        self._judge, self._reminder = Judge(), Reminder()
 
     def take_over(self, before: Sequence[Step], after: Sequence[Step]) -> Sequence[Step]:
         if self._pool is None:
@@ -92,7 +95,7 @@ class RemoteCollection:
         task.finish |= order.is_last
         if self._policy.version - _oldest_version(share) <= self._cfg.distributed.max_staleness:
             return share
-        self._counts["stale_samples"] += share.metrics["samples"]
+        self._stale_samples += share.metrics["samples"]
         self._reminder.warn(
             "The samples of step %d were beyond distributed.max_staleness, and are sampled again. "
             "Set train.batches_per_step to the number of batches that a step trains on.",
@@ -106,7 +109,7 @@ class RemoteCollection:
             "collectors/wait_time": waited,
             "collectors/weight_sync_time": pool.publish_seconds + pool.load_seconds,
             "collectors/restarts": pool.restarts,
-            "collectors/stale_samples": self._counts["stale_samples"],
+            "collectors/stale_samples": self._stale_samples,
         }
 
     def close(self) -> None:
@@ -162,9 +165,10 @@ class RemoteCollection:
 
     def _gathered(self, answers: list[Future[Any]]) -> Share:
         began = time.perf_counter()
-        shares = self._started().results(answers)
+        results = self._started().results(answers)
         self._waited += time.perf_counter() - began
-        return Share.joined(shares, side_by_side=True)
+        self._judge([failures for _, failures in results])
+        return Share.joined([share for share, _ in results], side_by_side=True)
 
 
 def _feeders(before: Sequence[Step]) -> list[Step]:

@@ -15,6 +15,7 @@ from ding_llm import InputError, recipes
 from ding_llm import middleware as mw
 from ding_llm.cluster import ray_session
 from ding_llm.config import load_config
+from ding_llm.envs import RunningTotal
 from ding_llm.framework import OnlineRLContext, task
 from ding_llm.placement import learner_session
 from ding_llm.policies import LLMPolicy
@@ -31,6 +32,10 @@ def cluster():
 @pytest.fixture
 def spread(cluster, make_cfg):
     return lambda *overrides: make_cfg(f"distributed.address={cluster.address}", "train.lr=1e-2", *overrides)
+
+
+class Broken(Exception):
+    pass
 
 
 def weights(policy):
@@ -50,16 +55,18 @@ def first_time(name):
 
 
 def test_two_collectors_on_two_nodes_repeat_one_process_although_one_is_killed(spread, caplog):
-    def reward(completions, trainer_state, **kwargs):
+    def reward(prompts, completions, trainer_state, **kwargs):
         import ray
 
         if task.router.is_active:
             Path(f"node-{ray.get_runtime_context().get_node_id()}").touch()
             if trainer_state.global_step == 2 and first_time("killed"):
                 os.kill(os.getpid(), signal.SIGKILL)
+        if trainer_state.global_step == 0 and first in prompts:  # All of one collector's first share.
+            raise Broken
         return tiny.share_of_a(completions)
 
-    settings = "rollout.prompts_per_step=3", "algorithm.kl_coef=0.01"
+    settings, first = ("rollout.prompts_per_step=3", "algorithm.kl_coef=0.01", "data.shuffle=false"), "0+0=?"
     alone, expected, samples = run(spread(*settings), reward, 4)
     policy, history, seen = run(spread(*settings, "distributed.collectors=2"), reward, 4)
     for ours, theirs in zip(seen, samples, strict=True):
@@ -71,6 +78,7 @@ def test_two_collectors_on_two_nodes_repeat_one_process_although_one_is_killed(s
     for ours, theirs in zip(history, expected, strict=True):
         untimed = {name: value for name, value in theirs.items() if "time" not in name}
         assert {name: ours[name] for name in untimed} == pytest.approx(untimed, abs=1e-4)
+    assert history[0]["failed_rewards"] == 4
     assert len(list(Path().glob("node-*"))) == 2
     assert [each["collectors/restarts"] for each in history] == [0, 0, 1, 1]
     assert "died, so a new one takes over" in caplog.text
@@ -89,12 +97,11 @@ def test_async_run_is_bounded_corrected_and_loses_no_problem(spread, model_dir):
     assert sorted(each["prompt"] for each in rollouts) == sorted(each["prompt"] for each in tiny.rows(15) * 4)
     assert 0 < max(each["staleness"] for each in metrics) <= 2
     assert all(0.5 < each["importance/mean"] < 2 for each in metrics)
+    assert metrics[0]["collectors/weight_sync_time"] > 0
     assert [each["train_iter"] for each in evals] == [0, 2, 4, 6, 8]
     # What was kept as the best is what was scored, not what the learner had by then.
     best = max(evals, key=lambda each: each["reward"])
-    again = recipes.evaluate(
-        load_config(cfg, ["model.path=run/checkpoints/eval", "out=again", "distributed.evaluator=false"])
-    )
+    again = recipes.evaluate(load_config(cfg, ["model.path=run/checkpoints/eval", "out=again"]))
     assert again["reward"] == best["reward"]
 
 
@@ -139,10 +146,6 @@ def test_weights_change_in_flight_and_collectors_run_only_so_far_ahead(spread):
         task.run(3)
         assert task.ctx.info_for_logging["collectors/stale_samples"] > 0
         assert min(versions[-1]) >= policy.version - 2 - 1
-
-
-class Broken(Exception):
-    pass
 
 
 def test_p25_an_error_in_a_collector_ends_the_run_with_its_type_and_traceback(spread):
@@ -193,3 +196,20 @@ def test_a_wrong_token_is_refused(cluster, monkeypatch):
         with pytest.raises(InputError, match="RAY_AUTH_TOKEN"), ray_session(cluster.address):
             pass
     tokens.reset_cache()
+
+
+def test_refills_and_rounds_of_seeds_run_ahead_too(spread):
+    cfg = spread("distributed.collectors=1", "distributed.max_staleness=1", "rollout.env_steps_per_collect=20")
+    policy, seen = LLMPolicy(cfg), []
+    with task.start(ctx=OnlineRLContext()):
+        task.use(mw.StepCollector(cfg, policy, lambda: RunningTotal(2)))
+        task.use(lambda ctx: seen.append([each.draw for each in ctx.problems]))
+        task.run(2)
+    assert seen == [[0, 1, 2, 3], [4, 5, 6, 7]] and task.ctx.env_step == 64
+    with task.start(ctx=OnlineRLContext()):
+        steps = mw.problem_fetcher(cfg, tiny.rows()), mw.rollout_collector(cfg, policy)
+        cfg.algorithm.max_refills = 2
+        task.use(mw.group_refiller(cfg, *steps, mw.reward_mapper(cfg, lambda completions: [0] * len(completions))))
+        task.run(2)
+    assert [each.draw for each in task.ctx.problems] == [*range(6, 12)]
+    assert task.ctx.info_for_logging["dropped_groups"] == 6
