@@ -20,6 +20,15 @@ def load(content, *overrides):
     return load_problems(load_config({"data.path": "data.jsonl"}, overrides))
 
 
+def test_rows_for_an_environment_are_checked_for_seeds(caplog):
+    load('{"seed": 3}\n{"seed": " 4.0"}\n{"prompt": "a"}', "env=FrozenLake-v1")
+    assert not caplog.text
+    load('{"task": "a", "seed": 3}\n{"task": "b"}', "env=FrozenLake-v1")
+    assert "1 of 2 rows have neither a prompt nor a seed" in caplog.text and "data.prompt_key" in caplog.text
+    with pytest.raises(InputError, match="line 2: the seed is 'x'"):
+        load('{"seed": 3}\n{"seed": "x"}', "env=FrozenLake-v1")
+
+
 def render(prompt, *overrides, row=None, **tokenizer):
     encoder = PromptEncoder(tiny.make_tokenizer(**tokenizer), load_config({}, overrides).data, 20)
     return "".join(tiny.VOCAB[token] for token in encoder.encode(Problem(prompt, row=row or {})))

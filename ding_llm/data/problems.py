@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from ..config import Config, ConfigLike, load_config
 from ..config.schema import DataConfig, WorkflowEntry
 from ..errors import InputError
+from ..log import logger
 from .columns import (
     ANSWER_KEYS,
     CONVERSATION_KEYS,
@@ -96,6 +97,12 @@ def to_problems(data: DataConfig, name: str, rows: Rows, needs_prompts: bool = T
             )
         whole = row if type(row) is dict and len(row) == len(blank) else blank | dict(row)
         problems.append(Problem(prompt, answer, whole, index, where, system_prompt=system_of(row, system_key, where)))
+    if bare := [each for each in problems if not each.prompt and seed_of(each.row, each.where) is None]:
+        logger.warning(
+            "%s: %d of %d rows have neither a prompt nor a seed, so they matter only if the environment or workflow "
+            "reads their columns. If one of %.200s holds the prompts, set data.prompt_key.",
+            *(name, len(bare), len(problems), columns),
+        )
     return problems
 
 
@@ -117,6 +124,16 @@ def prompt_of(row: Mapping[str, Any], key: str, where: str) -> Any:
         return checked_messages(prompt, where)
     found = f"is {prompt!r:.40}" if key in row else "is missing"
     raise InputError(f"{where}: {key!r} {found}. A prompt is some text or a list of messages.")
+
+
+def seed_of(row: Mapping[str, Any], where: str) -> int | None:
+    """The row's reset seed, which a CSV file holds as text."""
+    given = row.get("seed")
+    if given is None or not (text := str(given).strip()):
+        return None
+    if not re.fullmatch(r"\d{1,100}(\.0)?", text):
+        raise InputError(f"{where}: the seed is {given!r:.40}. Give a whole number from 0 up.")
+    return int(text.removesuffix(".0"))
 
 
 def system_of(row: Mapping[str, Any], key: str | None, where: str) -> str | None:
