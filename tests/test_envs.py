@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 import reasoning_gym
 import textarena
-from agents import play
+from agents import Countdown, play
 from gymnasium.utils.env_checker import check_env
 
 from ding_llm import InputError
 from ding_llm.envs import GuessNumber, InWords, RunningTotal, make_env
+from ding_llm.rollout import Workflows
 
 
 @pytest.mark.parametrize("name", ["ding_llm/GuessNumber-v0", "ding_llm/RunningTotal-v0"])
@@ -53,7 +54,7 @@ def test_running_total_rewards_each_right_total(error):
     assert done and rewards == [0.25 * (1 - error)] * 4
 
 
-def test_frozen_lake_in_words(scripted):
+def test_frozen_lake_in_words(scripted, caplog):
     moves = ["Down.", "hm", "not left but down", "right", "right", "down", "RIGHT"]
     (row,) = play(scripted(moves, "env=FrozenLake-v1", "env_args={is_slippery: false}"), 1)
     assert (row.reward, row.finish_reason, len(row.turns)) == (1, "stop", 7)
@@ -61,7 +62,7 @@ def test_frozen_lake_in_words(scripted):
     assert seen[0].endswith("left, down, right, up.\nP F F F\nF H F H\nF F F H\nH F F G")
     assert seen[1:3] == ["S F F F\nP H F H\nF F F H\nH F F G", "Reply with one of: left, down, right, up."]
     states = [turn["state"] for turn in row.turns]
-    assert states[1] == states[2] != states[3]
+    assert states[1] == states[2] != states[3] and caplog.text.count("InWords puts it into words") == 1
 
 
 def test_gymnasiums_time_limit_truncates(scripted):
@@ -123,7 +124,7 @@ def test_reasoning_gym_questions_and_scores_are_the_datasets(scripted):
         )
 
     by_name = play(scripted(answer, "env=reasoning_gym:leg_counting", "env_args={max_animals: 4}"), 3)
-    for rows in by_name, play(scripted(answer), 3, env=dataset):
+    for rows in by_name, *(play(scripted(answer), 3, env=env) for env in (dataset, lambda: dataset)):
         partial = dataset.score_answer(rows[2].completion, dataset[2])
         assert [each.reward for each in rows] == [1, 1, partial] and 0 < partial < 1
 
@@ -139,6 +140,56 @@ def test_gem_interface(scripted):
     (row,) = play(scripted(["go", "end"]), 1, env=Game)
     assert [each["content"] for each in row.messages[:3]] == ["Start 0.\nYour move.", "go", "Again.\nYour move."]
     assert (row.reward, row.finish_reason) == (1, "stop")
+
+
+@pytest.mark.parametrize("outermost", [True, False])
+def test_gems_observation_wrapper_does_not_repeat_the_history(outermost, scripted):
+    class Game:
+        def reset(self, seed=None):
+            return "Start.", {"prefix": "Rules. "}
+
+        def step(self, action):
+            return "Again.", 0, action == "end", False, {}
+
+    class Wrapper:
+        def __init__(self, env):
+            self.env = env
+            vars(self).update(vars(env) | vars(self))  # As GEM's wrappers do.
+
+        def reset(self, seed=None):
+            return self.env.reset(seed)
+
+        def step(self, action):
+            return self.env.step(action)
+
+    class ObservationWrapper(Wrapper):
+        def __init__(self, env):
+            super().__init__(env)
+            self.obs_queue = ["Start."]
+
+        def step(self, action):
+            observation, *rest = self.env.step(action)
+            self.obs_queue.append(observation)
+            return "\n".join(self.obs_queue), *rest
+
+    outer, inner = (ObservationWrapper, Wrapper) if outermost else (Wrapper, ObservationWrapper)
+    (row,) = play(scripted(["go", "end"]), 1, env=lambda: outer(inner(Game())))
+    assert [each["content"] for each in row.messages[::2]] == ["Rules. Start.", "Again.", "Again."]
+
+
+def test_environment_with_a_score_answer_method_is_no_dataset(scripted):
+    class Quiz(Countdown):
+        def score_answer(self, answer):
+            pass
+
+    assert play(scripted(lambda _: "a"), 1, env=Quiz)[0].reward == 6
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, lambda env: gymnasium.wrappers.TimeLimit(env, 9)])
+def test_factory_that_shares_an_instance_is_refused(wrap, scripted):
+    shared = Countdown()
+    rows = play(scripted(lambda _: "a"), 3, env=lambda: wrap(shared))
+    assert ["same Countdown twice" in each.info.get("error", "") for each in rows] == [False, True, True]
 
 
 def test_di_engine_interface_and_an_instance_that_is_copied(scripted):
@@ -160,3 +211,18 @@ def test_di_engine_interface_and_an_instance_that_is_copied(scripted):
 def test_bad_env_args_are_refused_at_once():
     with pytest.raises(InputError, match="Check env_args"):
         make_env(GuessNumber, hihg=3)
+
+
+@pytest.mark.parametrize(
+    ("env", "key"),
+    [
+        ("FrozenLake-v1", "is_slippery"),
+        ("ding_llm/GuessNumber-v0", "max_episode_steps"),
+        ("textarena:GuessTheNumber-v0", "max_turns"),
+        ("reasoning_gym:leg_counting", "max_animals"),
+    ],
+)
+def test_misspelt_env_arg_is_refused_before_any_episode(env, key):
+    Workflows({"env": env, "env_args": {key: 5}})
+    with pytest.raises(InputError, match=f"Did you mean '{key}'"):
+        Workflows({"env": env, "env_args": {key[:-1]: 5}})

@@ -9,6 +9,12 @@ from ..plugins import accepted
 from .text import Start, Step, TextEnv
 
 
+def layers(env: Any) -> list[Any]:
+    """An environment's wrappers from the outside in, and last the environment itself."""
+    inner = getattr(env, "__dict__", {}).get("env")
+    return [env, *layers(inner)] if hasattr(inner, "step") else [env]
+
+
 class _Adapter(TextEnv):
     def __init__(self, env: Any) -> None:
         super().__init__()
@@ -21,10 +27,26 @@ class _Adapter(TextEnv):
 class GemEnv(_Adapter):
     """For GEM, and any class with gymnasium's results whose `reset` lacks some arguments. Shows `info["suffix"]`."""
 
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        # GEM's observation wrapper repeats the whole history, which the conversation already holds.
+        outer: Any = self
+        for layer in layers(env):
+            if hasattr(layer, "obs_queue") and any(
+                each.__name__ == "ObservationWrapper" for each in type(layer).__mro__
+            ):
+                outer.env = layer.env
+            else:
+                outer = layer
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         super().reset(seed=seed)
         given = {"seed": seed} | ({} if options is None else {"options": options})
-        return _with_suffix(self.env.reset(**accepted(self.env.reset, given)))
+        result = _with_suffix(self.env.reset(**accepted(self.env.reset, given)))
+        match result:
+            case (str(observation), {"prefix": str(prefix)} as info):
+                return prefix + observation.removeprefix(prefix), info
+        return result
 
     def step(self, action: str) -> Any:
         return _with_suffix(self.env.step(action))
@@ -33,7 +55,6 @@ class GemEnv(_Adapter):
 def _with_suffix(result: Any) -> Any:
     match result:
         case (str(observation), *rest, {"suffix": str(suffix)} as info):
-            # GEM's own observation wrapper has already added it.
             text = observation if observation.endswith(suffix) else f"{observation.rstrip()}\n{suffix}"
             return (text, *rest, info)
     return result
@@ -60,9 +81,7 @@ class TextArenaEnv(_Adapter):
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         # Its observation wrappers repeat the whole history, which the conversation already holds.
-        self._game = env
-        while "env" in vars(self._game):
-            self._game = self._game.env
+        self._game = layers(env)[-1]
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
         super().reset(seed=seed)

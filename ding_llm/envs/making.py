@@ -1,6 +1,7 @@
 """Makes environments from whatever names them."""
 
 import inspect
+import pkgutil
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from functools import partial
@@ -8,9 +9,10 @@ from typing import Any
 
 import gymnasium
 
-from ..errors import InputError, first_line, import_extra, one_of
+from ..errors import InputError, first_line, import_extra, one_of, suggest
+from ..log import logger
 from ..plugins import Registry
-from .adapters import DIEngineEnv, GemEnv, ReasoningGymEnv, TextArenaEnv
+from .adapters import DIEngineEnv, GemEnv, ReasoningGymEnv, TextArenaEnv, layers
 from .words import InWords
 
 _LIBRARIES = {"textarena": "textarena", "gem": "gem-llm", "reasoning_gym": "reasoning-gym"}
@@ -34,7 +36,7 @@ class EnvMaker:
 
     def __init__(self, env: Any, args: Mapping[str, Any]) -> None:
         self._args = dict(args)
-        self._factory = _factory(env) if isinstance(env, str) else env
+        self._factory = _factory(env, args) if isinstance(env, str) else env
         if isinstance(env, gymnasium.vector.VectorEnv):
             raise InputError("Episodes already run side by side. Give one environment, not a vector of them.")
         if not is_env(self._factory):
@@ -50,13 +52,26 @@ class EnvMaker:
             raise InputError(f"Cannot make the environment: {error}. Check env_args.") from None
         self.has_steps = kind is None or hasattr(kind, "step") or hasattr(kind, "score_answer")
         """False for a class in TRL's form, whose methods are tools."""
+        self._latest: Any = None
+        self._announced = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_latest": None}
 
     def __call__(self) -> Any:
-        return self._factory(**deepcopy(self._args))
+        env = self._factory(**deepcopy(self._args))
+        core = layers(env)[-1]
+        previous, self._latest = self._latest, core
+        if core is previous and hasattr(core, "reset") and not _is_dataset(core):
+            raise InputError(
+                f"The factory returned the same {type(core).__name__} twice, but episodes run side by side and each "
+                "needs its own. Make a new one in each call, or pass the instance itself to have it copied."
+            )
+        return env
 
     def text_env(self) -> gymnasium.Env[str, str]:
         env = self()
-        if hasattr(env, "score_answer"):
+        if _is_dataset(env):
             return ReasoningGymEnv(env)
         if not hasattr(env, "step") or not hasattr(env, "reset"):
             raise InputError(
@@ -70,18 +85,48 @@ class EnvMaker:
         if not isinstance(env, gymnasium.Env):
             return GemEnv(env)
         if isinstance(getattr(env, "action_space", None), gymnasium.spaces.Discrete):
+            announced, self._announced = self._announced, True
+            if not announced:
+                logger.info(
+                    "%s has discrete actions, so InWords puts it into words. To choose the wording, wrap it in "
+                    "ding_llm.envs.InWords yourself. To get whole replies, give it a text action_space.",
+                    type(env.unwrapped).__name__,
+                )
             return InWords(env)
         return env if {"seed", "options"} <= takes.keys() else GemEnv(env)
 
 
-def _factory(name: str) -> Callable[..., Any]:
+def _is_dataset(env: Any) -> bool:
+    """Of reasoning-gym."""
+    return hasattr(env, "score_answer") and not hasattr(env, "step")
+
+
+def _check_names(name: str, entry_point: Any, args: Mapping[str, Any], *more: str) -> None:
+    """Refuse a misspelt argument now. Making an instance to find out could be costly."""
+    if not args:
+        return
+    try:
+        made_by = pkgutil.resolve_name(entry_point) if isinstance(entry_point, str) else entry_point
+    except (ImportError, gymnasium.error.Error) as error:
+        raise InputError(f"env={name} cannot be loaded: {first_line(error)}") from error
+    parameters = inspect.signature(made_by).parameters
+    if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        for key in args.keys() - {*parameters, *more}:
+            raise InputError(
+                f"env={name} has no argument {key!r}. {suggest(key, [*parameters, *more])} Check env_args."
+            )
+
+
+def _factory(name: str, given: Mapping[str, Any]) -> Callable[..., Any]:
     library, _, rest = name.partition(":")
     if library in _LIBRARIES and rest:
         module = import_extra(library, _LIBRARIES[library], f"env={name}")
         if library == "reasoning_gym":
             one_of("reasoning-gym dataset", rest, module.factory.DATASETS)
+            _check_names(name, module.factory.DATASETS[rest][1], given)
             return lambda **args: module.create_dataset(rest, **{"seed": 0, "size": 1} | args)
         one_of(f"{library} environment", rest, module.envs.registration.ENV_REGISTRY)
+        _check_names(name, module.envs.registration.ENV_REGISTRY[rest].entry_point, given)
         return lambda **args: module.make(rest, **args)
     if name not in gymnasium.registry and (library.endswith(".py") or ("-v" not in name and ("." in name or rest))):
         found: Callable[..., Any] = _PLUGINS.get(name)
@@ -92,5 +137,6 @@ def _factory(name: str) -> Callable[..., Any]:
         spec = gymnasium.spec(rest or name)
     except gymnasium.error.Error as error:
         raise InputError(f"env={name}: {first_line(error)} For your own, write file.py:Class.") from None
+    _check_names(name, spec.entry_point, given, "max_episode_steps")
     # Its checker would hold replies to the few characters of a Text space.
     return lambda **args: gymnasium.make(spec, disable_env_checker=True, **args)
