@@ -1,21 +1,27 @@
 """The tool-calling loop."""
 
 import asyncio
+import enum
+import functools
 import json
 import threading
+from importlib.resources import files
 
 import pytest
 import tiny
 from agents import play, shown
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import BaseModel, Field
 from transformers.utils import get_json_schema
 from trl.chat_template_utils import add_response_schema
 
 from ding_llm import InputError
 from ding_llm import middleware as mw
+from ding_llm.config import load_config
 from ding_llm.data import Problem
 from ding_llm.data.batch import as_batch
+from ding_llm.data.chat import PromptEncoder
 from ding_llm.data.tool_text import read_calls
 from ding_llm.framework import OnlineRLContext
 from ding_llm.policies import LLMPolicy
@@ -49,6 +55,8 @@ def call(name="add", **arguments):
         (("qwen3_coder",), XML, "<tool_response>\n5\n</tool_response>"),
         (("llama3_1", "<|eot_id|>"), '{"name":"add","parameters":{"a":2,"b":3}}', 'ipython<|end_header_id|>\n\n"5"'),
         (("gemma3", "<end_of_turn>"), call(a=2, b=3), "user\n<tool_response>5</tool_response>"),
+        (("phi4_mini", "<|end|>"), call(a=2, b=3), "<|user|><tool_response>5</tool_response>"),
+        (("mistral_v2", "</s>"), call(a=2, b=3), "[INST] <tool_response>5</tool_response>"),
         ((None, "</s>"), call(a=2, b=3), "\n<tool_response>5</tool_response>"),
     ],
 )
@@ -63,6 +71,74 @@ def test_call_is_trained_as_sampled_and_its_result_is_not(template, said, result
     assert asked["tool_calls"][0]["function"]["name"] == "add"
     assert answered == {"role": "tool", "tool_call_id": asked["tool_calls"][0]["id"], "name": "add", "content": "5"}
     assert (row.finish_reason, row.reward, row.info) == ("stop", None, {"tool_calls": 1, "tool_errors": 0})
+
+
+@pytest.mark.parametrize(
+    "name", ["deepseek_r1_distill", "deepseekv3", "gptoss", "llama3_1", "mistral_v2", "mistral_v3", "phi4_mini"]
+)
+@pytest.mark.parametrize("offered", [True, False])
+def test_template_leaves_out_no_tool_call_or_result(name, offered):
+    template = files("trl").joinpath(f"chat_templates/{name}.jinja").read_text(encoding="utf-8")
+    encoder, messages = PromptEncoder(tiny.make_tokenizer(template), load_config().data, None), list(QUESTION)
+    for content, numbers in ("", [71]), (None, [72]), ("So.", [73]), ("", [74, 75]):
+        calls = {f"call000{each}": {"name": "add", "arguments": {"a": 1000 + each, "b": 0}} for each in numbers}
+        listed = [{"id": key, "type": "function", "function": each} for key, each in calls.items()]
+        messages.append({"role": "assistant", "content": content, "tool_calls": listed})
+        messages += [{"role": "tool", "tool_call_id": key, "name": "add", "content": f"={key}"} for key in calls]
+    problem = Problem("Q", row={"tools": [get_json_schema(add)] * offered})
+    text = encoder.render(messages, problem, add_generation_prompt=True)
+    assert ("Adds." in text) == offered
+    assert [each for each in range(71, 76) if f"10{each}" not in text or f"=call000{each}" not in text] == []
+
+
+def test_turn_with_two_calls_leaves_the_others_in_the_templates_form(scripted):
+    one = '{"name":"add","parameters":{"a":2,"b":3}}'
+    policy = scripted([one, f"[{one}, {one}]", one, "5"], template=("llama3_1", "<|eot_id|>"))
+    (row,) = play(policy, [Problem("Q")], tools=[add])
+    text = shown(policy.tokenizer, row)
+    assert (text.count("ipython<|end_header_id|>"), text.count("<tool_response>5"), text.count("«")) == (2, 2, 4)
+
+
+class Colour(enum.Enum):
+    RED = "red"
+
+
+class Shape(BaseModel):
+    colour: Colour
+    sides: int = Field(description="How many corners.")
+    parts: list["Shape"] = []
+
+
+@pytest.mark.parametrize("doc", [None, "Draws.\n\nArgs:\n    shapes: All of them."])
+def test_model_is_told_the_fields_of_an_argument(doc, scripted):
+    def draw(shapes: list[Shape]) -> int:
+        return shapes[0].sides
+
+    draw.__doc__ = doc
+    replies = [call("draw", shapes=[{"colour": "red"} | more]) for more in ({}, {"sides": 3})]
+    policy = scripted([*replies, "done"], template=("qwen2_5",))
+    (row,) = play(policy, [Problem("Q")], tools=[draw])
+    opening = shown(policy.tokenizer, row).partition("«")[0]
+    assert "How many corners." in opening and '["red"]' in opening and "$ref" not in opening
+    assert [each["content"] for each in row.messages[2::2]] == ["TypeError: shapes.0.sides: Field required", "3"]
+
+
+def test_cached_functions_and_methods_are_tools(scripted):
+    @functools.lru_cache
+    def double(a: int) -> int:
+        return 2 * a
+
+    class Box:
+        def reset(self):
+            pass
+
+        @functools.cache  # noqa: B019
+        def triple(self, a: int) -> int:
+            return 3 * a
+
+    policy = scripted([call("double", a=2) + call("double", a=2) + call("triple", a=2) + call(a=1, b=1), "done"])
+    (row,) = play(policy, [Problem("Q")], tools=[double, functools.cache(add)], env=Box)
+    assert [each["content"] for each in row.messages[2:6]] == ["4", "4", "6", "2"] and double.cache_info().hits == 1
 
 
 def test_tokenizers_own_response_template_reads_the_calls(scripted):

@@ -1,7 +1,6 @@
 """Turns prompts into token ids."""
 
 import json
-import re
 from contextlib import suppress
 from dataclasses import dataclass
 from math import inf
@@ -11,6 +10,7 @@ from ..config.schema import DataConfig
 from ..errors import InputError, first_line
 from ..log import logger
 from .problems import Problem
+from .template_probe import TemplateProbe
 from .tool_text import with_calls_as_text, with_tools_described
 
 
@@ -83,21 +83,24 @@ class PromptEncoder:
         if (system := problem.system_prompt or self.data.system_prompt) and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
         tools, options = (problem.row.get(name) or None for name in ("tools", "chat_template_kwargs"))
-        template = str(self.tokenizer.chat_template)
         try:
-            # A template that knows no tools would leave them, and the calls, out without a word.
-            if (tools := _parsed(tools)) and not re.search(r"\btools\b", template):
-                messages = with_tools_described(messages, tools)
-            text: str = self.tokenizer.apply_chat_template(
-                messages if "tool_call" in template else with_calls_as_text(messages),
-                tools=tools,
-                tokenize=False,
-                **ending,
-                **_parsed(options) or {},
-            )
+            tools, options = _parsed(tools) or None, _parsed(options) or {}
+            if tools or any(each["role"] == "tool" or each.get("tool_calls") for each in messages):
+                messages, tools = self._within_reach(messages, tools, options)
+            text: str = self.tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **ending, **options)
         except Exception as error:  # A template is a program, and raises whatever it likes.
             raise InputError(f"{problem.where}: the chat template refuses this row: {first_line(error)}") from error
         return text
+
+    def _within_reach(
+        self, messages: list[dict[str, Any]], tools: Any, options: dict[str, Any]
+    ) -> tuple[list[dict[str, Any]], Any]:
+        """The messages and tools, with what the template would refuse, or leave out without a word, as text."""
+        template, has_system = str(self.tokenizer.chat_template), messages[0]["role"] == "system"
+        probe = TemplateProbe(self.tokenizer, template, json.dumps(options, default=str), has_system, bool(tools))
+        if tools and not probe.shows_tools():  # The calls too, so that they have the form which the model is told.
+            return with_calls_as_text(with_tools_described(messages, tools)), None
+        return with_calls_as_text(messages, keep=probe.shows_calls), tools
 
     def tokenize(self, text: str, problem: Problem, plain: bool) -> list[int]:
         try:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 CALL_FORMAT = '<tool_call>{"name": ..., "arguments": {...}}</tool_call>'
@@ -20,12 +20,18 @@ def with_tools_described(messages: list[dict[str, Any]], tools: Sequence[Any]) -
     return [first | {"content": f"{own}\n\n{text}" if first["role"] == "system" else f"{text}\n\n{own}"}, *messages[1:]]
 
 
-def with_calls_as_text(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Calls become part of the assistant's text, and the results of a turn one user message."""
+def with_calls_as_text(
+    messages: list[dict[str, Any]], keep: Callable[[dict[str, Any]], bool] = lambda _: False
+) -> list[dict[str, Any]]:
+    """Calls become part of the assistant's text, and their results one user message; but not for a turn to `keep`."""
     plain: list[dict[str, Any]] = []
+    turn: dict[str, Any] = {}
     for at, message in enumerate(messages):
+        turn = turn if message["role"] == "tool" else message
         content = message.get("content") or ""
-        if message.get("tool_calls"):
+        if (message["role"] != "tool" and not message.get("tool_calls")) or keep(turn):
+            plain.append(message)
+        elif message.get("tool_calls"):
             calls = (each.get("function", each) for each in message["tool_calls"])
             written = [_json({"name": each.get("name"), "arguments": each.get("arguments")}) for each in calls]
             plain.append(
@@ -34,8 +40,6 @@ def with_calls_as_text(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
                     "content": content + "".join(f"<tool_call>{each}</tool_call>" for each in written),
                 }
             )
-        elif message["role"] != "tool":
-            plain.append(message)
         elif at and messages[at - 1]["role"] == "tool":
             plain[-1]["content"] += f"\n<tool_response>{content}</tool_response>"
         else:

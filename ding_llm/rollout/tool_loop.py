@@ -1,11 +1,8 @@
 """The workflow in which the model calls functions until it answers."""
 
 import inspect
-import json
 from collections.abc import Callable, Sequence
-from typing import Any, get_type_hints
-
-from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+from typing import Any
 
 from ..data.tool_text import CALL_FORMAT, read_calls
 from ..envs.making import EnvMaker
@@ -15,54 +12,9 @@ from ..plugins import accepted
 from .env_loop import open_with
 from .episode import Episode, Reply
 from .own_random import OwnRandom, RandomUse
+from .tool_schema import Tool
 
 _NOT_TOOLS = ("reset", "get_reward")
-
-
-class _Tool:
-    """The schema of a typed function, and the check of its arguments."""
-
-    def __init__(self, fn: Callable[..., Any]) -> None:
-        self.name = getattr(fn, "__name__", "")
-        if not inspect.isroutine(fn) or not self.name.isidentifier():
-            raise InputError(f"A tool is a named function or method, unlike {fn!r:.60}. Define it with `def`.")
-        self._signature, hints = inspect.signature(fn), get_type_hints(fn)
-        for name in self._signature.parameters.keys() - hints.keys():
-            raise InputError(f"The argument {name!r} of the tool {self.name} has no type. Annotate it.")
-        try:
-            self._types = {name: _checker(hints[name]) for name in self._signature.parameters}
-            self.schema = _schema(fn)
-        except PydanticUserError as error:
-            raise InputError(f"The tool {self.name} takes a type that JSON cannot hold: {first_line(error)}") from None
-
-    def arguments(self, given: dict[str, Any]) -> dict[str, Any]:
-        self._signature.bind(**given)
-        return {name: self._converted(name, value) for name, value in given.items()}
-
-    def _converted(self, name: str, value: Any) -> Any:
-        try:
-            return self._types[name].validate_python([value])[0]
-        except ValidationError as error:
-            if isinstance(value, str) and value.lstrip().startswith(("[", "{")):  # Some formats have only text.
-                return self._converted(name, json.loads(value))
-            raise TypeError(f"{name}: {error.errors()[0]['msg']}") from None
-
-
-def _checker(hint: Any) -> TypeAdapter[Any]:
-    """For a tuple of one, as pydantic takes no settings for a bare model or dataclass."""
-    return TypeAdapter(tuple[hint], config=ConfigDict(coerce_numbers_to_str=True))
-
-
-def _schema(fn: Any) -> dict[str, Any]:
-    from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
-
-    try:
-        schema: dict[str, Any] = get_json_schema(fn)
-    except (DocstringParsingException, TypeHintParsingException):  # It insists on a description of each argument.
-        parameters = TypeAdapter(fn).json_schema()
-        function = {"name": fn.__name__, "description": inspect.getdoc(fn) or "", "parameters": parameters}
-        return {"type": "function", "function": function}
-    return schema
 
 
 class ToolLoop:
@@ -70,7 +22,7 @@ class ToolLoop:
 
     def __init__(self, tools: Sequence[Callable[..., Any]], env: EnvMaker | None = None) -> None:
         self._functions, self._env, self._use = list(tools), env, RandomUse()
-        self._tools: dict[str, _Tool] = {}
+        self._tools: dict[str, Tool] = {}
         self._describe(self._functions)
 
     async def __call__(self, episode: Episode) -> None:
@@ -81,7 +33,7 @@ class ToolLoop:
             episode._environment = env = calls.env
             if opening:
                 open_with(episode, opening)
-        methods = [name for name, _ in inspect.getmembers(type(env), inspect.isfunction) if name[0] != "_"]
+        methods = [name for name, _ in inspect.getmembers(type(env), _is_method) if name[0] != "_"]
         functions = self._describe(
             [*self._functions, *(getattr(env, name) for name in methods if name not in _NOT_TOOLS)]
         )
@@ -97,7 +49,7 @@ class ToolLoop:
     def _describe(self, functions: list[Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
         named: dict[str, Callable[..., Any]] = {}
         for fn in functions:
-            tool = self._tools.get(getattr(fn, "__name__", "")) or _Tool(fn)
+            tool = self._tools.get(getattr(fn, "__name__", "")) or Tool(fn)
             if tool.name in named:
                 raise InputError(f"Two tools are named {tool.name}. Rename one.")
             self._tools[tool.name], named[tool.name] = tool, fn
@@ -131,6 +83,10 @@ class ToolLoop:
                 episode.info["tool_error"] = result = describe(error)
             episode.messages.append({"role": "tool", "tool_call_id": key, "name": name, "content": result})
         return bool(wanted)
+
+
+def _is_method(member: Any) -> bool:
+    return callable(member) and inspect.isfunction(inspect.unwrap(member))  # Also under `lru_cache`.
 
 
 def _read(episode: Episode, reply: Reply) -> tuple[str, list[dict[str, Any]]]:
