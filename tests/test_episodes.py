@@ -6,6 +6,8 @@ import threading
 import time
 from collections import Counter
 
+import cloudpickle
+import math_verify
 import numpy as np
 import pytest
 import tiny
@@ -195,6 +197,163 @@ def test_global_random_gives_each_episode_its_own_stream(make_policy):
         stream = random.Random(row.problem.row["seed"])
         assert [turn["reward"] for turn in row.turns] == [stream.random() for _ in range(3)]
     assert random.getstate() == before
+
+
+@pytest.mark.parametrize("module", [random, np.random])
+@pytest.mark.parametrize("where", ["init", "later reset", "later step"])
+def test_draw_is_isolated_wherever_it_first_comes(where, module, scripted):
+    class Global(Countdown):
+        def __init__(self):
+            super().__init__()
+            self.secret = module.random() if where == "init" else 0
+
+        def reset(self, *, seed=None, options=None):
+            self.secret += module.random() if where == "later reset" and seed else 0
+            return super().reset(seed=seed)
+
+        def step(self, action):
+            self.secret += module.random() if where == "later step" and self.turn == 1 else 0
+            return "1", self.secret, *super().step(action)[2:]
+
+    rewards = [each.reward for each in play(scripted(lambda _: "a"), 3, 2, env=Global)]
+    assert rewards[::2] == rewards[1::2] and len(set(rewards)) == 3
+
+
+@pytest.mark.parametrize("first", [lambda: None, threading.Event().wait], ids=["quick", "hung"])
+def test_draw_in_overlapping_starts_is_reported_and_later_starts_take_turns(first, scripted, caplog):
+    class Global(Countdown):
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            if seed == 0:
+                return f"{first()}", {}
+            time.sleep(0.5 * (seed == 1))
+            return f"{random.random()}", {}
+
+    policy = scripted(lambda _: "a", "rollout.step_timeout_s=1.5")
+    workflows = Workflows(policy.cfg, Global)
+    policy.rollout(seeds(2), 1, workflows=workflows)
+    assert "may not have shared their start" in caplog.text
+    one, other = policy.rollout(seeds(3)[2:], 2, workflows=workflows)
+    assert one.messages == other.messages
+
+
+def test_starts_that_draw_do_not_queue_up_to_hang_one_by_one(scripted):
+    together = threading.Barrier(2)
+
+    class Global(Countdown):
+        def reset(self, *, seed=None, options=None):
+            random.seed(seed)
+            (together if seed else threading.Event()).wait()
+            return super().reset(seed=seed)
+
+    rows = play(scripted(lambda _: "a", "rollout.step_timeout_s=2"), 3, env=Global)
+    assert [each.reward for each in rows] == [None, 6, 6]
+
+
+@pytest.mark.parametrize(("where", "isolate"), [("step", True), ("step", False), ("reset", False)])
+def test_slow_calls_overlap_although_they_draw(where, isolate, scripted, caplog):
+    together = threading.Barrier(4, timeout=5)
+
+    class Global(Countdown):
+        def reset(self, *, seed=None, options=None):
+            random.seed(seed)
+            if where == "reset":
+                together.wait()
+            return super().reset(seed=seed)
+
+        def step(self, action):
+            together.wait()
+            random.random()
+            return super().step(action)
+
+    rows = play(scripted(lambda _: "a", f"rollout.isolate_random={isolate}"), 4, env=Global)
+    assert [each.reward for each in rows] == [6] * 4 and ("will not repeat exactly" in caplog.text) == isolate
+
+
+def test_repeatable_isolates_slow_steps_and_waiting_for_a_turn_takes_no_episode_time(scripted, caplog):
+    class Global(Countdown):
+        def reset(self, *, seed=None, options=None):
+            time.sleep(0.1)
+            random.seed(seed)
+            return super().reset(seed=seed)
+
+        def step(self, action):
+            time.sleep(0.1)
+            return "", random.random(), True, False, {}
+
+    rows = play(scripted(["a"], "rollout.repeatable=true", "rollout.episode_timeout_s=1.5"), 10, env=Global)
+    assert [each.reward for each in rows] == [random.Random(seed).random() for seed in range(10)]
+    assert "episodes start one at a time" in caplog.text
+
+
+@pytest.mark.parametrize("where", ["env", "tool", "async tool", "workflow"])
+def test_refused_alarm_is_never_a_quiet_zero(where, scripted):
+    def check(**limits) -> float:
+        try:
+            return float(bool(math_verify.parse("$2$", **limits)))
+        except ValueError:
+            return 0
+
+    def tool() -> float:
+        return check()
+
+    async def async_tool() -> float:
+        return check()
+
+    class Checked(Countdown):
+        def step(self, action):
+            return "", check(**self.turns), True, False, {}
+
+    async def workflow(episode):
+        await episode.reply()
+        return check()
+
+    tool.__name__ = async_tool.__name__ = "check"
+    policy = scripted(['<tool_call>{"name": "check"}</tool_call>', "done"])
+    how = {
+        "env": {"env": lambda: Checked({})},
+        "tool": {"tools": [tool]},
+        "async tool": {"tools": [async_tool]},
+        "workflow": {"workflow": workflow},
+    }
+    with pytest.raises(InputError, match="parsing_timeout=None"):
+        play(policy, [Problem("Q")], **how[where])
+    assert play(policy, 1, env=lambda: Checked({"parsing_timeout": None}))[0].reward == 1
+
+
+def test_gathered_calls_overlap_and_one_that_hangs_costs_no_other(scripted):
+    async def workflow(episode):
+        usual, together = await episode.call(threading.get_ident), threading.Barrier(3)
+        calls = [together.wait, threading.Event().wait, together.wait, together.wait]
+        results = await asyncio.gather(*map(episode.call, calls), return_exceptions=True)
+        assert [isinstance(each, TimeoutError) for each in results] == [False, True, False, False]
+        assert await episode.call(threading.get_ident) == usual
+        await episode.reply()
+        return 1
+
+    assert play(scripted(["a"], "rollout.step_timeout_s=1"), [Problem("Q")], workflow=workflow)[0].reward == 1
+
+
+def test_environment_that_cannot_close_keeps_its_return(scripted, caplog):
+    class Stuck(Countdown):
+        def close(self):
+            raise OSError("busy")
+
+    (row,) = play(scripted(lambda _: "a"), 1, env=Stuck)
+    assert (row.reward, row.finish_reason, row.info["close_error"]) == (6, "stop", "OSError: busy")
+    assert "failed to close in 1 of 1" in caplog.text
+
+
+def test_workflows_can_be_sent_to_another_process(scripted):
+    def double(numbers: list[int]) -> int:
+        return 2 * sum(numbers)
+
+    policy = scripted(lambda _: "a")
+    for how in {"env": Countdown}, {"env": "FrozenLake-v1"}, {"tools": [double]}:
+        workflows = Workflows(policy.cfg, **how)
+        for _ in range(2):  # Before its first use, and after.
+            workflows = cloudpickle.loads(cloudpickle.dumps(workflows))
+            assert policy.rollout([Problem("Q")], workflows=workflows)[0].turns
 
 
 @pytest.mark.parametrize(
@@ -411,7 +570,7 @@ def test_rows_choose_among_named_workflows_but_never_a_file(make_cfg):
         await episode.reply()
 
     cfg = make_cfg("data.workflow_key=kind", "workflows={count: {env: agents.Countdown, env_args: {turns: 4}}}")
-    rows = [{"prompt": "1", "kind": kind} for kind in ("count", None, "twice", "single_turn", "agents.py:x")]
+    rows = [{"prompt": "1", "kind": kind} for kind in (" count ", " ", "twice\n", "single_turn", "agents.py:x")]
     problems = [Problem("1", row=row, index=at, where=f"line {at}") for at, row in enumerate(rows)]
     assert [len(each.turns) for each in LLMPolicy(cfg).rollout(problems[:4], 1)] == [4, 0, 2, 0]
     with pytest.raises(InputError, match="Unknown workflow in line 4"):
@@ -428,12 +587,19 @@ def test_rows_choose_among_named_workflows_but_never_a_file(make_cfg):
         ({"env": 3}, "Give an id"),
         ({"env": "FrozenLake-v9"}, "FrozenLake"),
         ({"env": "textarena:GuessTheNumbr-v0"}, "Did you mean"),
-        ({}, "has no prompt"),
+        ({}, "has no prompt. Set data.prompt_key"),
     ],
 )
 def test_workflow_mistakes_are_explained(how, message):
     with pytest.raises(InputError, match=message):
         Workflows({}, **how).check(seeds(1))
+
+
+def test_seed_of_a_row_is_checked_before_any_episode():
+    problems = [Problem("Q", row={"seed": "-1"}, where="line 7")]
+    assert Workflows({}).check(problems) == problems
+    with pytest.raises(InputError, match="line 7: the seed is '-1'"):
+        Workflows({}, Countdown).check(problems)
 
 
 def test_step_collector_plays_rounds_until_it_has_enough_steps(make_policy):

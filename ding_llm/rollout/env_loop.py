@@ -1,12 +1,12 @@
 """The workflow that plays one episode of an environment."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from ..data.columns import checked_messages
 from ..envs.making import EnvMaker
 from ..errors import InputError
+from ..failures import describe
 from .episode import Episode
 from .own_random import OwnRandom, RandomUse
 
@@ -21,12 +21,12 @@ class EnvLoop:
         calls = OwnRandom(episode, self._use)
         try:
             await self._play(episode, calls)
-        except BaseException:
-            if calls.env is not None:
-                with suppress(Exception):  # The first error is the one to report.
+        finally:
+            try:
+                if calls.env is not None:
                     await episode.call(calls.env.close)
-            raise
-        await episode.call(calls.env.close)
+            except Exception as error:  # The outcome is settled, and stays.
+                episode.info["close_error"] = describe(error)
 
     async def _play(self, episode: Episode, calls: OwnRandom) -> None:
         row = episode.problem.row

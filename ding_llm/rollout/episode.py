@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
@@ -13,14 +14,16 @@ from typing import Any
 from ..config import Config
 from ..data import Experience, Problem
 from ..data.episodes import ENVIRONMENTS
+from ..data.problems import seed_of
 from ..errors import InputError
 from ..failures import describe
 from ..model.source import ModelSource
+from .alarms import watch_alarms
 from .engine import Completion, Request
 from .history import History, Messages
 from .rows import Turn, shown_text, to_rows
 from .sampler import sample_seed
-from .step_thread import StepThread
+from .step_thread import StepThreads
 
 
 @dataclass(frozen=True)
@@ -65,19 +68,19 @@ class Episode:
         self._ended: str | None = None
         self._error: BaseException | None = None
         self._environment: Any = None
-        self._thread: StepThread | None = None
+        self._threads = StepThreads()
+        self._clock: asyncio.TimerHandle | None = None
         self._waits = 0
+        self._overhead_s = 0.0
+        """What its calls have spent on their way to a thread and back."""
         self._watchdog: asyncio.TimerHandle | None = None
 
     @property
     def seed(self) -> int:
         """The same for the whole group: the row's `seed`, or else one for this draw of the problem."""
         problem = self._original
-        if (given := problem.row.get("seed")) in (None, ""):
-            return sample_seed(self._cfg.seed, problem.index, problem.draw or 0) % 2**31
-        if not str(given).strip().removesuffix(".0").isdecimal():
-            raise InputError(f"{problem.where}: the seed is {given!r:.40}. Give a whole number from 0 up.")
-        return int(str(given).strip().removesuffix(".0"))
+        given = seed_of(problem.row, problem.where)
+        return sample_seed(self._cfg.seed, problem.index, problem.draw or 0) % 2**31 if given is None else given
 
     async def reply(self, messages: Messages | None = None, max_new_tokens: int | None = None) -> Reply:
         """Sample a reply to `self.messages` and add it to them; or to other `messages`, which stay as they are."""
@@ -99,13 +102,14 @@ class Episode:
         return reply
 
     async def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call a function, sync or async, while other episodes go on. Raises after `rollout.step_timeout_s`."""
-        seconds, thread = self._cfg.rollout.step_timeout_s, self._thread or StepThread()
-        self._thread, running = thread, thread.submit(partial(fn, *args, **kwargs))
+        """Call a function, sync or async, while other episodes and calls go on, for up to `rollout.step_timeout_s`."""
+        seconds, thread = self._cfg.rollout.step_timeout_s, self._threads.take()
+        began, running = time.perf_counter(), thread.submit(partial(fn, *args, **kwargs))
         try:
             with self._waiting():
                 async with asyncio.timeout(seconds) as deadline:
                     result = await running
+                    self._overhead_s += time.perf_counter() - began - thread.latest_s
                     return await result if inspect.isawaitable(result) else result
         except TimeoutError:
             if not deadline.expired():
@@ -115,9 +119,7 @@ class Episode:
                 error.add_note(f"It was here:\n{thread.stack()}")
             raise error from None
         finally:
-            if running.cancelled():
-                thread.abandon()
-                self._thread = None
+            self._threads.give_back(thread, hung=running.cancelled())
 
     def add_reward(self, reward: float) -> None:
         """Add to the reward of the latest reply. The episode's reward is the sum over its replies."""
@@ -137,8 +139,9 @@ class Episode:
         self, workflow: Callable[["Episode"], Awaitable[Any]], ask: Callable[[Request], Awaitable[Completion]]
     ) -> None:
         self._ask, self._task = ask, asyncio.current_task()
-        seconds = self._cfg.rollout.episode_timeout_s
-        clock = asyncio.get_running_loop().call_later(seconds, self._interrupt, "timeout") if seconds else None
+        if seconds := self._cfg.rollout.episode_timeout_s:
+            self._set_clock(seconds)
+        refused_alarms = watch_alarms()
         self._watch()
         try:
             if (reward := await workflow(self)) is not None:
@@ -152,10 +155,10 @@ class Episode:
             self._error = self._error or (None if isinstance(rest, _Ended) else rest)
         finally:
             self._waits += 1  # For good, so that nothing which the workflow left running starts the watchdog again.
-            for timer in filter(None, (clock, self._watchdog)):
+            for timer in filter(None, (self._clock, self._watchdog)):
                 timer.cancel()
-            if self._thread:
-                self._thread.close()
+            self._threads.close()
+            self._error = next(iter(refused_alarms), self._error)
 
     async def _sample(self, tokens: list[int], max_new_tokens: int | None, seen: Any) -> Reply:
         settings, problem, number = self._cfg.rollout, self._original, len(self._turns)
@@ -184,6 +187,22 @@ class Episode:
         finally:
             self._waits -= 1
             self._watch()
+
+    @contextmanager
+    def _queued(self) -> Iterator[None]:
+        """Stops the episode's clock too, during a wait for other episodes."""
+        left = self._clock.when() - asyncio.get_running_loop().time() if self._clock else 0
+        if self._clock and left > 0:
+            self._clock.cancel()
+        try:
+            with self._waiting():
+                yield
+        finally:
+            if left > 0:
+                self._set_clock(left)
+
+    def _set_clock(self, seconds: float) -> None:
+        self._clock = asyncio.get_running_loop().call_later(seconds, self._interrupt, "timeout")
 
     def _watch(self) -> None:
         if self._watchdog:

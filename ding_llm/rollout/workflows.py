@@ -11,6 +11,7 @@ from ..config import ConfigLike, load_config
 from ..config.schema import WorkflowEntry
 from ..data import Experience, Problem
 from ..data.columns import normal
+from ..data.problems import seed_of
 from ..envs.making import EnvMaker
 from ..errors import InputError, one_of
 from ..failures import FailureWatch
@@ -27,6 +28,11 @@ from .tool_loop import ToolLoop
 WORKFLOW = Registry("workflow")
 _BUILT_IN = ("single_turn", "env", "tools")
 _TOOLS = Registry("tool")
+# Failures that do not cost the episode, by their key in its `info`.
+_NOTED = {
+    "tool_error": "A tool call failed in %d of %d episodes, and the model was told so. The last: %s",
+    "close_error": "The environment failed to close in %d of %d episodes, which keep their returns. The last: %s",
+}
 
 
 def workflow_names(*more: str) -> list[str]:
@@ -40,6 +46,7 @@ class _Plan:
     """None: one reply, which needs no episode around it."""
     may_score: bool
     needs_prompt: bool
+    uses_seed: bool
     watch: FailureWatch
 
 
@@ -122,13 +129,9 @@ class Workflows:
                         )
                     )
             plan.watch.record(errors, len(episodes), len(episodes) == total)
-        if failing := [each.info for each, _ in played if "tool_error" in each.info]:
-            self._reminder.warn(
-                "A tool call failed in %d of %d episodes, and the model was told so. The last: %s",
-                len(failing),
-                len(played),
-                failing[-1]["tool_error"],
-            )
+        for key, message in _NOTED.items():
+            if noted := [each.info[key] for each, _ in played if key in each.info]:
+                self._reminder.warn(message, len(noted), len(played), noted[-1])
 
     def _check_starts(self, group: list[Episode]) -> None:
         if len({tuple(each._turns[0].request.prompt) for each in group if each._turns}) > 1:
@@ -139,15 +142,21 @@ class Workflows:
 
     def _plan_of(self, problem: Problem) -> _Plan:
         own = {key: value for key, value in (problem.settings or {}).items() if key in WorkflowEntry.model_fields}
-        if (key := self._cfg.data.workflow_key) and (named := problem.row.get(key) or problem.row.get(normal(key))):
-            one_of(f"workflow in {problem.where}:", str(named), workflow_names(*self._cfg.workflows))
+        key, row = self._cfg.data.workflow_key, problem.row
+        if key and (named := str(row.get(key) or row.get(normal(key)) or "").strip()):
+            one_of(f"workflow in {problem.where}:", named, workflow_names(*self._cfg.workflows))
             if named in self._cfg.workflows:
                 own = self._cfg.workflows[named].workflow_settings() or {"workflow": "single_turn"}
             else:
                 own["workflow"] = named
         plan = self._plan(own)
         if plan.needs_prompt and not problem.prompt:
-            raise InputError(f"{problem.where} has no prompt. Give it one, or set env, or pass env= to the collector.")
+            raise InputError(
+                f"{problem.where} has no prompt. Set data.prompt_key to the column that holds it. "
+                "If an environment is to give it, set env, or pass env= to the collector."
+            )
+        if plan.uses_seed:
+            seed_of(row, problem.where)
         return plan
 
     def _plan(self, own: dict[str, Any]) -> _Plan:
@@ -184,7 +193,8 @@ class Workflows:
         if strict and idle and not self._cfg.data.workflow_key:
             raise InputError(f"{min(idle)} has no effect on the workflow {label}. Unset it, or change the workflow.")
         who = {"env": "The environment", "tools": "The tool loop"}.get(label, f"The workflow {label}")
-        return _Plan(play, may_score, not may_score, FailureWatch(who, "episodes", self._cfg.max_failed_steps))
+        watch = FailureWatch(who, "episodes", self._cfg.max_failed_steps)
+        return _Plan(play, may_score, not may_score, env is not None and "env" in uses, watch)
 
 
 def _own_workflow(name: Any, args: dict[str, Any], env: EnvMaker | None, tools: list[Any]) -> tuple[Any, set[str]]:
