@@ -35,6 +35,13 @@ def held_out_sets(cfg: Config, sources: Mapping[str, ProblemSource], has_env: bo
             source, part = entry.path or _seeds(entry.seeds or settings.seeds), Part(entry.split, entry.subset, "test")
             sets[name] = entry_problems(cfg, entry, *configured_rows(entry_data(cfg, entry), source, part))
         return sets
+    if not (sources or has_env or settings.path or settings.split) and settings.seeds:
+        entries = (*cfg.data.tasksets, *cfg.workflows.values())
+        example = next((each.env for each in entries if each.env), "file.py:Class")
+        raise InputError(
+            "eval.seeds plays the top-level `env`, which is not set. Name each environment to evaluate on, with its "
+            f"env_args, in eval.sets: eval.sets=\"[{{env: '{example}', seeds: {settings.seeds}}}]\"."
+        )
     default = _seeds(settings.seeds) if has_env and not (settings.path or settings.split) else None
     given: Mapping[str, ProblemSource | None] = sources or {"": default}
     return {

@@ -1,5 +1,6 @@
 """Episodes on their way to the learner: advantages, stores and whole runs."""
 
+import asyncio
 from pathlib import Path
 from statistics import fmean
 
@@ -11,7 +12,7 @@ from agents import Countdown, play
 
 from ding_llm import InputError
 from ding_llm import middleware as mw
-from ding_llm.buffer import RewardFilter, StoredRollouts
+from ding_llm.buffer import ExperiencePipeline, RewardFilter, StoredRollouts
 from ding_llm.cli import main
 from ding_llm.config import load_config
 from ding_llm.data import Experience, collate
@@ -117,6 +118,18 @@ def test_operators_keep_or_drop_whole_episodes_and_a_torn_one_is_refused():
         advantages(episode(0, [0, 0], True)[:1] + episode(1, [1]))
 
 
+def test_pipeline_counts_the_unscored_episodes_that_leave_before_the_advantages():
+    def ones(experiences):
+        for each in experiences:
+            each.advantages = each.action_mask * each.reward
+        return experiences, {}
+
+    rows, buffer = episode(0, [1]) + episode(1, [0, 0], True), mw.experience_buffer({})
+    rows[1].reward = rows[2].reward = None
+    metrics = asyncio.run(ExperiencePipeline({}, ones, buffer).process(rows))
+    assert [metrics[f"experience_pipeline/{name}_count"] for name in ("experience", "unscored")] == [1, 1]
+
+
 def test_gradient_of_episodes_is_that_of_plain_transformers(make_cfg):
     policy = LLMPolicy(make_cfg("train.max_grad_norm=null"))
     ctx = OnlineRLContext(trajectories=play(policy, env=lambda: Countdown(counts=True)))
@@ -175,6 +188,13 @@ def test_episodes_pass_through_every_store_and_train_again(command):
     assert main([*command, "data.rollouts_path=run", "algorithm.name=gigpo", "train.steps=1", "out=again"]) == 0
     old, new = (tiny.read_jsonl(f"{name}/metrics.jsonl")[0] for name in ("run", "again"))
     assert (new["reward"], new["grad_norm"]) == pytest.approx((old["reward"], old["grad_norm"]), rel=1e-3)
+
+
+def test_eval_seeds_beside_task_sets_points_to_eval_sets(command, capsys):
+    sets = "data.tasksets=[{env: 'mine.py:Countdown', seeds: 4}]"
+    advice = "[{env: 'mine.py:Countdown', seeds: 2}]"
+    assert main([*command, sets, "eval.seeds=2"]) and f'eval.sets="{advice}"' in capsys.readouterr().err
+    assert main([*command, sets, f"eval.sets={advice}", "train.steps=1"]) == 0
 
 
 def test_each_task_set_has_its_own_workflow(command):

@@ -37,6 +37,7 @@ class ExperiencePipeline:
     """Saves its input, runs the operators and then the advantage function, and writes what is left.
 
     A run's config gives all of those. With an `ExperiencePipelineConfig`, the function is `advantage_fn`, if any.
+    As in `advantage_estimator`, unscored episodes leave before it; `unscored_count` says how many.
     The output is the store that `get_buffer_reader` finds by name, or else `buffer`, from `experience_buffer`.
     """
 

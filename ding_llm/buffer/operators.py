@@ -179,13 +179,19 @@ class Estimator(NamedTuple):
     fn: Callable[..., Any]
 
 
+def _unscored(exps: list[Experience]) -> int:
+    return sum(not each.scored for each in last_rows(exps))
+
+
 def run_operators(operators: Sequence[Any], exps: list[Experience]) -> Processed:
     """Their metrics are merged, with counts added up, and each one's seconds are under `time/`."""
     metrics: dict[str, Any] = {}
     for number, each in enumerate(operators):
         began = time.perf_counter()
         if isinstance(each, Estimator):
+            unscored = _unscored(exps)
             exps, own = estimate(each.fn, exps)
+            own = own | {"unscored_count": unscored - _unscored(exps)}
         else:  # An operator keeps, drops or reshapes a whole episode by its last row.
             kept, own = as_pair(getattr(each, "process", each)(last_rows(exps)), "An operator", "experiences, metrics")
             exps = with_earlier_rows(kept, exps)
