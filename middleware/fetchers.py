@@ -1,6 +1,7 @@
 """Middleware that draw from a dataset."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from math import ceil
 from types import SimpleNamespace
@@ -90,6 +91,11 @@ class problem_fetcher(Fetcher):
         ready = isinstance(source, list) and source and isinstance(source[0], Taskset)
         given: list[Taskset] = source if ready else load_tasksets(self._cfg, source)
         tasksets = [replace(each, dataset=fitting_problems(self._cfg, each.dataset)) for each in given]
+        # Peers that fetch from the same data must neither sample the same replies nor share group names.
+        self._offset = (task.router.node_id or 0) << 32 if task.router.link else 0
+        for each in tasksets if self._offset else ():
+            each.task_selector = copy(each.task_selector)
+            each.task_selector.seed += self._offset
         self.scheduler = self._cursor = TasksetScheduler({}, self._cfg, tasksets)
         self._size, self._per_step = self.scheduler.size, self._cfg.rollout.prompts_per_step
         self._dropped = sum(each.dataset_size for each in given) - self._size
@@ -102,6 +108,8 @@ class problem_fetcher(Fetcher):
         if not self.gets_feedback and any(each.takes_feedback for each in scheduler.selectors):
             raise InputError("This selector needs pass rates. Use selector_feedback(fetcher) after reward_mapper.")
         ctx.problems = scheduler.draw(self._next_count(scheduler.position))
+        if self._offset:
+            ctx.problems = [replace(each, draw=each.draw + self._offset) for each in ctx.problems]
         ctx.info_for_logging |= {"epoch": scheduler.position / self._size, "dropped_prompts": self._dropped}
         if len(scheduler.tasksets) > 1:
             for number, each in enumerate(scheduler.tasksets):

@@ -64,7 +64,7 @@ def test_two_collectors_on_two_nodes_repeat_one_process_although_one_is_killed(s
                 os.kill(os.getpid(), signal.SIGKILL)
         if trainer_state.global_step == 0 and first in prompts:  # All of one collector's first share.
             raise Broken
-        return tiny.share_of_a(completions)
+        return [sum(each.encode()) % 7 for each in completions]
 
     settings, first = ("rollout.prompts_per_step=3", "algorithm.kl_coef=0.01", "data.shuffle=false"), "0+0=?"
     alone, expected, samples = run(spread(*settings), reward, 4)

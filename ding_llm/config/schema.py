@@ -261,9 +261,9 @@ class RolloutConfig(Section):
     max_concurrent_episodes: Count = 256
     """Episodes under way at a time, each with its environment and its KV cache."""
     isolate_random: bool = True
-    """Give an environment that resets by the global `random` its own stream in its steps too. They then take turns."""
+    """Give each episode its own stream of the global `random` and `numpy.random`. Quick steps then take turns."""
     repeatable: bool = False
-    """Always wait for the steps under way before sampling on, so that slow environments repeat to the last bit too."""
+    """Wait for the steps under way before sampling on, and keep their random streams apart, even if they are slow."""
     env_steps_per_collect: Count | None = None
     """`StepCollector` plays further rounds until it has so many replies. Unset: one round."""
 

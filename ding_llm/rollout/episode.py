@@ -84,6 +84,8 @@ class Episode:
 
     async def reply(self, messages: Messages | None = None, max_new_tokens: int | None = None) -> Reply:
         """Sample a reply to `self.messages` and add it to them; or to other `messages`, which stay as they are."""
+        if isinstance(messages, str):
+            raise InputError("reply() takes messages, not text. Pass [{'role': 'user', 'content': text}].")
         asked = list(self.messages if messages is None else messages)
         if not asked:
             raise InputError(f"{self.problem.where} has no prompt. Add a message to episode.messages before reply().")
