@@ -3,10 +3,11 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, SupportsIndex
 
 import numpy as np
 import torch
@@ -15,18 +16,57 @@ from safetensors.torch import load_file, save_file
 
 from .errors import InputError, first_line
 
-__all__ = ["load_state", "save_state"]
+__all__ = ["ShardedTensor", "gathered", "load_state", "save_state"]
 
-_VERSION = 1
+# State without shards is still written as version 1, which every release reads.
+_WHOLE, _SHARDED = 1, 2
+_FILES = {"state.json", "tensors.safetensors"}
 # What file browsers leave in any folder that they show.
 _LITTER = {".DS_Store", "Thumbs.db"}
 
 
+class ShardOwner(Protocol):
+    def gather(self, keys: Sequence[Any]) -> list[torch.Tensor]:
+        """Whole copies, on the CPU."""
+
+    def write(self, prefix: Path, keys: Mapping[str, Any]) -> list[Path]:
+        """Have each process write its rows under the given names. Returns their files, in the order of the rows."""
+
+
+@dataclass(frozen=True)
+class ShardedTensor:
+    """Stands in a `state_dict` for a tensor whose rows lie in several processes. Like a tensor there, it is no copy."""
+
+    owner: ShardOwner
+    key: Hashable
+    shape: torch.Size
+
+    def whole(self) -> torch.Tensor:
+        """A copy of its present values, on the CPU."""
+        return self.owner.gather([self.key])[0]
+
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        return self.whole()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """So `torch.save` sees a plain tensor."""
+        return self.whole().__reduce_ex__(protocol)
+
+
+def gathered(state: Any) -> Any:
+    """The state, with a whole tensor for each `ShardedTensor`."""
+    if isinstance(state, ShardedTensor):
+        return state.whole()
+    if isinstance(state, dict):
+        return {key: gathered(item) for key, item in state.items()}
+    return type(state)(map(gathered, state)) if type(state) in (list, tuple) else state
+
+
 @contextmanager
-def publishing(folder: Path) -> Iterator[Path]:
+def publishing(folder: Path, kinds: Collection[set[str]] = ()) -> Iterator[Path]:
     """Yield an empty folder, which takes the place of `folder` if the block ends well.
 
-    Only an earlier save of the same kind is replaced: one with exactly the same file names.
+    Only an earlier save of the same kind is replaced: one with exactly the same file names, or those of one of `kinds`.
     """
     folder = folder.expanduser().resolve()
     partial, old = folder.with_name(f".{folder.name}.partial"), folder.with_name(f".{folder.name}.old")
@@ -38,7 +78,8 @@ def publishing(folder: Path) -> Iterator[Path]:
             with file.open("rb+") as handle:
                 os.fsync(handle.fileno())
         if folder.exists():
-            if not folder.is_dir() or set(os.listdir(folder)) - _LITTER not in (set(), set(os.listdir(partial))):
+            replaceable = set(), set(os.listdir(partial)), *kinds
+            if not folder.is_dir() or set(os.listdir(folder)) - _LITTER not in replaceable:
                 raise InputError(f"{folder} holds other files than this save would write. Name a new folder.")
             shutil.rmtree(old, ignore_errors=True)
             folder.rename(old)
@@ -49,7 +90,11 @@ def publishing(folder: Path) -> Iterator[Path]:
 
 
 def save_state(state: Any, folder: str | os.PathLike[str]) -> None:
-    """Write dicts, lists, tuples, scalars, arrays and tensors as `state.json` and `tensors.safetensors`."""
+    """Write dicts, lists, tuples, scalars, arrays and tensors as `state.json` and `tensors.safetensors`.
+
+    Each process that holds rows of a `ShardedTensor` writes them itself, into `shards/`.
+    """
+    sharded: dict[ShardOwner, dict[Hashable, str]] = {}
     tensors: dict[str, torch.Tensor] = {}
     names: dict[Any, str] = {}
     storages: set[int] = set()
@@ -68,6 +113,9 @@ def save_state(state: Any, folder: str | os.PathLike[str]) -> None:
     def encode(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return {"tensor": store(value)}
+        if isinstance(value, ShardedTensor):
+            name = f"s{sum(map(len, sharded.values()))}"
+            return {"sharded": [sharded.setdefault(value.owner, {}).setdefault(value.key, name), list(value.shape)]}
         if isinstance(value, np.ndarray):
             arrays.append(torch.from_numpy(value.copy()))
             return {"array": store(arrays[-1])}
@@ -81,26 +129,39 @@ def save_state(state: Any, folder: str | os.PathLike[str]) -> None:
             return value
         raise TypeError(f"Cannot save a {type(value).__name__}. State holds dicts, lists, scalars and tensors only.")
 
-    tree = encode(state)
-    with publishing(Path(folder)) as partial:
+    saved = {"state": encode(state)}
+    with publishing(Path(folder), [_FILES, _FILES | {"shards"}]) as partial:
         save_file(tensors, partial / "tensors.safetensors")
-        (partial / "state.json").write_text(json.dumps({"version": _VERSION, "state": tree}))
+        for number, (owner, keys) in enumerate(sharded.items()):
+            (partial / "shards").mkdir(exist_ok=True)
+            files = owner.write(partial / "shards" / str(number), {name: key for key, name in keys.items()})
+            saved.setdefault("shards", []).extend(each.name for each in files)
+        (partial / "state.json").write_text(json.dumps({"version": _SHARDED if sharded else _WHOLE, **saved}))
 
 
 def load_state(folder: str | os.PathLike[str]) -> Any:
-    """Read what `save_state` wrote. Tensors come back on the CPU."""
+    """Read what `save_state` wrote. Tensors come back whole, on the CPU."""
     folder = Path(folder).expanduser()
     try:
         saved = json.loads((folder / "state.json").read_text())
-        version, tensors = saved["version"], load_file(folder / "tensors.safetensors")
+        if known := (version := saved["version"]) in (_WHOLE, _SHARDED):
+            tensors = load_file(folder / "tensors.safetensors")
+            shards = [load_file(folder / "shards" / Path(name).name) for name in saved.get("shards", ())]
     except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
         raise InputError(f"{folder} is not a whole checkpoint: {first_line(error)}") from None
-    if version != _VERSION:
+    if not known:
         raise InputError(f"{folder} has format version {version}. Upgrade ding_llm to read it.")
 
     def decode(node: Any) -> Any:
         match node:
             case {"tensor": name}:
+                return tensors[name]
+            case {"sharded": [name, shape]}:
+                if name not in tensors:
+                    pieces = [each.pop(name) for each in shards if name in each]
+                    if sum(map(len, pieces)) != shape[0] or any(list(each.shape[1:]) != shape[1:] for each in pieces):
+                        raise InputError(f"{folder} is not a whole checkpoint: its shards do not fit together.")
+                    tensors[name] = torch.cat(pieces)
                 return tensors[name]
             case {"array": name}:
                 return tensors[name].numpy()

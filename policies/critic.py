@@ -1,45 +1,63 @@
 """The model that estimates the return from each token on."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ding_llm.config import Config
-from ding_llm.model.language_model import LanguageModel, Row
+from ding_llm.model.language_model import LanguageModel, Row, Runner
 
 from .losses import value_loss
 from .masked import masked_mean, masked_variance
-from .microbatch import Splitter
-from .optimizer import Optimizer
+from .microbatch import Splitter, side_by_side
+from .optimizer import Optimizer, Stepper
+
+
+@dataclass
+class ValueModel(LanguageModel):
+    """A language model with one number for its output."""
+
+    parts: nn.ModuleDict = field(kw_only=True)
+    """The `body`, which is `module`, and the `head`."""
+
+    @classmethod
+    def of(cls, model: LanguageModel) -> "ValueModel":
+        body, width = model.module.base_model, model.module.get_output_embeddings().weight.shape[1]
+        # From zero, so that the first advantages are plain returns rather than noise. A scalar could not be sharded.
+        head = nn.ParameterDict({"weight": torch.zeros(width), "bias": torch.zeros(1)}).to(model.device)
+        parts = nn.ModuleDict({"body": body, "head": head})
+        return cls(body, model.device, model.compute_dtype, shares_prefixes=model.shares_prefixes, parts=parts)
+
+    def values(self, rows: Sequence[Row]) -> tuple[Tensor]:
+        with self.autocast():
+            hidden, places = self.hidden(rows)
+        head: Any = self.parts["head"]
+        return (hidden[self.tensor(places)].float() @ head["weight"].float() + head["bias"],)
 
 
 class Critic:
-    """A language model with one number for its output. It shares prefixes and micro-batches as the policy does."""
+    """Trains a `ValueModel`, which shares prefixes and micro-batches as the policy does."""
 
-    def __init__(self, cfg: Config, model: LanguageModel) -> None:
-        self._cfg = cfg
-        width = model.module.get_output_embeddings().weight.shape[1]
-        self._model = replace(model, module=model.module.base_model, head=None)
-        # From zero, so that the first advantages are plain returns rather than noise.
-        self._head = nn.ParameterDict({"weight": torch.zeros(width), "bias": torch.zeros(())}).to(model.device)
-        self._module = nn.ModuleDict({"body": self._model.module, "head": self._head})
-        self._optimizer = Optimizer(cfg.train, self._module.parameters())
+    def __init__(self, cfg: Config, model: ValueModel) -> None:
+        self._cfg, self._module, self._head = cfg, model.parts, model.parts["head"]
+        self._model: Runner = model
+        self._optimizer: Stepper = Optimizer(cfg.train, model.parts.parameters())
 
     def values(self, batch: Mapping[str, Tensor]) -> Tensor:
         """[B, T]: the value of the state in which each action token was chosen."""
-        return self._splitter(batch).gather(self._model, self._forward)
+        return self._splitter(batch).gather(self._model, ValueModel.values)
 
     def update(self, batch: Mapping[str, Tensor], lr: float) -> dict[str, float]:
         """One optimizer step toward the batch's `returns`."""
         old, returns, mask = batch["values"], batch["returns"], batch["action_mask"]
         values, splitter, clip = old.clone(), self._splitter(batch), self._cfg.critic.cliprange_value
         self._optimizer.zero_grad()
-        for part in splitter.split(self._model, splitter.rows):
-            live = self._forward(part.rows)
-            value_loss(values.index_put(part.cells, live), old, returns, mask, clip)[0].backward()
+        for part in side_by_side(list(splitter.split(self._model, splitter.rows)), self._model.ranks):
+            with self._model.tracing(ValueModel.values, part.shares) as (live,):
+                value_loss(values.index_put(part.cells, live), old, returns, mask, clip)[0].backward()
             values[part.cells] = live.detach()
             del live  # Frees its graph before the next part's is built.
         spread, error = (masked_variance(each, mask).item() for each in (returns, returns - old))
@@ -63,9 +81,3 @@ class Critic:
 
     def _splitter(self, batch: Mapping[str, Tensor]) -> Splitter:
         return Splitter(batch, self._cfg.train.tokens_per_microbatch)
-
-    def _forward(self, rows: list[Row]) -> Tensor:
-        with self._model.autocast():
-            hidden, places = self._model.hidden(rows)
-        value: Tensor = hidden[self._model.tensor(places)].float() @ self._head["weight"] + self._head["bias"]
-        return value

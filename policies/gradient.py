@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ding_llm.config import Config
-from ding_llm.model.language_model import LanguageModel
+from ding_llm.model.language_model import LanguageModel, Runner
 
 from .masked import masked_mean
-from .microbatch import Microbatch, Splitter
+from .microbatch import Microbatch, Splitter, side_by_side
 from .objective import Objective
 from .presets import corrects_importance
 
@@ -24,7 +24,7 @@ class GradientPass:
     A batch without `old_logprob` is on-policy: its old log-probs are the new ones, and cost no pass of their own.
     """
 
-    def __init__(self, cfg: Config, model: LanguageModel, objective: Objective, batch: Mapping[str, Tensor]) -> None:
+    def __init__(self, cfg: Config, model: Runner, objective: Objective, batch: Mapping[str, Tensor]) -> None:
         self._cfg, self._model, self._objective, self._batch = cfg, model, objective, batch
         self._splitter = Splitter(batch, cfg.train.tokens_per_microbatch, objective.rows_per_unit)
         self._mask = batch["action_mask"].bool()
@@ -44,7 +44,7 @@ class GradientPass:
             self._measure(self._split(rows))
         idle = self._idle_rows()
         parts = self._split(row for row in rows if row not in idle)
-        for part in parts:
+        for part in side_by_side(parts, self._model.ranks):
             self._backward(part)  # No name holds its graph, whose small nodes would fragment the next part's memory.
         if not self.measured.any():
             self._measure(self._split(rows)[:1])  # There is no gradient, but the gap is still to be checked.
@@ -63,11 +63,11 @@ class GradientPass:
         return self._metrics()
 
     def _backward(self, part: Microbatch) -> None:
-        logprob, entropy = self._score(part)
-        logprob.retain_grad()
-        self._loss(self.logprob.index_put(part.cells, logprob), self._entropy.index_put(part.cells, entropy))[
-            0
-        ].backward()
+        with self._model.tracing(LanguageModel.logprobs, part.shares) as (logprob, entropy):
+            self._record(part, logprob, entropy)
+            logprob.retain_grad()
+            live = self.logprob.index_put(part.cells, logprob), self._entropy.index_put(part.cells, entropy)
+            self._loss(*live)[0].backward()
         if logprob.grad is not None:
             self._slopes[part.cells] = logprob.grad
 
@@ -128,17 +128,14 @@ class GradientPass:
     def _split(self, rows: Iterable[int]) -> list[Microbatch]:
         return list(self._splitter.split(self._model, rows))
 
-    def _score(self, part: Microbatch) -> tuple[Tensor, Tensor]:
-        logprob, entropy = self._model.logprobs(part.rows)
+    def _record(self, part: Microbatch, logprob: Tensor, entropy: Tensor) -> None:
         self.logprob[part.cells] = logprob.detach()
         self._entropy[part.cells] = entropy.detach()
         self.measured[part.cells] = True
-        return logprob, entropy
 
-    @torch.no_grad()
     def _measure(self, parts: list[Microbatch]) -> None:
-        for part in parts:
-            self._score(part)
+        for part in side_by_side(parts, self._model.ranks):
+            self._record(part, *self._model.run(LanguageModel.logprobs, part.shares))
 
 
 def _is_scalar(value: Any) -> bool:

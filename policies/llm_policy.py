@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ding_llm.config import ConfigLike, load_config
+from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.data import Experience, Problem, collate
 from ding_llm.log import Reminder, logger
 from ding_llm.model.language_model import LanguageModel
 from ding_llm.rollout import Engine, Workflows
 from ding_llm.rollout.engines import make_engine
-from ding_llm.storage import publishing
+from ding_llm.storage import gathered, publishing
 
 from .advantages import TokenAdvantageFn
 from .gradient import GradientPass
@@ -27,7 +27,7 @@ from .microbatch import Splitter
 from .minibatch import minibatches
 from .models import Models
 from .objective import Objective
-from .optimizer import Optimizer, check_schedule, schedule_factor
+from .optimizer import Stepper, check_schedule, schedule_factor
 from .preparation import Preparer, own_tokens
 from .presets import build_loss
 
@@ -53,7 +53,7 @@ class LLMPolicy:
         """How many batches the weights have been trained on."""
         self._draws = 0
         self._received: Mapping[str, Tensor] | None = None
-        self._models = Models(self.cfg)
+        self._models = _models(self.cfg)
         self._prepare = Preparer(self.cfg, self._models, advantage_fn)
         self._device = self._models.device
         self._lock = threading.RLock()
@@ -77,7 +77,7 @@ class LLMPolicy:
 
     @property
     def model(self) -> Any:
-        """The transformers model, with any adapter inside it."""
+        """The transformers model, with any adapter inside it. With several ranks, a whole copy that is kept in step."""
         return self._lm.module
 
     @property
@@ -111,6 +111,7 @@ class LLMPolicy:
         temperature = settings.temperature if temperature is None else temperature
         limit = settings.max_new_tokens if max_new_tokens is None else max_new_tokens
         with self._lock:
+            self._models.sync()
             return (workflows or self._workflows).run(
                 self._models.source, self.engine, self._drawn(problems), samples, temperature, limit
             )
@@ -123,12 +124,13 @@ class LLMPolicy:
         with self._lock, torch.enable_grad():
             if hasattr(vars(self).get("engine"), "sleep"):
                 self.engine.sleep()  # type: ignore[attr-defined]
+            self._apply_received()
             batch, shared, staleness, trains_critic = self._prepare(data, self._objective, self.version, updates)
             factor = self._schedule_factor(batch)
             try:
                 for part in self._parts(batch):
                     self._optimizer.zero_grad()
-                    gradient = GradientPass(self.cfg, self._lm, self._objective, part)
+                    gradient = GradientPass(self.cfg, self._models.learner, self._objective, part)
                     metrics = gradient.run()
                     self._check_coupling(gradient)
                     if not outputs:  # Only now are the weights those that sampled.
@@ -141,6 +143,7 @@ class LLMPolicy:
             finally:
                 if outputs:
                     self._set_version(self.version + 1)
+            self._models.sync()
         return outputs if updates > 1 else outputs[0]
 
     def evaluate(self, data: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -148,7 +151,7 @@ class LLMPolicy:
         with self._lock:
             self._apply_received()
             batch = self._prepare(data, self._objective, self.version, updates=0).batch
-            return GradientPass(self.cfg, self._lm, self._objective, batch).evaluate()
+            return GradientPass(self.cfg, self._models.learner, self._objective, batch).evaluate()
 
     def reference_logprobs(self, experiences: Sequence[Experience]) -> list[np.ndarray]:
         """For each experience, the starting model's log-prob of each action token, and 0 at the other tokens."""
@@ -169,34 +172,33 @@ class LLMPolicy:
         merged = self.cfg.lora.save == "merged" if merged is None else merged
         with self._lock, publishing(Path(folder)) as partial:
             self._apply_received()
-            if (adapter := self._models.adapter) is None:
-                self._models.source.save(self.model, partial)
-            else:
-                (adapter.save_merged if merged else adapter.save)(partial)
+            self._models.save(partial, merged)
 
     def sampler_weights(self) -> Mapping[str, Tensor]:
-        """What training changes, by name: each parameter once, or with LoRA the adapter. These are not copies."""
-        if self._received is not None:
-            return self._received
-        return {name: each.detach() for name, each in self.model.named_parameters() if each.requires_grad}
+        """What training changes, by name: each whole parameter once, or with LoRA the adapter. Not always copies."""
+        return self._models.trained_weights() if self._received is None else self._received
 
     def load_sampler_weights(self, version: int, weights: Mapping[str, Tensor]) -> None:
         """Take on another policy's `sampler_weights`, also in replies under way. This loads no model."""
         with self._lock:
             self._received = weights
-            if self._models.loaded("_policy"):
+            if self._models.holds_weights:
                 self._apply_received()
             self._set_version(version)
 
     def close(self) -> None:
-        """Free the engine. It is made again if it is needed."""
-        if (engine := vars(self).pop("engine", None)) is not None:
-            engine.close()
+        """Free the engine and end any other ranks. Both start again if needed, but the ranks' optimizer is lost."""
+        try:
+            if (engine := vars(self).pop("engine", None)) is not None:
+                engine.close()
+        finally:
+            self._models.close()
 
     def state_dict(self) -> dict[str, Any]:
-        """With LoRA, `model` holds only the adapter."""
+        """With LoRA, `model` holds only the adapter. With several ranks, the large leaves are `ShardedTensor`s."""
+        self._apply_received()
         return {
-            "model": (self._models.adapter or self.model).state_dict(),
+            "model": self._models.weights_state(),
             "optimizer": self._optimizer.state_dict(),
             "critic": self._models.critic.state_dict() if self._models.loaded("critic") else None,
             "kl_penalty_coef": self._prepare.penalty.kl_coef,
@@ -206,7 +208,9 @@ class LLMPolicy:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         with self._lock:
-            (self._models.adapter or self.model).load_state_dict(state["model"])
+            state = gathered(dict(state))
+            self._models.load_weights_state(state["model"])
+            self._received = None
             self._optimizer.load_state_dict(state["optimizer"])
             if state["critic"] is not None:
                 self._models.critic.load_state_dict(state["critic"])
@@ -220,23 +224,22 @@ class LLMPolicy:
         self._apply_received()
         return self._models.policy
 
-    @torch.no_grad()
     def _apply_received(self) -> None:
         if self._received is not None:
-            for name, values in self._received.items():
-                self._models.policy.module.get_parameter(name).copy_(values)
+            self._models.load_trained_weights(self._received)
             self._received = None
+        self._models.sync()
 
     def _changed_weights(self) -> Mapping[str, Tensor] | None:
-        return self.sampler_weights() if self._received is not None or self._models.loaded("_policy") else None
+        return self.sampler_weights() if self._received is not None or self._models.holds_weights else None
 
     @cached_property
     def _workflows(self) -> Workflows:
         return Workflows(self.cfg)
 
     @cached_property
-    def _optimizer(self) -> Optimizer:
-        return Optimizer(self.cfg.train, self.model.parameters())
+    def _optimizer(self) -> Stepper:
+        return self._models.optimizer()
 
     def _drawn(self, problems: Sequence[Problem]) -> list[Problem]:
         """Number those that no fetcher drew, or that come twice, so that each has its own group and seeds."""
@@ -259,7 +262,7 @@ class LLMPolicy:
             parts = minibatches(batch, settings.minibatches, self._objective.rows_per_unit, rng)
             if len(parts) < settings.minibatches:
                 self._reminder.warn("A batch has too few groups for train.minibatches, and makes only %d.", len(parts))
-            for rows in map(self._lm.tensor, parts):
+            for rows in (torch.as_tensor(each, device=self._device) for each in parts):
                 yield {name: values[rows] for name, values in batch.items()}
 
     def _check_coupling(self, gradient: GradientPass) -> None:
@@ -280,10 +283,18 @@ class LLMPolicy:
             return {}
         sampler = batch["sampler_logprob"]
         gap = masked_mean((gradient.logprob - sampler).abs(), gradient.measured & ~sampler.isnan()).item()
-        if staleness == 0 and not gap <= _LARGE_GAP[self._lm.compute_dtype]:
+        if staleness == 0 and not gap <= _LARGE_GAP[self._models.learner.compute_dtype]:
             self._reminder.warn(
                 "The sampler's and the learner's log-probs differ by %.3g per token, although both should have the "
                 "same weights. The gradient is biased: look for edited tokens, another temperature, or stale weights.",
                 gap,
             )
         return {"logprob_gap": gap} | ({} if staleness is None else {"staleness": staleness})
+
+
+def _models(cfg: Config) -> Models:
+    if cfg.distributed.learners == 1:
+        return Models(cfg)
+    from .sharding.models import ShardedModels  # Imports FSDP, which takes a while.
+
+    return ShardedModels(cfg)

@@ -1,21 +1,22 @@
 """Cuts a batch into passes through the model that fit a token budget."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ding_llm.model.language_model import LanguageModel, Row
+from ding_llm.model.language_model import LanguageModel, PerToken, Row, Runner
 from ding_llm.model.prefix_tree import sorted_with_overlap
 
 _DEFAULT_BUDGET = {"cpu": 640, "cuda": 4096}
 
 
 class Microbatch(NamedTuple):
-    rows: list[Row]
+    shares: list[list[Row]]
+    """Its rows: one list, or after `side_by_side` one for each rank that has work."""
     cells: tuple[Tensor, Tensor]
     """Row and column in the batch's [B, T] tensors of each action token."""
     tokens: int
@@ -38,7 +39,7 @@ class Splitter:
             if len(columns)
         }
 
-    def split(self, model: LanguageModel, indices: Iterable[int]) -> Iterator[Microbatch]:
+    def split(self, model: Runner, indices: Iterable[int]) -> Iterator[Microbatch]:
         by_unit = defaultdict(list)
         for index in indices:
             by_unit[index // self._rows_per_unit].append(index)
@@ -48,19 +49,31 @@ class Splitter:
         for places, tokens in pack(inputs, self._budget or _DEFAULT_BUDGET[model.device.type]):
             chosen = [index for place in places for index in units[place]]
             columns = [self._columns[index] for index in chosen]
-            cells = model.tensor(np.repeat(chosen, list(map(len, columns)))), model.tensor(np.concatenate(columns))
-            yield Microbatch([self.rows[index] for index in chosen], cells, tokens)
+            cells = np.stack([np.repeat(chosen, list(map(len, columns))), np.concatenate(columns)])
+            row, column = torch.as_tensor(cells, dtype=torch.int64, device=model.device)
+            yield Microbatch([[self.rows[index] for index in chosen]], (row, column), tokens)
 
-    @torch.no_grad()
-    def gather(self, model: LanguageModel, per_token: Callable[[list[Row]], Tensor], *extra: int) -> Tensor:
-        """[B, T, *extra] of a function's value at each action token of the whole batch, and 0 elsewhere."""
+    def gather(self, model: Runner, per_token: PerToken, *extra: int) -> Tensor:
+        """[B, T, *extra] of a function's first result at each action token of the whole batch, and 0 elsewhere."""
         result = torch.zeros((*self._shape, *extra), dtype=torch.float32, device=model.device)
-        for part in self.split(model, self.rows):
-            result[part.cells] = per_token(part.rows)
+        for part in side_by_side(list(self.split(model, self.rows)), model.ranks):
+            result[part.cells] = model.run(per_token, part.shares)[0]
         return result
 
-    def logprobs(self, model: LanguageModel) -> Tensor:
-        return self.gather(model, lambda rows: model.logprobs(rows)[0])
+    def logprobs(self, model: Runner) -> Tensor:
+        return self.gather(model, LanguageModel.logprobs)
+
+
+def side_by_side(parts: Sequence[Microbatch], ranks: int) -> Sequence[Microbatch]:
+    """Join micro-batches into passes with one for each rank. Like sizes go together, as the ranks keep step."""
+    if ranks == 1:
+        return parts
+    parts, passes = sorted(parts, key=lambda part: -part.tokens), []
+    for start in range(0, len(parts), ranks):
+        shares, cells, tokens = zip(*parts[start : start + ranks], strict=True)
+        row, column = map(torch.cat, zip(*cells, strict=True))
+        passes.append(Microbatch([rows for (rows,) in shares], (row, column), sum(tokens)))
+    return passes
 
 
 def _pack_shared(units: list[list[np.ndarray]], budget: int) -> Iterator[tuple[list[int], int]]:

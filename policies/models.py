@@ -1,24 +1,34 @@
 """The models of a run. Each loads when it is first needed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+import torch
+from torch import Tensor
 
 from ding_llm.config import Config
 from ding_llm.errors import InputError
 from ding_llm.log import logger
-from ding_llm.model.language_model import LanguageModel
+from ding_llm.model.language_model import LanguageModel, Runner
 from ding_llm.model.lora import Adapter, check_lora
 from ding_llm.model.probe import pick_device, prepare
 from ding_llm.model.source import ModelSource, model_source
 
-from .critic import Critic
+from .critic import Critic, ValueModel
+from .optimizer import Optimizer, Stepper
+
+Role: TypeAlias = Literal["policy", "reference", "teacher", "critic"]
 
 
 class Models:
-    def __init__(self, cfg: Config) -> None:
+    """Each model whole, in this process."""
+
+    def __init__(self, cfg: Config, device: torch.device | None = None) -> None:
         self._cfg = cfg
-        self.device = pick_device(cfg.model)
+        self.device = device or pick_device(cfg.model)
 
     def check(self) -> None:
         """Refuse what can be known to be wrong without any weights."""
@@ -41,8 +51,18 @@ class Models:
     def adapter(self) -> Adapter | None:
         return self._policy[1]
 
+    @property
+    def learner(self) -> Runner:
+        """The policy that trains."""
+        return self.policy
+
+    @property
+    def holds_weights(self) -> bool:
+        """If not, the policy's weights are those of `source`."""
+        return self.loaded("_policy")
+
     @contextmanager
-    def reference(self) -> Iterator[LanguageModel]:
+    def reference(self) -> Iterator[Runner]:
         """The policy as it was at the start. With an adapter, that takes no second copy of the base model."""
         if self.adapter is None:
             yield self._reference
@@ -51,36 +71,59 @@ class Models:
                 yield self.policy
 
     @cached_property
-    def teacher(self) -> LanguageModel:
+    def teacher(self) -> Runner:
         if self._cfg.algorithm.teacher_path is None:
             raise InputError("There is no teacher to learn from. Set algorithm.teacher_path to a Hub id or a folder.")
-        return self._frozen(self._helper_source("algorithm.teacher_path", self._cfg.algorithm.teacher_path))
+        return self._frozen("teacher")
 
     @cached_property
     def critic(self) -> Critic:
-        return Critic(
-            self._cfg, self._trainable(self._helper_source("critic.path", self._cfg.critic.path), "critic")[0]
+        return Critic(self._cfg, ValueModel.of(self.load("critic")[0]))
+
+    def optimizer(self) -> Stepper:
+        return Optimizer(self._cfg.train, self.policy.module.parameters())
+
+    def trained_weights(self) -> Mapping[str, Tensor]:
+        return {name: each.detach() for name, each in self.policy.module.named_parameters() if each.requires_grad}
+
+    @torch.no_grad()
+    def load_trained_weights(self, weights: Mapping[str, Tensor]) -> None:
+        for name, values in weights.items():
+            self.policy.module.get_parameter(name).copy_(values)
+
+    def weights_state(self) -> dict[str, Any]:
+        state: dict[str, Any] = (self.adapter or self.policy.module).state_dict()
+        return state
+
+    def load_weights_state(self, state: Mapping[str, Tensor]) -> None:
+        (self.adapter or self.policy.module).load_state_dict(state)
+
+    def save(self, folder: Path, merged: bool) -> None:
+        if self.adapter is None:
+            self.source.save(self.policy.module, folder)
+        else:
+            (self.adapter.save_merged if merged else self.adapter.save)(folder)
+
+    def sync(self) -> None:
+        """Give `policy` and `learner` the same weights. Here they are one."""
+
+    def close(self) -> None:
+        """End any other processes."""
+
+    def load(self, role: Role, onto: torch.device | None = None) -> tuple[LanguageModel, Adapter | None]:
+        """A new model for `device`. If it is loaded `onto` another, the caller moves it."""
+        source, trains = self.source, role in ("policy", "critic")
+        if role == "teacher":
+            source = self._helper_source("algorithm.teacher_path", self._cfg.algorithm.teacher_path)
+        elif role == "critic":
+            source = self._helper_source("critic.path", self._cfg.critic.path)
+        module = source.load_weights(onto or self.device)
+        adapter = (
+            Adapter(module, source, self._cfg) if source.adapter_path or (trains and self._cfg.lora.rank) else None
         )
-
-    @cached_property
-    def _policy(self) -> tuple[LanguageModel, Adapter | None]:
-        self.check()
-        return self._trainable(self.source, "policy")
-
-    @cached_property
-    def _reference(self) -> LanguageModel:
-        return self._frozen(self.source)
-
-    def _frozen(self, source: ModelSource) -> LanguageModel:
-        module = source.load_weights(self.device)
-        if source.adapter_path:
-            Adapter(module, source, self._cfg)
-        return prepare(module.requires_grad_(False), self._cfg.model)
-
-    def _trainable(self, source: ModelSource, role: str) -> tuple[LanguageModel, Adapter | None]:
-        module = source.load_weights(self.device)
-        adapter = Adapter(module, source, self._cfg) if source.adapter_path or self._cfg.lora.rank else None
-        model = prepare(module, self._cfg.model)
+        if not trains:
+            return prepare(module.requires_grad_(False), self._cfg.model, self.device), None
+        model = prepare(module, self._cfg.model, self.device)
         if self._cfg.train.activation_checkpointing:
             model.checkpoint_layers()
         logger.info(
@@ -94,6 +137,18 @@ class Models:
             "fast" if model.shares_prefixes else "plain",
         )
         return model, adapter
+
+    @cached_property
+    def _policy(self) -> tuple[LanguageModel, Adapter | None]:
+        self.check()
+        return self.load("policy")
+
+    @cached_property
+    def _reference(self) -> Runner:
+        return self._frozen("reference")
+
+    def _frozen(self, role: Role) -> Runner:
+        return self.load(role)[0]
 
     def _helper_source(self, key: str, path: str | None) -> ModelSource:
         """A model that is to read the policy's token ids."""

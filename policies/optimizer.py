@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ding_llm.config.schema import TrainConfig
 from ding_llm.errors import InputError
@@ -25,6 +25,18 @@ def schedule_factor(cfg: TrainConfig, steps_done: int) -> float:
         return 1.0
     progress = min((steps_done - cfg.warmup_steps) / max(cfg.steps - cfg.warmup_steps, 1), 1)
     return 1 - progress if cfg.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
+
+
+class Stepper(Protocol):
+    """An optimizer as the learner uses it, whole or sharded."""
+
+    def zero_grad(self) -> None: ...
+
+    def step(self, lr: float) -> dict[str, float]: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 class Optimizer:
@@ -53,7 +65,7 @@ class Optimizer:
                 parameter.grad = torch.zeros_like(parameter)
 
     def step(self, lr: float) -> dict[str, float]:
-        norm = nn.utils.get_total_norm([each.grad for each in self._parameters if each.grad is not None])
+        norm = self._norm()
         size = norm.item()
         if math.isfinite(size):
             if self._cfg.max_grad_norm is not None and size > self._cfg.max_grad_norm:
@@ -74,7 +86,24 @@ class Optimizer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         moments = {
-            index: {key: value.clone() for key, value in each.items()} for index, each in state["moments"].items()
+            index: {
+                key: value.clone() if key == "step" else self._fitted(value, self._numbered(index))
+                for key, value in each.items()
+            }
+            for index, each in state["moments"].items()
         }
         self._adamw.load_state_dict({**self._adamw.state_dict(), "state": moments})
         self._nonfinite_steps = state["nonfinite_steps"]
+
+    def _norm(self) -> Tensor:
+        return nn.utils.get_total_norm([each.grad for each in self._parameters if each.grad is not None])
+
+    def _numbered(self, index: int) -> Tensor:
+        """The parameter that has this number in the state."""
+        matrices, vectors = (group["params"] for group in self._adamw.param_groups)
+        parameter: Tensor = (matrices + vectors)[index]
+        return parameter
+
+    def _fitted(self, moment: Tensor, parameter: Tensor) -> Tensor:
+        # Earlier checkpoints hold the critic's bias as a scalar.
+        return moment.reshape(parameter.shape).clone()

@@ -1,6 +1,6 @@
 """Gives a batch what its loss needs: other models' log-probs, values, and advantages that depend on them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ding_llm.config import Config
 from ding_llm.errors import InputError
-from ding_llm.model.language_model import LanguageModel
+from ding_llm.model.language_model import LanguageModel, Row, Runner
 
 from .advantages import TokenAdvantageFn
 from .advantages.rows import JoinedRows
@@ -83,7 +83,7 @@ class Preparer:
             if (updates > 1 and ("old_logprob" in objective.inputs or corrects_importance(self._cfg))) or (
                 advantage and self._cfg.algorithm.kl_penalty_coef
             ):
-                batch["old_logprob"] = splitter.logprobs(self._models.policy)
+                batch["old_logprob"] = splitter.logprobs(self._models.learner)
             elif updates > 1 and "sampler_logprob" in batch:
                 batch["old_logprob"] = batch["sampler_logprob"]
         needs = objective.inputs | (advantage.inputs if advantage else set())
@@ -127,14 +127,12 @@ class Preparer:
         if penalised or needs & {"old_logprob", "rollout_logprob"}:
             # On-policy, the sampler's log-probs are the old ones but for rounding, and cost no pass.
             old = batch.get("old_logprob", batch.get("sampler_logprob", mask * torch.nan))
-            old = (
-                torch.where(old.isnan(), splitter.logprobs(self._models.policy), old) if old[own].isnan().any() else old
-            )
+            if old[own].isnan().any():
+                old = torch.where(old.isnan(), splitter.logprobs(self._models.learner), old)
             sampler = batch.get("sampler_logprob", old)
             known |= {"old_logprob": old, "rollout_logprob": torch.where(sampler.isnan(), old, sampler)}
         if needs & {"entropy", "necs"}:
-            model = self._models.policy
-            both = splitter.gather(model, lambda rows: model.over_vocabulary(rows, _entropy_and_necs), 2)
+            both = splitter.gather(self._models.learner, _vocabulary_figures, 2)
             known |= {"entropy": both[..., 0], "necs": both[..., 1]}
         known = {name: value[own] for name, value in known.items()}
         episodes = JoinedRows(known) if "continued" in known and known["continued"].any() else None
@@ -185,14 +183,18 @@ def _scores(batch: Mapping[str, Tensor]) -> Tensor:
     return scores
 
 
+def _vocabulary_figures(model: LanguageModel, rows: Sequence[Row]) -> tuple[Tensor]:
+    return (model.over_vocabulary(rows, _entropy_and_necs),)
+
+
 def _entropy_and_necs(logprobs: Tensor) -> Tensor:
     probs = logprobs.exp()
     entropy = -(probs * logprobs).sum(-1)
     return torch.stack([entropy, (probs.square() * (entropy[:, None] + logprobs)).sum(-1)], -1)
 
 
-def _able_to_read(model: LanguageModel, batch: Mapping[str, Tensor], role: str) -> LanguageModel:
-    config, tokens = model.module.config.get_text_config(), batch["tokens"]
+def _able_to_read(model: Runner, batch: Mapping[str, Tensor], role: str) -> Runner:
+    config, tokens = model.config.get_text_config(), batch["tokens"]
     if tokens.numel() and int(tokens.max()) >= config.vocab_size:
         raise InputError(f"The policy sampled id {int(tokens.max())}, which the {role} lacks. Name one that has it.")
     if tokens.shape[1] > (getattr(config, "max_position_embeddings", None) or tokens.shape[1]):

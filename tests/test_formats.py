@@ -18,6 +18,9 @@ from ding_llm.config import load_config
 from ding_llm.policies import LLMPolicy
 from ding_llm.storage import load_state, save_state
 
+# The checkpoint of v1's run, loaded into two ranks and saved by them.
+SHARDED = Path(__file__).parent / "fixtures/v2/checkpoint"
+
 
 @pytest.fixture
 def stored(tmp_path):
@@ -40,12 +43,30 @@ def test_config_keeps_every_value_and_runs(stored):
     assert old.keys() <= new.keys() and json.loads(Path("run/result.json").read_text())["train_iter"] == 2
 
 
-def test_checkpoint_loads_and_trains_on(stored):
-    policy, state = LLMPolicy("run/config.yaml"), load_state("run/checkpoints/final")
+@pytest.mark.parametrize("folder", ["run/checkpoints/final", SHARDED], ids=["whole", "sharded"])
+def test_checkpoint_loads_and_trains_on(folder, stored):
+    policy, state = LLMPolicy("run/config.yaml"), load_state(folder)
     start = policy.model.lm_head.weight.clone()
     policy.load_state_dict(state)
     assert policy.version == 2 and not torch.equal(policy.model.lm_head.weight, start)
     assert tiny.run_loop(load_config(policy.cfg, ["buffer.storage_type=queue"]), policy)[0]["critic/value_mean"] != 0
+
+
+def test_shards_join_to_the_whole_tensors(stored):
+    whole, joined = leaves(load_state("run/checkpoints/final")), leaves(load_state(SHARDED))
+    assert joined.keys() == whole.keys()
+    for key, value in whole.items():
+        assert torch.equal(joined[key].flatten(), value.flatten()) if torch.is_tensor(value) else joined[key] == value
+
+
+@pytest.mark.parametrize("stand_in", [None, "0-rank0.safetensors"])
+def test_missing_or_foreign_shard_is_refused(stand_in):
+    shards = shutil.copytree(SHARDED, Path("state")) / "shards"
+    (shards / "1-rank1.safetensors").unlink()
+    if stand_in:
+        shutil.copy(shards / stand_in, shards / "1-rank1.safetensors")
+    with pytest.raises(InputError, match="not a whole"):
+        load_state("state")
 
 
 @pytest.mark.parametrize("source", ["run", "store.jsonl", "sqlite:///run/buffer.db"])
@@ -86,7 +107,7 @@ def test_state_keeps_its_types():
 @pytest.mark.parametrize(
     ("name", "text", "words"),
     [
-        ("state.json", '{"version": 2}', "Upgrade"),
+        ("state.json", '{"version": 3}', "Upgrade"),
         ("state.json", "[", "not a whole"),
         ("tensors.safetensors", "", "not a whole"),
     ],

@@ -1,9 +1,10 @@
 """Runs a causal LM on rows of tokens, by the fast paths that it allows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import torch
@@ -29,6 +30,28 @@ class Row(NamedTuple):
         return self.tokens[:-1]
 
 
+# (model, rows) -> tensors with a value for each action token, row after row. It may be sent to other processes.
+PerToken: TypeAlias = Callable[[Any, Sequence[Row]], tuple[Tensor, ...]]
+
+
+class Runner(Protocol):
+    """A model as the learner uses it, whole or sharded. A pass takes up to `ranks` micro-batches side by side."""
+
+    device: torch.device
+    compute_dtype: torch.dtype
+    shares_prefixes: bool
+    ranks: int
+
+    @property
+    def config(self) -> Any: ...
+
+    def run(self, fn: PerToken, shares: Sequence[Sequence[Row]]) -> tuple[Tensor, ...]:
+        """`fn` of each micro-batch, joined, without gradient."""
+
+    def tracing(self, fn: PerToken, shares: Sequence[Sequence[Row]]) -> AbstractContextManager[tuple[Tensor, ...]]:
+        """The same with gradient. One `backward()` inside the block reaches the parameters by the block's end."""
+
+
 @dataclass
 class LanguageModel:
     module: Any
@@ -37,6 +60,21 @@ class LanguageModel:
     head: Head | None = None
     """None: the logits must come from the model's own forward."""
     shares_prefixes: bool = False
+    ranks = 1
+
+    @property
+    def config(self) -> Any:
+        return self.module.config
+
+    @torch.no_grad()
+    def run(self, fn: PerToken, shares: Sequence[Sequence[Row]]) -> tuple[Tensor, ...]:
+        (rows,) = shares
+        return fn(self, rows)
+
+    @contextmanager
+    def tracing(self, fn: PerToken, shares: Sequence[Sequence[Row]]) -> Iterator[tuple[Tensor, ...]]:
+        (rows,) = shares
+        yield fn(self, rows)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.compute_dtype == torch.bfloat16)
@@ -98,12 +136,14 @@ class LanguageModel:
         hidden: Tensor = output[0][0]
         return hidden
 
-    def checkpoint_layers(self) -> None:
-        """Turn activation checkpointing on. transformers' own switch needs train mode, which also starts dropout."""
+    def layers(self) -> list[Any]:
         from transformers.modeling_layers import GradientCheckpointingLayer
 
-        layers = [each for each in self.module.modules() if isinstance(each, GradientCheckpointingLayer)]
-        if not layers:
+        return [each for each in self.module.modules() if isinstance(each, GradientCheckpointingLayer)]
+
+    def checkpoint_layers(self) -> None:
+        """Turn activation checkpointing on. transformers' own switch needs train mode, which also starts dropout."""
+        if not (layers := self.layers()):
             raise InputError(f"{type(self.module).__name__} does not support train.activation_checkpointing. Unset it.")
         for layer in layers:
             layer.forward = partial(_checkpointed, layer.forward)

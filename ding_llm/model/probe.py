@@ -36,8 +36,11 @@ def pick_device(cfg: ModelConfig) -> torch.device:
 
 
 @torch.no_grad()
-def prepare(module: Any, cfg: ModelConfig) -> LanguageModel:
-    """Wrap a loaded model, with every fast path on that gives the same numbers as its own forward."""
+def prepare(module: Any, cfg: ModelConfig, device: torch.device | None = None) -> LanguageModel:
+    """Wrap a loaded model, with every fast path on that gives the same numbers as its own forward.
+
+    `device` is where it is going to run, if the caller has yet to move it there.
+    """
     model = LanguageModel(module, module.device)
     name = type(module).__name__
     tokens = trial_tokens(model)
@@ -53,6 +56,7 @@ def prepare(module: Any, cfg: ModelConfig) -> LanguageModel:
             logger.warning("%s takes the plain path, with the same results but no shared prefixes: %s.", name, obstacle)
         model.shares_prefixes = not obstacle
         use_fastest_linear(module)
+    model.device = device or model.device
     if cfg.autocast and model.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
         model.compute_dtype = torch.bfloat16
     return model
