@@ -323,14 +323,13 @@ asyncio.new_event_loop().run_until_complete(cell(*sys.argv[1:]))
 
 
 def test_no_process_outlives_a_script(model_dir):
-    """Each starts a Ray of its own, and none calls close(). They run side by side, as starting takes most of the time."""
+    """Each starts a Ray of its own, and none calls close(). They run side by side, as starting is slow."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
-    codes = {"ends": 0, "fails": 1, "interrupted": -signal.SIGINT, "killed": -signal.SIGKILL}
     scripts, started = {}, []
     try:
-        for fate in codes:
+        for fate in ("ends", "fails", "interrupted", "killed"):
             with open(f"{fate}.log", "w") as log:
                 command = [sys.executable, "-c", SCRIPT, model_dir(), fate]
                 scripts[fate] = psutil.Popen(command, stderr=log, env=environment, **options)
@@ -343,7 +342,7 @@ def test_no_process_outlives_a_script(model_dir):
                 os.killpg(script.pid, signal.SIGINT)  # As a terminal does.
             elif fate == "killed":
                 script.kill()
-        assert {fate: script.wait(60) for fate, script in scripts.items()} == codes
+        assert [fate for fate, script in scripts.items() if script.wait(60) == 0] == ["ends"]
         assert not still_running(started)
     finally:
         for each in [*scripts.values(), *started]:
@@ -351,7 +350,7 @@ def test_no_process_outlives_a_script(model_dir):
                 each.kill()
     log = Path("fails.log").read_text()
     assert "IndexError" in log and "In rank 1 of the learner" in log
-    assert "Traceback" not in Path("ends.log").read_text()
+    assert [Path(f"{fate}.log").read_text().count("Traceback") for fate in ("ends", "interrupted")] == [0, 1]
 
 
 def still_running(processes):

@@ -68,11 +68,6 @@ def abort() -> None:
         world.abort()
 
 
-def leave() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
-
-
 def gather(rows: Tensor, shape: torch.Size) -> Tensor | None:
     """On rank 0, the whole tensor of which each rank gives its rows."""
     size, count = dist.get_world_size(), _rows_per_rank(shape)

@@ -34,8 +34,9 @@ class ShardedModel:
         self.release.atexit = False
         self.revision = 0
         """Counts the changes to its weights."""
-        needed = cfg.model_dump(include={"model": True, "lora": True, "train": True, "critic": True, "seed": True})
-        parcel = pack(Config(**needed, algorithm={"teacher_path": cfg.algorithm.teacher_path}), "The config", "")
+        needed = cfg.model_dump(include={"model", "lora", "train", "critic", "seed"})
+        needed["algorithm"] = {"teacher_path": cfg.algorithm.teacher_path}
+        parcel = pack(Config(**needed), "The config", "Keep it to plain data.")  # With the folder that paths start in.
         try:
             self.layout: Layout = self.team.call(None, "load", self._number, role, parcel, alone=True)[0]
         except BaseException:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,8 @@ class ShardedModels(Models):
 
     def __init__(self, cfg: Config) -> None:
         super().__init__(cfg)
+        if find_spec("ray") is None:  # The ranks start only after the first rollout.
+            raise InputError('distributed.learners above 1 needs Ray. Run: pip install ".[ray]"')
         self._sharded: dict[Role, ShardedModel] = {}
         self._optimizer = ShardedOptimizer(cfg, self._resumable)
         self._optimizer_lost = False

@@ -20,6 +20,7 @@ class Rank:
     def __init__(self, number: int, device: torch.device) -> None:
         self._number, self._device = number, device
         self._shards: dict[int, Shard] = {}
+        self._mesh: Any = None
         if number:
             logger.setLevel(logging.ERROR)  # Rank 0 says all the same things.
 
@@ -54,9 +55,14 @@ class Rank:
         self._shards[model] = shard = Shard(cfg.open(), role, self._device, self._mesh)
         return None if self._number else shard.layout
 
+    def leave(self) -> None:
+        if self._mesh is not None and dist.is_initialized():
+            dist.destroy_process_group()
+        self._mesh = None
+        self.drop(*self._shards)
+
     def drop(self, *models: int) -> None:
-        """Free the given models, or else all."""
-        for model in models or list(self._shards):
+        for model in models:
             if model in self._shards:
                 self._shards.pop(model).free()
         if self._device.type == "cuda":

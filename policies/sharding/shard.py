@@ -121,7 +121,7 @@ class Shard:
         self._stepper.load_state_dict(state)
 
     @torch.no_grad()
-    def load_weights(self, weights: Mapping[str, Tensor | None]) -> None:
+    def load_weights(self, weights: Mapping[str, Any]) -> None:
         """Only rank 0 is given the values of parameters."""
         self._settle()
         for name, values in weights.items():

@@ -102,7 +102,7 @@ class Team:
                     "One of them hangs, or Ray has no free GPU for it. If it is only slow, raise that."
                 )
                 raise self._failed(TimeoutError(message)) from None
-            if isinstance(result, _Death) or (isinstance(result, BaseException) and not alone):
+            if isinstance(result, RankDiedError) or (isinstance(result, BaseException) and not alone):
                 raise self._failed(_cause(result, answers))
             results[rank] = result
         ordered = [results[at] for at in range(self.size)]
@@ -173,8 +173,7 @@ class Team:
         while self._run(self._jobs.get()):
             pass
         torch.set_num_threads(threads)  # This thread's share had become the default of new ones.
-        group.leave()
-        self._own.drop()
+        self._own.leave()
 
     def _run(self, job: tuple[list[tuple[Any, ...]], _Answers] | None) -> bool:
         if job is None:
@@ -195,7 +194,7 @@ class Team:
         return error
 
 
-class _Death(RuntimeError):
+class RankDiedError(RuntimeError):
     """A rank's process is gone."""
 
 
@@ -205,7 +204,7 @@ def _shape(cfg: Config, device: torch.device) -> tuple[Any, ...]:
 
 def _relay(rank: int, answers: _Answers, done: Future[Any]) -> None:
     if error := done.exception():
-        answers.put((rank, _Death(f"Rank {rank} of the learner died. Ray says:\n{error}")))
+        answers.put((rank, RankDiedError(f"Rank {rank} of the learner died. Ray says:\n{error}")))
     else:
         result = done.result()
         answers.put((rank, result.error() if isinstance(result, Failure) else result))
@@ -214,9 +213,9 @@ def _relay(rank: int, answers: _Answers, done: Future[Any]) -> None:
 def _cause(error: BaseException, answers: _Answers) -> BaseException:
     """gloo may report a broken connection before Ray says whose death broke it."""
     deadline = time.monotonic() + _GRACE_S
-    if not isinstance(error, _Death) and any(word in str(error).lower() for word in ("gloo", "nccl")):
+    if not isinstance(error, RankDiedError) and any(word in str(error).lower() for word in ("gloo", "nccl")):
         with suppress(Empty):
-            while not isinstance(other := answers.get(timeout=max(deadline - time.monotonic(), 0))[1], _Death):
+            while not isinstance(other := answers.get(timeout=max(deadline - time.monotonic(), 0))[1], RankDiedError):
                 pass
             return other
     return error
