@@ -1,6 +1,7 @@
 """The `ding-llm` command."""
 
 import argparse
+import errno
 import json
 import sys
 import textwrap
@@ -12,14 +13,14 @@ from typing import Any
 from . import __version__
 from .config import Config, load_config
 from .config.schema import all_keys
-from .errors import InputError
+from .errors import InputError, SaveError, Terminated, is_out_of_memory
 from .eval_table import as_table
 
 __all__ = ["main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0 for a run that finished, 1 for one that failed, 2 for bad input and 130 after Ctrl-C."""
+    """Returns 0 for a finished run, 1 for a failed one, 2 for bad input, 130 after Ctrl-C, 143 after SIGTERM."""
     arguments = _parser().parse_args(argv)
     settings, evaluates = list(arguments.settings), arguments.command == "eval"
     try:
@@ -30,8 +31,16 @@ def main(argv: Sequence[str] | None = None) -> int:
                 file, settings = _config_of(Path(file)), [f"model.path={Path(file) / 'model'}", *settings]
             run = load_config(file) if Path(file).with_name("metrics.jsonl").exists() else None
             # The file's own `out` is the training run's, and a saved adapter already has its shape.
-            settings[:0] = [f"out={Config().out}", "lora.rank=null", "lora.alpha=null", "lora.target_modules=null"]
+            settings[:0] = [
+                f"out={Config().out}",
+                "resume=false",
+                "lora.rank=null",
+                "lora.alpha=null",
+                "lora.target_modules=null",
+            ]
         cfg = load_config(file, settings)
+        if cfg.resume and not file and (saved := Path(cfg.out, "config.yaml").expanduser()).is_file():
+            cfg = load_config(saved, settings)
         has_data = (
             cfg.data.path or cfg.data.tasksets or cfg.env or (cfg.evaluates if evaluates else cfg.data.rollouts_path)
         )
@@ -47,13 +56,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     except InputError as error:
         print(f"ding-llm: error: {error}", file=sys.stderr)
         return 2
-    except (FloatingPointError, MemoryError, RuntimeError) as error:
-        # torch's class is not imported here.
-        full = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
-        if not full and not isinstance(error, FloatingPointError):
+    except (FloatingPointError, MemoryError, RuntimeError, OSError) as error:
+        if is_out_of_memory(error):
+            message = _OUT_OF_MEMORY
+        elif isinstance(error, FloatingPointError | SaveError):
+            message = str(error)
+        elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            message = f"{error}. Make room, and go on with resume=true."
+        else:
             raise
-        print(f"ding-llm: error: {_OUT_OF_MEMORY if full else error}", file=sys.stderr)
+        print(f"ding-llm: error: {message}", file=sys.stderr)
         return 1
+    except Terminated:
+        print("ding-llm: terminated.", file=sys.stderr)
+        return 143
     except SystemExit as error:  # From a user's code, whose status of 0 would pass for a finished run.
         traceback.print_exception(error)
         print("ding-llm: error: sys.exit() ended the run before it had finished.", file=sys.stderr)

@@ -91,7 +91,8 @@ def _connected(address: str | None) -> Iterator[Any]:
     with ExitStack() as stack:
         stack.enter_context(_environment(_NO_REPORTS))
         ray = import_extra("ray", '".[ray]"', "A run of several processes")
-        stack.callback(_restore_sigterm, signal.getsignal(signal.SIGTERM))  # Ray sets a handler of its own.
+        stack.callback(lambda: _set_sigterm(at_end))
+        at_end = on_sigterm = signal.getsignal(signal.SIGTERM)
         if address is None:
             home = stack.enter_context(tempfile.TemporaryDirectory(prefix="ding-llm-ray-"))
             stack.enter_context(local_only(ray))
@@ -109,10 +110,14 @@ def _connected(address: str | None) -> Iterator[Any]:
                     f"Cannot join the Ray cluster at {address}: {first_line(error)}\n"
                     "Check distributed.address, and that RAY_AUTH_TOKEN or ~/.ray/auth_token holds the cluster's token."
                 ) from error
-        yield ray
+        _set_sigterm(on_sigterm)  # Ray has set a handler of its own, which would end the run unsaved.
+        try:
+            yield ray
+        finally:
+            at_end = signal.getsignal(signal.SIGTERM)
 
 
-def _restore_sigterm(handler: Any) -> None:
+def _set_sigterm(handler: Any) -> None:
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, handler or signal.SIG_DFL)
 

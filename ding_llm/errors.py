@@ -12,6 +12,20 @@ class InputError(ValueError):
     """Bad input. The message names the cause and the fix; the CLI prints it without a traceback."""
 
 
+class SaveError(OSError):
+    """A checkpoint could not be written."""
+
+
+class Terminated(SystemExit):
+    """SIGTERM has ended the run, which saved itself first."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # By name, as torch need not be imported. On a CPU it raises a plain RuntimeError.
+    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return on_cpu or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that points from a wrong name to the nearest right one, or lists them all."""
     names = list(choices)

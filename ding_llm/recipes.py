@@ -1,5 +1,6 @@
 """Whole runs, as `ding-llm` makes them. Copy one to change it."""
 
+from pathlib import Path
 from typing import Any
 
 from . import middleware as mw
@@ -42,6 +43,8 @@ def evaluate(cfg: ConfigLike, run: ConfigLike = None) -> dict[str, Any]:
 
     `run` is the config that the model was trained with. Its `model.path` is the reference, for a loss that has one.
     """
+    if load_config(cfg).resume:
+        raise InputError("An evaluation has nothing to resume. Unset resume.")
     cfg, run = mw.ding_init(cfg).model_copy(deep=True), load_config(run)
     check_evaluation(cfg, run)
     if not cfg.evaluates:
@@ -121,7 +124,8 @@ def _use_online(cfg: Config) -> LLMPolicy:
     if not (rewarded or stored) and (adapts or cfg.buffer.operators or cfg.buffer.input_save_path):
         raise InputError(f"The curriculum and operators need rewards, which {cfg.algorithm.name} lacks. Set reward.")
     buffer = mw.experience_buffer(cfg)
-    if cfg.buffer.path and buffer.count(min_version=1):
+    resumes = cfg.resume and Path(cfg.out, "checkpoints").expanduser().exists()
+    if cfg.buffer.path and not resumes and buffer.count(min_version=1):
         raise InputError(
             f"{buffer.name} holds groups of an earlier run, whose versions would pass for this one's. "
             "Choose another buffer.name, or train on them through data.rollouts_path."

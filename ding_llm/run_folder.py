@@ -6,7 +6,8 @@ import math
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,10 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from .config import Config
 from .errors import InputError
+from .log import logger
+from .log_files import rewind, synced_size
 
+LOCK = ".lock"
 _OUTPUTS = (
     "config.yaml",
     "metrics.jsonl",
@@ -36,8 +40,11 @@ def check_unused(folder: Path, names: Iterable[str] = _OUTPUTS) -> None:
         raise InputError(f"Cannot write to {folder}: {nearest} is not a writable folder. Choose another `out`.")
     for name in names:
         path = folder / name
-        if path.exists() and (not path.is_dir() or any(path.iterdir())):
-            raise InputError(f"{folder} already holds a run ({name} is there). Choose another `out`, or remove it.")
+        if path.exists() and (not path.is_dir() or any(path.glob("[!.]*"))):
+            raise InputError(
+                f"{folder} already holds a run ({name} is there). Choose another `out`, or remove it. "
+                "With resume=true, a chain that has a CkptSaver continues it."
+            )
 
 
 def without_password(text: str) -> str:
@@ -53,6 +60,27 @@ def _without_passwords(tree: Any, key: str = "") -> Any:
     if isinstance(tree, list):
         return [_without_passwords(each) for each in tree]
     return without_password(tree) if isinstance(tree, str) and key.endswith("path") else tree
+
+
+def dumped(cfg: Config) -> dict[str, Any]:
+    """The config as it is stored. Running that never continues a run unasked."""
+    tree: dict[str, Any] = _without_passwords(cfg.model_dump(mode="json"))
+    return tree | {"resume": False}
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep out other users and machines too, as far as the folder's file system has locks."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        try:
+            lock = FileLock(folder / LOCK, 0, thread_local=False, is_singleton=True)
+            stack.enter_context(lock)
+        except Timeout:
+            raise InputError(f"Another run is using {folder}. Choose another `out`.") from None
+        except (OSError, NotImplementedError) as error:
+            logger.warning("%s cannot be locked (%s), so only this machine's runs are kept out.", folder, error)
+        yield
 
 
 def claim(folder: Path) -> BaseFileLock:
@@ -75,22 +103,40 @@ class RunFolder:
         self._path = Path(cfg.out).expanduser().absolute()
         self._created = False
         self._claim = claim(self._path)
-        check_unused(self._path)
+        self._unchecked: set[str] = set()
+        if cfg.resume and "out" not in cfg.model_fields_set:
+            raise InputError("resume=true needs the folder of the run. Set out.")
+        check_unused(self._path, () if cfg.resume else _OUTPUTS)
 
     def check_unused(self, name: str) -> None:
-        check_unused(self._path, [name])
+        """When resuming, that is put off until the first write, and only for what no checkpoint has accounted for."""
+        if self.cfg.resume:
+            self._unchecked.add(name)
+        else:
+            check_unused(self._path, [name])
+
+    def sizes(self, pattern: str) -> dict[str, int]:
+        return {each.name: synced_size(each) for each in sorted(self._path.glob(pattern))}
+
+    def rewind(self, pattern: str, sizes: Mapping[str, int], keep_rest: bool = True) -> None:
+        """Cut the files back to their `sizes`."""
+        self._unchecked.discard(pattern.partition("/")[0])
+        folder = (self._path / pattern).parent
+        for name in {each.name for each in self._path.glob(pattern)} | {Path(each).name for each in sizes}:
+            rewind(folder / name, sizes.get(name, 0), keep_rest)
 
     def path(self, name: str) -> Path:
         """Where to write `name`."""
+        if self._unchecked:
+            check_unused(self._path, self._unchecked)
+            self._unchecked.clear()
         if not self._created:
             self._path.mkdir(parents=True, exist_ok=True)
-            tree = _without_passwords(self.cfg.model_dump(mode="json"))
-            text = yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
-            try:
-                with (self._path / "config.yaml").open("x", encoding="utf-8") as file:
-                    file.write(text)
-            except FileExistsError:
-                raise InputError(f"Another run has started in {self._path}. Choose another `out`.") from None
+            text = yaml.safe_dump(dumped(self.cfg), sort_keys=False, allow_unicode=True)
+            if not self.cfg.resume and (self._path / "config.yaml").exists():
+                raise InputError(f"Another run has started in {self._path}. Choose another `out`.")
+            (partial := self._path / ".config.yaml.partial").write_text(text, encoding="utf-8")
+            partial.replace(self._path / "config.yaml")
             self._created = True
         return self._path / name
 

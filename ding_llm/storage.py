@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from .errors import InputError, first_line
+from .log_files import sync
 
 __all__ = ["ShardedTensor", "gathered", "load_state", "save_state"]
 
@@ -74,9 +75,8 @@ def publishing(folder: Path, kinds: Collection[set[str]] = ()) -> Iterator[Path]
     partial.mkdir(parents=True)
     try:
         yield partial
-        for file in filter(Path.is_file, partial.rglob("*")):
-            with file.open("rb+") as handle:
-                os.fsync(handle.fileno())
+        for each in [*partial.rglob("*"), partial]:
+            sync(each)
         if folder.exists():
             replaceable = set(), set(os.listdir(partial)), *kinds
             if not folder.is_dir() or set(os.listdir(folder)) - _LITTER not in replaceable:
@@ -84,9 +84,19 @@ def publishing(folder: Path, kinds: Collection[set[str]] = ()) -> Iterator[Path]
             shutil.rmtree(old, ignore_errors=True)
             folder.rename(old)
         partial.rename(folder)
+        sync(folder.parent)
         shutil.rmtree(old, ignore_errors=True)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def recover(parent: Path) -> None:
+    """Clear up in a folder after a process that was killed while `publishing` there."""
+    for old in parent.glob(".*.old"):
+        if not (folder := old.with_name(old.name[1:].removesuffix(".old"))).exists():
+            old.rename(folder)
+    for each in [*parent.glob(".*.old"), *parent.glob(".*.partial")]:
+        shutil.rmtree(each, ignore_errors=True)
 
 
 def save_state(state: Any, folder: str | os.PathLike[str]) -> None:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
+from weakref import WeakValueDictionary
 
 from ding_llm.buffer import BufferedData, BufferShortage, Store
 from ding_llm.config import ConfigLike, load_config
@@ -13,6 +14,9 @@ from ding_llm.errors import InputError
 from ding_llm.framework import Middleware, Role
 from ding_llm.framework.middleware import load_members_state, members_state
 from ding_llm.log import Reminder, logger
+
+# The fetcher of each buffer, by the buffer's id.
+_fetched: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 class data_pusher(Middleware):
@@ -43,6 +47,13 @@ class data_pusher(Middleware):
         if isinstance(self._buffer, Store):
             self._buffer.disconnect()
 
+    def state_dict(self) -> dict[str, Any]:
+        """The buffer's, unless a fetcher saves that."""
+        return {} if id(self._buffer) in _fetched else members_state([self._buffer])
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        load_members_state([self._buffer], state)
+
     def _meta(self, item: Any) -> dict[str, Any]:
         return {"env": item[0].group if is_group(item) else item.env_data_id} if self._group_by_env else {}
 
@@ -71,6 +82,8 @@ class offpolicy_data_fetcher(Middleware):
         else:
             self._sources = [(each, self._size) for each in (buffer_.values() if self._keys else [buffer_])]
         self._stores = [buffer for buffer, _ in self._sources if isinstance(buffer, Store)]
+        self._buffers = self._stores + [buffer for buffer, _ in self._sources if not isinstance(buffer, Store)]
+        _fetched.update(dict.fromkeys(map(id, self._buffers), self))
         self._stale = 0
         self._reminder = Reminder()
 
@@ -104,10 +117,10 @@ class offpolicy_data_fetcher(Middleware):
             store.disconnect()
 
     def state_dict(self) -> dict[str, Any]:
-        return members_state(self._stores)
+        return members_state(self._buffers)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        load_members_state(self._stores, state)
+        load_members_state(self._buffers, state)
 
     def _take(self, bound: dict[str, int]) -> list[list[Any]]:
         # All are checked first: what was taken from one buffer would be lost if the next fell short.

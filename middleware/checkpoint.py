@@ -1,59 +1,115 @@
-"""Middleware that save the policy and the final counters."""
+"""Middleware that save the run, resume it, and write its final counters."""
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from math import inf
 from pathlib import Path
 from typing import Any
 
+from ding_llm import interrupts, random_state
+from ding_llm.checkpoints import START, Checkpoint, Checkpoints
+from ding_llm.config import Config
+from ding_llm.config.changes import checked_changes
+from ding_llm.errors import InputError, positive
 from ding_llm.framework import Middleware, Role, task
-from ding_llm.log import logger
-from ding_llm.run_folder import check_unused, claim, to_json
-from ding_llm.storage import save_state
+from ding_llm.log import Reminder, logger
+from ding_llm.loop_format import Encoded, Unsavable
+from ding_llm.run_folder import LOCK, check_unused, claim, dumped, locked, to_json
 
 from .evaluator import ranking_score
+from .loggers import run_config
+
+_UNUSED = {LOCK, "checkpoints", START}
 
 
 class CkptSaver(Middleware):
-    """Saves the policy in `save_dir`: every `train_freq` iterations, at its best evaluation, and at the end.
+    """Saves the run in `save_dir`: every `train_freq` iterations, after SIGTERM or Ctrl-C, and at the end.
 
-    `checkpoints/iteration_<n>` and `checkpoints/final` hold `state_dict()`. `checkpoints/eval` and `model` hold what
-    `save_model` writes; for a policy without that method, the first holds the state and the second is left out.
+    `checkpoints/iteration_<n>` and `checkpoints/final` hold the policy's `state_dict()` and the task's.
+    `checkpoints/eval`, the best so far, and `model` hold what `save_model` writes; for a policy without that method,
+    the first holds its state and the second is left out.
+    `train_freq`, `keep` and `resume` default to the config's: the policy's, or else that of `ding_init`.
     """
 
     roles = (Role.LEARNER, Role.EVALUATOR)
     writes = ()
 
     def __init__(
-        self, policy: Any, save_dir: str | os.PathLike[str], train_freq: int | None = None, save_finish: bool = True
+        self,
+        policy: Any,
+        save_dir: str | os.PathLike[str],
+        train_freq: int | None = None,
+        save_finish: bool = True,
+        *,
+        keep: int | None = None,
+        resume: bool | None = None,
     ) -> None:
         root = Path(save_dir).expanduser().absolute()
         self._root = root.parent if root.name == "checkpoints" else root
+        self._cfg = own if isinstance(own := getattr(policy, "cfg", None), Config) else run_config()
+        defaults = self._cfg or Config()
+        self._policy, self._save_finish = policy, save_finish
+        self._train_freq = defaults.checkpoint.every if train_freq is None else train_freq
+        self._keep = defaults.checkpoint.keep if keep is None else int(positive("keep", keep))
+        self._resume = defaults.resume if resume is None else resume
+        if self._resume and task.router.link:
+            raise InputError("The peers of Parallel.runner cannot resume. Use distributed.collectors instead.")
         if task.router.is_active and not task.has_role(Role.LEARNER):  # The rest of the folder is the learner's.
-            train_freq, save_finish = None, False
+            self._train_freq, self._save_finish = None, False
             check_unused(self._root, ["checkpoints/eval"])
         else:
             self._claim = claim(self._root)
-            check_unused(self._root, ["checkpoints", "model"])
-        self._policy, self._train_freq, self._save_finish = policy, train_freq, save_finish
+            check_unused(self._root, [] if self._resume else ["checkpoints", "model"])
+        self._checkpoints = Checkpoints(self._root / "checkpoints")
         self._last_saved: int | None = None
         self._best = -inf
+        self._begun = self._called = False
+        self._reminder = Reminder()
 
     def __call__(self, ctx: Any) -> None:
-        first = ctx.train_iter == 0 and self._last_saved is None
-        if self._train_freq and (first or ctx.train_iter - (self._last_saved or 0) >= self._train_freq):
-            self._save_state(f"iteration_{ctx.train_iter}")
-            self._last_saved = ctx.train_iter
+        if self._resume and not self._begun:
+            raise InputError("To resume, CkptSaver must be in the chain of task.run. Add it with task.use.")
+        untrained = self._train_freq and ctx.train_iter == 0 and self._last_saved is None
+        if untrained or (self._is_due(ctx) and not task._looping):  # In a loop, the end of the step is waited for.
+            self._save_iteration(ctx, with_loop=False)
+        self._called = True
         self.on_evaluation(ctx)
         task.ensure_finish(self, ctx)
+
+    @contextmanager
+    def around_run(self, ctx: Any) -> Iterator[None]:
+        if task.router.link:
+            yield
+            return
+        made = [each for each in (self._root / "checkpoints", self._root, *self._root.parents) if not each.exists()]
+        try:
+            with locked(self._root):
+                if not self._begun:
+                    self._begin(ctx)
+                    self._begun = True
+                with interrupts.deferred():
+                    yield
+        finally:
+            self._clear_if_unused(made)
+
+    def on_step_end(self, ctx: Any) -> None:
+        called, self._called, stop = self._called, False, interrupts.pending()
+        if stop or (called and self._is_due(ctx)):
+            whole = self._save_iteration(ctx, with_loop=self._begun)
+            if stop:
+                logger.info(
+                    "Saved step %d in %s.%s", ctx.total_step + 1, self._root, " Go on with resume=true." * whole
+                )
+                raise stop
 
     def on_evaluation(self, ctx: Any) -> None:
         if ctx.eval_value is not None and (score := ranking_score(ctx)) > self._best:
             if hasattr(self._policy, "save_model"):
                 getattr(ctx, "eval_policy", self._policy).save_model(self._root / "checkpoints" / "eval")
             else:
-                self._save_state("eval")
+                self._save("eval", ctx, with_loop=False)
             self._best = score
             logger.info("Kept train iter %d in checkpoints/eval, as the best so far.", ctx.train_iter)
 
@@ -63,16 +119,90 @@ class CkptSaver(Middleware):
         if hasattr(self._policy, "save_model"):
             self._policy.save_model(self._root / "model")
             logger.info("Saved the model in %s.", self._root / "model")
-        self._save_state("final")
+        self._save("final", ctx, with_loop=self._begun)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"last_saved": self._last_saved, "best": self._best}
+        return {"last_saved": self._last_saved, "best": self._best, "random": random_state.capture()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._last_saved, self._best = state["last_saved"], state["best"]
+        if "random" in state:
+            random_state.restore(state["random"])
 
-    def _save_state(self, name: str) -> None:
-        save_state(getattr(self._policy, "learn_mode", self._policy).state_dict(), self._root / "checkpoints" / name)
+    @property
+    def _learner(self) -> Any:
+        return getattr(self._policy, "learn_mode", self._policy)
+
+    def _is_due(self, ctx: Any) -> bool:
+        return bool(self._train_freq and ctx.train_iter - (self._last_saved or 0) >= self._train_freq)
+
+    def _begin(self, ctx: Any) -> None:
+        if self._resume and (found := self._checkpoints.latest()):
+            return self._continue_from(found)
+        if self._resume:
+            check_unused(self._root, ["metrics.jsonl", "model"])
+            logger.info("%s holds no checkpoint yet, so the run begins.", self._root)
+        if loop := self._loop(ctx):
+            self._checkpoints.save(START, None, loop)
+
+    def _continue_from(self, found: Checkpoint) -> None:
+        loop, cfg = found.loop, self._cfg
+        progress = loop["task"]["progress"]
+        changes = checked_changes(loop["config"], dumped(cfg)) if cfg and loop["config"] else {}
+        if cfg and "train.steps" in changes:
+            if not progress["runs"] and (cfg.train.steps or inf) < progress["steps"]:
+                raise InputError(f"train.steps={cfg.train.steps}, but the run has made {progress['steps']}. Raise it.")
+            if cfg.train.schedule != "constant":
+                logger.warning("The learning rate now follows a schedule of %s steps.", cfg.train.steps)
+        if changes.keys() & {"data.epochs", "eval.stop_value"}:
+            progress["ended"] = False
+        if found.policy is not None:
+            self._learner.load_state_dict(found.policy)
+        task.load_state_dict(loop["task"])
+        step = loop["task"]["context"]["total_step"] + bool(progress["steps"])
+        source = "its start" if found.policy is None else found.folder
+        logger.info("Resuming after step %d, from %s.", step, source)
+        if changes:
+            logger.info("That changes %s.", "; ".join(changes.values()))
+
+    def _save_iteration(self, ctx: Any, with_loop: bool) -> bool:
+        self._last_saved = ctx.train_iter
+        whole = self._save(f"iteration_{ctx.train_iter}", ctx, with_loop)
+        if self._keep:
+            self._checkpoints.prune(self._keep)
+        return whole
+
+    def _save(self, name: str, ctx: Any, with_loop: bool) -> bool:
+        loop = self._loop(ctx) if with_loop else None
+        self._checkpoints.save(name, self._learner.state_dict(), loop)
+        return loop is not None
+
+    def _loop(self, ctx: Any) -> Encoded | None:
+        task.notify("on_checkpoint", ctx)
+        config = self._cfg and dumped(self._cfg)
+        try:
+            return Encoded({"train_iter": ctx.train_iter, "config": config, "task": task.state_dict()})
+        except Unsavable as error:
+            self._reminder.warn(
+                "This run cannot be resumed, as only its policy can be saved: %s holds %s. "
+                "Keep state to containers, numbers, text, arrays and tensors.",
+                ".".join(map(str, error.keys[1:])),
+                error,
+            )
+            return None
+
+    def _clear_if_unused(self, made: list[Path]) -> None:
+        """A run that has written nothing leaves nothing."""
+        if (
+            made
+            and not task.progress.steps
+            and {each.name for each in (*self._root.glob("*"), *self._root.glob("checkpoints/*"))} <= _UNUSED
+        ):
+            self._checkpoints.remove(START)
+            (self._root / LOCK).unlink(missing_ok=True)
+            with suppress(OSError):
+                for folder in filter(Path.exists, made):
+                    folder.rmdir()
 
 
 class final_ctx_saver(Middleware):
@@ -82,7 +212,7 @@ class final_ctx_saver(Middleware):
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
         self._folder = Path(name).expanduser().absolute()
-        check_unused(self._folder, ["result.json"])
+        check_unused(self._folder, [] if (run_config() or Config()).resume else ["result.json"])
 
     def __call__(self, ctx: Any) -> None:
         task.ensure_finish(self, ctx)

@@ -83,6 +83,18 @@ class rollout_collector(Middleware):
     def take_over(self, before: Sequence[Step], after: Sequence[Step]) -> Sequence[Step]:
         return self._remote.take_over(before, after) if self._remote else ()
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"remote": self._remote.state_dict()} if self._remote else {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        remote = state.get("remote")
+        if remote and remote["orders"] and not (self._remote and self._remote.feeders):
+            raise InputError(
+                "The checkpoint holds problems that were drawn ahead. Resume with collectors that may run ahead too."
+            )
+        if remote and self._remote:
+            self._remote.load_state_dict(remote)
+
     def close(self) -> None:
         if self._remote:
             self._remote.close()
@@ -129,7 +141,8 @@ class StepCollector(rollout_collector):
         return super().take_over([self._fetcher], after)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._fetcher.state_dict()
+        return self._fetcher.state_dict() | super().state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._fetcher.load_state_dict(state)
+        super().load_state_dict(state)

@@ -47,6 +47,9 @@ class _Evaluator(Middleware):
             self._run(ctx)
         self._receive(ctx, wait=True)
 
+    def on_checkpoint(self, ctx: Any) -> None:
+        self._receive(ctx, wait=True)
+
     def _run(self, ctx: Any) -> None:
         if self._remote:
             self._receive(ctx, wait=True)

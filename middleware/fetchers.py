@@ -31,6 +31,7 @@ class Cursor:
     def __init__(self, cfg: Config, size: int) -> None:
         kind = ShuffleSelector if cfg.data.shuffle else SequentialSelector
         self._selector = kind(SimpleNamespace(dataset_size=size), TaskSelectorConfig(seed=cfg.seed))
+        self.size = size
         self.state_dict, self.load_state_dict = self._selector.state_dict, self._selector.load_state_dict
 
     @property
@@ -56,9 +57,14 @@ class Fetcher(Middleware):
         return min(filter(None, (by_data, self._cfg.train.steps)), default=None)
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self._cursor.state_dict())
+        return {**self._cursor.state_dict(), "rows": self._cursor.size}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("rows", self._cursor.size) != self._cursor.size:
+            raise InputError(
+                f"{type(self).__name__} has {self._cursor.size} rows, and had {state['rows']} when it was saved. "
+                "Use the same data, or begin a new run."
+            )
         self._cursor.load_state_dict(state)
 
     def _next_count(self, position: int) -> int:

@@ -13,6 +13,8 @@ from ding_llm.run_folder import RunFolder
 
 from .metrics import as_list, is_number, step_metrics, to_number
 
+_LOGS = ("metrics.jsonl", "rollouts.jsonl", "evals.jsonl", "eval_rollouts.jsonl")
+_EVENTS = "tensorboard/events.*"
 _folder: RunFolder | Config | None = None
 
 
@@ -24,6 +26,11 @@ def ding_init(cfg: ConfigLike) -> Config:
     show_logs()
     _folder = cfg if task.router.is_active else RunFolder(cfg)  # Among peers, only the one that logs may claim it.
     return cfg
+
+
+def run_config() -> Config | None:
+    """What `ding_init` was given."""
+    return _folder.cfg if isinstance(_folder, RunFolder) else _folder
 
 
 def _run_folder(user: Middleware) -> RunFolder:
@@ -63,6 +70,13 @@ class jsonl_logger(Middleware):
             self._folder.append("eval_rollouts.jsonl", _eval_records(ctx))
         scalars = {name: value for name, value in ctx.eval_output.items() if value is None or is_number(value)}
         self._folder.append("evals.jsonl", [{"train_iter": ctx.train_iter, **scalars}])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: self._folder.sizes(name) for name in _LOGS}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name in _LOGS:
+            self._folder.rewind(name, state[name])
 
 
 def _eval_records(ctx: Any) -> Iterator[dict[str, Any]]:
@@ -136,10 +150,15 @@ class _TensorBoardLogger(Middleware):
             self._writer = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"last_shown": self._last_shown}
+        if self._writer is not None:
+            self._writer.flush()
+        return {"last_shown": self._last_shown, "sizes": self._folder.sizes(_EVENTS)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._last_shown = state["last_shown"]
+        if "sizes" in state:
+            self.close()
+            self._folder.rewind(_EVENTS, state["sizes"], keep_rest=False)
 
     def _scalar(self, ctx: Any, tag: str, value: float) -> None:
         for suffix, axis in self._axes.items():

@@ -8,7 +8,7 @@ from typing import Any
 
 # Over several updates in one step, these add up or stand as they last were. All else is averaged.
 _SUMMED = {"skipped_rows", "microbatches", "trained_tokens"}
-_LATEST = {"nonfinite_steps", "critic/nonfinite_steps"}
+_LATEST = {"memory_retries", "nonfinite_steps", "critic/nonfinite_steps"}
 
 
 def as_list(output: Any) -> list[Mapping[str, Any]]:

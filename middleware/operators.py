@@ -1,6 +1,6 @@
 """Middleware that filter and reshape scored replies, and that tell a selector how they went."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,6 +12,7 @@ from ding_llm.buffer.store import as_items
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.data.episodes import last_rows
 from ding_llm.framework import Middleware, Role
+from ding_llm.framework.middleware import load_members_state, members_state
 from ding_llm.log import Reminder
 
 from .fetchers import problem_fetcher
@@ -50,6 +51,14 @@ class experience_operators(Middleware):
             self._reminder.warn(
                 "Reward shaping was skipped %d times: a stats_key is missing, or a divisor is 0.", skipped
             )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"operators": members_state(self._operators), "log": self._log and self._log.mark()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        load_members_state(self._operators, state["operators"])
+        if self._log and state["log"]:
+            self._log.rewind(state["log"])
 
     def close(self) -> None:
         with ExitStack() as closing:

@@ -34,7 +34,7 @@ class progress_bar(Middleware):
     def __call__(self, ctx: Any) -> Iterator[None]:
         total = self._total or task.max_step
         yield
-        self._done += 1
+        self._done = max(self._done, task.progress.steps) + 1
         self._seconds.append(task.iteration_seconds)
         metrics = step_metrics(ctx)
         parts = [f"{name} {metrics[name]:{form}}" for name, form in _SHOWN.items() if metrics.get(name) is not None]

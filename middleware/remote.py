@@ -3,7 +3,7 @@
 import copy
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import takewhile
@@ -48,7 +48,8 @@ class _Work:
 
 @dataclass
 class _Order:
-    answers: list[Future[Any]]
+    answers: list[Future[Any]] | None
+    """None: it comes from a checkpoint, and has yet to go out again."""
     fields: dict[str, Any]
     """What the steps that drew its problems put in the context."""
     metrics: dict[str, Any]
@@ -65,6 +66,8 @@ class RemoteCollection:
         self._cfg, self._policy, self._sample = cfg, policy, sample
         # A step's last batch is the stalest.
         self._ahead = max((cfg.distributed.max_staleness + 1) // cfg.train.batches_per_step - 1, 0)
+        # While the learner trains, `ahead` orders share the collectors.
+        self._shares_per_order = ceil(cfg.distributed.collectors / max(self._ahead, 1))
         self.feeders: Sequence[Step] = ()
         """The steps that draw problems, if they are run from here."""
         self._followers: Sequence[Step] = ()
@@ -84,11 +87,15 @@ class RemoteCollection:
         if not self.feeders:
             return self._collect_now(ctx)
         orders = self._orders
+        for ahead, order in enumerate(orders):
+            if order.answers is None:
+                vars(later := copy.copy(ctx)).update(order.fields, total_step=ctx.total_step + ahead)
+                order.answers = self._submit(later, self._shares_per_order)
         while not orders or (
             len(orders) <= self._ahead and not orders[-1].is_last and ctx.total_step + len(orders) <= task.last_step
         ):
             orders.append(self._order(ctx, len(orders)))
-        share = self._gathered(orders[0].answers)
+        share = self._gathered(orders[0].answers or [])
         order = orders.popleft()  # Only now, so that an interrupted wait loses nothing.
         vars(ctx).update(order.fields)
         ctx.info_for_logging |= order.metrics
@@ -112,9 +119,18 @@ class RemoteCollection:
             "collectors/stale_samples": self._stale_samples,
         }
 
+    def state_dict(self) -> dict[str, Any]:
+        """The problems that have been drawn and not trained on. Their samples are not waited for."""
+        orders = [{"fields": each.fields, "metrics": each.metrics, "is_last": each.is_last} for each in self._orders]
+        return {"orders": orders, "stale_samples": self._stale_samples}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._orders = deque(_Order(None, **each) for each in state["orders"])
+        self._stale_samples = state["stale_samples"]
+
     def close(self) -> None:
         if left := sum(len(each.fields.get("problems") or ()) for each in self._orders):
-            logger.warning("%d problems had been drawn ahead, and were not trained on when the run ended.", left)
+            logger.warning("%d problems had been drawn ahead and not trained on. A resumed run takes them up.", left)
         self._orders.clear()
         pool, self._pool, self.feeders, self._followers = self._pool, None, (), ()
         if pool:
@@ -149,9 +165,7 @@ class RemoteCollection:
         fields = {name: value for name, value in vars(later).items() if name not in start or value is not start[name]}
         fields["collect_kwargs"] = later.collect_kwargs
         fields.pop("info_for_logging", None)
-        # While the learner trains, this many orders share the collectors.
-        answers = self._submit(later, ceil(self._cfg.distributed.collectors / self._ahead))
-        return _Order(answers, fields, later.info_for_logging, is_last)
+        return _Order(self._submit(later, self._shares_per_order), fields, later.info_for_logging, is_last)
 
     def _collect_now(self, ctx: Any) -> Share:
         return self._gathered(self._submit(ctx, self._cfg.distributed.collectors))

@@ -1,17 +1,19 @@
 """Middleware that score replies."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean, pstdev
 from typing import Any
 
 import numpy as np
+import torch
 
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.data import Experience, group_experiences
 from ding_llm.data.episodes import joined, last_rows, split_episodes
 from ding_llm.errors import InputError
 from ding_llm.framework import Middleware, Role
+from ding_llm.framework.middleware import load_members_state, members_state
 from ding_llm.log import Reminder
 from ding_llm.policies import LLMPolicy
 from ding_llm.policies.presets import overlong_buffer_tokens
@@ -54,6 +56,16 @@ class reward_mapper(Middleware):
 
     def close(self) -> None:
         self._scorer.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        return members_state(self._functions())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        load_members_state(self._functions(), state)
+
+    def _functions(self) -> list[Any]:
+        """The `state_dict` of a module is its weights, which scoring does not change."""
+        return [each for each in self._scorer.functions if not isinstance(each, torch.nn.Module)]
 
     def _score(self, experiences: Sequence[Experience], train_iter: int) -> dict[str, float]:
         logged = self._scorer.score(experiences, train_iter)

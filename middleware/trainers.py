@@ -10,6 +10,7 @@ from ding_llm.framework import Middleware, OfflineRLContext, OnlineRLContext, Ro
 from ding_llm.framework.halves import Step
 from ding_llm.framework.middleware import load_members_state, members_state
 from ding_llm.log import logger
+from ding_llm.policies import LLMPolicy
 
 from .buffers import offpolicy_data_fetcher
 from .metrics import as_list, to_number
@@ -37,6 +38,12 @@ class trainer(Middleware):
             _log(ctx, as_list(output))
         ctx.train_iter += 1
         ctx.train_output, ctx.policy_version = output, _version(ctx, self._policy)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"helpers": members_state(_helpers(self._policy))}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        load_members_state(_helpers(self._policy), state["helpers"])
 
 
 class multistep_trainer(Middleware):
@@ -70,10 +77,11 @@ class multistep_trainer(Middleware):
         raise AttributeError("multistep_trainer needs the policy's device: give it `_device` or `get_attribute`.")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"last_logged": self._last_logged}
+        return {"last_logged": self._last_logged, "helpers": members_state(_helpers(self._policy))}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._last_logged = state["last_logged"]
+        load_members_state(_helpers(self._policy), state.get("helpers", {}))
 
 
 class OffPolicyLearner(Middleware):
@@ -123,6 +131,11 @@ class OffPolicyLearner(Middleware):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         load_members_state([self._fetch, *self._steps], state)
+
+
+def _helpers(policy: Any) -> list[Any]:
+    """What has state beside the policy's own: a user's loss or advantage function, and the guards."""
+    return [policy.loss, policy._prepare.advantage, policy._guards] if isinstance(policy, LLMPolicy) else []
 
 
 def _version(ctx: Any, policy: Any) -> int:

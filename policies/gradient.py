@@ -35,7 +35,8 @@ class GradientPass:
         """Where `logprob` holds the model's values rather than stand-ins."""
         self.misled = False
         """Whether the stand-ins changed the gradient, which means that the loss couples rows without saying so."""
-        self._slopes = torch.zeros_like(self._entropy)
+        self.slopes = torch.zeros_like(self._entropy)
+        """The loss's derivative by each log-prob."""
 
     def run(self) -> dict[str, Any]:
         """Add the gradient to the model's parameters, and return the metrics."""
@@ -50,7 +51,7 @@ class GradientPass:
             self._measure(self._split(rows)[:1])  # There is no gradient, but the gap is still to be checked.
         if len(parts) > 1:
             true = torch.where(self._mask, self._loss_gradients()[0], 0)
-            self.misled = bool((true - self._slopes).norm() > 0.01 * true.norm() + 1e-6)
+            self.misled = bool((true - self.slopes).norm() > 0.01 * true.norm() + 1e-6)
         return self._metrics() | {
             "skipped_rows": len(self.logprob) - len(rows) + len(idle),
             "microbatches": len(parts),
@@ -69,7 +70,7 @@ class GradientPass:
             live = self.logprob.index_put(part.cells, logprob), self._entropy.index_put(part.cells, entropy)
             self._loss(*live)[0].backward()
         if logprob.grad is not None:
-            self._slopes[part.cells] = logprob.grad
+            self.slopes[part.cells] = logprob.grad
 
     @torch.no_grad()
     def _metrics(self) -> dict[str, Any]:

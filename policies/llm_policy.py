@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,6 +22,7 @@ from ding_llm.storage import gathered, publishing
 
 from .advantages import TokenAdvantageFn
 from .gradient import GradientPass
+from .guards import Guards
 from .masked import masked_mean
 from .microbatch import Splitter
 from .minibatch import minibatches
@@ -56,6 +57,7 @@ class LLMPolicy:
         self._models = _models(self.cfg)
         self._prepare = Preparer(self.cfg, self._models, advantage_fn)
         self._device = self._models.device
+        self._guards = Guards(self.cfg, self._device)
         self._lock = threading.RLock()
         self._reminder = Reminder()
         check_schedule(self.cfg.train)
@@ -125,21 +127,23 @@ class LLMPolicy:
             if hasattr(vars(self).get("engine"), "sleep"):
                 self.engine.sleep()  # type: ignore[attr-defined]
             self._apply_received()
-            batch, shared, staleness, trains_critic = self._prepare(data, self._objective, self.version, updates)
+            fitted = self._guards.within_memory
+            batch, shared, staleness, trains_critic = fitted(
+                data, partial(self._prepare, data, self._objective, self.version, updates)
+            )
             factor = self._schedule_factor(batch)
             try:
                 for part in self._parts(batch):
-                    self._optimizer.zero_grad()
-                    gradient = GradientPass(self.cfg, self._models.learner, self._objective, part)
-                    metrics = gradient.run()
+                    gradient, metrics = fitted(part, partial(self._gradient, part))
                     self._check_coupling(gradient)
                     if not outputs:  # Only now are the weights those that sampled.
                         shared |= self._gap(part, gradient, staleness)
                     outputs.append(shared | metrics | self._optimizer.step(settings.lr * factor))
                     if trains_critic:
-                        outputs[-1] |= self._models.critic.update(
-                            part | {"action_mask": own_tokens(part)}, self.cfg.critic.lr * factor
-                        )
+                        own, lr = part | {"action_mask": own_tokens(part)}, self.cfg.critic.lr * factor
+                        outputs[-1] |= fitted(own, partial(self._models.critic.update, own, lr))
+                    outputs[-1] |= self._guards.metrics()
+                    self._guards.check_finite(outputs[-1], part, gradient)
             finally:
                 if outputs:
                     self._set_version(self.version + 1)
@@ -170,9 +174,9 @@ class LLMPolicy:
         With LoRA, `merged` picks a whole model or the adapter alone; by default, `lora.save` does.
         """
         merged = self.cfg.lora.save == "merged" if merged is None else merged
-        with self._lock, publishing(Path(folder)) as partial:
+        with self._lock, publishing(Path(folder)) as unfinished:
             self._apply_received()
-            self._models.save(partial, merged)
+            self._models.save(unfinished, merged)
 
     def sampler_weights(self) -> Mapping[str, Tensor]:
         """What training changes, by name: each whole parameter once, or with LoRA the adapter. Not always copies."""
@@ -264,6 +268,11 @@ class LLMPolicy:
                 self._reminder.warn("A batch has too few groups for train.minibatches, and makes only %d.", len(parts))
             for rows in (torch.as_tensor(each, device=self._device) for each in parts):
                 yield {name: values[rows] for name, values in batch.items()}
+
+    def _gradient(self, batch: dict[str, Tensor]) -> tuple[GradientPass, dict[str, Any]]:
+        self._optimizer.zero_grad()
+        gradient = GradientPass(self.cfg, self._models.learner, self._objective, batch)
+        return gradient, gradient.run()
 
     def _check_coupling(self, gradient: GradientPass) -> None:
         if gradient.misled:

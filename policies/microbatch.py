@@ -11,7 +11,7 @@ from torch import Tensor
 from ding_llm.model.language_model import LanguageModel, PerToken, Row, Runner
 from ding_llm.model.prefix_tree import sorted_with_overlap
 
-_DEFAULT_BUDGET = {"cpu": 640, "cuda": 4096}
+DEFAULT_BUDGET = {"cpu": 640, "cuda": 4096}
 
 
 class Microbatch(NamedTuple):
@@ -46,7 +46,7 @@ class Splitter:
         units = list(by_unit.values())
         inputs = [[self.rows[index].inputs for index in unit] for unit in units]
         pack = _pack_shared if model.shares_prefixes else _pack_padded
-        for places, tokens in pack(inputs, self._budget or _DEFAULT_BUDGET[model.device.type]):
+        for places, tokens in pack(inputs, self._budget or DEFAULT_BUDGET[model.device.type]):
             chosen = [index for place in places for index in units[place]]
             columns = [self._columns[index] for index in chosen]
             cells = np.stack([np.repeat(chosen, list(map(len, columns))), np.concatenate(columns)])

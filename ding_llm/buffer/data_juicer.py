@@ -52,7 +52,8 @@ class DataJuicer:
         # -P: this folder has modules named like those of the standard library.
         command = [sys.executable, "-P", str(Path(__file__).with_name("data_juicer_worker.py"))]
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
-        self._process = subprocess.Popen(command, env=os.environ | quiet, text=True, **pipes)
+        # In a group of its own, so that it outlasts a Ctrl-C for the rest of the step.
+        self._process = subprocess.Popen(command, env=os.environ | quiet, text=True, process_group=0, **pipes)
         self.close = weakref.finalize(self, _end, self._process, self._log)
         try:
             self._ask({"operators": operators, "processes": processes, "edits_allowed": edits_allowed})

@@ -8,8 +8,8 @@ from .config import ExperienceBufferConfig, StorageLike, buffer_config, storage_
 from .file import ExperienceFileReader, FileStorage, JSONReader, JSONWriter, TaskFileReader
 from .queue import QueueReader, QueueStorage, QueueWriter
 from .sql import SQLReader, SQLWriter
-from .sql_rollouts import SQLRolloutStorage
-from .store import BufferedData, Store, is_json_file
+from .sql_run import RunStorage
+from .store import Store, is_json_file
 
 
 def get_buffer_reader(config: StorageLike) -> BufferReader:
@@ -36,26 +36,17 @@ def experience_buffer(cfg: ConfigLike) -> Store:
         if replay.priority_fn == "decay_limit_randomization":
             replay.priority_fn_args = {"seed": cfg.seed} | replay.priority_fn_args
         return QueueStorage(config)
-    storage = _RunStorage(config)
+    storage = RunStorage(config)
     # The default file is made by the first write, so that a run which fails to start leaves nothing behind.
-    if cfg.buffer.path and (waiting := storage.count()):
+    if cfg.buffer.path and not cfg.resume and (waiting := storage.count()):
         logger.warning("%s already holds %d groups, which are offered to this run too.", storage.name, waiting)
     return storage
-
-
-class _RunStorage(SQLRolloutStorage):
-    """Has no `acquire` of its user's, so it holds the table open from its first write to its disconnection."""
-
-    def offer(self, items: list[BufferedData]) -> bool:
-        if not self._holds:
-            self.acquire()
-        return super().offer(items)
 
 
 def open_log(path: str, table: str) -> Store:
     """A store that only gets copies: a JSONL file, or a table of a database."""
     if "://" in path:
-        return _RunStorage(ExperienceBufferConfig(name=table, storage_type="sql", path=path)).connect()
+        return RunStorage(ExperienceBufferConfig(name=table, storage_type="sql", path=path)).connect()
     if is_json_file(path):
         return FileStorage({"path": path})
     raise InputError(f"{path!r} can hold no copy of experiences. Name a .jsonl file, or a URL such as sqlite:///FILE.")

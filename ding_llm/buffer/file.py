@@ -18,6 +18,7 @@ from ..data.records import from_record, to_record, to_text
 from ..data.sources import Part, read_rows
 from ..errors import InputError
 from ..log import logger
+from ..log_files import rewind, synced_size
 from .access import BufferReader, StoreReader, StoreWriter
 from .config import StorageConfig, StorageLike, storage_config
 from .formatters import TaskFormatter, experience_formatter
@@ -186,6 +187,12 @@ class FileStorage(Store):
     def complete(self) -> bool:
         """A file is read as it stands, unless a writer of this process holds it."""
         return self._references.count == 0
+
+    def mark(self) -> dict[str, Any]:
+        return {"size": synced_size(self._path)}
+
+    def rewind(self, mark: dict[str, Any]) -> None:
+        rewind(self._path, mark["size"])
 
     def state_dict(self) -> dict[str, Any]:
         return {"offset": self._offset, "line": self._line}

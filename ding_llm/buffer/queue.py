@@ -71,10 +71,12 @@ class QueueStorage(Store):
             self._mirror.disconnect()
 
     def state_dict(self) -> dict[str, Any]:
-        return self.queue.state_dict()
+        return self.queue.state_dict() | ({"copy": self._mirror.mark()} if self._mirror else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.queue.load_state_dict(state)
+        if self._mirror and "copy" in state:
+            self._mirror.rewind(state["copy"])
 
 
 _shared: dict[str, QueueStorage] = {}

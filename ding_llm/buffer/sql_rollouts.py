@@ -34,12 +34,15 @@ class SQLRolloutStorage(SQLStorage):
             raise InputError("SQL replays the least used groups first, with no priorities or cooldown. Use a queue.")
         self.reuses = replay.enable
         self._leased: list[int] = []
+        self._key_prefix = ""
         self._min_version = 0
         self._next_reclaim = 0.0
 
     def offer(self, items: list[BufferedData]) -> bool:
         self._check_schema(items)
-        keys = [f"{process_token()}{next(serial):010x}" for _ in items]  # Ascending, which indexes take cheaply.
+        keys = [
+            f"{self._key_prefix}{process_token()}{next(serial):010x}" for _ in items
+        ]  # Ascending, which indexes take cheaply.
         rows = [
             row for item, key in zip(items, keys, strict=True) for row in ExperienceModel.columns_for(item.data, key)
         ]

@@ -123,6 +123,13 @@ class Store(ABC):
     @abstractmethod
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
+    def mark(self) -> dict[str, Any]:
+        """How much has been written, for `rewind`. Only a store that outlives this process needs to know."""
+        return {}
+
+    def rewind(self, mark: dict[str, Any]) -> None:  # noqa: B027
+        """Take out what the run wrote after the mark, as it will write that again."""
+
     def acknowledge(self) -> None:  # noqa: B027
         """Say that all that was taken has been dealt with. Only a store that outlives this process needs to know."""
 

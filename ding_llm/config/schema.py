@@ -354,6 +354,8 @@ class TrainConfig(Section):
     """Steps over which the learning rate rises to its peak."""
     tokens_per_microbatch: Count | None = None
     """Tokens in one forward and backward pass; a longer row runs alone. Unset: 640 on a CPU, 4096 on CUDA."""
+    max_nonfinite_steps: Count = 5
+    """The run stops after so many updates in a row whose gradient was not finite."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
     epochs_per_batch: Count = 1
@@ -395,7 +397,11 @@ class EvalConfig(Section):
 
 class CheckpointConfig(Section):
     every: Count | None = None
-    """Optimizer steps between checkpoints. There is always one at the end."""
+    """Optimizer steps between checkpoints. There is always one at the end, and after SIGTERM or Ctrl-C."""
+    keep: Count | None = None
+    """How many of those to keep, beside the final one. Unset: all."""
+    allow_changes: list[str] = Field(default_factory=list)
+    """Keys that may differ from the checkpoint's when a run resumes, such as [train.lr]."""
 
 
 class Config(WorkflowEntry):
@@ -421,10 +427,12 @@ class Config(WorkflowEntry):
     lora: LoraConfig = Field(default_factory=LoraConfig)
     eval: EvalConfig = Field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    resume: bool = False
+    """Continue the run in `out` from its latest checkpoint, or begin it if there is none yet."""
     seed: Whole = 0
     """Decides the order of problems and every sample."""
     out: PathText = Field(default_factory=lambda: f"runs/{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}")
-    """The run folder. One that holds an earlier run is refused. Unset: `runs/<date>-<time>-<process>`."""
+    """The run folder. Unless it is resumed, an earlier run there is refused. Unset: `runs/<date>-<time>-<process>`."""
     version: Literal[1] = 1
     """Format version of the config, and of the run folder that holds it."""
 

@@ -1,6 +1,7 @@
 """What a middleware declares, and the check that a chain of them can work."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from ..errors import InputError
@@ -18,6 +19,16 @@ class Declared:
     def take_over(self, before: Sequence[Step], after: Sequence[Step]) -> Sequence[Step]:
         """Called as a run begins. Returns those of the other steps that it will run by itself."""
         return ()
+
+    def around_run(self, ctx: Any) -> AbstractContextManager[Any]:
+        """Entered before the first step of each `task.run`, and left however that ends."""
+        return nullcontext()
+
+    def on_step_end(self, ctx: Any) -> None:
+        """Called after the last backward half of each step, when the state of all middleware agrees."""
+
+    def on_checkpoint(self, ctx: Any) -> None:
+        """Called before the task's state is taken, to finish work that is under way."""
 
     def on_evaluation(self, ctx: Any) -> None:
         """Called right after an evaluation, while the weights are still those that were scored."""

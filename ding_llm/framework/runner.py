@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
@@ -11,7 +11,8 @@ from functools import partial
 from math import inf
 from typing import Any, Self, TypeAlias
 
-from . import groups
+from ..log import logger
+from . import groups, state
 from .chain import Declared, check_chain, declared_writes, flatten, remaining
 from .context import Context
 from .events import Events, Payload
@@ -65,6 +66,9 @@ class Task:
         self._entries: list[_Entry] = []
         self._wrappers: list[Callable[[Step], Step]] = []
         self._hooked: dict[int, Declared] = {}
+        self._stateful: dict[int, Any] = {}
+        self.progress = state.Progress()
+        self._resuming: Mapping[str, Any] | None = None
         self._stack: Stack = []
         self._events = Events()
         self._workers: Workers | None = None
@@ -173,6 +177,8 @@ class Task:
             if isinstance(fn, type) and issubclass(fn, Declared):
                 raise TypeError(f"{fn.__name__} makes a middleware when called: use {fn.__name__}(...).")
         self._hooked |= {id(each): each for each in flatten(real) if isinstance(each, Declared)}
+        if not self._looping:  # What a middleware runs by itself is part of that one's state.
+            self._stateful |= {id(each): each for each in flatten(real) if state.has_state(each)}
         return real
 
     def _lock_for(self, lock: bool | _Lock) -> _Lock | None:
@@ -191,21 +197,47 @@ class Task:
                     self.renew()
             check_chain([entry.given for entry in self._entries], self.ctx)
             self.max_step = steps if steps < _ENDLESS else None
-            self.last_step = self.ctx.total_step + steps - 1
+            self.progress = state.Progress(self.progress.runs)
             entries = [self._entries[at] for at in remaining([entry.given for entry in self._entries])]
-            self._looping = True
-            try:
-                self._loop(entries, steps)
-                self.notify("on_finish", self.ctx)
-            except BaseException:
-                self._abandon_iteration()
-                raise
-            finally:
-                self._looping, self._last_run_ctx = False, self.ctx
+            with ExitStack() as hooks:
+                for middleware in list(self._hooked.values()):
+                    hooks.enter_context(middleware.around_run(self.ctx))
+                if self._catch_up():
+                    self._run(entries, steps)
+                self.progress.runs += 1
         self.finish = True
 
+    def _catch_up(self) -> bool:
+        """Take on the state that was loaded, if it is of this call of `run`. False if it is of a later one."""
+        if self._resuming is None:
+            return True
+        if self._resuming["progress"]["runs"] > self.progress.runs:
+            logger.info("The checkpoint has this call of task.run behind it, so it is skipped.")
+            return False
+        saved, self._resuming = self._resuming, None
+        self.progress = state.restore(saved, self.ctx, self._stateful.values())
+        return True
+
+    def _run(self, entries: list[_Entry], steps: int) -> None:
+        self._looping = True
+        try:
+            if self.progress.ended or self.progress.steps >= steps:
+                self.finish = True
+                logger.info("The run has no steps left. To go on, raise the limit that ended it.")
+            else:
+                if self.progress.steps:
+                    self.renew()
+                self.last_step = self.ctx.total_step + steps - self.progress.steps - 1
+                self._loop(entries, steps)
+            self.notify("on_finish", self.ctx)
+        except BaseException:
+            self._abandon_iteration()
+            raise
+        finally:
+            self._looping, self._last_run_ctx = False, self.ctx
+
     def _loop(self, entries: list[_Entry], steps: int) -> None:
-        for step in range(1, steps + 1):
+        for step in range(self.progress.steps + 1, steps + 1):
             self._began = time.perf_counter()
             if self.async_mode:
                 self._submit_chain(entries)
@@ -213,10 +245,13 @@ class Task:
                 for entry in entries:
                     push(self._stack, _locked(entry.wrapped, entry.lock), self.ctx)
             self._join()
+            ended = self.finish
             if step == steps:
                 self.finish = True
             unwind(self._stack)
             self._join()
+            self.progress.steps, self.progress.ended = step, ended if step == steps else self.finish
+            self.notify("on_step_end", self.ctx)
             if self.finish or not self.running:
                 return
             self.renew()
@@ -323,6 +358,16 @@ class Task:
     def _require_running(self, method: str) -> None:
         if not self.running:
             raise RuntimeError(f"task.{method}() needs a started task. Call it inside `with task.start():`.")
+
+    # State
+
+    def state_dict(self) -> dict[str, Any]:
+        """The loop's place, the context's kept fields, and the state of each middleware that has a `state_dict`."""
+        return state.collect(self.progress, self.ctx, self._stateful.values())
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Takes effect in `run`, which leaves out the steps that the state has behind it."""
+        self._resuming = saved
 
     # Events
 

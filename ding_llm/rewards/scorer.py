@@ -41,7 +41,8 @@ class Scorer:
         self._workers = Workers(cfg.reward_workers or 1)
         self._default = self._parts("numeric" if self._named is None else self._named, {})
         self._others: dict[str, tuple[_Part, ...]] = {}
-        self.fn = self._default[0].caller.function.fn
+        self.functions = [each.caller.function.fn for each in self._default]
+        self.fn = self.functions[0]
 
     def check(self, problems: Sequence[Problem], unrewarded: Sequence[Problem] | None = None) -> None:
         """Refuse problems that their function cannot score, which needs no model.
