@@ -4,7 +4,7 @@ DEMO ?= arithmetic
 BIN := $(VENV)/bin
 PEER := .venv-trl
 
-.PHONY: install demo test lint bench bench-buffers bench-episodes bench-roles test-ray
+.PHONY: install demo test lint bench bench-buffers bench-episodes bench-roles test-ray soak
 
 install: $(VENV)/.installed
 
@@ -48,3 +48,6 @@ bench-episodes: install
 
 bench-roles: install
 	$(BIN)/python benchmarks/roles.py $(ARGS)
+
+soak: install
+	$(BIN)/python tests/soak.py $(ARGS)

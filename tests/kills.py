@@ -21,7 +21,8 @@ _ONLINE = "data.path=../problems.jsonl reward=../mine.py:mixed eval.path=../prob
 SCENARIOS = {
     "grpo_kl_replay_curriculum": f"""{_ONLINE} algorithm.kl_coef=0.05 train.schedule=cosine train.groups_per_batch=3
         buffer.replay.enable=true buffer.replay.priority_fn=decay_limit_randomization
-        buffer.replay.priority_fn_args={{sigma:\t1.0}} data.selector=difficulty_based data.feature_keys=[weak,strong]""",
+        buffer.replay.priority_fn_args={{"sigma":1.0}}
+        data.selector=difficulty_based data.feature_keys=[weak,strong]""",
     "ppo": f"""{_ONLINE} algorithm.name=ppo train.minibatches=2
         algorithm.kl_penalty_coef=0.1 algorithm.kl_penalty_target=0.01""",
     "lora": f"""{_ONLINE} lora.rank=2 algorithm.kl_coef=0.05 buffer.storage_type=sql buffer.replay.enable=true
@@ -71,8 +72,7 @@ def write_inputs(folder):
 
 def arguments(scenario, model):
     sampling = "" if scenario in ("sft", "dpo") else _SAMPLING
-    words = f"{_COMMON} {sampling} {SCENARIOS[scenario]}".replace("\n", " ").split(" ")
-    return ["train", f"model.path={model}", *(each.replace("\t", " ") for each in words if each)]
+    return f"train model.path={model} {_COMMON} {sampling} {SCENARIOS[scenario]}".split()
 
 
 def _train(folder, words, began):

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import clusters
+import kills
 import psutil
 import pytest
 import tiny
@@ -20,6 +21,14 @@ def count(completions, **kwargs):
     if os.path.exists("break"):
         raise KeyError("my mistake")
     return [each.count("a") for each in completions]
+"""
+KILLER = """
+import pathlib, time
+
+def pause(given):
+    if given["trainer_state"].global_step == 4 and not pathlib.Path("paused").exists():
+        pathlib.Path("paused").touch()
+        time.sleep(100)
 """
 
 
@@ -50,7 +59,29 @@ def test_no_process_outlives_the_run(model_dir, ending):
         assert run.wait(60) == status and words in Path("log").read_text()
         # After a kill, Ray's two agents try for a minute to tell its dead server.
         ours = [each for each in clusters.living(family) if ending != "kill" or not each.name().endswith("Agent")]
+        assert any(Path("run/checkpoints").glob("iteration_*")) == (ending == "ctrl-c")
         assert clusters.until(lambda: not clusters.living(ours), 30), clusters.living(ours)
     finally:
         for each in clusters.living([run, *family]):
             each.kill()
+
+
+def test_p27_an_async_run_that_is_killed_and_resumed_trains_on_every_problem_once(model_dir):
+    """At the checkpoint, two steps are with the collector. Groups wait in the buffer after every other step."""
+    kills.write_inputs(Path.cwd())
+    tiny.write_jsonl("problems.jsonl", tiny.rows(40))
+    roles = "distributed.collectors=1 distributed.max_staleness=2 train.groups_per_batch=4 checkpoint.every=3"
+    words = f"model.path={model_dir()} model.device=cpu data.path=../problems.jsonl reward=../mine.py:mixed {roles}"
+    sizes = "rollout.prompts_per_step=2 rollout.samples_per_prompt=2 rollout.max_new_tokens=3 train.lr=1e-3"
+    command, here = f"train {words} {sizes} out=run resume=true".split(), Path("here")
+    Path("mine.py").write_text(KILLER + kills.REWARD.replace("    return", "    pause(kwargs)\n    return"))
+    process = kills.start(here, command)
+    assert clusters.until(lambda: (here / "paused").exists() or not process.is_alive())
+    process.kill()
+    kills.finish(process, here, -9)
+    kills.finish(kills.start(here, command), here)
+    metrics, rollouts = (tiny.read_jsonl(here / f"run/{name}.jsonl") for name in ("metrics", "rollouts"))
+    assert "Resuming after step 6" in (here / "log").read_text()
+    assert [each["step"] for each in metrics] == [*range(1, 21)] and metrics[-1]["train_iter"] == 10
+    assert sorted(each["prompt"] for each in rollouts) == sorted(each["prompt"] for each in tiny.rows(40) * 2)
+    assert max(each.get("staleness", 0) for each in metrics) <= 2

@@ -214,7 +214,7 @@ class Task:
         if self._resuming["progress"]["runs"] > self.progress.runs:
             logger.info("The checkpoint has this call of task.run behind it, so it is skipped.")
             return False
-        saved, self._resuming = self._resuming, None
+        saved, self._resuming, self.finish = self._resuming, None, False
         self.progress = state.restore(saved, self.ctx, self._stateful.values())
         return True
 
