@@ -25,14 +25,14 @@ def train(cfg: ConfigLike) -> Any:
     cfg = mw.ding_init(cfg).model_copy(deep=True)
     if cfg.train.steps is None and cfg.data.epochs is None:
         cfg.data.epochs = 1
-    online = preset_of(cfg).data == "problems"
+    online, limit = preset_of(cfg).data == "problems", cfg.train.steps  # The fetcher ends a run by its epochs.
     with task.start(ctx=OnlineRLContext() if online else OfflineRLContext()):
         policy = _use_online(cfg) if online else _use_offline(cfg)
         task.use(mw.CkptSaver(policy, cfg.out, cfg.checkpoint.every))
         task.use(mw.jsonl_logger())
         task.use(mw.online_logger(train_show_freq=1) if online else mw.offline_logger(train_show_freq=1))
-        task.use(mw.progress_bar())
-        task.run(max_step=cfg.train.steps)
+        task.use(mw.progress_bar(cfg.train.steps))
+        task.run(max_step=limit)
     if not task.ctx.train_iter:
         logger.warning("The run made no update, so the saved model is the one that it started from.")
     return task.ctx

@@ -36,6 +36,7 @@ class progress_bar(Middleware):
         yield
         self._done = max(self._done, task.progress.steps) + 1
         self._seconds.append(task.iteration_seconds)
+        total = total and max(total, self._done)
         metrics = step_metrics(ctx)
         parts = [f"{name} {metrics[name]:{form}}" for name, form in _SHOWN.items() if metrics.get(name) is not None]
         if total:

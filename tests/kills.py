@@ -52,7 +52,14 @@ _SAMPLING = "rollout.prompts_per_step=2 rollout.samples_per_prompt=3 rollout.max
 # Each run is a fork of a process that has imported everything, which saves seconds.
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(
-    ["kills", "peft", "torch.utils.tensorboard", "transformers.models.llama.modeling_llama"]
+    [
+        "kills",
+        "peft",
+        "ditk.logging",
+        "transformers.trainer_callback",
+        "torch.utils.tensorboard",
+        "transformers.models.llama.modeling_llama",
+    ]
 )
 
 

@@ -11,7 +11,7 @@ import tiny
 import torch
 import yaml
 
-from ding_llm import InputError
+from ding_llm import InputError, loop_format
 from ding_llm.buffer import StoredRollouts, get_buffer_reader
 from ding_llm.cli import main
 from ding_llm.config import load_config
@@ -50,6 +50,23 @@ def test_checkpoint_loads_and_trains_on(folder, stored):
     policy.load_state_dict(state)
     assert policy.version == 2 and not torch.equal(policy.model.lm_head.weight, start)
     assert tiny.run_loop(load_config(policy.cfg, ["buffer.storage_type=queue"]), policy)[0]["critic/value_mean"] != 0
+
+
+def test_loop_state_resumes(stored, caplog):
+    """Two steps of a run with replay and a curriculum, and of one whose collector was two steps ahead."""
+    shutil.copytree(SHARDED.with_name("loop"), Path(), dirs_exist_ok=True)
+    collector = loop_format.read(Path("ahead/checkpoints/iteration_2"))["task"]["middleware"]["rollout_collector"]
+    assert [order["fields"]["problems"][0].draw for order in collector["remote"]["orders"]] == [2, 3]
+    assert main(["train", "out=replay", "resume=true", "train.steps=3"]) == 0 and "checkpoint has no" not in caplog.text
+    *old, new = tiny.read_jsonl("replay/metrics.jsonl")
+    assert (new["step"], new["train_iter"]) == (3, 3) and new["buffer/reused_groups"] > old[-1]["buffer/reused_groups"]
+
+
+def test_a_run_without_loop_state_is_not_resumed_and_stays_as_it_is(stored, capsys):
+    before = Path("run/metrics.jsonl").read_bytes()
+    assert main(["train", "out=run", "resume=true", "train.steps=3"]) == 2
+    assert "holds the policy but not the loop" in capsys.readouterr().err
+    assert Path("run/metrics.jsonl").read_bytes() == before
 
 
 def test_shards_join_to_the_whole_tensors(stored):

@@ -400,7 +400,7 @@ class CheckpointConfig(Section):
     """Optimizer steps between checkpoints. There is always one at the end, and after SIGTERM or Ctrl-C."""
     keep: Count | None = None
     """How many of those to keep, beside the final one. Unset: all."""
-    allow_changes: list[str] = Field(default_factory=list)
+    allow_changes: _Names = Field(default_factory=list)
     """Keys that may differ from the checkpoint's when a run resumes, such as [train.lr]."""
 
 
