@@ -75,6 +75,7 @@ class Shard:
     def forward(self, rows: Sequence[Row], fn: PerToken, traces: bool, at_start: bool) -> list[np.ndarray]:
         """A rank without rows runs a filler and drops its values, as the others need its weights layer by layer."""
         self._settle()
+        rows = [row._replace(tokens=row.tokens.copy()) for row in rows]  # Ray's are read-only, of which torch warns.
         with torch.set_grad_enabled(traces), self._as_at_start() if at_start else nullcontext():
             values = self._root(lambda: fn(self._model, rows or self._filler))
             values = values if rows else tuple(each[:0] for each in values)

@@ -98,7 +98,7 @@ class Team:
             except Empty:
                 late = ", ".join(str(at) for at in range(self.size) if at not in results)
                 message = (
-                    f"Rank {late} of the learner has not answered in distributed.timeout_s={self.timeout_s:g}. "
+                    f"The learner got no answer in distributed.timeout_s={self.timeout_s:g} from these ranks: {late}. "
                     "One of them hangs, or Ray has no free GPU for it. If it is only slow, raise that."
                 )
                 raise self._failed(TimeoutError(message)) from None
