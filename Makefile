@@ -3,8 +3,9 @@ VENV ?= .venv
 DEMO ?= arithmetic
 BIN := $(VENV)/bin
 PEER := .venv-trl
+VLLM := .venv-vllm
 
-.PHONY: install demo test lint bench bench-buffers bench-episodes
+.PHONY: install install-vllm demo test test-vllm lint bench bench-buffers bench-episodes
 
 install: $(VENV)/.installed
 
@@ -18,6 +19,16 @@ demo: install
 
 test: install
 	$(BIN)/pytest -q -n auto --maxprocesses 4 $(ARGS)
+
+install-vllm: $(VLLM)/.installed
+
+$(VLLM)/.installed: setup.py constraints.txt tests/install_vllm.sh
+	$(PYTHON) -m venv $(VLLM)
+	tests/install_vllm.sh $(VLLM)
+	touch $@
+
+test-vllm: install-vllm
+	$(VLLM)/bin/pytest -q -m vllm tests/test_engine.py tests/test_vllm*.py $(ARGS)
 
 # mypy and import-linter cannot follow package_dir, so they read a tree of links in the installed layout.
 lint: install

@@ -1,9 +1,13 @@
+"""The contract of an engine. `make test` holds the built-in one to it, and `make test-vllm` vLLM."""
+
 import asyncio
+from functools import partial
 
 import numpy as np
 import pytest
 import tiny
 import torch
+from agents import Countdown, play
 from transformers import AutoModelForCausalLM
 
 from ding_llm import InputError
@@ -13,11 +17,54 @@ from ding_llm.rollout import Request, generate
 from ding_llm.rollout.sampler import sample
 
 PROMPT = tiny.ids("abc1+2=")
+(EXTRA_STOP,) = tiny.ids("h")
+VLLM = "rollout.engine=vllm", "model.device=auto", "model.autocast=false", "vllm.kv_cache_gb=0.05"
+GENERATION = {"top_k": 1, "repetition_penalty": 1.1, "temperature": 0.1, "eos_token_id": [EXTRA_STOP]}
 
 
-@pytest.fixture(params=[True, False], ids=["fast", "plain"])
-def policy(request, make_cfg):
-    return LLMPolicy(make_cfg(f"model.fast_path={request.param}"))
+@pytest.fixture
+def model_dir(model_dir):
+    return partial(model_dir, head_dim=32)  # The least that vLLM's attention takes.
+
+
+@pytest.fixture(scope="module")
+def started():
+    """vLLM takes long to start, so there is one for each model."""
+    engines = {}
+    yield engines
+    for engine in engines.values():
+        engine.close()
+
+
+@pytest.fixture(params=["fast", "plain", pytest.param("vllm", marks=pytest.mark.vllm)])
+def make_policy(request, started, model_dir):
+    def make(*overrides, path=None):
+        path = path or model_dir()
+        if request.param != "vllm":
+            return LLMPolicy(tiny.config(path, f"model.fast_path={request.param == 'fast'}", *overrides))
+        policy = LLMPolicy(tiny.config(path, *VLLM, *overrides))
+        policy.engine = started[path] = started.get(path) or policy.engine
+        assert not policy.engine.pending()
+        policy.engine.update_weights(0, load(path).state_dict())
+        return policy
+
+    return make
+
+
+@pytest.fixture
+def policy(make_policy):
+    return make_policy()
+
+
+def load(path):
+    return AutoModelForCausalLM.from_pretrained(path)
+
+
+def assert_sampled_by(model, prompt, reply, temperature=1.0, version=None, tolerance=1e-4):
+    """The reply's log-probs, or those of the tokens of one version, are the model's."""
+    chosen = [version in (None, each) for each in reply.versions]
+    expected = tiny.own_logprobs(model, Experience(prompt + reply.tokens, [0] * len(prompt) + chosen), temperature)
+    tiny.assert_close(torch.tensor(reply.logprobs)[chosen], expected, tolerance)
 
 
 def drain(engine):
@@ -43,17 +90,31 @@ def test_nan_logits_are_an_error():
 
 
 def test_greedy_matches_transformers_beside_a_sampled_request(policy):
-    model = AutoModelForCausalLM.from_pretrained(policy.cfg.model.path)
+    model = load(policy.cfg.model.path)
     expected = model.generate(torch.tensor([PROMPT]), max_new_tokens=8, do_sample=False)[0, len(PROMPT) :]
     greedy, _ = generate(policy.engine, [Request(PROMPT, 8, 0, stop_ids=frozenset([tiny.EOS])), Request(PROMPT, 8)])
     assert greedy.tokens == expected.tolist()
+    assert_sampled_by(model, PROMPT, greedy)
 
 
-def test_samples_depend_on_their_seeds_alone(make_cfg):
+def test_each_request_has_its_own_temperature_in_its_log_probs(policy):
+    requests = [Request(PROMPT, 12, temperature) for temperature in (0.3, 1.0, 2.5)]
+    for request, reply in zip(requests, generate(policy.engine, requests), strict=True):
+        assert_sampled_by(load(policy.cfg.model.path), PROMPT, reply, request.temperature)
+
+
+def test_tokens_are_drawn_as_often_as_the_model_says(policy):
+    replies = generate(policy.engine, [Request(PROMPT, 1, 0.3, seed) for seed in range(600)])
+    expected = (load(policy.cfg.model.path)(torch.tensor([PROMPT])).logits[0, -1] / 0.3).softmax(-1)
+    shares = np.bincount([each.tokens[0] for each in replies], minlength=len(expected)) / len(replies)
+    assert shares == pytest.approx(expected.tolist(), abs=0.06)
+
+
+def test_samples_depend_on_their_seeds_alone(make_policy):
     problems = [Problem(f"{n}+1=", index=n, draw=n) for n in range(4)]
 
     def replies(problems, *overrides):
-        return [each.completion_ids for each in LLMPolicy(make_cfg(*overrides)).rollout(problems)]
+        return [each.completion_ids for each in make_policy(*overrides).rollout(problems)]
 
     together = replies(problems)
     assert len({tuple(each) for each in together}) == 16
@@ -77,24 +138,43 @@ def test_abort_returns_what_was_sampled_and_spares_the_rest(policy):
     first, _ = (engine.submit(Request(PROMPT, 40, seed=seed)) for seed in (1, 2))
     engine.step()
     waiting = engine.submit(Request(PROMPT, 40))
-    partial = engine.abort(first)
-    assert partial.finish_reason == "abort" and 0 < len(partial.tokens) < 40
+    cut = engine.abort(first)
+    assert cut.finish_reason == "abort" and 0 < len(cut.tokens) == len(cut.logprobs) == len(cut.versions) < 40
     assert engine.abort(waiting).tokens == [] and engine.abort(first) is None
     assert [each.tokens for each in drain(engine)] == [alone.tokens]
 
 
 def test_weights_can_change_in_flight(policy, model_dir):
-    engine, other = policy.engine, AutoModelForCausalLM.from_pretrained(model_dir(seed=1))
+    engine, other = policy.engine, load(model_dir(seed=1))
     engine.submit(Request(PROMPT, 30))
     engine.step()
     engine.update_weights(7, other.state_dict())
     engine.submit(Request(PROMPT, 30, seed=1))
     old, new = sorted(drain(engine), key=lambda each: each.request_id)
-    assert old.versions == [0] * 16 + [7] * 14 and new.versions == [7] * 30
+    before = old.versions.count(0)
+    assert 0 < before <= 16 and old.versions[before:] == [7] * (30 - before) and new.versions == [7] * 30
+    assert_sampled_by(load(model_dir()), PROMPT, old, version=0)
     for reply in (old, new):
-        fresh = [version == 7 for version in reply.versions]
-        expected = tiny.own_logprobs(other, Experience(PROMPT + reply.tokens, [0] * len(PROMPT) + fresh))
-        tiny.assert_close(torch.tensor(reply.logprobs)[fresh], expected)
+        assert_sampled_by(other, PROMPT, reply, version=7)
+
+
+def test_p20_nothing_cached_outlives_the_weights(policy, model_dir):
+    engine, other = policy.engine, load(model_dir(seed=1))
+    shared = tiny.ids("abc 12+34=?\n" * 25)  # Over two blocks of vLLM's cache, even of its largest.
+    generate(engine, [Request([*shared, 7], 2, session=1)])
+    engine.submit(Request([*shared, 8], 30))
+    engine.step()
+    engine.update_weights(1, other.state_dict())
+    engine.submit(Request([*shared, 9], 30, session=1))
+    for last, reply in zip((8, 9), sorted(drain(engine), key=lambda each: each.request_id), strict=True):
+        assert_sampled_by(other, [*shared, last], reply, version=1)
+
+
+def test_episodes_of_several_turns_have_their_true_context(policy):
+    rows, model = play(policy, 2, env=lambda: Countdown(8)), load(policy.cfg.model.path)
+    assert [len(row.turns) for row in rows] == [8] * 8 and not policy.engine.pending()
+    for row in rows:
+        tiny.assert_close(torch.tensor(row.logprobs[row.action_mask]), tiny.own_logprobs(model, row))
 
 
 def test_cache_is_reclaimed_while_the_engine_stays_busy(make_cfg):
@@ -111,6 +191,7 @@ def test_cache_is_reclaimed_while_the_engine_stays_busy(make_cfg):
     assert [each.tokens for each in done] == [generate(engine, [request])[0].tokens for request in requests]
 
 
+@pytest.mark.parametrize("make_policy", ["fast", "plain"], indirect=True)
 def test_interrupted_sampling_leaves_the_engine_usable(policy):
     expected = generate(policy.engine, [Request(PROMPT, 5)])[0].tokens
 
@@ -129,10 +210,13 @@ def test_works_inside_a_running_event_loop(policy):
     assert len(asyncio.run(cell())) == 4
 
 
-def test_context_cuts_a_reply_and_refuses_a_prompt_that_fills_it(model_dir):
-    engine = LLMPolicy(tiny.config(model_dir("gpt2", max_position_embeddings=16))).engine
+def test_context_cuts_a_reply_and_refuses_a_prompt_that_fills_it(make_policy, model_dir):
+    path = model_dir("gpt2", max_position_embeddings=16, num_attention_heads=1, scale_attn_by_inverse_layer_idx=False)
+    engine = make_policy(path=path).engine
     reply = generate(engine, [Request(PROMPT, 50)])[0]
     assert (len(reply.tokens), reply.finish_reason) == (16 - len(PROMPT), "length")
+    assert_sampled_by(load(path), PROMPT, reply)
+    assert len(generate(engine, [Request([5] * 15, 5)])[0].tokens) == 1
     with pytest.raises(InputError, match="context of 16"):
         generate(engine, [Request(PROMPT, 5), Request([5] * 16, 5)])
     with pytest.raises(InputError, match="own tokenizer"):
@@ -140,20 +224,20 @@ def test_context_cuts_a_reply_and_refuses_a_prompt_that_fills_it(model_dir):
     assert engine.pending() == 0
 
 
-def test_p13_every_declared_stop_token_ends_a_reply(model_dir):
-    (extra,) = tiny.ids("h")
-    policy = LLMPolicy(tiny.config(model_dir(generation={"eos_token_id": [extra]}), "rollout.max_new_tokens=400"))
+def test_p13_every_declared_stop_token_ends_a_reply(make_policy, model_dir):
+    policy = make_policy("rollout.max_new_tokens=400", path=model_dir(generation=GENERATION))
     replies = policy.rollout([Problem("1+1=")], 24)
-    assert {each.tokens[-1] for each in replies} == {tiny.EOS, extra}
+    assert {each.tokens[-1] for each in replies} == {tiny.EOS, EXTRA_STOP}
     for each in replies:
         assert each.finish_reason == "stop" and "h" not in each.completion
-        assert not {tiny.EOS, extra} & set(each.completion_ids[:-1])
+        assert not {tiny.EOS, EXTRA_STOP} & set(each.completion_ids[:-1])
 
 
-def test_p19_generation_config_is_not_inherited_but_is_saved_again(model_dir):
-    inherited = {"top_k": 1, "repetition_penalty": 1.1, "temperature": 0.1, "eos_token_id": tiny.EOS}
-    policies = [LLMPolicy(tiny.config(path)) for path in (model_dir(), model_dir(generation=inherited))]
-    plain, configured = ([each.completion_ids for each in policy.rollout([Problem("1+1=")])] for policy in policies)
-    assert configured == plain and len({tuple(each) for each in plain}) == 4
+def test_p19_generation_config_is_not_inherited_but_is_saved_again(make_policy, model_dir):
+    policies = [make_policy(path=path) for path in (model_dir(), model_dir(generation=GENERATION))]
+    requests = [Request(PROMPT, 40, seed=seed) for seed in range(8)]
+    plain, configured = ([each.tokens for each in generate(policy.engine, requests)] for policy in policies)
+    assert configured == plain and len({tuple(each) for each in plain}) == 8
+    assert {tiny.EOS, EXTRA_STOP} <= {token for each in configured for token in each[:-1]}
     policies[1].save_model("saved")
-    assert AutoModelForCausalLM.from_pretrained("saved").generation_config.top_k == 1
+    assert load("saved").generation_config.top_k == 1

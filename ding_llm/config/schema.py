@@ -272,13 +272,15 @@ class VllmConfig(Section):
     tensor_parallel_size: Count = 1
     """GPUs that one engine is split over."""
     gpu_memory_utilization: Annotated[_Positive, Field(le=1)] | None = None
-    """Share of each GPU's memory that the engine takes. Unset: less where the learner is on the same GPU."""
+    """Share of each GPU's memory that the engine takes. Unset: 0.3 beside the learner, 0.85 in a collector."""
     kv_cache_gb: _Positive | None = None
     """Size of the KV cache, in place of that share. Unset on a CPU: 1."""
     max_context_tokens: Count | None = None
-    """Longest prompt and reply that the engine plans for. Unset: the model's context."""
+    """Longest prompt and reply that the engine plans for. Unset: the model's context, if the KV cache holds it."""
     sleep: bool | None = None
     """Give the GPU's memory back while the learner trains. Unset: if they share it."""
+    timeout_s: _Positive = 1800.0
+    """Seconds after which vLLM's start, or any later call of it, has failed."""
     args: dict[str, Any] = Field(default_factory=dict)
     """Further arguments of vLLM's engine."""
 

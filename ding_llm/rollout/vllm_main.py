@@ -1,0 +1,144 @@
+"""The program of vLLM's process. It is run by its path, and does nothing between two calls of its parent."""
+
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Mapping, Sequence
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+# Passes through the model in one call, unless a reply ends first.
+_STEPS_PER_CALL = 16
+# Time for an orderly shutdown, which frees the shared memory of tensor-parallel workers.
+_GRACE_S = 5.0
+
+
+class _Server:
+    """Its public methods are the calls."""
+
+    def start(self, arguments: dict[str, Any], device_type: str) -> int:
+        """Returns the context that vLLM has room for."""
+        from vllm import EngineArgs, LLMEngine
+        from vllm.platforms import current_platform
+
+        if current_platform.device_type != device_type:
+            found = current_platform.device_type or "no device here"
+            raise ValueError(f"This build of vLLM runs on {found}, and model.device is {device_type}.")
+        self._engine = LLMEngine.from_engine_args(EngineArgs(**arguments))
+        self._live: set[str] = set()
+        self._adapter: Any = None
+        return int(self._engine.model_config.max_model_len)
+
+    def step(
+        self, new: Mapping[int, tuple[list[int], dict[str, Any]]], aborted: Sequence[int]
+    ) -> list[tuple[int, list[int], list[float], str | None]]:
+        """Returns (request, further tokens, their log-probs, finish reason)."""
+        from vllm.inputs import tokens_input
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        self._abort({str(key) for key in aborted})
+        for key, (prompt, fields) in new.items():
+            sampling = SamplingParams(**fields, output_kind=RequestOutputKind.DELTA)
+            self._engine.add_request(str(key), tokens_input(prompt), sampling, lora_request=self._adapter)
+            self._live.add(str(key))
+        pieces, before = [], len(self._live)
+        for _ in range(_STEPS_PER_CALL):
+            for output in self._engine.step():
+                (piece,) = output.outputs
+                tokens = list(piece.token_ids)
+                logprobs = [each[token].logprob for token, each in zip(tokens, piece.logprobs or [], strict=True)]
+                pieces.append((int(output.request_id), tokens, logprobs, piece.finish_reason))
+                if output.finished:
+                    self._live.remove(output.request_id)
+            if len(self._live) < before:
+                break
+        return pieces
+
+    def clear(self) -> None:
+        """Drop all requests, and all that the weights have computed."""
+        self._abort(set(self._live))
+        # On a GPU, the next batch is under way before the last one is read.
+        for _ in range(self._engine.vllm_config.max_concurrent_batches):
+            self._engine.step()
+        if not self._engine.reset_prefix_cache():
+            raise RuntimeError("The prefix cache is still in use.")
+
+    def load_files(self, files: list[str]) -> None:
+        self._engine.collective_rpc(_load_files, args=(files,))
+
+    def load_adapter(self, folder: str) -> None:
+        from vllm.lora.request import LoRARequest
+
+        number = 1  # Under an id that it has seen, vLLM keeps the old weights.
+        if self._adapter:
+            self._engine.remove_lora(self._adapter.lora_int_id)
+            number += self._adapter.lora_int_id
+        self._adapter = LoRARequest(f"policy-{number}", number, folder)
+        self._engine.add_lora(self._adapter)
+
+    def on_workers(self, method: str, *args: Any) -> None:
+        self._engine.collective_rpc(method, args=args)
+
+    def sleep(self, level: int) -> None:
+        self._engine.sleep(level)
+
+    def wake(self, part: str) -> None:
+        self._engine.wake_up([part])
+
+    def shut_down(self) -> None:
+        if hasattr(self, "_engine"):
+            self._engine.engine_core.shutdown()
+
+    def _abort(self, keys: set[str]) -> None:
+        self._engine.abort_request(list(keys & self._live))
+        self._live -= keys
+
+
+def _load_files(worker: Any, files: list[str]) -> None:
+    from safetensors.torch import load_file
+    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+    worker.reload_weights(weights_iterator=(pair for file in files for pair in load_file(file).items()))
+    # On a CPU, the output layer works from a packed copy, which a reload of tied embeddings leaves stale.
+    for layer in worker.get_model().modules():
+        if isinstance(layer, ParallelLMHead):
+            layer.quant_method.process_weights_after_loading(layer)
+
+
+def _serve(connection: Connection) -> None:
+    server = _Server()
+    try:
+        while True:
+            method, args = connection.recv()
+            try:
+                answer = None, getattr(server, method)(*args)
+            except Exception as error:
+                traceback.print_exc()
+                answer = f"{type(error).__name__}: {error}", None
+            connection.send(answer)
+    except (EOFError, ConnectionError):
+        server.shut_down()
+
+
+def _watch_parent(folder: str) -> None:
+    """The parent holds the other end of stdin, so this also notices one that was killed."""
+    os.read(0, 1)
+    time.sleep(_GRACE_S)
+    _end(folder)
+
+
+def _end(folder: str) -> NoReturn:
+    shutil.rmtree(folder, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)
+    raise SystemExit
+
+
+if __name__ == "__main__":
+    os.set_inheritable(int(sys.argv[1]), False)
+    threading.Thread(target=_watch_parent, args=(sys.argv[2],), daemon=True).start()
+    _serve(Connection(int(sys.argv[1])))
+    _end(sys.argv[2])
