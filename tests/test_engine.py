@@ -98,7 +98,7 @@ def test_greedy_matches_transformers_beside_a_sampled_request(policy):
 
 
 def test_each_request_has_its_own_temperature_in_its_log_probs(policy):
-    requests = [Request(PROMPT, 12, temperature) for temperature in (0.3, 1.0, 2.5)]
+    requests = [Request(PROMPT, 12, temperature) for temperature in (0.3, 1.0, 2.0)]
     for request, reply in zip(requests, generate(policy.engine, requests), strict=True):
         assert_sampled_by(load(policy.cfg.model.path), PROMPT, reply, request.temperature)
 

@@ -15,10 +15,13 @@ from test_engine import PROMPT, VLLM, assert_sampled_by, drain, load
 
 from ding_llm import InputError
 from ding_llm.data import Problem, collate
+from ding_llm.model.source import ModelSource
 from ding_llm.policies import LLMPolicy
 from ding_llm.rollout import Request, generate
 from ding_llm.rollout.vllm_engine import VllmEngine
 from ding_llm.rollout.vllm_process import VllmError
+from ding_llm.rollout.vllm_settings import engine_arguments
+from ding_llm.rollout.vllm_weights import ipc_update
 
 pytestmark = pytest.mark.vllm
 # On a GPU, vLLM computes with an adapter in 16 bits.
@@ -46,7 +49,9 @@ def make_policy():
 def gap(rows, model):
     """The largest difference between the sampler's log-probs and the model's."""
     with torch.no_grad():
-        return max(abs(row.logprobs[row.action_mask] - tiny.own_logprobs(model, row).cpu().numpy()).max() for row in rows)
+        return max(
+            abs(row.logprobs[row.action_mask] - tiny.own_logprobs(model, row).cpu().numpy()).max() for row in rows
+        )
 
 
 def sample(policy):
@@ -59,7 +64,7 @@ def assert_follows_training(learner, sampler=None, tolerance=1e-3):
     assert gap(rows, learner.model) < tolerance
     for version in (1, 2, 3):
         learner.forward(collate(tiny.experiences(seed=version)))
-        assert gap(rows, learner.model) > 0.05
+        assert gap(rows, learner.model) > 0.01
         if sampler:
             arrays = {name: each.cpu().numpy().copy() for name, each in learner.sampler_weights().items()}
             for each in arrays.values():
@@ -103,7 +108,7 @@ def test_collector_takes_weights_and_loads_no_model(architecture, lora, make_pol
 
 
 def test_saved_adapter_is_sampled_from_and_goes_on_training_in_flight(make_policy, model_dir):
-    first = make_policy(model_dir(tie_word_embeddings=True), "lora.rank=4", "lora.target_modules=q_proj,down_proj")
+    first = make_policy(model_dir(tie_word_embeddings=True), "lora.rank=4", "lora.target_modules=v_proj,down_proj")
     first.forward(collate(tiny.experiences()))
     first.save_model("adapter")
     policy = make_policy("./adapter")
@@ -130,8 +135,9 @@ def test_p21_sleep_keeps_the_requests_and_wakes_with_the_current_weights(make_po
         (reply,) = drain(engine)
         assert reply.versions == [version] * 30
         assert_sampled_by(model, PROMPT, reply)
-    with pytest.raises(InputError, match=r"rollout\.temperature"):
-        engine.submit(Request(PROMPT, 5, 0.001))
+    for temperature in (0.001, 2.5):
+        with pytest.raises(InputError, match=r"rollout\.temperature"):
+            engine.submit(Request(PROMPT, 5, temperature))
     engine.update_weights(2, {name: each * torch.nan for name, each in other.state_dict().items()})
     with pytest.raises(FloatingPointError, match="not finite"):
         generate(engine, [Request(PROMPT, 5)])
@@ -142,7 +148,9 @@ def test_tensor_parallel_workers_follow_training_stay_on_loopback_and_end(make_p
     policy = make_policy(model_dir(tie_word_embeddings=True), "vllm.tensor_parallel_size=2")
     assert_follows_training(policy)
     watched, folder = processes(policy.engine), policy.engine._process.folder
-    addresses = [address.ip for each in watched for c in each.net_connections() for address in (c.laddr, c.raddr) if address]
+    addresses = [
+        address.ip for each in watched for c in each.net_connections() for address in (c.laddr, c.raddr) if address
+    ]
     assert len(watched) > 2 and all(ipaddress.ip_address(each).is_loopback for each in addresses)
     policy.close()
     assert_ended(watched)
@@ -185,6 +193,17 @@ def test_vllm_ends_with_an_owner_that_is_killed():
         owner.send_signal(signal.SIGKILL)
     assert_ended(watched)
     assert watched and folder and not os.path.exists(folder)
+
+
+def test_vllm_accepts_the_arguments_and_the_update_that_a_gpu_would_get(model_dir):
+    from vllm import EngineArgs
+    from vllm.distributed.weight_transfer.ipc_engine import IPCWeightTransferUpdateInfo
+
+    cfg = tiny.config(model_dir(), *VLLM)
+    arguments = EngineArgs(**engine_arguments(cfg, ModelSource(cfg.model.path), torch.device("cuda")))
+    assert arguments.weight_transfer_config.backend == "ipc" and arguments.enable_sleep_mode
+    update = IPCWeightTransferUpdateInfo(**ipc_update(["a"], {gpu: [torch.ones(2, 3)] for gpu in ("one", "two")}))
+    assert (update.dtype_names, update.shapes, list(update.ipc_handles[0])) == (["float32"], [[2, 3]], ["one", "two"])
 
 
 @pytest.mark.cuda

@@ -39,7 +39,10 @@ class Completion:
 
 
 class Engine(Protocol):
-    """Takes requests at any time and works on all of them together. The caller drives it, so it needs no event loop."""
+    """Takes requests at any time and works on all of them together. The caller drives it, so it needs no event loop.
+
+    One that holds memory of its own may also have `sleep()`, which the policy calls before it trains.
+    """
 
     def submit(self, request: Request) -> int:
         """Queue a request and return its id."""

@@ -21,8 +21,8 @@ from .vllm_process import VllmError, VllmProcess
 from .vllm_settings import engine_arguments, engine_devices, environment, sampling_fields, sleeps
 from .vllm_weights import AdapterSender, ModelSender
 
-# vLLM raises a lower one to this, and the learner would not.
-_MIN_TEMPERATURE = 0.01
+# vLLM refuses a higher one. It raises a lower one, which the learner would not.
+_MIN_TEMPERATURE, _MAX_TEMPERATURE = 0.01, 2.0
 
 
 @dataclass
@@ -66,12 +66,17 @@ class VllmEngine:
         size = len(request.prompt)
         if size >= self._context:
             fix = "" if self._context == self._source.context_tokens else ", or raise vllm.max_context_tokens"
-            raise InputError(f"A prompt of {size} tokens fills the engine's context of {self._context}. Shorten it{fix}.")
+            raise InputError(
+                f"A prompt of {size} tokens fills the engine's context of {self._context}. Shorten it{fix}."
+            )
         vocabulary = self._source.config.get_text_config().vocab_size
         if not 0 <= min(request.prompt) <= max(request.prompt) < vocabulary:
             raise InputError(f"A prompt has ids beyond the model's {vocabulary}. Use the model's own tokenizer.")
-        if 0 < request.temperature < _MIN_TEMPERATURE:
-            raise InputError(f"vLLM has no temperature between 0 and {_MIN_TEMPERATURE}. Raise rollout.temperature.")
+        if request.temperature and not _MIN_TEMPERATURE <= request.temperature <= _MAX_TEMPERATURE:
+            raise InputError(
+                f"vLLM samples at temperatures from {_MIN_TEMPERATURE} to {_MAX_TEMPERATURE}, not at "
+                f"{request.temperature}. Change rollout.temperature, or set rollout.engine=torch."
+            )
         key = next(self._ids)
         self._jobs[key] = _Job(request, Completion(key), min(request.max_new_tokens, self._context - size))
         return key

@@ -100,13 +100,16 @@ class _Server:
 
 def _load_files(worker: Any, files: list[str]) -> None:
     from safetensors.torch import load_file
+    from vllm.model_executor.layers.fused_moe import RoutedExperts
     from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
     worker.reload_weights(weights_iterator=(pair for file in files for pair in load_file(file).items()))
-    # On a CPU, the output layer works from a packed copy, which a reload of tied embeddings leaves stale.
+    # CPU kernels read packed weights, and a reload does not pack those of a tied output layer or of experts.
     for layer in worker.get_model().modules():
         if isinstance(layer, ParallelLMHead):
             layer.quant_method.process_weights_after_loading(layer)
+        elif isinstance(layer, RoutedExperts):
+            layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
 
 
 def _serve(connection: Connection) -> None:

@@ -73,7 +73,7 @@ class VllmProcess:
                     return self._connection.recv()
                 if time.monotonic() > deadline:
                     raise TimeoutError(
-                        f"vLLM's `{method}` took over vllm.timeout_s={self._timeout_s:g}. Raise that if it is just slow."
+                        f"vLLM's `{method}` took over vllm.timeout_s={self._timeout_s:g}. If it is slow, raise that."
                     )
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_CLOSING_S)

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 
 from ..config import Config
 from ..errors import InputError
-from ..model.source import ModelSource, _find_file
+from ..model.source import ModelSource
 from .engine import Request
 
 # By default vLLM posts usage statistics, finds its address by way of a public DNS server's, and asks the Hub.
@@ -39,7 +40,9 @@ def engine_devices(cfg: Config, device: torch.device) -> list[torch.device]:
     if device.type != "cuda":
         return [device] * size
     if first + size > (found := torch.cuda.device_count()):
-        raise InputError(f"vllm.tensor_parallel_size={size} from cuda:{first} is more than {found} GPUs hold. Lower it.")
+        raise InputError(
+            f"vllm.tensor_parallel_size={size} from cuda:{first} is more than {found} GPUs hold. Lower it."
+        )
     return [torch.device("cuda", first + offset) for offset in range(size)]
 
 
@@ -52,7 +55,9 @@ def environment(devices: list[torch.device]) -> dict[str, str]:
         names = [visible.split(",")[each.index] if visible else str(each.index) for each in devices]
         return values | {"CUDA_VISIBLE_DEVICES": ",".join(names), "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
     threads = max(torch.get_num_threads() // len(devices), 1)
-    return {"VLLM_CPU_OMP_THREADS_BIND": "nobind"} | values | {"OMP_NUM_THREADS": str(threads)}
+    # Even in eager mode it would compile its sampler, at each start and with a C++ compiler.
+    defaults = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCH_COMPILE_DISABLE": "1"}
+    return defaults | values | {"OMP_NUM_THREADS": str(threads)}
 
 
 def engine_arguments(cfg: Config, source: ModelSource, device: torch.device) -> dict[str, Any]:
@@ -112,16 +117,14 @@ def local_folder(path: str) -> str:
     """Where the weights of a folder or Hub id are. They are downloaded here, as vLLM runs offline."""
     from transformers.utils import cached_file
 
-    try:
-        for name in _WEIGHT_FILES:
-            if file := _find_file(path, name):
-                if name.endswith(".json"):
-                    for shard in set(json.loads(Path(file).read_text(encoding="utf-8"))["weight_map"].values()):
-                        cached_file(path, shard)
-                return os.path.abspath(Path(file).parent)
-    except OSError as error:
-        raise InputError(f"Cannot fetch the weights of {path}: {error}") from error
-    raise InputError(f"Found no weights in {path}. Name a model's folder, or a Hub id that this machine can reach.")
+    for name in _WEIGHT_FILES:
+        with suppress(OSError):
+            file = Path(cached_file(path, name))
+            if file.suffix == ".json":
+                for shard in set(json.loads(file.read_text(encoding="utf-8"))["weight_map"].values()):
+                    cached_file(path, shard)
+            return os.path.abspath(file.parent)
+    raise InputError(f"Cannot get the weights of {path}. Name a model's folder, or a Hub id that this machine reaches.")
 
 
 def _memory_share(cfg: Config) -> float:
