@@ -124,6 +124,13 @@ def test_samples_depend_on_their_seeds_alone(make_policy):
     assert replies([Problem("0+1=", draw=9)]) != together[:4]
 
 
+def test_more_prompt_tokens_than_one_pass_takes_change_no_sample(policy):
+    rng = np.random.default_rng(0)
+    requests = [Request(rng.integers(3, len(tiny.VOCAB), 390).tolist(), 4, seed=seed) for seed in range(44)]
+    together = generate(policy.engine, requests)
+    assert [each.tokens for each in together] == [generate(policy.engine, [each])[0].tokens for each in requests]
+
+
 def test_short_request_overtakes_a_long_one(policy):
     engine = policy.engine
     slow = engine.submit(Request(PROMPT, 100))

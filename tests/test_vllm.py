@@ -143,6 +143,18 @@ def test_p21_sleep_keeps_the_requests_and_wakes_with_the_current_weights(make_po
         generate(engine, [Request(PROMPT, 5)])
 
 
+def test_small_cache_cuts_the_context_and_makes_requests_take_turns(make_policy, model_dir, caplog):
+    engine = make_policy(model_dir(), "vllm.kv_cache_gb=0.0003").engine
+    assert "Raise vllm.kv_cache_gb" in caplog.text
+    with pytest.raises(InputError, match=r"vllm\.kv_cache_gb"):
+        engine.submit(Request([5] * 400, 5))
+    requests = [Request(PROMPT, 100, seed=seed) for seed in range(6)]
+    for request, reply in zip(requests, generate(engine, requests), strict=True):
+        assert reply.tokens == generate(engine, [request])[0].tokens
+        assert_sampled_by(load(model_dir()), PROMPT, reply)
+    assert 200 < len(generate(engine, [Request(PROMPT, 500)])[0].tokens) < 320
+
+
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs a second GPU")
 def test_tensor_parallel_workers_follow_training_stay_on_loopback_and_end(make_policy, model_dir):
     policy = make_policy(model_dir(tie_word_embeddings=True), "vllm.tensor_parallel_size=2")

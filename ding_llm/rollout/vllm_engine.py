@@ -65,7 +65,8 @@ class VllmEngine:
     def submit(self, request: Request) -> int:
         size = len(request.prompt)
         if size >= self._context:
-            fix = "" if self._context == self._source.context_tokens else ", or raise vllm.max_context_tokens"
+            limit = "max_context_tokens" if self._context == self._cfg.vllm.max_context_tokens else "kv_cache_gb"
+            fix = "" if self._context == self._source.context_tokens else f", or raise vllm.{limit}"
             raise InputError(
                 f"A prompt of {size} tokens fills the engine's context of {self._context}. Shorten it{fix}."
             )

@@ -24,11 +24,13 @@ class _Server:
         """Returns the context that vLLM has room for."""
         from vllm import EngineArgs, LLMEngine
         from vllm.platforms import current_platform
+        from vllm.usage.usage_lib import UsageContext
 
         if current_platform.device_type != device_type:
             found = current_platform.device_type or "no device here"
             raise ValueError(f"This build of vLLM runs on {found}, and model.device is {device_type}.")
-        self._engine = LLMEngine.from_engine_args(EngineArgs(**arguments))
+        # This context has the batch sizes for throughput, not those for latency.
+        self._engine = LLMEngine.from_engine_args(EngineArgs(**arguments), UsageContext.LLM_CLASS)
         self._live: set[str] = set()
         self._adapter: Any = None
         return int(self._engine.model_config.max_model_len)

@@ -79,15 +79,16 @@ def engine_arguments(cfg: Config, source: ModelSource, device: torch.device) -> 
         "enable_lora": bool(rank),
         "weight_transfer_config": {"backend": "ipc"} if on_gpu and not rank else None,
     }
-    if taken := sorted(fixed.keys() & settings.args.keys()):
-        raise InputError(f"vllm.args.{taken[0]} is set by the engine, from other keys if at all. Remove it.")
     defaults: dict[str, Any] = {"dtype": _dtype(cfg, on_gpu, bool(rank)), "disable_log_stats": True}
     if not on_gpu:  # Compiling takes minutes there, and prompts share only whole blocks.
         defaults |= {"enforce_eager": True, "block_size": 32}
+        fixed["enable_chunked_prefill"] = False  # A seeded request fails there if its prompt is split.
     if rank:
         if rank > _LORA_RANKS[-1]:
             raise InputError(f"vLLM takes LoRA ranks up to {_LORA_RANKS[-1]}. Lower it, or set rollout.engine=torch.")
         defaults["max_lora_rank"] = min(each for each in _LORA_RANKS if each >= rank)
+    if taken := sorted(fixed.keys() & settings.args.keys()):
+        raise InputError(f"vllm.args.{taken[0]} is set by the engine, from other keys if at all. Remove it.")
     return defaults | settings.args | fixed
 
 
