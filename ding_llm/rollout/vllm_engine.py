@@ -58,6 +58,7 @@ class VllmEngine:
         self._ids = itertools.count()
         self._jobs: dict[int, _Job] = {}
         self._sent: set[int] = set()
+        self._asleep = self._stale = False
         self._start()
         if self._context < min(cfg.vllm.max_context_tokens or math.inf, source.context_tokens or 0):
             logger.warning("vLLM's cache cuts the context to %d tokens. Raise vllm.kv_cache_gb.", self._context)

@@ -120,7 +120,7 @@ def _serve(connection: Connection) -> None:
         while True:
             method, args = connection.recv()
             try:
-                answer = None, getattr(server, method)(*args)
+                answer: tuple[str | None, Any] = None, getattr(server, method)(*args)
             except Exception as error:
                 traceback.print_exc()
                 answer = f"{type(error).__name__}: {error}", None

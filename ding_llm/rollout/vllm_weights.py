@@ -116,6 +116,11 @@ class AdapterSender:
             if self._start:  # A new adapter starts out as no change.
                 process.call("load_adapter", self._start)
             return
+        if any(".experts." in name for name in weights):
+            raise InputError(
+                "The vLLM engine takes no adapter on the experts of a mixture. "
+                "Name only attention layers in lora.target_modules, or set rollout.engine=torch."
+            )
         folder = process.folder / "adapter"
         folder.mkdir(exist_ok=True)
         (folder / "adapter_config.json").write_text(json.dumps(self._config), encoding="utf-8")
