@@ -3,8 +3,9 @@ VENV ?= .venv
 DEMO ?= arithmetic
 BIN := $(VENV)/bin
 PEER := .venv-trl
+VLLM := .venv-vllm
 
-.PHONY: install demo test lint bench bench-buffers bench-episodes bench-roles test-ray soak
+.PHONY: install install-vllm demo test test-ray test-vllm soak lint bench bench-buffers bench-episodes bench-roles
 
 install: $(VENV)/.installed
 
@@ -17,11 +18,21 @@ demo: install
 	$(BIN)/python demos/$(DEMO).py $(ARGS)
 
 test: install
-	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not ray" $(ARGS)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 $(ARGS)
 
 # A file's tests share one Ray, so they stay together.
 test-ray: install
 	$(BIN)/pytest -q -n 2 --dist loadfile -m ray $(ARGS)
+
+install-vllm: $(VLLM)/.installed
+
+$(VLLM)/.installed: setup.py constraints.txt tests/install_vllm.sh
+	$(PYTHON) -m venv $(VLLM)
+	tests/install_vllm.sh $(VLLM)
+	touch $@
+
+test-vllm: install-vllm
+	$(VLLM)/bin/pytest -q -m vllm tests/test_engine.py tests/test_vllm*.py $(ARGS)
 
 # mypy and import-linter cannot follow package_dir, so they read a tree of links in the installed layout.
 lint: install

@@ -16,10 +16,11 @@ from typing import Any, TypeAlias
 import torch
 import torch.distributed as dist
 
-from ding_llm.cluster import Failure, check_gpus, ray_session
+from ding_llm.cluster import Failure
 from ding_llm.config import Config
 from ding_llm.errors import InputError, first_line
 from ding_llm.log import logger
+from ding_llm.placement import learner_gpus, learner_session
 
 from . import group
 from .rank import Rank
@@ -129,12 +130,11 @@ class Team:
 
     def _start(self, cfg: Config) -> None:
         settings, stack, on_gpus = cfg.distributed, self._resources, self.device.type == "cuda"
-        gpus = float(on_gpus) if settings.gpus_per_learner is None else settings.gpus_per_learner
+        gpus = learner_gpus(settings, self.device)
         if on_gpus and not gpus:
             raise InputError("Ray hides all GPUs from a rank that has none. Set distributed.gpus_per_learner above 0.")
         logger.info("Starting %d more rank(s) of the learner.", self.size - 1)
-        ray = stack.enter_context(ray_session(settings.address))
-        check_gpus(ray, gpus * self.size)
+        ray = stack.enter_context(learner_session(settings, cfg.vllm, self.device))
         atexit.register(self.end)  # After Ray's own, so as to run before it.
         stack.callback(atexit.unregister, self.end)
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ding-llm-ranks-"))
