@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..model.attention import TreeBlocks, attend_blocks
+from ..model.attention import Attend, TreeBlocks, attend_blocks
 from ..model.language_model import LanguageModel
 from ..model.prefix_tree import PrefixTree
 from .kv_pool import KVPool
@@ -16,6 +17,15 @@ from .kv_pool import KVPool
 _PREFILL_TOKENS = 2048
 # Neighbouring rows mostly have one prompt, whose keys are then read once for all of them.
 _ROWS_PER_BLOCK = 8
+
+
+class _Part(NamedTuple):
+    """Tokens of a pass that attend in one way."""
+
+    tokens: np.ndarray
+    positions: np.ndarray
+    wanted: np.ndarray
+    attend: Attend
 
 
 class SharedDecoder:
@@ -41,14 +51,35 @@ class SharedDecoder:
         known = {key: tokens for key, tokens in sequences.items() if key in self._slots}
         new = {key: tokens for key, tokens in sequences.items() if key not in self._slots}
         self._slots = {key: self._slots[key] for key in known}
-        hidden = [run(part) for run, part in ((self._decode, known), (self._prefill, new)) if part]
+        decoding = [self._decode(known)] if known else []
+        chunks, repeat = self._prefill(new) if new else ([], np.empty(0, int))
+        # A small pass takes nearly as long as a larger one, so decoding rows join the first chunk of new prompts.
+        passes = [decoding + chunks[:1], *([each] for each in chunks[1:])]
+        hidden = torch.cat(list(map(self._run, passes)))
+        if new:
+            hidden = hidden[self._model.tensor(np.concatenate([np.arange(len(known)), len(known) + repeat]))]
         assert self._model.head is not None
-        return [*known, *new], self._model.head.logits(torch.cat(hidden))
+        return [*known, *new], self._model.head.logits(hidden)
+
+    def _run(self, parts: Sequence[_Part]) -> Tensor:
+        """One pass. Returns the hidden states that are wanted."""
+        tokens, positions, wanted, attends = zip(*parts, strict=True)
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
+            shares = zip(attends, *(each.split(list(map(len, tokens))) for each in (query, key, value)), strict=True)
+            return torch.cat([own(layer, *tensors, *settings) for own, *tensors in shares])
+
+        states = self._model.packed(
+            np.concatenate(tokens), np.concatenate(positions), attend if parts[1:] else attends[0]
+        )
+        keep = np.concatenate(wanted)
+        return states if keep.all() else states[self._model.tensor(np.flatnonzero(keep))]
 
     def _reserve(self, count: int) -> None:
         self._pool.reserve(count, chain(self._slots.values(), self._kept.values()))
 
-    def _prefill(self, sequences: Mapping[int, list[int]]) -> Tensor:
+    def _prefill(self, sequences: Mapping[int, list[int]]) -> tuple[list[_Part], np.ndarray]:
+        """Its chunks, and which of their wanted tokens is each sequence's last."""
         model, pool = self._model, self._pool
         tree = PrefixTree([np.array(tokens) for tokens in sequences.values()])
         self._reserve(len(tree))
@@ -57,14 +88,13 @@ class SharedDecoder:
         # A cached last token runs again, as its hidden state was not kept.
         last, repeat = np.unique([path[-1] for path in tree.paths], return_inverse=True)
         needed[last] = True
-        nodes, node_slots, hidden = np.flatnonzero(needed), model.tensor(slots), []
+        nodes, node_slots, chunks = np.flatnonzero(needed), model.tensor(slots), []
         for start in range(0, len(nodes), _PREFILL_TOKENS):
             chunk = nodes[start : start + _PREFILL_TOKENS]
             blocks = TreeBlocks(tree, chunk, model.device)
             attend = partial(self._attend_in_tree, blocks, node_slots, model.tensor(slots[chunk]))
-            states = model.packed(tree.tokens[chunk], tree.positions[chunk], attend)
-            hidden.append(states[model.tensor(np.flatnonzero(np.isin(chunk, last)))])
-        return torch.cat(hidden)[model.tensor(repeat)]
+            chunks.append(_Part(tree.tokens[chunk], tree.positions[chunk], np.isin(chunk, last), attend))
+        return chunks, repeat
 
     def _attend_in_tree(
         self,
@@ -85,7 +115,7 @@ class SharedDecoder:
         ]
         return torch.cat(outputs)
 
-    def _decode(self, sequences: Mapping[int, list[int]]) -> Tensor:
+    def _decode(self, sequences: Mapping[int, list[int]]) -> _Part:
         model, pool = self._model, self._pool
         self._reserve(len(sequences))
         self._slots = {key: np.append(slots, pool.take()) for key, slots in self._slots.items()}
@@ -104,7 +134,8 @@ class SharedDecoder:
             rows, slots, visible = plan(window)
             return attend_blocks(query[rows], *pool.read(layer, slots), visible, scale).flatten(0, 1)[: len(query)]
 
-        return model.packed([tokens[-1] for tokens in sequences.values()], [len(path) - 1 for path in paths], attend)
+        tokens, positions = [each[-1] for each in sequences.values()], [len(path) - 1 for path in paths]
+        return _Part(np.array(tokens), np.array(positions), np.ones(len(paths), bool), attend)
 
 
 def _row_blocks(paths: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
