@@ -1,22 +1,28 @@
 """Starts Ray on this machine with no outside contact, or joins a cluster."""
 
 import logging
+import math
 import os
 import pickle
 import secrets
 import signal
 import site
+import socket
 import sys
 import tempfile
 import threading
 import traceback
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import cloudpickle
+
 from .errors import InputError, first_line, import_extra
 
+_REACH_S = 20
 _NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
 # Otherwise Ray finds its own address by way of a public DNS server's, and listens on it.
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -62,26 +68,42 @@ def spread(ray: Any, kind: type, gpus: float) -> Any:
     return ray.remote(num_cpus=0.01, num_gpus=gpus, scheduling_strategy="SPREAD")(kind)
 
 
+def per_node(ray: Any, processes: int) -> int:
+    return math.ceil(processes / sum(bool(each["Alive"]) for each in ray.nodes()))
+
+
+def share_of_cores(sharers: int) -> int:
+    """More threads than cores would slow every process down many times."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(cores // sharers, 1)
+
+
 class Failure(NamedTuple):
     """An exception on its way from another process, to be raised again with its own type if that survives."""
 
     pickled: bytes | None
+    summary: str
     where: str
     trace: str
 
     @classmethod
     def of(cls, error: BaseException, where: str) -> "Failure":
         try:
-            pickled = pickle.dumps(error)
+            pickled = cloudpickle.dumps(error)
         except Exception:
             pickled = None
-        return cls(pickled, where, "".join(traceback.format_exception(error)).rstrip())
+        return cls(
+            pickled,
+            f"{type(error).__name__}: {first_line(error)}",
+            where,
+            "".join(traceback.format_exception(error)).rstrip(),
+        )
 
     def error(self) -> BaseException:
         try:
             error: BaseException = pickle.loads(self.pickled or b"")
         except Exception:
-            error = RuntimeError(f"An error in {self.where}.")
+            error = RuntimeError(self.summary)
         error.__notes__ = [f"In {self.where}:\n{self.trace}"]
         return error
 
@@ -93,19 +115,21 @@ def _connected(address: str | None) -> Iterator[Any]:
         ray = import_extra("ray", '".[ray]"', "A run of several processes")
         stack.callback(lambda: _set_sigterm(at_end))
         at_end = on_sigterm = signal.getsignal(signal.SIGTERM)
-        if address is None:
+        if address in (None, "local"):
             home = stack.enter_context(tempfile.TemporaryDirectory(prefix="ding-llm-ray-"))
             stack.enter_context(local_only(ray))
             stack.callback(ray.shutdown)
             # Workers get the real home back, for the caches and logins in it.
             runtime = {"env_vars": {"HOME": str(Path.home())}}
             with _environment(private_home(home)):
-                ray.init("local", include_dashboard=False, runtime_env=runtime, logging_level=logging.WARNING)
+                _init(ray, "local", include_dashboard=False, runtime_env=runtime)
         else:
             stack.callback(ray.shutdown)
             try:
-                ray.init(address, logging_level=logging.WARNING)
-            except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+                if address != "auto":  # Ray would keep trying for a quarter of an hour.
+                    socket.create_connection(_host_and_port(str(address)), _REACH_S).close()
+                _init(ray, str(address))
+            except (OSError, ValueError, ray.exceptions.AuthenticationError) as error:
                 raise InputError(
                     f"Cannot join the Ray cluster at {address}: {first_line(error)}\n"
                     "Check distributed.address, and that RAY_AUTH_TOKEN or ~/.ray/auth_token holds the cluster's token."
@@ -115,6 +139,31 @@ def _connected(address: str | None) -> Iterator[Any]:
             yield ray
         finally:
             at_end = signal.getsignal(signal.SIGTERM)
+
+
+def _host_and_port(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or "/" in host or not port.isdigit():
+        raise ValueError("that is neither `auto` nor host:port.")
+    return host.strip("[]"), int(port)
+
+
+def _init(ray: Any, address: str, **settings: Any) -> None:
+    """Ray's processes die with the thread that started them, so any but the main one is replaced by one that stays."""
+    if threading.current_thread() is threading.main_thread():
+        ray.init(address, logging_level=logging.WARNING, **settings)
+        return
+
+    def start_and_stay() -> None:
+        try:
+            done.set_result(ray.init(address, logging_level=logging.WARNING, **settings))
+        except BaseException as error:
+            return done.set_exception(error)
+        threading.Event().wait()
+
+    done: Future[Any] = Future()
+    threading.Thread(target=start_and_stay, name="ding-ray", daemon=True).start()
+    done.result()
 
 
 def _set_sigterm(handler: Any) -> None:

@@ -38,9 +38,10 @@ def one_step() -> Iterator[None]:
 class FailureWatch:
     """Reports the failures of one reward or workflow, step by step, and raises the last of them when they persist."""
 
-    def __init__(self, who: str, what: str, max_failed_steps: int) -> None:
+    def __init__(self, who: str, what: str, max_failed_steps: int, key: str = "") -> None:
+        """`key` tells it from others of its name, in the same way in every process."""
         self._who, self._what, self._limit = who, what, max_failed_steps
-        self.arguments = who, what, max_failed_steps
+        self.arguments = who, what, max_failed_steps, key
         self._streak, self._has_worked = 0, False
         self._reminder = Reminder()
 

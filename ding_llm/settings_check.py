@@ -21,10 +21,6 @@ def check_settings(cfg: Config, policy: LLMPolicy, needs_rewards: bool, rewarded
     modes = {getattr(policy.loss, "loss_agg_mode", None), *map(str, cfg.algorithm.loss_args.values())}
     roles = cfg.distributed
     uses_ray = bool(roles.collectors or roles.evaluator or roles.learners > 1)
-    if roles.max_staleness and not roles.collectors:
-        raise InputError(
-            "distributed.max_staleness has no effect in one process. Set distributed.collectors=1 or more."
-        )
     # Without these, the run would not be the one that was asked for.
     essential = {
         "data.rollouts_path buffer.operators": online,
@@ -33,7 +29,7 @@ def check_settings(cfg: Config, policy: LLMPolicy, needs_rewards: bool, rewarded
         "env tools workflow data.workflow_key": samples or (online and evaluates),
         "workflows": bool(cfg.data.workflow_key),
         "eval.sets": online,
-        "distributed.collectors": samples,
+        "distributed.collectors distributed.max_staleness": samples,
         "distributed.evaluator": online and evaluates,
         "eval.seeds": online and plays and not (cfg.eval.path or cfg.eval.split),
         "algorithm.implicit_kl_coef algorithm.overlong_buffer_tokens": shapes,

@@ -1,13 +1,10 @@
 """Middleware that sample replies and play episodes."""
 
-import time
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
 from typing import Any
 
-from ding_llm.config import Config, ConfigLike, load_config
-from ding_llm.data.episodes import own_return
+from ding_llm.config import ConfigLike, load_config
 from ding_llm.errors import InputError
 from ding_llm.framework import Middleware, Role, task
 from ding_llm.framework.halves import Step
@@ -16,36 +13,8 @@ from ding_llm.rollout import Workflows
 
 from .fetchers import problem_fetcher
 from .remote import RemoteCollection
-from .rewards import reward_metrics
-from .share import Share, episode_ends, replies, rollout_metrics
-
-
-@dataclass
-class _Sampler:
-    """The part of a collector that runs where the engine is."""
-
-    cfg: Config
-    policy: LLMPolicy
-    workflows: Workflows
-
-    def __call__(self, ctx: Any) -> Share:
-        began = time.perf_counter()
-        options = self.cfg.rollout.model_dump(include={"samples_per_prompt", "temperature", "max_new_tokens"})
-        by_options = defaultdict(list)
-        for problem in ctx.problems or []:
-            own = problem.settings or {}
-            repeats = {"samples_per_prompt": own["repeat_times"]} if "repeat_times" in own else {}
-            key = tuple((options | repeats | own.get("rollout_args", {}) | ctx.collect_kwargs).items())
-            by_options[key].append(problem)
-        rollouts = [
-            each
-            for key, problems in by_options.items()
-            for each in self.policy.rollout(problems, **dict(key), **self.workflows.as_argument())
-        ]
-        ctx.workflows, metrics = self.workflows, rollout_metrics(rollouts, time.perf_counter() - began)
-        if own_return(rollouts) is not None:
-            metrics |= reward_metrics(rollouts)
-        return Share(rollouts, list(rollouts), metrics)
+from .sampler import Sampler
+from .share import Share, episode_ends, replies
 
 
 class rollout_collector(Middleware):
@@ -73,7 +42,9 @@ class rollout_collector(Middleware):
         self._workflows = Workflows(self._cfg, env, tools, workflow)
         if self._workflows.may_score:
             self.writes += ("trajectories.reward",)
-        sampler = _Sampler(self._cfg, policy, self._workflows)
+        if self._cfg.distributed.max_staleness and not self._cfg.distributed.collectors:
+            raise InputError("distributed.max_staleness has no effect in one process. Set distributed.collectors too.")
+        sampler = Sampler(self._cfg, policy, self._workflows)
         self._remote = RemoteCollection(self._cfg, policy, sampler) if self._cfg.distributed.collectors else None
         self._collect = self._remote or sampler
 
@@ -87,13 +58,13 @@ class rollout_collector(Middleware):
         return {"remote": self._remote.state_dict()} if self._remote else {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        remote = state.get("remote")
-        if remote and remote["orders"] and not (self._remote and self._remote.feeders):
-            raise InputError(
-                "The checkpoint holds problems that were drawn ahead. Resume with collectors that may run ahead too."
-            )
-        if remote and self._remote:
-            self._remote.load_state_dict(remote)
+        if self._remote and "remote" in state:
+            self._remote.load_state_dict(state["remote"])
+
+    def around_run(self, ctx: Any) -> AbstractContextManager[Any]:
+        if self._remote:
+            self._remote.refresh()
+        return super().around_run(ctx)
 
     def close(self) -> None:
         if self._remote:
@@ -127,7 +98,7 @@ class StepCollector(rollout_collector):
     def __call__(self, ctx: Any) -> None:
         problems, shares, missing = [], [], self._cfg.rollout.env_steps_per_collect or 0
         while True:
-            if not (self._remote and self._remote.feeders):
+            if not (self._remote and self._remote.runs_ahead):
                 self._fetcher(ctx)
             shares.append(self._collect(ctx))
             problems += ctx.problems

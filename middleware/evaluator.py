@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from math import inf
 from statistics import fmean, pstdev
@@ -46,6 +47,11 @@ class _Evaluator(Middleware):
         if ctx.train_iter != ctx.last_eval_iter:
             self._run(ctx)
         self._receive(ctx, wait=True)
+
+    def around_run(self, ctx: Any) -> AbstractContextManager[Any]:
+        if self._remote:
+            self._remote.refresh()
+        return super().around_run(ctx)
 
     def on_checkpoint(self, ctx: Any) -> None:
         self._receive(ctx, wait=True)

@@ -1,9 +1,12 @@
 """DI-engine's middleware for the processes of `Parallel.runner`, which pass data and weights to each other."""
 
+import pickle
 import time
 from collections.abc import Iterator
 from math import inf
 from typing import Any, Literal
+
+import cloudpickle
 
 from ding_llm.distributed.weights import Weights
 from ding_llm.errors import one_of, positive
@@ -64,7 +67,7 @@ class ContextExchanger(_Linked):
     def __call__(self, ctx: Any) -> Iterator[None]:
         learns, collects = task.has_role(Role.LEARNER), task.has_role(Role.COLLECTOR)
         if not collects:
-            self._merge(ctx, self._take("collected", inf if learns else 0), learns)
+            self._merge(ctx, list(map(pickle.loads, self._take("collected", inf if learns else 0))), learns)
         if not learns:
             for train_iter in self._take("trained", _PATIENCE_S * (ctx.total_step >= self._skip)):
                 ctx.train_iter = train_iter
@@ -75,7 +78,10 @@ class ContextExchanger(_Linked):
             now = {name: getattr(ctx, name, 0) for name in _COUNTERS}
             growth, self._counted = {name: now[name] - self._counted[name] for name in _COUNTERS}, now
             fields = (*_DATA, "trajectory_end_idx", "info_for_logging")
-            self._link.send("collected", growth | {name: getattr(ctx, name, None) for name in fields})
+            # As bytes, since Ray would hand arrays over read-only.
+            self._link.send(
+                "collected", cloudpickle.dumps(growth | {name: getattr(ctx, name, None) for name in fields})
+            )
         if learns:
             self._link.send("trained", ctx.train_iter, replaces=True)
 

@@ -32,7 +32,6 @@ class group_refiller(Middleware):
 
     def __init__(self, cfg: ConfigLike, *steps: Step) -> None:
         self._cfg, self._steps = load_config(cfg), steps
-        self._own_steps = [steps[at] for at in remaining(steps)]
         self._reminder = Reminder()
 
     def __call__(self, ctx: Any) -> None:
@@ -41,9 +40,10 @@ class group_refiller(Middleware):
         problems: list[Problem] = []
         sampled: list[Experience] = []
         kept: list[list[Experience]] = []
+        own = [self._steps[at] for at in remaining(self._steps)] if task._looping else self._steps
         with one_step():
             for refills in range(limit + 1):  # noqa: B007
-                for step in self._own_steps:
+                for step in own:
                     task.forward(step, ctx, async_mode=False)
                 problems += ctx.problems or []
                 sampled += ctx.rollouts or []

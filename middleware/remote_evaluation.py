@@ -38,7 +38,10 @@ class RemoteEvaluation:
         self._running: tuple[Future[Any], dict[str, int]] | None = None
 
     def start(self, ctx: Any) -> None:
-        self._pool = self._pool or Pool(self._cfg, self._policy, Role.EVALUATOR, 1, self._work)
+        if self._pool:
+            self._pool.publish()
+        else:
+            self._pool = Pool(self._cfg, self._policy, Role.EVALUATOR, 1, self._work)
         counters = {name: getattr(ctx, name) for name in _COUNTERS if hasattr(ctx, name)}
         self._running = self._pool.submit(counters), counters
 
@@ -47,16 +50,24 @@ class RemoteEvaluation:
         if not (self._pool and self._running) or not (wait or self._pool.is_settled(self._running[0])):
             return None
         (answer, counters), weights = self._running, self._pool.weights
-        vars(ctx).update(self._pool.results([answer])[0])
+        try:
+            vars(ctx).update(self._pool.results([answer])[0])
+        except Exception:
+            self.close()
+            raise
         then, self._running = copy.copy(ctx), None
         vars(then).update(counters)
-        if weights and weights.version != self._policy.version:
+        if weights and (weights.version, then.train_iter) != (self._policy.version, ctx.train_iter):
             cfg = sampling_config(self._policy.cfg, self._cfg.distributed)
             cfg.model.device = "cpu"
             then.eval_policy = LLMPolicy(cfg)  # Loads a model only if it is saved.
             then.eval_policy.tokenizer.chat_template = self._policy.tokenizer.chat_template
             then.eval_policy.load_sampler_weights(weights.version, weights.get(cfg.distributed.timeout_s))
         return then
+
+    def refresh(self) -> None:
+        if self._pool and not self._running and not self._pool.is_current():
+            self.close()
 
     def close(self) -> None:
         pool, self._pool, self._running = self._pool, None, None

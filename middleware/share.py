@@ -37,7 +37,7 @@ def _merged(weighted: Sequence[tuple[Any, int]]) -> Any:
     values = [value for value, _ in weighted]
     if len(values) < 2 or not all(isinstance(each, int | float) for each in values):
         return values[-1] if values else None
-    return sum(values) if all(isinstance(each, int) for each in values) else fmean(values, [n for _, n in weighted])
+    return sum(values) if all(type(each) is int for each in values) else fmean(values, [n for _, n in weighted])
 
 
 def episode_ends(experiences: Sequence[Experience]) -> list[int]:

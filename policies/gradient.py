@@ -12,7 +12,6 @@ from ding_llm.model.language_model import LanguageModel, Runner
 from .masked import masked_mean
 from .microbatch import Microbatch, Splitter, side_by_side
 from .objective import Objective
-from .presets import corrects_importance
 
 _UNKNOWN_LOGPROB = -1.0
 
@@ -92,7 +91,7 @@ class GradientPass:
         # On-policy, the sampler's log-probs are the model's. For any other row, ask again with the true values.
         unsure = idle
         # Under a correction they may be stale, which matters only to a loss that reads more than the advantages.
-        stale = corrects_importance(self._cfg) and self._objective.inputs - {"advantages", "action_mask", "old_logprob"}
+        stale = self._objective.corrects and self._objective.inputs - {"advantages", "action_mask", "old_logprob"}
         if (
             "sampler_logprob" in batch
             and "old_logprob" not in batch
@@ -124,7 +123,9 @@ class GradientPass:
         old = self._batch.get("old_logprob", logprob.detach())
         # A row that no sampler scored counts as on-policy.
         old = torch.where(old.isnan(), logprob.detach(), old)
-        return self._objective({**self._batch, "logprob": logprob, "entropy": entropy, "old_logprob": old})
+        return self._objective(
+            {**self._batch, "logprob": logprob, "entropy": entropy, "old_logprob": old}, self.measured
+        )
 
     def _split(self, rows: Iterable[int]) -> list[Microbatch]:
         return list(self._splitter.split(self._model, rows))

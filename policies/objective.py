@@ -32,13 +32,15 @@ class Objective:
         self.inputs = {*self._named, *(("ref_logprob", "old_logprob") if self._kl else ())}
         """The fields of a batch that it reads, if they are there."""
         self.required = {name for name, each in self._named.items() if each.default is each.empty}
-        self._cap = settings.importance_cap if corrects_importance(cfg) else None
+        self._cap = settings.importance_cap if corrects_importance(cfg) and "advantages" in self._named else None
+        self.corrects = self._cap is not None
+        """Whether it weighs stale tokens, so that `old_logprob` is the learner's and not the sampler's."""
         self.couples_rows = bool(getattr(loss, "couples_rows", False))
         self.rows_per_unit: int = getattr(loss, "rows_per_unit", 1)
 
-    def __call__(self, batch: Mapping[str, Tensor]) -> LossOutput:
-        """`batch` holds the live `logprob` and `entropy` too."""
-        batch, weighing = self._weighed(batch)
+    def __call__(self, batch: Mapping[str, Tensor], measured: Tensor | None = None) -> LossOutput:
+        """`batch` holds the live `logprob` and `entropy` too; outside `measured`, those are stand-ins."""
+        batch, weighing = self._weighed(batch, batch["action_mask"] if measured is None else measured)
         loss, metrics = call_loss(self.loss, self._named, batch)
         metrics |= weighing
         mask, mode = batch["action_mask"], getattr(self.loss, "loss_agg_mode", "token-mean")
@@ -52,11 +54,10 @@ class Objective:
             loss, metrics = loss + penalty, metrics | more | {"kl": more["kl_loss"]}
         return loss, metrics
 
-    def _weighed(self, batch: Mapping[str, Tensor]) -> tuple[Mapping[str, Tensor], dict[str, float]]:
+    def _weighed(self, batch: Mapping[str, Tensor], mask: Tensor) -> tuple[Mapping[str, Tensor], dict[str, float]]:
         """Decoupled PPO: `old_logprob` is the learner's before this batch, and a weight bridges to the sampler."""
         if self._cap is None or not {"advantages", "sampler_logprob"} <= batch.keys():
             return batch, {}
-        mask = batch["action_mask"]
         ratio = (batch["old_logprob"] - batch["sampler_logprob"]).nan_to_num(0).exp()
         weights = ratio.clamp(max=self._cap)
         metrics = {

@@ -17,7 +17,7 @@ from .masked import select
 from .microbatch import Splitter
 from .models import Models
 from .objective import Objective
-from .presets import build_advantage, corrects_importance
+from .presets import build_advantage
 
 _FIXES = {
     "advantages": "Use advantage_estimator before data_pusher.",
@@ -65,7 +65,7 @@ class Preparer:
         staleness = None
         if "version" in batch and (sampled := batch["version"][batch["version"] >= 0]).numel():
             staleness = int((version - sampled).abs().max())
-        if staleness != 0 and "sampler_logprob" in batch and not corrects_importance(self._cfg):
+        if staleness != 0 and "sampler_logprob" in batch and not objective.corrects:
             batch.setdefault("old_logprob", batch["sampler_logprob"])
 
         later = {
@@ -80,9 +80,10 @@ class Preparer:
         if "old_logprob" not in batch:
             # Unlike a sampler's, the learner's own log-probs differ from later ones, or from the reference's, by
             # nothing but the weights. Rounding would look like a drift, or like a KL worth penalising.
-            if (updates > 1 and ("old_logprob" in objective.inputs or corrects_importance(self._cfg))) or (
-                advantage and self._cfg.algorithm.kl_penalty_coef
-            ):
+            corrects = objective.corrects
+            reads_it = advantage and staleness != 0 and corrects and "old_logprob" in advantage.inputs
+            penalised = advantage and self._cfg.algorithm.kl_penalty_coef
+            if (updates > 1 and ("old_logprob" in objective.inputs or corrects)) or reads_it or penalised:
                 batch["old_logprob"] = splitter.logprobs(self._models.learner)
             elif updates > 1 and "sampler_logprob" in batch:
                 batch["old_logprob"] = batch["sampler_logprob"]

@@ -49,3 +49,22 @@ def test_it_can_be_turned_off(make_cfg):
     policy.version = 2
     metrics = policy.forward(collate(stale_rows(policy.model)))
     assert "importance/mean" not in metrics and metrics["pg_clipfrac"] > 0
+
+
+def test_an_advantage_function_gets_the_learners_log_probs_too(make_cfg, model_dir):
+    """The teacher is the student, so there is nothing to learn, however stale the rows are."""
+    distills = "algorithm.name=on_policy_distill", f"algorithm.teacher_path={model_dir()}"
+    policy = LLMPolicy(make_cfg("distributed.max_staleness=2", *distills))
+    policy.version, rows = 2, stale_rows(policy.model)
+    for each in rows:
+        each.advantages = None
+    assert policy.forward(collate(rows))["grad_norm"] < 1e-4
+
+
+def test_skipped_rows_do_not_dilute_the_metrics(make_cfg):
+    policy = LLMPolicy(make_cfg("distributed.max_staleness=2"))
+    policy.version, rows = 2, stale_rows(policy.model)
+    for each in rows[3:]:
+        each.advantages *= 0
+    whole, part = (tiny.gradient_of(policy, each)[1] for each in (rows, rows[:3]))
+    assert whole["skipped_rows"] == 3 and whole["importance/mean"] == pytest.approx(part["importance/mean"])

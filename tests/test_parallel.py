@@ -3,6 +3,7 @@
 The functions that run in workers import what they need by themselves, so that most workers never load torch.
 """
 
+import time
 from pathlib import Path
 
 import pytest
@@ -30,8 +31,6 @@ def _ray():
 )
 def test_events_reach_the_peers_of_a_topology(how, heard):
     def main(folder):
-        import time
-
         got, me = [], task.router.node_id
         with task.start():
             task.on("hello", got.append)
@@ -54,18 +53,19 @@ def test_events_reach_the_peers_of_a_topology(how, heard):
 
 def test_stopping_finishes_the_peers():
     def main():
+        if task.router.node_id == 7:  # Begins only once the first has left.
+            while 5 not in task.router.link._gone:
+                time.sleep(0.01)
         with task.start():
             task.use(lambda ctx: None)
             task.run(3 if task.router.node_id == 5 else None)
         return task.finish
 
-    assert Parallel.runner(2, node_ids=5)(main) == [True, True]
+    assert Parallel.runner(3, node_ids=5)(main) == [True] * 3
 
 
 def test_p25_a_failure_or_a_death_ends_all_nodes():
     def main(fail):
-        import time
-
         if task.router.node_id == 1:
             fail()
         time.sleep(600)
@@ -147,8 +147,6 @@ def test_one_script_serves_a_learner_and_two_collectors(make_cfg):
 
 def test_barrier_and_periodical_exchanger():
     def main():
-        import time
-
         import torch
 
         from ding_llm import middleware as mw

@@ -85,3 +85,21 @@ def test_p27_an_async_run_that_is_killed_and_resumed_trains_on_every_problem_onc
     assert [each["step"] for each in metrics] == [*range(1, 21)] and metrics[-1]["train_iter"] == 10
     assert sorted(each["prompt"] for each in rollouts) == sorted(each["prompt"] for each in tiny.rows(40) * 2)
     assert max(each.get("staleness", 0) for each in metrics) <= 2
+
+
+def test_ray_outlives_the_thread_that_first_needed_it():
+    """As in `task.parallel`, whose threads end with each step."""
+    code = """
+import contextlib, threading, time
+from ding_llm.cluster import ray_session
+
+with contextlib.ExitStack() as stack:
+    thread = threading.Thread(target=stack.enter_context, args=[ray_session("local")])
+    thread.start()
+    thread.join()
+    time.sleep(1)
+    with ray_session() as ray:
+        print(ray.get(ray.remote(ray.util.get_node_ip_address).remote(), timeout=60))
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=200)
+    assert result.stdout.split() == ["127.0.0.1"], result.stderr

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import socket
 import threading
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from ding_llm import InputError, recipes
 from ding_llm import middleware as mw
 from ding_llm.cluster import ray_session
 from ding_llm.config import load_config
+from ding_llm.data import Problem
 from ding_llm.envs import RunningTotal
 from ding_llm.framework import OnlineRLContext, task
 from ding_llm.placement import learner_session
@@ -209,7 +211,100 @@ def test_refills_and_rounds_of_seeds_run_ahead_too(spread):
     with task.start(ctx=OnlineRLContext()):
         steps = mw.problem_fetcher(cfg, tiny.rows()), mw.rollout_collector(cfg, policy)
         cfg.algorithm.max_refills = 2
-        task.use(mw.group_refiller(cfg, *steps, mw.reward_mapper(cfg, lambda completions: [0] * len(completions))))
-        task.run(2)
+        refiller = mw.group_refiller(cfg, *steps, mw.reward_mapper(cfg, lambda completions: [0] * len(completions)))
+        refiller.close()  # As after an earlier task.
+        task.use(refiller).run(2)
     assert [each.draw for each in task.ctx.problems] == [*range(6, 12)]
-    assert task.ctx.info_for_logging["dropped_groups"] == 6
+    assert task.ctx.info_for_logging["dropped_groups"] == 6 and task.ctx.info_for_logging["unscored"] == 0
+
+
+class OwnTraining(LLMPolicy):
+    """Never counts a version."""
+
+    def forward(self, data):
+        self.model.lm_head.weight.data *= 2
+        return {"total_loss": 0.0}
+
+
+def test_a_users_own_parts_behave_as_in_one_process(spread):
+    def fetch(ctx):
+        ctx.keep("cursor")
+        ctx.cursor = getattr(ctx, "cursor", 0) + 1
+        ctx.problems = [Problem("1+1=?", index=ctx.cursor)]
+        yield
+        ended.append((ctx.total_step, ctx.rollouts[0].problem.index, ctx.train_output))
+
+    def feed(ctx):
+        ctx.train_data, cfg.rollout.temperature = "batch", 0.5
+        ctx.rollouts[0].action_mask[-1] = False  # Writable.
+
+    def reward(completions):
+        if not scale["now"]:
+            raise Broken
+        return [scale["now"]] * len(completions)
+
+    cfg, ended, scale = (
+        spread("distributed.collectors=1", "distributed.max_staleness=2", "max_failed_steps=1"),
+        [],
+        {"now": 1},
+    )
+    policy, timer = OwnTraining(cfg), mw.StepTimer()
+    with task.start(ctx=OnlineRLContext()):
+        task.use(fetch).use(collector := mw.rollout_collector(cfg, policy)).use(mw.reward_mapper(cfg, reward))
+        task.use(feed).use(mw.trainer(cfg, policy)).use_wrapper(timer).run(5)
+        assert ended == [(step, step + 1, {"total_loss": 0.0}) for step in range(5)] and "fetch" in timer.records
+
+        collector(by_hand := OnlineRLContext(problems=[Problem("2", index=99)]))
+        row = by_hand.rollouts[0]
+        assert (row.problem.index, row.temperature, row.reward) == (99, 0.5, None)
+        own = tiny.own_logprobs(policy.model, row, 0.5).detach().numpy()
+        assert row.logprobs[row.action_mask] == pytest.approx(own, abs=1e-3)
+
+        scale["now"] = 0
+        with pytest.raises(Broken):
+            task.run(2)
+        scale["now"] = 7
+        task.run(2)
+        assert task.ctx.rollouts[0].reward == 7 and [index for _, index, _ in ended] == [*range(1, 8)]
+
+
+def test_a_broken_environment_is_not_hidden_by_a_healthy_one(spread):
+    Path("envs.py").write_text(
+        "from ding_llm.envs import RunningTotal\n"
+        "class Bad(RunningTotal):\n    def step(self, action): raise KeyError('bad')\n"
+    )
+    cfg = load_config(
+        spread("distributed.collectors=1"),
+        [
+            "data.tasksets=[{name: a, env: 'envs.py:Bad', seeds: 2}, {name: b, env: 'envs.py:RunningTotal', seeds: 2}]",
+            "rollout.prompts_per_step=4",
+            "rollout.max_turns=1",
+        ],
+    )
+    with pytest.raises(KeyError, match="bad"), task.start(ctx=OnlineRLContext()):
+        task.use(mw.problem_fetcher(cfg)).use(mw.rollout_collector(cfg, LLMPolicy(cfg))).run(4)
+
+
+def test_a_reward_on_the_learner_cannot_mistake_an_environment_for_none(spread):
+    def reward(environments):
+        return [each.score if each else 0 for each in environments]
+
+    class Shop:
+        score = 1
+
+        def buy(self) -> str:
+            """Buys."""
+            return "done"
+
+    cfg = spread("distributed.collectors=1", "rollout.max_turns=1")
+    with pytest.raises(InputError, match="which is in a collector"), task.start(ctx=OnlineRLContext()):
+        task.use(mw.problem_fetcher(cfg, tiny.rows())).use(mw.rollout_collector(cfg, LLMPolicy(cfg), Shop))
+        task.use(lambda ctx: None).use(mw.reward_mapper(cfg, reward)).run(1)
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1:{port}", "ray://127.0.0.1:{port}", "127.0.0.1"])
+def test_a_wrong_address_is_refused_at_once(address):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with pytest.raises(InputError, match="Cannot join"), ray_session(address.format(port=unused.getsockname()[1])):
+            pass

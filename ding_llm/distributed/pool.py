@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import pickle
 import queue
 import threading
 import time
@@ -9,12 +10,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, suppress
 from functools import partial
-from math import ceil
 from typing import Any
 
 import torch
 
-from ..cluster import Failure, spread
+from ..cluster import Failure, per_node, share_of_cores, spread
 from ..config import Config
 from ..errors import InputError, first_line
 from ..framework import Role
@@ -36,7 +36,8 @@ class Pool:
         if not isinstance(policy, LLMPolicy):
             raise InputError(f"A {role} of its own needs an LLMPolicy. For other policies, use Parallel.runner.")
         self._policy, self._role, self._settings = policy, role, cfg.distributed
-        self._parcel = pack_work(policy, self._settings, work)
+        self._pack = partial(pack_work, policy, self._settings, work)
+        self._parcel = self._pack()
         self.restarts = 0
         self.publish_seconds = self.load_seconds = 0.0
         self.weights: Weights | None = None
@@ -44,6 +45,9 @@ class Pool:
         self._numbers, self._nodes = itertools.count(), itertools.count(1)
         self._actors: dict[int, Any] = {}
         self._busy: set[int] = set()
+        self._homes: dict[int, str] = {}
+        """The Ray node of each worker that has started."""
+        self._lost_homes: set[str] = set()
         self._threads: list[threading.Thread] = []
         self._lock, self._closed = threading.Lock(), False
         self._broken: Future[None] = Future()
@@ -55,9 +59,7 @@ class Pool:
             raise
 
     def publish(self) -> None:
-        """Offer the policy's weights, if they are new. Collectors take them on in the middle of a job."""
-        if self.weights and self.weights.version == self._policy.version:
-            return
+        """Offer the policy's weights. Collectors take them on in the middle of a job."""
         state, began = self._policy.sampler_weights(), time.perf_counter()
         self.weights = Weights.put(self._policy.version, state)
         if self._role == Role.COLLECTOR:
@@ -65,10 +67,13 @@ class Pool:
         self.publish_seconds = time.perf_counter() - began
 
     def submit(self, job: Any) -> Future[Any]:
-        self.publish()
         answer: Future[Any] = Future()
         self._jobs.put((next(self._numbers), (pack(job, "A problem", "Keep its row to plain data."), answer)))
         return answer
+
+    def is_current(self) -> bool:
+        """Whether the workers' copy of the work is what they would be sent now."""
+        return self._pack().data == self._parcel.data
 
     def is_settled(self, answer: Future[Any]) -> bool:
         return answer.done() or self._broken.done()
@@ -105,8 +110,8 @@ class Pool:
         self._kind = spread(ray, Worker, gpus)
         overlaps = settings.max_staleness > 0 or settings.evaluator
         busy = settings.collectors + settings.evaluator + overlaps * settings.learners
-        sharers, given = ceil(busy / sum(each["Alive"] for each in ray.nodes())), "OMP_NUM_THREADS" in os.environ
-        self._cores = partial(int, torch.get_num_threads()) if given else partial(_share_of_cores, sharers)
+        sharers, given = per_node(ray, busy), "OMP_NUM_THREADS" in os.environ
+        self._cores = partial(int, torch.get_num_threads()) if given else partial(share_of_cores, sharers)
         if overlaps and not on_gpus:
             self._resources.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(min(torch.get_num_threads(), self._cores()))
@@ -127,7 +132,8 @@ class Pool:
                     node = next(self._nodes)
                     self._actors[node] = actor = self._kind.remote()
                 try:
-                    self._call(node, actor.start, self._parcel, self._hub, node, self._role, self._cores)
+                    arguments = self._parcel, self._hub, node, self._role, self._cores
+                    self._homes[node] = self._call(node, actor.start, *arguments, is_spare=ready.done())
                     if not ready.done():
                         ready.set_result(None)
                     return self._work(node, actor)
@@ -147,38 +153,37 @@ class Pool:
                 self._jobs.put(item)
                 raise
 
-    def _call(self, node: int, method: Any, *arguments: Any) -> Any:
+    def _call(self, node: int, method: Any, *arguments: Any, is_spare: bool = False) -> Any:
+        """A spare may wait for a free GPU for as long as another worker lives."""
         self._busy.add(node)
-        try:
-            outcome: Outcome = self._ray.get(method.remote(*arguments), timeout=self._settings.timeout_s)
-        except self._ray.exceptions.GetTimeoutError:
-            raise TimeoutError(
-                f"The {self._role} {node} has not answered in distributed.timeout_s={self._settings.timeout_s:g}. "
-                "It hangs, or Ray has no free GPU for it. If it is only slow, raise that."
-            ) from None
+        answer = method.remote(*arguments)
+        while not self._ray.wait([answer], timeout=self._settings.timeout_s, fetch_local=False)[0]:
+            if not (is_spare and self._homes):
+                raise TimeoutError(
+                    f"The {self._role} {node} has not answered in distributed.timeout_s={self._settings.timeout_s:g}. "
+                    "It hangs, or Ray has no free GPU for it. If it is only slow, raise that."
+                )
+            logger.warning("Ray has no place for a new %s yet. The other %d go on.", self._role, len(self._homes))
+        outcome: Outcome = self._ray.get(answer, timeout=self._settings.timeout_s)
         self._busy.discard(node)
         for level, message in outcome.logs:
             logger.log(level, "%s %d: %s", self._role.capitalize(), node, message)
         if isinstance(outcome.value, Failure):
             raise outcome.value.error()
         self.load_seconds = outcome.load_seconds or self.load_seconds
-        return outcome.value
+        return pickle.loads(outcome.value)
 
     def _replace(self, node: int, cause: Exception) -> None:
         with self._lock:
             if self._closed:
                 return
             self._ray.kill(self._actors.pop(node))
-            self.restarts += 1
+            home = self._homes.pop(node, None)
+            self.restarts += home not in self._lost_homes  # The loss of a machine counts once.
+            self._lost_homes |= {each["NodeID"] for each in self._ray.nodes() if not each["Alive"]} & {home}
             if self.restarts > self._settings.max_restarts:
                 raise RuntimeError(
                     f"The {self._role} {node} died, and distributed.max_restarts={self._settings.max_restarts} "
                     f"replacements are used up. Ray says:\n{cause}"
                 )
         logger.warning("The %s %d died, so a new one takes over its work. %s", self._role, node, first_line(cause))
-
-
-def _share_of_cores(sharers: int) -> int:
-    """More threads than cores would slow every process down many times."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(cores // sharers, 1)

@@ -9,7 +9,7 @@ from ..failures import FailureWatch
 
 
 class Report(NamedTuple):
-    watch: tuple[str, str, int]
+    watch: tuple[str, str, int, str]
     last: Failure | None
     failed: int
     attempts: int
@@ -25,7 +25,7 @@ def reports(records: Mapping[FailureWatch, Any], where: str) -> list[Report]:
 
 class Judge:
     def __init__(self) -> None:
-        self._watches: dict[tuple[str, str, int], FailureWatch] = {}
+        self._watches: dict[tuple[str, str, int, str], FailureWatch] = {}
 
     def __call__(self, shares: Sequence[Sequence[Report]]) -> None:
         """Raises if one process would have, on the same step."""

@@ -5,11 +5,13 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import cloudpickle
 import torch
 
 from ..cluster import Failure
 from ..config import Config
 from ..config.schema import DistributedConfig
+from ..errors import InputError
 from ..framework import Role, task
 from ..framework.mail import Link
 from ..log import logger
@@ -24,7 +26,7 @@ WEIGHTS = "weights"
 
 class Outcome(NamedTuple):
     value: Any
-    """What the work returned, or a `Failure`."""
+    """A `Failure`, or what the work returned. That is pickled, as Ray would hand arrays over read-only."""
     logs: list[tuple[int, str]]
     load_seconds: float
 
@@ -33,6 +35,8 @@ def pack_work(policy: LLMPolicy, settings: DistributedConfig, work: Callable[[An
     """Wherever `work` refers to the policy, the worker has a new one that has loaded nothing."""
 
     cfg = sampling_config(policy.cfg, settings)
+    if "rollout" in vars(policy):
+        raise InputError("A collector cannot use a policy.rollout that was assigned. Override it in a subclass.")
 
     class WithNewPolicy(Pickler):
         def reducer_override(self, value: Any) -> Any:
@@ -104,13 +108,16 @@ class Worker:
         getattr(self._work, "close", bool)()
         self._policy.close()
 
-    def _open(self, parcel: Parcel, node: int, role: Role) -> None:
+    def _open(self, parcel: Parcel, node: int, role: Role) -> str:
+        import ray
+
         self._policy, self._work, registered = parcel.open()
         for registry, entries in zip((REWARD_FN, WORKFLOW), registered, strict=True):
             for name, entry in entries.items():
                 registry.register_module(name, force=True)(entry)
         task.router.is_active, task.router.node_id = True, node
         task.start().add_role(role)
+        return str(ray.get_runtime_context().get_node_id())
 
     def _run(self, job: Parcel, weights: Weights) -> Any:
         self._load([weights])
@@ -127,7 +134,7 @@ class Worker:
 
     def _outcome(self, call: Callable[..., Any], *arguments: Any) -> Outcome:
         try:
-            value = call(*arguments)
+            value: Any = cloudpickle.dumps(call(*arguments))
         except (Exception, SystemExit) as error:
             value = Failure.of(error, self._name)
         logs, self._recorder.records = self._recorder.records, []

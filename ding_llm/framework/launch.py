@@ -1,11 +1,12 @@
 """Runs one function in several Ray actors, whose tasks can reach each other."""
 
+import os
 import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from ..cluster import Failure, check_gpus, ray_session, spread
+from ..cluster import Failure, check_gpus, per_node, ray_session, share_of_cores, spread
 from ..errors import InputError, one_of
 from ..log import logger
 from ..shipping import Parcel, pack
@@ -25,6 +26,9 @@ def attachments(nodes: Sequence[int], topology: str, attach_to: Sequence[int]) -
 
 
 class _Node:
+    def __init__(self, threads: str | None, sharers: int) -> None:
+        os.environ["OMP_NUM_THREADS"] = threads or str(share_of_cores(sharers))  # Ray has made it 1.
+
     def run(self, parcel: Parcel, link: Callable[[], Link], node: int, labels: set[str], retries: float) -> Any:
         router = Parallel()
         router.is_active, router.node_id, router.labels, router.link = True, node, labels, link()
@@ -57,7 +61,7 @@ def launch(
         try:
             for node, own in attached.items():
                 peers = own | {other for other, theirs in attached.items() if node in theirs}
-                actors.append(kind.remote())
+                actors.append(kind.remote(os.environ.get("OMP_NUM_THREADS"), per_node(ray, len(attached))))
                 link = partial(Link, hub, node, peers, len(own))
                 running[actors[-1].run.remote(parcel, link, node, labels, retries)] = node
             while running:

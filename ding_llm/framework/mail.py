@@ -41,13 +41,14 @@ def post(hub: Any, nodes: Iterable[int], sender: int, channel: str, payload: Any
 
 
 class Link:
-    """A node's end. Messages wait in their channel until they are taken; events go to `on_event` at once."""
+    """A node's end. Messages wait in their channel until they are taken; events are passed on at once."""
 
     def __init__(self, hub: Any, node: int, peers: Iterable[int] = (), attached: int = 0) -> None:
         self.peers = set(peers)
         self.attached = attached
         """How many of the peers this node has attached itself to."""
-        self.on_event: Callable[[str, Any], None] = lambda event, payload: None
+        self._on_event: Callable[[str, Any], None] | None = None
+        self._finished_early = False
         self._hub, self._node = hub, node
         self._gone: set[int] = set()
         self._channels: dict[str, deque[Any]] = defaultdict(deque)
@@ -59,6 +60,12 @@ class Link:
     def alone(self) -> bool:
         """Whether all peers have ended."""
         return self.peers <= self._gone
+
+    def listen(self, on_event: Callable[[str, Any], None]) -> bool:
+        """Returns whether a peer had finished before this node's first task began."""
+        with self._arrived:
+            early, self._on_event, self._finished_early = self._finished_early, on_event, False
+        return early
 
     def send(self, channel: str, payload: Any, replaces: bool = False) -> None:
         post(self._hub, self.peers - self._gone, self._node, channel, payload, replaces)
@@ -87,11 +94,12 @@ class Link:
         try:
             while True:
                 sender, channel, payload, replaces = ray.get(self._hub.receive.remote(self._node))
-                if channel == _EVENT:
-                    self.on_event(*payload)
-                    continue
                 with self._arrived:
-                    if channel == _GONE:
+                    if channel == _EVENT and self._on_event:
+                        self._on_event(*payload)
+                    elif channel == _EVENT:
+                        self._finished_early |= payload[0] == "finish"
+                    elif channel == _GONE:
                         self._gone.add(sender)
                     elif replaces:
                         self._channels[channel] = deque([payload])

@@ -97,7 +97,7 @@ class Task:
             self._pool()
         self.on("finish", lambda value=True: setattr(self, "finish", value))
         if self.router.link:
-            self.router.link.on_event = self._from_peer
+            self.finish = self.router.link.listen(self._from_peer)
         return self
 
     def stop(self) -> None:
@@ -180,6 +180,10 @@ class Task:
         if not self._looping:  # What a middleware runs by itself is part of that one's state.
             self._stateful |= {id(each): each for each in flatten(real) if state.has_state(each)}
         return real
+
+    def _as_used(self, fn: Step) -> Step:
+        """With its wrappers and lock, if it is in the chain."""
+        return next((_locked(each.wrapped, each.lock) for each in self._entries if each.given is fn), fn)
 
     def _lock_for(self, lock: bool | _Lock) -> _Lock | None:
         return self._lock if lock is True else lock or None

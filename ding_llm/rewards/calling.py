@@ -26,9 +26,9 @@ _PROBES = 4
 
 
 class Caller:
-    def __init__(self, cfg: Config, function: Function, workers: Workers) -> None:
+    def __init__(self, cfg: Config, function: Function, workers: Workers, key: str = "") -> None:
         self.function, self._cfg, self._workers = function, cfg, workers
-        self._watch = FailureWatch(f"The reward {function.name}", "replies", cfg.max_failed_steps)
+        self._watch = FailureWatch(f"The reward {function.name}", "replies", cfg.max_failed_steps, key)
         self._is_math, self._uses_math = function.fn is math_verify_reward, False
         if self._is_math:
             load_math_verify()

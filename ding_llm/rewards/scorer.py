@@ -121,17 +121,17 @@ class Scorer:
         if not name and not args:
             return self._default
         if (key := repr((name, args))) not in self._others:
-            self._others[key] = self._parts(name or self._named or "numeric", args)
+            self._others[key] = self._parts(name or self._named or "numeric", args, key)
         return self._others[key]
 
-    def _parts(self, reward: Any, args: Mapping[str, Any]) -> tuple[_Part, ...]:
+    def _parts(self, reward: Any, args: Mapping[str, Any], owner: str = "") -> tuple[_Part, ...]:
         parts, seen = [], Counter(["env"])
         for entry in reward if isinstance(reward, list | tuple) else [reward]:
             source, weight, own = _entry(entry)
             function = Function(self._cfg, source, own, args)
             seen[function.name] += 1
             label = function.name + (f"_{seen[function.name]}" if seen[function.name] > 1 else "")
-            parts.append(_Part(label, weight, Caller(self._cfg, function, self._workers)))
+            parts.append(_Part(label, weight, Caller(self._cfg, function, self._workers, f"{label} {owner}")))
         if not parts:
             raise InputError("The list of rewards is empty. Name at least one.")
         for key in args.keys() - {key for part in parts for key in part.caller.function.given}:

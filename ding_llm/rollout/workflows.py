@@ -165,11 +165,11 @@ class Workflows:
             whole = own.keys() & {"env", "tools"}
             inherited = {k: v for k, v in self._defaults.items() if k != "workflow_args" or "workflow" not in own}
             self._plans[key] = self._build(
-                own if whole else inherited | own, strict=bool(whole) or "workflow" not in own
+                own if whole else inherited | own, key, strict=bool(whole) or "workflow" not in own
             )
         return self._plans[key]
 
-    def _build(self, settings: dict[str, Any], strict: bool) -> _Plan:
+    def _build(self, settings: dict[str, Any], key: str, strict: bool) -> _Plan:
         env = EnvMaker(settings["env"], settings.get("env_args", {})) if "env" in settings else None
         tools = [_TOOLS.get(each) if isinstance(each, str) else each for each in settings.get("tools", [])]
         name = settings.get("workflow") or (
@@ -193,7 +193,7 @@ class Workflows:
         if strict and idle and not self._cfg.data.workflow_key:
             raise InputError(f"{min(idle)} has no effect on the workflow {label}. Unset it, or change the workflow.")
         who = {"env": "The environment", "tools": "The tool loop"}.get(label, f"The workflow {label}")
-        watch = FailureWatch(who, "episodes", self._cfg.max_failed_steps)
+        watch = FailureWatch(who, "episodes", self._cfg.max_failed_steps, key)
         return _Plan(play, may_score, not may_score, env is not None and "env" in uses, watch)
 
 
