@@ -327,7 +327,7 @@ def test_no_process_outlives_a_script(model_dir):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
-    scripts, started = {}, []
+    scripts, started, awaited = {}, [], []
     try:
         for fate in ("ends", "fails", "interrupted", "killed"):
             with open(f"{fate}.log", "w") as log:
@@ -337,13 +337,15 @@ def test_no_process_outlives_a_script(model_dir):
             assert "trained\n" in script.stdout, Path(f"{fate}.log").read_text()
             started += (family := script.children(recursive=True))
             assert any(each.name().startswith("ray::Rank") for each in family)
+            # After a kill, two agents of Ray's spend a fixed minute on trying to report it.
+            awaited += [each for each in family if fate != "killed" or not each.name().endswith("Agent")]
             print(file=script.stdin, flush=True)
             if fate == "interrupted":
                 os.killpg(script.pid, signal.SIGINT)  # As a terminal does.
             elif fate == "killed":
                 script.kill()
         assert [fate for fate, script in scripts.items() if script.wait(60) == 0] == ["ends"]
-        assert not still_running(started)
+        assert not still_running(awaited)
     finally:
         for each in [*scripts.values(), *started]:
             with suppress(psutil.NoSuchProcess):
