@@ -33,6 +33,7 @@ def train(cfg: ConfigLike) -> Any:
         task.use(mw.online_logger(train_show_freq=1) if online else mw.offline_logger(train_show_freq=1))
         task.use(mw.progress_bar(cfg.train.steps))
         task.run(max_step=limit)
+    policy.close()
     if not task.ctx.train_iter:
         logger.warning("The run made no update, so the saved model is the one that it started from.")
     return task.ctx
@@ -61,6 +62,7 @@ def evaluate(cfg: ConfigLike, run: ConfigLike = None) -> dict[str, Any]:
         task.use(evaluator)
         task.use(mw.jsonl_logger(eval_replies=True))
         evaluator(task.ctx)
+    policy.close()
     return dict(task.ctx.eval_output)
 
 

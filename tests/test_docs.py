@@ -40,6 +40,16 @@ def test_other_examples_run(capsys):
     assert [load_config(yaml.safe_load(each)).version for each in blocks("docs/buffers.md", "yaml")] == [1, 1]
 
 
+def test_configs_for_gpus_are_valid():
+    configs = [load_config(yaml.safe_load(each)) for each in blocks("docs/distributed.md", "yaml")]
+    gpus = [
+        (roles.collectors + roles.evaluator) * each.vllm.tensor_parallel_size + roles.learners
+        for each in configs
+        if (roles := each.distributed)
+    ]
+    assert gpus == [1, 8, 24]
+
+
 def test_examples_of_agents_and_rewards_run(scripted):
     names = {}
     for code in blocks("docs/agents.md", "python") + blocks("docs/rewards.md", "python"):

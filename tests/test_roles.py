@@ -290,7 +290,8 @@ def test_a_reward_on_the_learner_cannot_mistake_an_environment_for_none(spread):
         return [each.score if each else 0 for each in environments]
 
     class Shop:
-        score = 1
+        def reset(self):
+            self.score = 1
 
         def buy(self) -> str:
             """Buys."""
