@@ -3,6 +3,7 @@
 import argparse
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from statistics import median
 
 import numpy as np
@@ -30,8 +31,14 @@ def problems(count):
     return [Problem("", row={"seed": seed}, index=seed, draw=seed) for seed in range(count)]
 
 
+@cache
+def workflows(policy, turns):
+    """One for all rounds, as in a run."""
+    return Workflows(policy.cfg, lambda: Slow(turns))
+
+
 def concurrent(policy, count, turns):
-    rows = policy.rollout(problems(count), 1, workflows=Workflows(policy.cfg, lambda: Slow(turns)))
+    rows = policy.rollout(problems(count), 1, workflows=workflows(policy, turns))
     assert [len(each.turns) for each in rows] == [turns] * count
     return rows
 

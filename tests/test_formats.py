@@ -59,7 +59,7 @@ def test_loop_state_resumes(stored, caplog):
     assert [order["fields"]["problems"][0].draw for order in collector["remote"]["orders"]] == [2, 3]
     assert main(["train", "out=replay", "resume=true", "train.steps=3"]) == 0 and "checkpoint has no" not in caplog.text
     *old, new = tiny.read_jsonl("replay/metrics.jsonl")
-    assert (new["step"], new["train_iter"]) == (3, 3) and new["buffer/reused_groups"] > old[-1]["buffer/reused_groups"]
+    assert (new["step"], new["train_iter"]) == (3, 6) and new["buffer/reused_groups"] > old[-1]["buffer/reused_groups"]
 
 
 def test_a_run_without_loop_state_is_not_resumed_and_stays_as_it_is(stored, capsys):

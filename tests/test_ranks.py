@@ -136,6 +136,17 @@ def test_offline_command_gives_the_same_run(name, model_dir):
     assert sorted(os.listdir("two/checkpoints/final/shards")) == ["0-rank0.safetensors", "0-rank1.safetensors"]
 
 
+def test_run_with_a_collector_and_ranks_resumes_in_one_process_as_the_same_run(model_dir):
+    tiny.write_jsonl("rows.jsonl", tiny.rows())
+    common = [f"model.path={model_dir()}", "model.device=cpu", *SMALL, f"reward={tiny.__file__}:share_of_a"]
+    common += ["data.path=rows.jsonl", "rollout.prompts_per_step=3", "rollout.max_new_tokens=6", "resume=true"]
+    assert main(["train", *common, "out=one", "train.steps=3"]) == 0
+    assert main(["train", *common, "out=two", "train.steps=2", TWO, "distributed.collectors=1"]) == 0
+    assert main(["train", *common, "out=two", "train.steps=3"]) == 0
+    assert_same_metrics(tiny.read_jsonl("two/metrics.jsonl"), tiny.read_jsonl("one/metrics.jsonl"))
+    assert_same_state(load_state("two/checkpoints/final"), load_state("one/checkpoints/final"))
+
+
 def test_p01_gradient_and_loss_do_not_depend_on_the_cut(make_cfg):
     batch, results = collate(tiny.experiences((2, 200, 17, 90, 5, 140, 60, 33), group_size=2)), []
     for settings in (["train.tokens_per_microbatch=1000"], [], [TWO]):
