@@ -8,7 +8,7 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
-from ding_llm import interrupts, random_state
+from ding_llm import interrupts
 from ding_llm.checkpoints import START, Checkpoint, Checkpoints
 from ding_llm.config import Config
 from ding_llm.config.changes import checked_changes
@@ -122,12 +122,10 @@ class CkptSaver(Middleware):
         self._save("final", ctx, with_loop=self._begun)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"last_saved": self._last_saved, "best": self._best, "random": random_state.capture()}
+        return {"last_saved": self._last_saved, "best": self._best}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._last_saved, self._best = state["last_saved"], state["best"]
-        if "random" in state:
-            random_state.restore(state["random"])
 
     @property
     def _learner(self) -> Any:

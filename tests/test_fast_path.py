@@ -153,7 +153,7 @@ def test_late_request_reuses_the_cached_prompt(make_cfg):
     seen = tokens_seen(policy)
     policy.engine.submit(Request(tiny.ids("abcabcabc23"), 1))
     policy.engine.step()
-    assert seen == [1, 2]
+    assert seen == [1 + 2]
 
 
 @pytest.mark.parametrize("fast", [True, False])

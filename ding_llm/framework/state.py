@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from ..log import logger
+from . import random_state
 from .context import Context
 from .halves import name_of
 
@@ -23,7 +24,7 @@ class Progress:
 def collect(progress: Progress, ctx: Context, members: Iterable[Any]) -> dict[str, Any]:
     kept = {name: getattr(ctx, name) for name in sorted(ctx._kept | {"total_step"}) if ctx.has_attr(name)}
     states = {name: each.state_dict() for name, each in _named(members).items()}
-    return {"progress": asdict(progress), "context": kept, "middleware": states}
+    return {"progress": asdict(progress), "context": kept, "middleware": states, "random": random_state.capture()}
 
 
 def restore(state: Mapping[str, Any], ctx: Context, members: Iterable[Any]) -> Progress:
@@ -38,6 +39,7 @@ def restore(state: Mapping[str, Any], ctx: Context, members: Iterable[Any]) -> P
             logger.warning("The checkpoint has no state of %s, which starts afresh.", name)
     for name in saved.keys() - named.keys():
         logger.warning("The checkpoint holds the state of %s, which is not in this chain.", name)
+    random_state.restore(state["random"])
     return Progress(**state["progress"])
 
 
