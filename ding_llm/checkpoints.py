@@ -4,8 +4,9 @@ import hashlib
 import itertools
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,22 +42,14 @@ class Checkpoints:
         self._folder = folder
 
     def save(self, name: str, policy: Any, loop: loop_format.Encoded | None) -> None:
-        try:
-            with publishing(self._folder / name, _LAYOUTS) as partial:
-                if name != START:
-                    save_state(policy, partial)
-                if loop:
-                    loop.write(partial)
-                    names = sorted(each.relative_to(partial).as_posix() for each in partial.rglob("*.*"))
-                    sums = zip(_digests(partial, names), names, strict=True)
-                    (partial / _SUMS).write_text("".join(f"{digest}  {file}\n" for digest, file in sums))
-        except (OSError, SafetensorError) as error:
-            raise SaveError(
-                f"Could not save {self._folder / name}: {first_line(error)}. Earlier checkpoints are whole. "
-                "Make room or mend the disk, and go on with resume=true."
-            ) from error
-        if name not in (START, "eval") and (loop or name != "iteration_0"):
-            self.remove(START)
+        with saving(self._folder / name), publishing(self._folder / name, _LAYOUTS) as partial:
+            if name != START:
+                save_state(policy, partial)
+            if loop:
+                loop.write(partial)
+                names = sorted(each.relative_to(partial).as_posix() for each in partial.rglob("*.*"))
+                sums = zip(_digests(partial, names), names, strict=True)
+                (partial / _SUMS).write_text("".join(f"{digest}  {file}\n" for digest, file in sums))
 
     def prune(self, keep: int) -> None:
         for _, name in self._iterations()[keep:]:
@@ -72,14 +65,11 @@ class Checkpoints:
         """The newest that is whole. Damaged ones are reported, and set aside once an older one has been found."""
         recover(self._folder)
         damaged: list[Path] = []
+        loopless: list[Path] = []
         for folder in self._newest_first():
             if not any((folder / name).exists() for name in (*_LOOP, _SUMS)):
-                if folder.name == "iteration_0":
-                    continue
-                raise InputError(
-                    f"{folder} holds the policy but not the loop, so the run cannot resume. "
-                    "Begin a new run from its model, or load it with policy.load_state_dict."
-                )
+                loopless.append(folder)
+                continue
             try:
                 _verify(folder)
             except _Damaged as error:
@@ -87,11 +77,17 @@ class Checkpoints:
                 damaged.append(folder)
                 continue
             for each in damaged:
-                names = (each.with_name(f"{each.name}.damaged{number or ''}") for number in itertools.count())
-                each.rename(next(name for name in names if not name.exists()))
+                set_aside(each, "damaged")
+            for each in loopless:
+                logger.warning("%s holds only the policy, so an earlier checkpoint is used.", each)
             return Checkpoint(folder, loop_format.read(folder), None if folder.name == START else load_state(folder))
         if damaged:
             raise InputError(f"{self._folder} holds no whole checkpoint. Restore one, or choose another `out`.")
+        if loopless:
+            raise InputError(
+                f"{loopless[0]} holds the policy but not the loop, so the run cannot resume. "
+                "Begin a new run from its model, or load it with policy.load_state_dict."
+            )
         return None
 
     def _iterations(self) -> list[tuple[float, str]]:
@@ -105,6 +101,23 @@ class Checkpoints:
         except Exception:  # Absent, or damaged in any way, which is reported in its turn.
             places.append((float("inf"), "final"))
         return [folder for _, name in sorted(places, reverse=True) if (folder := self._folder / name).is_dir()]
+
+
+@contextmanager
+def saving(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise SaveError(
+            f"Could not save {folder}: {first_line(error)}. Earlier checkpoints are whole. "
+            "Make room or mend the disk, and go on with resume=true."
+        ) from error
+
+
+def set_aside(folder: Path, why: str) -> None:
+    names = (folder.with_name(f"{folder.name}.{why}{number or ''}") for number in itertools.count())
+    kept = folder.rename(next(name for name in names if not name.exists()))
+    logger.warning("The earlier %s is kept as %s.", folder.name, kept)
 
 
 def _verify(folder: Path) -> None:

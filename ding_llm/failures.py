@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from .errors import first_line
+from .framework import task
 from .log import Reminder
 
 _Record = tuple[list[BaseException], int, bool]
@@ -51,7 +52,7 @@ class FailureWatch:
             earlier, count, whole = records.get(self, ([], 0, False))
             records[self] = [*earlier, *errors], count + attempts, whole or whole_step
             return
-        self._has_worked |= len(errors) < attempts
+        self._has_worked |= len(errors) < attempts or task.resumed
         self._streak = self._streak + 1 if 10 * len(errors) >= 9 * attempts else 0
         if not errors:
             return

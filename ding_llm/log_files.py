@@ -29,8 +29,8 @@ def synced_size(path: Path) -> int:
     return path.stat().st_size
 
 
-def rewind(path: Path, size: int, keep_rest: bool = True) -> None:
-    """What was written since goes to `<name>.abandoned`."""
+def rewind(path: Path, size: int, keep_rest: bool = True) -> bool:
+    """What was written since goes to `<name>.abandoned`. Returns whether there was any."""
     found = path.stat().st_size if path.exists() else 0
     if found < size:
         logger.warning("%s is shorter than it was at the checkpoint, so some of its steps are missing.", path)
@@ -45,3 +45,4 @@ def rewind(path: Path, size: int, keep_rest: bool = True) -> None:
             file.truncate(size)
     if not size:
         path.unlink(missing_ok=True)
+    return found > size

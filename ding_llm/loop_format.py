@@ -5,8 +5,9 @@ A replay buffer has some hundred thousand small arrays, which a safetensors head
 
 import datetime
 import json
-from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Mapping
+import random
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
 from dataclasses import fields
 from decimal import Decimal
 from pathlib import Path, PurePath
@@ -14,15 +15,25 @@ from typing import Any
 
 import numpy as np
 import torch
+import treetensor.torch as ttorch
+from easydict import EasyDict
 
 from .data import Experience, Problem
-from .errors import InputError
+from .errors import InputError, first_line, one_of
 from .storage import ShardedTensor
 
 TREE, BYTES = "loop.json", "loop.bin"
 _VERSION = 1
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
-_MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict}
+_MAPPINGS: dict[str, Any] = {
+    "dict": dict,
+    "counter": Counter,
+    "ordered": OrderedDict,
+    "easydict": EasyDict,
+    "tree": ttorch.Tensor,
+}
+_FACTORIES: dict[str, Any] = {each.__name__: each for each in (int, float, list, dict, set)}
+_BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 _RECORDS: dict[str, Any] = {"problem": Problem, "experience": Experience}
 # What the rows of a dataset may hold. A datetime is a date too, so it comes first.
 _TEXTS: dict[str, tuple[type, Callable[[str], Any]]] = {
@@ -35,8 +46,8 @@ _TEXTS: dict[str, tuple[type, Callable[[str], Any]]] = {
 
 
 class Unsavable(TypeError):
-    def __init__(self, value: Any) -> None:
-        super().__init__(f"a {type(value).__name__}")
+    def __init__(self, value: Any, why: str = "") -> None:
+        super().__init__(f"a {type(value).__name__}{why}")
         self.keys: list[Any] = []
         """The way to it from the top of the state."""
 
@@ -64,17 +75,24 @@ class Encoded:
             return value
         if isinstance(value, torch.Tensor | ShardedTensor):
             whole = value.whole() if isinstance(value, ShardedTensor) else value.detach().cpu()
-            place = self._store(whole.contiguous().view(-1).view(torch.uint8).numpy())
+            flat = torch.empty(whole.numel(), dtype=whole.dtype).copy_(whole.reshape(-1))
+            place = self._store(flat.view(torch.uint8).numpy())
             return {"tensor": [str(whole.dtype).removeprefix("torch."), whole.shape, place]}
         if isinstance(value, bytes):
             return {"bytes": self._store(np.frombuffer(value, np.uint8))}
-        if isinstance(value, Mapping):
-            kind = next((name for name, each in _MAPPINGS.items() if isinstance(value, each)), "dict")
-            return {kind: [[self._encode(key), self._under(key, item)] for key, item in value.items()]}
+        if type(value) is defaultdict and value.default_factory in _FACTORIES.values():
+            return {"defaultdict": [getattr(value.default_factory, "__name__", ""), self._encode(dict(value))]}
+        for name, each in _MAPPINGS.items():
+            if type(value) is each:  # A subclass would not come back as itself.
+                return {name: [[self._encode(key), self._under(key, item)] for key, item in value.items()]}
+        if isinstance(value, np.random.Generator):
+            return {"numpy_rng": self._encode(value.bit_generator.state)}
+        if type(value) is random.Random:
+            return {"python_rng": self._encode(value.getstate())}
         if isinstance(value, deque):
             return {"deque": [value.maxlen, list(map(self._encode, value))]}
         for name, each in _SEQUENCES.items():
-            if isinstance(value, each):
+            if type(value) is each or (each is tuple and isinstance(value, torch.Size)):
                 return {name: list(map(self._encode, value))}
         for name, each in _RECORDS.items():
             if isinstance(value, each):
@@ -90,6 +108,10 @@ class Encoded:
         except Unsavable as error:
             error.keys.insert(0, key)
             raise
+        except RuntimeError as cause:  # Such as a sparse tensor, or a list that holds itself.
+            refusal = Unsavable(value, f" that cannot be stored ({first_line(cause)})")
+            refusal.keys.append(key)
+            raise refusal from None
 
     def _store(self, array: np.ndarray) -> list[int]:
         self._arrays.append(array.reshape(-1).view(np.uint8))
@@ -116,6 +138,16 @@ def read(folder: Path) -> Any:
             return own.view(dtype).reshape(shape)[() if kind == "scalar" else ...]
         if kind == "bytes":
             return blob[slice(*content)].tobytes()
+        if kind == "defaultdict":
+            return defaultdict(_FACTORIES[content[0]], decode(content[1]))
+        if kind == "numpy_rng":
+            state = decode(content)
+            bits = getattr(np.random, one_of("generator", state["bit_generator"], _BIT_GENERATORS))()
+            bits.state = state
+            return np.random.Generator(bits)
+        if kind == "python_rng":
+            (stream := random.Random()).setstate(decode(content))
+            return stream
         if kind == "deque":
             return deque(map(decode, content[1]), content[0])
         if kind in _SEQUENCES:
@@ -124,6 +156,6 @@ def read(folder: Path) -> Any:
             return _RECORDS[kind](**{name: decode(each) for name, each in content.items()})
         if kind in _TEXTS:
             return _TEXTS[kind][1](content)
-        return _MAPPINGS.get(kind, dict)({decode(key): decode(item) for key, item in content})
+        return _MAPPINGS[kind]({decode(key): decode(item) for key, item in content})
 
     return decode(saved["state"])

@@ -28,7 +28,7 @@ def train(cfg: ConfigLike) -> Any:
     online, limit = preset_of(cfg).data == "problems", cfg.train.steps  # The fetcher ends a run by its epochs.
     with task.start(ctx=OnlineRLContext() if online else OfflineRLContext()):
         policy = _use_online(cfg) if online else _use_offline(cfg)
-        task.use(mw.CkptSaver(policy, cfg.out, cfg.checkpoint.every))
+        task.use(mw.CkptSaver(policy, cfg.out))
         task.use(mw.jsonl_logger())
         task.use(mw.online_logger(train_show_freq=1) if online else mw.offline_logger(train_show_freq=1))
         task.use(mw.progress_bar(cfg.train.steps))

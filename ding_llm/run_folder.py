@@ -19,6 +19,8 @@ from .errors import InputError
 from .log import logger
 from .log_files import rewind, synced_size
 
+_RESUME = "With resume=true, a chain that has a CkptSaver continues it."
+NO_CHECKPOINT = "It has no checkpoint to resume from."
 LOCK = ".lock"
 _OUTPUTS = (
     "config.yaml",
@@ -33,7 +35,7 @@ _OUTPUTS = (
 )
 
 
-def check_unused(folder: Path, names: Iterable[str] = _OUTPUTS) -> None:
+def check_unused(folder: Path, names: Iterable[str] = _OUTPUTS, hint: str = _RESUME) -> None:
     """Refuse a folder that cannot be written, or in which any of `names` holds something."""
     nearest = next(each for each in [folder, *folder.absolute().parents] if os.path.lexists(each))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
@@ -42,8 +44,7 @@ def check_unused(folder: Path, names: Iterable[str] = _OUTPUTS) -> None:
         path = folder / name
         if path.exists() and (not path.is_dir() or any(path.glob("[!.]*"))):
             raise InputError(
-                f"{folder} already holds a run ({name} is there). Choose another `out`, or remove it. "
-                "With resume=true, a chain that has a CkptSaver continues it."
+                f"{folder} already holds a run ({name} is there). Choose another `out`, or remove it. {hint}"
             )
 
 
@@ -106,7 +107,13 @@ class RunFolder:
         self._unchecked: set[str] = set()
         if cfg.resume and "out" not in cfg.model_fields_set:
             raise InputError("resume=true needs the folder of the run. Set out.")
-        check_unused(self._path, () if cfg.resume else _OUTPUTS)
+        self._has_checkpoints = cfg.resume and (self._path / "checkpoints").exists()
+        check_unused(self._path, () if self._has_checkpoints else _OUTPUTS, NO_CHECKPOINT if cfg.resume else _RESUME)
+
+    @property
+    def awaits_restore(self) -> bool:
+        """Whether it holds logs that a checkpoint has yet to account for."""
+        return self._has_checkpoints and any((self._path / name).exists() for name in self._unchecked)
 
     def check_unused(self, name: str) -> None:
         """When resuming, that is put off until the first write, and only for what no checkpoint has accounted for."""
@@ -118,12 +125,12 @@ class RunFolder:
     def sizes(self, pattern: str) -> dict[str, int]:
         return {each.name: synced_size(each) for each in sorted(self._path.glob(pattern))}
 
-    def rewind(self, pattern: str, sizes: Mapping[str, int], keep_rest: bool = True) -> None:
-        """Cut the files back to their `sizes`."""
+    def rewind(self, pattern: str, sizes: Mapping[str, int], keep_rest: bool = True) -> bool:
+        """Cut the files back to their `sizes`. Returns whether any was longer."""
         self._unchecked.discard(pattern.partition("/")[0])
         folder = (self._path / pattern).parent
-        for name in {each.name for each in self._path.glob(pattern)} | {Path(each).name for each in sizes}:
-            rewind(folder / name, sizes.get(name, 0), keep_rest)
+        names = {each.name for each in self._path.glob(pattern)} | {Path(each).name for each in sizes}
+        return any([rewind(folder / name, sizes.get(name, 0), keep_rest) for name in names])  # noqa: C419
 
     def path(self, name: str) -> Path:
         """Where to write `name`."""

@@ -26,6 +26,10 @@ _FILES = {"state.json", "tensors.safetensors"}
 _LITTER = {".DS_Store", "Thumbs.db"}
 
 
+class OccupiedError(InputError):
+    """A folder holds something else than an earlier save."""
+
+
 class ShardOwner(Protocol):
     def gather(self, keys: Sequence[Any]) -> list[torch.Tensor]:
         """Whole copies, on the CPU."""
@@ -80,7 +84,7 @@ def publishing(folder: Path, kinds: Collection[set[str]] = ()) -> Iterator[Path]
         if folder.exists():
             replaceable = set(), set(os.listdir(partial)), *kinds
             if not folder.is_dir() or set(os.listdir(folder)) - _LITTER not in replaceable:
-                raise InputError(f"{folder} holds other files than this save would write. Name a new folder.")
+                raise OccupiedError(f"{folder} holds other files than this save would write. Name a new folder.")
             shutil.rmtree(old, ignore_errors=True)
             folder.rename(old)
         partial.rename(folder)

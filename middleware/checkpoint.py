@@ -9,17 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from ding_llm import interrupts
-from ding_llm.checkpoints import START, Checkpoint, Checkpoints
+from ding_llm.checkpoints import START, Checkpoint, Checkpoints, saving, set_aside
 from ding_llm.config import Config
-from ding_llm.config.changes import checked_changes
 from ding_llm.errors import InputError, positive
 from ding_llm.framework import Middleware, Role, task
 from ding_llm.log import Reminder, logger
 from ding_llm.loop_format import Encoded, Unsavable
-from ding_llm.run_folder import LOCK, check_unused, claim, dumped, locked, to_json
+from ding_llm.run_folder import LOCK, NO_CHECKPOINT, check_unused, claim, locked, to_json
+from ding_llm.storage import OccupiedError
 
 from .evaluator import ranking_score
 from .loggers import run_config
+from .run_settings import RunSettings
 
 _UNUSED = {LOCK, "checkpoints", START}
 
@@ -30,7 +31,7 @@ class CkptSaver(Middleware):
     `checkpoints/iteration_<n>` and `checkpoints/final` hold the policy's `state_dict()` and the task's.
     `checkpoints/eval`, the best so far, and `model` hold what `save_model` writes; for a policy without that method,
     the first holds its state and the second is left out.
-    `train_freq`, `keep` and `resume` default to the config's: the policy's, or else that of `ding_init`.
+    `train_freq`, `keep` and `resume` default to the config's: the policy's, or that of `ding_init` for this folder.
     """
 
     roles = (Role.LEARNER, Role.EVALUATOR)
@@ -48,7 +49,7 @@ class CkptSaver(Middleware):
     ) -> None:
         root = Path(save_dir).expanduser().absolute()
         self._root = root.parent if root.name == "checkpoints" else root
-        self._cfg = own if isinstance(own := getattr(policy, "cfg", None), Config) else run_config()
+        self._cfg = _config_of(policy, self._root)
         defaults = self._cfg or Config()
         self._policy, self._save_finish = policy, save_finish
         self._train_freq = defaults.checkpoint.every if train_freq is None else train_freq
@@ -66,14 +67,23 @@ class CkptSaver(Middleware):
         self._last_saved: int | None = None
         self._best = -inf
         self._begun = self._called = False
+        self._saves_in_place = train_freq is not None
+        self._awaits_restore = self._resume and (self._root / "checkpoints").exists()
+        self._settings = RunSettings(self._cfg)
+        self._tasks = 0
         self._reminder = Reminder()
 
     def __call__(self, ctx: Any) -> None:
         if self._resume and not self._begun:
             raise InputError("To resume, CkptSaver must be in the chain of task.run. Add it with task.use.")
         untrained = self._train_freq and ctx.train_iter == 0 and self._last_saved is None
-        if untrained or (self._is_due(ctx) and not task._looping):  # In a loop, the end of the step is waited for.
-            self._save_iteration(ctx, with_loop=False)
+        if untrained or (self._is_due(ctx) and not task._looping):
+            self._last_saved = ctx.train_iter
+            self._save(f"iteration_{ctx.train_iter}", ctx, with_loop=False)
+            if not task._looping:
+                self._prune()
+        elif self._is_due(ctx) and self._saves_in_place:  # For the middleware after it. The loop's state follows.
+            self._save(f"iteration_{ctx.train_iter}", ctx, with_loop=False)
         self._called = True
         self.on_evaluation(ctx)
         task.ensure_finish(self, ctx)
@@ -88,26 +98,30 @@ class CkptSaver(Middleware):
             with locked(self._root):
                 if not self._begun:
                     self._begin(ctx)
-                    self._begun = True
+                    self._begun, self._awaits_restore = True, False
                 with interrupts.deferred():
                     yield
         finally:
             self._clear_if_unused(made)
 
-    def on_step_end(self, ctx: Any) -> None:
+    def at_rest(self, ctx: Any) -> None:
         called, self._called, stop = self._called, False, interrupts.pending()
         if stop or (called and self._is_due(ctx)):
-            whole = self._save_iteration(ctx, with_loop=self._begun)
+            self._last_saved = ctx.train_iter
+            whole = self._save(f"iteration_{ctx.train_iter}", ctx, with_loop=self._begun)
+            self._prune()
             if stop:
-                logger.info(
-                    "Saved step %d in %s.%s", ctx.total_step + 1, self._root, " Go on with resume=true." * whole
-                )
+                advice = " Go on with resume=true." * whole
+                logger.info("Saved step %d in %s.%s", ctx.total_step + 1, self._root, advice)
                 raise stop
 
     def on_evaluation(self, ctx: Any) -> None:
-        if ctx.eval_value is not None and (score := ranking_score(ctx)) > self._best:
+        if self._awaits_restore or task.is_skipping or ctx.eval_value is None:
+            return
+        if (score := ranking_score(ctx)) > self._best:
+            self._make_way_for_best(score)
             if hasattr(self._policy, "save_model"):
-                getattr(ctx, "eval_policy", self._policy).save_model(self._root / "checkpoints" / "eval")
+                self._save_model(getattr(ctx, "eval_policy", self._policy), self._root / "checkpoints" / "eval")
             else:
                 self._save("eval", ctx, with_loop=False)
             self._best = score
@@ -116,16 +130,22 @@ class CkptSaver(Middleware):
     def on_finish(self, ctx: Any) -> None:
         if not self._save_finish:
             return
+        self._save("final", ctx, with_loop=self._begun)  # First, as the model can be made from it.
+        self._checkpoints.remove(START)
         if hasattr(self._policy, "save_model"):
-            self._policy.save_model(self._root / "model")
+            self._save_model(self._policy, self._root / "model")
             logger.info("Saved the model in %s.", self._root / "model")
-        self._save("final", ctx, with_loop=self._begun)
+
+    def close(self) -> None:
+        self._tasks += 1
 
     def state_dict(self) -> dict[str, Any]:
-        return {"last_saved": self._last_saved, "best": self._best}
+        changed = self._settings.changed_in_run()
+        return {"last_saved": self._last_saved, "best": self._best} | ({"settings": changed} if changed else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._last_saved, self._best = state["last_saved"], state["best"]
+        self._settings.restore(state.get("settings", {}))
 
     @property
     def _learner(self) -> Any:
@@ -135,25 +155,23 @@ class CkptSaver(Middleware):
         return bool(self._train_freq and ctx.train_iter - (self._last_saved or 0) >= self._train_freq)
 
     def _begin(self, ctx: Any) -> None:
+        self._settings.begin()
         if self._resume and (found := self._checkpoints.latest()):
             return self._continue_from(found)
         if self._resume:
-            check_unused(self._root, ["metrics.jsonl", "model"])
+            check_unused(self._root, ["metrics.jsonl", "model"], NO_CHECKPOINT)
             logger.info("%s holds no checkpoint yet, so the run begins.", self._root)
         if loop := self._loop(ctx):
             self._checkpoints.save(START, None, loop)
 
     def _continue_from(self, found: Checkpoint) -> None:
-        loop, cfg = found.loop, self._cfg
-        progress = loop["task"]["progress"]
-        changes = checked_changes(loop["config"], dumped(cfg)) if cfg and loop["config"] else {}
-        if cfg and "train.steps" in changes:
-            if not progress["runs"] and (cfg.train.steps or inf) < progress["steps"]:
-                raise InputError(f"train.steps={cfg.train.steps}, but the run has made {progress['steps']}. Raise it.")
-            if cfg.train.schedule != "constant":
-                logger.warning("The learning rate now follows a schedule of %s steps.", cfg.train.steps)
-        if changes.keys() & {"data.epochs", "eval.stop_value"}:
-            progress["ended"] = False
+        loop, progress = found.loop, found.loop["task"]["progress"]
+        if loop["tasks"] != self._tasks:
+            raise InputError(
+                f"{found.folder} is of a later task.start than this one. "
+                "Give each stage a CkptSaver and a folder of its own."
+            )
+        changes = self._settings.resume_from(loop["config"], loop["task"])
         if found.policy is not None:
             self._learner.load_state_dict(found.policy)
         task.load_state_dict(loop["task"])
@@ -163,12 +181,28 @@ class CkptSaver(Middleware):
         if changes:
             logger.info("That changes %s.", "; ".join(changes.values()))
 
-    def _save_iteration(self, ctx: Any, with_loop: bool) -> bool:
-        self._last_saved = ctx.train_iter
-        whole = self._save(f"iteration_{ctx.train_iter}", ctx, with_loop)
+    def _prune(self) -> None:
+        self._checkpoints.remove(START)
         if self._keep:
             self._checkpoints.prune(self._keep)
-        return whole
+
+    def _make_way_for_best(self, score: float) -> None:
+        """The steps that a resumed run makes again may have left a better model than this."""
+        folder, note = self._root / "checkpoints" / "eval", self._root / ".best_score"
+        with suppress(FileNotFoundError, ValueError):
+            if self._resume and folder.exists() and float(note.read_text()) > score:
+                set_aside(folder, "abandoned")
+        with saving(folder):
+            self._root.mkdir(parents=True, exist_ok=True)
+            note.write_text(repr(float(score)))
+
+    def _save_model(self, policy: Any, folder: Path) -> None:
+        with saving(folder):
+            try:
+                policy.save_model(folder)
+            except OccupiedError:
+                set_aside(folder, "earlier")
+                policy.save_model(folder)
 
     def _save(self, name: str, ctx: Any, with_loop: bool) -> bool:
         loop = self._loop(ctx) if with_loop else None
@@ -177,14 +211,14 @@ class CkptSaver(Middleware):
 
     def _loop(self, ctx: Any) -> Encoded | None:
         task.notify("on_checkpoint", ctx)
-        config = self._cfg and dumped(self._cfg)
+        head = {"train_iter": ctx.train_iter, "tasks": self._tasks, "config": self._settings.at_start}
         try:
-            return Encoded({"train_iter": ctx.train_iter, "config": config, "task": task.state_dict()})
+            return Encoded(head | {"task": task.state_dict()})
         except Unsavable as error:
             self._reminder.warn(
                 "This run cannot be resumed, as only its policy can be saved: %s holds %s. "
-                "Keep state to containers, numbers, text, arrays and tensors.",
-                ".".join(map(str, error.keys[1:])),
+                "Keep state to plain containers, numbers, text, arrays and tensors.",
+                ".".join(map(str, error.keys[1:8])),
                 error,
             )
             return None
@@ -201,6 +235,13 @@ class CkptSaver(Middleware):
             with suppress(OSError):
                 for folder in filter(Path.exists, made):
                     folder.rmdir()
+
+
+def _config_of(policy: Any, root: Path) -> Config | None:
+    if isinstance(own := getattr(policy, "cfg", None), Config):
+        return own
+    cfg = run_config()
+    return cfg if cfg and Path(cfg.out).expanduser().absolute() == root else None
 
 
 class final_ctx_saver(Middleware):

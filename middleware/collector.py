@@ -58,6 +58,8 @@ class rollout_collector(Middleware):
         return {"remote": self._remote.state_dict()} if self._remote else {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("remote", {}).get("orders") and not (self._remote and self._remote.ahead):
+            raise InputError("The checkpoint holds problems that were drawn ahead. Keep its distributed.max_staleness.")
         if self._remote and "remote" in state:
             self._remote.load_state_dict(state["remote"])
 

@@ -47,6 +47,8 @@ class _Evaluator(Middleware):
         if ctx.train_iter != ctx.last_eval_iter:
             self._run(ctx)
         self._receive(ctx, wait=True)
+        if task.resumed and not ctx.eval_output:  # It is logged already, but what follows the run may read it.
+            ctx.eval_value = self._evaluate(ctx)
 
     def around_run(self, ctx: Any) -> AbstractContextManager[Any]:
         if self._remote:

@@ -8,7 +8,7 @@ from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.data import Experience
 from ding_llm.data.records import episode_fields
 from ding_llm.framework import Middleware, Role, task
-from ding_llm.log import show_logs
+from ding_llm.log import logger, show_logs
 from ding_llm.run_folder import RunFolder
 
 from .metrics import as_list, is_number, step_metrics, to_number
@@ -66,6 +66,8 @@ class jsonl_logger(Middleware):
         self._folder.append("metrics.jsonl", [fixed | step_metrics(ctx) | counters])
 
     def on_evaluation(self, ctx: Any) -> None:
+        if self._folder.awaits_restore and not task._looping:  # A baseline, which the log has already.
+            return
         if self._eval_replies:
             self._folder.append("eval_rollouts.jsonl", _eval_records(ctx))
         scalars = {name: value for name, value in ctx.eval_output.items() if value is None or is_number(value)}
@@ -76,7 +78,8 @@ class jsonl_logger(Middleware):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name in _LOGS:
-            self._folder.rewind(name, state[name])
+            if self._folder.rewind(name, state[name]) and name == "metrics.jsonl":
+                logger.warning("The steps after the checkpoint are made again. Their lines are in %s.abandoned.", name)
 
 
 def _eval_records(ctx: Any) -> Iterator[dict[str, Any]]:
@@ -132,6 +135,8 @@ class _TensorBoardLogger(Middleware):
                 self._scalar(ctx, f"basic/train_{name}", to_number(value))
 
     def on_evaluation(self, ctx: Any) -> None:
+        if self._folder.awaits_restore and not task._looping:
+            return
         # A user's own evaluator only sets eval_value; ours calls this hook as well.
         moment = (ctx.total_step, ctx.eval_value)
         if math.isfinite(ctx.eval_value) and moment != self._last_evaluation:

@@ -11,6 +11,7 @@ from math import ceil, inf
 from typing import Any
 
 from ding_llm.config import Config
+from ding_llm.data import Problem
 from ding_llm.data.episodes import ENVIRONMENTS
 from ding_llm.distributed.pool import Pool
 from ding_llm.distributed.verdicts import Judge
@@ -50,9 +51,9 @@ class RemoteCollection:
     def __init__(self, cfg: Config, policy: LLMPolicy, sample: Sampler) -> None:
         self._cfg, self._policy, self._sample = cfg, policy, sample
         # A step's last batch is the stalest.
-        self._ahead = max((cfg.distributed.max_staleness + 1) // cfg.train.batches_per_step - 1, 0)
+        self.ahead = max((cfg.distributed.max_staleness + 1) // cfg.train.batches_per_step - 1, 0)
         # While the learner trains, `ahead` orders share the collectors.
-        self._shares_per_order = ceil(cfg.distributed.collectors / max(self._ahead, 1))
+        self._shares_per_order = ceil(cfg.distributed.collectors / max(self.ahead, 1))
         self._feeders: list[Step] = []
         self._followers: list[Step] = []
         self._published: tuple[int, ...] | None = None
@@ -70,7 +71,7 @@ class RemoteCollection:
         followers = list(takewhile(lambda each: getattr(each, "per_group", False), after))
         if followers != self._followers:
             self._stop_pool()
-        self._feeders, self._followers = _feeders(before) if self._ahead else [], followers
+        self._feeders, self._followers = _feeders(before) if self.ahead else [], followers
         return [*self._feeders, *followers]
 
     def refresh(self) -> None:
@@ -111,13 +112,13 @@ class RemoteCollection:
     def state_dict(self) -> dict[str, Any]:
         """The problems that have been drawn and not trained on. Their samples are not waited for."""
         orders = [{"fields": each.fields, "metrics": each.metrics, "is_last": each.is_last} for each in self._orders]
-        return {"orders": orders, "stale_samples": self._stale_samples}
+        return {"orders": orders, "stale_samples": self._stale_samples, "epochs": self._cfg.data.epochs}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state["orders"] and not self._ahead:
-            raise InputError("The checkpoint holds problems that were drawn ahead. Keep its distributed.max_staleness.")
         self._orders = deque(_Order(None, **each) for each in state["orders"])
         self._stale_samples = state["stale_samples"]
+        for order in self._orders:
+            order.is_last &= state["epochs"] == self._cfg.data.epochs
 
     def close(self) -> None:
         if left := sum(len(each.fields.get("problems") or ()) for each in self._orders):
@@ -152,10 +153,12 @@ class RemoteCollection:
         orders = self._orders
         for ahead, order in enumerate(orders):
             if order.answers is None:
+                if order.ctx is None:
+                    _check_settings(order.fields.get("problems") or [], self._feeders[0])
                 vars(later := copy.copy(ctx)).update(order.fields, total_step=ctx.total_step + ahead)
                 order.answers = self._submit(later, self._shares_per_order)
         while not orders or (
-            len(orders) <= self._ahead and not orders[-1].is_last and ctx.total_step + len(orders) <= task.last_step
+            len(orders) <= self.ahead and not orders[-1].is_last and ctx.total_step + len(orders) <= task.last_step
         ):
             orders.append(order := self._drawn(ctx))
             order.answers = self._submit(order.ctx, self._shares_per_order)
@@ -220,6 +223,20 @@ def _feeders(before: Sequence[Step]) -> list[Step]:
     return [fetcher] + [
         each for each in rest if not isinstance(each, Declared) or each.writes is None or "problems" in each.reads
     ]
+
+
+def _check_settings(stored: Sequence[Problem], fetcher: Any) -> None:
+    """A problem's settings may name a reward or an environment, and a checkpoint must not choose code."""
+    for problem in stored:
+        known: dict[str, Any] = {}
+        if hasattr(fetcher, "scheduler"):
+            known = fetcher.scheduler.tasksets[problem.taskset].dataset[problem.index].settings or {}
+        for key, value in (problem.settings or {}).items():
+            if key not in ("repeat_times", "rollout_args") and value != known.get(key):
+                raise InputError(
+                    f"A problem in the checkpoint has {key}={value!r}, which its task set has not. "
+                    "Resume with the same data.tasksets."
+                )
 
 
 def _oldest_version(share: Share) -> float:

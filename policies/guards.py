@@ -21,7 +21,6 @@ _T = TypeVar("_T")
 class Guards:
     def __init__(self, cfg: Config, device: torch.device) -> None:
         self._cfg, self._device = cfg, device
-        self._lowered_budget: int | None = None
         self._memory_retries = 0
         self._nonfinite_in_a_row = {"policy": 0, "critic": 0}
 
@@ -37,12 +36,12 @@ class Guards:
                 budget = settings.tokens_per_microbatch or DEFAULT_BUDGET[self._device.type]
                 budget = min(budget, batch["tokens"].numel())
                 if budget <= max(int(batch["start"].min()), 1):
-                    settings.tokens_per_microbatch, self._lowered_budget = given, self._lowered_budget and given
+                    settings.tokens_per_microbatch = given
                     raise
             # Only out here are the failed pass's tensors free of its traceback.
             gc.collect()
             torch.cuda.empty_cache()
-            settings.tokens_per_microbatch = self._lowered_budget = budget // 2
+            settings.tokens_per_microbatch = budget // 2
             self._memory_retries += 1
             logger.warning("Out of memory. Trying again with train.tokens_per_microbatch=%d.", budget // 2)
 
@@ -60,18 +59,10 @@ class Guards:
                 )
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "lowered_budget": self._lowered_budget,
-            "memory_retries": self._memory_retries,
-            "nonfinite_in_a_row": dict(self._nonfinite_in_a_row),
-        }
+        return {"memory_retries": self._memory_retries, "nonfinite_in_a_row": dict(self._nonfinite_in_a_row)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._lowered_budget, self._memory_retries = state["lowered_budget"], state["memory_retries"]
-        self._nonfinite_in_a_row = dict(state["nonfinite_in_a_row"])
-        if self._lowered_budget:
-            settings = self._cfg.train
-            settings.tokens_per_microbatch = min(self._lowered_budget, settings.tokens_per_microbatch or 2**62)
+        self._memory_retries, self._nonfinite_in_a_row = state["memory_retries"], dict(state["nonfinite_in_a_row"])
 
 
 def _cause(who: str, metrics: Mapping[str, Any], batch: Mapping[str, Tensor], gradient: GradientPass) -> str:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.data import Experience, Problem, collate
+from ding_llm.framework import task
 from ding_llm.log import Reminder, logger
 from ding_llm.model.language_model import LanguageModel
 from ding_llm.rollout import Engine, Workflows
@@ -173,6 +174,9 @@ class LLMPolicy:
 
         With LoRA, `merged` picks a whole model or the adapter alone; by default, `lora.save` does.
         """
+        if task.is_skipping:
+            logger.warning("%s is left as it is: the resumed policy is from later in the script.", folder)
+            return
         merged = self.cfg.lora.save == "merged" if merged is None else merged
         with self._lock, publishing(Path(folder)) as unfinished:
             self._apply_received()

@@ -40,13 +40,15 @@ def stay_flat(model, folder, steps):
         task.renew,
     )
     task.renew = lambda: (memory.append(psutil.Process().memory_info().rss / 1e6), renew())
-    with chdir(folder / "flat"):
+    with chdir(folder / "flat"), open("log", "w") as log, redirect_stderr(log):
         recipes.train(cfg)
         times = [1000 * each["step_time"] for each in tiny.read_jsonl("run/metrics.jsonl")]
-    tenth = steps // 10
+    tenth, growth = steps // 10, []
     for name, series in (("step time (ms)", times), ("memory (MB)", memory)):
         tenths = [median(series[at : at + tenth]) for at in range(0, steps, tenth)]
         print(f"{name:<16}{' '.join(f'{each:.1f}' for each in tenths)}; last / first: {tenths[-1] / tenths[0]:.3f}")
+        growth.append(tenths[-1] / tenths[0])
+    assert max(growth) <= 1.1, "The run grew by over 10%."
 
 
 if __name__ == "__main__":
@@ -61,5 +63,4 @@ if __name__ == "__main__":
         if args.kills:
             kill_many(model, Path(scratch), args.kills, args.seed)
         if args.steps:
-            with open(Path(scratch, "log"), "w") as log, redirect_stderr(log):
-                stay_flat(model, Path(scratch), args.steps)
+            stay_flat(model, Path(scratch), args.steps)

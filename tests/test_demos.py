@@ -29,6 +29,12 @@ def test_arithmetic_demo(name, run_demo):
     assert Path("run/reward.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_finished_demo_reports_again_when_resumed(run_demo):
+    assert run_demo("arithmetic.py", "rollout.prompts_per_step=1") == run_demo(
+        "arithmetic.py", "rollout.prompts_per_step=1", "resume=true"
+    )
+
+
 def test_sft_demo(run_demo):
     tiny.write_jsonl("rows.jsonl", [{"question": each["prompt"], "answer": "abc"} for each in tiny.rows(12)])
     assert "Held-out loss per token" in run_demo("sft.py", "data.path=rows.jsonl")

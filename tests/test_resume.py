@@ -8,7 +8,8 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque, namedtuple
+from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
 
@@ -17,13 +18,15 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from easydict import EasyDict
 
 from ding_llm import InputError, loop_format
 from ding_llm import middleware as mw
 from ding_llm.cli import main
 from ding_llm.config import load_config
+from ding_llm.data import collate
 from ding_llm.errors import Terminated
-from ding_llm.framework import OnlineRLContext, task
+from ding_llm.framework import Middleware, OnlineRLContext, task
 from ding_llm.policies import LLMPolicy
 from ding_llm.storage import load_state
 
@@ -177,7 +180,7 @@ def test_changes_of_config_are_refused_by_key(caplog):
         walk("train.lr=0.5", "seed=1")
     with pytest.raises(InputError, match=r"Did you mean 'train\.lr'"):
         walk("checkpoint.allow_changes=[train.lrr]")
-    with pytest.raises(InputError, match="has made 4"):
+    with pytest.raises(InputError, match="has made 4 steps"):
         walk("train.steps=3", runs=[3])
     assert load_config("run/config.yaml").train.steps == 4
     assert len(walk("train.steps=7", "train.lr=0.5", "checkpoint.allow_changes=[train.lr]")) == 7
@@ -196,7 +199,7 @@ def test_a_run_is_never_overwritten():
     with pytest.raises(InputError, match="a chain that has a CkptSaver"), task.start(ctx=OnlineRLContext()):
         task.use(mw.jsonl_logger()).run(1)
     shutil.rmtree("run/checkpoints")
-    with pytest.raises(InputError, match="already holds a run"):
+    with pytest.raises(InputError, match="no checkpoint to resume from"):
         walk()
     assert losses() == before
 
@@ -233,9 +236,22 @@ def test_loop_state_keeps_its_types_and_values():
         "arrays": [np.arange(6).reshape(2, 3).T, np.empty((0, 2)), np.array(1.5), np.array(["a", "bc"])],
         "tensors": [torch.ones(2, 3, dtype=torch.bfloat16).T, torch.tensor(True), torch.empty(0, 2)],
         "experience": row,
+        "mappings": [defaultdict(list, a=[1]), EasyDict(a={"b": 1}), torch.arange(6.0)[::6]],
     }
     loop_format.Encoded(plain).write(Path())
     assert repr(loop_format.read(Path())) == repr(plain)
+
+
+def test_generators_and_batches_come_back_and_what_would_not_is_refused():
+    state = {"numpy": np.random.default_rng(3), "python": random.Random(3), "batch": collate(tiny.experiences())}
+    loop_format.Encoded(state).write(Path())
+    again = loop_format.read(Path())
+    assert all(again[name].random() == state[name].random() for name in ("numpy", "python"))
+    assert again["batch"].tokens.equal(state["batch"].tokens)
+    (cycle := []).append(cycle)
+    for value in (cycle, torch.eye(2).to_sparse(), namedtuple("Pair", "a b")(1, 2), defaultdict(lambda: 0)):
+        with pytest.raises(loop_format.Unsavable):
+            loop_format.Encoded({"value": value})
 
 
 def test_loading_runs_no_code():
@@ -317,3 +333,95 @@ def test_state_of_a_loss_a_reward_and_a_buffer_without_a_fetcher_is_saved(make_c
         return reward.count, loss.count, buffer.count()
 
     assert [run(1), run(3)] == [(1, 5, 2), (3, 5, 6)]
+
+
+def test_hooks_and_settings_that_change_in_the_run_come_back(caplog):
+    class Late(Middleware, Feeder):
+        def __call__(self, ctx):
+            task.forward(inner)
+            seen.append(Path(f"run/checkpoints/iteration_{ctx.train_iter}").exists())
+            cfg.rollout.temperature /= 2
+
+        def on_step_end(self, ctx):
+            self.count += 1
+
+    for steps in (2, 3):
+        cfg, late, inner, seen = mw.ding_init({"out": "run", "resume": True}), Late({}), Feeder({}), []
+        with task.start(ctx=OnlineRLContext()):
+            task.use(Feeder({})).use(mw.trainer(cfg, policy := Walker()))
+            task.use(mw.CkptSaver(policy, "run", train_freq=1, save_finish=False)).use(late).run(steps)
+    assert (late.count, cfg.rollout.temperature, seen) == (3, 1 / 8, [True])
+    assert "Feeder is run by another middleware" in caplog.text
+
+
+def test_savers_that_disagree_are_refused():
+    def run(*frequencies, tasks=1):
+        savers = [mw.CkptSaver(Walker(), f"{each}", each, save_finish=False, resume=True) for each in frequencies]
+        for _ in range(tasks):
+            with task.start(ctx=OnlineRLContext()):
+                for step in (Feeder({}), mw.trainer(None, Walker()), *savers):
+                    task.use(step)
+                task.run(4 + _)
+
+    run(2, 3)
+    with pytest.raises(InputError, match="different steps"):
+        run(2, 3)
+    run(1, tasks=2)
+    with pytest.raises(InputError, match=r"later task\.start"):
+        run(1, tasks=2)
+
+
+def test_no_trained_model_is_overwritten_by_an_earlier_one(make_cfg):
+    def script(*settings, fails=None):
+        def reward(completions, trainer_state):
+            return [trainer_state.global_step] * len(completions)
+
+        def train(ctx):
+            ctx.train_data = collate(tiny.experiences()) if ctx.total_step != fails else crash()
+
+        cfg = mw.ding_init(make_cfg("resume=true", "eval.every=1", "train.lr=1e-2", *settings))
+        policy = LLMPolicy(cfg)
+        with task.start(ctx=OnlineRLContext()):
+            task.use(evaluator := mw.interaction_evaluator(cfg, policy, tiny.rows(1), reward=reward)).use(train)
+            task.use(mw.trainer(cfg, policy)).use(mw.CkptSaver(policy, cfg.out, save_finish=False)).use(
+                mw.jsonl_logger()
+            )
+            evaluator(task.ctx)  # A baseline.
+            task.run(2)
+            policy.save_model(f"{cfg.out}/stage")
+            task.run(2)
+
+    def weights(folder):
+        return Path(folder, "model.safetensors").read_bytes()
+
+    with pytest.raises(ZeroDivisionError):
+        script(fails=3)
+    best = weights("run/checkpoints/eval")
+    with pytest.raises(ZeroDivisionError):
+        script(fails=1)
+    assert weights("run/checkpoints/eval.abandoned") == best != weights("run/checkpoints/eval")
+    script("out=staged", "checkpoint.every=1")
+    before = weights("staged/stage"), tiny.read_jsonl("staged/evals.jsonl")
+    script("out=staged", "checkpoint.every=1")
+    assert (weights("staged/stage"), tiny.read_jsonl("staged/evals.jsonl")) == before
+
+
+def test_a_step_whose_rewards_all_fail_and_a_file_beside_the_model_stop_no_resumed_run(command, capsys):
+    with open("../mine.py", "a") as file:
+        file.write("\ndef flaky(completions, trainer_state):\n    return [1 / (1 - trainer_state.global_step)] * 6\n")
+    command = [*command, "reward=../mine.py:flaky", "eval.path=null", "buffer.input_save_path=in.jsonl"]
+    assert main([*command, "train.steps=2"]) == 0
+    Path("run/model/README.md").write_text("mine")
+    assert main([*command, "train.steps=3"]) == 0 and Path("run/model.earlier/README.md").exists()
+    shutil.copytree("run", "branch")
+    assert main([*command, "out=branch"]) == 2 and "the original may still need" in capsys.readouterr().err
+
+
+def test_a_checkpoint_cannot_name_a_reward_for_a_problem(make_cfg):
+    from ding_llm.middleware.remote import _check_settings
+
+    fetcher = mw.problem_fetcher(make_cfg(), tiny.rows())
+    (problem,) = fetcher.scheduler.draw(1)
+    _check_settings([replace(problem, settings={"repeat_times": 2})], fetcher)
+    with pytest.raises(InputError, match="reward_fn='other"):
+        _check_settings([replace(problem, settings={"reward_fn": "other.py:reward"})], fetcher)

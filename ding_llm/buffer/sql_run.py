@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import sqlalchemy as sa
 
+from ..log import logger
 from .config import StorageLike
 from .sql_rollouts import SQLRolloutStorage
 from .store import BufferedData
@@ -37,7 +38,9 @@ class RunStorage(SQLRolloutStorage):
         if not self._is_unmade:
             columns = self._table.c
             later = columns.id > mark["last_id"], columns.group_key.startswith(self._key_prefix, autoescape=True)
-            self._transaction(lambda connection: connection.execute(self._table.delete().where(*later)))
+            delete = self._table.delete().where(*later)
+            if count := self._transaction(lambda connection: connection.execute(delete).rowcount):
+                logger.info("Deleted %d rows of %s, which this run wrote after its checkpoint.", count, self.name)
 
     def state_dict(self) -> dict[str, Any]:
         state = {"uses": np.empty((0, 2), np.int64), "counts": {}} if self._is_unmade else super().state_dict()

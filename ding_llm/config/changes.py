@@ -1,6 +1,7 @@
 """Which keys may change when a run resumes."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, suggest
@@ -35,6 +36,13 @@ def checked_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[s
         if not any(_covers(key, each) for each in new):
             raise InputError(f"checkpoint.allow_changes names the unknown key {key!r}. {suggest(key, new)}")
     changes = {key: f"{key} from {old[key]!r} to {new[key]!r}" for key in new if old[key] != new[key]}
+    moved = Path(old["out"]).expanduser().resolve() != Path(new["out"]).expanduser().resolve()
+    if moved and (new["buffer.path"] or new["buffer.input_save_path"]) and "out" not in allowed:
+        raise InputError(
+            f"This run began in {old['out']}, and resuming cuts back the store at buffer.path or "
+            "buffer.input_save_path, which the original may still need. If it does not, set "
+            "checkpoint.allow_changes=[out]."
+        )
     if refused := [key for key in changes if not any(_covers(each, key) for each in (*_SAFE, *allowed))]:
         raise InputError(
             f"Resuming would change {'; '.join(changes[key] for key in refused)}. Undo that or choose another `out`. "

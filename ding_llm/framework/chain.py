@@ -25,7 +25,10 @@ class Declared:
         return nullcontext()
 
     def on_step_end(self, ctx: Any) -> None:
-        """Called after the last backward half of each step, when the state of all middleware agrees."""
+        """Called after the last backward half of each step."""
+
+    def at_rest(self, ctx: Any) -> None:
+        """Called after all `on_step_end` hooks, when the state of all middleware agrees. It must change none."""
 
     def on_checkpoint(self, ctx: Any) -> None:
         """Called before the task's state is taken, to finish work that is under way."""

@@ -11,6 +11,7 @@ from functools import partial
 from math import inf
 from typing import Any, Self, TypeAlias
 
+from ..errors import InputError
 from ..log import logger
 from . import groups, state
 from .chain import Declared, check_chain, declared_writes, flatten, remaining
@@ -68,6 +69,9 @@ class Task:
         self._hooked: dict[int, Declared] = {}
         self._stateful: dict[int, Any] = {}
         self.progress = state.Progress()
+        self.resumed = False
+        """Whether the loop has gone on from a state that has steps behind it."""
+        self._unsaved: dict[int, str | None] = {}
         self._resuming: Mapping[str, Any] | None = None
         self._stack: Stack = []
         self._events = Events()
@@ -177,8 +181,11 @@ class Task:
             if isinstance(fn, type) and issubclass(fn, Declared):
                 raise TypeError(f"{fn.__name__} makes a middleware when called: use {fn.__name__}(...).")
         self._hooked |= {id(each): each for each in flatten(real) if isinstance(each, Declared)}
-        if not self._looping:  # What a middleware runs by itself is part of that one's state.
-            self._stateful |= {id(each): each for each in flatten(real) if state.has_state(each)}
+        for each in filter(state.has_state, flatten(real)):
+            if not self._looping:
+                self._stateful[id(each)] = each
+            elif id(each) not in self._stateful:
+                self._unsaved.setdefault(id(each), name_of(each))
         return real
 
     def _as_used(self, fn: Step) -> Step:
@@ -220,6 +227,7 @@ class Task:
             return False
         saved, self._resuming, self.finish = self._resuming, None, False
         self.progress = state.restore(saved, self.ctx, self._stateful.values())
+        self.resumed = bool(self.progress.steps or self.progress.runs)
         return True
 
     def _run(self, entries: list[_Entry], steps: int) -> None:
@@ -227,7 +235,7 @@ class Task:
         try:
             if self.progress.ended or self.progress.steps >= steps:
                 self.finish = True
-                logger.info("The run has no steps left. To go on, raise the limit that ended it.")
+                logger.info("The run has no steps left. To go on, raise train.steps or data.epochs.")
             else:
                 if self.progress.steps:
                     self.renew()
@@ -256,6 +264,7 @@ class Task:
             self._join()
             self.progress.steps, self.progress.ended = step, ended if step == steps else self.finish
             self.notify("on_step_end", self.ctx)
+            self.notify("at_rest", self.ctx)
             if self.finish or not self.running:
                 return
             self.renew()
@@ -367,11 +376,22 @@ class Task:
 
     def state_dict(self) -> dict[str, Any]:
         """The loop's place, the context's kept fields, and the state of each middleware that has a `state_dict`."""
+        for key, name in self._unsaved.items():
+            if name:
+                logger.warning("%s is run by another middleware, so it is saved only if that one's state has it.", name)
+                self._unsaved[key] = None
         return state.collect(self.progress, self.ctx, self._stateful.values())
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Takes effect in `run`, which leaves out the steps that the state has behind it."""
+        if self._resuming and self._resuming["progress"] != saved["progress"]:
+            raise InputError("Two checkpoints of this chain are of different steps. Give its savers one train_freq.")
         self._resuming = saved
+
+    @property
+    def is_skipping(self) -> bool:
+        """True between the calls of `run` that a checkpoint has behind it. The policy is already the checkpoint's."""
+        return self._resuming is not None
 
     # Events
 
