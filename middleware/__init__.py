@@ -4,7 +4,7 @@ from ding_llm.buffer import experience_buffer
 
 from .advantage import advantage_estimator
 from .buffers import data_pusher, offpolicy_data_fetcher
-from .checkpoint import CkptSaver, final_ctx_saver
+from .checkpoint import CkptSaver
 from .collector import StepCollector, rollout_collector
 from .evaluator import interaction_evaluator, offline_evaluator
 from .exchangers import Barrier, ContextExchanger, ModelExchanger, PeriodicalModelExchanger
@@ -15,6 +15,7 @@ from .operators import experience_operators, selector_feedback
 from .progress import progress_bar
 from .refill import group_refiller
 from .replayer import rollout_replayer
+from .result import final_ctx_saver
 from .rewards import greedy_baseline, reward_mapper
 from .termination import ddp_termination_checker, termination_checker
 from .timers import StepTimer, epoch_timer

@@ -1,6 +1,5 @@
-"""Middleware that save the run, resume it, and write its final counters."""
+"""Middleware that saves the run, and resumes it."""
 
-import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -15,7 +14,7 @@ from ding_llm.errors import InputError, positive
 from ding_llm.framework import Middleware, Role, task
 from ding_llm.log import Reminder, logger
 from ding_llm.loop_format import Encoded, Unsavable
-from ding_llm.run_folder import LOCK, NO_CHECKPOINT, check_unused, claim, locked, to_json
+from ding_llm.run_folder import LOCK, NO_CHECKPOINT, check_unused, claim, locked
 from ding_llm.storage import OccupiedError
 
 from .evaluator import ranking_score
@@ -242,25 +241,3 @@ def _config_of(policy: Any, root: Path) -> Config | None:
         return own
     cfg = run_config()
     return cfg if cfg and Path(cfg.out).expanduser().absolute() == root else None
-
-
-class final_ctx_saver(Middleware):
-    """When the run ends, writes the context's counters to `<name>/result.json`."""
-
-    writes = ()
-
-    def __init__(self, name: str | os.PathLike[str]) -> None:
-        self._folder = Path(name).expanduser().absolute()
-        check_unused(self._folder, [] if (run_config() or Config()).resume else ["result.json"])
-
-    def __call__(self, ctx: Any) -> None:
-        task.ensure_finish(self, ctx)
-
-    def on_finish(self, ctx: Any) -> None:
-        counters = ("total_step", "train_iter", "last_eval_iter", "env_step", "env_episode", "trained_env_step")
-        result = {name: getattr(ctx, name) for name in counters if hasattr(ctx, name)}
-        result |= {"eval_value": getattr(ctx, "last_eval_value", None), "version": 1}
-        self._folder.mkdir(parents=True, exist_ok=True)
-        partial = self._folder / ".result.json.partial"
-        partial.write_text(json.dumps(to_json(result)) + "\n")
-        partial.replace(self._folder / "result.json")

@@ -152,6 +152,7 @@ def check(scenario, model, folder, kills, seed=0):
             process.kill()
             process.join()
             if process.exitcode == 0:
+                seconds *= 0.7  # The first run was a slow one.
                 break
             finish(process, here, -9)
             counts.update(kills=1, mid_save=_is_saving(here / "run"))

@@ -2,6 +2,7 @@
 
 import argparse
 import tempfile
+import time
 from collections import Counter
 from contextlib import chdir, redirect_stderr
 from pathlib import Path
@@ -11,6 +12,7 @@ import kills
 import psutil
 import tiny
 import torch
+from transformers import AutoModelForCausalLM
 
 from ding_llm import recipes
 from ding_llm.config import load_config
@@ -34,21 +36,34 @@ def stay_flat(model, folder, steps):
     kills.write_inputs(folder)
     (folder / "flat").mkdir()
     more = f"train.steps={steps} train.lr=1e-7 buffer.capacity_groups=100 eval.every=50 checkpoint.every=50"
-    cfg, memory, renew = (
-        load_config(None, kills.arguments("grpo_kl_replay_curriculum", model)[1:] + more.split()),
-        [],
-        task.renew,
-    )
-    task.renew = lambda: (memory.append(psutil.Process().memory_info().rss / 1e6), renew())
+    cfg = load_config(None, kills.arguments("grpo_kl_replay_curriculum", model)[1:] + more.split())
+    memory, yardsticks, renew = [], [], task.renew
+    twin, tokens = AutoModelForCausalLM.from_pretrained(model), torch.arange(30).view(2, 15)
+
+    def between_steps():
+        """A shared machine's speed drifts by more than 10%, so fixed work of the same kind is timed too."""
+        began = time.perf_counter()
+        for _ in range(2):
+            twin(tokens, labels=tokens).loss.backward()
+        yardsticks.append(time.perf_counter() - began)
+        memory.append(psutil.Process().memory_info().rss / 1e6)
+        return renew()
+
+    task.renew = between_steps
     with chdir(folder / "flat"), open("log", "w") as log, redirect_stderr(log):
         recipes.train(cfg)
-        times = [1000 * each["step_time"] for each in tiny.read_jsonl("run/metrics.jsonl")]
-    tenth, growth = steps // 10, []
-    for name, series in (("step time (ms)", times), ("memory (MB)", memory)):
-        tenths = [median(series[at : at + tenth]) for at in range(0, steps, tenth)]
-        print(f"{name:<16}{' '.join(f'{each:.1f}' for each in tenths)}; last / first: {tenths[-1] / tenths[0]:.3f}")
-        growth.append(tenths[-1] / tenths[0])
-    assert max(growth) <= 1.1, "The run grew by over 10%."
+        times = [each["step_time"] for each in tiny.read_jsonl("run/metrics.jsonl")]
+    series = {
+        "step time (ms)": [1000 * each for each in times],
+        "step / yardstick": [step / fixed for step, fixed in zip(times, yardsticks, strict=False)],
+        "memory (MB)": memory,
+    }
+    tenth, spreads = steps // 10, []
+    for name, values in series.items():
+        tenths = [median(values[at : at + tenth]) for at in range(0, steps, tenth)]
+        spreads.append(max(abs(each / tenths[0] - 1) for each in tenths))
+        print(f"{name:<18}{' '.join(f'{each:.4g}' for each in tenths)}; within {spreads[-1]:.1%} of the first")
+    assert max(spreads[1:]) <= 0.1, "The run did not stay within 10%."
 
 
 if __name__ == "__main__":
