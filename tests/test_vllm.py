@@ -15,6 +15,7 @@ from test_engine import PROMPT, VLLM, assert_sampled_by, drain, load
 
 from ding_llm import InputError
 from ding_llm.data import Problem, collate
+from ding_llm.framework import task
 from ding_llm.model.source import ModelSource
 from ding_llm.policies import LLMPolicy
 from ding_llm.rollout import Request, generate
@@ -100,7 +101,8 @@ def test_p22_tied_embeddings_follow_training_and_reward_rises(make_policy, model
 
 @pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
 @pytest.mark.parametrize(("architecture", "lora"), [("qwen3_moe", []), ("llama", ["lora.rank=4", "lora.alpha=6"])])
-def test_collector_takes_weights_and_loads_no_model(architecture, lora, make_policy, model_dir):
+def test_collector_takes_weights_and_loads_no_model(architecture, lora, make_policy, model_dir, monkeypatch):
+    monkeypatch.setattr(task.router, "is_active", True)  # As in a collector.
     path = model_dir(architecture, **({} if lora else {"moe_intermediate_size": 32, "use_sliding_window": False}))
     collector = make_policy(path, "distributed.collectors=1", *lora)
     assert_follows_training(make_policy(path, *lora), collector, LORA_TOLERANCE if lora else 1e-3)

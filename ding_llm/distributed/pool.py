@@ -45,9 +45,7 @@ class Pool:
         self._numbers, self._nodes = itertools.count(), itertools.count(1)
         self._actors: dict[int, Any] = {}
         self._busy: set[int] = set()
-        self._homes: dict[int, str] = {}
-        """The Ray node of each worker that has started."""
-        self._lost_homes: set[str] = set()
+        self._started: set[int] = set()
         self._threads: list[threading.Thread] = []
         self._lock, self._closed = threading.Lock(), False
         self._broken: Future[None] = Future()
@@ -133,7 +131,8 @@ class Pool:
                     self._actors[node] = actor = self._kind.remote()
                 try:
                     arguments = self._parcel, self._hub, node, self._role, self._cores
-                    self._homes[node] = self._call(node, actor.start, *arguments, is_spare=ready.done())
+                    self._call(node, actor.start, *arguments, is_spare=ready.done())
+                    self._started.add(node)
                     if not ready.done():
                         ready.set_result(None)
                     return self._work(node, actor)
@@ -158,12 +157,12 @@ class Pool:
         self._busy.add(node)
         answer = method.remote(*arguments)
         while not self._ray.wait([answer], timeout=self._settings.timeout_s, fetch_local=False)[0]:
-            if not (is_spare and self._homes):
+            if not (is_spare and self._started):
                 raise TimeoutError(
                     f"The {self._role} {node} has not answered in distributed.timeout_s={self._settings.timeout_s:g}. "
                     "It hangs, or Ray has no free GPU for it. If it is only slow, raise that."
                 )
-            logger.warning("Ray has no place for a new %s yet. The other %d go on.", self._role, len(self._homes))
+            logger.warning("Ray has no place for a new %s yet. The other %d go on.", self._role, len(self._started))
         outcome: Outcome = self._ray.get(answer, timeout=self._settings.timeout_s)
         self._busy.discard(node)
         for level, message in outcome.logs:
@@ -178,9 +177,8 @@ class Pool:
             if self._closed:
                 return
             self._ray.kill(self._actors.pop(node))
-            home = self._homes.pop(node, None)
-            self.restarts += home not in self._lost_homes  # The loss of a machine counts once.
-            self._lost_homes |= {each["NodeID"] for each in self._ray.nodes() if not each["Alive"]} & {home}
+            self._started.discard(node)
+            self.restarts += 1
             if self.restarts > self._settings.max_restarts:
                 raise RuntimeError(
                     f"The {self._role} {node} died, and distributed.max_restarts={self._settings.max_restarts} "

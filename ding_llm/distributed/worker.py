@@ -108,16 +108,13 @@ class Worker:
         getattr(self._work, "close", bool)()
         self._policy.close()
 
-    def _open(self, parcel: Parcel, node: int, role: Role) -> str:
-        import ray
-
+    def _open(self, parcel: Parcel, node: int, role: Role) -> None:
         self._policy, self._work, registered = parcel.open()
         for registry, entries in zip((REWARD_FN, WORKFLOW), registered, strict=True):
             for name, entry in entries.items():
                 registry.register_module(name, force=True)(entry)
         task.router.is_active, task.router.node_id = True, node
         task.start().add_role(role)
-        return str(ray.get_runtime_context().get_node_id())
 
     def _run(self, job: Parcel, weights: Weights) -> Any:
         self._load([weights])
