@@ -1,6 +1,5 @@
 """One rank's part of one model. Every rank gets the same calls in the same order."""
 
-import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -19,6 +18,7 @@ from torch.distributed.tensor import DTensor
 from ding_llm.config import Config
 from ding_llm.config.schema import TrainConfig
 from ding_llm.errors import InputError
+from ding_llm.log_files import sync
 from ding_llm.model.language_model import LanguageModel, PerToken, Row
 from ding_llm.model.probe import trial_tokens
 
@@ -147,8 +147,7 @@ class Shard:
                 f"Rank {dist.get_rank()} cannot see {file.parent}. Put `out` in a folder that all machines share."
             )
         save_file({name: self._rows(key)[0] for name, key in keys.items()}, file)
-        with file.open("rb+") as handle:
-            os.fsync(handle.fileno())
+        sync(file)
 
     def free(self) -> None:
         """FSDP's state and its modules refer to each other, so the memory would wait for the garbage collector."""
