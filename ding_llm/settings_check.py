@@ -66,6 +66,7 @@ def check_settings(cfg: Config, policy: LLMPolicy, needs_rewards: bool, rewarded
         "buffer.capacity_groups": cfg.buffer.storage_type == "queue",
         "eval": evaluates,
         "eval.samples_per_prompt eval.greedy": online or not evaluates,
+        "wandb": cfg.wandb.enable,
     }
     context = f"algorithm.name={name}{' on stored rollouts' * stored}"
     for key in _set_but_unused(cfg, essential):

@@ -406,6 +406,21 @@ class CheckpointConfig(Section):
     """Keys that may differ from the checkpoint's when a run resumes, such as [train.lr]."""
 
 
+class WandbConfig(Section):
+    enable: bool = False
+    """Also log to Weights & Biases: the metrics, the evaluations, the config and some replies."""
+    project: str | None = None
+    """Its project. Unset: `WANDB_PROJECT`, or else `ding_llm`."""
+    entity: str | None = None
+    """The user or team that owns the project. Unset: `WANDB_ENTITY`, or else that of the login."""
+    name: str | None = None
+    """The run's name there. Unset: `WANDB_NAME`, or else the name of `out`."""
+    mode: Literal["online", "offline"] | None = None
+    """`offline` needs no login, and keeps the run in `out` for `wandb sync`. Unset: `WANDB_MODE`, or else `online`."""
+    replies_every: Whole = 10
+    """Steps between tables of replies. At 0, no prompt or reply is sent."""
+
+
 class Config(WorkflowEntry):
     model: ModelConfig = Field(default_factory=ModelConfig)
     data: DataConfig = Field(default_factory=DataConfig)
@@ -429,6 +444,7 @@ class Config(WorkflowEntry):
     lora: LoraConfig = Field(default_factory=LoraConfig)
     eval: EvalConfig = Field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    wandb: WandbConfig = Field(default_factory=WandbConfig)
     resume: bool = False
     """Continue the run in `out` from its latest checkpoint, or begin it if there is none yet."""
     seed: Whole = 0
