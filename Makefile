@@ -11,7 +11,7 @@ install: $(VENV)/.installed
 
 $(VENV)/.installed: setup.py constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,postgres,data-juicer,math,envs,ray]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,postgres,data-juicer,math,envs,ray,studio,wandb,notebook]"
 	touch $@
 
 demo: install

@@ -49,10 +49,16 @@ setup(
         "postgres": ["psycopg[binary]>=3.2"],
         # Data-Juicer imports the last two without declaring them, and would install them by itself.
         "data-juicer": ["py-data-juicer>=1.6.1,<1.7", "aiohttp", "ray"],
+        "studio": ["streamlit>=1.69"],
+        "wandb": ["wandb>=0.32"],
+        "notebook": ["ipykernel>=7", "ipython>=9"],
         "dev": [
+            "build",
             "hypothesis",
             "import-linter",
             "mypy",
+            "nbclient",
+            "playwright",
             "psutil",
             "pytest",
             "pytest-xdist",

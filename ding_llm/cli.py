@@ -1,4 +1,4 @@
-"""The `ding-llm` command."""
+"""The `ding-llm` command. Each subcommand imports what it needs, so that help and mistakes are answered at once."""
 
 import argparse
 import errno
@@ -6,53 +6,30 @@ import json
 import sys
 import textwrap
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import __version__
-from .config import Config, load_config
-from .config.schema import all_keys
-from .errors import InputError, SaveError, Terminated, is_out_of_memory
-from .eval_table import as_table
+from .errors import InputError, SaveError, Terminated, is_out_of_memory, suggest
+
+if TYPE_CHECKING:
+    from .config import Config
 
 __all__ = ["main"]
+
+_MODEL = "model.path=HuggingFaceTB/SmolLM2-135M-Instruct"
+_OUT_OF_MEMORY = (
+    "Out of memory. Lower train.tokens_per_microbatch or rollout.max_concurrent_samples, "
+    "or set train.activation_checkpointing=true."
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 for a finished run, 1 for a failed one, 2 for bad input, 130 after Ctrl-C, 143 after SIGTERM."""
-    arguments = _parser().parse_args(argv)
-    settings, evaluates = list(arguments.settings), arguments.command == "eval"
+    command, arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
-        file = settings.pop(0) if settings and _is_config_file(settings[0]) else None
-        run = None
-        if evaluates and file:
-            if Path(file).is_dir():
-                file, settings = _config_of(Path(file)), [f"model.path={Path(file) / 'model'}", *settings]
-            run = load_config(file) if Path(file).with_name("metrics.jsonl").exists() else None
-            # The file's own `out` is the training run's, and a saved adapter already has its shape.
-            settings[:0] = [
-                f"out={Config().out}",
-                "resume=false",
-                "lora.rank=null",
-                "lora.alpha=null",
-                "lora.target_modules=null",
-            ]
-        cfg = load_config(file, settings)
-        if cfg.resume and not file and (saved := Path(cfg.out, "config.yaml").expanduser()).is_file():
-            cfg = load_config(saved, settings)
-        has_data = (
-            cfg.data.path or cfg.data.tasksets or cfg.env or (cfg.evaluates if evaluates else cfg.data.rollouts_path)
-        )
-        for key, value in (("model.path", cfg.model.path), ("data.path", has_data)):
-            if not value:
-                raise InputError(f"{key} is not set. Run, for example: {_EXAMPLES[arguments.command]}")
-        from . import recipes  # Imports torch, which a mistyped key should not wait for.
-
-        if evaluates:
-            print(f"{as_table(recipes.evaluate(cfg, run))}\nThe figures and replies are in {cfg.out}.")
-        else:
-            recipes.train(cfg)
+        return command.run(**vars(arguments))
     except InputError as error:
         print(f"ding-llm: error: {error}", file=sys.stderr)
         return 2
@@ -77,18 +54,75 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("ding-llm: interrupted.", file=sys.stderr)
         return 130
+
+
+def _demo(words: list[str]) -> int:
+    from .demo import run
+
+    run(words)
     return 0
 
 
-_MODEL = "model.path=HuggingFaceTB/SmolLM2-135M-Instruct"
-_EXAMPLES = {
-    "train": f"ding-llm train {_MODEL} data.path=problems.jsonl train.steps=20",
-    "eval": f"ding-llm eval {_MODEL} eval.path=test.jsonl eval.samples_per_prompt=4",
-}
-_OUT_OF_MEMORY = (
-    "Out of memory. Lower train.tokens_per_microbatch or rollout.max_concurrent_samples, "
-    "or set train.activation_checkpointing=true."
-)
+def _train(words: list[str]) -> int:
+    cfg = _load("train", *_split(words))
+    from . import recipes  # Imports torch, which a mistyped key should not wait for.
+
+    recipes.train(cfg)
+    return 0
+
+
+def _eval(words: list[str]) -> int:
+    from .config import Config, load_config
+    from .eval_table import as_table
+
+    (file, settings), run = _split(words), None
+    if file:
+        if Path(file).is_dir():
+            file, settings = _config_of(Path(file)), [f"model.path={Path(file) / 'model'}", *settings]
+        run = load_config(file) if Path(file).with_name("metrics.jsonl").exists() else None
+        # The file's own `out` is the training run's, and a saved adapter already has its shape.
+        shape = [f"lora.{key}=null" for key in ("rank", "alpha", "target_modules")]
+        settings = [f"out={Config().out}", "resume=false", *shape, *settings]
+    cfg = _load("eval", file, settings)
+    from . import recipes
+
+    print(f"{as_table(recipes.evaluate(cfg, run))}\nThe figures and replies are in {cfg.out}.")
+    return 0
+
+
+def _doctor(words: list[str]) -> int:
+    cfg = _load("doctor", *_split(words))
+    from .doctor import diagnose
+
+    diagnosis = diagnose(cfg)
+    diagnosis.show()
+    return 0 if diagnosis.healthy else 1
+
+
+def _studio(words: list[str], port: int) -> int:
+    from .studio import launch
+
+    return launch(words, port)
+
+
+def _split(words: list[str]) -> tuple[str | None, list[str]]:
+    """The config file, if the first word names one, and the settings."""
+    key, equals, _ = words[0].partition("=") if words else ("", "=", "")
+    return (words[0], words[1:]) if not equals or "/" in key else (None, words)
+
+
+def _load(command: str, file: str | None, settings: list[str]) -> "Config":
+    from .config import load_config
+
+    cfg = load_config(file, settings)
+    if cfg.resume and not file and (saved := Path(cfg.out, "config.yaml").expanduser()).is_file():
+        cfg = load_config(saved, settings)
+    other_data = cfg.evaluates if command == "eval" else cfg.data.rollouts_path
+    has_data = cfg.data.path or cfg.data.tasksets or cfg.env or other_data
+    for key, value in (("model.path", cfg.model.path), ("data.path", has_data)):
+        if not value:
+            raise InputError(f"{key} is not set. Run, for example: ding-llm {command} {_COMMANDS[command].examples[0]}")
+    return cfg
 
 
 def _config_of(folder: Path) -> str:
@@ -99,33 +133,112 @@ def _config_of(folder: Path) -> str:
     raise InputError(f"{folder} is no run folder, as it has no config.yaml. For a model, run: ding-llm eval {command}")
 
 
-def _is_config_file(argument: str) -> bool:
-    key, equals, _ = argument.partition("=")
-    return not equals or "/" in key
+class _Command(NamedTuple):
+    run: Callable[..., int]
+    purpose: str
+    usage: str
+    details: str
+    examples: list[str]
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="ding-llm", description="RL post-training of language models.")
-    parser.add_argument("--version", action="version", version=f"ding-llm {__version__}")
-    keys = [
+_COMMANDS = {
+    "demo": _Command(
+        _demo,
+        "teach a small model arithmetic, in a few minutes on a CPU",
+        "[key=value ...]",
+        "It brings its own problems, downloads SmolLM2-135M-Instruct, and shows the accuracy before and after.",
+        ["", "train.steps=8 seed=1 out=runs/demo"],
+    ),
+    "train": _Command(
+        _train,
+        "train a model",
+        "[CONFIG.yaml] [key=value ...]",
+        "Settings apply on top of the file. The exit status is 0 only for a run that finished.",
+        [f"{_MODEL} data.path=problems.jsonl train.steps=20", "config.yaml out=runs/a", "out=runs/a resume=true"],
+    ),
+    "eval": _Command(
+        _eval,
+        "score a model on held-out problems",
+        "[CONFIG.yaml | RUN_FOLDER] [key=value ...]",
+        "Given a run folder, it scores the model that the run saved, with the run's settings.",
+        [f"{_MODEL} eval.path=test.jsonl eval.samples_per_prompt=4", "runs/a eval.path=test.jsonl"],
+    ),
+    "doctor": _Command(
+        _doctor,
+        "try a config briefly, and say what would spoil a long run",
+        "[CONFIG.yaml] [key=value ...]",
+        "It takes what `ding-llm train` takes. The exit status is 0 for a healthy set-up and 1 for a faulty one.",
+        [f"{_MODEL} data.path=problems.jsonl", "config.yaml rollout.max_new_tokens=512"],
+    ),
+    "studio": _Command(
+        _studio,
+        "edit configs, compare runs and read replies in a browser",
+        "[CONFIG.yaml] [FOLDER ...] [--port N]",
+        "It opens the config, finds the runs in the folders (default: runs), and serves this machine only.",
+        ["", "config.yaml runs old_runs --port 8600"],
+    ),
+}
+
+
+def _parse(words: list[str]) -> tuple[_Command, argparse.Namespace]:
+    if words[:1] == ["help"]:
+        words = [*words[1:2], "--help"]
+    if not words or words[0] not in _COMMANDS:
+        _answer_without_command(words)
+    name, command = words[0], _COMMANDS[words[0]]
+    examples = "".join(f"\n  ding-llm {name} {each}".rstrip() for each in command.examples)
+    parser = argparse.ArgumentParser(
+        prog=f"ding-llm {name}",
+        usage=f"%(prog)s {command.usage}",
+        description=f"{command.purpose[0].upper()}{command.purpose[1:]}.\n{command.details}\n\nexamples:{examples}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
+    if name == "studio":
+        parser.add_argument("--port", type=_port, default=8501, metavar="N", help="the port to serve on (default 8501)")
+    elif name == "demo":
+        parser.epilog = "`ding-llm train --help` lists the keys."
+    else:
+        parser.epilog = f"keys, with their defaults:\n{_keys()}"
+    arguments, unknown = parser.parse_known_intermixed_args(words[1:])
+    if unknown:
+        hint = "" if name == "studio" else " Settings have no dashes: write, for example, train.steps=20."
+        parser.error(f"unknown option {unknown[0]!r}.{hint}")
+    return command, arguments
+
+
+def _answer_without_command(words: list[str]) -> None:
+    """Exits, with the help, the version or an error."""
+    commands = "".join(f"\n  {name:<8}{command.purpose}" for name, command in _COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        prog="ding-llm",
+        usage="%(prog)s COMMAND [ARGUMENT ...]",
+        description=f"RL post-training of language models.\n\ncommands:{commands}",
+        epilog="Start with `ding-llm demo`. `ding-llm COMMAND --help` has examples and the config keys.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("-V", "--version", action="version", version=f"ding-llm {__version__}")
+    if not words:
+        parser.exit(2, parser.format_help())
+    parser.parse_known_args(words[:1])
+    looks_like_setting = not words[0].startswith("-") and ("=" in words[0] or words[0].endswith((".yaml", ".yml")))
+    hint = "Put a command first, such as train." if looks_like_setting else suggest(words[0], [*_COMMANDS, "--version"])
+    parser.error(f"unknown command {words[0]!r}. {hint}")
+
+
+def _port(text: str) -> int:
+    if not (text.isdecimal() and 1 <= int(text) <= 65535):
+        raise argparse.ArgumentTypeError(f"{text!r} is no port. Give a number from 1 to 65535.")
+    return int(text)
+
+
+def _keys() -> str:
+    from .config.schema import all_keys
+
+    return "\n".join(
         textwrap.fill(f"  {key + _default(field):<38} {field.description}", 120, subsequent_indent=" " * 41)
         for key, field in all_keys().items()
-    ]
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, purpose, source in (
-        ("train", "train a model", "CONFIG.yaml"),
-        ("eval", "score a model on held-out problems", "CONFIG.yaml | RUN_FOLDER"),
-    ):
-        command = commands.add_parser(
-            name,
-            help=purpose,
-            usage=f"ding-llm {name} [{source}] [key=value ...]",
-            description=f"{purpose.capitalize()}. For example:\n  {_EXAMPLES[name]}",
-            epilog="keys, with their defaults:\n" + "\n".join(keys),
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-        )
-        command.add_argument("settings", nargs="*", help=f"an optional {source}, then key=value settings on top of it")
-    return parser
+    )
 
 
 def _default(field: Any) -> str:
