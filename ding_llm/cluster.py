@@ -112,7 +112,7 @@ class Failure(NamedTuple):
 def _connected(address: str | None) -> Iterator[Any]:
     with ExitStack() as stack:
         stack.enter_context(_environment(_NO_REPORTS))
-        ray = import_extra("ray", '".[ray]"', "A run of several processes")
+        ray = import_extra("ray", "ray", "A run of several processes")
         stack.callback(lambda: _set_sigterm(at_end))
         at_end = on_sigterm = signal.getsignal(signal.SIGTERM)
         if address in (None, "local"):

@@ -7,6 +7,8 @@ from typing import Any
 
 __all__ = ["InputError"]
 
+_EXTRAS = ("data-juicer", "envs", "math", "notebook", "postgres", "ray", "studio", "vllm", "wandb")
+
 
 class InputError(ValueError):
     """Bad input. The message names the cause and the fix; the CLI prints it without a traceback."""
@@ -62,8 +64,23 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
+def install_command(extra: str) -> str:
+    """How to install an extra. It names the extra's own packages, as PyPI has no ding-llm."""
+    from importlib import metadata
+
+    in_checkout = f'pip install ".[{extra}]"'
+    try:
+        lines = [each.partition(";") for each in metadata.requires("ding-llm") or ()]
+    except metadata.PackageNotFoundError:
+        lines = []
+    packages = " ".join(f'"{package.strip()}"' for package, _, marker in lines if marker.endswith(f'"{extra}"'))
+    return f"pip install {packages} (in a checkout: {in_checkout})" if packages else f"{in_checkout} in the checkout"
+
+
 def import_extra(module: str, package: str, needed_by: str) -> Any:
+    """`package` is one of this project's extras, or else a name on PyPI."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise InputError(f"{needed_by} cannot import {module} ({error}). Run: pip install {package}") from error
+        command = install_command(package) if package in _EXTRAS else f"pip install {package}"
+        raise InputError(f"{needed_by} cannot import {module} ({error}). Run: {command}") from error

@@ -13,7 +13,7 @@ from typing import Any
 
 import yaml
 
-from ..errors import InputError, first_line
+from ..errors import InputError, first_line, install_command
 from ..text_file import read_text
 
 _TIMEOUT_SECONDS = 6 * 3600
@@ -42,7 +42,7 @@ class DataJuicer:
         if processes < 1:
             raise InputError("Data-Juicer needs at least 1 process.")
         if find_spec("data_juicer") is None:
-            raise InputError('Data-Juicer is not installed. In the checkout, run: pip install ".[data-juicer]"')
+            raise InputError(f"Data-Juicer is not installed. Run: {install_command('data-juicer')}")
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         quiet = {
             "RAY_USAGE_STATS_ENABLED": "0",

@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError, OperationalError
 from sqlalchemy.orm import DeclarativeBase
 
-from ..errors import InputError, first_line, suggest
+from ..errors import InputError, first_line, install_command, suggest
 from ..run_folder import without_password
 from .sql_models import ID, MODELS
 
@@ -90,7 +90,7 @@ def connect(db_url: str) -> sa.Engine:
             sa.make_url(db_url).set(drivername="postgresql+psycopg"), connect_args=limits, pool_pre_ping=True
         )
     except ImportError:
-        raise InputError('PostgreSQL needs its driver. In the checkout, run: pip install ".[postgres]"') from None
+        raise InputError(f"PostgreSQL needs its driver. Run: {install_command('postgres')}") from None
     except (ValueError, sa.exc.ArgumentError):
         raise InputError(
             f"Cannot read the URL {without_password(db_url)}. Write postgresql://USER@HOST:PORT/NAME."
