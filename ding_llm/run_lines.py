@@ -1,0 +1,120 @@
+"""JSONL files that another process appends to, and cuts back when it resumes."""
+
+import json
+import re
+import threading
+from codecs import BOM_UTF8
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+_TAIL_BYTES = 1 << 16
+
+
+def parse(line: bytes) -> dict[str, Any] | None:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) else None
+
+
+class _Growing:
+    """Looks at each line once, unless what it has read is no longer there."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock = threading.Lock()
+        self._forget()
+
+    def _forget(self) -> None:
+        self.damaged: set[int] = set()
+        """Where the lines begin that cannot be read."""
+        self._end, self._tail = 0, b""
+
+    def _take(self, line: bytes, start: int) -> bool:
+        raise NotImplementedError
+
+    def _catch_up(self) -> None:
+        try:
+            with self.path.open("rb") as file:
+                # The size would not tell: a resumed run may have grown past its old end already.
+                file.seek(self._end - len(self._tail))
+                if file.read(len(self._tail)) != self._tail:
+                    self._forget()
+                self._read_on(file)
+        except FileNotFoundError:
+            self._forget()
+
+    def _read_on(self, file: BinaryIO) -> None:
+        file.seek(self._end)
+        for line in file:
+            if not line.endswith(b"\n") and parse(line) is None:  # It is being written.
+                return
+            if line.removeprefix(BOM_UTF8).strip() and not self._take(line, self._end):
+                self.damaged.add(self._end)
+            self._end, self._tail = self._end + len(line), (self._tail + line)[-_TAIL_BYTES:]
+
+
+class Records(_Growing):
+    """A small file, held whole."""
+
+    def read(self) -> list[dict[str, Any]]:
+        with self._lock:
+            self._catch_up()
+            return [dict(each) for each in self._records]
+
+    def _forget(self) -> None:
+        super()._forget()
+        self._records: list[dict[str, Any]] = []
+
+    def _take(self, line: bytes, start: int) -> bool:
+        if (record := parse(line)) is not None:
+            self._records.append(record)
+        return record is not None
+
+
+class Indexed(_Growing):
+    """A file of any size, of which only the byte ranges of each value of `key` are held."""
+
+    def __init__(self, path: Path, key: str) -> None:
+        super().__init__(path)
+        self._key, self._opening = key, re.compile(rb'\{"%b": (\d+),' % key.encode())
+
+    def values(self) -> list[int]:
+        with self._lock:
+            self._catch_up()
+            return sorted(self._ranges)
+
+    def read(self, value: int | None = None) -> Iterator[dict[str, Any]]:
+        """The records of one value, or of all from the highest down."""
+        with self._lock:
+            self._catch_up()
+            wanted = sorted(self._ranges, reverse=True) if value is None else [value]
+            ranges = [(each, *span) for each in wanted for span in self._ranges.get(each, ())]
+        with suppress(FileNotFoundError), self.path.open("rb") as file:
+            for number, start, end in ranges:
+                file.seek(start)
+                while start < end and (line := file.readline()):
+                    if (record := parse(line)) is None:
+                        self.damaged.add(start)
+                    elif record.get(self._key) == number:  # Otherwise the file was cut back just now.
+                        yield record
+                    start += len(line)
+
+    def _forget(self) -> None:
+        super()._forget()
+        self._ranges: dict[int, list[tuple[int, int]]] = {}
+
+    def _take(self, line: bytes, start: int) -> bool:
+        # Our own lines begin with the key, which spares parsing their tokens.
+        opening = self._opening.match(line)
+        value = int(opening[1]) if opening else (parse(line) or {}).get(self._key)
+        if not isinstance(value, int):
+            return False
+        ranges, end = self._ranges.setdefault(value, []), start + len(line)
+        if ranges and ranges[-1][1] == start:
+            start = ranges.pop()[0]
+        ranges.append((start, end))
+        return True
