@@ -2,15 +2,12 @@
 
 import sys
 
-from arithmetic_task import SETTINGS, make_problems, report
-
 from ding_llm import middleware as mw
 from ding_llm.config import load_config
+from ding_llm.demo import CONFIG, make_problems, report
 from ding_llm.framework import OnlineRLContext, task
 from ding_llm.policies import LLMPolicy
 from ding_llm.rewards import numeric_reward
-
-CONFIG = SETTINGS | {"train": {"steps": 24, "lr": 1e-5}}
 
 
 def main(cfg, loss=None):

@@ -2,10 +2,9 @@
 
 import sys
 
-from arithmetic_task import SETTINGS, make_problems, report
-
 from ding_llm import middleware as mw
 from ding_llm.config import load_config
+from ding_llm.demo import SETTINGS, make_problems, report
 from ding_llm.framework import OnlineRLContext, task
 from ding_llm.policies import LLMPolicy
 

@@ -6,10 +6,9 @@ import sys
 from pathlib import Path
 from statistics import fmean
 
-from arithmetic_task import SETTINGS
-
 from ding_llm import middleware as mw
 from ding_llm.config import load_config
+from ding_llm.demo import SETTINGS
 from ding_llm.framework import OnlineRLContext, task
 from ding_llm.policies import LLMPolicy
 

@@ -9,6 +9,7 @@ import tiny
 from rich.text import Text
 from transformers import AutoModelForCausalLM
 
+from ding_llm import __version__
 from ding_llm.cli import main
 from ding_llm.config import load_config
 from ding_llm.middleware import CkptSaver
@@ -250,6 +251,51 @@ def test_help_lists_the_keys_without_importing_torch():
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
     assert result.returncode == 0 and "rollout.samples_per_prompt=8" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("lines", "allowed"),
+    [
+        (["", "--help", "--version", "trian", "demo --help", "studio --help"], set()),
+        (["train --help", "eval -h", "doctor --help", "train sede=1", "demo sede=1"], {"pydantic", "yaml", "filelock"}),
+    ],
+)
+def test_help_and_mistakes_import_nothing_heavy(lines, allowed):
+    code = f"""
+import contextlib, importlib, sys
+for name in {allowed}:
+    importlib.import_module(name)
+if "pydantic" in sys.modules:
+    type("Model", (sys.modules["pydantic"].BaseModel,), {{}})
+before = set(sys.modules)
+from ding_llm.cli import main
+for line in {lines}:
+    with contextlib.suppress(SystemExit):
+        main(line.split())
+print({{name.partition(".")[0] for name in sys.modules.keys() - before}} - sys.stdlib_module_names - {allowed})
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+    assert result.stdout.splitlines()[-1] == "{'ding_llm'}", result.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("", 2, "Start with `ding-llm demo`"),
+        ("--help", 0, "studio  edit configs"),
+        ("--version", 0, f"ding-llm {__version__}"),
+        ("help eval", 0, "ding-llm eval runs/a"),
+        ("doctor -h", 0, "rollout.samples_per_prompt=8"),
+        ("docter", 2, "Did you mean 'doctor'?"),
+        ("config.yaml", 2, "Put a command first"),
+        ("train --train.steps=3", 2, "Settings have no dashes"),
+        ("studio runs --port 70000 more", 2, "is no port"),
+    ],
+)
+def test_help_and_mistakes_are_answered(line, status, message, capsys):
+    with pytest.raises(SystemExit) as caught:
+        main(line.split())
+    assert caught.value.code == status and message in capsys.readouterr()[bool(status)]
 
 
 @pytest.mark.parametrize("disable_rich", ["", "1"])
