@@ -5,13 +5,13 @@ BIN := $(VENV)/bin
 PEER := .venv-trl
 VLLM := .venv-vllm
 
-.PHONY: install install-vllm demo test test-ray test-vllm soak lint bench bench-buffers bench-episodes bench-roles
+.PHONY: install install-vllm demo test test-ray test-vllm test-install soak lint bench bench-buffers bench-episodes bench-roles
 
 install: $(VENV)/.installed
 
 $(VENV)/.installed: setup.py constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,postgres,data-juicer,math,envs,ray,studio,wandb,notebook]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,postgres,data-juicer,math,envs,ray,studio,wandb]"
 	touch $@
 
 demo: install
@@ -33,6 +33,10 @@ $(VLLM)/.installed: setup.py constraints.txt tests/install_vllm.sh
 
 test-vllm: install-vllm
 	$(VLLM)/bin/pytest -q -m vllm tests/test_engine.py tests/test_vllm*.py $(ARGS)
+
+# Downloads a model and, for each Python, torch.
+test-install: install
+	VENV="$(abspath $(VENV))" tests/install_check.sh
 
 # mypy and import-linter cannot follow package_dir, so they read a tree of links in the installed layout.
 lint: install
