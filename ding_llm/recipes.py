@@ -1,14 +1,16 @@
 """Whole runs, as `ding-llm` makes them. Copy one to change it."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import middleware as mw
-from .buffer import load_tasksets
+from .buffer import Store, load_tasksets
 from .config import Config, ConfigLike, load_config
 from .config.schema import DistributedConfig, TasksetEntry
 from .errors import InputError
 from .framework import OfflineRLContext, OnlineRLContext, task
+from .framework.halves import Step
 from .log import logger
 from .policies import LLMPolicy
 from .policies.presets import max_refills, preset_of
@@ -19,18 +21,30 @@ from .settings_check import check_evaluation, check_settings
 __all__ = ["evaluate", "train"]
 
 
+class _Recipe(NamedTuple):
+    """A config that has passed its checks, with its data loaded. The doctor tries the same one that is trained."""
+
+    policy: LLMPolicy
+    fetcher: Any
+    evaluator: Step | None
+    chain: Callable[[], list[Step]]
+    """Makes the middleware from the fetcher to the trainer, by the config as it then is."""
+
+
 def train(cfg: ConfigLike) -> Any:
     """Run the config to its end, and return the last context. Bad input is refused before the weights load."""
     # A copy: were the limits that are derived below saved, they would cap a longer run from that config.
     cfg = mw.ding_init(cfg).model_copy(deep=True)
-    if cfg.train.steps is None and cfg.data.epochs is None:
-        cfg.data.epochs = 1
     online, limit = preset_of(cfg).data == "problems", cfg.train.steps  # The fetcher ends a run by its epochs.
     with task.start(ctx=OnlineRLContext() if online else OfflineRLContext()):
-        policy = _use_online(cfg) if online else _use_offline(cfg)
+        policy, _, evaluator, chain = _recipe(cfg)
+        for step in [*([evaluator] if evaluator else []), *chain()]:
+            task.use(step)
         task.use(mw.CkptSaver(policy, cfg.out))
         task.use(mw.jsonl_logger())
         task.use(mw.online_logger(train_show_freq=1) if online else mw.offline_logger(train_show_freq=1))
+        if cfg.wandb.enable:
+            task.use(mw.wandb_logger())
         task.use(mw.progress_bar(cfg.train.steps))
         task.run(max_step=limit)
     policy.close()
@@ -103,7 +117,14 @@ def _tasksets_reward(cfg: Config) -> Any:
     return next(iter(rewards.values()), None)
 
 
-def _use_online(cfg: Config) -> LLMPolicy:
+def _recipe(cfg: Config) -> _Recipe:
+    """Also sets `train.steps` to the length of the run, where that is known."""
+    if cfg.train.steps is None and cfg.data.epochs is None:
+        cfg.data.epochs = 1
+    return _online(cfg) if preset_of(cfg).data == "problems" else _offline(cfg)
+
+
+def _online(cfg: Config) -> _Recipe:
     stored = cfg.data.rollouts_path
     tasksets = [] if stored else load_tasksets(cfg)
     estimator = mw.advantage_estimator(cfg)
@@ -125,6 +146,26 @@ def _use_online(cfg: Config) -> LLMPolicy:
     adapts = not stored and any(each.takes_feedback for each in fetcher.scheduler.selectors)
     if not (rewarded or stored) and (adapts or cfg.buffer.operators or cfg.buffer.input_save_path):
         raise InputError(f"The curriculum and operators need rewards, which {cfg.algorithm.name} lacks. Set reward.")
+
+    def chain() -> list[Step]:
+        buffer = _buffer(cfg)
+        collect = [fetcher] if stored else [fetcher, mw.rollout_collector(cfg, policy)]
+        collect += [mw.reward_mapper(cfg, policy=policy)] if rewarded else []
+        steps = [mw.group_refiller(cfg, *collect)] if refills else collect
+        if "reward_baselines" in policy.inputs and not stored:
+            steps.append(mw.greedy_baseline(cfg, policy))
+        if rewarded and not stored:
+            steps.append(mw.selector_feedback(fetcher))
+        if cfg.buffer.operators or cfg.buffer.input_save_path:
+            steps.append(mw.experience_operators(cfg))
+        mixer = [mw.expert_mixer(cfg)] if "expert_mask" in policy.inputs else []
+        learner = mw.OffPolicyLearner(cfg, policy, buffer, steps=[*mixer, mw.multistep_trainer(policy)])
+        return [*steps, estimator, mw.data_pusher(cfg, buffer), learner]
+
+    return _Recipe(policy, fetcher, _evaluator(cfg, policy) if cfg.evaluates else None, chain)
+
+
+def _buffer(cfg: Config) -> Store:
     buffer = mw.experience_buffer(cfg)
     resumes = cfg.resume and Path(cfg.out, "checkpoints").expanduser().exists()
     if cfg.buffer.path and not resumes and buffer.count(min_version=1):
@@ -132,33 +173,13 @@ def _use_online(cfg: Config) -> LLMPolicy:
             f"{buffer.name} holds groups of an earlier run, whose versions would pass for this one's. "
             "Choose another buffer.name, or train on them through data.rollouts_path."
         )
-
-    if cfg.evaluates:
-        task.use(_evaluator(cfg, policy))
-    collect = [fetcher] if stored else [fetcher, mw.rollout_collector(cfg, policy)]
-    collect += [mw.reward_mapper(cfg, policy=policy)] if rewarded else []
-    for step in [mw.group_refiller(cfg, *collect)] if refills else collect:
-        task.use(step)
-    if "reward_baselines" in policy.inputs and not stored:
-        task.use(mw.greedy_baseline(cfg, policy))
-    if rewarded and not stored:
-        task.use(mw.selector_feedback(fetcher))
-    if cfg.buffer.operators or cfg.buffer.input_save_path:
-        task.use(mw.experience_operators(cfg))
-    task.use(estimator)
-    task.use(mw.data_pusher(cfg, buffer))
-    mixer = [mw.expert_mixer(cfg)] if "expert_mask" in policy.inputs else []
-    task.use(mw.OffPolicyLearner(cfg, policy, buffer, steps=[*mixer, mw.multistep_trainer(policy)]))
-    return policy
+    return buffer
 
 
-def _use_offline(cfg: Config) -> LLMPolicy:
+def _offline(cfg: Config) -> _Recipe:
     fetcher = mw.offline_data_fetcher(cfg, mw.offline_dataset(cfg))
     cfg.train.steps = fetcher.steps
     policy = LLMPolicy(cfg)
     check_settings(cfg, policy, needs_rewards=False, rewarded=False)
-    if cfg.evaluates:
-        task.use(mw.offline_evaluator(cfg, policy))
-    task.use(fetcher)
-    task.use(mw.multistep_trainer(policy))
-    return policy
+    evaluator = mw.offline_evaluator(cfg, policy) if cfg.evaluates else None
+    return _Recipe(policy, fetcher, evaluator, lambda: [fetcher, mw.multistep_trainer(policy)])

@@ -20,6 +20,7 @@ from .rewards import greedy_baseline, reward_mapper
 from .termination import ddp_termination_checker, termination_checker
 from .timers import StepTimer, epoch_timer
 from .trainers import OffPolicyLearner, multistep_trainer, trainer
+from .wandb_logging import wandb_logger
 
 __all__ = [
     "Barrier",
@@ -58,4 +59,5 @@ __all__ = [
     "selector_feedback",
     "termination_checker",
     "trainer",
+    "wandb_logger",
 ]
