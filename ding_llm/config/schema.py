@@ -54,6 +54,7 @@ class OperatorConfig(Section):
     name: str
     """A built-in's name, or `file.py:Class`."""
     args: dict[str, Any] = Field(default_factory=dict)
+    """Arguments of the operator."""
 
 
 class RewardEntry(Section):
@@ -62,7 +63,9 @@ class RewardEntry(Section):
     name: str
     """A built-in's name, or `file.py:function`."""
     weight: _Number = 1.0
+    """Its factor in the sum."""
     args: dict[str, Any] = Field(default_factory=dict)
+    """Further keyword arguments of the function."""
 
 
 _Reward = Annotated[
@@ -98,12 +101,14 @@ class TasksetEntry(WorkflowEntry):
     """Unset, the problems are reset seeds of its `env`."""
     seeds: Count | None = None
     name: str | None = None
+    """What its metrics are called. Unset: after its path or environment."""
     split: str | None = None
     subset: str | None = None
     prompt_key: str | None = None
     answer_key: str | None = None
     system_prompt: str | None = None
     reward: _Reward | None = None
+    """The reward of this set's problems, in place of `reward`."""
     selector: str | None = None
     feature_keys: _Names | None = None
     selector_args: dict[str, Any] | None = None
@@ -150,6 +155,10 @@ class DataConfig(Section):
     """Column of prompts: strings or message lists. Guessed when unambiguous."""
     answer_key: str | None = None
     """Column of answers for built-in rewards, or of replies for `sft`. Guessed when unambiguous."""
+    chosen_key: str | None = None
+    """For `dpo`: column of the preferred replies. Unset: `chosen`."""
+    rejected_key: str | None = None
+    """For `dpo`: column of the other replies. Unset: `rejected`."""
     workflow_key: str | None = None
     """Column that names each row's workflow: a built-in or registered one, or an entry of `workflows`."""
     epochs: Count | None = None
@@ -332,6 +341,10 @@ class BufferConfig(Section):
     """For `sql`: how soon the batch of a process that died is offered again."""
     wait_for_rewards: bool = False
     """For `sql`: hold back the groups of other writers until each of their rows has a reward."""
+    max_retry_times: Count = 3
+    """For `sql`: tries of a transaction that fails, as on a locked or lost database."""
+    max_retry_interval: Weight = 1.0
+    """For `sql`: seconds between those tries."""
     replay: ReplayConfig = Field(default_factory=ReplayConfig)
     operators: list[OperatorConfig] = Field(default_factory=list)
     """Filters and mappers for scored replies, ahead of the advantages: a list of {name, args}."""
