@@ -1,0 +1,138 @@
+"""A widget for each kind of setting. The draft holds the values, so that a hidden widget loses none."""
+
+from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import streamlit as st
+
+from .config_draft import Draft, Unreadable, as_yaml, from_yaml
+from .config_fields import Setting, settings
+
+_WIDGET = "set:"
+# The fields of an entry that are shown at once.
+_MAIN_PARTS = ("name", "path", "subset", "split", "prompt_key", "answer_key", "weight", "args")
+
+Store = Callable[[Any], Any]
+
+
+def refresh() -> None:
+    """Have the widgets read the draft again. Done on every run, that would overwrite what is being typed."""
+    st.session_state["stale_widgets"] = True
+
+
+def show_setting(draft: Draft, setting: Setting, title: str = "", hint: str = "") -> None:
+    label = f"{title} `{setting.key}`".strip() if title else setting.key
+    _widget(setting, setting.key, label, draft.get(setting.key), partial(draft.set, setting.key), hint)
+
+
+def _is_list(setting: Setting, value: Any) -> bool:
+    return bool(setting.parts) and (setting.kind == "entries" or isinstance(value, list))
+
+
+def _widget(setting: Setting, place: str, label: str, value: Any, store: Store, hint: str = "") -> None:
+    if _is_list(setting, value):
+        _entries(setting, place, label, value or [], store)
+        return
+    key, names = _WIDGET + place, setting.registered()
+    chooses = setting.kind == "option" or bool(names)
+    if key not in st.session_state or st.session_state.get("stale_widgets"):
+        typed = "" if value == setting.default else _as_text(setting, value)
+        st.session_state[key] = value if chooses or setting.kind == "flag" else typed
+
+    def changed() -> None:
+        entered = st.session_state[key]
+        if store(_parsed(setting, entered) if isinstance(entered, str) and not chooses else _or(entered, setting)):
+            refresh()
+
+    inherited = settings().get(f"data.{setting.name}")
+    meaning = setting.meaning or (inherited.meaning if inherited else None)
+    shared: dict[str, Any] = {"key": key, "help": meaning, "on_change": changed}
+    placeholder = hint or ("unset" if setting.default in (None, [], {}) else _as_text(setting, setting.default))
+    if setting.kind == "flag":
+        st.checkbox(label, **shared)
+    elif chooses:
+        options = list(dict.fromkeys([*setting.options, *names, *([] if value is None else [value])]))
+        takes_own = bool(names) and setting.key != "algorithm.name"
+        st.selectbox(label, options, None, placeholder=placeholder, accept_new_options=takes_own, **shared)
+    elif setting.name == "system_prompt" or (setting.kind == "yaml" and not isinstance(setting.default, tuple)):
+        st.text_area(label, placeholder=placeholder, height="content", **shared)
+    else:
+        st.text_input(label, placeholder=placeholder, autocomplete="off", **shared)
+    if setting.kind == "reward":
+        parts = [{"name": value or "numeric"}]
+        more = partial(_replace, store, [*parts, {}])
+        st.button("Add a part", key=f"add:{place}", type="tertiary", on_click=more, help="Makes it a weighted sum.")
+
+
+def _entries(setting: Setting, place: str, label: str, entries: list[dict[str, Any]], store: Store) -> None:
+    st.caption(label, help=setting.meaning or None)
+    main = sorted((each for each in setting.parts if each.name in _MAIN_PARTS), key=lambda x: _MAIN_PARTS.index(x.name))
+    for number, entry in enumerate(entries):
+        with st.container(border=True):
+            _parts(main, f"{place}.{number}", entry)
+            if rest := [each for each in setting.parts if each not in main]:
+                with st.expander("Reward, environment and more"):
+                    _parts(rest, f"{place}.{number}", entry)
+            remove = partial(_replace, store, entries[:number] + entries[number + 1 :] or deepcopy(setting.default))
+            st.button("Remove", key=f"remove:{place}.{number}", type="tertiary", on_click=remove)
+    st.button("Add", key=f"add:{place}", icon=":material/add:", on_click=partial(_replace, store, [*entries, {}]))
+
+
+def _parts(parts: Sequence[Setting], place: str, entry: dict[str, Any]) -> None:
+    def put(part: Setting, value: Any) -> None:
+        # In place, as several fields may change before the page is drawn again.
+        entry[part.name] = value
+        if value == part.default:
+            del entry[part.name]
+
+    for part, cell in in_grid(parts, lambda each: entry.get(each.name), 3):
+        with cell:
+            _widget(part, f"{place}.{part.name}", part.name, entry.get(part.name, part.default), partial(put, part))
+
+
+def in_grid(shown: Sequence[Setting], value_of: Callable[[Setting], Any], across: int) -> Iterator[tuple[Setting, Any]]:
+    """Each setting with a container for it. A list of entries gets a row of its own."""
+    cells: list[Any] = []
+    for setting in shown:
+        if _is_list(setting, value_of(setting)):
+            cells = []
+            yield setting, st.container()
+        else:
+            cells = cells or list(st.columns(across))
+            yield setting, cells.pop(0)
+
+
+def _replace(store: Store, entries: Any) -> None:
+    store(entries)
+    refresh()
+
+
+def _or(entered: Any, setting: Setting) -> Any:
+    return deepcopy(setting.default) if entered is None else entered
+
+
+def _as_text(setting: Setting, value: Any) -> str:
+    if isinstance(value, Unreadable):
+        return value.text
+    if value is None:
+        return "null"
+    if setting.kind == "names":
+        return ", ".join(value)
+    if setting.kind == "yaml" and isinstance(value, dict | list | tuple):
+        return as_yaml(value, one_line=not isinstance(value, dict)).rstrip("\n")
+    return str(value)
+
+
+def _parsed(setting: Setting, text: str) -> Any:
+    """A number stays text here: the config converts it, or says what is wrong with it."""
+    if not (stripped := text.strip()):
+        return deepcopy(setting.default)
+    if setting.kind == "names":
+        return [name for each in stripped.strip("[]").split(",") if (name := each.strip(" '\""))]
+    if setting.kind == "yaml":
+        return from_yaml(text)
+    if setting.kind == "number" and stripped.lower() in ("null", "none"):
+        return None
+    return text if setting.name == "system_prompt" else stripped

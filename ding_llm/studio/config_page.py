@@ -1,0 +1,205 @@
+"""The config manager: a form on the left; what follows from it, and the file, on the right."""
+
+import os
+import shlex
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import streamlit as st
+
+from ..buffer.priority import PRIORITY_FUNC
+from ..errors import InputError
+from ..policies.presets import PRESETS
+from .config_checks import Finding, check
+from .config_draft import Draft, Resolved, as_yaml, save
+from .config_fields import Setting, covers, settings
+from .config_form import in_grid, refresh, show_setting
+from .derived import get_train_batch_size, get_train_batch_size_per_gpu, parse_priority_fn_args, sampler_gpus
+from .plain_text import notice
+from .relevance import data_kind
+
+# Each with its title, and what to show while it is empty.
+_FIRST_RUN = {
+    "model.path": ("Model", "A Hub id or a folder"),
+    "algorithm.name": ("Algorithm", ""),
+    "data.path": ("Data", "A file, a folder or a Hub id"),
+    "reward": ("Reward", "numeric, or type file.py:function"),
+    "data.expert_path": ("Expert examples", ""),
+    "algorithm.teacher_path": ("Teacher", ""),
+    "rollout.prompts_per_step": ("Problems in a step", ""),
+    "rollout.samples_per_prompt": ("Replies to each", ""),
+    "train.rows_per_batch": ("Rows in a step", ""),
+    "rollout.max_new_tokens": ("Longest reply", ""),
+    "train.lr": ("Learning rate", ""),
+    "train.steps": ("Steps", "One pass over the data"),
+    "out": ("Run folder", "A new one in runs/"),
+}
+# A key goes to the first that covers it, or else to the last.
+_SECTIONS = {
+    "Model and LoRA": "model lora",
+    "Data": "data",
+    "Rewards and environments": "env env_args tools workflow workflow_args workflows reward_workers reward_timeout_s",
+    "Algorithm": "algorithm critic",
+    "Sampling": "rollout",
+    "Training": "train",
+    "Buffer and replay": "buffer",
+    "Evaluation": "eval",
+    "Resources": "distributed vllm",
+    "Checkpoints, logging and the rest": "",
+}
+_SAMPLING = (
+    "There is no `top_p` or `top_k`: replies come from the whole distribution, which is the one that is trained. "
+    "The log-prob of each sampled token is always kept."
+)
+
+
+def show(config: str | None) -> None:
+    state = st.session_state
+    if "draft" not in state:
+        state.update(draft=Draft(), file=config or "config.yaml", gpus=None)
+        if config:
+            _load(config, config)
+    draft: Draft = state["draft"]
+    resolved = draft.resolve()
+    findings = check(resolved, state["gpus"])
+    form, result = st.columns([5, 3], gap="large")
+    with form:
+        _form(draft, resolved)
+    state["stale_widgets"] = False
+    with result:
+        _result(resolved, findings)
+
+
+def _form(draft: Draft, resolved: Resolved) -> None:
+    def grid(shown: Sequence[Setting]) -> None:
+        for setting, cell in in_grid(shown, lambda each: draft.get(each.key), 2):
+            with cell:
+                title, hint = _FIRST_RUN.get(setting.key, ("", ""))
+                function = resolved.cfg.buffer.replay.priority_fn
+                if setting.name == "priority_fn_args" and function in PRIORITY_FUNC:
+                    hint = as_yaml(parse_priority_fn_args(None, function), one_line=True).strip()
+                show_setting(draft, setting, title, hint)
+                if setting.key in resolved.invalid:
+                    notice("error", resolved.invalid[setting.key])
+
+    shown = [each for each in settings().values() if each.key not in resolved.hidden]
+    st.subheader("A first run", anchor=False)
+    grid([settings()[key] for key in _FIRST_RUN if key not in resolved.hidden])
+    st.subheader("Everything else", anchor=False)
+    rest = [each for each in shown if each.key not in _FIRST_RUN]
+    words = st.text_input("Find a setting", key="find", placeholder="Find a setting", label_visibility="collapsed")
+    if words := words.strip().lower():
+        found = [each for each in settings().values() if words in f"{each.key} {each.meaning}".lower()]
+        grid([each for each in found if each in rest])
+        if above := [each.key for each in found if each in shown and each not in rest]:
+            notice("info", f"Above: {', '.join(above)}.")
+        if hidden := [each.key for each in found if each not in shown]:
+            notice("info", f"Hidden, as they do not apply to this config: {', '.join(hidden)}.")
+        if not found:
+            notice("info", "No key or description has that in it.")
+        return
+    for title, prefixes in _SECTIONS.items():
+        inside = [each for each in rest if not prefixes or covers(prefixes, each.key)]
+        rest = [each for each in rest if each not in inside]
+        if inside:
+            with st.expander(title, key=f"section:{title}"):
+                if title == "Resources":
+                    _resources(draft)
+                grid(inside)
+                if title == "Sampling":
+                    st.caption(_SAMPLING)
+
+
+def _resources(draft: Draft) -> None:
+    state = st.session_state
+    left, right = st.columns(2, vertical_alignment="bottom")
+    state.setdefault("gpus_field", state["gpus"])
+    state.setdefault("scales_field", draft.scales_batch)
+    left.number_input(
+        "GPUs at hand",
+        min_value=1,
+        value=None,
+        key="gpus_field",
+        placeholder="Not checked",
+        help="To check that the learners and collectors fit. It is not part of the config.",
+        on_change=lambda: state.update(gpus=state["gpus_field"]),
+    )
+    draft.scales_batch = right.checkbox(
+        "Keep the batch size per learner",
+        key="scales_field",
+        help="`train.groups_per_batch` or `train.rows_per_batch`, if set, then changes with `distributed.learners`.",
+    )
+
+
+def _result(resolved: Resolved, findings: list[Finding]) -> None:
+    cfg, text, state = resolved.cfg, resolved.as_yaml(), st.session_state
+    heading, opener = st.columns([2, 1], vertical_alignment="center")
+    heading.subheader("The config", anchor=False)
+    with opener.popover("Open", width="stretch", help="Replaces what is in the form."):
+        st.text_input("A file on this machine", key="open_path", placeholder="runs/mine/config.yaml")
+        st.button("Load", key="load", on_click=lambda: _load(state["open_path"].strip(), state["open_path"].strip()))
+        st.file_uploader("Or upload one", ["yaml", "yml"], key="upload", on_change=_load_upload)
+    if loaded := state.pop("loaded", None):
+        notice(*loaded)
+    if cfg.algorithm.name in PRESETS:
+        gpus = cfg.distributed.gpus_per_learner
+        rows, share, needed = st.columns(3)
+        unit = "Replies or episodes" if data_kind(cfg.algorithm.name) == "problems" else "Examples or pairs"
+        rows.metric("Train batch", get_train_batch_size(cfg), help=f"{unit} in each batch.")
+        share.metric("Per learner", get_train_batch_size_per_gpu(cfg), help="A learner is one GPU, or the CPU.")
+        total = sampler_gpus(cfg) + cfg.distributed.learners * (1 if gpus is None else gpus)
+        needed.metric("GPUs", f"{total:g}", help="What the roles reserve on a machine with GPUs. A CPU will do too.")
+    for each in findings:
+        notice("error" if each.blocks else "warning", each.text)
+    if resolved.left_out:
+        notice("info", f"Left out, as they do not apply: {', '.join(resolved.left_out)}. The form remembers them.")
+    st.code(text, "yaml", wrap_lines=True)
+    _export(text, ready=not any(each.blocks for each in findings))
+
+
+def _export(text: str, ready: bool) -> None:
+    state = st.session_state
+    if "file_field" not in state or state.pop("stale_file", False):
+        state["file_field"] = state["file"]
+    name = state["file"] = st.text_input("Save as", key="file_field").strip()
+    with st.container(horizontal=True):
+        saves = st.button("Save", key="save", type="primary")
+        download = Path(name).name or "config.yaml"
+        st.download_button("Download", text, download, "application/yaml", disabled=not ready, on_click="ignore")
+    # Consent is for the file that the question named.
+    replaces = bool(state.get("replace")) and state.get("asked_about") == name
+    if not (saves or replaces):
+        return
+    try:
+        if not ready:
+            raise InputError("Nothing was saved. Correct what is marked in red first.")
+        if save(text, name, replaces):
+            notice("success", f"Saved {os.path.abspath(os.path.expanduser(name))}. To train:")
+            st.code(shlex.join(["ding-llm", "train", os.path.expanduser(name)]), "sh", wrap_lines=True)
+        else:
+            state["asked_about"] = name
+            notice("warning", f"{name} exists. Choose another name, or replace it, which drops its comments too.")
+            st.button("Replace it", key="replace")
+    except InputError as error:
+        notice("error", str(error))
+
+
+def _load(path: str, name: str) -> None:
+    state = st.session_state
+    try:
+        if not path:
+            raise InputError("Name the file to load.")
+        state["draft"] = Draft(path)
+    except ValueError as error:
+        state["loaded"] = "error", f"{str(error).replace(path, name) if path else error}\nThe form is as it was."
+    else:
+        state.update(loaded=("success", f"Loaded {name}."), file=name, stale_file=True)
+        refresh()
+
+
+def _load_upload() -> None:
+    if upload := st.session_state["upload"]:
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "upload.yaml")).write_bytes(upload.getvalue())
+            _load(str(path), Path(upload.name).name)

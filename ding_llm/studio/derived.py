@@ -1,0 +1,64 @@
+"""Values that follow from a config. The presets and registries import torch, so each is imported when it is needed."""
+
+import json
+from typing import Any
+
+from ..config import Config, ConfigLike, load_config
+from ..errors import InputError
+
+
+def get_train_batch_size(cfg: ConfigLike) -> int:
+    """Rows in a training batch: its groups times `rollout.samples_per_prompt`, or offline `train.rows_per_batch`."""
+    cfg = load_config(cfg)
+    if not _is_online(cfg):
+        return cfg.train.rows_per_batch
+    return (cfg.train.groups_per_batch or cfg.rollout.prompts_per_step) * cfg.rollout.samples_per_prompt
+
+
+def get_train_batch_size_per_gpu(cfg: ConfigLike, gpus: int | None = None) -> int:
+    """Each learner's share of those rows, rounded down but at least 1.
+
+    The learners are `distributed.learners`, or as many as fit on `gpus` GPUs beside the collectors and the evaluator.
+    """
+    cfg = load_config(cfg)
+    learners = cfg.distributed.learners if gpus is None else learners_that_fit(cfg, gpus)
+    return max(get_train_batch_size(cfg) // learners, 1)
+
+
+def parse_priority_fn_args(raw_data: str | None, priority_fn: str = "linear_decay") -> dict[str, Any]:
+    """The `fn_args` of the JSON `{"priority_fn", "fn_args"}` if it names `priority_fn`, or else that one's defaults."""
+    try:
+        stored = json.loads(raw_data or "")
+    except (ValueError, RecursionError):
+        stored = None
+    if isinstance(stored, dict) and stored.get("priority_fn") == priority_fn:  # noqa: SIM102
+        if isinstance(args := stored.get("fn_args"), dict):
+            return args
+    from ..buffer.priority import PRIORITY_FUNC
+
+    return dict(getattr(PRIORITY_FUNC.get(priority_fn), "default_config", dict)())
+
+
+def sampler_gpus(cfg: Config) -> float:
+    """What the collectors and the evaluator reserve together, on a machine with GPUs."""
+    roles = cfg.distributed
+    each = cfg.vllm.tensor_parallel_size if roles.gpus_per_collector is None else roles.gpus_per_collector
+    return each * (roles.collectors + roles.evaluator) * _is_online(cfg)
+
+
+def learners_that_fit(cfg: Config, gpus: int) -> int:
+    taken, each = sampler_gpus(cfg), cfg.distributed.gpus_per_learner
+    if each == 0 and taken <= gpus:
+        return cfg.distributed.learners
+    if (learners := int((gpus - taken) / (each or 1) + 1e-9)) < 1:
+        raise InputError(
+            f"No GPU is left to train on: sampling takes {taken:g} of {gpus}. "
+            "Add GPUs, or lower distributed.collectors or vllm.tensor_parallel_size."
+        )
+    return learners
+
+
+def _is_online(cfg: Config) -> bool:
+    from ..policies.presets import preset_of
+
+    return preset_of(cfg).data == "problems"

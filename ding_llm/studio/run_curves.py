@@ -1,0 +1,146 @@
+"""Is it learning? A line on each run, and their curves side by side."""
+
+from collections.abc import Mapping, Sequence
+from math import ceil, sqrt
+from pathlib import PurePath
+from statistics import fmean, variance
+from typing import Any
+
+import pandas as pd
+import streamlit as st
+
+from ..display.curves import points
+from ..display.markup import escape, number, visible
+from ..runs import Run
+
+_COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#0891b2", "#db2777", "#ca8a04", "#64748b")
+_HELD_OUT = "held-out "
+_USUAL = (
+    "reward",
+    "held-out reward",
+    "mean_completion_tokens",
+    "groups_with_signal",
+    "loss",
+    "held-out loss",
+    "kl",
+    "logprob_gap",
+    "grad_norm",
+)
+_ACROSS, _MOST_SPANS, _FEWEST_STEPS = 3, 300, 8
+
+Lines = Sequence[Mapping[str, Any]]
+
+
+def trend(values: Sequence[float]) -> tuple[float, float, str]:
+    """The means of the first and last quarter, and whether they differ by over three standard errors."""
+    size = max(len(values) // 4, 1)
+    first, last = values[:size], values[-size:]
+    change = fmean(last) - fmean(first)
+    if len(values) < _FEWEST_STEPS:
+        verdict = "too early to tell"
+    # The noise is taken from step to step, so that a steady climb does not count as noise.
+    elif abs(change) <= 3 * sqrt(variance(pd.Series(values).diff()[1:].tolist()) / size) + 1e-12:
+        verdict = "no clear change"
+    else:
+        verdict = "rising" if change > 0 else "falling"
+    return fmean(first), fmean(last), verdict
+
+
+def show_curves(runs: Mapping[str, Run]) -> None:
+    logs = {label: (run.metrics, run.evals) for label, run in runs.items()}
+    colours = {label: _COLOURS[place % len(_COLOURS)] for place, label in enumerate(runs)}
+    head = "".join(f"<th>{each}</th>" for each in ("Run", "Algorithm", "Model", "Steps", "Training", "Held out"))
+    rows = "".join(_summary(label, colours[label], run.config, *logs[label]) for label, run in runs.items())
+    st.html(f'<table class="summary"><tr>{head}</tr>{rows}</table>')
+
+    state, names = st.session_state, _names(list(logs.values()))
+    chooser, smoother = st.columns([4, 1], gap="large")
+    chosen = state.get("chosen_metrics", [each for each in _USUAL if each in names][:_ACROSS])
+    state["metrics"] = [each for each in chosen if each in names]
+    chooser.multiselect(
+        "Curves",
+        names,
+        key="metrics",
+        format_func=visible,
+        on_change=lambda: state.update(chosen_metrics=state.metrics),
+    )
+    window = smoother.select_slider("Steps to average over", [1, 3, 5, 10, 20, 50, 100], 5, key="window")
+    cells: list[Any] = []
+    for name in state["metrics"]:
+        cells = cells or list(st.columns(_ACROSS))
+        held_out = name.startswith(_HELD_OUT)
+        series = {
+            label: points(evals, name.removeprefix(_HELD_OUT), "train_iter") if held_out else points(metrics, name)
+            for label, (metrics, evals) in logs.items()
+        }
+        frames = [_frame(label, each, 1 if held_out else window) for label, each in series.items() if each]
+        if frames:
+            chart = _chart(visible(name), "optimizer step" if held_out else "step", colours)
+            cells.pop(0).vega_lite_chart(pd.concat(frames, ignore_index=True), chart, width="stretch", height=230)
+
+
+def _names(logs: Sequence[tuple[Lines, Lines]]) -> list[str]:
+    found = {
+        prefix + name
+        for metrics, evals in logs
+        for prefix, lines in (("", metrics), (_HELD_OUT, evals))
+        for line in lines
+        for name, value in line.items()
+        if isinstance(value, int | float)
+    } - {"step", f"{_HELD_OUT}train_iter"}
+    return [each for each in _USUAL if each in found] + sorted(found - set(_USUAL))
+
+
+def _summary(label: str, colour: str, config: Mapping[str, Any], metrics: Lines, evals: Lines) -> str:
+    def setting(section: str, key: str) -> str:
+        return str(values.get(key) or "") if isinstance(values := config.get(section), dict) else ""
+
+    training = held_out = ""
+    for name in ("loss", "greedy_reward", "reward"):  # The last that is there counts.
+        if series := [value for _, value in points(metrics, name)]:
+            first, last, verdict = trend(series)
+            training = f"{name} {number(first)} → {number(last)}, <b>{verdict}</b>"
+        if scores := [value for _, value in points(evals, name, "train_iter")]:
+            held_out = f"{name} {' → '.join(map(number, scores[:1] + scores[1:][-1:]))}"
+    cells = (
+        f'<span style="color:{colour}">●</span> <b>{escape(label)}</b>',
+        escape(setting("algorithm", "name")),
+        escape(PurePath(setting("model", "path")).name),
+        len(metrics),
+        training,
+        held_out,
+    )
+    return f"<tr>{''.join(f'<td>{each}</td>' for each in cells)}</tr>"
+
+
+def _frame(label: str, series: Sequence[tuple[float, float]], window: int) -> pd.DataFrame:
+    frame = pd.DataFrame(series, columns=["step", "value"], dtype=float).assign(run=label)
+    frame["average"] = frame["value"].rolling(window, min_periods=1).mean()
+    # Of a long run, the ends and the extremes of each span are drawn, so that no spike is lost.
+    spans = frame["value"].groupby(frame.index // ceil(len(frame) / _MOST_SPANS))
+    return frame.loc[sorted({0, len(frame) - 1, *spans.idxmin(), *spans.idxmax()})]
+
+
+def _chart(title: str, axis: str, colours: Mapping[str, str]) -> dict[str, Any]:
+    """Names go into the data and the title alone. As a field, a name would be read as a path or an expression."""
+
+    def height(field: str) -> dict[str, Any]:
+        return {"y": {"field": field, "type": "quantitative", "title": None, "scale": {"zero": False}}}
+
+    scale = {"domain": list(colours), "range": list(colours.values())}
+    tips = [{"field": "run"}, {"field": "step"}, *({"field": each, "format": ".4~g"} for each in ("value", "average"))]
+    return {
+        "title": {"text": title, "fontSize": 14},
+        "encoding": {
+            "x": {"field": "step", "type": "quantitative", "title": axis, "axis": {"tickMinStep": 1, "format": "d"}},
+            "color": {"field": "run", "type": "nominal", "scale": scale, "legend": None},
+        },
+        "layer": [
+            {"mark": {"type": "line", "opacity": 0.25, "strokeWidth": 1}, "encoding": height("value")},
+            {"mark": {"type": "line", "strokeWidth": 2}, "encoding": height("average")},
+            {
+                "mark": {"type": "circle", "size": 12, "stroke": "transparent", "strokeWidth": 10},
+                "encoding": height("average") | {"tooltip": tips},
+            },
+        ],
+    }

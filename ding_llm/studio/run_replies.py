@@ -1,0 +1,140 @@
+"""What did the model say? Rollouts by step and group, sorted or searched, down to their tokens."""
+
+from collections.abc import Callable, Mapping, Sequence
+from math import ceil, inf
+from statistics import fmean
+from typing import Any, TypeAlias
+
+import pandas as pd
+import streamlit as st
+
+from ..display import rollouts_html
+from ..display.markup import clipped, counted, visible
+from ..runs import Run, _episodes, _texts
+from .plain_text import notice
+
+Episode: TypeAlias = list[dict[str, Any]]
+"""The rows of an episode; a single reply has one."""
+
+_GROUPS_ON_A_PAGE, _MOST_MATCHES = 4, 100
+
+
+def _reward(rows: Episode, sign: int) -> float:
+    reward = rows[-1].get("reward")
+    return sign * reward if isinstance(reward, int | float) else inf
+
+
+def _sampled(rows: Episode) -> list[float]:
+    pairs = (pair for row in rows for pair in zip(row.get("action_mask", ()), row.get("logprobs") or (), strict=False))
+    return [logprob for trained, logprob in pairs if trained and logprob is not None]
+
+
+# The lowest comes first, and what has no such figure last.
+_ORDERS: dict[str, Callable[[Episode], float]] = {
+    "As sampled": lambda rows: 0,
+    "Highest reward": lambda rows: _reward(rows, -1),
+    "Lowest reward": lambda rows: _reward(rows, 1),
+    "Longest": lambda rows: -sum(sum(row.get("action_mask", ())) for row in rows),
+    "Least likely": lambda rows: fmean(_sampled(rows) or [inf]),
+}
+
+
+def show_replies(runs: Mapping[str, Run]) -> None:
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        run = runs[st.selectbox("Run", list(runs), key="run", width=240)]
+        steps = {"Training": run.steps}
+        if (run.folder / "eval_rollouts.jsonl").exists():
+            steps["Evaluation"] = [each["train_iter"] for each in run.evals if isinstance(each.get("train_iter"), int)]
+        if not (sources := [name for name, each in steps.items() if each]):
+            notice("info", "It has no rollouts. Offline training makes none, and other runs log them after each step.")
+            return
+        source = st.selectbox("From", sources, key="source", width=130) if sources != ["Training"] else "Training"
+        step = _chosen_step(steps[source])
+        episodes = list(_episodes(iter(run.rollouts(step) if source == "Training" else run.eval_rollouts(step))))
+        names = list(dict.fromkeys(visible(str(rows[0].get("group"))) for rows in episodes))
+        group = st.selectbox("Group", names, None, key="group", placeholder="All", width=130)
+        order = st.selectbox("Order", list(_ORDERS), key="order", width=170)
+        text = st.text_input("Search", key="search", placeholder="In prompts and replies", autocomplete="off")
+        everywhere = source == "Training" and st.checkbox("In all steps", key="everywhere")
+    if text and everywhere:
+        episodes = _found_anywhere(run, text)
+    else:
+        episodes = [rows for rows in episodes if group in (None, visible(str(rows[0].get("group"))))]
+        episodes = [rows for rows in episodes if any(text.lower() in each.lower() for each in ["", *_texts(rows)])]
+    if episodes:
+        _show_page(run, _sorted_groups(episodes, _ORDERS[order]))
+    else:
+        notice("info", "Nothing matches.")
+
+
+def _chosen_step(steps: Sequence[int]) -> int:
+    state = st.session_state
+    state.setdefault("follows", True)
+    wanted = steps[-1] if state["follows"] else state.get("step", steps[-1])
+    # Steps without rollouts are passed over, in the direction that the user moved.
+    if wanted < state.get("shown_step", wanted):
+        step = max((each for each in steps if each <= wanted), default=steps[0])
+    else:
+        step = min((each for each in steps if each >= wanted), default=steps[-1])
+    if state.get("step") != step:
+        state["step"] = step
+    state["shown_step"] = step
+    st.number_input("Step", 0, step=1, key="step", width=140, on_change=lambda: state.update(follows=False))
+    st.checkbox("Latest", key="follows")
+    return step
+
+
+def _found_anywhere(run: Run, text: str) -> list[Episode]:
+    """It reads the whole file, so it is not repeated each time that a live run grows."""
+    state, query = st.session_state, (run.folder, text)
+    if state.get("query") != query:
+        state.update(matches=list(_episodes(iter(run.search(text, limit=_MOST_MATCHES + 1)))), searched=run.steps[-1])
+        state["query"] = query
+    found: list[Episode] = state["matches"]
+    if len(found) > _MOST_MATCHES:
+        notice("info", f"More than {_MOST_MATCHES} match. These are the latest.")
+    if state["searched"] != run.steps[-1]:
+        st.button("Search the new steps too", key="again", on_click=lambda: state.update(query=None))
+    return found[:_MOST_MATCHES]
+
+
+def _sorted_groups(episodes: Sequence[Episode], key: Callable[[Episode], float]) -> list[list[Episode]]:
+    """The replies in each group are sorted, and the groups by their first."""
+    groups: dict[str, list[Episode]] = {}
+    for rows in sorted(episodes, key=key):
+        groups.setdefault(repr([rows[0].get(each) for each in ("step", "set", "group", "greedy")]), []).append(rows)
+    return list(groups.values())
+
+
+def _show_page(run: Run, groups: Sequence[list[Episode]]) -> None:
+    pages = ceil(len(groups) / _GROUPS_ON_A_PAGE)
+    with st.container(horizontal=True, vertical_alignment="center"):
+        unfolded = st.toggle("Show tokens", key="tokens")
+        as_table = st.toggle("Table of one reply", key="table")
+        st.space("stretch")
+        st.caption(counted(len(groups), "group"), width="content")
+        page = st.pagination(pages, key="page") if pages > 1 else 1
+    episodes = [each for group in groups[(page - 1) * _GROUPS_ON_A_PAGE :][:_GROUPS_ON_A_PAGE] for each in group]
+    if as_table:
+        _show_table(run, episodes)
+    st.html(rollouts_html([row for rows in episodes for row in rows], run.tokenizer, open_tokens=unfolded))
+
+
+def _show_table(run: Run, episodes: Sequence[Episode]) -> None:
+    titles = {
+        visible(f"{place}. group {rows[0].get('group')}: {clipped(str(rows[-1].get('completion')), 100)}"): rows
+        for place, rows in enumerate(episodes, 1)
+    }
+    for row in titles[st.selectbox("Reply", list(titles), key="reply")]:
+        ids = row.get("tokens") or []
+        columns = {
+            "id": ids,
+            "mask": row.get("action_mask") or [],
+            "log-prob": row.get("logprobs") or [None] * len(ids),
+        }
+        if any(len(each) != len(ids) for each in columns.values()):
+            notice("warning", "Its tokens, action_mask and logprobs differ in length.")
+            continue
+        table = pd.DataFrame({"token": list(map(repr, run.token_texts(ids))), **columns})
+        table["log-prob"] = table["log-prob"].astype(float).where(table["mask"] != 0)  # A given token has none.
+        st.dataframe(table, height=min(360, 38 + 35 * len(ids)), placeholder="")

@@ -1,0 +1,102 @@
+"""The page of runs. It is drawn again whenever one of them has written something."""
+
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import streamlit as st
+
+from ..display.markup import visible
+from ..errors import InputError, first_line
+from ..runs import Run, find_runs
+from .plain_text import notice
+from .run_curves import show_curves
+from .run_replies import show_replies
+
+_POLL_S, _FIRST_SHOWN = 2, 3
+
+
+def show(folders: Sequence[str]) -> None:
+    state = st.session_state
+    chooser, finder, switch = st.columns([6, 3, 1], vertical_alignment="bottom")
+    state.setdefault("folder_field", state.get("folder", ""))
+    state["folder"] = finder.text_input("Also look in", key="folder_field", placeholder="Another folder").strip()
+    draft = state.get("draft")
+    roots = [each for each in (*folders, state["folder"], draft and draft.get("out")) if each]
+    found = _find(roots)
+    # Until the user chooses, the latest runs are shown. They are sorted by name, so that they keep their colours.
+    chosen = state.get("chosen_runs", sorted(list(found)[:_FIRST_SHOWN]))
+    state["runs"] = [each for each in chosen if each in found]
+    chooser.multiselect("Runs", sorted(found), key="runs", on_change=lambda: state.update(chosen_runs=state["runs"]))
+    shown = [found[each] for each in state["runs"]]
+    seen = _progress(found.values(), shown)
+    live = switch.toggle("Live", True, key="live")
+
+    if state["folder"] and not _find([state["folder"]]):
+        notice("warning", f"There is no run in {state['folder']}.")
+    if not found:
+        places = " or ".join(os.path.abspath(os.path.expanduser(each)) for each in roots)
+        notice("info", f"There is no run in {places} yet. One shows up here after its first step.")
+    elif shown:
+        _show_runs(dict(zip(state["runs"], shown, strict=True)))
+
+    @st.fragment(run_every=_POLL_S if live else None)
+    def watch() -> None:
+        # Its first call is part of drawing the page, which a fast run would otherwise restart for ever.
+        if not state.pop("drawing", False) and _progress(_find(roots).values(), shown) != seen:
+            st.rerun()
+
+    state["drawing"] = True
+    watch()
+
+
+def _show_runs(folders: dict[str, Path]) -> None:
+    runs = {}
+    for label, folder in folders.items():
+        try:
+            run = _reader(folder)
+            _ = run.metrics, run.evals, run.steps
+            runs[label] = run
+        except (InputError, OSError) as error:
+            notice("warning", f"{label} cannot be read: {first_line(error)}")
+    if not runs:
+        return
+    notes = st.container()
+    show_curves(runs)
+    st.subheader("What the model said", anchor=False)
+    show_replies(runs)
+    with notes:  # Last, as reading finds the damage.
+        for label, run in runs.items():
+            for note in run.notes:
+                notice("warning", f"{label}: {note}")
+
+
+@st.cache_resource(max_entries=32, show_spinner=False)
+def _reader(folder: Path) -> Run:
+    """It is kept, as it then reads only what is new."""
+    return Run(folder)
+
+
+def _find(roots: Iterable[str]) -> dict[str, Path]:
+    """The folders of runs by a short name, the last written first."""
+    written = {}
+    for root in roots:
+        with suppress(OSError, ValueError, RuntimeError):  # No such user, or no name of a file at all.
+            for run in find_runs(root):
+                written[run.folder] = max((time for _, time, _ in _logs(run.folder)), default=0)
+    if not written:
+        return {}
+    shared = os.path.commonpath([each.parent for each in written])
+    return {visible(os.path.relpath(each, shared)): each for each in sorted(written, key=lambda x: -written[x])}
+
+
+def _logs(folder: Path) -> list[tuple[str, int, int]]:
+    with suppress(OSError):
+        return [(each.name, each.stat().st_mtime_ns, each.stat().st_size) for each in sorted(folder.glob("*.jsonl"))]
+    return []
+
+
+def _progress(found: Iterable[Path], shown: Sequence[Path]) -> Any:
+    return set(found), list(map(_logs, shown))

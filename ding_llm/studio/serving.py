@@ -1,0 +1,106 @@
+"""Serves the studio from this process, to this machine alone."""
+
+import os
+import signal
+import socket
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ..config import load_config
+from ..errors import InputError, import_extra
+
+_ADDRESS = "127.0.0.1"
+_OPTIONS = {
+    "server.address": _ADDRESS,
+    # A page of another site could otherwise reach the studio under a name of its own.
+    "server.allowedHosts": [_ADDRESS, "localhost"],
+    "server.headless": True,
+    "server.fileWatcherType": "none",
+    "server.maxUploadSize": 1,
+    "browser.gatherUsageStats": False,
+    "client.toolbarMode": "viewer",
+    "client.showErrorLinks": False,
+    "global.developmentMode": False,
+    "logger.level": "warning",
+    "runner.postScriptGC": False,  # With torch imported, a full collection takes longer than the page.
+    "theme.light.primaryColor": "#2563eb",
+    "theme.dark.primaryColor": "#3b82f6",
+    "theme.baseFontSize": 15,
+}
+
+
+def launch(paths: Sequence[str] = (), port: int = 8501) -> int:
+    """Serve until Ctrl-C or SIGTERM, and return 0. `paths` are at most one config file, and folders of runs."""
+    config, folders = _sorted_paths(paths)
+    import_extra("streamlit", "studio", "The studio")
+    with _listening(port) as listener:
+        import streamlit
+        import uvicorn
+
+        port = listener.getsockname()[1]
+        _isolate_streamlit(port)
+
+        def page() -> None:
+            from .app import show
+
+            show(config, folders)
+
+        settings = uvicorn.Config(streamlit.App(page), log_level="warning", timeout_graceful_shutdown=3)
+        with _until_stopped():
+            print(f"The studio is at http://{_ADDRESS}:{port}. Ctrl-C ends it.", flush=True)
+            uvicorn.Server(settings).run([listener])
+    return 0
+
+
+def _sorted_paths(paths: Sequence[str]) -> tuple[str | None, list[str]]:
+    """A folder need not exist yet, as a run makes its own with its first step."""
+    files, folders = [], []
+    for name in map(os.fspath, paths):
+        path = Path(name).expanduser()
+        is_config = path.is_file() or (path.suffix.lower() in (".yaml", ".yml") and not path.is_dir())
+        (files if is_config else folders).append(name)
+    if len(files) > 1:
+        raise InputError(f"The studio opens one config, but {files[0]} and {files[1]} are files. Name runs by folder.")
+    for file in files:
+        load_config(file)
+    return next(iter(files), None), folders or ["runs"]
+
+
+@contextmanager
+def _listening(port: int) -> Iterator[socket.socket]:
+    if not 0 <= port <= 65535:
+        raise InputError(f"{port} is no port. Choose one up to 65535.")
+    try:
+        listener = socket.create_server((_ADDRESS, port))
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else error
+        raise InputError(f"Cannot serve on port {port}: {cause}. Choose another with --port.") from None
+    with listener:
+        yield listener
+
+
+def _isolate_streamlit(port: int) -> None:
+    """The user's own settings are for their own apps: they could open this one to others, or fetch a theme."""
+    from streamlit import config, net_util
+
+    for name in [each for each in os.environ if each.startswith("STREAMLIT_")]:
+        del os.environ[name]
+    vars(config).update(get_config_files=lambda file_name: [])
+    # Streamlit would ask an outside service for this machine's address, to compare a foreign page's origin with it.
+    vars(net_util).update(get_external_ip=lambda: None, get_internal_ip=lambda: None)
+    config.get_config_options(force_reparse=True, options_from_flags=_OPTIONS | {"server.port": port})
+
+
+@contextmanager
+def _until_stopped() -> Iterator[None]:
+    """uvicorn shuts down on a signal and then raises it again, which here is no failure."""
+    on_main = threading.current_thread() is threading.main_thread()
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler) if on_main else None
+    try:
+        with suppress(KeyboardInterrupt):
+            yield
+    finally:
+        if before is not None:
+            signal.signal(signal.SIGTERM, before)
