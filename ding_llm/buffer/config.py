@@ -137,6 +137,8 @@ def buffer_config(cfg: Config) -> ExperienceBufferConfig:
         storage_type=own.storage_type,
         path=own.path or default,
         capacity=own.capacity_groups,
+        max_retry_times=own.max_retry_times,
+        max_retry_interval=own.max_retry_interval,
         lease_seconds=own.lease_seconds,
         wait_for_rewards=own.wait_for_rewards,
         replay_buffer=replay,

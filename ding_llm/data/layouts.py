@@ -88,9 +88,17 @@ def read_examples(data: DataConfig, name: str, rows: Rows, keys_bind: bool = Tru
 
 def read_pairs(data: DataConfig, name: str, rows: Rows) -> list[Sample]:
     columns = columns_of(rows)
-    keys = [_first(columns, (each,)) for each in ("chosen", "rejected")]
+    keys = [
+        find_column(name, columns, f"data.{side}_key", given) or _first(columns, (side,))
+        for side, given in (("chosen", data.chosen_key), ("rejected", data.rejected_key))
+    ]
     if None in keys:
-        raise InputError(f"{name} needs the columns `chosen` and `rejected`, but has {columns}. Rename them.")
+        raise InputError(
+            f"{name} needs the columns `chosen` and `rejected`, but has {columns}. "
+            "Rename them, or set data.chosen_key and data.rejected_key."
+        )
+    if keys[0] == keys[1]:
+        raise InputError(f"Both replies of a pair would be {keys[0]!r}. Change data.chosen_key or data.rejected_key.")
     prompt_key = _prompt_column(name, columns, data.prompt_key)
     if prompt_key is None and matching(columns, PROMPT_KEYS):
         raise InputError(f"{name}: cannot tell which of {columns} holds the prompts. Set data.prompt_key.")

@@ -64,7 +64,8 @@ def configured_rows(data: DataConfig, source: ProblemSource | None, part: Part |
         return "The seeds", [(f"seed {seed}", {"seed": seed}) for seed in source]
     if source is None:
         source, part = data.path, part or Part(data.split, data.subset)
-    return read_rows(source, part, (data.prompt_key, data.answer_key, *data.feature_keys))
+    named = data.prompt_key, data.answer_key, data.chosen_key, data.rejected_key, *data.feature_keys
+    return read_rows(source, part, named)
 
 
 def to_problems(data: DataConfig, name: str, rows: Rows, needs_prompts: bool = True) -> list[Problem]:
