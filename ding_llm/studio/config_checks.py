@@ -112,7 +112,9 @@ def _as_training_would(cfg: Config) -> Iterator[Finding]:
             needs_rewards = online and "trajectories.reward" in advantage_estimator(cfg).reads
             named = cfg.reward or any(each.reward for each in cfg.data.tasksets)
             rewarded = online and bool(named or (needs_rewards and not cfg.data.rollouts_path))
-            check_settings(cfg, idle_policy(cfg), needs_rewards, rewarded)
+            check_settings(cfg, policy := idle_policy(cfg), needs_rewards, rewarded)
+            if online and "expert_mask" in policy.inputs and not cfg.data.expert_path:
+                raise InputError(f"{cfg.algorithm.name} mixes examples into each batch. Set data.expert_path.")
         except InputError as error:
             yield Finding(str(error))
     yield from (Finding(each, blocks=False) for each in warnings)

@@ -103,7 +103,10 @@ def _form(draft: Draft, resolved: Resolved) -> None:
         inside = [each for each in rest if not prefixes or covers(prefixes, each.key)]
         rest = [each for each in rest if each not in inside]
         if inside:
-            with st.expander(title, key=f"section:{title}"):
+            # Only an open one is drawn, which keeps the page quick.
+            with (section := st.expander(title, key=f"section:{title}", on_change="rerun")):
+                if not section.open:
+                    continue
                 if title == "Resources":
                     _resources(draft)
                 grid(inside)
@@ -160,7 +163,7 @@ def _result(resolved: Resolved, findings: list[Finding]) -> None:
 
 def _export(text: str, ready: bool) -> None:
     state = st.session_state
-    if "file_field" not in state or state.pop("stale_file", False):
+    if state.pop("stale_file", False) or "file_field" not in state:
         state["file_field"] = state["file"]
     name = state["file"] = st.text_input("Save as", key="file_field").strip()
     with st.container(horizontal=True):
