@@ -1,0 +1,30 @@
+"""A short trial of a config, which says what would spoil a long run."""
+
+from ..config import ConfigLike, load_config
+from . import checks, replies
+from .memory import memory
+from .report import Diagnosis, Finding
+from .timing import step_time
+from .trial import run_trial
+
+__all__ = ["Diagnosis", "Finding", "diagnose"]
+
+
+def diagnose(cfg: ConfigLike) -> Diagnosis:
+    """Try the config at small sizes, and leave nothing behind. What `train` refuses at once is an `InputError`."""
+    trial = run_trial(load_config(cfg))
+    findings = (
+        *checks.crash(trial),
+        *replies.truncation(trial),
+        *replies.failures(trial),
+        *replies.reward(trial),
+        *checks.gap(trial),
+        *checks.weight_sync(trial),
+        *checks.update(trial),
+        *checks.fast_path(trial),
+        *memory(trial),
+        *step_time(trial),
+        *checks.outputs(trial),
+        *checks.warnings(trial),
+    )
+    return Diagnosis(findings, trial.summary(), *replies.examples(trial))

@@ -1,0 +1,138 @@
+"""Findings about the learner, the engine and the run's surroundings."""
+
+import math
+import re
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+
+from ..errors import InputError, install_command, is_out_of_memory
+from ..policies.llm_policy import _LARGE_GAP
+from ..run_folder import check_unused
+from .gap import ENOUGH
+from .memory import LESS_MEMORY
+from .record import Trial
+from .report import Finding
+from .traces import explain
+
+_PLAIN_PATH = "no shared prefixes: "
+# What the findings say themselves, or what only the trial's sizes cause.
+_SAID = re.compile(
+    rf"no learning signal|have no score|log-probs differ|{_PLAIN_PATH}|too few groups for|have unequal rewards"
+    r"|operators dropped all|gradient is not finite|^Cut \d+ of|were still in the buffer"
+)
+_LOW_LORA_LR = 1e-5
+
+
+def crash(trial: Trial) -> Iterator[Finding]:
+    if (error := trial.error) is None:
+        return
+    if is_out_of_memory(error):
+        yield Finding("Trial", "fail", "It ran out of memory, even at its small sizes.", LESS_MEMORY)
+    elif isinstance(error, InputError | FloatingPointError):
+        yield Finding("Trial", "fail", "It stopped, as the run would.", str(error))
+    else:
+        yield Finding("Trial", "fail", "It stopped, as the run would.", "Correct this error.", explain([error]))
+
+
+def gap(trial: Trial) -> Iterator[Finding]:
+    if not (trial.gap and trial.learner):
+        return
+    size, limit = trial.gap.size, _LARGE_GAP[trial.learner.dtype]
+    text = f"Sampler and learner differ by {size:.1e} in log-prob per token; up to {limit:g} is rounding."
+    if size <= limit:
+        yield Finding("Log-prob gap", "ok", text)
+    elif not trial.samples:
+        text = f"The stored log-probs differ from this model's by {size:.2g} per token, so training is off-policy."
+        yield Finding(
+            "Log-prob gap", "warn", text, "If it is not meant, set model.path to the model that sampled them."
+        )
+    else:
+        advice = "The gradient is biased, although no weight has changed yet. "
+        if trial.engine == "vllm":
+            advice += "Take quantisation and dtype out of vllm.args, or set rollout.engine=torch."
+        else:
+            advice += "Try model.fast_path=false, and on a GPU model.autocast=false."
+        yield Finding("Log-prob gap", "fail", text, advice)
+
+
+def weight_sync(trial: Trial) -> Iterator[Finding]:
+    if not (trial.samples and trial.gap and trial.learner) or trial.error:
+        return
+    before, after, limit = trial.gap.size, trial.gap_after_update, _LARGE_GAP[trial.learner.dtype]
+    if after is None:
+        yield Finding("Weight sync", "skip", "No episode got as far as a reply after the update.")
+        return
+    text = f"After an update that moved log-probs by {after.moved:.2g}, the gap is {after.size:.1e}."
+    if not before <= limit:
+        yield Finding("Weight sync", "skip", f"{text} It was large before, so correct that first.")
+    elif not after.size <= max(limit, 3 * before):  # Rounding, too, grows somewhat in a model that has been spoilt.
+        ways = ["rollout.engine=torch"] * (trial.engine == "vllm")
+        ways += ["distributed.collectors=0"] * bool(trial.cfg.distributed.collectors)
+        advice = f"Set {' or '.join(ways)} to find the part that drops them. " if ways else ""
+        advice += "Whatever stands behind rollout.engine must take on new weights in `update_weights`."
+        yield Finding("Weight sync", "fail", f"The engine samples from stale weights. {text}", advice)
+    elif not after.moved >= ENOUGH / 2:
+        yield Finding("Weight sync", "skip", f"{text} That update is too small to tell.")
+    else:
+        yield Finding("Weight sync", "ok", text)
+
+
+def update(trial: Trial) -> Iterator[Finding]:
+    if not (trained := [each.metrics for each in trial.rounds if each.updates]) or not trial.learner:
+        return
+    metrics, lr = max(trained, key=lambda each: each["grad_norm"]), trial.cfg.train.lr
+    text = f"Loss {metrics['loss']:.3g}, gradient norm {metrics['grad_norm']:.3g}, "
+    text += f"on {trial.learner.trained_parameters / 1e6:.3g}M trained parameters."
+    norms = [each.get(name, 0) for each in trained for name in ("grad_norm", "critic/grad_norm")]
+    if not all(map(math.isfinite, norms)):
+        advice = "Look in algorithm.loss for a log, root or division at 0, and at the scale of reward."
+        yield Finding("Update", "fail", "The gradient is not finite, so the run would skip its updates.", advice)
+    elif lr == 0:
+        yield Finding("Update", "fail", "The learning rate is 0, so no weight would change.", "Raise train.lr.")
+    elif metrics["grad_norm"]:
+        low = lr < _LOW_LORA_LR and trial.cfg.lora.rank
+        advice = f"An adapter wants 10 to 30 times the rate of whole weights. Raise train.lr (now {lr:g})."
+        yield Finding("Update", "warn" if low else "ok", text, advice if low else "")
+    elif trial.needs_rewards and not (trial.has_signal and len(trial.rewards) > 1):
+        yield Finding("Update", "skip", "The gradient is 0, as the rewards give no signal.")
+    else:
+        key = "algorithm.teacher_path" if "teacher" in trial.learner.helpers else "algorithm.loss and its arguments"
+        yield Finding(
+            "Update", "fail", "The gradient is 0 in every step, so nothing would be learned.", f"Check {key}."
+        )
+
+
+def fast_path(trial: Trial) -> Iterator[Finding]:
+    if trial.learner is None:
+        return
+    if not trial.cfg.model.fast_path:
+        yield Finding(
+            "Fast path", "warn", "It is off, so a prompt is computed once for each reply.", "Set model.fast_path=true."
+        )
+    elif reasons := [each for each in dict.fromkeys(trial.warnings) if _PLAIN_PATH in each]:
+        yield Finding("Fast path", "warn", " ".join(reasons), "For speed, choose another architecture in model.path.")
+    elif trial.learner.shares_prefixes:
+        yield Finding("Fast path", "ok", "It applies: shared prefixes are computed once, and no padding is.")
+
+
+def outputs(trial: Trial) -> Iterator[Finding]:
+    """Only looks."""
+    cfg = trial.cfg
+    try:
+        check_unused(Path(cfg.out).expanduser().absolute(), *[()] * cfg.resume)
+    except InputError as error:
+        yield Finding("Run folder", "warn", "`ding-llm train` would refuse it.", str(error))
+    if cfg.wandb.enable and find_spec("wandb") is None:
+        advice = f"Set wandb.enable=false, or run: {install_command('wandb')}"
+        yield Finding("W&B", "fail", "Its package is not installed.", advice)
+
+
+def warnings(trial: Trial) -> Iterator[Finding]:
+    """What the run would warn of, once each."""
+    seen = set()
+    for message in trial.warnings:
+        kind = re.sub(r"\d+|^Collector \d+: | \(\d+ times so far\.\)", "", message)[:60]
+        if kind not in seen and not _SAID.search(message):
+            seen.add(kind)
+            yield Finding("Log", "warn", message)

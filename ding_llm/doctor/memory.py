@@ -1,0 +1,145 @@
+"""The memory that the run's sizes need, from the models' shapes and the trial's lengths."""
+
+import resource
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from ..model.head import _LOGITS_PER_CHUNK
+from ..model.source import ModelSource
+from .record import Learner, Trial
+from .report import Finding
+from .sizes import Shape, real_shape, token_budget
+
+LESS_MEMORY = (
+    "Set lora.rank or train.activation_checkpointing=true, lower train.tokens_per_microbatch or "
+    "rollout.max_concurrent_samples, or raise distributed.learners."
+)
+_TIGHT = 0.85
+_FP32 = 4
+
+
+def held_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        return total - free
+    return int(psutil.Process().memory_info().rss)
+
+
+def peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def memory(trial: Trial) -> Iterator[Finding]:
+    if not trial.learner or not (shape := real_shape(trial)):
+        return
+    device, roles, config = trial.policy.device, trial.cfg.distributed, trial.policy._models.source.config
+    capacity, parts = _capacity(device), _learner_parts(trial, trial.learner, shape)
+    weights = _FP32 * _parameters(config)
+    engine = _engine_bytes(trial, trial.learner, shape, weights, capacity) if trial.samples else 0
+    if trial.engine == "vllm" and not roles.collectors:
+        parts["vLLM"] = 0 if device.type == "cuda" and trial.cfg.vllm.sleep is not False else engine
+    elif trial.samples and not roles.collectors:
+        parts["weights"] += weights * (roles.learners > 1)  # A whole copy, to sample from.
+        if engine > parts["activations"]:  # The two are never held at once.
+            parts["activations"], parts["KV cache"] = 0, engine
+    needed = sum(parts.values())
+    listed = ", ".join(f"{name} {each / 1e9:.2g}" for name, each in parts.items() if each >= 0.01 * needed)
+    whose = " for each rank" if roles.learners > 1 else " for the learner" if roles.collectors else ""
+    text = f"About {_gb(needed)}{whose} ({listed}), estimated"
+    collector = engine + (trial.runtime_bytes + weights) * (trial.engine == "torch")
+    if roles.collectors:
+        text += f", and {_gb(collector)} for each collector"
+    if device.type == "cuda":
+        needed = max(needed, collector * bool(roles.collectors) * (trial.engine == "torch"))
+    elif roles.address in (None, "local"):  # All on this machine.
+        needed = needed * roles.learners + collector * roles.collectors
+    text += f". The {'GPU' if device.type == 'cuda' else 'machine'} has {_gb(capacity)}."
+    text += f" In the trial, this process peaked at a measured {_gb(trial.peak_bytes)}."
+    if needed > _TIGHT * capacity:
+        yield Finding("Memory", "fail" if needed > capacity else "warn", text, LESS_MEMORY)
+    else:
+        yield Finding("Memory", "ok", text)
+
+
+def _learner_parts(trial: Trial, learner: Learner, shape: Shape) -> dict[str, float]:
+    cfg, source = trial.cfg, trial.policy._models.source
+    own, trained = _parameters(source.config), float(learner.trained_parameters)
+    adapted = bool(cfg.lora.rank or source.adapter_path)
+    held = own + trained * adapted
+    for name, path in (("reference", None), ("teacher", cfg.algorithm.teacher_path), ("critic", cfg.critic.path)):
+        if name in learner.helpers and not (name == "reference" and adapted):
+            size = _parameters(ModelSource(path).config) if path else own
+            held += size
+            trained += size * learner.trained_parameters / own if name == "critic" else 0
+    ranks = cfg.distributed.learners
+    return {
+        "weights": _FP32 * held / ranks,
+        "gradients and AdamW": 3 * _FP32 * trained / ranks,
+        "activations": _activations(trial, learner, shape, own, adapted),
+        "libraries and data": trial.runtime_bytes,
+    }
+
+
+def _activations(trial: Trial, learner: Learner, shape: Shape, parameters: int, adapted: bool) -> float:
+    """What the largest micro-batch keeps for its backward pass."""
+    config, size = trial.policy._models.source.config.get_text_config(), learner.dtype.itemsize
+    tokens = max(min(shape.tokens(learner.shares_prefixes), token_budget(trial)), shape.longest_row)
+    width, layers = config.hidden_size, config.num_hidden_layers
+    inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None) or 4 * width
+    # Two norms, the attention's inputs and output, and the four tensors of a gated MLP.
+    layer = size * (10 * width + 4 * inner * (getattr(config, "num_experts_per_tok", None) or 1))
+    per_token = layer + layers * _FP32 * width if trial.cfg.train.activation_checkpointing else layers * layer
+    logits = tokens * config.vocab_size
+    if trial.cfg.model.fast_path:
+        logits = min(logits, _LOGITS_PER_CHUNK[trial.policy.device.type])
+    output_gradient = 0 if adapted else _FP32 * width * config.vocab_size
+    cast_weights = size * parameters * (size != _FP32)
+    return float(tokens * per_token + 3 * _FP32 * logits + output_gradient + cast_weights)
+
+
+def _engine_bytes(trial: Trial, learner: Learner, shape: Shape, weights: int, capacity: int) -> float:
+    """All that vLLM takes, or the built-in engine's KV cache."""
+    cfg, config = trial.cfg, trial.policy._models.source.config.get_text_config()
+    if trial.engine == "vllm":
+        if trial.policy.device.type == "cuda" and not cfg.vllm.kv_cache_gb:
+            return capacity * (cfg.vllm.gpu_memory_utilization or (0.85 if cfg.distributed.collectors else 0.3))
+        cache = (cfg.vllm.kv_cache_gb or 1) * 2**30
+        return float(trial.runtime_bytes + weights * learner.dtype.itemsize / _FP32 + cache)
+    heads = getattr(config, "num_attention_heads", None) or 1
+    head = getattr(config, "head_dim", None) or config.hidden_size // heads
+    per_token = 2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * head
+    at_once = cfg.rollout.max_concurrent_episodes if trial.noun == "episodes" else cfg.rollout.max_concurrent_samples
+    groups = min(shape.groups / (cfg.distributed.collectors or 1), at_once / shape.samples)
+    tokens = replace(shape, groups=groups).tokens(learner.shares_prefixes)
+    return float(1.5 * tokens * per_token * learner.dtype.itemsize)  # The pool grows by half.
+
+
+def _parameters(config: Any) -> int:
+    from transformers import AutoModelForCausalLM
+
+    with torch.device("meta"):
+        return sum(each.numel() for each in AutoModelForCausalLM.from_config(deepcopy(config)).parameters())
+
+
+def _capacity(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[1]
+    limits = [psutil.virtual_memory().total]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # A container's share.
+        with suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return int(min(limits))
+
+
+def _gb(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB"

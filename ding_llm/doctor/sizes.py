@@ -1,0 +1,81 @@
+"""How many tokens a step of any size holds, going by the rows that the trial saw."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from os.path import commonprefix
+from statistics import fmean
+from typing import Self
+
+from ..data import Experience
+from ..data.episodes import last_rows, split_episodes
+from ..policies.microbatch import DEFAULT_BUDGET
+from .record import Trial
+
+_MOST_GROUPS = 2000
+
+
+@dataclass(frozen=True)
+class Shape:
+    groups: float
+    samples: float
+    """In a group."""
+    preamble: float
+    """Tokens that all prompts begin with."""
+    prompt: float
+    rest: float
+    """Tokens of an episode after its prompt."""
+    sampled: float
+    """Those of them that the model chose."""
+    most_sampled: int
+    longest_row: int
+
+    @classmethod
+    def of(cls, groups: Sequence[Sequence[Experience]]) -> Self | None:
+        groups = [group for group in groups if any(each.action_mask.any() for each in group)]
+        episodes = [rows for group in groups for rows in split_episodes(group) if rows[0].action_mask.any()]
+        if not episodes:
+            return None
+        prompts = [rows[0].tokens[: rows[0].action_mask.argmax()].tolist() for rows in episodes]
+        sampled = [sum(int(row.action_mask.sum()) for row in rows) for rows in episodes]
+        prompt = fmean(map(len, prompts))
+        return cls(
+            groups=len(groups),
+            samples=fmean(len(last_rows(group)) for group in groups),
+            preamble=len(commonprefix(prompts)),  # noqa: RUF071
+            prompt=prompt,
+            rest=fmean(sum(len(row.tokens) for row in rows) for rows in episodes) - prompt,
+            sampled=fmean(sampled),
+            most_sampled=max(sampled),
+            longest_row=max(len(row.tokens) for rows in episodes for row in rows),
+        )
+
+    @property
+    def episodes(self) -> float:
+        return self.groups * self.samples
+
+    def tokens(self, shared: bool) -> float:
+        """That go through the model in one pass over all of it."""
+        if not shared:
+            return self.episodes * (self.prompt + self.rest)
+        return self.preamble + self.groups * (self.prompt - self.preamble + self.samples * self.rest)
+
+    def learner_tokens(self, shared: bool, budget: int) -> float:
+        """Each micro-batch computes again what it shares with the one before."""
+        tokens = self.tokens(shared)
+        if not shared:
+            return tokens
+        repeated = self.prompt if self.prompt + self.samples * self.rest > budget else self.preamble
+        return tokens + repeated * max((tokens - repeated) / max(budget - repeated, self.rest) - 1, 0)
+
+
+def real_shape(trial: Trial) -> Shape | None:
+    """Of a step of the run."""
+    groups = trial.dataset[:: len(trial.dataset) // _MOST_GROUPS + 1] if trial.is_offline else trial.groups
+    if (seen := Shape.of(groups)) is None:
+        return None
+    samples = trial.cfg.rollout.samples_per_prompt if trial.samples else seen.samples
+    return replace(seen, groups=trial.groups_per_step, samples=samples)
+
+
+def token_budget(trial: Trial) -> int:
+    return trial.policy.cfg.train.tokens_per_microbatch or DEFAULT_BUDGET[trial.policy.device.type]
