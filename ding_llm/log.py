@@ -4,6 +4,8 @@ import logging
 import sys
 from collections import Counter
 
+from .notebook import in_kernel
+
 logger = logging.getLogger("ding_llm")
 
 
@@ -27,7 +29,8 @@ def _terminal() -> logging.Handler:
                 with tqdm.external_write_mode():
                     super().emit(record)
             else:  # In a file, one line per message is easier to search than rich's columns.
-                print(f"{record.levelname} {record.getMessage()}", file=sys.stderr, flush=True)
+                calm = in_kernel() and record.levelno < logging.WARNING  # Jupyter shows stderr in red.
+                print(f"{record.levelname} {record.getMessage()}", file=sys.stdout if calm else sys.stderr, flush=True)
 
     handler: logging.Handler = Terminal()
     return handler

@@ -99,16 +99,31 @@ def claim(folder: Path) -> BaseFileLock:
 class RunFolder:
     """Is created by its first write, so a run that fails at the start leaves nothing in the way of the next try."""
 
-    def __init__(self, cfg: Config) -> None:
+    def __init__(self, cfg: Config, path: Path | None = None) -> None:
         self.cfg = cfg
-        self._path = Path(cfg.out).expanduser().absolute()
+        self._path = path or Path(cfg.out).expanduser().absolute()
         self._created = False
+        self.last_step = 0
+        """The last that this process has logged."""
         self._claim = claim(self._path)
         self._unchecked: set[str] = set()
         if cfg.resume and "out" not in cfg.model_fields_set:
             raise InputError("resume=true needs the folder of the run. Set out.")
-        self._has_checkpoints = cfg.resume and (self._path / "checkpoints").exists()
+        self._has_checkpoints = cfg.resume and path is None and (self._path / "checkpoints").exists()
         check_unused(self._path, () if self._has_checkpoints else _OUTPUTS, NO_CHECKPOINT if cfg.resume else _RESUME)
+
+    @property
+    def is_written(self) -> bool:
+        return self._created
+
+    @property
+    def is_intact(self) -> bool:
+        """False if it was removed under the run."""
+        return not self._created or (self._path / "config.yaml").exists()
+
+    def move_to(self, other: "RunFolder") -> None:
+        """Have all who hold this folder write to the other."""
+        vars(self).update(vars(other))
 
     @property
     def awaits_restore(self) -> bool:
@@ -127,6 +142,7 @@ class RunFolder:
 
     def rewind(self, pattern: str, sizes: Mapping[str, int], keep_rest: bool = True) -> bool:
         """Cut the files back to their `sizes`. Returns whether any was longer."""
+        self.last_step = 0
         self._unchecked.discard(pattern.partition("/")[0])
         folder = (self._path / pattern).parent
         names = {each.name for each in self._path.glob(pattern)} | {Path(each).name for each in sizes}

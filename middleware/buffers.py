@@ -1,11 +1,13 @@
 """Middleware that put experiences into a buffer and take batches out."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakValueDictionary
 
 from ding_llm.buffer import BufferedData, BufferShortage, Store
+from ding_llm.buffer.queue import QueueStorage
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.data import group_experiences
 from ding_llm.data.batch import as_batch
@@ -14,6 +16,7 @@ from ding_llm.errors import InputError
 from ding_llm.framework import Middleware, Role
 from ding_llm.framework.middleware import load_members_state, members_state
 from ding_llm.log import Reminder, logger
+from ding_llm.notebook import in_kernel
 
 # The fetcher of each buffer, by the buffer's id.
 _fetched: WeakValueDictionary[int, Any] = WeakValueDictionary()
@@ -121,6 +124,25 @@ class offpolicy_data_fetcher(Middleware):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         load_members_state(self._buffers, state)
+
+    @contextmanager
+    def around_run(self, ctx: Any) -> Iterator[None]:
+        try:
+            yield
+        finally:  # A step that a notebook did not undo has trained on its batch, which must not be offered again.
+            for store in self._stores if in_kernel() else ():
+                store.acknowledge()
+
+    def _go_on_from(self, earlier: "offpolicy_data_fetcher") -> None:
+        """A new queue gets the groups that wait in the last one."""
+        for new, old in zip(self._stores, earlier._stores, strict=False):
+            if new is old or not isinstance(old, QueueStorage):
+                continue
+            if isinstance(new, QueueStorage) and type(new.queue) is type(old.queue) and not new.count():
+                new.queue.load_state_dict(old.queue.state_dict())
+                self._stale = earlier._stale
+            elif left := old.count():
+                logger.warning("%d groups are left behind in the earlier buffer, which is of another kind.", left)
 
     def _take(self, bound: dict[str, int]) -> list[list[Any]]:
         # All are checked first: what was taken from one buffer would be lost if the next fell short.

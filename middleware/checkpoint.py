@@ -20,8 +20,10 @@ from ding_llm.storage import OccupiedError
 from .evaluator import ranking_score
 from .loggers import run_config
 from .run_settings import RunSettings
+from .session import Session
 
 _UNUSED = {LOCK, "checkpoints", START}
+_OUTPUTS = ("checkpoints", "model")
 
 
 class CkptSaver(Middleware):
@@ -35,6 +37,7 @@ class CkptSaver(Middleware):
 
     roles = (Role.LEARNER, Role.EVALUATOR)
     writes = ()
+    _undoes = False
 
     def __init__(
         self,
@@ -61,7 +64,8 @@ class CkptSaver(Middleware):
             check_unused(self._root, ["checkpoints/eval"])
         else:
             self._claim = claim(self._root)
-            check_unused(self._root, [] if self._resume else ["checkpoints", "model"])
+            is_own = task._session and task._session.owns(self._root)
+            check_unused(self._root, [] if self._resume or is_own else _OUTPUTS)
         self._checkpoints = Checkpoints(self._root / "checkpoints")
         self._last_saved: int | None = None
         self._best = -inf
@@ -145,6 +149,19 @@ class CkptSaver(Middleware):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._last_saved, self._best = state["last_saved"], state["best"]
         self._settings.restore(state.get("settings", {}))
+
+    def _join(self, session: Session, goes_on: bool) -> None:
+        root = session.place(self._root, [] if self._resume else _OUTPUTS)
+        if root != self._root:
+            self._root, self._claim, self._checkpoints = root, claim(root), Checkpoints(root / "checkpoints")
+            self._last_saved, self._best = None, -inf
+        if goes_on and not self._begun:  # The policy in memory is ahead of any checkpoint.
+            self._settings.begin()
+            self._begun, self._awaits_restore = True, False
+
+    def _go_on_from(self, earlier: "CkptSaver") -> None:
+        if earlier._root == self._root:
+            self._last_saved, self._best = earlier._last_saved, earlier._best
 
     @property
     def _learner(self) -> Any:

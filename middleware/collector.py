@@ -5,9 +5,11 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from ding_llm.config import ConfigLike, load_config
+from ding_llm.display.objects import remember
 from ding_llm.errors import InputError
 from ding_llm.framework import Middleware, Role, task
 from ding_llm.framework.halves import Step
+from ding_llm.notebook import in_kernel
 from ding_llm.policies import LLMPolicy
 from ding_llm.rollout import Workflows
 
@@ -75,6 +77,8 @@ class rollout_collector(Middleware):
     def _publish(self, ctx: Any, share: Share) -> None:
         ctx.policy_version = getattr(self._policy, "version", ctx.policy_version)
         ctx.trajectories, ctx.rollouts, ctx.workflows = share.trajectories, share.rollouts, self._workflows
+        if self._remote and in_kernel():
+            remember(share.rollouts, self._policy.tokenizer)
         ctx.trajectory_end_idx = episode_ends(share.trajectories)
         ctx.env_step += replies(share.rollouts)
         ctx.env_episode += len(episode_ends(share.rollouts))
@@ -96,6 +100,7 @@ class StepCollector(rollout_collector):
         super().__init__(cfg, policy, env)
         data = self._cfg.data
         self._fetcher = problem_fetcher(self._cfg, None if data.path or data.tasksets else range(data.seeds))
+        self._inner = [self._fetcher]
 
     def __call__(self, ctx: Any) -> None:
         problems, shares, missing = [], [], self._cfg.rollout.env_steps_per_collect or 0

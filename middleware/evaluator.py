@@ -17,6 +17,7 @@ from ding_llm.envs.making import is_env
 from ding_llm.errors import InputError
 from ding_llm.failures import one_step
 from ding_llm.framework import Middleware, OfflineRLContext, Role, task
+from ding_llm.framework.undo import interruptible
 from ding_llm.intervals import summarise
 from ding_llm.log import logger
 from ding_llm.policies import LLMPolicy
@@ -218,7 +219,8 @@ class interaction_evaluator(_Evaluator):
     ) -> tuple[list[Experience], dict[str, float]]:
         limit, workflows = self._cfg.rollout.max_new_tokens, self._workflows.as_argument()
         experiences = self._policy.rollout(problems, samples, temperature, limit, **workflows) if samples else []
-        return experiences, self._scorer.score(experiences, ctx.train_iter)
+        with interruptible():
+            return experiences, self._scorer.score(experiences, ctx.train_iter)
 
 
 def _overall(outputs: list[dict[str, Any]]) -> dict[str, Any]:

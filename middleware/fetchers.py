@@ -22,6 +22,7 @@ from ding_llm.data.offline import OfflineDataset
 from ding_llm.data.problems import ProblemSource
 from ding_llm.errors import InputError
 from ding_llm.framework import Middleware, Role, task
+from ding_llm.log import logger
 from ding_llm.model.source import model_source
 
 
@@ -66,6 +67,16 @@ class Fetcher(Middleware):
                 "Use the same data, or begin a new run."
             )
         self._cursor.load_state_dict(state)
+
+    def _go_on_from(self, earlier: "Fetcher") -> None:
+        if self._order() == earlier._order():
+            self.load_state_dict(earlier.state_dict())
+        else:
+            logger.info("%s has other data or selectors than before, so it begins anew.", type(self).__name__)
+
+    def _order(self) -> Any:
+        """What a position is a position in."""
+        return self._cursor.size, [(type(each), each.dataset_size) for each in getattr(self._cursor, "selectors", ())]
 
     def _next_count(self, position: int) -> int:
         """The size of this step's draw, which ends the run if it is the last."""

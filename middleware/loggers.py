@@ -7,11 +7,15 @@ from typing import Any
 from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.data import Experience
 from ding_llm.data.records import episode_fields
+from ding_llm.errors import InputError
 from ding_llm.framework import Middleware, Role, task
+from ding_llm.framework.undo import uninterrupted
 from ding_llm.log import logger, show_logs
+from ding_llm.notebook import in_kernel
 from ding_llm.run_folder import RunFolder
 
 from .metrics import as_list, is_number, step_metrics, to_number
+from .session import Session
 
 _LOGS = ("metrics.jsonl", "rollouts.jsonl", "evals.jsonl", "eval_rollouts.jsonl")
 _EVENTS = "tensorboard/events.*"
@@ -19,8 +23,19 @@ _folder: RunFolder | Config | None = None
 
 
 def ding_init(cfg: ConfigLike) -> Config:
-    """Begin a run: turn console logging on, and give the loggers made from now on `cfg.out`, which must be unused."""
+    """Begin a run: turn console logging on, and give the loggers made from now on `cfg.out`, which must be unused.
+
+    In a notebook, calling it again for the same folder keeps the run, and a used folder gives way to a new one.
+    """
     global _folder
+    if in_kernel() and not task.router.is_active:
+        cfg = load_config(cfg)
+        show_logs()
+        if not (task._session and task._session.takes(cfg)):
+            task._session = Session(cfg)
+        session: Session = task._session
+        _folder = session.folder
+        return session.cfg
     _folder = None
     cfg = load_config(cfg)
     show_logs()
@@ -42,22 +57,42 @@ def _run_folder(user: Middleware) -> RunFolder:
     return _folder
 
 
-class jsonl_logger(Middleware):
+class _Logger(Middleware):
+    roles = (Role.LEARNER,)
+    writes = ()
+    _undoes = False
+
+    def __init__(self, output: str) -> None:
+        self._folder = _run_folder(self)
+        self._is_rebuilt = bool(task._session and task._session.has_begun)
+        if not self._is_rebuilt:
+            self._folder.check_unused(output)
+
+    def _join(self, session: Session, goes_on: bool) -> None:
+        if self._folder is not session.folder:
+            raise InputError("ding_init has begun another run since this chain was built. Build it again.")
+
+
+class jsonl_logger(_Logger):
     """Writes `metrics.jsonl`, `rollouts.jsonl` and `evals.jsonl`. It works in its backward half, so use it late.
 
     With `eval_replies`, it also writes what the model said in evaluations to `eval_rollouts.jsonl`.
     """
 
-    roles = (Role.LEARNER,)
-    writes = ()
-
     def __init__(self, eval_replies: bool = False) -> None:
-        self._folder, self._eval_replies = _run_folder(self), eval_replies
-        self._folder.check_unused("metrics.jsonl")
+        super().__init__("metrics.jsonl")
+        self._eval_replies = eval_replies
 
     def __call__(self, ctx: Any) -> Iterator[None]:
         yield
+        with uninterrupted():
+            self._write_step(ctx)
+
+    def _write_step(self, ctx: Any) -> None:
         step = ctx.total_step + 1
+        if self._is_rebuilt and step <= self._folder.last_step:  # Only task.run carries a run on.
+            raise InputError(f"The log has step {step} already. Use task.run, or call ding_init with another `out`.")
+        self._folder.last_step = step
         if rollouts := getattr(ctx, "rollouts", None):
             self._folder.append("rollouts.jsonl", ({"step": step, **_rollout_record(each)} for each in rollouts))
         # These keys are on every line, as null if the step had nothing to give.
@@ -68,10 +103,11 @@ class jsonl_logger(Middleware):
     def on_evaluation(self, ctx: Any) -> None:
         if self._folder.awaits_restore and not task._looping:  # A baseline, which the log has already.
             return
-        if self._eval_replies:
-            self._folder.append("eval_rollouts.jsonl", _eval_records(ctx))
         scalars = {name: value for name, value in ctx.eval_output.items() if value is None or is_number(value)}
-        self._folder.append("evals.jsonl", [{"train_iter": ctx.train_iter, **scalars}])
+        with uninterrupted():
+            if self._eval_replies:
+                self._folder.append("eval_rollouts.jsonl", _eval_records(ctx))
+            self._folder.append("evals.jsonl", [{"train_iter": ctx.train_iter, **scalars}])
 
     def state_dict(self) -> dict[str, Any]:
         return {name: self._folder.sizes(name) for name in _LOGS}
@@ -107,14 +143,10 @@ def _rollout_record(experience: Experience) -> dict[str, Any]:
     } | episode_fields(experience)
 
 
-class _TensorBoardLogger(Middleware):
-    roles = (Role.LEARNER,)
-    writes = ()
-
+class _TensorBoardLogger(_Logger):
     def __init__(self, axes: Mapping[str, str], train_show_freq: int) -> None:
         """`axes` maps the suffix of a tag to the context's counter that it is plotted against."""
-        self._folder = _run_folder(self)
-        self._folder.check_unused("tensorboard")
+        super().__init__("tensorboard")
         self._axes, self._freq = axes, train_show_freq
         self._last_shown = -1
         self._last_evaluation: tuple[int, float] | None = None

@@ -32,6 +32,7 @@ class group_refiller(Middleware):
 
     def __init__(self, cfg: ConfigLike, *steps: Step) -> None:
         self._cfg, self._steps = load_config(cfg), steps
+        self._inner = steps
         self._reminder = Reminder()
 
     def __call__(self, ctx: Any) -> None:

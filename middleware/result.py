@@ -10,6 +10,7 @@ from ding_llm.framework import Middleware, task
 from ding_llm.run_folder import check_unused, to_json
 
 from .loggers import run_config
+from .session import Session
 
 
 class final_ctx_saver(Middleware):
@@ -19,7 +20,11 @@ class final_ctx_saver(Middleware):
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
         self._folder = Path(name).expanduser().absolute()
-        check_unused(self._folder, [] if (run_config() or Config()).resume else ["result.json"])
+        self._outputs = [] if (run_config() or Config()).resume else ["result.json"]
+        check_unused(self._folder, [] if task._session and task._session.owns(self._folder) else self._outputs)
+
+    def _join(self, session: Session, goes_on: bool) -> None:
+        self._folder = session.place(self._folder, self._outputs)
 
     def __call__(self, ctx: Any) -> None:
         task.ensure_finish(self, ctx)

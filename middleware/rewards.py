@@ -14,6 +14,7 @@ from ding_llm.data.episodes import joined, last_rows, split_episodes
 from ding_llm.errors import InputError
 from ding_llm.framework import Middleware, Role
 from ding_llm.framework.middleware import load_members_state, members_state
+from ding_llm.framework.undo import interruptible
 from ding_llm.log import Reminder
 from ding_llm.policies import LLMPolicy
 from ding_llm.policies.presets import overlong_buffer_tokens
@@ -68,7 +69,8 @@ class reward_mapper(Middleware):
         return [each for each in self._scorer.functions if not isinstance(each, torch.nn.Module)]
 
     def _score(self, experiences: Sequence[Experience], train_iter: int) -> dict[str, float]:
-        logged = self._scorer.score(experiences, train_iter)
+        with interruptible():
+            logged = self._scorer.score(experiences, train_iter)
         scored, settings = [each for each in experiences if each.scored], self._cfg.algorithm
         if not self._buffer_tokens and not settings.implicit_kl_coef:
             return logged

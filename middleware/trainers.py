@@ -1,6 +1,7 @@
 """Middleware that train the policy."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from statistics import fmean
 from typing import Any
 
@@ -9,6 +10,7 @@ from ding_llm.errors import InputError
 from ding_llm.framework import Middleware, OfflineRLContext, OnlineRLContext, Role
 from ding_llm.framework.halves import Step
 from ding_llm.framework.middleware import load_members_state, members_state
+from ding_llm.framework.undo import commit, in_memory
 from ding_llm.log import logger
 from ding_llm.policies import LLMPolicy
 
@@ -22,6 +24,7 @@ class trainer(Middleware):
     roles = (Role.LEARNER,)
     reads = ("train_data",)
     writes = ("train_output",)
+    _trains = True
 
     def __init__(self, cfg: ConfigLike, policy: Any, log_freq: int = 100) -> None:
         if log_freq < 1:
@@ -31,7 +34,7 @@ class trainer(Middleware):
     def __call__(self, ctx: Any) -> None:
         if ctx.train_data is None:
             return
-        output = self._policy.forward(ctx.train_data)
+        output = _forward(self._policy, ctx.train_data)
         if ctx.train_iter % self._log_freq == 0:
             if not isinstance(ctx, OnlineRLContext | OfflineRLContext):
                 raise TypeError(f"trainer needs an OnlineRLContext or an OfflineRLContext, not {type(ctx).__name__}.")
@@ -52,6 +55,7 @@ class multistep_trainer(Middleware):
     roles = (Role.LEARNER,)
     reads = ("train_data",)
     writes = ("train_output",)
+    _trains = True
 
     def __init__(self, policy: Any, log_freq: int = 100) -> None:
         self._policy, self._log_freq = policy, log_freq
@@ -61,7 +65,7 @@ class multistep_trainer(Middleware):
         if ctx.train_data is None:
             return
         data, device = ctx.train_data, self._device()
-        output = self._policy.forward(data.to(device) if hasattr(data, "to") else data)
+        output = _forward(self._policy, data.to(device) if hasattr(data, "to") else data)
         steps = as_list(output)
         if steps and ctx.train_iter - self._last_logged >= self._log_freq:
             _log(ctx, steps)
@@ -106,6 +110,7 @@ class OffPolicyLearner(Middleware):
         cfg = load_config(cfg)
         self._rounds, self._reward_model = cfg.train.batches_per_step, reward_model
         self._fetch, self._steps = offpolicy_data_fetcher(cfg, buffer_), steps or [trainer(cfg, policy, log_freq)]
+        self._inner = [self._fetch, *self._steps]
 
     def __call__(self, ctx: Any) -> None:
         outputs = []
@@ -120,6 +125,9 @@ class OffPolicyLearner(Middleware):
             outputs.append(ctx.train_output)
         ctx.train_output = outputs
 
+    def around_run(self, ctx: Any) -> AbstractContextManager[Any]:
+        return self._fetch.around_run(ctx)
+
     def on_finish(self, ctx: Any) -> None:
         self._fetch.on_finish(ctx)
 
@@ -133,9 +141,17 @@ class OffPolicyLearner(Middleware):
         load_members_state([self._fetch, *self._steps], state)
 
 
+def _forward(policy: Any, data: Any) -> Any:
+    if not isinstance(policy, LLMPolicy):  # Which tells by itself when its weights begin to change.
+        commit()
+    return policy.forward(data)
+
+
 def _helpers(policy: Any) -> list[Any]:
     """What has state beside the policy's own: a user's loss or advantage function, and the guards."""
-    return [policy.loss, policy._prepare.advantage, policy._guards] if isinstance(policy, LLMPolicy) else []
+    if not isinstance(policy, LLMPolicy):
+        return []
+    return [policy.loss, policy._prepare.advantage, policy._guards, *[policy] * in_memory.get()]
 
 
 def _version(ctx: Any, policy: Any) -> int:

@@ -2,11 +2,12 @@
 
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -14,9 +15,12 @@ from torch import Tensor
 
 from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.data import Experience, Problem, collate
+from ding_llm.display.objects import remember
 from ding_llm.framework import task
+from ding_llm.framework.undo import commit, interruptible, uninterrupted
 from ding_llm.log import Reminder, logger
 from ding_llm.model.language_model import LanguageModel
+from ding_llm.notebook import in_kernel
 from ding_llm.rollout import Engine, Workflows
 from ding_llm.rollout.engines import make_engine
 from ding_llm.storage import gathered, publishing
@@ -44,6 +48,8 @@ class LLMPolicy:
     `advantage_fn` is for a function that works on padded batches; others go to `advantage_estimator`.
     """
 
+    _newest: ClassVar[Callable[[], "LLMPolicy | None"]]
+
     def __init__(
         self, cfg: ConfigLike, loss: Callable[..., Any] | None = None, advantage_fn: TokenAdvantageFn | None = None
     ) -> None:
@@ -62,6 +68,7 @@ class LLMPolicy:
         self._lock = threading.RLock()
         self._reminder = Reminder()
         check_schedule(self.cfg.train)
+        LLMPolicy._newest = weakref.ref(self)
 
     @property
     def loss(self) -> Callable[..., Any]:
@@ -115,9 +122,18 @@ class LLMPolicy:
         limit = settings.max_new_tokens if max_new_tokens is None else max_new_tokens
         with self._lock:
             self._models.sync()
-            return (workflows or self._workflows).run(
-                self._models.source, self.engine, self._drawn(problems), samples, temperature, limit
-            )
+            play, source, engine = (workflows or self._workflows).run, self._models.source, self.engine
+            was_idle = not engine.pending()
+            try:
+                with interruptible():
+                    rows = play(source, engine, self._drawn(problems), samples, temperature, limit)
+            except KeyboardInterrupt:
+                if was_idle and engine.pending():  # It came before a request could be noted, or aborted.
+                    vars(self).pop("engine").close()
+                raise
+        if in_kernel():
+            remember(rows, source.tokenizer)
+        return rows
 
     def forward(self, data: Mapping[str, Tensor]) -> Any:
         """Train on a batch from `collate`. Returns the metrics: a dict, or with several updates a list of them."""
@@ -128,6 +144,8 @@ class LLMPolicy:
             if hasattr(vars(self).get("engine"), "sleep"):
                 self.engine.sleep()  # type: ignore[attr-defined]
             self._apply_received()
+            if self.cfg.distributed.learners > 1:  # Ranks that are interrupted lose their optimizer.
+                commit()
             fitted = self._guards.within_memory
             batch, shared, staleness, trains_critic = fitted(
                 data, partial(self._prepare, data, self._objective, self.version, updates)
@@ -135,14 +153,17 @@ class LLMPolicy:
             factor = self._schedule_factor(batch)
             try:
                 for part in self._parts(batch):
-                    gradient, metrics = fitted(part, partial(self._gradient, part))
+                    with interruptible():
+                        gradient, metrics = fitted(part, partial(self._gradient, part))
                     self._check_coupling(gradient)
                     if not outputs:  # Only now are the weights those that sampled.
                         shared |= self._gap(part, gradient, staleness)
-                    outputs.append(shared | metrics | self._optimizer.step(settings.lr * factor))
-                    if trains_critic:
-                        own, lr = part | {"action_mask": own_tokens(part)}, self.cfg.critic.lr * factor
-                        outputs[-1] |= fitted(own, partial(self._models.critic.update, own, lr))
+                    with uninterrupted():
+                        commit()
+                        outputs.append(shared | metrics | self._optimizer.step(settings.lr * factor))
+                        if trains_critic:
+                            own, lr = part | {"action_mask": own_tokens(part)}, self.cfg.critic.lr * factor
+                            outputs[-1] |= fitted(own, partial(self._models.critic.update, own, lr))
                     outputs[-1] |= self._guards.metrics()
                     self._guards.check_finite(outputs[-1], part, gradient)
             finally:
@@ -226,6 +247,15 @@ class LLMPolicy:
                 self._prepare.penalty.kl_coef = state["kl_penalty_coef"]
             self._set_version(state["version"])
             self._draws = state["draws"]
+
+    def _undo_point(self) -> Callable[[], None]:
+        """What a step changes before it changes the weights."""
+        draws, kl_coef = self._draws, self._prepare.penalty.kl_coef
+
+        def undo() -> None:
+            self._draws, self._prepare.penalty.kl_coef = draws, kl_coef
+
+        return undo
 
     @property
     def _lm(self) -> LanguageModel:

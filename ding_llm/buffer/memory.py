@@ -107,6 +107,21 @@ class AsyncPriorityQueue(QueueBuffer):
                     each.info["use_count"] -= 1
                 self._insert(item)
 
+    def _undo_point(self) -> Callable[[], None]:
+        undo_queue, chance = super()._undo_point(), getattr(self.priority_fn, "state_dict", dict)()
+        items = [each.item for each in self._entries] + [item for _, item in self._cooling]
+        uses = [(item, item.data[0].info.get("use_count", 0)) for item in items]
+
+        def undo() -> None:
+            undo_queue()
+            for item, count in uses:
+                for each in item.data if item.data[0].info.get("use_count", 0) != count else ():
+                    each.info["use_count"] = count
+            if chance:
+                self.priority_fn.load_state_dict(chance)
+
+        return undo
+
     def _fits(self, items: list[BufferedData]) -> bool:
         if not all(is_group(each.data) for each in items):
             raise InputError("Replay needs groups of experiences. Turn it off for other data.")

@@ -1,7 +1,7 @@
 """The store in memory, which the threads and event loops of one process share by name."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..data import Experience
@@ -77,6 +77,16 @@ class QueueStorage(Store):
         self.queue.load_state_dict(state)
         if self._mirror and "copy" in state:
             self._mirror.rewind(state["copy"])
+
+    def _undo_point(self) -> Callable[[], None]:
+        undo_queue, mark = self.queue._undo_point(), self._mirror and self._mirror.mark()
+
+        def undo() -> None:
+            undo_queue()
+            if self._mirror and mark:
+                self._mirror.rewind(mark)
+
+        return undo
 
 
 _shared: dict[str, QueueStorage] = {}

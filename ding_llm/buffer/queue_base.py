@@ -2,7 +2,9 @@
 
 import threading
 from abc import abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from math import inf
 from typing import Any, NamedTuple
 
@@ -100,6 +102,13 @@ class QueueBuffer(Store):
 
     def complete(self) -> bool:
         return self._references.closed
+
+    def _undo_point(self) -> Callable[[], None]:
+        """Copies no groups, as it is taken at every step."""
+        with self._lock:
+            kinds = list | deque | dict | int | float
+            before = {name: copy(value) for name, value in vars(self).items() if isinstance(value, kinds)}
+        return lambda: vars(self).update(before)
 
     def _entry(self, item: BufferedData, priority: float = 0.0) -> Entry:
         version = inf if (known := item.version()) is None else known

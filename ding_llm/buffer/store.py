@@ -3,7 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -161,6 +161,18 @@ class Store(ABC):
         if not (items := self.take(Demand(size, min_version=min_version)) if size else []) and size:
             raise BufferShortage(f"{size} groups were asked for, and {self.count(min_version)} are waiting.")
         return items
+
+    def _undo_point(self) -> Callable[[], None]:
+        """What takes back this process's writes and reads from now on. Unlike a state, it leaves others' alone."""
+        self.acknowledge()
+        mark, counts = self.mark(), self._counts.copy()
+
+        def undo() -> None:
+            self.disconnect()
+            self.rewind(mark)
+            self._counts = counts
+
+        return undo
 
     def _closed_error(self) -> RuntimeError:
         return RuntimeError(f"The store {self.name} is closed, as its last writer has left. acquire() opens it again.")

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from ..display.objects import experience_html, experience_text
 from .problems import Problem
 
 
@@ -105,6 +106,12 @@ class Experience:
         arrays = {name: values.copy() for name in ARRAYS if (values := getattr(self, name)) is not None}
         nested = {name: deepcopy(value) for name in ("turns", "messages") if (value := getattr(self, name)) is not None}
         return replace(self, **arrays, **nested, info=deepcopy(self.info), extras=deepcopy(self.extras))
+
+    def _repr_html_(self) -> str:
+        return experience_html(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(experience_text(self))
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -17,8 +17,15 @@ def curves_html(metrics: Sequence[Mapping[str, Any]], names: Sequence[str] | Non
     return page(plots(metrics, names))
 
 
+def progress_html(
+    text: str, share: float | None, metrics: Sequence[Mapping[str, Any]], names: Sequence[str] | None
+) -> str:
+    bar = f'<span class="d-bar"><span style="width:{share:.1%}"></span></span>' if share else ""
+    return page(f"<div>{bar}{escape(text)}</div>", plots(metrics, names))
+
+
 def plots(metrics: Sequence[Mapping[str, Any]], names: Sequence[str] | None = None) -> str:
-    series = {name: points(metrics, name) for name in names or _USUAL}
+    series = {name: points(metrics, name) for name in (_USUAL if names is None else names)}
     drawn = [plot(name, each) for name, each in series.items() if each or names]
     return f'<div class="d-plots">{"".join(drawn if names else drawn[:_MOST_PLOTS])}</div>'
 

@@ -30,6 +30,8 @@ overflow-wrap:anywhere;unicode-bidi:isolate}
 & .d-given{opacity:.6}
 & .d-action{border-bottom:2px solid #388bfd}
 & .d-plots{display:flex;flex-wrap:wrap;gap:6px 14px;margin:6px 0}
+& .d-bar{display:inline-block;width:120px;height:8px;margin-right:10px;border-radius:4px;background:#8884}
+& .d-bar span{display:block;height:100%;border-radius:4px;background:#388bfd}
 & svg{display:block;max-width:100%}
 & svg text{fill:currentColor;font-size:10px;opacity:.75}
 """.replace("\n", "").replace("&", ".ding-llm.ding-llm.ding-llm")

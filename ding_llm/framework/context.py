@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import TYPE_CHECKING, Any, Self
 
+from ..display.objects import context_html, context_text
+
 
 @dataclass
 class Context:
@@ -28,8 +30,14 @@ class Context:
         for key in self._kept:
             if self.has_attr(key):
                 setattr(new, key, getattr(self, key))
-        new.total_step = self.total_step + 1
+        new.total_step = self.total_step + ("_undone" not in vars(self))
         return new
+
+    def _repr_html_(self) -> str:
+        return context_html(self)
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        return {"text/plain": context_text(self)}
 
     @property
     def _kept(self) -> set[str]:

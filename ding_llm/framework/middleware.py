@@ -1,11 +1,13 @@
 """The optional base class of middleware."""
 
 from collections.abc import Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
 from .chain import Declared
 from .router import Role
 from .runner import task
+from .undo import in_memory
 
 
 class Middleware(Declared):
@@ -27,9 +29,16 @@ class Middleware(Declared):
 
 def members_state(members: Sequence[Any]) -> dict[str, Any]:
     """The state of a middleware that is made of others."""
-    return {str(at): each.state_dict() for at, each in enumerate(members) if hasattr(each, "state_dict")}
+    return {
+        str(at): each._undo_point() if in_memory.get() and hasattr(each, "_undo_point") else each.state_dict()
+        for at, each in enumerate(members)
+        if hasattr(each, "state_dict") and (hasattr(each, "load_state_dict") or not in_memory.get())
+    }
 
 
 def load_members_state(members: Sequence[Any], state: Mapping[str, Any]) -> None:
     for at, saved in state.items():
-        members[int(at)].load_state_dict(saved)
+        if isinstance(saved, FunctionType):  # An undo point.
+            saved()
+        else:
+            members[int(at)].load_state_dict(saved)

@@ -13,11 +13,12 @@ from typing import Any, Self, TypeAlias
 
 from ..errors import InputError
 from ..log import logger
-from . import groups, state
+from . import groups, state, undo
 from .chain import Declared, check_chain, declared_writes, flatten, remaining
 from .context import Context
 from .events import Events, Payload
 from .halves import Half, Stack, Step, around, current_stack, discard, name_of, push, resume, unwind
+from .reruns import Additions
 from .router import Parallel, Role
 from .workers import Workers
 
@@ -57,6 +58,8 @@ class Task:
         self._n_workers = 3
         self._lock = threading.RLock()
         self._began = time.perf_counter()
+        self._session: Any = None
+        """In a notebook, what carries a run from one chain to the next."""
         self._clear()
 
     def __reduce__(self) -> str:
@@ -66,6 +69,7 @@ class Task:
         self.roles: set[Role] = set()
         self._entries: list[_Entry] = []
         self._wrappers: list[Callable[[Step], Step]] = []
+        self._added, self._added_wrappers = Additions(), Additions()
         self._hooked: dict[int, Declared] = {}
         self._stateful: dict[int, Any] = {}
         self.progress = state.Progress()
@@ -134,20 +138,42 @@ class Task:
     # Building the chain
 
     def use(self, fn: Step, lock: bool | _Lock = False) -> Self:
-        """Append a middleware. `lock` is held during each of its halves; True means the task's own lock."""
+        """Append a middleware. `lock` is held during each of its halves; True means the task's own lock.
+
+        In a notebook, it takes the place of one of the same name that an earlier cell added.
+        """
         if self._admit([fn]):
-            wrapped = fn
-            for wrapper in self._wrappers:
-                wrapped = wrapper(wrapped)
-            self._entries.append(_Entry(fn, wrapped, self._lock_for(lock)))
+            place = self._added.place(fn)
+            replaced = [each.given for each in self._entries[place]]
+            self._entries[place] = [_Entry(fn, self._wrapped(fn), self._lock_for(lock))]
+            if replaced:
+                logger.info("%s takes the place of the one that was in the chain.", name_of(fn))
+                self._dismiss(replaced)
         return self
 
     def use_wrapper(self, wrapper: Callable[[Step], Step]) -> Self:
         """Apply `wrapper(middleware) -> middleware` to present and future middleware."""
-        self._wrappers.append(wrapper)
+        place = self._added_wrappers.place(wrapper)
+        is_last = place.start == len(self._wrappers)
+        self._wrappers[place] = [wrapper]
         for entry in self._entries:
-            entry.wrapped = wrapper(entry.wrapped)
+            entry.wrapped = wrapper(entry.wrapped) if is_last else self._wrapped(entry.given)
         return self
+
+    def _wrapped(self, fn: Step) -> Step:
+        for wrapper in self._wrappers:
+            fn = wrapper(fn)
+        return fn
+
+    def _dismiss(self, replaced: list[Step]) -> None:
+        used = set(map(id, flatten(each.given for each in self._entries)))
+        for each in flatten(replaced):
+            if id(each) not in used:
+                self._stateful.pop(id(each), None)
+                if self._hooked.pop(id(each), None):
+                    each.close()
+        places = {id(each): at for at, each in enumerate(flatten(entry.given for entry in self._entries))}
+        self._hooked = dict(sorted(self._hooked.items(), key=lambda each: places.get(each[0], inf)))
 
     def wrap(self, fn: Step, lock: bool | _Lock = False) -> Callable[[Any], Callable[[], None]]:
         """For nesting: `back = f(ctx)` runs the forward half, and `back()`, or else the task, the backward half."""
@@ -207,10 +233,18 @@ class Task:
                 if self._last_run_ctx is self.ctx:
                     self.renew()
             check_chain([entry.given for entry in self._entries], self.ctx)
+            session = (
+                self._session
+                if self._session and self._session.before_run([each.given for each in self._entries])
+                else None
+            )
             self.max_step = steps if steps < _ENDLESS else None
             self.progress = state.Progress(self.progress.runs)
             entries = [self._entries[at] for at in remaining([entry.given for entry in self._entries])]
             with ExitStack() as hooks:
+                hooks.enter_context(undo.holding_interrupts())
+                if session:
+                    hooks.callback(session.after_run)
                 for middleware in list(self._hooked.values()):
                     hooks.enter_context(middleware.around_run(self.ctx))
                 if self._catch_up():
@@ -251,22 +285,25 @@ class Task:
     def _loop(self, entries: list[_Entry], steps: int) -> None:
         for step in range(self.progress.steps + 1, steps + 1):
             self._began = time.perf_counter()
-            if self.async_mode:
-                self._submit_chain(entries)
-            else:
-                for entry in entries:
-                    push(self._stack, _locked(entry.wrapped, entry.lock), self.ctx)
-            self._join()
-            ended = self.finish
-            if step == steps:
-                self.finish = True
-            unwind(self._stack)
-            self._join()
+            with undo.whole_step(self.ctx, self._stateful.values(), self._abandon_iteration):
+                if self.async_mode:
+                    self._submit_chain(entries)
+                else:
+                    for entry in entries:
+                        push(self._stack, _locked(entry.wrapped, entry.lock), self.ctx)
+                self._join()
+                undo.commit()  # Backward halves write the logs.
+                ended = self.finish
+                if step == steps:
+                    self.finish = True
+                unwind(self._stack)
+                self._join()
             self.progress.steps, self.progress.ended = step, ended if step == steps else self.finish
             self.notify("on_step_end", self.ctx)
             self.notify("at_rest", self.ctx)
             if self.finish or not self.running:
                 return
+            undo.stop_if_interrupted()
             self.renew()
 
     def _submit_chain(self, entries: list[_Entry]) -> None:

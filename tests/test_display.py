@@ -1,0 +1,131 @@
+import re
+from html.parser import HTMLParser
+
+import agents
+import pytest
+from tokenizers import Tokenizer, decoders, models
+from transformers import AutoTokenizer
+
+from ding_llm.data import Experience, Problem
+from ding_llm.display import Rollouts, curves_html, rollouts_html, tokens_html
+from ding_llm.display.tokens import NO_TOKENIZER, token_texts
+from ding_llm.framework import OnlineRLContext
+
+NASTY = '</code></style><script>alert(1)</script>" onclick="x\n\n# **bold** $a$ \\(b\\) &lt;'
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.open, self.tags, self.texts = [], [], []
+        self.feed(html)
+        assert not self.open
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+        self.open += [tag] * (tag != "br")
+
+    def handle_endtag(self, tag):
+        assert self.open.pop() == tag
+
+    def handle_data(self, text):
+        self.texts += [(text, "code" in self.open)] * ("style" not in self.open)
+
+    @property
+    def text(self):
+        return " ".join(text for text, _ in self.texts if text.strip())
+
+    def having(self, kind):
+        return [attributes for _, attributes in self.tags if kind in attributes.get("class", "").split()]
+
+
+def reply(text="a", reward=0.0, **more):
+    return Experience([1, 2, 3], [0, 1, 1], [0, -0.1, -3], completion=text, reward=reward, **more)
+
+
+def test_text_stays_text_wherever_it_is():
+    class Says:
+        def decode(self, ids, skip_special_tokens):
+            return NASTY * len(ids)
+
+    messages = [{"role": NASTY, "content": NASTY}, {"role": "assistant", "content": [{"text": NASTY}]}]
+    fields = {"group": NASTY, "finish_reason": NASTY, "info": {NASTY: NASTY, "error": NASTY}, "problem": Problem(NASTY)}
+    rows = [reply(NASTY, **fields), reply(messages=messages, turns=[{"reward": 1, "finish_reason": NASTY}])]
+    ctx = OnlineRLContext(rollouts=rows, info_for_logging={NASTY: NASTY, "b": 1})
+    for html in (rollouts_html(rows, Says()), ctx._repr_html_(), curves_html([{"step": 1, NASTY: 1}], [NASTY])):
+        page = Page(html)
+        assert NASTY in page.text
+        assert "\n" not in html
+        assert not any(tag == "script" or {"onclick", "src", "href"} & set(attributes) for tag, attributes in page.tags)
+        assert {"tex2jax_ignore", "mathjax_ignore"} <= set(page.tags[0][1]["class"].split())
+    assert Page(rollouts_html([reply(NASTY, problem=Problem(NASTY))])).texts.count((NASTY, True)) == 2
+
+
+def test_unseen_characters_are_spelled_out():
+    rows = Rollouts([reply("\x1b[2J\0\u202e\ud800")])
+    assert "\\x1b[2J\\x00\\u202e\\ud800" in Page(rows._repr_html_().encode().decode()).text
+    assert repr(rows).replace("\n", "").isprintable()
+
+
+def test_a_group_shows_rewards_against_its_mean():
+    rows = [reply("x", 1.0), reply("y", 0.0, finish_reason="length"), reply("", float("nan")), reply("z", 0.5)]
+    page = Page(rollouts_html(rows))
+    assert "group 0 4 replies, mean reward 0.5, 1 unscored 1 x stop 2 tokens" in page.text
+    assert [each["class"].split()[1:] for each in page.having("d-score")] == [["d-up"], ["d-down"], [], []]
+    assert len(page.having("d-flag")) == 1
+    assert "unscored (no text)" in page.text
+
+
+def test_a_cell_shows_a_few_groups_and_says_so():
+    rows = Rollouts([reply(group=each) for each in range(20)], tokenizer=None)
+    page = Page(rows._repr_html_())
+    assert len(page.having("d-card")) == 4
+    assert "20 groups, 20 replies, mean reward 0. Showing 4 groups" in page.text
+    assert "group 19" in rows[-1:]._repr_html_()
+    assert repr(rows).endswith("and 4 more")
+    assert len(repr(rows[:16]).splitlines()) == 17
+    assert "No rollouts." in rows[:0]._repr_html_()
+
+
+def test_each_token_has_its_mask_and_log_prob():
+    page = Page(tokens_html(reply()))
+    assert [each["title"] for each in page.having("d-given") + page.having("d-action")] == [
+        "id 1, mask 0",
+        "id 2, mask 1, log-prob -0.100 (90.5%)",
+        "id 3, mask 1, log-prob -3.000 (5.0%)",
+    ]
+    assert page.text.startswith("[1] [2] [3]")
+    assert NO_TOKENIZER in page.text
+    assert Page(tokens_html({"tokens": [1, 2], "action_mask": [0, 1], "logprobs": [0, None]})).having("d-action")
+    assert "differ in length" in tokens_html({"tokens": [1, 2], "action_mask": [0]})
+
+
+def test_tokens_add_up_to_the_text(text_model):
+    tokenizer = AutoTokenizer.from_pretrained(text_model())
+    ids = tokenizer.encode("é 🙂<|im_end|>", add_special_tokens=False)
+    assert token_texts(ids, tokenizer) == ["", "é", " ", "", "", "", "🙂", "<|im_end|>"]
+    assert token_texts(ids[:4], tokenizer) == ["", "é", " ", "\ufffd"]
+    spaced = Tokenizer(models.WordLevel({"▁a": 0, "▁b": 1}, "▁a"))
+    spaced.decoder = decoders.Metaspace()
+    assert token_texts([0, 1, 0, 9], spaced) == ["a", " b", " a", "[9]"]
+
+
+@pytest.mark.parametrize("template", [(), ("qwen3",)])
+def test_an_episode_is_one_conversation(scripted, template):
+    policy = scripted(["<think>hm</think>one", "two"], template=template)
+    rows = agents.play(policy, 1, env=lambda: agents.Countdown(turns=2))
+    assert len(rows) == 1 + len(template)  # Qwen's template rewrites the history.
+    page = Page(rollouts_html(rows, policy.tokenizer))
+    assert re.search(r"1 episode.* user \d+\? .*assistant .*one reward 1 user 1= assistant two reward 2", page.text)
+    assert (len(page.having("d-row")), len(page.having("d-tokens"))) == (1, len(rows))
+
+
+def test_curves_keep_spikes_and_pass_over_gaps():
+    lines = [{"step": at, "reward": 50 if at == 777 else 0, "loss": None, "kl": float("nan")} for at in range(1, 5001)]
+    page = Page(curves_html(lines))
+    (points,) = [attributes["points"].split() for tag, attributes in page.tags if tag == "polyline"]
+    heights = [float(each.split(",")[1]) for each in points]
+    assert len(points) < 500
+    assert heights.count(min(heights)) == 1
+    assert page.text == "reward 0 0 25 50 1 5000 step"
+    assert Page(curves_html(lines, ["loss"])).text == "loss has no values yet"

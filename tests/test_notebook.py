@@ -1,0 +1,337 @@
+"""Cells that are run again, interrupted and displayed, in one real kernel."""
+
+import json
+import re
+from pathlib import Path
+
+import kernel
+import pytest
+import tiny
+
+from ding_llm.runs import Run
+
+pytestmark = pytest.mark.browser
+ROOT = Path(__file__).parents[1]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+TOOLS = f"""
+import hashlib, signal, time
+import tiny, torch
+from ding_llm import middleware as mw
+from ding_llm.framework import OnlineRLContext, task
+from ding_llm.policies import LLMPolicy
+from ding_llm.run_folder import RunFolder
+
+def pause(times=1):
+    # Until the test has interrupted the kernel so often.
+    handler, seen = signal.getsignal(signal.SIGINT), []
+    signal.signal(signal.SIGINT, lambda *args: (seen.append(1), handler(*args)))
+    try:
+        for count in range(times):
+            print({kernel.ASK!r}, flush=True)
+            while len(seen) == count:
+                time.sleep(0.002)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+def once(owner, name, action=pause, skip=0):
+    # Act after the next call of a method, or after a later one.
+    original, calls = getattr(owner, name), iter(range(skip, -1, -1))
+    def wrapped(*args, **kwargs):
+        result = original(*args, **kwargs)
+        if next(calls) == 0:
+            setattr(owner, name, original)
+            action()
+        return result
+    setattr(owner, name, wrapped)
+
+def mid_backward(action=pause):
+    hook = policy.model.model.layers[1].mlp.up_proj.weight.register_hook(lambda _: (hook.remove(), action()) and None)
+
+def weights():
+    return hashlib.sha256(b"".join(each.detach().numpy().tobytes() for each in policy.model.parameters())).hexdigest()
+
+class Own:
+    seen = 0
+    def __call__(self, ctx):
+        self.seen += 1
+        ctx.info_for_logging |= {{"own": self.seen, "chance": torch.rand(()).item()}}
+    def score(self, completions):
+        return [sum(map(ord, text)) % 7 for text in completions]
+    def state_dict(self):
+        return {{"seen": self.seen}}
+    def load_state_dict(self, state):
+        self.seen = state["seen"]
+"""
+POLICY = "policy, own = LLMPolicy(cfg), Own()\nbuffer = mw.experience_buffer(cfg)\npolicy.model\ntorch.manual_seed(0)"
+USES = """
+task.use(mw.problem_fetcher(cfg, tiny.rows(20)))
+task.use(own)
+task.use(mw.rollout_collector(cfg, policy))
+task.use(mw.reward_mapper(cfg, lambda completions: own.score(completions)))
+task.use(mw.advantage_estimator(cfg))
+task.use(mw.data_pusher(cfg, buffer))
+task.use(mw.offpolicy_data_fetcher(cfg, buffer))
+task.use(mw.trainer(cfg, policy))
+task.use(mw.jsonl_logger())
+task.use(mw.progress_bar())
+"""
+START = "task.start(ctx=OnlineRLContext())"
+CHAIN = START + USES
+SAVERS = """
+task.use(mw.CkptSaver(policy, cfg.out))
+task.use(mw.final_ctx_saver(cfg.out))
+task.use(mw.online_logger())
+"""
+RESTART = "task.stop()\ntask._session = None"
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    with kernel.started(tmp_path_factory.mktemp("kernel")) as started:
+        assert not started.run("from ding_llm.framework import task\nimport ding_llm.middleware, tiny").text
+        yield started
+
+
+@pytest.fixture
+def bare(shared, tmp_path):
+    shared.run(f"import os\nfrom ding_llm.framework import task\nos.chdir({str(tmp_path)!r})", RESTART)
+    shared.run("get_ipython().user_ns.pop('policy', None)")
+    return shared
+
+
+@pytest.fixture
+def book(bare):
+    bare.run(TOOLS)
+    return bare
+
+
+@pytest.fixture
+def init(model_dir):
+    return lambda *keys: f"cfg = mw.ding_init(tiny.config({model_dir()!r}, 'train.lr=1e-2', *{keys!r}))"
+
+
+def logs(folder):
+    metrics = tiny.read_jsonl(f"{folder}/metrics.jsonl")
+    rollouts = tiny.read_jsonl(f"{folder}/rollouts.jsonl")
+    for each in rollouts:
+        each["info"].pop("msg_id", None)
+    return [{key: value for key, value in each.items() if "time" not in key} for each in metrics], rollouts
+
+
+def steps(folder="run"):
+    return [each["step"] for each in Run(folder).metrics]
+
+
+def assert_as_unbroken(book, init, *keys):
+    broken, count = book.value("weights()"), len(steps())
+    book.run(init(*keys, "out=unbroken"), POLICY, CHAIN, f"task.run({count})")
+    assert logs("run") == logs("unbroken")
+    assert all(each["grad_norm"] > 0 for each in logs("run")[0] if each["grad_norm"] is not None)
+    assert broken == book.value("weights()")
+
+
+# What is set up, and whether the step that it stops is undone.
+STOPS = [
+    ("once(policy.model.model.layers[1], 'forward', skip=2)", True),
+    ("once(policy.engine, 'submit', skip=1)", True),
+    ("once(own, 'score')", True),
+    ("once(Own, '__call__')", True),
+    ("once(buffer, 'push_all')", True),
+    ("once(buffer, 'push_all', lambda: pause(2))", True),
+    ("mid_backward()", True),
+    ("once(policy._optimizer, '_norm')", False),
+    ("once(policy._optimizer._adamw, 'step', lambda: pause(3))", False),
+    ("once(RunFolder, 'append')", False),
+    ("once(RunFolder, 'append', lambda: pause(2))", False),
+]
+RUNS = {
+    "plain": (),
+    "ppo": (
+        "algorithm.name=ppo",
+        "algorithm.kl_penalty_coef=0.1",
+        "algorithm.kl_penalty_target=1",
+        "train.minibatches=2",
+    ),
+    "replay": ("buffer.replay.enable=true", "buffer.replay.reuse_cooldown_time=0", "train.groups_per_batch=2"),
+    "sql": ("buffer.storage_type=sql",),
+}
+
+
+@pytest.mark.parametrize("kind", RUNS)
+def test_an_interrupted_run_ends_as_an_unbroken_one(book, init, kind):
+    book.run(init(*RUNS[kind]), POLICY, CHAIN, "task.run(1)")
+    for number, (setup, undone) in enumerate(STOPS if kind == "plain" else STOPS[5:8]):
+        made, before = len(steps()), book.value("weights()")
+        output = book.run(f"{setup}\ntask.run(1000)", error="KeyboardInterrupt")
+        assert steps() == list(range(1, made + 1 + (not undone))), setup
+        assert (f"Step {made + 1} is undone" in output.text) == (book.value("weights()") == before) == undone
+        book.run(*[CHAIN] * (number % 2 == 0), "task.run(1)")
+    assert_as_unbroken(book, init, *RUNS[kind])
+
+
+def test_a_step_that_raises_is_made_again(book, init):
+    book.run(init(), POLICY, CHAIN)
+    for setup in ("own.score = lambda completions: 1 / 0", "mid_backward(lambda: 1 / 0)"):
+        book.run(f"{setup}\ntask.run(3)", error="ZeroDivisionError")
+        assert book.value("len(task.ctx.rollouts)") == 8
+        book.run("vars(own).pop('score', None)\ntask.run(1)")
+    assert steps() == [1, 2]
+    assert_as_unbroken(book, init)
+
+
+def test_a_step_is_not_undone_once_an_optimizer_has_stepped(book, init):
+    other = "def other(ctx):\n    torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()\n    1 / 0"
+    book.run(init(), POLICY, other, START, "task.use(other)")
+    assert "Step 1 stopped after its training, so it counts" in book.run("task.run(1)", error="ZeroDivisionError").text
+
+
+def test_an_evaluation_is_logged_once_if_its_step_is_undone(book, init):
+    evaluator = "\ntask.use(mw.interaction_evaluator(cfg, policy, tiny.rows(2), reward=tiny.share_of_a))"
+    book.run(init("eval.every=1"), POLICY, START + evaluator + USES)
+    book.run("once(own, 'score')\ntask.run(2)", error="KeyboardInterrupt")
+    book.run(START + evaluator + USES, "task.run(2)")
+    assert [each["train_iter"] for each in Run("run").evals] == [0, 1, 2]
+    book.run(START + evaluator + "\ntask.use(mw.jsonl_logger())\ntask.run(1)", CHAIN, "task.run(1)")
+    assert [each.get("epoch") for each in Run("run").metrics] == [0.1, 0.2, None, 0.3]
+
+
+def test_any_cell_but_the_policy_can_be_run_again(book, init):
+    keys = ("train.groups_per_batch=3",)  # So that groups wait from one step to the next.
+    within = "with task.start(ctx=OnlineRLContext()):" + (USES + SAVERS + "task.run(1)").replace("\n", "\n    ")
+    book.run(init(*keys), init(*keys), POLICY, CHAIN + SAVERS, CHAIN + SAVERS, "task.run(1)")
+    for cells in (
+        [init(*keys), "task.run(1)"],
+        ["mw.ding_init(cfg)", CHAIN + SAVERS, "task.run(1)"],
+        ["buffer = mw.experience_buffer(cfg)", CHAIN, "task.run(1)"],
+        [USES, USES, "task.run(1)"],
+        [within],
+        [within],
+    ):
+        for cell in cells:
+            assert not re.search("Loaded|has another run|earlier", book.run(cell).text)
+    assert steps() == list(range(1, 8))
+    assert json.loads(Path("run/result.json").read_text())["total_step"] == 6
+    assert_as_unbroken(book, init, *keys)
+
+
+def test_a_cell_replaces_its_namesakes_and_adds_in_its_own_order(book):
+    define = "seen = []\n" + "".join(f"def {name}(ctx): seen.append({name!r})\n" for name in "abc")
+    wrapper = "def twice(fn): return lambda ctx: (fn(ctx), fn(ctx))\ntask.use_wrapper(twice)"
+    book.run(define, START, "task.use(a).use(c)", "task.use(a).use(b).use(c).use(c)")
+    book.run(*["task.use(lambda ctx: seen.append('d'))"] * 2, "task.use(lambda ctx: seen.extend('e'))", "task.run(1)")
+    assert book.value("''.join(seen)") == "abccde"
+    book.run(wrapper, wrapper, "seen.clear()\ntask.run(1)")
+    assert book.value("''.join(seen)") == "aabbccccddee"
+
+
+def test_reward_loss_and_rate_are_swapped_in_place(book, init):
+    book.run(init(), POLICY, CHAIN, "task.run(1)")
+    loss = "policy.loss = lambda logprob, action_mask: (-(logprob * action_mask).mean(), {'mine': 1})"
+    book.run(loss, *["task.use(mw.reward_mapper(cfg, lambda completions: [9] * len(completions)))"] * 2)
+    assert "train.lr from 0.01 to 0.5" in book.run(init("train.lr=0.5").replace("cfg = ", "")).text
+    book.run("task.run(1)")
+    book.run(init().replace("mw.ding_init", ""), "mw.ding_init(cfg)\ncfg.train.lr = 0.25", "task.run(1)")
+    _, second, third = Run("run").metrics
+    assert (second["reward"], second["mine"], second["lr"], third["lr"]) == (9, 1, 0.5, 0.25)
+
+
+def test_a_new_policy_or_kernel_gets_a_folder_of_its_own(book, init):
+    book.run(init(), POLICY, CHAIN + SAVERS, "task.run(2)")
+    assert "trains an earlier LLMPolicy" in book.run("other = LLMPolicy(cfg)\ntask.run(1)").text
+    first = {path: path.read_bytes() for path in Path("run").rglob("*.*") if path.is_file()}
+    assert "goes to run-2" in book.run(POLICY, CHAIN + SAVERS, "task.run(2)").text
+    book.run(init(), CHAIN + SAVERS, "task.run(1)")
+    assert book.value("cfg.out") == "run-2"
+    assert logs("run-2") == logs("run")
+    assert Path("run-2/model/model.safetensors").read_bytes() == first[Path("run/model/model.safetensors")]
+
+    assert "goes to run-3" in book.run(RESTART, init()).text
+    book.run(POLICY, CHAIN, "task.run(1)")
+    assert "lora.rank begins a new run" in book.run(init("lora.rank=2")).text
+    assert "Build it again" in book.run("task.run(1)", error="InputError").text
+    assert "its own, earlier lora.rank" in book.run(CHAIN, "task.run(1)").text
+    assert steps("run-3") == steps("run-4") == [1]
+    assert first == {path: path.read_bytes() for path in Path("run").rglob("*.*") if path.is_file()}
+
+
+def test_a_removed_folder_is_begun_again(book, init):
+    book.run(init(), POLICY, CHAIN, "task.run(2)", "import shutil\nshutil.rmtree('run')")
+    book.run(init(), POLICY, CHAIN, "task.run(1)")
+    assert steps() == [1]
+    assert Run("run").config["out"] == "run"
+
+
+def test_a_new_kernel_resumes_and_then_goes_on_from_memory(book, init):
+    cell = CHAIN + SAVERS + "task.run(1)"
+    book.run(init("resume=true"), POLICY, cell, cell, RESTART, init("resume=true"), POLICY)
+    assert "so it is skipped" in book.run(cell).text
+    assert "no steps left" in book.run(cell).text
+    assert "Resuming" not in book.run(cell).text
+    assert steps() == [1, 2, 3]
+    assert_as_unbroken(book, init)
+
+
+def test_a_step_driven_by_hand_cannot_be_logged_twice(book, init):
+    by_hand = START + "\ntask.forward(mw.jsonl_logger())\ntask.backward()"
+    book.run(init(), by_hand)
+    assert "has step 1 already" in book.run(by_hand, error="InputError").text
+    assert steps() == [1]
+
+
+def test_curves_are_one_output_that_covers_the_run(book, init):
+    book.run(init(), POLICY, CHAIN, "task.run(2)", CHAIN.replace("bar()", "bar(curves=['own'])"))
+    output = book.run("once(own, 'score', skip=2)\ntask.run(3)", error="KeyboardInterrupt")
+    assert len(output.shown) == 1
+    assert output.updates
+    assert output.shown[0]["text/plain"].startswith("Step 4/5: ")
+    assert (output.html.count("<svg"), output.html.count("<circle")) == (1, 4)
+
+
+def test_the_loop_shows_itself(book, init):
+    book.run(init(), POLICY, CHAIN, "task.run(1)", "task.ctx.rollouts[0].completion = '<b>$x$'")
+    groups = "from ding_llm.data import group_experiences\ngroup_experiences(task.ctx.rollouts)"
+    for cell, replies in {"task.ctx": 8, "task.ctx.rollouts[:3]": 3, "task.ctx.rollouts[0]": 1, groups: 8}.items():
+        output = book.run(cell)
+        assert output.html.count('class="d-row"') == replies
+        assert "<code>&lt;b&gt;$x$</code>" in output.html
+        assert "&lt;assistant&gt;</span>" in output.html
+        assert len(output.shown[0]["text/plain"]) < 1200
+    for cell in ("[1, 2]", "[]", "[[]]", "loop = []\nloop.append(loop)\nloop", "[task.ctx.rollouts[0], 1]"):
+        output = book.run(cell)
+        assert (list(output.shown[0]), output.text) == (["text/plain"], "")
+
+
+def run_page(book, cells, model):
+    cells = [each.replace(MODEL, model) for each in cells]
+    return [book.run(re.sub(r"task\.run\(\d+\)", "task.run(2)", each)) for each in cells]
+
+
+@pytest.mark.parametrize(("name", "count"), [("first_run", 2), ("swap_loss_and_reward", 6)])
+def test_the_tutorials_run(bare, text_model, name, count):
+    cells = json.loads((ROOT / "demos" / f"{name}.ipynb").read_text(encoding="utf-8"))["cells"]
+    assert not any(each.get("outputs") or each.get("execution_count") for each in cells)
+    sources = ["".join(each["source"]) for each in cells if each["cell_type"] == "code"]
+    # A random model never ends a reply, and those that are cut would not reach the reward.
+    outputs = run_page(
+        bare, [each.replace('"zero"', '"score"').replace(": 8,", ": 2,") for each in sources], text_model()
+    )
+    assert steps(bare.value("cfg.out")) == list(range(1, count + 1))
+    assert sum(each.text.count("Loaded") for each in outputs) == 1
+    assert all(
+        each.html for source, each in zip(sources, outputs, strict=True) if re.search(r"task\.(run|ctx)", source)
+    )
+    if name == "first_run":
+        assert Path("runs/first-run/model/model.safetensors").exists()
+    else:
+        assert ["mean_weight" in each for each in Run("runs/swap").metrics] == [False] * 4 + [True] * 2
+        assert any(each.shown[0]["text/plain"] == "'no faults'" for each in outputs if each.shown)
+
+
+def test_the_manual_runs(bare, model_dir):
+    tiny.write_jsonl("problems.jsonl", tiny.rows())
+    cells = re.findall(r"```python\n(.*?)```", (ROOT / "docs/notebooks.md").read_text(encoding="utf-8"), re.DOTALL)
+    run_page(bare, cells, model_dir(max_position_embeddings=24))
+    rewards = bare.value("rewards")["notebook"]
+    assert [each < 0 for each in rewards] == [False, False, True, True]
+    assert "step 4, group" in Path("report.html").read_text(encoding="utf-8")
