@@ -43,9 +43,11 @@ setup(
         "matplotlib>=3.8",
         "numpy>=1.26",
         "peft>=0.19",
+        "psutil>=5.9",
         "pyarrow>=19",
         "pydantic>=2.7,<3",
         "pyyaml>=6",
+        "rich>=13",
         "safetensors>=0.5",
         "scipy>=1.11",
         "SQLAlchemy>=2.0.30",
@@ -62,7 +64,7 @@ setup(
         "postgres": ["psycopg[binary]>=3.2"],
         # Data-Juicer imports the last two without declaring them, and would install them by itself.
         "data-juicer": ["py-data-juicer>=1.6.1,<1.7", "aiohttp", "ray"],
-        "studio": ["streamlit>=1.69"],
+        "studio": ["streamlit>=1.69", "pandas>=2", "uvicorn>=0.30"],
         "wandb": ["wandb>=0.32"],
         "notebook": ["ipykernel>=7", "ipython>=9", "jupyterlab>=4.4"],
         "dev": [
@@ -73,7 +75,6 @@ setup(
             "mypy",
             "nbclient",
             "playwright",
-            "psutil",
             "pytest",
             "pytest-xdist",
             "ruff",

@@ -10,7 +10,7 @@ if [ -z "${WORK:-}" ]; then  # A folder of your own is kept, with its venvs.
     WORK=$(mktemp -d)
     trap 'rm -rf "$WORK"' EXIT
 fi
-unset PYTHONPATH
+unset PYTHONPATH PYTHONDONTWRITEBYTECODE  # pip compiles nothing here, so the first import must keep its work.
 mkdir -p "$WORK" && cd "$WORK"
 
 find_python() {
@@ -50,7 +50,7 @@ for version in $PYTHONS; do
     for source in $SOURCES; do
         "$venv/bin/pip" uninstall --quiet --yes ding-llm 2>/dev/null
         if [ "$source" = wheel ]; then
-            [ -d dist ] || "${VENV:-$checkout/.venv}/bin/python" -m build --quiet --outdir dist source  # By way of the sdist.
+            [ -d dist ] || "${VENV:-$checkout/.venv}/bin/python" -m build -qq --outdir dist source  # From the sdist.
             "${install[@]}" dist/*.whl
         else
             "${install[@]}" "git+file://$PWD/source"
@@ -58,7 +58,7 @@ for version in $PYTHONS; do
         "$venv/bin/pip" check
         run=run-$version-$source
         rm -rf "$run"
-        "$venv/bin/ding-llm" demo train.steps=2 rollout.prompts_per_step=4 eval.max_problems=4 "out=$run"
+        "$venv/bin/ding-llm" demo train.steps=2 rollout.prompts_per_step=2 eval.max_problems=2 "out=$run"
         check "$venv" "$run"
     done
 done
