@@ -133,12 +133,13 @@ def test_a_busy_port_and_bad_files_are_refused_before_serving():
 
 # Between them, every key applies. Each lists what makes keys appear, which is therefore not entered again.
 SCENES = [
-    {"algorithm.name": "dpo", "distributed.learners": 2, "eval.path": "held", "lora.rank": 2, "wandb.enable": True},
-    {"data.rollouts_path": "old", "buffer.storage_type": "sql", "buffer.replay.enable": True},
+    {"algorithm.name": "dpo", "distributed.learners": 2, "eval.path": "held", "lora.rank": 2, "wandb.enable": True}
+    | {"data.path": "rows", "eval.split": "dev"},
+    {"data.rollouts_path": "old", "buffer.storage_type": "sql", "buffer.replay.enable": True}
+    | {"buffer.replay.priority_fn": "decay_limit_randomization"},
     {"algorithm.loss": "mine.py:loss", "env": "Mine-v0", "data.workflow_key": "how", "eval.seeds": 2}
     | {"distributed.collectors": 1, "distributed.max_staleness": 1, "algorithm.kl_coef": 1.0}
-    | {"algorithm.kl_penalty_coef": 1.0},
-    {"data.path": "rows", "rollout.engine": "torch", "eval.split": "test"},
+    | {"algorithm.kl_penalty_coef": 1.0, "rollout.engine": "vllm"},
 ]
 
 
@@ -173,17 +174,10 @@ def test_every_key_can_be_set_in_the_form_and_comes_back_from_its_file():
         shown = {key for key in all_keys() if form.shows(key)}
         assert scene.keys() <= shown
         entered = {key: pair for key in sorted(shown - switches) if (pair := _another_value(settings()[key]))}
-        # A function has its own arguments, so it is chosen first.
-        first = {key: entered[key][0] for key in entered if key.endswith("priority_fn")}
-        if first:
-            form.enter(first)
-        form.enter({key: text for key, (text, _) in entered.items() if key not in first})
+        form.enter({key: text for key, (text, _) in entered.items()})
         expected = _values(load_config(scene | {key: value for key, (_, value) in entered.items()}))
         assert _values(form.cfg) == expected
-        form.enter({"open_path": "shown.yaml"})
-        form.click("load")
-        assert "Loaded shown.yaml" in form.notices("success")
-        assert _values(form.cfg) == expected
+        assert Draft("shown.yaml").resolve().as_yaml().strip() == form.app.code[0].value
         reached |= shown
     assert reached == set(all_keys())
 
@@ -353,6 +347,11 @@ def test_a_file_is_replaced_only_on_request():
     assert "rollout.top_p is refused" in form.notices("error")
     assert any("**&lt;b&gt;" in each.proto.body for each in form.app.get("html"))
     assert form.cfg.model.path == "some/model"
+    Path("good.yaml").write_text("model.path: another")
+    form.widgets["open_path"].set_value("good.yaml")
+    form.click("load")
+    fields = [form.widgets[key].value for key in ("set:model.path", "set:data.path", "file_field")]
+    assert fields == ["another", "", "good.yaml"]
 
 
 def test_saving_keeps_links_and_modes_and_the_record_of_a_run():

@@ -6,7 +6,10 @@ import streamlit as st
 
 _STYLE = """<style>
 [data-testid="stMainBlockContainer"] { padding: 4.5rem 2.5rem 3rem; max-width: 1500px; }
-[data-testid="stWidgetLabel"] code { color: inherit; opacity: .6; background: none; }
+[data-testid="stWidgetLabel"] code { color: inherit; opacity: .75; background: none; }
+[data-testid="stColumn"]:has(.st-key-result) {
+  position: sticky; top: 4.5rem; align-self: flex-start; max-height: calc(100vh - 6rem); overflow: hidden auto;
+}
 .summary { border-collapse: collapse; width: 100%; font-size: .95rem; }
 .summary :is(td, th) { padding: .3em .8em .3em 0; border-bottom: 1px solid #8883; text-align: left; }
 .summary td { overflow-wrap: anywhere; }

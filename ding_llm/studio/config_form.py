@@ -43,27 +43,31 @@ def _widget(setting: Setting, place: str, label: str, value: Any, store: Store, 
 
     def changed() -> None:
         entered = st.session_state[key]
-        if store(_parsed(setting, entered) if isinstance(entered, str) and not chooses else _or(entered, setting)):
+        if entered is None or (isinstance(entered, str) and not entered.strip()):
+            entered = deepcopy(setting.default)
+        elif isinstance(entered, str):
+            entered = _parsed(setting, entered)
+        if store(entered):
             refresh()
 
     inherited = settings().get(f"data.{setting.name}")
     meaning = setting.meaning or (inherited.meaning if inherited else None)
     shared: dict[str, Any] = {"key": key, "help": meaning, "on_change": changed}
-    placeholder = hint or ("unset" if setting.default in (None, [], {}) else _as_text(setting, setting.default))
+    placeholder = hint or _default_in_words(setting)
     if setting.kind == "flag":
         st.checkbox(label, **shared)
     elif chooses:
         options = list(dict.fromkeys([*setting.options, *names, *([] if value is None else [value])]))
         takes_own = bool(names) and setting.key != "algorithm.name"
-        st.selectbox(label, options, None, placeholder=placeholder, accept_new_options=takes_own, **shared)
+        row = st.container(horizontal=True, vertical_alignment="bottom") if setting.kind == "reward" else st
+        row.selectbox(label, options, None, placeholder=placeholder, accept_new_options=takes_own, **shared)
+        if setting.kind == "reward":
+            more = partial(_replace, store, [{"name": value or "numeric"}, {}])
+            row.button(":material/add:", key=f"add:{place}", on_click=more, help="Make it a weighted sum.")
     elif setting.name == "system_prompt" or (setting.kind == "yaml" and not isinstance(setting.default, tuple)):
         st.text_area(label, placeholder=placeholder, height="content", **shared)
     else:
         st.text_input(label, placeholder=placeholder, autocomplete="off", **shared)
-    if setting.kind == "reward":
-        parts = [{"name": value or "numeric"}]
-        more = partial(_replace, store, [*parts, {}])
-        st.button("Add a part", key=f"add:{place}", type="tertiary", on_click=more, help="Makes it a weighted sum.")
 
 
 def _entries(setting: Setting, place: str, label: str, entries: list[dict[str, Any]], store: Store) -> None:
@@ -109,8 +113,11 @@ def _replace(store: Store, entries: Any) -> None:
     refresh()
 
 
-def _or(entered: Any, setting: Setting) -> Any:
-    return deepcopy(setting.default) if entered is None else entered
+def _default_in_words(setting: Setting) -> str:
+    if setting.default not in (None, [], {}):
+        return _as_text(setting, setting.default)
+    _, found, words = setting.meaning.partition("Unset: ")
+    return words.replace("`", "").removesuffix(".") if found else "unset"
 
 
 def _as_text(setting: Setting, value: Any) -> str:
@@ -127,8 +134,7 @@ def _as_text(setting: Setting, value: Any) -> str:
 
 def _parsed(setting: Setting, text: str) -> Any:
     """A number stays text here: the config converts it, or says what is wrong with it."""
-    if not (stripped := text.strip()):
-        return deepcopy(setting.default)
+    stripped = text.strip()
     if setting.kind == "names":
         return [name for each in stripped.strip("[]").split(",") if (name := each.strip(" '\""))]
     if setting.kind == "yaml":

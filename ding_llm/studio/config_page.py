@@ -32,7 +32,7 @@ _FIRST_RUN = {
     "train.rows_per_batch": ("Rows in a step", ""),
     "rollout.max_new_tokens": ("Longest reply", ""),
     "train.lr": ("Learning rate", ""),
-    "train.steps": ("Steps", "One pass over the data"),
+    "train.steps": ("Steps", "By data.epochs, or one pass"),
     "out": ("Run folder", "A new one in runs/"),
 }
 # A key goes to the first that covers it, or else to the last.
@@ -67,7 +67,7 @@ def show(config: str | None) -> None:
     with form:
         _form(draft, resolved)
     state["stale_widgets"] = False
-    with result:
+    with result, st.container(key="result"):
         _result(resolved, findings)
 
 
@@ -109,7 +109,7 @@ def _form(draft: Draft, resolved: Resolved) -> None:
                     continue
                 if title == "Resources":
                     _resources(draft)
-                grid(inside)
+                grid(sorted(inside, key=lambda each: each.kind == "entries"))
                 if title == "Sampling":
                     st.caption(_SAMPLING)
 
@@ -156,7 +156,7 @@ def _result(resolved: Resolved, findings: list[Finding]) -> None:
     for each in findings:
         notice("error" if each.blocks else "warning", each.text)
     if resolved.left_out:
-        notice("info", f"Left out, as they do not apply: {', '.join(resolved.left_out)}. The form remembers them.")
+        notice("info", f"Without effect, so left out of the file: {', '.join(resolved.left_out)}.")
     st.code(text, "yaml", wrap_lines=True)
     _export(text, ready=not any(each.blocks for each in findings))
 

@@ -76,7 +76,7 @@ def show_curves(runs: Mapping[str, Run]) -> None:
         frames = [_frame(label, each, 1 if held_out else window) for label, each in series.items() if each]
         if frames:
             chart = _chart(visible(name), "optimizer step" if held_out else "step", colours)
-            cells.pop(0).vega_lite_chart(pd.concat(frames, ignore_index=True), chart, width="stretch", height=230)
+            cells.pop(0).vega_lite_chart(pd.concat(frames, ignore_index=True), chart, width="stretch", height=250)
 
 
 def _names(logs: Sequence[tuple[Lines, Lines]]) -> list[str]:
@@ -127,12 +127,13 @@ def _chart(title: str, axis: str, colours: Mapping[str, str]) -> dict[str, Any]:
     def height(field: str) -> dict[str, Any]:
         return {"y": {"field": field, "type": "quantitative", "title": None, "scale": {"zero": False}}}
 
+    steps = {"tickMinStep": 1, "format": "d", "titlePadding": 4}
     scale = {"domain": list(colours), "range": list(colours.values())}
     tips = [{"field": "run"}, {"field": "step"}, *({"field": each, "format": ".4~g"} for each in ("value", "average"))]
     return {
-        "title": {"text": title, "fontSize": 14},
+        "title": {"text": title, "fontSize": 14, "offset": 6},
         "encoding": {
-            "x": {"field": "step", "type": "quantitative", "title": axis, "axis": {"tickMinStep": 1, "format": "d"}},
+            "x": {"field": "step", "type": "quantitative", "title": axis, "axis": steps},
             "color": {"field": "run", "type": "nominal", "scale": scale, "legend": None},
         },
         "layer": [

@@ -9,7 +9,7 @@ import pandas as pd
 import streamlit as st
 
 from ..display import rollouts_html
-from ..display.markup import clipped, counted, visible
+from ..display.markup import clipped, visible
 from ..runs import Run, _episodes, _texts
 from .plain_text import notice
 
@@ -56,6 +56,8 @@ def show_replies(runs: Mapping[str, Run]) -> None:
         order = st.selectbox("Order", list(_ORDERS), key="order", width=170)
         text = st.text_input("Search", key="search", placeholder="In prompts and replies", autocomplete="off")
         everywhere = source == "Training" and st.checkbox("In all steps", key="everywhere")
+    if st.session_state.get("view") != (view := (run.folder, source, group, order, text, everywhere)):
+        st.session_state.update(view=view, page=1)
     if text and everywhere:
         episodes = _found_anywhere(run, text)
     else:
@@ -112,8 +114,11 @@ def _show_page(run: Run, groups: Sequence[list[Episode]]) -> None:
         unfolded = st.toggle("Show tokens", key="tokens")
         as_table = st.toggle("Table of one reply", key="table")
         st.space("stretch")
-        st.caption(counted(len(groups), "group"), width="content")
-        page = st.pagination(pages, key="page") if pages > 1 else 1
+        page = 1
+        if pages > 1:
+            st.session_state["page"] = min(st.session_state.get("page", 1), pages)
+            st.caption(f"{len(groups)} groups, {_GROUPS_ON_A_PAGE} on a page", width="content")
+            page = st.pagination(pages, key="page", width=min(pages + 2, 9) * 42)
     episodes = [each for group in groups[(page - 1) * _GROUPS_ON_A_PAGE :][:_GROUPS_ON_A_PAGE] for each in group]
     if as_table:
         _show_table(run, episodes)
