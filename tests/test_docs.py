@@ -1,47 +1,242 @@
-"""The docs' examples run, and their links and keys exist."""
+"""Every fenced block of every page runs, and the pages' links, keys and commands exist."""
 
+import csv
+import itertools
+import json
 import re
+import shlex
+import shutil
 from pathlib import Path
 
 import agents
+import manual
 import pytest
 import tiny
 import yaml
+from manual import PAGES, ROOT
 
+from ding_llm import cli, recipes
 from ding_llm.config import load_config
 from ding_llm.config.schema import Config, all_keys
-from ding_llm.data import Problem
-from ding_llm.policies.advantages import ADVANTAGE_FN
-from ding_llm.policies.losses import POLICY_LOSS_FN
-from ding_llm.policies.presets import PRESETS
+from ding_llm.data import Problem, load_problems
+from ding_llm.framework import Parallel, task
 from ding_llm.rewards import Scorer
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EACH_PAGE = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+KINDS = ["lake", "calculator", "single_turn"]
+ROWS = [
+    {
+        "question": f"{n}+1?",
+        "answer": n + 1,
+        "kind": KINDS[n % 3],
+        "ease": n,
+        "weak_pass_rate": 0,
+        "strong_pass_rate": 1,
+    }
+    for n in range(4)
+]
 
 
-def blocks(page, language):
-    return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+def file_name(code):
+    return (found := re.match(r"# (\w+\.(?:py|yaml))\n", code)) and found[1]
 
 
-def test_readme_script_trains(model_dir):
-    tiny.write_jsonl("problems.jsonl", tiny.rows())
-    (code,) = blocks("README.md", "python")
-    small = f'{model_dir()}", "rollout.max_new_tokens": 2, "out": "run'
-    exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", small), {})
-    assert len(tiny.read_jsonl("run/metrics.jsonl")) == 20
+FILES = {name: code for page in PAGES for _, code in manual.blocks(page) if (name := file_name(code))}
 
 
-def test_other_examples_run(capsys):
-    for page in ("docs/algorithms.md", "docs/buffers.md"):
-        (code,) = blocks(page, "python")
-        exec(code, {})
-    assert capsys.readouterr().out == "1\n"
-    assert [load_config(yaml.safe_load(each)).version for each in blocks("docs/buffers.md", "yaml")] == [1, 1]
+def shrink(cfg, model):
+    """Make a config's run take a moment, on a tiny model."""
+    if cfg.model.path and not Path(cfg.model.path).exists():
+        assert re.fullmatch(r"(?!runs/)[\w-]+/[\w.-]+", cfg.model.path), "Neither a folder nor a Hub id."
+        cfg.model.path = model
+    for key in ("prompts_per_step", "samples_per_prompt", "max_turns", "max_new_tokens"):
+        setattr(cfg.rollout, key, min(getattr(cfg.rollout, key), 2))
+    cfg.train.steps = min(cfg.train.steps or 2, 2)
+    if cfg.evaluates:
+        cfg.eval.max_problems = 2
+    if "math_verify" in repr(cfg.reward):
+        cfg.reward_workers = 0  # A worker takes seconds to start.
+    if re.match(r"runs/\d{8}-", cfg.out) and not cfg.resume:  # Two runs may begin within a second.
+        cfg.out = next(out for n in itertools.count() if not Path(out := cfg.out + "_" * n).exists())
+    return cfg
 
 
-def test_configs_for_gpus_are_valid():
-    configs = [load_config(yaml.safe_load(each)) for each in blocks("docs/distributed.md", "yaml")]
+def needs_more(cfg):
+    """Ray, vLLM and W&B take seconds to start, and have tests of their own."""
+    roles = cfg.distributed
+    return roles.collectors or roles.evaluator or roles.learners > 1 or cfg.rollout.engine == "vllm" or cfg.wandb.enable
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, text_model):
+    """What the pages take a reader to have: data, the files of other pages, and a finished run."""
+    root = tmp_path_factory.mktemp("reader")
+    for name in ("problems", "test", "math", "mixed", "held_out"):
+        tiny.write_jsonl(root / f"{name}.jsonl", ROWS)
+    with (root / "trivia.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([list(ROWS[0]), *(row.values() for row in ROWS)])
+    for name, code in FILES.items():
+        (root / name).write_text(code, encoding="utf-8")
+    paths = [f"data.path={root / 'problems.jsonl'}", f"eval.path={root / 'test.jsonl'}", f"out={root / 'runs/mine'}"]
+    recipes.train(shrink(load_config(root / "config.yaml", paths), text_model()))
+    return root
+
+
+@pytest.fixture
+def reader(folder, text_model, monkeypatch, tmp_path):
+    validate, train = Config.model_validate, recipes.train
+    monkeypatch.setattr(Config, "model_validate", lambda tree: shrink(validate(tree), text_model()))
+    monkeypatch.setattr(recipes, "train", lambda cfg: needs_more(cfg) or train(cfg))
+    # In one process, a task has the middleware of all roles.
+    monkeypatch.setattr(Parallel, "runner", lambda workers: lambda main, *args: main(*args))
+    monkeypatch.setattr("ding_llm.studio.launch", lambda paths, port: sum(not Path(each).exists() for each in paths))
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    monkeypatch.syspath_prepend(tmp_path)
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    return Reader()
+
+
+class Reader:
+    """Follows a page from top to bottom, with a method for each language."""
+
+    def __init__(self):
+        self.names = {"__name__": "__main__"}
+
+    def follow(self, language, code):
+        assert language in ("python", "diff", "yaml", "json", "sh", "text"), f"Cannot run a {language!r} block."
+        if name := file_name(code):
+            Path(name).write_text(code, encoding="utf-8")
+        getattr(self, language)(code)
+
+    def python(self, code):
+        exec(re.sub(r"max_step=\d\d+", "max_step=2", code), self.names)
+
+    def diff(self, code):
+        self.python(patched(FILES["train.py"], code))
+        assert task.ctx.train_iter == 2
+
+    def yaml(self, code):
+        settings = yaml.safe_load(code)
+        load_config(settings)
+        base = yaml.safe_load(FILES["config.yaml"])
+        if {"path", "tasksets"} & set(settings.get("data", ())) or "env" in settings:
+            del base["data"]
+        merged = {key: base[key] | value if key in base else value for key, value in settings.items()}
+        Path("block.yaml").write_text(yaml.safe_dump(base | merged))
+        self.sh("ding-llm train block.yaml")
+
+    def json(self, code):
+        assert load_problems(load_config(), [json.loads(line) for line in code.splitlines()])
+
+    def text(self, code):
+        assert not re.search(r"^(ding-llm (demo|train|eval|studio)|make \w+$|import )", code, re.MULTILINE), (
+            "No output."
+        )
+
+    def sh(self, code):
+        for words in filter(None, (shlex.split(line, comments=True) for line in code.replace("\\\n", "").splitlines())):
+            if Path(words[0]).name == "ding-llm":
+                # Nothing that a random model says is right, which the doctor may well object to.
+                assert cli.main(words[1:]) in ((0, 1) if words[1] == "doctor" else (0,)), words
+            elif words[0] == "echo" and words[2] == ">>":
+                with open(words[3], "a") as file:
+                    print(words[1], file=file)
+            else:
+                check_command(words)
+
+
+def patched(script, diff):
+    """Added lines follow the last line that the diff named, or else begin the script."""
+    lines, at = script.splitlines(), 0
+    for line in diff.splitlines():
+        if line[0] == "+":
+            lines.insert(at, line[1:])
+        else:
+            at = lines.index(line[1:], at)
+        if line[0] == "-":
+            del lines[at]
+        else:
+            at += 1
+    return "\n".join(lines)
+
+
+def check_command(words):
+    """For those that no test can afford to run: all that they name exists."""
+    program, *arguments = words
+    if program == "make":
+        variables = dict(each.split("=", 1) for each in arguments if "=" in each)
+        assert {each for each in arguments if "=" not in each} <= set(
+            re.findall(r"^([\w-]+):", manual.read("Makefile"), re.MULTILINE)
+        )
+        if "demo" in arguments:
+            check_command(
+                ["python", f"demos/{variables.get('DEMO', 'arithmetic')}.py", *variables.get("ARGS", "").split()]
+            )
+    elif program == "pip":
+        wanted = {each for extras in re.findall(r"\[(.*?)\]", " ".join(arguments)) for each in extras.split(",")}
+        assert arguments[0] == "install" and wanted <= extras()
+    elif Path(program).name == "python":
+        assert (ROOT / arguments[0]).is_file() or arguments[0] in FILES
+        load_config(None, arguments[1:])
+    else:
+        assert Path(program).name == "jupyter", f"Cannot check the command {words}."
+        assert all((ROOT / each).exists() for each in arguments[1:])
+
+
+def extras():
+    return set(re.findall(r'"([\w-]+)": \[', manual.read("setup.py").partition("extras_require")[2].partition("}")[0]))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if "```" in manual.read(page)], ids=lambda page: page.name)
+def test_examples_run(page, reader):
+    assert "```" not in manual.prose(page), "A fence is not closed."
+    for language, code in manual.blocks(page):
+        reader.follow(language, code)
+
+
+@pytest.mark.parametrize(
+    ("language", "code"),
+    [
+        ("bash", "ding-llm demo"),
+        ("", "ding-llm demo"),
+        ("python", "from ding_llm import nothing"),
+        ("diff", "-policy = Policy(cfg)"),
+        ("yaml", "train: {step: 1}"),
+        ("yaml", "reward: my_reward.py:nothing"),
+        ("sh", "ding-llm train config.yaml rollout.engine=vllm vllm.nothing=1"),
+        ("sh", "make nothing"),
+        ("sh", "make demo DEMO=nothing"),
+        ("sh", 'pip install ".[nothing]"'),
+        ("sh", "cargo build"),
+    ],
+)
+def test_a_broken_example_is_noticed(language, code, reader):
+    with pytest.raises((AssertionError, ImportError, ValueError)):
+        reader.follow(language, code)
+
+
+def test_examples_compute_what_their_pages_say(scripted):
+    names = {}
+    for name in ("my_reward", "verl_reward", "my_env", "my_workflow", "my_advantage", "my_operator"):
+        exec(FILES[f"{name}.py"], names)
+    echoes = scripted(lambda prompt: re.findall(r"Say (\d)", prompt)[-1])
+    assert agents.play(echoes, 1, env=names["Echo"])[0].reward == 3
+    policy = scripted(["3", "\\boxed{4}"])
+    rows = agents.play(policy, [Problem("Q", "4", {"answer": "4"})], workflow=names["draft_and_check"])
+    Scorer(policy.cfg, [names["closeness"], names["compute_score"]]).score(rows)
+    assert rows[0].reward == 3
+    assert names["closeness"](["54", "I give up", "900"], [56] * 3) == [0.8, 0, 0]
+    group = tiny.experiences((2, 2, 2))
+    for each, reward in zip(group, (0.0, 1.0, 5.0), strict=True):
+        each.reward = reward
+    assert [each.advantages.sum() for each in names["above_median"](group)[0]] == [-2, 0, 8]
+    assert [each.reward for each in names["shorter_is_better"](group, cost=0.5)[0]] == [-1, 0, 4]
+
+
+def test_configs_for_gpus_add_up():
+    configs = [
+        load_config(yaml.safe_load(code)) for kind, code in manual.blocks("docs/distributed.md") if kind == "yaml"
+    ]
     gpus = [
         (roles.collectors + roles.evaluator) * each.vllm.tensor_parallel_size + roles.learners
         for each in configs
@@ -50,39 +245,33 @@ def test_configs_for_gpus_are_valid():
     assert gpus == [1, 8, 24]
 
 
-def test_examples_of_agents_and_rewards_run(scripted):
-    names = {}
-    for code in blocks("docs/agents.md", "python") + blocks("docs/rewards.md", "python"):
-        exec(code, names)
-    assert (
-        agents.play(scripted(lambda prompt: re.findall(r"Say (\d)", prompt)[-1]), 1, env=names["Echo"])[0].reward == 3
-    )
-    policy = scripted(["3", "\\boxed{4}"])
-    rows = agents.play(policy, [Problem("Q", "4", {"answer": "4"})], workflow=names["draft_and_check"])
-    Scorer(policy.cfg, [names["contains_answer"], names["compute_score"]]).score(rows)
-    assert rows[0].reward == 3
-    configs = [
-        load_config(yaml.safe_load(blocks(f"docs/{page}.md", "yaml")[0]))
-        for page in ("rewards", "agents", "evaluation")
-    ]
-    Scorer(load_config(configs[0], ["reward_workers=0"])).score(rows)
-    assert rows[0].reward == pytest.approx(2.2)
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_and_keys_exist(page):
-    text = page.read_text(encoding="utf-8")
-    for file, anchor in re.findall(r"\]\(([\w/.]*)#?([\w-]*)\)", text):
+@EACH_PAGE
+def test_links_lead_somewhere(page):
+    broken = []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", manual.prose(page)):
         target = page.parent / file if file else page
-        headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE) if anchor else []
-        assert target.exists() and anchor in [
-            "",
-            *(re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings),
-        ]
-    for key in re.findall(rf"`((?:{'|'.join(Config.model_fields)})\.[a-z_.]+)", text):
-        assert key in ("buffer.db", "tools.py") or any(f"{each}.".startswith(f"{key}.") for each in all_keys())
+        headings = re.findall(r"^#+ (.*)", manual.prose(target), re.MULTILINE) if anchor and target.exists() else []
+        anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+        broken += [] if target.exists() and anchor in ["", *anchors] else [f"{file}#{anchor}"]
+    assert broken == []
 
 
-def test_every_algorithm_is_in_the_docs():
-    text = (ROOT / "docs/algorithms.md").read_text(encoding="utf-8")
-    assert [name for name in (*PRESETS, *POLICY_LOSS_FN, *ADVANTAGE_FN) if f"`{name}`" not in text] == []
+@EACH_PAGE
+def test_keys_and_commands_in_the_text_exist(page):
+    keys, unknown = all_keys(), []
+    mappings = [key for key, field in keys.items() if "dict" in repr(field.annotation)]
+    sections = {key.partition(".")[0] for key in keys if "." in key}
+    for span in manual.spans(manual.prose(page)):
+        if span.startswith(("make ", "pip ")):
+            check_command(shlex.split(span))
+        for key in re.findall(rf"(?:^|\s)((?:{'|'.join(sections)})\.[a-z_.]*[a-z])", span):
+            known = any(f"{each}.".startswith(f"{key}.") for each in keys) or key.rpartition(".")[0] in mappings
+            is_other = key.endswith((".py", ".db", ".md")) or (page.name == "names.md" and key == "buffer.batch_size")
+            unknown += [] if known or is_other else [key]
+    assert unknown == []
+
+
+def test_the_readme_lists_every_page_and_the_install_page_every_extra():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in manual.read("README.md")] == []
+    table = manual.read("docs/install.md").partition("## Extras")[2].partition("## Testing")[0]
+    assert {row[0].strip("`") for row in manual.table_rows(table)} == extras()

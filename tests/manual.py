@@ -1,0 +1,46 @@
+"""Reads the README and the pages under docs/."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+_BLOCK = re.compile(r"^( *)(```+|~~~+)(.*)\n((?s:.*?))^ *\2$", re.MULTILINE)
+
+
+def read(page):
+    return (ROOT / page).read_text(encoding="utf-8")
+
+
+def blocks(page):
+    """The language and code of each fenced block, also of one within a list."""
+    found = _BLOCK.findall(read(page))
+    return [(language, re.sub(f"(?m)^{indent}", "", code)) for indent, _, language, code in found]
+
+
+def prose(page):
+    return _BLOCK.sub("", read(page))
+
+
+def spans(text):
+    return [" ".join(each.split()) for each in re.findall(r"`([^`]+)`", text)]
+
+
+def table_rows(text):
+    """The cells of each row of each table, without the headers."""
+    bodies = re.findall(r"^\|[-|]+\|\n((?:\|.*\n)+)", text, re.MULTILINE)
+    lines = [line for body in bodies for line in body.splitlines()]
+    return [[cell.strip() for cell in re.split(r"(?<!\\)\|", line)[1:-1]] for line in lines]
+
+
+def expanded(name):
+    """`a_{b,c}` is a_b and a_c."""
+    if not (choice := re.search(r"\{(.*?)\}", name)):
+        return [name]
+    return [each for word in choice[1].split(",") for each in expanded(name.replace(choice[0], word, 1))]
+
+
+def documented_metrics():
+    """The names in the first column of the tables of metrics.md, with their placeholders."""
+    reference = read("docs/metrics.md").partition("## Progress and data")[2]
+    return {each for row in table_rows(reference) for span in spans(row[0]) for each in expanded(span)}

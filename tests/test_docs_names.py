@@ -1,0 +1,124 @@
+"""Each name of ours in names.md exists, and so does each of TRL's, of which none is missing."""
+
+import inspect
+import re
+from functools import cache, reduce
+from importlib import import_module
+from importlib.resources import files
+
+import manual
+import pytest
+
+from ding_llm import buffer, cli
+from ding_llm.config import load_config
+from ding_llm.config.schema import all_keys
+from ding_llm.policies.advantages import ADVANTAGE_FN
+from ding_llm.policies.kl import KL_FN
+from ding_llm.policies.losses import POLICY_LOSS_FN
+from ding_llm.policies.presets import PRESETS, build_advantage, build_loss
+
+ROWS = manual.table_rows(manual.read("docs/names.md"))
+PUBLIC = ["framework", "middleware", "buffer", "data", "rewards", "policies"]
+PUBLIC += ["policies.losses", "policies.advantages", "policies.kl"]
+# What a config key, or the file of metrics, takes as names.
+CHOICES = {
+    "algorithm.name": PRESETS,
+    "algorithm.loss": POLICY_LOSS_FN,
+    "algorithm.advantage": ADVANTAGE_FN,
+    "algorithm.kl_estimator": KL_FN,
+    "buffer.replay.priority_fn": buffer.PRIORITY_FUNC,
+    "buffer.operators": buffer.EXPERIENCE_OPERATORS,
+    "data.selector": buffer.SELECTORS,
+    "metrics.jsonl": manual.documented_metrics(),
+}
+
+
+def found(name):
+    """The module or public object that a dotted name means, or None."""
+    head, *rest = name.split(".")
+    if head == "ding_llm":
+        return import_module(name)
+    modules = [import_module(f"ding_llm.{each}") for each in PUBLIC]
+    owner = next((getattr(each, head) for each in modules if head in each.__all__), None)
+    return reduce(lambda value, member: getattr(value, member, None), rest, owner)
+
+
+def members(place):
+    if place in CHOICES:
+        return set(CHOICES[place])
+    if inspect.ismodule(owner := found(place)):
+        return set(owner.__all__)
+    if owner is None:
+        return set()
+    arguments = inspect.signature(owner).parameters if callable(owner) else ()
+    return {*dir(owner), *getattr(owner, "__annotations__", ()), *arguments}
+
+
+def exists(span):
+    if "=" in span:
+        cfg = load_config(None, span.split())
+        build_loss(cfg), build_advantage(cfg)
+        return True
+    owner, _, name = span.rpartition(".")
+    if owner == "algorithm.loss_args":
+        return any(name in inspect.signature(POLICY_LOSS_FN.get(each)).parameters for each in POLICY_LOSS_FN)
+    return (
+        any(f"{key}.".startswith(f"{span}.") for key in all_keys())
+        or span in CHOICES["metrics.jsonl"]
+        or span in [f"ding-llm {each}" for each in cli._COMMANDS]
+        or found(span) is not None
+        or name in members(owner)
+    )
+
+
+def test_our_names_exist():
+    missing = []
+    for _, there, here, _ in ROWS:
+        if here.startswith("the same, in "):
+            missing += set(manual.spans(there)).difference(*map(members, manual.spans(here)))
+        elif here != "none":
+            assert manual.spans(here), here
+            missing += [each for each in manual.spans(here) if not exists(each)]
+    assert missing == []
+
+
+@pytest.mark.parametrize("span", ["nothing", "train.nothing", "Experience.nothing", "algorithm.loss_args.nothing"])
+def test_a_wrong_name_is_noticed(span):
+    assert not exists(span)
+
+
+@cache
+def source(package, path):
+    """TRL's trainers take seconds to import, so they are read."""
+    return files(package).joinpath(path).read_text(encoding="utf-8")
+
+
+def fields(package, path):
+    return set(re.findall(r"^    ([a-z]\w*): .* = field\(", source(package, path), re.MULTILINE))
+
+
+def test_trls_names_exist_and_none_is_missing():
+    trainers = [source("trl", f"trainer/{each}_trainer.py") for each in ("grpo", "sft", "dpo")]
+    configs = [f"trainer/{each}_config.py" for each in ("base", "grpo", "sft", "dpo")]
+    own = set().union(*(fields("trl", each) for each in configs))
+    classes = {
+        name
+        for file in files("trl").rglob("*.py")
+        for name in re.findall(r"^class ([A-Z]\w*Trainer)\b", file.read_text(encoding="utf-8"), re.MULTILINE)
+    }
+    tests = [
+        each for text in trainers for each in re.findall(r'loss_type (?:==|in|not in) (".*?"|[\[(].*?[\])])', text)
+    ]
+    losses = {name for each in tests for name in re.findall(r'"\w+"', each)}
+    assert len(own) > 100 and len(classes) > 15 and len(losses) > 20
+
+    spans = [span for row in ROWS if row[0] == "TRL" for span in manual.spans(row[1])]
+    listed = {part for span in spans for part in span.split("=")}
+    assert (own | classes | losses) - listed == set()
+
+    code = "".join([*trainers, *(source("trl", each) for each in [*configs, "__init__.py", "rewards/__init__.py"])])
+    code = code.replace("{reward_func_name}", "{name}")
+    strings = re.findall(r'"([\w/{}]+)"', code + source("transformers", "trainer.py"))
+    arguments = re.findall(r"^        (\w+): ", "".join(trainers), re.MULTILINE)
+    inherited = fields("transformers", "training_args.py") | fields("trl", "trainer/model_config.py")
+    assert listed - {*own, *classes, *inherited, *arguments, *strings, *(f'"{each}"' for each in strings)} == set()

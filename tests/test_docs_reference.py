@@ -1,0 +1,136 @@
+"""The pages for look-up agree with the code: config keys, algorithms, middleware and metrics."""
+
+import re
+import runpy
+
+import manual
+import pytest
+import tiny
+
+from ding_llm import middleware, recipes
+from ding_llm.policies.advantages import ADVANTAGE_FN
+from ding_llm.policies.losses import POLICY_LOSS_FN
+from ding_llm.policies.presets import PRESETS
+from ding_llm.rewards import REWARD_FN
+
+# What these tiny runs lack: a fault, a second process, or a pipeline outside a loop.
+NOT_WRITTEN = {
+    "memory_retries",
+    *manual.expanded("buffer/{redelivered_groups,torn_writes}"),
+    *manual.expanded("collectors/{wait_time,weight_sync_time,restarts,stale_samples}"),
+    *manual.expanded("time/{dj_process_experience,experience_pipeline/write,experience_pipeline/total}"),
+    "experience_pipeline/unscored_count",
+}
+LOGGED = ("reward=own.py:reward",)
+EPISODES = ("env=agents:Countdown", "env_args={turns: 2, counts: true}", "data.path=null")
+# Every preset runs. These add what it needs, and the other features that log are spread over them.
+RUNS = {
+    "grpo": (
+        "reward=[own.py:reward, length]",
+        "eval.sets=[{name: mine, path: rows.jsonl}]",
+        "eval.samples_per_prompt=2",
+        "algorithm.loss_args.enable_sequence_masking=true",
+        "algorithm.kl_coef=0.1",
+        "algorithm.entropy_coef=0.1",
+    ),
+    "dapo": (
+        *LOGGED,
+        "algorithm.overlong_buffer_tokens=1",
+        "data.path=null",
+        "data.tasksets=[{name: mine, path: rows.jsonl}, {path: rows.jsonl}]",
+    ),
+    "cispo": (
+        *LOGGED,
+        "algorithm.importance_correction=true",
+        "buffer.operators=[{name: reward_shaping_mapper}, {name: own.py:operator}]",
+    ),
+    "gspo": (
+        *LOGGED,
+        "train.steps=3",
+        "train.batches_per_step=2",
+        "buffer={capacity_groups: 1, max_staleness: 0, replay: {enable: true}}",
+    ),
+    "sapo": (
+        *LOGGED,
+        "train.batches_per_step=3",
+        "buffer.replay={enable: true, priority_fn: decay_limit_randomization, priority_fn_args: {use_count_limit: 2}}",
+    ),
+    "topr": ("reward=own.py:fails_once",),
+    "opmd": (*LOGGED, "tools=own.py:tool"),
+    "mix": (*LOGGED, "data.expert_path=rows.jsonl"),
+    "mix_chord": (*LOGGED, "data.expert_path=rows.jsonl"),
+    "multi_step_grpo": (*EPISODES, "algorithm.loss=importance_sampling"),
+    "gigpo": EPISODES,
+    "ppo": (*LOGGED, "algorithm.kl_penalty_coef=0.1"),
+    "on_policy_distill": ("algorithm.teacher_path={model}",),
+    "jsd": ("algorithm.teacher_path={model}",),
+    "sft": ("algorithm.loss=sft_is",),
+    "cpt": ("algorithm.loss=sft_phi",),
+    "dpo": ("data.path=pairs.jsonl", "eval.path=pairs.jsonl"),
+}
+OWN_CODE = '''
+def reward(completions, log_metric):
+    log_metric("mine", 1)
+    return [at % 3 / 2 for at in range(len(completions))]
+
+def fails_once(completions, prompts):
+    return [1 / (not prompt.startswith("0")) for prompt in prompts]
+
+def operator(experiences):
+    return experiences, {"mine": 1}
+
+def tool(number: int):
+    """Does nothing."""
+'''
+
+
+def test_the_config_page_is_current():
+    page = runpy.run_path(str(manual.ROOT / "docs/config_page.py"))["page"]()
+    assert page == manual.read("docs/config.md"), "Run: .venv/bin/python docs/config_page.py"
+    for row in (
+        "| `train.lr` | number ≥ 0 | `5e-06` |",
+        "| `algorithm.expert_data_ratio` | number > 0, < 1 | `0.5` |",
+        "| `rollout.engine` | `auto`, `torch`, `vllm` | `auto` |",
+        "| `data.pipeline.num_process` | integer ≥ 1 | `4` |",
+        "| `reward` | text or list |  |",
+        "| `name` | text | required |",
+    ):
+        assert row in page
+
+
+@pytest.mark.parametrize(
+    ("pages", "names"),
+    [
+        ("algorithms", PRESETS),
+        ("losses", [*POLICY_LOSS_FN, *ADVANTAGE_FN]),
+        ("rewards", REWARD_FN),
+        ("loop distributed", middleware.__all__),
+    ],
+    ids=["presets", "losses and advantages", "rewards", "middleware"],
+)
+def test_every_built_in_is_listed(pages, names):
+    text = "".join(manual.read(f"docs/{page}.md") for page in pages.split())
+    assert [name for name in names if not re.search(rf"`{name}[`(]", text)] == []
+
+
+def test_metrics_are_those_that_runs_write(make_cfg, model_dir, tmp_path):
+    tiny.write_jsonl("rows.jsonl", tiny.rows(2))
+    tiny.write_jsonl("pairs.jsonl", [{"prompt": "1+1=?", "chosen": "2", "rejected": "3"}])
+    (tmp_path / "own.py").write_text(OWN_CODE)
+    written = set()
+    for name in PRESETS:
+        own = [each.replace("{model}", model_dir()) for each in RUNS.get(name, LOGGED)]
+        sizes = "train.steps=1", "rollout.max_new_tokens=2", "rollout.samples_per_prompt=2"
+        recipes.train(make_cfg("data.path=rows.jsonl", *sizes, f"algorithm.name={name}", f"out={name}", *own))
+        for file in [*(tmp_path / name).glob("metrics.jsonl"), *(tmp_path / name).glob("evals.jsonl")]:
+            written |= {key.removeprefix("mine/") for line in tiny.read_jsonl(file) for key in line}
+    # Only the names that this test chose may stand for a placeholder.
+    placeholders = {"<name>": r"(mine|reward|length|rows|\d_\w+)", "<k>": r"\d+"}
+    patterns = {
+        name: re.sub("|".join(placeholders), lambda found: placeholders[found[0]], re.escape(name))
+        for name in manual.documented_metrics()
+    }
+    assert {key for key in written if not any(re.fullmatch(each, key) for each in patterns.values())} == set()
+    assert {
+        name for name, each in patterns.items() if not any(re.fullmatch(each, key) for key in written)
+    } == NOT_WRITTEN
