@@ -268,6 +268,13 @@ def test_a_set_batch_keeps_its_size_per_learner():
     assert "4 GPUs have room for distributed.learners=4" in form.notices("error")
 
 
+def test_a_batch_goes_on_scaling_after_it_has_passed_through_the_default():
+    draft = Draft({"algorithm.name": "sft", "train.rows_per_batch": 16})
+    for learners in (2, 4, 1):
+        draft.set("distributed.learners", learners)
+        assert draft.resolve().cfg.train.rows_per_batch == 16 * learners
+
+
 def test_each_priority_function_has_its_own_arguments():
     draft = Draft({"buffer.replay": {"enable": True, "priority_fn_args": {"decay": 1}}})
     draft.set("buffer.replay.priority_fn", "decay_limit_randomization")

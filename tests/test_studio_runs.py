@@ -114,7 +114,9 @@ def test_rollouts_by_step_and_group_sorted_and_searched():
     app.selectbox("group").set_value("a")
     app.toggle("table").set_value(True)
     assert _replies(_run(app)) == ["low", "none"]
-    table = app.dataframe[0].value
+    assert app.dataframe[0].value["token"].tolist() == ["'a'", "'b'"]
+    app.checkbox("with_prompt").check()
+    table = _run(app).dataframe[0].value
     assert (table["token"].tolist(), table["mask"].tolist()) == (["'1'", "'+'", "'a'", "'b'"], [0, 0, 1, 1])
     assert table["log-prob"].dropna().to_dict() == {2: -9.0, 3: -0.5}
 

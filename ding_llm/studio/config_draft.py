@@ -19,6 +19,7 @@ from .relevance import data_kind, hidden_keys
 _SETS = ("eval.sets", "data.tasksets")
 _DATASET = ("data.path", "data.split", "data.subset", "data.prompt_key", "data.answer_key")
 _PRIORITY_FN, _PRIORITY_ARGS = "buffer.replay.priority_fn", "buffer.replay.priority_fn_args"
+_LOGS = ("metrics.jsonl", "evals.jsonl")
 _BATCH = ("train.groups_per_batch", "train.rows_per_batch")
 
 
@@ -120,7 +121,7 @@ class Draft:
         for key in _BATCH:
             if self.scales_batch and learners != self._learners and not _fault(key, self.values.get(key, 0)):
                 size = int(float(self.values[key]))
-                self.set(key, max(size // self._learners, 1) * learners)
+                self.values[key] = str(max(size // self._learners, 1) * learners)  # Still set, even if the default.
         self._learners = learners
 
 
@@ -130,7 +131,7 @@ def save(text: str, name: str, replace: bool = False) -> bool:
         raise InputError(f"{name!r} is no name for a config. End it in .yaml.")
     path = Path(os.path.realpath(os.path.expanduser(name)))
     try:
-        if path.name == "config.yaml" and path.with_name("metrics.jsonl").exists():
+        if path.name == "config.yaml" and any(path.with_name(each).exists() for each in _LOGS):
             raise InputError(f"{name} is the record of a run. Choose another name.")
         if path.exists() and not replace:
             return path.read_bytes() == text.encode()

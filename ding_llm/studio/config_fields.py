@@ -77,7 +77,7 @@ def _settings_of(model: Any, models: Any, prefix: str, defaults: Mapping[str, An
             continue
         forms = list(_forms(field))
         types = {each.get("type") for each in forms} - {"null"}
-        items = next((each["items"] for each in forms if "items" in each), {})
+        items: dict[str, Any] = next((each["items"] for each in forms if "items" in each), {})
         options = [option for each in forms for option in each.get("enum", [each["const"]] if "const" in each else [])]
         parts: Iterable[Setting] = ()
         kind: Kind = "yaml"

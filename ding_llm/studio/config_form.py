@@ -80,7 +80,7 @@ def _entries(setting: Setting, place: str, label: str, entries: list[dict[str, A
                 with st.expander("Reward, environment and more"):
                     _parts(rest, f"{place}.{number}", entry)
             remove = partial(_replace, store, entries[:number] + entries[number + 1 :] or deepcopy(setting.default))
-            st.button("Remove", key=f"remove:{place}.{number}", type="tertiary", on_click=remove)
+            st.button("Remove", key=f"remove:{place}.{number}", icon=":material/delete:", on_click=remove)
     st.button("Add", key=f"add:{place}", icon=":material/add:", on_click=partial(_replace, store, [*entries, {}]))
 
 
@@ -117,7 +117,9 @@ def _default_in_words(setting: Setting) -> str:
     if setting.default not in (None, [], {}):
         return _as_text(setting, setting.default)
     _, found, words = setting.meaning.partition("Unset: ")
-    return words.replace("`", "").removesuffix(".") if found else "unset"
+    if found:
+        return words.replace("`", "").removesuffix(".")
+    return "none; write key: value" if setting.kind == "yaml" else "unset"
 
 
 def _as_text(setting: Setting, value: Any) -> str:

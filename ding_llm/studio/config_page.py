@@ -100,7 +100,9 @@ def _form(draft: Draft, resolved: Resolved) -> None:
             notice("info", "No key or description has that in it.")
         return
     for title, prefixes in _SECTIONS.items():
-        inside = [each for each in rest if not prefixes or covers(prefixes, each.key)]
+        inside = (
+            [each for prefix in prefixes.split() for each in rest if covers(prefix, each.key)] if prefixes else rest
+        )
         rest = [each for each in rest if each not in inside]
         if inside:
             # Only an open one is drawn, which keeps the page quick.

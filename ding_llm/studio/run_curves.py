@@ -132,6 +132,7 @@ def _chart(title: str, axis: str, colours: Mapping[str, str]) -> dict[str, Any]:
     tips = [{"field": "run"}, {"field": "step"}, *({"field": each, "format": ".4~g"} for each in ("value", "average"))]
     return {
         "title": {"text": title, "fontSize": 14, "offset": 6},
+        "padding": {"top": 6, "bottom": 6},
         "encoding": {
             "x": {"field": "step", "type": "quantitative", "title": axis, "axis": steps},
             "color": {"field": "run", "type": "nominal", "scale": scale, "legend": None},

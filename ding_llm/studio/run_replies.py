@@ -90,8 +90,9 @@ def _found_anywhere(run: Run, text: str) -> list[Episode]:
     """It reads the whole file, so it is not repeated each time that a live run grows."""
     state, query = st.session_state, (run.folder, text)
     if state.get("query") != query:
-        state.update(matches=list(_episodes(iter(run.search(text, limit=_MOST_MATCHES + 1)))), searched=run.steps[-1])
-        state["query"] = query
+        with st.spinner("Searching all steps"):
+            latest, rows = run.steps[-1], run.search(text, limit=_MOST_MATCHES + 1)
+        state.update(query=query, matches=list(_episodes(iter(rows))), searched=latest)
     found: list[Episode] = state["matches"]
     if len(found) > _MOST_MATCHES:
         notice("info", f"More than {_MOST_MATCHES} match. These are the latest.")
@@ -118,7 +119,7 @@ def _show_page(run: Run, groups: Sequence[list[Episode]]) -> None:
         if pages > 1:
             st.session_state["page"] = min(st.session_state.get("page", 1), pages)
             st.caption(f"{len(groups)} groups, {_GROUPS_ON_A_PAGE} on a page", width="content")
-            page = st.pagination(pages, key="page", width=min(pages + 2, 9) * 42)
+            page = st.pagination(pages, key="page", width=min(pages + 2, 9) * 48 + 40)
     episodes = [each for group in groups[(page - 1) * _GROUPS_ON_A_PAGE :][:_GROUPS_ON_A_PAGE] for each in group]
     if as_table:
         _show_table(run, episodes)
@@ -130,7 +131,10 @@ def _show_table(run: Run, episodes: Sequence[Episode]) -> None:
         visible(f"{place}. group {rows[0].get('group')}: {clipped(str(rows[-1].get('completion')), 100)}"): rows
         for place, rows in enumerate(episodes, 1)
     }
-    for row in titles[st.selectbox("Reply", list(titles), key="reply")]:
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        chosen = titles[st.selectbox("Reply", list(titles), key="reply")]
+        with_prompt = st.checkbox("With its prompt", key="with_prompt")
+    for row in chosen:
         ids = row.get("tokens") or []
         columns = {
             "id": ids,
@@ -142,4 +146,4 @@ def _show_table(run: Run, episodes: Sequence[Episode]) -> None:
             continue
         table = pd.DataFrame({"token": list(map(repr, run.token_texts(ids))), **columns})
         table["log-prob"] = table["log-prob"].astype(float).where(table["mask"] != 0)  # A given token has none.
-        st.dataframe(table, height=min(360, 38 + 35 * len(ids)), placeholder="")
+        st.dataframe(table if with_prompt else table[table["mask"].cumsum() > 0], placeholder="")

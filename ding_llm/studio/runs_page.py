@@ -53,17 +53,18 @@ def show(folders: Sequence[str]) -> None:
 
 
 def _show_runs(folders: dict[str, Path]) -> None:
-    runs = {}
+    runs, notes = {}, st.container()  # Its place is fixed, so that what comes and goes in it redraws nothing else.
     for label, folder in folders.items():
         try:
             run = _reader(folder)
-            _ = run.metrics, run.evals, run.steps
+            with notes, st.spinner("Reading the logs"):
+                _ = run.metrics, run.evals, run.steps
             runs[label] = run
         except (InputError, OSError) as error:
-            notice("warning", f"{label} cannot be read: {first_line(error)}")
+            with notes:
+                notice("warning", f"{label} cannot be read: {first_line(error)}")
     if not runs:
         return
-    notes = st.container()
     show_curves(runs)
     st.subheader("What the model said", anchor=False)
     show_replies(runs)

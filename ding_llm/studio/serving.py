@@ -23,6 +23,7 @@ _OPTIONS = {
     "client.toolbarMode": "viewer",
     "client.showErrorLinks": False,
     "global.developmentMode": False,
+    "global.disableWidgetStateDuplicationWarning": True,
     "logger.level": "warning",
     "runner.postScriptGC": False,  # With torch imported, a full collection takes longer than the page.
     "theme.light.primaryColor": "#2563eb",
@@ -56,7 +57,7 @@ def launch(paths: Sequence[str] = (), port: int = 8501) -> int:
 
 def _sorted_paths(paths: Sequence[str]) -> tuple[str | None, list[str]]:
     """A folder need not exist yet, as a run makes its own with its first step."""
-    files, folders = [], []
+    files, folders = list[str](), list[str]()
     for name in map(os.fspath, paths):
         path = Path(name).expanduser()
         is_config = path.is_file() or (path.suffix.lower() in (".yaml", ".yml") and not path.is_dir())
