@@ -46,7 +46,9 @@ FILES = {name: code for page in PAGES for _, code in manual.blocks(page) if (nam
 
 def shrink(cfg, model):
     """Make a config's run take a moment, on a tiny model."""
-    if cfg.model.path and not Path(cfg.model.path).exists():
+    if not cfg.model.path:
+        return cfg
+    if not Path(cfg.model.path).exists():
         assert re.fullmatch(r"(?!runs/)[\w-]+/[\w.-]+", cfg.model.path), "Neither a folder nor a Hub id."
         cfg.model.path = model
     for key in ("prompts_per_step", "samples_per_prompt", "max_turns", "max_new_tokens"):
@@ -89,7 +91,7 @@ def reader(folder, text_model, monkeypatch, tmp_path):
     monkeypatch.setattr(recipes, "train", lambda cfg: needs_more(cfg) or train(cfg))
     # In one process, a task has the middleware of all roles.
     monkeypatch.setattr(Parallel, "runner", lambda workers: lambda main, *args: main(*args))
-    monkeypatch.setattr("ding_llm.studio.launch", lambda paths, port: sum(not Path(each).exists() for each in paths))
+    monkeypatch.setattr("ding_llm.studio.launch", lambda paths, port: 0)
     monkeypatch.setenv("WANDB_MODE", "disabled")
     monkeypatch.syspath_prepend(tmp_path)
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
@@ -116,21 +118,19 @@ class Reader:
         assert task.ctx.train_iter == 2
 
     def yaml(self, code):
-        settings = yaml.safe_load(code)
-        load_config(settings)
-        base = yaml.safe_load(FILES["config.yaml"])
-        if {"path", "tasksets"} & set(settings.get("data", ())) or "env" in settings:
-            del base["data"]
-        merged = {key: base[key] | value if key in base else value for key, value in settings.items()}
-        Path("block.yaml").write_text(yaml.safe_dump(base | merged))
-        self.sh("ding-llm train block.yaml")
+        """It is trained, with the README's model and data unless it has its own."""
+        Path("block.yaml").write_text(code, encoding="utf-8")
+        own, base = load_config("block.yaml"), yaml.safe_load(FILES["config.yaml"])
+        has = {"model.path": own.model.path, "data.path": own.data.path or own.data.tasksets or own.env}
+        settings = [f"{key}={base[key]}" for key, value in has.items() if not value]
+        self.sh(shlex.join(["ding-llm", "train", "block.yaml", *settings]))
 
     def json(self, code):
         assert load_problems(load_config(), [json.loads(line) for line in code.splitlines()])
 
     def text(self, code):
         assert not re.search(r"^(ding-llm (demo|train|eval|studio)|make \w+$|import )", code, re.MULTILINE), (
-            "No output."
+            "Only output may be a text block."
         )
 
     def sh(self, code):
@@ -138,9 +138,6 @@ class Reader:
             if Path(words[0]).name == "ding-llm":
                 # Nothing that a random model says is right, which the doctor may well object to.
                 assert cli.main(words[1:]) in ((0, 1) if words[1] == "doctor" else (0,)), words
-            elif words[0] == "echo" and words[2] == ">>":
-                with open(words[3], "a") as file:
-                    print(words[1], file=file)
             else:
                 check_command(words)
 
