@@ -5,24 +5,28 @@ BIN := $(VENV)/bin
 PEER := .venv-trl
 VLLM := .venv-vllm
 
-.PHONY: install install-vllm demo test test-ray test-vllm test-install soak lint bench bench-buffers bench-episodes bench-roles
+.PHONY: install install-vllm demo test test-browser test-ray test-vllm test-install soak lint bench bench-buffers bench-episodes bench-roles
 
 install: $(VENV)/.installed
 
 $(VENV)/.installed: setup.py constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,postgres,data-juicer,math,envs,ray,studio,wandb]"
+	tests/install.sh $(VENV) -c constraints.txt -e ".[dev,postgres,data-juicer,math,envs,ray,studio,wandb]"
 	touch $@
 
 demo: install
 	$(BIN)/python demos/$(DEMO).py $(ARGS)
 
 test: install
-	$(BIN)/pytest -q -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m "not (browser or ray or vllm)" $(ARGS)
 
-# A file's tests share one Ray, so they stay together.
+# Chromium and Jupyter kernels.
+test-browser: install
+	$(BIN)/pytest -q -m "browser and not (ray or vllm)" $(ARGS)
+
+# Tests that share one Ray stay together, and the others fill the gaps.
 test-ray: install
-	$(BIN)/pytest -q -n 2 --dist loadfile -m ray $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m ray $(ARGS)
 
 install-vllm: $(VLLM)/.installed
 

@@ -1,6 +1,7 @@
 import functools
 import logging
 import os
+from pathlib import Path
 
 import agents
 import postgres
@@ -17,6 +18,11 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 # Tiny models gain nothing from more threads, and lose much when the cores are busy.
 torch.set_num_threads(1)
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Or the idle threads of child processes would spin.
+# Ray would let its workers starve beside another test's process.
+os.environ.setdefault("RAY_worker_niceness", "0")  # noqa: SIM112
+_paths = [str(Path(__file__).with_name("startup")), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, dict.fromkeys(_paths)))
 
 
 def pytest_collection_modifyitems(items):

@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 # vLLM's mistral-common wants an older numpy than the pinned one.
 sed 's/^numpy==.*/numpy<2.4/' constraints.txt >"$1/constraints.txt"
-install=("$1/bin/pip" install --quiet -c "$1/constraints.txt")
+install=(tests/install.sh "$1" -c "$1/constraints.txt")
 tools=(hypothesis psutil pytest)
 
 if nvidia-smi -L >/dev/null 2>&1; then

@@ -12,7 +12,7 @@ from ding_llm import InputError
 from ding_llm.cluster import ray_session
 from ding_llm.framework import Parallel, task
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("parallel")]
 
 
 @pytest.fixture(scope="module", autouse=True)

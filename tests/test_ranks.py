@@ -30,7 +30,7 @@ from ding_llm.policies import LLMPolicy
 from ding_llm.policies.losses import masked_mean
 from ding_llm.storage import gathered, load_state, save_state
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("ranks")]
 
 FIXTURES = Path(__file__).parent / "fixtures"
 TWO = "distributed.learners=2"

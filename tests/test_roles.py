@@ -22,7 +22,7 @@ from ding_llm.framework import OnlineRLContext, task
 from ding_llm.placement import learner_session
 from ding_llm.policies import LLMPolicy
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("roles")]
 
 
 @pytest.fixture(scope="module")
