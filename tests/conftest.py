@@ -20,7 +20,7 @@ settings.load_profile("quick")
 torch.set_num_threads(1)
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Or the idle threads of child processes would spin.
 # Ray would let its workers starve beside another test's process.
-os.environ.setdefault("RAY_worker_niceness", "0")  # noqa: SIM112
+os.environ.setdefault("RAY_worker_niceness", "0")
 _paths = [str(Path(__file__).with_name("startup")), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, dict.fromkeys(_paths)))
 
