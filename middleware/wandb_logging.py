@@ -19,6 +19,7 @@ from ding_llm.run_folder import dumped, to_json, without_password
 
 from .loggers import run_config
 from .metrics import is_number, step_metrics, to_number
+from .session import Session
 
 _GROUPS, _REPLIES_PER_GROUP = 4, 4
 _COLUMNS = ("step", "group", "prompt", "completion", "reward", "finish_reason")
@@ -101,6 +102,13 @@ class wandb_logger(Middleware):
         if lost := self._lost:
             self._lost = 0
             logger.warning("%d calls of Weights & Biases failed, so it lacks some of this run.", lost)
+
+    def _join(self, session: Session, goes_on: bool) -> None:
+        """In a notebook, a chain that is built again goes on in the same W&B run."""
+        folder, earlier = session.place(self._folder, ()), self._folder
+        if folder != earlier:
+            self.close()
+        self._folder, self._continues = folder, self._continues or goes_on
 
     def _open(self) -> None:
         if self._run is not None:

@@ -49,6 +49,8 @@ def run_trial(given: Config) -> Trial:
         limit = min(cfg.rollout.max_new_tokens, _REPLY_TOKENS[policy.device.type])
         trial = Trial(real, policy, getattr(recipe.fetcher, "_dataset", []), limit, warnings=warnings)
         _shrink(cfg)
+        stack.callback(setattr, task, "_session", task._session)
+        task._session = None  # A notebook's run must not take the trial's policy for its next.
         stack.enter_context(task.start(ctx=OfflineRLContext() if trial.is_offline else OnlineRLContext()))
         conductor = _Conductor(trial, recipe)
         try:
