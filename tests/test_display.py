@@ -128,4 +128,5 @@ def test_curves_keep_spikes_and_pass_over_gaps():
     assert len(points) < 500
     assert heights.count(min(heights)) == 1
     assert page.text == "reward 0 0 25 50 1 5000 step"
+    assert "10.44 10.47 10.5" in Page(curves_html([{"step": 1, "kl": 10.44}, {"step": 2, "kl": 10.5}])).text
     assert Page(curves_html(lines, ["loss"])).text == "loss has no values yet"

@@ -154,6 +154,7 @@ RUNS = {
         "train.minibatches=2",
     ),
     "replay": ("buffer.replay.enable=true", "buffer.replay.reuse_cooldown_time=0", "train.groups_per_batch=2"),
+    "episodes": ("env=agents:Countdown", "env_args={turns: 2}", "rollout.repeatable=true"),
     "sql": ("buffer.storage_type=sql",),
 }
 
@@ -161,13 +162,26 @@ RUNS = {
 @pytest.mark.parametrize("kind", RUNS)
 def test_an_interrupted_run_ends_as_an_unbroken_one(book, init, kind):
     book.run(init(*RUNS[kind]), POLICY, CHAIN, "task.run(1)")
-    for number, (setup, undone) in enumerate(STOPS if kind == "plain" else STOPS[5:8]):
+    for number, (setup, undone) in enumerate({"plain": STOPS, "episodes": STOPS[:3]}.get(kind, STOPS[5:8])):
         made, before = len(steps()), book.value("weights()")
         output = book.run(f"{setup}\ntask.run(1000)", error="KeyboardInterrupt")
         assert steps() == list(range(1, made + 1 + (not undone))), setup
         assert (f"Step {made + 1} is undone" in output.text) == (book.value("weights()") == before) == undone
         book.run(*[CHAIN] * (number % 2 == 0), "task.run(1)")
     assert_as_unbroken(book, init, *RUNS[kind])
+
+
+def test_offline_training_in_async_mode_is_interrupted_whole(book, init):
+    rows = "mw.offline_dataset(cfg, [{'prompt': 'a', 'completion': str(each)} for each in range(9)])"
+    chain = (
+        "from ding_llm.framework import OfflineRLContext\ntask.start(async_mode=True, ctx=OfflineRLContext())\n"
+        f"task.use(mw.offline_data_fetcher(cfg, {rows})).use(mw.trainer(cfg, policy)).use(mw.jsonl_logger())"
+    )
+    book.run(init("algorithm.name=sft", "train.rows_per_batch=3"), POLICY, chain)
+    book.run("mid_backward(lambda: 1 / 0)\ntask.run(9)", error="ZeroDivisionError")
+    book.run("mid_backward(lambda: os.kill(os.getpid(), signal.SIGINT))\ntask.run(1000)", error="KeyboardInterrupt")
+    book.run(chain, "task.run(1)")
+    assert [(each["step"], each["epoch"] * 3) for each in Run("run").metrics] == [(1, 1), (2, 2)]
 
 
 def test_a_step_that_raises_is_made_again(book, init):
@@ -221,6 +235,7 @@ def test_a_cell_replaces_its_namesakes_and_adds_in_its_own_order(book):
     book.run(define, START, "task.use(a).use(c)", "task.use(a).use(b).use(c).use(c)")
     book.run(*["task.use(lambda ctx: seen.append('d'))"] * 2, "task.use(lambda ctx: seen.extend('e'))", "task.run(1)")
     assert book.value("''.join(seen)") == "abccde"
+    assert book.run("task").shown == [{"text/plain": "Task: a → b → c → c → <lambda> → <lambda>"}]
     book.run(wrapper, wrapper, "seen.clear()\ntask.run(1)")
     assert book.value("''.join(seen)") == "aabbccccddee"
 

@@ -108,7 +108,8 @@ class AsyncPriorityQueue(QueueBuffer):
                 self._insert(item)
 
     def _undo_point(self) -> Callable[[], None]:
-        undo_queue, chance = super()._undo_point(), getattr(self.priority_fn, "state_dict", dict)()
+        undo_queue = super()._undo_point()
+        chance: Any = getattr(self.priority_fn, "state_dict", dict)()
         items = [each.item for each in self._entries] + [item for _, item in self._cooling]
         uses = [(item, item.data[0].info.get("use_count", 0)) for item in items]
 

@@ -46,9 +46,9 @@ def plot(name: str, series: Sequence[tuple[float, float]], axis: str = "step") -
     line = " ".join(f"{x:.1f},{y:.1f}" for x, y in placed)
     marks = [f'<polyline points="{line}" fill="none" stroke="#388bfd" stroke-width="1.6" stroke-linejoin="round"/>']
     marks += [f'<circle cx="{x:.1f}" cy="{y:.1f}" r="2.2" fill="#388bfd"/>' for x, y in placed if len(placed) <= 40]
-    for value in dict.fromkeys((low, low / 2 + high / 2, high)):
+    for value, text in _ticks(low, high).items():
         y = _scaled(value, low, high, _BOTTOM, _TOP)
-        marks.append(f'<path d="M{_LEFT} {y:.1f}H{_RIGHT}" stroke="#8884"/>{_label(value, _LEFT - 6, y + 3, "end")}')
+        marks.append(f'<path d="M{_LEFT} {y:.1f}H{_RIGHT}" stroke="#8884"/>{_label(text, _LEFT - 6, y + 3, "end")}')
     for step, anchor in {first: "start", last: "end" if last > first else "middle"}.items():
         marks.append(_label(step, _scaled(step, first, last, _LEFT, _RIGHT), _BOTTOM + 15, anchor))
     if last > first:
@@ -57,6 +57,15 @@ def plot(name: str, series: Sequence[tuple[float, float]], axis: str = "step") -
         f"<div><b>{escape(name)}</b> {dim(number(values[-1]))}"
         f'<svg width="290" viewBox="0 0 290 116" role="img" aria-label="{escape(name)}">{"".join(marks)}</svg></div>'
     )
+
+
+def _ticks(low: float, high: float) -> dict[float, str]:
+    """With as many digits as tell them apart."""
+    ticks = {each: number(each) for each in (low, low / 2 + high / 2, high)}
+    for digits in range(4, 8):
+        if len(set(ticks.values())) < len(ticks):
+            ticks = {each: f"{each:.{digits}g}" for each in ticks}
+    return ticks
 
 
 def _thinned(series: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:

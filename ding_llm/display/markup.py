@@ -17,8 +17,9 @@ overflow-wrap:anywhere;unicode-bidi:isolate}
 & .d-card{border:1px solid #8885;border-radius:6px;margin:8px 0;overflow:hidden}
 & .d-head{background:#8882;padding:6px 10px}
 & .d-row{display:flex;flex-wrap:wrap;gap:0 12px;padding:4px 10px;border-top:1px solid #8883;align-items:baseline}
+& .d-row>details{min-width:6.5em}
 & .d-row>details[open]{flex-basis:100%}
-& .d-score{flex:0 0 64px;text-align:center;border-radius:4px;font-weight:600;font-variant-numeric:tabular-nums}
+& .d-score{flex:0 0 72px;text-align:center;border-radius:4px;font-weight:600;font-variant-numeric:tabular-nums}
 & .d-body{flex:1 1 0;min-width:0;max-height:32em;overflow:auto}
 & .d-up{background:#2ea04355}
 & .d-down{background:#f8514944}

@@ -8,8 +8,8 @@ from .markup import dim, escape, page
 
 NO_TOKENIZER = "No tokenizer is at hand, so tokens are shown by their ids."
 _LEGEND = (
-    "Underlined: sampled and trained on; the more orange, the less likely. Faint: given, and masked. "
-    "Point at a token for its id and log-prob."
+    "Underlined tokens are sampled and trained on: the more orange, the less likely. Faint ones are masked. "
+    "Point at one for its id and log-prob."
 )
 
 

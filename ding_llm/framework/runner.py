@@ -65,6 +65,11 @@ class Task:
     def __reduce__(self) -> str:
         return "task"  # A function that is sent to another process means the task there.
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """A cell that ends on `task.use` shows the chain."""
+        chain = " → ".join(name_of(each.given) for each in self._entries) or "no middleware"
+        printer.text(f"Task: {chain}" if self.running else "Task: not started")
+
     def _clear(self) -> None:
         self.roles: set[Role] = set()
         self._entries: list[_Entry] = []
