@@ -1,4 +1,5 @@
 import functools
+import gc
 import logging
 import os
 from pathlib import Path
@@ -23,6 +24,17 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Or the idle threads of ch
 os.environ.setdefault("RAY_worker_niceness", "0")
 _paths = [str(Path(__file__).with_name("startup")), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, dict.fromkeys(_paths)))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the imports make lives for good, so the garbage collector need never go through it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):

@@ -44,7 +44,7 @@ git clone --quiet "$checkout" source
 for version in $PYTHONS; do
     venv=$PWD/venv-$version
     python=$(find_python "$version")
-    "$python" -m venv "$venv"
+    [ -x "$venv/bin/pip" ] || "$python" -m venv "$venv"
     install=("$venv/bin/pip" install --quiet --no-compile)
     [[ " $PINNED " != *" $version "* ]] || install+=(-c source/constraints.txt)
     for source in $SOURCES; do
