@@ -59,7 +59,7 @@ def _charts(app):
 
 def test_a_trend_is_claimed_only_beyond_the_noise():
     rng = np.random.default_rng(0)
-    assert sum(trend(rng.normal(size=40).tolist())[2] != "no clear change" for _ in range(200)) <= 4
+    assert 10 <= sum(trend(rng.normal(size=40).tolist())[2] != "no clear change" for _ in range(400)) <= 32
     climb = np.linspace(0, 1, 40) + rng.normal(0, 0.1, 40)
     assert (trend(climb.tolist())[2], trend((-climb).tolist())[2]) == ("rising", "falling")
     assert trend([0.1] * 9)[2] == "no clear change"

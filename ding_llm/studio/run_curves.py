@@ -32,14 +32,14 @@ Lines = Sequence[Mapping[str, Any]]
 
 
 def trend(values: Sequence[float]) -> tuple[float, float, str]:
-    """The means of the first and last quarter, and whether they differ by over three standard errors."""
+    """The means of the first and last quarter, and whether they differ by over two standard errors."""
     size = max(len(values) // 4, 1)
     first, last = values[:size], values[-size:]
     change = fmean(last) - fmean(first)
     if len(values) < _FEWEST_STEPS:
         verdict = "too early to tell"
     # The noise is taken from step to step, so that a steady climb does not count as noise.
-    elif abs(change) <= 3 * sqrt(variance(pd.Series(values).diff()[1:].tolist()) / size) + 1e-12:
+    elif abs(change) <= 2 * sqrt(variance(pd.Series(values).diff()[1:].tolist()) / size) + 1e-12:
         verdict = "no clear change"
     else:
         verdict = "rising" if change > 0 else "falling"
