@@ -151,7 +151,7 @@ def _online(cfg: Config) -> _Recipe:
         buffer = _buffer(cfg)
         collect = [fetcher] if stored else [fetcher, mw.rollout_collector(cfg, policy)]
         collect += [mw.reward_mapper(cfg, policy=policy)] if rewarded else []
-        steps = [mw.group_refiller(cfg, *collect)] if refills else collect
+        steps: list[Step] = [mw.group_refiller(cfg, *collect)] if refills else collect
         if "reward_baselines" in policy.inputs and not stored:
             steps.append(mw.greedy_baseline(cfg, policy))
         if rewarded and not stored:

@@ -51,13 +51,14 @@ def add(a: int, b: int) -> int:
     "Adds."
     return a + b
 """
+ENDS = {"eos_token_id": list(range(11))}
 AGENTS = Path(__file__).with_name("agents.py")
 
 
 @pytest.fixture(scope="module")
 def talker(tmp_path_factory):
-    """A random model with several end tokens, so that its replies end within some ten tokens."""
-    return tiny.save_model(tmp_path_factory.mktemp("talker"), generation={"eos_token_id": [tiny.EOS, 0, 3, 4, 5]})
+    """A random model with several end tokens, so that its replies end within a few tokens."""
+    return tiny.save_model(tmp_path_factory.mktemp("talker"), generation=ENDS, num_hidden_layers=1)
 
 
 @pytest.fixture
@@ -105,7 +106,7 @@ def test_it_names_truncation_and_does_not_blame_the_reward(cfg_of, model_dir, re
     rambler = model_dir(vocab_size=2000)
     cfg = cfg_of(f"model.path={rambler}", "rollout.max_new_tokens=3", f"reward=code.py:{reward}")
     finding = only_fault(diagnose(cfg), "Truncation")
-    assert "20 of 20 (100%)" in finding.text
+    assert "20 of 20 replies (100%) were truncated" in finding.text
     assert "rollout.max_new_tokens (now 3)" in finding.advice
 
 
@@ -113,7 +114,7 @@ def test_it_names_a_constant_reward(cfg_of):
     diagnosis = diagnose(cfg_of("reward=code.py:constant"))
     finding = only_fault(diagnosis, "Reward")
     assert "constant: all 52 scored replies got 0.5" in finding.text
-    assert "correct reward" in finding.advice
+    assert "correct `reward`" in finding.advice
     assert "Weight sync" in having(diagnosis, "ok")
 
 
@@ -178,7 +179,7 @@ def test_a_loss_that_raises_is_shown_with_its_line(cfg_of):
 
 
 def test_it_says_why_the_fast_path_does_not_apply(cfg_of, tmp_path):
-    other = tiny.save_model(tmp_path / "opt", "opt", generation={"eos_token_id": [tiny.EOS, 0, 3, 4, 5]})
+    other = tiny.save_model(tmp_path / "opt", "opt", generation=ENDS)
     diagnosis = diagnose(cfg_of(f"model.path={other}"))
     assert diagnosis.healthy
     assert "not verified for the type opt" in having(diagnosis, "warn")["Fast path"].text
@@ -202,7 +203,7 @@ def test_memory_grows_with_the_real_sizes_until_it_does_not_fit(cfg_of):
         "algorithm.name=mix data.expert_path=examples.jsonl",
         "buffer.replay.enable=true train.groups_per_batch=12 train.batches_per_step=2",
         "data.path=null data.tasksets=[{path:\tdata.jsonl},{path:\tdata.jsonl,name:\tb}]",
-        f"data.path=null reward=null env={AGENTS}:Countdown env_args.counts=true",
+        f"data.path=null reward=null env={AGENTS}:Countdown env_args.counts=true data.seeds=8",
     ],
 )
 def test_every_kind_of_online_run(cfg_of, model_dir, settings):
@@ -214,9 +215,14 @@ def test_every_kind_of_online_run(cfg_of, model_dir, settings):
 def test_tools_and_a_limit_on_turns(cfg_of, text_model):
     model = f"model.path={text_model('qwen2_5')}"
     diagnosis = diagnose(cfg_of(model, "tools=code.py:add", "rollout.max_new_tokens=4", "rollout.prompts_per_step=1"))
-    assert "episodes were truncated" in only_fault(diagnosis, "Truncation").text
+    assert "episodes (100%) were truncated" in only_fault(diagnosis, "Truncation").text
     endless = cfg_of(
-        "data.path=null", f"env={AGENTS}:Countdown", "env_args.turns=9", "rollout.max_turns=2", "reward=null"
+        "data.path=null",
+        f"env={AGENTS}:Countdown",
+        "env_args.turns=9",
+        "data.seeds=4",
+        "rollout.max_turns=2",
+        "reward=null",
     )
     assert "rollout.max_turns (now 2)" in only_fault(diagnose(endless), "Truncation").advice
 
@@ -250,8 +256,7 @@ def test_it_leaves_nothing_behind_and_reads_stored_rollouts(cfg_of, tmp_path, mo
 
     before = files()
     assert list(having(diagnose(cfg_of(*stores)), "warn", "fail")) == ["Run folder"]
-    assert_quiet(diagnose(cfg_of(*stores, "resume=true", "checkpoint.every=1")))
-    assert_quiet(diagnose(cfg_of(*stores, "out=new", "wandb.enable=true")))
+    assert_quiet(diagnose(cfg_of(*stores, "resume=true", "checkpoint.every=1", "wandb.enable=true")))
     stored = diagnose(cfg_of("data.path=null", "data.rollouts_path=run", "out=new", "rollout.samples_per_prompt=8"))
     assert_quiet(stored, "Reward", "Log-prob gap")
     assert files() == before

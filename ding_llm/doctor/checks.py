@@ -39,7 +39,7 @@ def gap(trial: Trial) -> Iterator[Finding]:
     if not (trial.gap and trial.learner):
         return
     size, limit = trial.gap.size, _LARGE_GAP[trial.learner.dtype]
-    text = f"Sampler and learner differ by {size:.1e} in log-prob per token; up to {limit:g} is rounding."
+    text = f"Sampler and learner differ by {size:.1e} per token; up to {limit:g} is rounding."
     if size <= limit:
         yield Finding("Log-prob gap", "ok", text)
     elif not trial.samples:
@@ -86,7 +86,7 @@ def update(trial: Trial) -> Iterator[Finding]:
     text += f"on {trial.learner.trained_parameters / 1e6:.3g}M trained parameters."
     norms = [each.get(name, 0) for each in trained for name in ("grad_norm", "critic/grad_norm")]
     if not all(map(math.isfinite, norms)):
-        advice = "Look in algorithm.loss for a log, root or division at 0, and at the scale of reward."
+        advice = "Look in algorithm.loss for a log, root or division at 0, and at the scale of `reward`."
         yield Finding("Update", "fail", "The gradient is not finite, so the run would skip its updates.", advice)
     elif lr == 0:
         yield Finding("Update", "fail", "The learning rate is 0, so no weight would change.", "Raise train.lr.")
@@ -120,7 +120,11 @@ def outputs(trial: Trial) -> Iterator[Finding]:
     """Only looks."""
     cfg = trial.cfg
     try:
-        check_unused(Path(cfg.out).expanduser().absolute(), *[()] * cfg.resume)
+        folder = Path(cfg.out).expanduser().absolute()
+        if cfg.resume:
+            check_unused(folder, ())
+        else:
+            check_unused(folder)
     except InputError as error:
         yield Finding("Run folder", "warn", "`ding-llm train` would refuse it.", str(error))
     if cfg.wandb.enable and find_spec("wandb") is None:

@@ -24,8 +24,8 @@ def truncation(trial: Trial) -> Iterator[Finding]:
     cut = [each for each in episodes if _is_cut(each) and each not in unsure]
     lengths = list(map(longest_reply, episodes))
     text = (
-        f"{_share(len(cut), len(episodes))} {trial.noun} were truncated. "
-        f"A reply has {fmean(lengths):.0f} tokens in the mean, and at most {max(lengths)}."
+        f"{_share(len(cut), len(episodes), trial.noun)} were truncated. "
+        f"Tokens in a reply: mean {fmean(lengths):.0f}, most {max(lengths)}."
     )
     if len(cut) >= _MANY * len(episodes):
         reason = Counter(_limit_of(trial, each) for each in cut).most_common(1)[0][0]
@@ -33,7 +33,7 @@ def truncation(trial: Trial) -> Iterator[Finding]:
         fatal = len(cut) >= _NEARLY_ALL * len(episodes) and reason not in ("truncated", "stored")
         yield Finding("Truncation", "fail" if fatal else "warn", text, _longer(trial, reason))
     elif len(unsure) >= _MANY * len(episodes):
-        text = f"{_share(len(unsure), len(episodes))} {trial.noun} ran past the trial's {trial.reply_limit} tokens."
+        text = f"{_share(len(unsure), len(episodes), trial.noun)} ran past the trial's {trial.reply_limit} tokens."
         advice = (
             "They may yet end within rollout.max_new_tokens. Read the replies for rambling, or try a step of the run."
         )
@@ -76,7 +76,7 @@ def _longer(trial: Trial, reason: str) -> str:
 def _cut_rows(trial: Trial) -> Finding:
     cut, dropped = (getattr(trial.dataset, name, 0) for name in ("truncated", "dropped"))
     total = len(trial.dataset) + dropped
-    text = f"{_share(cut, total)} rows of the data are cut, and {dropped} are dropped."
+    text = f"{_share(cut, total, 'rows')} of the data are cut, and {dropped} are dropped."
     if cut < _MANY * total:
         return Finding("Truncation", "ok", text)
     fix = f"Raise data.max_tokens (now {trial.cfg.data.max_tokens})." if trial.cfg.data.max_tokens else "Shorten them."
@@ -88,12 +88,12 @@ def failures(trial: Trial) -> Iterator[Finding]:
     for who, what, errors, attempts in trial.failures:
         if not errors:
             continue
-        text = f"{who} failed on {_share(len(errors), attempts)} {what}, which stay unscored."
+        text = f"{who} failed on {_share(len(errors), attempts, what)}, which stay unscored."
         if isinstance(errors[-1], TimeoutError):
             key = "reward_timeout_s" if what == "replies" else "rollout.step_timeout_s"
             advice = f"Make it quicker, or raise {key}."
         else:
-            key = "reward" if what == "replies" else "env, tools or workflow"
+            key = "`reward`" if what == "replies" else "`env`, `tools` or `workflow`"
             advice = f"Correct the code named by {key}. It must cope with any text that a model may write."
         status: Status = "fail" if len(errors) >= _TOO_MANY_FAILURES * attempts else "warn"
         yield Finding("Failures", status, text, advice, explain(errors))
@@ -115,7 +115,7 @@ def reward(trial: Trial) -> Iterator[Finding]:
             yield Finding("Reward", "skip", f"No reply has a score, which follows from {blocked}.")
         else:
             text = f"None of the {len(episodes)} {trial.noun} has a score."
-            yield Finding("Reward", "fail", text, "Let reward return a finite number: None and NaN mean unscored.")
+            yield Finding("Reward", "fail", text, "Let `reward` return a finite number: None and NaN mean unscored.")
         return
     groups = [{each.raw_reward for each in last_rows(group) if each.scored} for group in trial.groups]
     varied = sum(len(each) > 1 for each in groups)
@@ -128,7 +128,9 @@ def reward(trial: Trial) -> Iterator[Finding]:
     if len(trial.rewards) > 1 and trial.has_signal:
         unscored = len(episodes) - len(rewards) - _failed(episodes)
         if unscored >= _MANY * len(episodes):
-            advice = "The unscored are not trained on. See rollout.on_truncation, and where reward returns None or NaN."
+            advice = (
+                "The unscored are not trained on. See rollout.on_truncation, and where `reward` returns None or NaN."
+            )
             yield Finding("Reward", "warn", f"{text} {unscored} of {len(episodes)} have no score.", advice)
         else:
             yield Finding("Reward", "ok", text)
@@ -141,10 +143,10 @@ def reward(trial: Trial) -> Iterator[Finding]:
 def _why_no_signal(trial: Trial, varied: int) -> str:
     cfg = trial.cfg
     if not trial.samples and not varied:
-        return "Name rollouts with unequal rewards in data.rollouts_path, or score them again with reward."
+        return "Name rollouts with unequal rewards in data.rollouts_path, or score them again with `reward`."
     if len(trial.rewards) == 1:
         return (
-            "Read the replies above: if some deserve another score, correct reward or data.answer_key. If all are "
+            "Read the replies above: if some deserve another score, correct `reward` or data.answer_key. If all are "
             "wrong or all right, choose easier or harder problems in data.path, or give partial credit."
         )
     if varied:
@@ -155,7 +157,7 @@ def _why_no_signal(trial: Trial, varied: int) -> str:
     if all(len({each.completion for each in group}) == 1 for group in trial.groups):
         return f"All replies to a prompt are the same. Raise rollout.temperature (now {cfg.rollout.temperature:g})."
     return (
-        "The reward depends only on the prompt. Check that reward reads the reply, or choose problems in data.path "
+        "The reward depends only on the prompt. Check that `reward` reads the reply, or choose problems in data.path "
         "that the model solves only sometimes."
     )
 
@@ -164,8 +166,8 @@ def _failed(episodes: list[Experience]) -> int:
     return sum(each.failed or "reward_error" in each.info for each in episodes)
 
 
-def _share(count: int, total: int) -> str:
-    return f"{count} of {total} ({count / total:.0%})"
+def _share(count: int, total: int, what: str) -> str:
+    return f"{count} of {total} {what} ({count / total:.0%})"
 
 
 def examples(trial: Trial) -> tuple[list[Example], list[Example]]:

@@ -73,7 +73,7 @@ class Diagnosis:
             yield Text.assemble("\n", text(title, "bold"), "  " * bool(note), text(note, "dim"))
             yield from (Padding(each, (0, 0, 0, 2), expand=False) for each in body)
 
-        yield from section("Trial", "", text(self._summary[0]), text(self._summary[1], "dim"))
+        yield from section("Trial", "", text(self._summary[0]), text(self._summary[1]))
         opens, closes = ("<<", ">>") if options.ascii_only else ("«", "»")
         for label, pieces in self._rows:
             shown = Text(overflow="fold")
@@ -93,7 +93,7 @@ class Diagnosis:
         table = _grid(2 if narrow else 3)
         for name, status, words, advice, detail in self.findings:
             mark, style = _MARKS[status]
-            lines = [text(words), text(detail, "red"), text(advice and f"> {advice}", "cyan" if mark else "dim")]
+            lines = [text(words), text(detail, "red"), text(advice and f"> {advice}", "cyan")]
             title, body = text(name, "bold"), Text("\n", overflow="fold").join(filter(None, lines))
             table.add_row(
                 text(mark, style), *([Text("\n", overflow="fold").join([title, body])] if narrow else [title, body])

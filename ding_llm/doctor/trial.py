@@ -91,7 +91,8 @@ class _Conductor:
     def run(self) -> None:
         trial, (first, *rest) = self._trial, self._chain
         task.use_wrapper(self._timer)
-        for step in [self, first, *([] if trial.samples else [self._note_fetched]), *rest]:
+        steps: list[Step] = [self, first, *([] if trial.samples else [self._note_fetched]), *rest]
+        for step in steps:
             task.use(step)
         _say("Loading the model")
         trial.runtime_bytes = held_bytes(trial.policy.device)
