@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+from ding_llm.config import load_config
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 _BLOCK = re.compile(r"^( *)(```+|~~~+)(.*)\n((?s:.*?))^ *\2$", re.MULTILINE)
@@ -44,3 +46,37 @@ def documented_metrics():
     """The names in the first column of the tables of metrics.md, with their placeholders."""
     reference = read("docs/metrics.md").partition("## Progress and data")[2]
     return {each for row in table_rows(reference) for span in spans(row[0]) for each in expanded(span)}
+
+
+def file_name(code):
+    return (found := re.match(r"# (\w+\.(?:py|yaml))\n", code)) and found[1]
+
+
+FILES = {name: code for page in PAGES for _, code in blocks(page) if (name := file_name(code))}
+
+
+def check_command(words):
+    """For those that no test can afford to run: all that they name exists."""
+    program, *arguments = words
+    if program == "make":
+        variables = dict(each.split("=", 1) for each in arguments if "=" in each)
+        assert {each for each in arguments if "=" not in each} <= set(
+            re.findall(r"^([\w-]+):", read("Makefile"), re.MULTILINE)
+        )
+        if "demo" in arguments:
+            check_command(
+                ["python", f"demos/{variables.get('DEMO', 'arithmetic')}.py", *variables.get("ARGS", "").split()]
+            )
+    elif program == "pip":
+        wanted = {each for extras in re.findall(r"\[(.*?)\]", " ".join(arguments)) for each in extras.split(",")}
+        assert arguments[0] == "install" and wanted <= extras()
+    elif Path(program).name == "python":
+        assert (ROOT / arguments[0]).is_file() or arguments[0] in FILES
+        load_config(None, arguments[1:])
+    else:
+        assert Path(program).name == "jupyter", f"Cannot check the command {words}."
+        assert all((ROOT / each).exists() for each in arguments[1:])
+
+
+def extras():
+    return set(re.findall(r'"([\w-]+)": \[', read("setup.py").partition("extras_require")[2].partition("}")[0]))

@@ -13,7 +13,7 @@ import manual
 import pytest
 import tiny
 import yaml
-from manual import PAGES, ROOT
+from manual import FILES, PAGES, check_command, extras, file_name
 
 from ding_llm import cli, recipes
 from ding_llm.config import load_config
@@ -35,13 +35,6 @@ ROWS = [
     }
     for n in range(4)
 ]
-
-
-def file_name(code):
-    return (found := re.match(r"# (\w+\.(?:py|yaml))\n", code)) and found[1]
-
-
-FILES = {name: code for page in PAGES for _, code in manual.blocks(page) if (name := file_name(code))}
 
 
 def shrink(cfg, model):
@@ -157,33 +150,6 @@ def patched(script, diff):
     return "\n".join(lines)
 
 
-def check_command(words):
-    """For those that no test can afford to run: all that they name exists."""
-    program, *arguments = words
-    if program == "make":
-        variables = dict(each.split("=", 1) for each in arguments if "=" in each)
-        assert {each for each in arguments if "=" not in each} <= set(
-            re.findall(r"^([\w-]+):", manual.read("Makefile"), re.MULTILINE)
-        )
-        if "demo" in arguments:
-            check_command(
-                ["python", f"demos/{variables.get('DEMO', 'arithmetic')}.py", *variables.get("ARGS", "").split()]
-            )
-    elif program == "pip":
-        wanted = {each for extras in re.findall(r"\[(.*?)\]", " ".join(arguments)) for each in extras.split(",")}
-        assert arguments[0] == "install" and wanted <= extras()
-    elif Path(program).name == "python":
-        assert (ROOT / arguments[0]).is_file() or arguments[0] in FILES
-        load_config(None, arguments[1:])
-    else:
-        assert Path(program).name == "jupyter", f"Cannot check the command {words}."
-        assert all((ROOT / each).exists() for each in arguments[1:])
-
-
-def extras():
-    return set(re.findall(r'"([\w-]+)": \[', manual.read("setup.py").partition("extras_require")[2].partition("}")[0]))
-
-
 @pytest.mark.parametrize("page", [page for page in PAGES if "```" in manual.read(page)], ids=lambda page: page.name)
 def test_examples_run(page, reader):
     assert "```" not in manual.prose(page), "A fence is not closed."
@@ -216,7 +182,7 @@ def test_examples_compute_what_their_pages_say(scripted):
     names = {}
     for name in ("my_reward", "verl_reward", "my_env", "my_workflow", "my_advantage", "my_operator"):
         exec(FILES[f"{name}.py"], names)
-    echoes = scripted(lambda prompt: re.findall(r"Say (\d)", prompt)[-1])
+    echoes = scripted(lambda prompt: re.findall(r"number: (\d)", prompt)[-1])
     assert agents.play(echoes, 1, env=names["Echo"])[0].reward == 3
     policy = scripted(["3", "\\boxed{4}"])
     rows = agents.play(policy, [Problem("Q", "4", {"answer": "4"})], workflow=names["draft_and_check"])
