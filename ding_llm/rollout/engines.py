@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from torch import Tensor
 
 from ..config import Config
-from ..errors import InputError
+from ..errors import InputError, install_command
 from ..framework import Parallel
 from ..model.language_model import LanguageModel
 from ..model.probe import pick_device
@@ -26,7 +26,7 @@ def make_engine(
     """`model` loads the policy's own. `weights` gives the current ones, or None while they are those of `source`."""
     name, installed = cfg.rollout.engine, find_spec("vllm") is not None
     if name == "vllm" and not installed:
-        raise InputError('rollout.engine=vllm needs vLLM, which is not installed. Run: pip install ".[vllm]"')
+        raise InputError(f"rollout.engine=vllm needs vLLM, which is not installed. Run: {install_command('vllm')}")
     if cfg.distributed.collectors and not Parallel().is_active:
         name = "torch"  # The learner only evaluates, and has no room for a second copy of the model.
     if name == "vllm" or (name == "auto" and installed and pick_device(cfg.model).type == "cuda"):

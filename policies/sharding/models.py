@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ding_llm.config import Config
-from ding_llm.errors import InputError
+from ding_llm.errors import InputError, install_command
 from ding_llm.model.language_model import LanguageModel, Runner
 from ding_llm.model.lora import Adapter
 
@@ -27,7 +27,7 @@ class ShardedModels(Models):
     def __init__(self, cfg: Config) -> None:
         super().__init__(cfg)
         if find_spec("ray") is None:  # The ranks start only after the first rollout.
-            raise InputError('distributed.learners above 1 needs Ray. Run: pip install ".[ray]"')
+            raise InputError(f"distributed.learners above 1 needs Ray. Run: {install_command('ray')}")
         self._sharded: dict[Role, ShardedModel] = {}
         self._optimizer = ShardedOptimizer(cfg, self._resumable)
         self._optimizer_lost = False
