@@ -54,6 +54,9 @@ def read_examples(data: DataConfig, name: str, rows: Rows, keys_bind: bool = Tru
     prompt_key = _prompt_column(name, columns, named_prompt)
     reply_key = find_column(name, columns, "data.answer_key", named_reply, REPLY_KEYS)
     conversation_key, text_key = _first(columns, CONVERSATION_KEYS), _first(columns, ("text",))
+    if named_prompt and not (reply_key or conversation_key or text_key):  # It may hold whole conversations.
+        opening = _turns(rows[0][1], prompt_key, rows[0][0])
+        conversation_key = prompt_key if isinstance(opening, list) and opening[-1]["role"] == "assistant" else None
     if not (prompt_key and reply_key) and not conversation_key and (not text_key or matching(columns, REPLY_KEYS)):
         pairs = " For pairs, set algorithm.name=dpo." if matching(columns, ("chosen",)) else ""
         raise InputError(
