@@ -116,13 +116,23 @@ def test_from_the_form_to_a_reply_shown_as_text(browser, studio):
     expect(page.get_by_text("Set model.path to")).to_be_visible()
     expect(page.get_by_text("Deploy")).to_have_count(0)
     fields = {"model.path": _model_that_says(words), "data.path": "problems.jsonl", "train.steps": "2"}
-    for key, value in (fields | {"rollout.max_new_tokens": "12", "out": f"runs/{name}"}).items():
+    save = page.get_by_role("button", name="Save", exact=True)
+    place = save.bounding_box()
+    for key, value in (fields | {"out": f"runs/{name}"}).items():
         field = page.get_by_role("textbox", name=re.compile(rf"`{key}`"))
         field.fill(value)
         field.press("Enter")
         expect(page.get_by_test_id("stCode")).to_contain_text(f"{key.rpartition('.')[2]}: {value}")
-    page.get_by_role("button", name="Save", exact=True).click()
+    assert save.bounding_box() == pytest.approx(place, abs=3)  # If it moved while pressed, the click would be lost.
+    page.get_by_role("textbox", name=re.compile("`rollout.max_new_tokens`")).fill("12")  # With no Enter.
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Download").click()
+    assert download.value.suggested_filename == "config.yaml"
+    assert "max_new_tokens: 12" in (downloaded := download.value.path().read_text())
+    page.get_by_role("textbox", name=re.compile("`train.lr`")).fill("1e-5")
+    save.click()
     expect(page.get_by_text("ding-llm train config.yaml")).to_be_visible()
+    assert Path("config.yaml").read_text() == downloaded.replace("steps: 2\n", "steps: 2\n  lr: 1.0e-05\n")
 
     page.get_by_role("link", name="Runs").click()
     expect(page.get_by_text("There is no run in")).to_be_visible()

@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 import tiny
 import yaml
+from streamlit import config as streamlit_config
+from streamlit import net_util
 from streamlit.testing.v1 import AppTest
 
 from ding_llm import InputError, recipes, settings_check
@@ -19,7 +21,7 @@ from ding_llm.buffer.priority import PRIORITY_FUNC
 from ding_llm.config import Config, load_config
 from ding_llm.config.changes import flat
 from ding_llm.config.schema import DataConfig, TasksetEntry, all_keys
-from ding_llm.data.layouts import read_pairs
+from ding_llm.data.layouts import read_examples, read_pairs
 from ding_llm.policies.presets import PRESETS
 from ding_llm.rewards import REWARD_FN
 from ding_llm.studio import get_train_batch_size, get_train_batch_size_per_gpu, launch, parse_priority_fn_args
@@ -27,6 +29,7 @@ from ding_llm.studio.config_checks import check
 from ding_llm.studio.config_draft import Draft, save
 from ding_llm.studio.config_fields import settings
 from ding_llm.studio.config_page import _SECTIONS
+from ding_llm.studio.serving import _isolate_streamlit
 
 BASE = {"model.path": "some/model", "data.path": "some/data"}
 
@@ -72,7 +75,7 @@ class Form:
 
     @property
     def cfg(self):
-        Path("shown.yaml").write_text(self.app.code[0].value)
+        Path("shown.yaml").write_text(self.app.code[-1].value)
         return load_config("shown.yaml")
 
 
@@ -129,6 +132,17 @@ def test_a_busy_port_and_bad_files_are_refused_before_serving():
         ):
             with pytest.raises(InputError, match=words):
                 launch(paths, port)
+
+
+@pytest.mark.parametrize("lost", ["get_config_files", "get_external_ip", "get_internal_ip", "server.allowedHosts"])
+def test_a_streamlit_that_cannot_be_kept_to_this_machine_is_refused(monkeypatch, lost):
+    places = vars(streamlit_config), vars(net_util), streamlit_config._config_options_template
+    for place in places:
+        for name in place.keys() & {"get_config_files", "get_external_ip", "get_internal_ip", "_config_options"}:
+            monkeypatch.setitem(place, name, place[name])  # To be restored.
+        monkeypatch.delitem(place, lost, raising=False)
+    with pytest.raises(InputError, match=f"cannot keep Streamlit .* to this machine: .*{lost}.* Run: pip install"):
+        _isolate_streamlit(8501)
 
 
 # Between them, every key applies. Each lists what makes keys appear, which is therefore not entered again.
@@ -245,6 +259,10 @@ def test_entries_are_added_and_removed():
     for _ in range(3):
         form.click("add:eval.sets")
     assert all(form.shows(f"eval.sets.0.{name}") for name in TasksetEntry.model_fields)
+    assert [form.widgets[f"set:eval.sets.0.{name}"].placeholder for name in ("split", "answer_key")] == [
+        "test",
+        "as data.answer_key",
+    ]
     form.enter({"eval.sets.0.path": "first", "eval.sets.2.path": "third", "eval.sets.2.split": "dev"})
     assert [each.path for each in form.cfg.eval.sets] == ["first", "third"]
     assert "eval.sets.1 (no path)" in form.notices("info")
@@ -302,6 +320,7 @@ def test_each_priority_function_has_its_own_arguments():
         ({"algorithm.name": "mix"}, True, "data.expert_path"),
         ({"train.groups_per_batch": "2"}, True, "data would pile up"),
         ({"buffer.replay.enable": True, "buffer.replay.priority_fn_args": {"sigma": 1}}, True, "no argument 'sigma'"),
+        ({"eval.path": "x", "eval.sets": [{"path": "y"}]}, True, "Make those an entry"),
         ({"resume": True}, True, "Set out"),
     ],
 )
@@ -347,7 +366,7 @@ def test_a_file_is_replaced_only_on_request():
     form.click("save")
     form.click("replace")
     assert load_config("other.yaml").model.path == "some/model"
-    assert form.app.code[1].value == "ding-llm train other.yaml"
+    assert form.app.code[0].value == "ding-llm train other.yaml"
     Path("bad.yaml").write_text("rollout: {top_p: 0.9}\n'**<b>': 1")
     form.enter({"open_path": "bad.yaml"})
     form.click("load")
@@ -374,6 +393,9 @@ def test_saving_keeps_links_and_modes_and_the_record_of_a_run():
     ):
         with pytest.raises(InputError, match=words):
             save("seed: 2\n", name, replace=True)
+    assert not save("seed: 2\n", "real.yaml", saved_before="seed: 0\n")
+    assert save("seed: 2\n", "real.yaml", saved_before="seed: 1\n")
+    assert Path("real.yaml").read_text() == "seed: 2\n"
     assert sorted(os.listdir()) == ["link.yaml", "metrics.jsonl", "real.yaml"]
 
 
@@ -390,6 +412,14 @@ def test_pairs_in_other_columns_train_from_the_form(model_dir):
     for name, words in (("god", "no column 'god', which data.chosen_key names"), ("rejected", "Both replies")):
         with pytest.raises(InputError, match=words):
             read_pairs(DataConfig(chosen_key=name), "pairs", rows)
+
+
+def test_conversations_may_be_in_a_column_of_any_name():
+    turns = [{"role": "user", "content": "1+1=?"}, {"role": "assistant", "content": "2"}]
+    assert read_examples(DataConfig(prompt_key="chat"), "rows", [("line 1", {"chat": turns})])[0].replies == [turns]
+    for prompt in (turns[:1], "1+1=?"):
+        with pytest.raises(InputError, match="cannot tell what to train on"):
+            read_examples(DataConfig(prompt_key="chat"), "rows", [("line 1", {"chat": prompt})])
 
 
 def test_the_retry_settings_reach_the_store():

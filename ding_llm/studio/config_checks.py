@@ -72,6 +72,8 @@ def _whole(cfg: Config) -> Iterator[Finding]:
         yield Finding(f"Set data.path to a file, folder or Hub id of {data_kind(cfg.algorithm.name)}.", "data.path")
     if cfg.data.path and cfg.data.tasksets:
         yield Finding("data.path and data.tasksets are both set. Make the first an entry of the second.", "data.path")
+    if cfg.eval.sets and (cfg.eval.path or cfg.eval.split):
+        yield Finding("eval.sets is set beside eval.path or eval.split. Make those an entry of the list.", "eval.sets")
     if cfg.rollout.temperature > 2:
         yield Finding("Above a rollout.temperature of 2, replies are mostly noise.", "rollout.temperature", False)
     replay = cfg.buffer.replay

@@ -125,16 +125,16 @@ class Draft:
         self._learners = learners
 
 
-def save(text: str, name: str, replace: bool = False) -> bool:
-    """Returns False, and writes nothing, if that would replace another file unasked."""
+def save(text: str, name: str, replace: bool = False, saved_before: str = "") -> bool:
+    """Returns False, and writes nothing, if that would replace unasked a file that holds more than `saved_before`."""
     if Path(name).suffix.lower() not in (".yaml", ".yml") or "\0" in name:
         raise InputError(f"{name!r} is no name for a config. End it in .yaml.")
     path = Path(os.path.realpath(os.path.expanduser(name)))
     try:
         if path.name == "config.yaml" and any(path.with_name(each).exists() for each in _LOGS):
             raise InputError(f"{name} is the record of a run. Choose another name.")
-        if path.exists() and not replace:
-            return path.read_bytes() == text.encode()
+        if path.exists() and not replace and path.read_bytes() not in (text.encode(), saved_before.encode()):
+            return False
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f".{path.name}.partial")  # A write that fails leaves the old file whole.
         try:

@@ -95,7 +95,16 @@ def _settings_of(model: Any, models: Any, prefix: str, defaults: Mapping[str, An
         elif items.get("type") == "string":
             kind = "names"
         default = defaults.get(name, field.get("default"))
-        yield Setting(prefix + name, kind, default, field.get("description", ""), tuple(options), tuple(parts))
+        meaning = field.get("description") or _meaning_in_a_set(prefix + name, models["DataConfig"])
+        yield Setting(prefix + name, kind, default, meaning, tuple(options), tuple(parts))
+
+
+def _meaning_in_a_set(key: str, data: Any) -> str:
+    """The schema leaves those fields of a set of problems undescribed that `data` has too."""
+    name = key.rpartition(".")[2]
+    unset = {"eval.sets.split": "`test`", "eval.sets.subset": "none"}.get(key, f"as `data.{name}`")
+    words = data["properties"].get(name, {}).get("description", "")
+    return f"{words.partition(' Unset')[0]} Unset: {unset}." if words else ""
 
 
 def _forms(field: Any) -> Iterable[Any]:

@@ -8,7 +8,7 @@ from typing import Any
 import streamlit as st
 
 from .config_draft import Draft, Unreadable, as_yaml, from_yaml
-from .config_fields import Setting, settings
+from .config_fields import Setting
 
 _WIDGET = "set:"
 # The fields of an entry that are shown at once.
@@ -50,9 +50,7 @@ def _widget(setting: Setting, place: str, label: str, value: Any, store: Store, 
         if store(entered):
             refresh()
 
-    inherited = settings().get(f"data.{setting.name}")
-    meaning = setting.meaning or (inherited.meaning if inherited else None)
-    shared: dict[str, Any] = {"key": key, "help": meaning, "on_change": changed}
+    shared: dict[str, Any] = {"key": key, "help": setting.meaning, "on_change": changed}
     placeholder = hint or _default_in_words(setting)
     if setting.kind == "flag":
         st.checkbox(label, **shared)

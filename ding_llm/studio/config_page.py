@@ -3,8 +3,10 @@
 import os
 import shlex
 import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
+from urllib.parse import quote
 
 import streamlit as st
 
@@ -145,6 +147,9 @@ def _result(resolved: Resolved, findings: list[Finding]) -> None:
         st.text_input("A file on this machine", key="open_path", placeholder="runs/mine/config.yaml")
         st.button("Load", key="load", on_click=lambda: _load(state["open_path"].strip(), state["open_path"].strip()))
         st.file_uploader("Or upload one", ["yaml", "yml"], key="upload", on_change=_load_upload)
+    # Above all that grows, as a button that moves while it is pressed loses the click.
+    with st.container():
+        _export(text, ready=not any(each.blocks for each in findings))
     if loaded := state.pop("loaded", None):
         notice(*loaded)
     if cfg.algorithm.name in PRESETS:
@@ -160,26 +165,26 @@ def _result(resolved: Resolved, findings: list[Finding]) -> None:
     if resolved.left_out:
         notice("info", f"Without effect, so left out of the file: {', '.join(resolved.left_out)}.")
     st.code(text, "yaml", wrap_lines=True)
-    _export(text, ready=not any(each.blocks for each in findings))
 
 
 def _export(text: str, ready: bool) -> None:
     state = st.session_state
     if state.pop("stale_file", False) or "file_field" not in state:
         state["file_field"] = state["file"]
-    name = state["file"] = st.text_input("Save as", key="file_field").strip()
     with st.container(horizontal=True):
-        saves = st.button("Save", key="save", type="primary")
-        download = Path(name).name or "config.yaml"
-        st.download_button("Download", text, download, "application/yaml", disabled=not ready, on_click="ignore")
+        name = state["file"] = st.text_input("Save as", key="file_field", label_visibility="collapsed").strip()
+        saves, downloads = st.button("Save", key="save", type="primary"), st.button("Download", key="download")
     # Consent is for the file that the question named.
     replaces = bool(state.get("replace")) and state.get("asked_about") == name
-    if not (saves or replaces):
+    if not (saves or replaces or downloads):
         return
     try:
         if not ready:
             raise InputError("Nothing was saved. Correct what is marked in red first.")
-        if save(text, name, replaces):
+        if downloads:
+            _download(text, Path(name).name or "config.yaml")
+        elif save(text, name, replaces, state.get("saved", "")):
+            state["saved"] = text
             notice("success", f"Saved {os.path.abspath(os.path.expanduser(name))}. To train:")
             st.code(shlex.join(["ding-llm", "train", os.path.expanduser(name)]), "sh", wrap_lines=True)
         else:
@@ -188,6 +193,14 @@ def _export(text: str, ready: bool) -> None:
             st.button("Replace it", key="replace")
     except InputError as error:
         notice("error", str(error))
+
+
+def _download(text: str, name: str) -> None:
+    """`st.download_button` would give the text of the last drawing, without the value that was just typed."""
+    link = f'href: "data:application/yaml,{quote(text)}", download: decodeURIComponent("{quote(name)}")'
+    script = f'Object.assign(document.createElement("a"), {{{link}}}).click()'
+    # With the time in it, the script is new and runs again at a second click.
+    st.html(f"<script>{script} // {time.time_ns()}</script>", unsafe_allow_javascript=True)
 
 
 def _load(path: str, name: str) -> None:

@@ -1,17 +1,17 @@
-"""Is it learning? A line on each run, and their curves side by side."""
+"""The curves of several runs, side by side under a line on each."""
 
 from collections.abc import Mapping, Sequence
-from math import ceil, sqrt
-from pathlib import PurePath
-from statistics import fmean, variance
+from math import ceil
 from typing import Any
 
 import pandas as pd
 import streamlit as st
 
 from ..display.curves import points
-from ..display.markup import escape, number, visible
+from ..display.markup import counted, visible
 from ..runs import Run
+from .plain_text import notice
+from .run_summary import HEADINGS, Lines, figure, summary
 
 _COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#0891b2", "#db2777", "#ca8a04", "#64748b")
 _HELD_OUT = "held-out "
@@ -26,36 +26,19 @@ _USUAL = (
     "logprob_gap",
     "grad_norm",
 )
-_ACROSS, _MOST_SPANS, _FEWEST_STEPS = 3, 300, 8
-
-Lines = Sequence[Mapping[str, Any]]
-
-
-def trend(values: Sequence[float]) -> tuple[float, float, str]:
-    """The means of the first and last quarter, and whether they differ by over two standard errors."""
-    size = max(len(values) // 4, 1)
-    first, last = values[:size], values[-size:]
-    change = fmean(last) - fmean(first)
-    if len(values) < _FEWEST_STEPS:
-        verdict = "too early to tell"
-    # The noise is taken from step to step, so that a steady climb does not count as noise.
-    elif abs(change) <= 2 * sqrt(variance(pd.Series(values).diff()[1:].tolist()) / size) + 1e-12:
-        verdict = "no clear change"
-    else:
-        verdict = "rising" if change > 0 else "falling"
-    return fmean(first), fmean(last), verdict
+_ACROSS, _MOST_SPANS = 3, 300
 
 
 def show_curves(runs: Mapping[str, Run]) -> None:
     logs = {label: (run.metrics, run.evals) for label, run in runs.items()}
     colours = {label: _COLOURS[place % len(_COLOURS)] for place, label in enumerate(runs)}
-    head = "".join(f"<th>{each}</th>" for each in ("Run", "Algorithm", "Model", "Steps", "Training", "Held out"))
-    rows = "".join(_summary(label, colours[label], run.config, *logs[label]) for label, run in runs.items())
-    st.html(f'<table class="summary"><tr>{head}</tr>{rows}</table>')
+    rows = [_row("td", summary(label, colours[label], run.config, *logs[label])) for label, run in runs.items()]
+    st.html(f'<table class="summary">{_row("th", HEADINGS)}{"".join(rows)}</table>')
 
     state, names = st.session_state, _names(list(logs.values()))
     chooser, smoother = st.columns([4, 1], gap="large")
-    chosen = state.get("chosen_metrics", [each for each in _USUAL if each in names][:_ACROSS])
+    usual = dict.fromkeys([*_USUAL[:2], *(figure(metrics) for metrics, _ in logs.values()), *_USUAL])
+    chosen = state.get("chosen_metrics", [each for each in usual if each in names][:_ACROSS])
     state["metrics"] = [each for each in chosen if each in names]
     chooser.multiselect(
         "Curves",
@@ -69,14 +52,22 @@ def show_curves(runs: Mapping[str, Run]) -> None:
     for name in state["metrics"]:
         cells = cells or list(st.columns(_ACROSS))
         held_out = name.startswith(_HELD_OUT)
-        series = {
-            label: points(evals, name.removeprefix(_HELD_OUT), "train_iter") if held_out else points(metrics, name)
-            for label, (metrics, evals) in logs.items()
-        }
+        key, axis = name.removeprefix(_HELD_OUT), "train_iter" if held_out else "step"
+        logged = {label: [each for each in both[held_out] if key in each] for label, both in logs.items()}
+        series = {label: points(lines, key, axis) for label, lines in logged.items()}
+        lost = sum(len(logged[label]) - len(each) for label, each in series.items() if each)
+        title = visible(name) + (f" ({counted(lost, 'value')} missing)" if lost else "")
         frames = [_frame(label, each, 1 if held_out else window) for label, each in series.items() if each]
         if frames:
-            chart = _chart(visible(name), "optimizer step" if held_out else "step", colours)
+            chart = _chart(title, "optimizer step" if held_out else "step", colours)
             cells.pop(0).vega_lite_chart(pd.concat(frames, ignore_index=True), chart, width="stretch", height=250)
+        else:
+            with cells.pop(0):
+                notice("warning", f"{title} has no finite value.")
+
+
+def _row(tag: str, cells: Sequence[str]) -> str:
+    return f"<tr>{''.join(f'<{tag}>{each}</{tag}>' for each in cells)}</tr>"
 
 
 def _names(logs: Sequence[tuple[Lines, Lines]]) -> list[str]:
@@ -91,28 +82,6 @@ def _names(logs: Sequence[tuple[Lines, Lines]]) -> list[str]:
     return [each for each in _USUAL if each in found] + sorted(found - set(_USUAL))
 
 
-def _summary(label: str, colour: str, config: Mapping[str, Any], metrics: Lines, evals: Lines) -> str:
-    def setting(section: str, key: str) -> str:
-        return str(values.get(key) or "") if isinstance(values := config.get(section), dict) else ""
-
-    training = held_out = ""
-    for name in ("loss", "greedy_reward", "reward"):  # The last that is there counts.
-        if series := [value for _, value in points(metrics, name)]:
-            first, last, verdict = trend(series)
-            training = f"{name} {number(first)} → {number(last)}, <b>{verdict}</b>"
-        if scores := [value for _, value in points(evals, name, "train_iter")]:
-            held_out = f"{name} {' → '.join(map(number, scores[:1] + scores[1:][-1:]))}"
-    cells = (
-        f'<span style="color:{colour}">●</span> <b>{escape(label)}</b>',
-        escape(setting("algorithm", "name")),
-        escape(PurePath(setting("model", "path")).name),
-        len(metrics),
-        training,
-        held_out,
-    )
-    return f"<tr>{''.join(f'<td>{each}</td>' for each in cells)}</tr>"
-
-
 def _frame(label: str, series: Sequence[tuple[float, float]], window: int) -> pd.DataFrame:
     frame = pd.DataFrame(series, columns=["step", "value"], dtype=float).assign(run=label)
     frame["average"] = frame["value"].rolling(window, min_periods=1).mean()
@@ -125,7 +94,8 @@ def _chart(title: str, axis: str, colours: Mapping[str, str]) -> dict[str, Any]:
     """Names go into the data and the title alone. As a field, a name would be read as a path or an expression."""
 
     def height(field: str) -> dict[str, Any]:
-        return {"y": {"field": field, "type": "quantitative", "title": None, "scale": {"zero": False}}}
+        looks = {"title": None, "scale": {"zero": False}, "axis": {"format": ".6~g"}}
+        return {"y": {"field": field, "type": "quantitative", **looks}}
 
     steps = {"tickMinStep": 1, "format": "d", "titlePadding": 4}
     scale = {"domain": list(colours), "range": list(colours.values())}

@@ -1,7 +1,7 @@
 """What did the model say? Rollouts by step and group, sorted or searched, down to their tokens."""
 
 from collections.abc import Callable, Mapping, Sequence
-from math import ceil, inf
+from math import ceil, inf, isfinite
 from statistics import fmean
 from typing import Any, TypeAlias
 
@@ -9,7 +9,7 @@ import pandas as pd
 import streamlit as st
 
 from ..display import rollouts_html
-from ..display.markup import clipped, visible
+from ..display.markup import clipped, number, visible
 from ..runs import Run, _episodes, _texts
 from .plain_text import notice
 
@@ -21,7 +21,7 @@ _GROUPS_ON_A_PAGE, _MOST_MATCHES = 4, 100
 
 def _reward(rows: Episode, sign: int) -> float:
     reward = rows[-1].get("reward")
-    return sign * reward if isinstance(reward, int | float) else inf
+    return sign * reward if isinstance(reward, int | float) and isfinite(reward) else inf
 
 
 def _sampled(rows: Episode) -> list[float]:
@@ -118,7 +118,9 @@ def _show_page(run: Run, groups: Sequence[list[Episode]]) -> None:
         page = 1
         if pages > 1:
             st.session_state["page"] = min(st.session_state.get("page", 1), pages)
-            st.caption(f"{len(groups)} groups, {_GROUPS_ON_A_PAGE} on a page", width="content")
+            rewards = [reward for group in groups for rows in group if (reward := _reward(rows, 1)) != inf]
+            mean = f", mean reward {number(fmean(rewards))}" if rewards else ""
+            st.caption(f"All pages: {len(groups)} groups{mean}", width="content")
             page = st.pagination(pages, key="page", width=min(pages + 2, 9) * 48 + 40)
     episodes = [each for group in groups[(page - 1) * _GROUPS_ON_A_PAGE :][:_GROUPS_ON_A_PAGE] for each in group]
     if as_table:

@@ -27,9 +27,14 @@ def show(folders: Sequence[str]) -> None:
     roots = [each for each in (*folders, state["folder"], draft and draft.get("out")) if each]
     found = _find(roots)
     # Until the user chooses, the latest runs are shown. They are sorted by name, so that they keep their colours.
-    chosen = state.get("chosen_runs", sorted(list(found)[:_FIRST_SHOWN]))
-    state["runs"] = [each for each in chosen if each in found]
-    chooser.multiselect("Runs", sorted(found), key="runs", on_change=lambda: state.update(chosen_runs=state["runs"]))
+    labels = {folder: label for label, folder in found.items()}
+    chosen = state.get("chosen_runs", sorted(list(labels)[:_FIRST_SHOWN]))
+    state["runs"] = [labels[each] for each in chosen if each in labels]
+
+    def choose() -> None:  # By folder, as a run that appears elsewhere lengthens the labels.
+        state["chosen_runs"] = [found[each] for each in state["runs"] if each in found]
+
+    chooser.multiselect("Runs", sorted(found), key="runs", on_change=choose)
     shown = [found[each] for each in state["runs"]]
     seen = _progress(found.values(), shown)
     live = switch.toggle("Live", True, key="live")

@@ -4,22 +4,26 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import ModuleType
 
 from ..config import load_config
 from ..errors import InputError, import_extra
 
 _ADDRESS = "127.0.0.1"
-_OPTIONS = {
+_PROTECTIONS = {
     "server.address": _ADDRESS,
     # A page of another site could otherwise reach the studio under a name of its own.
     "server.allowedHosts": [_ADDRESS, "localhost"],
+    "server.enableCORS": True,
+    "browser.gatherUsageStats": False,
+}
+_OPTIONS = _PROTECTIONS | {
     "server.headless": True,
     "server.fileWatcherType": "none",
     "server.maxUploadSize": 1,
-    "browser.gatherUsageStats": False,
     "client.toolbarMode": "viewer",
     "client.showErrorLinks": False,
     "global.developmentMode": False,
@@ -84,14 +88,33 @@ def _listening(port: int) -> Iterator[socket.socket]:
 
 def _isolate_streamlit(port: int) -> None:
     """The user's own settings are for their own apps: they could open this one to others, or fetch a theme."""
-    from streamlit import config, net_util
+    import streamlit
 
     for name in [each for each in os.environ if each.startswith("STREAMLIT_")]:
         del os.environ[name]
-    vars(config).update(get_config_files=lambda file_name: [])
-    # Streamlit would ask an outside service for this machine's address, to compare a foreign page's origin with it.
-    vars(net_util).update(get_external_ip=lambda: None, get_internal_ip=lambda: None)
-    config.get_config_options(force_reparse=True, options_from_flags=_OPTIONS | {"server.port": port})
+    try:
+        from streamlit import config, net_util
+
+        _replace(config, "get_config_files", lambda file_name: [])
+        # Streamlit would ask an outside service for this machine's address, to compare a foreign page's origin with it.
+        _replace(net_util, "get_external_ip", lambda: None)
+        _replace(net_util, "get_internal_ip", lambda: None)
+        options = config.get_config_options(force_reparse=True, options_from_flags=_OPTIONS | {"server.port": port})
+        # Streamlit only warns of an option that it no longer has.
+        if lost := [key for key, value in _PROTECTIONS.items() if key not in options or options[key].value != value]:
+            raise AttributeError(f"it does not take {', '.join(lost)}")
+        if read := [each.where_defined for each in options.values() if each.where_defined.endswith(".toml")]:
+            raise AttributeError(f"it reads {read[0]}")
+    except (ImportError, AttributeError, TypeError) as error:
+        raise InputError(
+            f"The studio cannot keep Streamlit {streamlit.__version__} to this machine: {error}. "
+            'Run: pip install "streamlit==1.69.*"'
+        ) from error
+
+
+def _replace(module: ModuleType, name: str, function: Callable[..., object]) -> None:
+    getattr(module, name)  # These are not public. Setting one that is gone would succeed, and protect nothing.
+    setattr(module, name, function)
 
 
 @contextmanager
