@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ding_llm.config import ConfigLike, load_config
+from ding_llm.config.schema import all_keys
 from ding_llm.data import Experience, group_experiences
 from ding_llm.data.episodes import last_rows
 from ding_llm.errors import InputError, first_line, import_extra
@@ -23,9 +24,8 @@ from .session import Session
 
 _GROUPS, _REPLIES_PER_GROUP = 4, 4
 _COLUMNS = ("step", "group", "prompt", "completion", "reward", "finish_reason")
-_SECRET = re.compile(
-    r"secret|passw|credential|authorization|cookie|(api|access|private).?key|(^|[-_])(token|auth)$|^key$"
-)
+_SECRET = re.compile(r"secret|pass(w|phrase)|pwd|credential|auth(?!or(?!iz))|bearer|cookie|header|(key|token)$|keys$")
+_COLUMN_KEYS = {key.rpartition(".")[2] for key in all_keys() if key.endswith(("_key", "_keys"))}
 _SETTINGS = {
     # The command line, the console and a git remote may each hold a password.
     "x_disable_meta": True,
@@ -185,7 +185,7 @@ def _without_secrets(tree: Any) -> Any:
     """The arguments of a reward or an environment may hold a key, or a URL with one."""
     if isinstance(tree, dict):
         return {
-            name: "<hidden>" if _SECRET.search(name.lower()) else _without_secrets(branch)
+            name: "<hidden>" if _SECRET.search(name.lower()) and name not in _COLUMN_KEYS else _without_secrets(branch)
             for name, branch in tree.items()
         }
     if isinstance(tree, list):

@@ -16,9 +16,10 @@ from ding_llm import middleware as mw
 from ding_llm import recipes
 from ding_llm.errors import InputError
 from ding_llm.framework import OnlineRLContext, task
+from ding_llm.policies import LLMPolicy
 
 REWARD = """
-def score(completions, api_key=None, judge=None, **kwargs):
+def score(completions, api_key=None, judge=None, client=None, **kwargs):
     return [text.count("a") / 6 for text in completions]
 """
 
@@ -77,7 +78,9 @@ def history():
 
 
 def test_it_gets_the_metrics_the_evaluations_some_replies_and_no_secret(cfg_of):
-    reward = "reward=[{name: 'reward.py:score', args: {api_key: hunter2, judge: 'https://me:hunter2@j/v1?k=hunter2'}}]"
+    client = dict.fromkeys(["openai_key", "accessToken", "pwd", "headers"], "hunter2") | {"max_tokens": 5}
+    args = {"api_key": "hunter2", "judge": "https://me:hunter2@j/v1?k=hunter2", "client": client}
+    reward = f"reward=[{{name: 'reward.py:score', args: {json.dumps(args)}}}]"
     recipes.train(cfg_of(reward, "train.steps=3", "eval.path=data.jsonl", "wandb.replies_every=3", "wandb.project=p"))
 
     rows, lines = history(), tiny.read_jsonl("run/metrics.jsonl")
@@ -103,7 +106,11 @@ def test_it_gets_the_metrics_the_evaluations_some_replies_and_no_secret(cfg_of):
     config = values(run.config.update)
     assert (run.project, run.display_name, config["rollout"]["max_new_tokens"]) == ("p", "run", 6)
     assert (config["data"]["prompt_key"], config["train"]["tokens_per_microbatch"]) == (None, None)
-    assert config["reward"][0]["args"] == {"api_key": "<hidden>", "judge": "https://j/v1"}
+    assert config["reward"][0]["args"] == {
+        "api_key": "<hidden>",
+        "judge": "https://j/v1",
+        "client": dict.fromkeys(client, "<hidden>") | {"max_tokens": 5},
+    }
     assert not [each for each in Path("run/wandb").rglob("*") if each.is_file() and b"hunter2" in each.read_bytes()]
     assert [each.exit.exit_code for each in written() if each.HasField("exit")] == [0]
 
@@ -118,6 +125,18 @@ def test_a_resumed_run_is_the_same_run_and_may_turn_it_on_and_off(cfg_of, caplog
     assert {each.run.run_id for each in written() if each.HasField("run")} == {Path("run/wandb/run_id").read_text()}
     assert not list(Path("run/wandb").glob("*/files/media"))
     assert "state of" not in caplog.text
+
+
+def test_in_a_notebook_a_rebuilt_chain_keeps_its_run_and_a_new_policy_gets_another(cfg_of, monkeypatch):
+    monkeypatch.setattr("ding_llm.middleware.loggers.in_kernel", lambda: True)
+    monkeypatch.setattr(task, "_session", None)
+    cfg = mw.ding_init(cfg_of("wandb.replies_every=0"))
+    first = LLMPolicy(cfg)
+    for policy in (first, first, LLMPolicy(cfg)):
+        tiny.run_loop(cfg, policy, extra=[mw.jsonl_logger(), mw.wandb_logger()])
+    assert sorted(row["step"] for row in history()) == [1, 2]
+    ids = {each.run.run_id for each in written() if each.HasField("run")}
+    assert ids == {Path("run/wandb/run_id").read_text()} != {Path("run-2/wandb/run_id").read_text()}
 
 
 def test_a_config_from_before_the_section_may_be_resumed_with_it():
