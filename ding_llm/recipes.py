@@ -1,6 +1,6 @@
 """Whole runs, as `ding-llm` makes them. Copy one to change it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,9 +26,11 @@ class _Recipe(NamedTuple):
 
     policy: LLMPolicy
     fetcher: Any
-    evaluator: Step | None
-    chain: Callable[[], list[Step]]
-    """Makes the middleware from the fetcher to the trainer, by the config as it then is."""
+    chain: Callable[[], Iterator[Step]]
+    """Makes the middleware up to the trainer, by the config as it then is.
+
+    One at a time, so that the task closes the earlier ones if a later one refuses its settings.
+    """
 
 
 def train(cfg: ConfigLike) -> Any:
@@ -37,8 +39,8 @@ def train(cfg: ConfigLike) -> Any:
     cfg = mw.ding_init(cfg).model_copy(deep=True)
     online, limit = preset_of(cfg).data == "problems", cfg.train.steps  # The fetcher ends a run by its epochs.
     with task.start(ctx=OnlineRLContext() if online else OfflineRLContext()):
-        policy, _, evaluator, chain = _recipe(cfg)
-        for step in [*([evaluator] if evaluator else []), *chain()]:
+        policy, _, chain = _recipe(cfg)
+        for step in chain():
             task.use(step)
         task.use(mw.CkptSaver(policy, cfg.out))
         task.use(mw.jsonl_logger())
@@ -147,22 +149,25 @@ def _online(cfg: Config) -> _Recipe:
     if not (rewarded or stored) and (adapts or cfg.buffer.operators or cfg.buffer.input_save_path):
         raise InputError(f"The curriculum and operators need rewards, which {cfg.algorithm.name} lacks. Set reward.")
 
-    def chain() -> list[Step]:
+    def chain() -> Iterator[Step]:
         buffer = _buffer(cfg)
+        if cfg.evaluates:
+            yield _evaluator(cfg, policy)
         collect = [fetcher] if stored else [fetcher, mw.rollout_collector(cfg, policy)]
         collect += [mw.reward_mapper(cfg, policy=policy)] if rewarded else []
-        steps: list[Step] = [mw.group_refiller(cfg, *collect)] if refills else collect
+        yield from [mw.group_refiller(cfg, *collect)] if refills else collect
         if "reward_baselines" in policy.inputs and not stored:
-            steps.append(mw.greedy_baseline(cfg, policy))
+            yield mw.greedy_baseline(cfg, policy)
         if rewarded and not stored:
-            steps.append(mw.selector_feedback(fetcher))
+            yield mw.selector_feedback(fetcher)
         if cfg.buffer.operators or cfg.buffer.input_save_path:
-            steps.append(mw.experience_operators(cfg))
+            yield mw.experience_operators(cfg)
+        yield estimator
+        yield mw.data_pusher(cfg, buffer)
         mixer = [mw.expert_mixer(cfg)] if "expert_mask" in policy.inputs else []
-        learner = mw.OffPolicyLearner(cfg, policy, buffer, steps=[*mixer, mw.multistep_trainer(policy)])
-        return [*steps, estimator, mw.data_pusher(cfg, buffer), learner]
+        yield mw.OffPolicyLearner(cfg, policy, buffer, steps=[*mixer, mw.multistep_trainer(policy)])
 
-    return _Recipe(policy, fetcher, _evaluator(cfg, policy) if cfg.evaluates else None, chain)
+    return _Recipe(policy, fetcher, chain)
 
 
 def _buffer(cfg: Config) -> Store:
@@ -181,5 +186,11 @@ def _offline(cfg: Config) -> _Recipe:
     cfg.train.steps = fetcher.steps
     policy = LLMPolicy(cfg)
     check_settings(cfg, policy, needs_rewards=False, rewarded=False)
-    evaluator = mw.offline_evaluator(cfg, policy) if cfg.evaluates else None
-    return _Recipe(policy, fetcher, evaluator, lambda: [fetcher, mw.multistep_trainer(policy)])
+
+    def chain() -> Iterator[Step]:
+        if cfg.evaluates:
+            yield mw.offline_evaluator(cfg, policy)
+        yield fetcher
+        yield mw.multistep_trainer(policy)
+
+    return _Recipe(policy, fetcher, chain)

@@ -1,5 +1,6 @@
 import io
 import re
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 
 from ding_llm import cli, recipes
 from ding_llm.doctor import diagnose
-from ding_llm.errors import InputError
+from ding_llm.errors import InputError, Terminated
 from ding_llm.policies.models import Models
 from ding_llm.rollout.torch_engine import TorchEngine
 
@@ -41,8 +42,12 @@ def shouts(completions, **kwargs):
 calls = []
 
 def rare(completions, **kwargs):
-    calls.append(1)
-    return [float(len(calls) == 4 and at == 0) for at in range(len(completions))]
+    calls.extend(completions)
+    return [float(len(calls) > 10 and at == 0) for at in range(len(completions))]
+
+def signals(completions, number, **kwargs):
+    import signal
+    signal.raise_signal(number)
 
 def broken_loss(logprob, action_mask, advantages):
     return logprob.nowhere
@@ -96,7 +101,7 @@ def test_a_healthy_set_up_is_quiet_and_stays_small(cfg_of):
     assert "0 of 28" in having(diagnosis, "ok")["Truncation"].text
     assert "100,000 steps" in having(diagnosis, "info")["Run time"].text
     shown = " ".join(repr(diagnosis).split())
-    assert "1x4, 6x4 replies (prompts x samples), where the run has 512x64" in shown
+    assert re.search(r"28 replies in 2 steps, in \d+ s\. A step of the run has 32,768\.", shown)
     assert re.search(r"<s><user>\d\+\d=\?</s><assistant>«[^«»]+»", shown)
     assert cfg.model_dump() == before
 
@@ -111,15 +116,36 @@ def test_it_names_truncation_and_does_not_blame_the_reward(cfg_of, model_dir, re
 
 
 def test_it_names_a_constant_reward(cfg_of):
-    diagnosis = diagnose(cfg_of("reward=code.py:constant"))
+    diagnosis = diagnose(cfg_of("reward=code.py:constant", "rollout.prompts_per_step=6"))
     finding = only_fault(diagnosis, "Reward")
-    assert "constant: all 52 scored replies got 0.5" in finding.text
+    assert "constant: all 100 scored replies got 0.5" in finding.text
+    assert "under 3% of them may have been missed" in finding.advice
     assert "correct `reward`" in finding.advice
     assert "Weight sync" in having(diagnosis, "ok")
 
 
 def test_a_rare_reward_is_not_called_constant(cfg_of):
-    assert_quiet(diagnose(cfg_of("reward=code.py:rare")), "Reward")
+    tiny_steps = "rollout.prompts_per_step=1", "rollout.samples_per_prompt=2"
+    assert_quiet(diagnose(cfg_of("reward=code.py:rare", *tiny_steps)), "Reward")
+
+
+def test_zeroes_for_truncation_do_not_hide_a_constant_reward(cfg_of):
+    diagnosis = diagnose(cfg_of("reward=code.py:constant", "rollout.max_new_tokens=3", "rollout.on_truncation=zero"))
+    assert "replies that ended got 0.5" in having(diagnosis, "warn")["Reward"].text
+
+
+def test_a_model_that_is_taught_to_end_is_not_called_broken(cfg_of, monkeypatch):
+    monkeypatch.setattr("ding_llm.doctor.replies._NEARLY_ALL", 0.25)  # Chance would not keep a share within 90-99%.
+    settings = "reward=code.py:constant", "rollout.max_new_tokens=1", "rollout.on_truncation=zero"
+    diagnosis = diagnose(cfg_of(*settings))
+    assert diagnosis.healthy, diagnosis
+    assert "Truncation" in having(diagnosis, "warn")
+
+
+def test_it_says_when_truncation_keeps_replies_from_the_reward(cfg_of):
+    settings = "reward=code.py:constant", "rollout.max_new_tokens=1", "rollout.prompts_per_step=6"
+    finding = having(diagnose(cfg_of(*settings, "rollout.on_truncation=drop")), "fail")["Reward"]
+    assert "With rollout.on_truncation=drop, the reward never saw" in finding.advice
 
 
 @pytest.mark.parametrize(
@@ -131,7 +157,7 @@ def test_a_rare_reward_is_not_called_constant(cfg_of):
     ],
 )
 def test_it_names_other_reasons_for_no_signal(cfg_of, settings, advice):
-    assert advice in only_fault(diagnose(cfg_of(settings)), "Reward").advice
+    assert advice in only_fault(diagnose(cfg_of(settings, "rollout.prompts_per_step=24")), "Reward").advice
 
 
 @pytest.mark.parametrize("where", ["reward_workers=0", "reward_workers=1", "algorithm.name=dapo"])
@@ -162,11 +188,6 @@ def test_it_names_an_engine_with_stale_weights(cfg_of, monkeypatch, settings):
     assert "Log-prob gap" in having(diagnosis, "ok")
 
 
-def test_stale_weights_show_even_without_any_gradient(cfg_of, monkeypatch):
-    use_own_model(monkeypatch)
-    assert list(having(diagnose(cfg_of("reward=code.py:constant")), "fail")) == ["Reward", "Weight sync"]
-
-
 def test_an_engine_that_is_wrong_from_the_start_is_not_called_stale(cfg_of, monkeypatch):
     use_own_model(monkeypatch, torch.no_grad()(lambda model: model.module.lm_head.weight.mul_(1.5)))
     only_fault(diagnose(cfg_of()), "Log-prob gap")
@@ -187,9 +208,10 @@ def test_it_says_why_the_fast_path_does_not_apply(cfg_of, tmp_path):
 
 
 def test_memory_grows_with_the_real_sizes_until_it_does_not_fit(cfg_of):
-    wide = "rollout.prompts_per_step=100000000", "train.tokens_per_microbatch=10000000000", "train.steps=1"
-    assert "train.tokens_per_microbatch" in only_fault(diagnose(cfg_of(*wide)), "Memory").advice
-    assert_quiet(diagnose(cfg_of(wide[0], wide[2])))
+    wide = "rollout.prompts_per_step=100000000", "train.steps=1"
+    huge = cfg_of(*wide, "buffer.capacity_groups=100000000", "train.tokens_per_microbatch=10000000000")
+    assert "train.tokens_per_microbatch" in only_fault(diagnose(huge), "Memory").advice
+    assert "buffer.capacity_groups" in only_fault(diagnose(cfg_of(*wide)), "Buffer").advice
 
 
 @pytest.mark.parametrize(
@@ -214,7 +236,7 @@ def test_every_kind_of_online_run(cfg_of, model_dir, settings):
 
 def test_tools_and_a_limit_on_turns(cfg_of, text_model):
     model = f"model.path={text_model('qwen2_5')}"
-    diagnosis = diagnose(cfg_of(model, "tools=code.py:add", "rollout.max_new_tokens=4", "rollout.prompts_per_step=1"))
+    diagnosis = diagnose(cfg_of(model, "tools=code.py:add", "rollout.max_new_tokens=2"))
     assert "episodes (100%) were truncated" in only_fault(diagnosis, "Truncation").text
     endless = cfg_of(
         "data.path=null",
@@ -259,35 +281,57 @@ def test_it_leaves_nothing_behind_and_reads_stored_rollouts(cfg_of, tmp_path, mo
     assert_quiet(diagnose(cfg_of(*stores, "resume=true", "checkpoint.every=1", "wandb.enable=true")))
     stored = diagnose(cfg_of("data.path=null", "data.rollouts_path=run", "out=new", "rollout.samples_per_prompt=8"))
     assert_quiet(stored, "Reward", "Log-prob gap")
+    for number, error in ((signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, Terminated)):
+        with pytest.raises(error):
+            diagnose(cfg_of(*stores, f"reward=[{{name: 'code.py:signals', args: {{number: {number.value}}}}}]"))
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     assert files() == before
 
 
 def test_it_refuses_what_train_refuses_at_the_real_sizes(cfg_of):
     with pytest.raises(InputError, match="Each step may collect 64 groups and train on 32"):
         diagnose(cfg_of("rollout.prompts_per_step=64", "train.groups_per_batch=32"))
+    with pytest.raises(InputError, match="max_staleness has no effect in one process"):
+        diagnose(cfg_of("distributed.max_staleness=1"))
 
 
-@pytest.mark.parametrize(("columns", "encoding"), [(40, "ascii"), (80, "utf-8")])
-def test_text_stays_text_on_any_output(cfg_of, text_model, monkeypatch, columns, encoding):
-    tiny.write_jsonl("data.jsonl", [{"prompt": "[red]a[/INST]\x1b]0;x\x07\x9b\u202e:smile:é"}] * 2)
-    diagnosis = diagnose(cfg_of(f"model.path={text_model()}", "reward=code.py:shouts", "rollout.max_new_tokens=4"))
-    monkeypatch.setenv("COLUMNS", str(columns))
+def test_train_closes_its_middleware_if_a_later_one_is_refused(cfg_of):
+    operator = """
+class Marks:
+    def process(self, exps):
+        return exps, {}
+
+    def close(self):
+        open("closed", "w").close()
+"""
+    Path("code.py").write_text(CODE + operator)
+    with pytest.raises(InputError, match="no expert rows"):
+        recipes.train(cfg_of("algorithm.name=mix", "buffer.operators=[{name: 'code.py:Marks'}]"))
+    assert Path("closed").exists()
+
+
+def test_text_stays_text_on_any_output(cfg_of, text_model, monkeypatch):
+    tiny.write_jsonl("data.jsonl", [{"prompt": "[red]a[/INST]\x1b]0;x\x07\x9b\u202e:smile:é\r"}] * 2)
+    diagnosis = diagnose(cfg_of(f"model.path={text_model()}", "reward=code.py:shouts", "rollout.max_new_tokens=2"))
     monkeypatch.delenv("FORCE_COLOR", raising=False)
-    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(raw := io.BytesIO(), encoding, write_through=True))
-    diagnosis.show()
-    lines = raw.getvalue().decode(encoding).split("\n")
-    assert all(line.isprintable() and len(line) <= columns for line in lines)
-    whole = "".join("".join(lines).split())
-    assert r"[red]a[/INST]\x1b]0;x\x07\x9b\u202e:smile:" in whole
-    assert r"ValueError:\x1b[2J[bold]boom[/INST]" in whole
+    for columns, encoding in ((40, "ascii"), (80, "utf-8")):
+        monkeypatch.setenv("COLUMNS", str(columns))
+        monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(raw := io.BytesIO(), encoding, write_through=True))
+        diagnosis.show()
+        lines = raw.getvalue().decode(encoding).split("\n")
+        assert all(line.isprintable() and len(line) <= columns for line in lines)
+        whole = "".join("".join(lines).split())
+        assert r"[red]a[/INST]\x1b]0;x\x07\x9b\u202e:smile:" in whole
+        assert r"ValueError:\x1b[2J[bold]boom[/INST]" in whole
 
 
-def test_the_command_exits_by_the_verdict(cfg_of, talker, capsys):
+def test_the_command_exits_by_the_verdict_and_names_two_faults_at_once(cfg_of, talker, capsys, monkeypatch):
     words = ["doctor", f"model.path={talker}", "data.path=data.jsonl", "rollout.max_new_tokens=64"]
     assert cli.main([*words, "reward=code.py:varied"]) == 0
     assert capsys.readouterr().out.endswith("Healthy.\n")
+    use_own_model(monkeypatch)  # Stale weights show even without any gradient.
     assert cli.main([*words, "reward=code.py:constant"]) == 1
-    assert "Correct before a long run: Reward." in capsys.readouterr().out
+    assert "Correct before a long run: Reward, Weight sync." in capsys.readouterr().out
 
 
 @pytest.mark.ray

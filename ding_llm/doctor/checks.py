@@ -39,7 +39,7 @@ def gap(trial: Trial) -> Iterator[Finding]:
     if not (trial.gap and trial.learner):
         return
     size, limit = trial.gap.size, _LARGE_GAP[trial.learner.dtype]
-    text = f"Sampler and learner differ by {size:.1e} per token; up to {limit:g} is rounding."
+    text = f"Sampler and learner differ by {size:.2g} per token; up to {limit:g} is rounding."
     if size <= limit:
         yield Finding("Log-prob gap", "ok", text)
     elif not trial.samples:
@@ -63,14 +63,17 @@ def weight_sync(trial: Trial) -> Iterator[Finding]:
     if after is None:
         yield Finding("Weight sync", "skip", "No episode got as far as a reply after the update.")
         return
-    text = f"After an update that moved log-probs by {after.moved:.2g}, the gap is {after.size:.1e}."
+    text = f"After an update that moved log-probs by {after.moved:.2g}, the gap is {after.size:.2g}."
     if not before <= limit:
         yield Finding("Weight sync", "skip", f"{text} It was large before, so correct that first.")
     elif not after.size <= max(limit, 3 * before):  # Rounding, too, grows somewhat in a model that has been spoilt.
         ways = ["rollout.engine=torch"] * (trial.engine == "vllm")
         ways += ["distributed.collectors=0"] * bool(trial.cfg.distributed.collectors)
-        advice = f"Set {' or '.join(ways)} to find the part that drops them. " if ways else ""
-        advice += "Whatever stands behind rollout.engine must take on new weights in `update_weights`."
+        advice = "Its replies would stay those of the starting model. "
+        if ways:
+            advice += f"Try {' or '.join(ways)} to find the part that drops the update."
+        else:
+            advice += "The built-in engine shares the learner's model, so look for code of yours that replaces either."
         yield Finding("Weight sync", "fail", f"The engine samples from stale weights. {text}", advice)
     elif not after.moved >= ENOUGH / 2:
         yield Finding("Weight sync", "skip", f"{text} That update is too small to tell.")
@@ -113,7 +116,7 @@ def fast_path(trial: Trial) -> Iterator[Finding]:
     elif reasons := [each for each in dict.fromkeys(trial.warnings) if _PLAIN_PATH in each]:
         yield Finding("Fast path", "warn", " ".join(reasons), "For speed, choose another architecture in model.path.")
     elif trial.learner.shares_prefixes:
-        yield Finding("Fast path", "ok", "It applies: shared prefixes are computed once, and no padding is.")
+        yield Finding("Fast path", "ok", "It applies: no padding, and shared prefixes are computed once.")
 
 
 def outputs(trial: Trial) -> Iterator[Finding]:
@@ -127,6 +130,10 @@ def outputs(trial: Trial) -> Iterator[Finding]:
             check_unused(folder)
     except InputError as error:
         yield Finding("Run folder", "warn", "`ding-llm train` would refuse it.", str(error))
+    groups, room = trial.groups_per_step, cfg.buffer.capacity_groups
+    if not trial.is_offline and cfg.buffer.storage_type == "queue" and not cfg.buffer.replay.enable and groups > room:
+        text = f"A step's {groups:,} groups do not fit a queue of {room:,}."
+        yield Finding("Buffer", "fail", text, "Raise buffer.capacity_groups.")
     if cfg.wandb.enable and find_spec("wandb") is None:
         advice = f"Set wandb.enable=false, or run: {install_command('wandb')}"
         yield Finding("W&B", "fail", "Its package is not installed.", advice)

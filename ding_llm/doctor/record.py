@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from ..config import Config
 from ..data import Experience, group_experiences
 from ..data.episodes import last_rows
+from ..display.markup import counted
 from ..policies import LLMPolicy
 from ..policies.presets import preset_of
 
@@ -133,18 +134,20 @@ class Trial:
         cfg, roles = self.cfg, self.cfg.distributed
         parts = [cfg.algorithm.name, f"{cfg.model.path} on {self.policy.device}"]
         parts += [f"{self.engine} engine"] if self.engine else []
-        parts += [f"{roles.collectors} collector(s)"] if roles.collectors else []
+        parts += [counted(roles.collectors, "collector")] if roles.collectors else []
         parts += [f"{roles.learners} learner ranks"] if roles.learners > 1 else []
-        sizes = [(len(group_experiences(each.rows)), len(last_rows(each.rows))) for each in self.rounds]
         if self.samples:
-            unit = f"{self.noun} (prompts x samples)"
-            tried = [f"{groups}x{rows // max(groups, 1)}" for groups, rows in sizes]
-            real = f"{self.groups_per_step}x{cfg.rollout.samples_per_prompt}"
+            tried = f"{len(self.episodes)} {self.noun}"
+            real = f"{self.groups_per_step * cfg.rollout.samples_per_prompt:,}"
         else:
-            unit = "rows" if self.is_offline else "stored groups"
-            tried, real = [str(groups) for groups, _ in sizes], str(self.groups_per_step)
-        notes = [f"Steps of {', '.join(tried)} {unit}, where the run has {real}."] if tried else []
-        notes.append(f"The learning rate was 0, nothing was kept, and it took {self.seconds:.0f} s.")
+            tried, real = (
+                f"{len(self.groups)} {'rows' if self.is_offline else 'stored groups'}",
+                f"{self.groups_per_step:,}",
+            )
+        notes = [
+            f"{tried} in {counted(len(self.rounds), 'step')}, in {self.seconds:.0f} s. A step of the run has {real}."
+        ]
+        notes.append("Nothing was learned or saved.")
         differences = {
             f"replies were limited to {self.reply_limit} tokens": self.samples
             and self.reply_limit < cfg.rollout.max_new_tokens,

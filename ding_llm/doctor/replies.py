@@ -12,7 +12,11 @@ from .report import Example, Finding, Status
 from .traces import explain
 
 _NEARLY_ALL, _MANY, _TOO_MANY_FAILURES = 0.9, 0.25, 0.1
-_SHOWN_REPLIES = 4
+_SHOWN_REPLIES, _ENOUGH_ENDED = 4, 10
+_CONSTANT = (
+    "Read the replies above: if some deserve another score, correct `reward` or data.answer_key. If all are "
+    "wrong or all right, choose easier or harder problems in data.path, or give partial credit."
+)
 
 
 def truncation(trial: Trial) -> Iterator[Finding]:
@@ -31,6 +35,8 @@ def truncation(trial: Trial) -> Iterator[Finding]:
         reason = Counter(_limit_of(trial, each) for each in cut).most_common(1)[0][0]
         # An environment's own time limit may be how its episodes are meant to end.
         fatal = len(cut) >= _NEARLY_ALL * len(episodes) and reason not in ("truncated", "stored")
+        if trial.cfg.rollout.on_truncation == "zero" and any((each.raw_reward or 0) > 0 for each in episodes):
+            fatal = False  # A reply that ended has beaten the others, so the model learns to end.
         yield Finding("Truncation", "fail" if fatal else "warn", text, _longer(trial, reason))
     elif len(unsure) >= _MANY * len(episodes):
         text = f"{_share(len(unsure), len(episodes), trial.noun)} ran past the trial's {trial.reply_limit} tokens."
@@ -132,6 +138,13 @@ def reward(trial: Trial) -> Iterator[Finding]:
                 "The unscored are not trained on. See rollout.on_truncation, and where `reward` returns None or NaN."
             )
             yield Finding("Reward", "warn", f"{text} {unscored} of {len(episodes)} have no score.", advice)
+        elif _only_truncation_counts(trial):
+            ended = [each for each in episodes if each.scored and not each.truncated]
+            text = (
+                f"The reward is constant: all {len(ended)} {trial.noun} that ended got {ended[0].raw_reward:g}. "
+                "Only rollout.on_truncation=zero sets others apart, so the model would just learn to be brief."
+            )
+            yield Finding("Reward", "warn", text, _CONSTANT)
         else:
             yield Finding("Reward", "ok", text)
     elif blocked and not varied:
@@ -140,15 +153,26 @@ def reward(trial: Trial) -> Iterator[Finding]:
         yield Finding("Reward", "fail", f"{text} There is nothing to learn from.", _why_no_signal(trial, varied))
 
 
+def _only_truncation_counts(trial: Trial) -> bool:
+    ended = [each.raw_reward for each in trial.episodes if each.scored and not each.truncated]
+    zeroes = trial.samples and trial.cfg.rollout.on_truncation == "zero"
+    return zeroes and len(ended) >= _ENOUGH_ENDED and len(set(ended)) == 1
+
+
 def _why_no_signal(trial: Trial, varied: int) -> str:
     cfg = trial.cfg
     if not trial.samples and not varied:
         return "Name rollouts with unequal rewards in data.rollouts_path, or score them again with `reward`."
-    if len(trial.rewards) == 1:
+    cut = sum(each.truncated for each in trial.episodes)
+    hidden = cfg.rollout.on_truncation != "score" and cut >= _MANY * len(trial.episodes)
+    if hidden and not varied and cfg.rollout.samples_per_prompt > 1:
         return (
-            "Read the replies above: if some deserve another score, correct `reward` or data.answer_key. If all are "
-            "wrong or all right, choose easier or harder problems in data.path, or give partial credit."
+            f"With rollout.on_truncation={cfg.rollout.on_truncation}, the reward never saw the {cut} truncated "
+            f"{trial.noun}. Correct the truncation, or set rollout.on_truncation=score."
         )
+    if len(trial.rewards) == 1:
+        # The rule of three: so rare an event is missed in 5% of trials.
+        return f"{_CONSTANT} A score given to under {min(3 / len(trial.episodes), 1):.0%} of them may have been missed."
     if varied:
         key = "buffer.operators" if cfg.buffer.operators else "algorithm.advantage_args"
         return f"Rewards differ, but every reply is dropped or gets no advantage. Check {key}."

@@ -17,13 +17,13 @@ Status: TypeAlias = Literal["ok", "info", "skip", "warn", "fail"]
 
 _MARKS = {
     "ok": ("ok", "green"),
-    "info": ("", ""),
+    "info": ("info", "dim"),
     "skip": ("?", "dim"),
     "warn": ("WARN", "bold yellow"),
     "fail": ("FAIL", "bold red"),
 }
 _WIDEST, _NARROW = 110, 64
-_PIECE_CHARACTERS, _REPLY_CHARACTERS, _PIECES = 480, 180, 8
+_PIECE_CHARACTERS, _REPLY_CHARACTERS, _PIECES, _BREAKS = 480, 180, 8, 12
 
 
 class Finding(NamedTuple):
@@ -79,8 +79,9 @@ class Diagnosis:
             shown = Text(overflow="fold")
             for words, trained in _ends(pieces):
                 words = _one_line(words, _PIECE_CHARACTERS)
-                shown += text(f"{opens}{words}{closes}", "green") if trained else text(words)
-            yield from section("What the model sees", f"{label} are trained, those in {opens} {closes}", shown)
+                lines = words.replace("\\n", "\\n\n", _BREAKS)  # A template's turns are easier to read one by one.
+                shown += text(f"{opens}{words}{closes}", "green") if trained else text(lines)
+            yield from section("What the model sees", f"{label} are trained on, marked {opens}so{closes}", shown)
         if self._replies:
             replies = _grid(2)
             for label, ((words, _),) in self._replies:
@@ -93,8 +94,8 @@ class Diagnosis:
         table = _grid(2 if narrow else 3)
         for name, status, words, advice, detail in self.findings:
             mark, style = _MARKS[status]
-            lines = [text(words), text(detail, "red"), text(advice and f"> {advice}", "cyan")]
-            title, body = text(name, "bold"), Text("\n", overflow="fold").join(filter(None, lines))
+            said = [text(words), text(detail, "red"), text(advice and f"> {advice}", "cyan")]
+            title, body = text(name, "bold"), Text("\n", overflow="fold").join(filter(None, said))
             table.add_row(
                 text(mark, style), *([Text("\n", overflow="fold").join([title, body])] if narrow else [title, body])
             )

@@ -35,7 +35,7 @@ def step_time(trial: Trial) -> Iterator[Finding]:
     combine = max if cfg.distributed.max_staleness else sum
     usual, most = (combine((collecting, each)) for each in (parts["training"], full))
     listed = ", ".join(f"{name} {_duration(each)}" for name, each in parts.items() if each >= 0.02 * usual)
-    text = f"About {_duration(usual)} a step ({listed}), estimated from a measured {_duration(last.seconds)}."
+    text = f"About {_duration(usual)} a step: {listed}."
     if most > 1.1 * usual:
         text += f" Up to {_duration(most)} once every group has a gradient."
     if trial.was_cut_short:
@@ -43,7 +43,7 @@ def step_time(trial: Trial) -> Iterator[Finding]:
     yield Finding("Step time", "info", text, _faster(trial, parts))
     if steps := cfg.train.steps:
         length = _duration(steps * usual) + (f" to {_duration(steps * most)}" if most > 1.1 * usual else "")
-        text = f"About {length} for {steps:,} steps, without evaluations and saves, if lengths stay as they are."
+        text = f"About {length} for {steps:,} steps, plus evaluations and saves."
         yield Finding("Run time", "info", text)
 
 
@@ -105,7 +105,10 @@ def _faster(trial: Trial, parts: dict[str, float]) -> str:
     if sum(parts.values()) < 1:
         return ""
     if slowest == "scoring":
-        return "Scoring takes longest. More reward_workers would share it."
+        return (
+            "Scoring takes longest, unless the reward scores many replies as fast as few. If it works through them "
+            "one by one, raise reward_workers."
+        )
     if slowest == "training":
         keys = ["train.rows_per_batch" if trial.is_offline else "rollout.prompts_per_step"]
         keys += ["train.epochs_per_batch"] * (cfg.train.epochs_per_batch > 1)

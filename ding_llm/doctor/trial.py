@@ -1,11 +1,10 @@
 """Runs a few small steps of the recipe that `train` runs."""
 
-import logging
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from importlib.util import find_spec
 from typing import Any
 
@@ -18,7 +17,6 @@ from ..data.episodes import last_rows
 from ..failures import withheld
 from ..framework import OfflineRLContext, OnlineRLContext, task
 from ..framework.halves import Step, name_of
-from ..log import logger
 from ..middleware.metrics import as_list, step_metrics
 from ..policies import LLMPolicy
 from ..policies.microbatch import Splitter
@@ -26,24 +24,24 @@ from ..recipes import _Recipe, _recipe
 from .gap import measure_gap, move_weights
 from .memory import held_bytes, peak_bytes
 from .record import Failures, Learner, Round, Trial
+from .surroundings import heard_warnings, redirect, sigterm_unwinds
 
 _REPLIES, _OFFLINE_ROWS = 24, 8
 """In a step of the trial, at most."""
 _REPLY_TOKENS = {"cpu": 512, "cuda": 4096}
-# A rare reward must not pass for a constant one, so a trial without signal goes on.
-_STEPS, _STEPS_WITHOUT_SIGNAL = 2, 4
+_ENOUGH_REPLIES, _ENOUGH_WITHOUT_SIGNAL = 20, 100
+"""Fewer would let chance decide a share, or a rare reward pass for a constant one."""
 
 
 def run_trial(given: Config) -> Trial:
     began, cfg = time.perf_counter(), given.model_copy(deep=True)
     with ExitStack() as stack:
-        warnings = stack.enter_context(_heard_warnings())
-        _redirect(cfg, stack.enter_context(tempfile.TemporaryDirectory(prefix="ding-llm-doctor-")))
+        stack.enter_context(sigterm_unwinds())
+        warnings = stack.enter_context(heard_warnings())
+        redirect(cfg, stack.enter_context(tempfile.TemporaryDirectory(prefix="ding-llm-doctor-")))
         _say("Loading the data")
         recipe = _recipe(cfg)
         policy = stack.enter_context(closing(recipe.policy))
-        if recipe.evaluator:
-            stack.callback(recipe.evaluator.close)  # type: ignore[attr-defined]
         real = given.model_copy(deep=True)
         real.train.steps, real.data.epochs = cfg.train.steps, cfg.data.epochs
         limit = min(cfg.rollout.max_new_tokens, _REPLY_TOKENS[policy.device.type])
@@ -61,20 +59,13 @@ def run_trial(given: Config) -> Trial:
     return trial
 
 
-def _redirect(cfg: Config, scratch: str) -> None:
-    """Whatever the run would write goes to `scratch`. The checks then see the same kinds of settings."""
-    cfg.out, cfg.resume, buffer = scratch, False, cfg.buffer
-    if buffer.path:
-        buffer.path = f"sqlite:///{scratch}/buffer.db" if "://" in buffer.path else f"{scratch}/buffer.jsonl"
-    if buffer.input_save_path:
-        buffer.input_save_path = f"{scratch}/input.jsonl"
-
-
 def _shrink(cfg: Config) -> None:
     """After the checks, which are for the run's own sizes."""
     # Every reply is then of the starting model, and every batch is trained on in the step that sampled it.
     cfg.train.lr = cfg.critic.lr = 0.0
-    cfg.distributed.max_staleness, cfg.train.groups_per_batch, cfg.train.batches_per_step = 0, None, 1
+    cfg.train.groups_per_batch, cfg.train.batches_per_step = None, 1
+    if cfg.distributed.collectors:  # Without any, the collector is to refuse the setting.
+        cfg.distributed.max_staleness = 0
     cfg.train.epochs_per_batch = min(cfg.train.epochs_per_batch, 2)
     cfg.train.schedule, cfg.data.epochs = "constant", None
     cfg.algorithm.max_refills = 0
@@ -85,22 +76,28 @@ class _Conductor:
 
     def __init__(self, trial: Trial, recipe: _Recipe) -> None:
         self._trial, self._fetcher, self._cfg = trial, recipe.fetcher, recipe.policy.cfg
-        self._chain, self._timer = recipe.chain(), mw.StepTimer()
+        self._timer = mw.StepTimer()
         self._fetched: list[Experience] = []
+        self._chain: list[Step] = []
+        task.use_wrapper(self._timer).use(self)
+        for step in recipe.chain():
+            if isinstance(step, mw.interaction_evaluator | mw.offline_evaluator):
+                step.close()  # It has loaded and checked its data.
+                continue
+            task.use(step)
+            if not (self._chain or trial.samples):
+                task.use(self._note_fetched)
+            self._chain.append(step)
 
     def run(self) -> None:
-        trial, (first, *rest) = self._trial, self._chain
-        task.use_wrapper(self._timer)
-        steps: list[Step] = [self, first, *([] if trial.samples else [self._note_fetched]), *rest]
-        for step in steps:
-            task.use(step)
+        trial = self._trial
         _say("Loading the model")
         trial.runtime_bytes = held_bytes(trial.policy.device)
         self._load()
         # A watch would end the trial at a reward's first failures. Here they are to be counted.
         with withheld() as records:
             try:
-                task.run(max_step=_STEPS_WITHOUT_SIGNAL)
+                task.run(max_step=_ENOUGH_WITHOUT_SIGNAL)
             finally:
                 trial.failures = [Failures(*watch.arguments[:2], *each[:2]) for watch, each in records.items()]
                 trial.peak_bytes = peak_bytes(trial.policy.device)
@@ -126,9 +123,13 @@ class _Conductor:
         trial.rounds.append(
             Round(rows, metrics, updates, trained / max(len(rows), 1), task.iteration_seconds, learning)
         )
+        task.finish = len(trial.rounds) >= 2 and (trial.is_offline or not rows or self._has_seen_enough())
+
+    def _has_seen_enough(self) -> bool:
+        trial, episodes = self._trial, self._trial.episodes
         undecided = trial.needs_rewards and trial.rewards and not (trial.has_signal and len(trial.rewards) > 1)
-        undecided = undecided and not all(each.truncated for each in trial.episodes)
-        task.finish = len(trial.rounds) >= _STEPS and not undecided
+        undecided = undecided and not all(each.truncated for each in episodes)
+        return len(episodes) >= (_ENOUGH_WITHOUT_SIGNAL if undecided else _ENOUGH_REPLIES)
 
     def _sizes(self) -> tuple[int, int]:
         """Groups, and samples in each. The first step is tiny, so that the two together show how time grows."""
@@ -211,22 +212,3 @@ def _engine_name(policy: LLMPolicy) -> str:
 
 def _say(stage: str) -> None:
     print(f"{stage} ...", file=sys.stderr, flush=True)
-
-
-@contextmanager
-def _heard_warnings() -> Iterator[list[str]]:
-    """They go into the report, in place of the console."""
-    heard: list[str] = []
-
-    class Listener(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            heard.append(record.getMessage())
-
-    before = logger.handlers, logger.propagate, logger.level
-    logger.handlers, logger.propagate = [Listener()], False
-    logger.setLevel(logging.WARNING)
-    try:
-        yield heard
-    finally:
-        logger.handlers, logger.propagate = before[:2]
-        logger.setLevel(before[2])
