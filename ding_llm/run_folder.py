@@ -113,6 +113,10 @@ class RunFolder:
         check_unused(self._path, () if self._has_checkpoints else _OUTPUTS, NO_CHECKPOINT if cfg.resume else _RESUME)
 
     @property
+    def location(self) -> Path:
+        return self._path
+
+    @property
     def is_written(self) -> bool:
         return self._created
 

@@ -49,8 +49,8 @@ class _Growing:
 
     def _read_on(self, file: BinaryIO) -> None:
         file.seek(self._end)
-        for line in file:
-            if not line.endswith(b"\n") and parse(line) is None:  # It is being written.
+        for line in (each for chunk in file for each in chunk.splitlines(keepends=True)):  # Also at a lone CR.
+            if not line.endswith((b"\n", b"\r")) and parse(line) is None:  # It is being written.
                 return
             if line.removeprefix(BOM_UTF8).strip() and not self._take(line, self._end):
                 self.damaged.add(self._end)
@@ -96,7 +96,7 @@ class Indexed(_Growing):
         with suppress(FileNotFoundError), self.path.open("rb") as file:
             for number, start, end in ranges:
                 file.seek(start)
-                while start < end and (line := file.readline()):
+                for line in file.read(end - start).splitlines(keepends=True):
                     if (record := parse(line)) is None:
                         self.damaged.add(start)
                     elif record.get(self._key) == number:  # Otherwise the file was cut back just now.

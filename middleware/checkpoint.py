@@ -11,7 +11,7 @@ from ding_llm import interrupts
 from ding_llm.checkpoints import START, Checkpoint, Checkpoints, saving, set_aside
 from ding_llm.config import Config
 from ding_llm.errors import InputError, positive
-from ding_llm.framework import Middleware, Role, task
+from ding_llm.framework import Middleware, Role, task, undo
 from ding_llm.log import Reminder, logger
 from ding_llm.loop_format import Encoded, Unsavable
 from ding_llm.run_folder import LOCK, NO_CHECKPOINT, check_unused, claim, locked
@@ -20,7 +20,7 @@ from ding_llm.storage import OccupiedError
 from .evaluator import ranking_score
 from .loggers import run_config
 from .run_settings import RunSettings
-from .session import Session
+from .session import Session, has_written
 
 _UNUSED = {LOCK, "checkpoints", START}
 _OUTPUTS = ("checkpoints", "model")
@@ -37,7 +37,7 @@ class CkptSaver(Middleware):
 
     roles = (Role.LEARNER, Role.EVALUATOR)
     writes = ()
-    _undoes = False
+    _undoes = _is_rebuilt = False
 
     def __init__(
         self,
@@ -64,8 +64,8 @@ class CkptSaver(Middleware):
             check_unused(self._root, ["checkpoints/eval"])
         else:
             self._claim = claim(self._root)
-            is_own = task._session and task._session.owns(self._root)
-            check_unused(self._root, [] if self._resume or is_own else _OUTPUTS)
+            self._is_rebuilt = has_written(self._root, _OUTPUTS)
+            check_unused(self._root, [] if self._resume or self._is_rebuilt else _OUTPUTS)
         self._checkpoints = Checkpoints(self._root / "checkpoints")
         self._last_saved: int | None = None
         self._best = -inf
@@ -102,13 +102,13 @@ class CkptSaver(Middleware):
                 if not self._begun:
                     self._begin(ctx)
                     self._begun, self._awaits_restore = True, False
-                with interrupts.deferred():
+                with interrupts.deferred(), undo.saving_on_interrupt():
                     yield
         finally:
             self._clear_if_unused(made)
 
     def at_rest(self, ctx: Any) -> None:
-        called, self._called, stop = self._called, False, interrupts.pending()
+        called, self._called, stop = self._called, False, interrupts.pending() or undo.pending()
         if stop or (called and self._is_due(ctx)):
             self._last_saved = ctx.train_iter
             whole = self._save(f"iteration_{ctx.train_iter}", ctx, with_loop=self._begun)
@@ -159,9 +159,13 @@ class CkptSaver(Middleware):
             self._settings.begin()
             self._begun, self._awaits_restore = True, False
 
-    def _go_on_from(self, earlier: "CkptSaver") -> None:
-        if earlier._root == self._root:
-            self._last_saved, self._best = earlier._last_saved, earlier._best
+    def _legacy(self) -> Any:
+        """Not the saver itself, which would keep its policy in memory."""
+        return self._root, self._last_saved, self._best
+
+    def _go_on_from(self, earlier: Any) -> None:
+        if earlier[0] == self._root:
+            _, self._last_saved, self._best = earlier
 
     @property
     def _learner(self) -> Any:

@@ -15,7 +15,7 @@ from ding_llm.notebook import in_kernel
 from ding_llm.run_folder import RunFolder
 
 from .metrics import as_list, is_number, step_metrics, to_number
-from .session import Session
+from .session import Session, has_written
 
 _LOGS = ("metrics.jsonl", "rollouts.jsonl", "evals.jsonl", "eval_rollouts.jsonl")
 _EVENTS = "tensorboard/events.*"
@@ -64,13 +64,14 @@ class _Logger(Middleware):
 
     def __init__(self, output: str) -> None:
         self._folder = _run_folder(self)
-        self._is_rebuilt = bool(task._session and task._session.has_begun)
+        self._is_rebuilt = has_written(self._folder.location, ["config.yaml"])
         if not self._is_rebuilt:
             self._folder.check_unused(output)
 
     def _join(self, session: Session, goes_on: bool) -> None:
         if self._folder is not session.folder:
             raise InputError("ding_init has begun another run since this chain was built. Build it again.")
+        session.place(self._folder.location, ())
 
 
 class jsonl_logger(_Logger):

@@ -41,7 +41,7 @@ class group_refiller(Middleware):
         problems: list[Problem] = []
         sampled: list[Experience] = []
         kept: list[list[Experience]] = []
-        task._unsaved |= dict.fromkeys(map(id, self._steps))  # Their state is part of this one's.
+        task._lineup.unsaved |= dict.fromkeys(map(id, self._steps))  # Their state is part of this one's.
         own = [self._steps[at] for at in remaining(self._steps)] if task._looping else self._steps
         with one_step():
             for refills in range(limit + 1):  # noqa: B007

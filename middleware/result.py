@@ -10,7 +10,7 @@ from ding_llm.framework import Middleware, task
 from ding_llm.run_folder import check_unused, to_json
 
 from .loggers import run_config
-from .session import Session
+from .session import Session, has_written
 
 
 class final_ctx_saver(Middleware):
@@ -21,7 +21,8 @@ class final_ctx_saver(Middleware):
     def __init__(self, name: str | os.PathLike[str]) -> None:
         self._folder = Path(name).expanduser().absolute()
         self._outputs = [] if (run_config() or Config()).resume else ["result.json"]
-        check_unused(self._folder, [] if task._session and task._session.owns(self._folder) else self._outputs)
+        self._is_rebuilt = has_written(self._folder, self._outputs)
+        check_unused(self._folder, [] if self._is_rebuilt else self._outputs)
 
     def _join(self, session: Session, goes_on: bool) -> None:
         self._folder = session.place(self._folder, self._outputs)

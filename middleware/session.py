@@ -1,22 +1,24 @@
 """The run that a notebook's kernel has under way. It lasts as long as its policy, whatever cells are rerun."""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
 from ding_llm.config import Config
 from ding_llm.config.changes import flat
 from ding_llm.errors import InputError
-from ding_llm.framework import Context, task
+from ding_llm.framework import Context, Middleware, Role, task
 from ding_llm.framework.chain import flatten
-from ding_llm.framework.reruns import kind_of
+from ding_llm.framework.lineup import kind_of
+from ding_llm.framework.undo import renewed
 from ding_llm.log import logger
+from ding_llm.notebook import Cell, cell
 from ding_llm.policies import LLMPolicy
 from ding_llm.run_folder import RunFolder, check_unused, dumped
 
@@ -27,19 +29,38 @@ _OF_THE_POLICY = (
 )
 
 
+class _Earlier(NamedTuple):
+    """A middleware of an earlier chain, and what its successor's `_go_on_from` is given."""
+
+    member: Callable[[], Any]
+    kind: Any
+    legacy: Any
+
+
 class Session:
+    """Middleware take part through `_join(session, goes_on)`, before each run, and `_go_on_from(earlier)`.
+
+    It holds no policy, so that a notebook can free one.
+    """
+
     def __init__(self, cfg: Config) -> None:
         self.cfg = cfg
         self._configs = [cfg]
         self._asked, self._has_out = _path(cfg.out), "out" in cfg.model_fields_set
         self._names = {self._asked}
         """All paths by which a cell may mean this run's folder."""
+        self._init_cell = cell()
+        self._members: list[Any] = []
+        self._has_left = False
+        """The folder is an earlier run's. It is changed only once something would write there."""
         self._forget_run()
         self.folder = RunFolder(cfg) if cfg.resume else self._free_folder()
 
     def _forget_run(self) -> None:
-        self._policies: list[Any] = []
-        self._members: list[Any] = []
+        self._policies: list[Callable[[], Any]] = []
+        self._earlier: list[_Earlier] = []
+        self._chain_cell: Cell | None = None
+        self._start: dict[str, Any] = {}
         self._ctx: Context | None = None
         self._runs = 0
         self._saved_in: set[Path] = set()
@@ -47,11 +68,16 @@ class Session:
 
     def takes(self, cfg: Config) -> bool:
         """Whether `cfg` is this run's, from a cell that was run again. If so, its changes are made."""
-        same = _path(cfg.out) in self._names if "out" in cfg.model_fields_set else not self._has_out
+        now, earlier = cell(), self._init_cell
+        if "out" in cfg.model_fields_set:  # A sweep in one cell has a run for each of its configs.
+            same = _path(cfg.out) in self._names and (cfg is self.cfg or now != earlier)
+        else:
+            same = cfg is self.cfg or (not self._has_out and now is not None and now.repeats(earlier))
         if not same:
             return False
+        self._init_cell = earlier if cfg is self.cfg else now
         changes = _changes(self.cfg, cfg)
-        if bound := [key for key in changes if key.startswith((*_OF_THE_POLICY, "resume"))]:
+        if bound := [key for key in changes if key.startswith(_OF_THE_POLICY)]:
             logger.warning("A change of %s begins a new run. Make the policy and the chain again.", ", ".join(bound))
             return False
         cfg.out = self.cfg.out
@@ -64,16 +90,17 @@ class Session:
             )
         return True
 
-    @property
-    def has_begun(self) -> bool:
-        return self.folder.is_written or self._ctx is not None
-
     def owns(self, folder: Path) -> bool:
-        return folder in self._names or folder in self._saved_in
+        """Whether what lies there may be of this kernel's making."""
+        has_begun = self.folder.is_written or self._ctx is not None or self._has_left
+        return (folder in self._names and (has_begun or folder != self.folder.location)) or folder in self._saved_in
 
     def place(self, folder: Path, names: Iterable[str]) -> Path:
         """Where a middleware that was given `folder` may write `names`."""
         if folder in self._names:
+            if self._has_left:
+                self.folder.move_to(self._free_folder())
+                self._has_left = False
             return _path(self.cfg.out)
         if folder not in self._saved_in:
             check_unused(folder, names)
@@ -84,33 +111,48 @@ class Session:
         """Let the chain go on where the last one stopped, if it has its policy. False if it has no part in the run."""
         members = list(_members(chain))
         policies = [each._policy for each in members if getattr(each, "_trains", False)]
-        if not policies and not any(hasattr(each, "_join") for each in members):
+        writers = [each for each in members if isinstance(each, Middleware) and hasattr(each, "_join")]
+        if not policies and not writers:
             return False
-        is_new = policies and self._policies and not set(map(id, policies)) & set(map(id, self._policies))
-        if is_new or (self._ctx is not None and not self.folder.is_intact):
-            self._begin_again(resumes=any(getattr(each, "_resume", False) for each in members))
-        for each in members:
-            getattr(each, "_join", lambda *_: None)(self, self._ctx is not None)
+        policies = policies or _policies_of(members)
+        if self._ctx is not None and not self._goes_on(members, policies):
+            self._forget_run()
+            self._has_left = not any(getattr(each, "_resume", False) for each in members)
+        for each in writers:
+            each._join(self, self._ctx is not None)
         self._check(policies)
         task.progress.runs = max(task.progress.runs, self._runs)
-        if self._ctx is not None:
-            self._go_on(members)
-        kinds = set(map(kind_of, members))  # A chain that only evaluates must not cost the place in the data.
-        self._members = members + [each for each in self._members if kind_of(each) not in kinds]
-        self._policies = policies or self._policies
+        if task._last_run_ctx is None:
+            self._carry_context()
+        self._carry_members(members)
+        self._policies, self._chain_cell = list(map(_weak, policies)) or self._policies, task._cell
+        self._members = members
         return True
 
     def after_run(self) -> None:
-        self._runs = task.progress.runs
+        members, self._members, self._runs = self._members, [], task.progress.runs
+        now = [
+            _Earlier(weakref.ref(each), kind_of(each), each._legacy() if hasattr(each, "_legacy") else each)
+            for each in members
+            if hasattr(each, "_go_on_from")
+        ]
+        kinds = {each.kind for each in now}  # A chain that only evaluates must not cost the place in the data.
+        self._earlier = now + [each for each in self._earlier if each.kind not in kinds]
         if task._last_run_ctx is not None:
             self._ctx = task.ctx
 
-    def _begin_again(self, resumes: bool) -> None:
-        if task.ctx.total_step and task._last_run_ctx is not None and self.folder.is_intact:
-            raise InputError("This chain has a new policy in the middle of a run. Build it again from task.start.")
-        self._forget_run()
-        if not resumes:
-            self.folder.move_to(self._free_folder())
+    def _goes_on(self, members: list[Any], policies: list[Any]) -> bool:
+        """Otherwise the chain is another run or a next stage, and starts at step 1 as it would in a script."""
+        if not self.folder.is_intact and not self._has_left:
+            return False
+        has_run = task._last_run_ctx is not None
+        if policies and self._policies and not any(known() is each for known in self._policies for each in policies):
+            if has_run and task.ctx.total_step:
+                raise InputError("This chain has a new policy in the middle of a run. Build it again from task.start.")
+            return False
+        if has_run or (task._cell and task._cell.repeats(self._chain_cell)):
+            return True
+        return not self._has_left and any(getattr(each, "_is_rebuilt", False) for each in members)
 
     def _free_folder(self) -> RunFolder:
         for number in itertools.count(1):
@@ -127,21 +169,26 @@ class Session:
         self._names.add(path)
         return folder
 
-    def _go_on(self, members: list[Any]) -> None:
-        assert self._ctx is not None
-        if task._last_run_ctx is None:
-            last, own = self._ctx.renew(), {each.name for each in fields(task.ctx)}
-            for name in last._kept | {"total_step"}:
-                if last.has_attr(name) and (name in own or not task.ctx.has_attr(name)):
-                    setattr(task.ctx, name, getattr(last, name))
-            task.ctx.keep(*last._kept)
-        earlier = defaultdict(list)
-        for each in self._members:
-            if not any(each is member for member in members):
-                earlier[kind_of(each)].append(each)
-        for each in members:
-            if hasattr(each, "_go_on_from") and earlier[kind_of(each)] and id(each) not in map(id, self._members):
-                each._go_on_from(earlier[kind_of(each)].pop(0))
+    def _carry_context(self) -> None:
+        """A value that the cell now starts with in place of another is an edit, and stays."""
+        start, before = {k: v for k, v in vars(task.ctx).items() if isinstance(v, int | float | str)}, self._start
+        self._start = start
+        if self._ctx is None:
+            return
+        last, own = renewed(self._ctx), {each.name for each in fields(task.ctx)}
+        for name in last._kept | {"total_step"}:
+            is_edited = name in start and name in before and start[name] != before[name]
+            if last.has_attr(name) and (name in own or not task.ctx.has_attr(name)) and not is_edited:
+                setattr(task.ctx, name, getattr(last, name))
+        task.ctx.keep(*last._kept)
+
+    def _carry_members(self, members: list[Any]) -> None:
+        gone = [each for each in self._earlier if id(each.member()) not in map(id, members)]
+        for member in members:
+            if id(member) not in (id(each.member()) for each in self._earlier):
+                at = next((at for at, each in enumerate(gone) if each.kind == kind_of(member)), None)
+                if at is not None and hasattr(member, "_go_on_from"):
+                    member._go_on_from(gone.pop(at).legacy)
 
     def _check(self, policies: list[Any]) -> None:
         """A cell that was run again may have left the chain with objects that the user no longer sees."""
@@ -158,6 +205,24 @@ class Session:
             logger.warning("%s", message)
 
 
+def has_written(folder: Path, names: Iterable[str]) -> bool:
+    """Whether a notebook's run has any of `names` there, so that a middleware which writes them is a rebuilt one."""
+    return bool(task._session and task._session.owns(folder)) and any((folder / name).exists() for name in names)
+
+
+def _policies_of(members: list[Any]) -> list[Any]:
+    """Those that sample or are saved, for a chain that trains by a function of the user's."""
+    used = (each for each in members if isinstance(each, Middleware) and each.roles != (Role.EVALUATOR,))
+    return [policy for each in used if (policy := getattr(each, "_policy", None)) is not None]
+
+
+def _weak(value: Any) -> Callable[[], Any]:
+    try:
+        return weakref.ref(value)
+    except TypeError:
+        return lambda: value
+
+
 def _path(out: str) -> Path:
     return Path(out).expanduser().absolute()
 
@@ -165,7 +230,8 @@ def _path(out: str) -> Path:
 def _members(chain: Iterable[Any]) -> Iterator[Any]:
     for each in flatten(chain):
         yield each
-        yield from _members(getattr(each, "_inner", ()))
+        if isinstance(inner := getattr(each, "_inner", None), list | tuple):  # A user's may be anything.
+            yield from _members(inner)
 
 
 def _changes(before: Config, now: Config) -> dict[str, str]:

@@ -25,6 +25,15 @@ class Output:
         return "".join(each.get("text/html", "") for each in self.shown)
 
 
+class Edited(str):
+    """The code of a cell that has an id, as JupyterLab and VS Code give it."""
+
+    def __new__(cls, name, code):
+        cell = super().__new__(cls, code)
+        cell.name = name
+        return cell
+
+
 class Kernel:
     def __init__(self, manager, client):
         self.manager, self.client = manager, client
@@ -59,7 +68,10 @@ class Kernel:
                 places[key] = len(output.shown)
                 output.shown.append(content["data"])
 
-        self.client.execute_interactive(cell, output_hook=take, stop_on_error=False, allow_stdin=False, timeout=300)
+        self.client.session.metadata = {"cellId": cell.name} if isinstance(cell, Edited) else {}
+        self.client.execute_interactive(
+            str(cell), output_hook=take, stop_on_error=False, allow_stdin=False, timeout=300
+        )
         return output
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import kernel
 import pytest
 import tiny
+from kernel import Edited
 
 from ding_llm.runs import Run
 
@@ -218,32 +219,152 @@ def test_any_cell_but_the_policy_can_be_run_again(book, init):
         [init(*keys), "task.run(1)"],
         ["mw.ding_init(cfg)", CHAIN + SAVERS, "task.run(1)"],
         ["buffer = mw.experience_buffer(cfg)", CHAIN, "task.run(1)"],
-        [USES, USES, "task.run(1)"],
+        [START, USES, USES, "task.run(1)"],
         [within],
         [within],
     ):
         for cell in cells:
-            assert not re.search("Loaded|has another run|earlier", book.run(cell).text)
+            assert not re.search("Loaded|has another run|earlier|more than one", book.run(cell).text)
     assert steps() == list(range(1, 8))
     assert json.loads(Path("run/result.json").read_text())["total_step"] == 6
     assert_as_unbroken(book, init, *keys)
 
 
-def test_a_cell_replaces_its_namesakes_and_adds_in_its_own_order(book):
-    define = "seen = []\n" + "".join(f"def {name}(ctx): seen.append({name!r})\n" for name in "abc")
+SEEN = """
+from ding_llm.framework import Middleware
+seen = []
+class note(Middleware):
+    def __init__(self, text): self.text = text
+    def __call__(self, ctx): seen.append(self.text)
+    def on_finish(self, ctx): seen.append(self.text.upper())
+    def close(self): seen.append(f"-{self.text}")
+def made(text): return lambda ctx: seen.append(text)
+def ran():
+    seen.clear(), task.run(1)
+    return "".join(seen)
+"""
+
+
+def test_different_cells_all_add_to_the_chain(book):
+    book.run(SEEN, START, "task.use(note('a'))")
+    assert "more than one note. To swap one instead, use task.replace" in book.run("task.use(note('b'))").text
+    book.run("task.use(made('c'))", "task.use(made('d'))", *[Edited(name, "task.use(made('e'))") for name in "12"])
+    assert book.value("ran()") == "abcdeeAB"
+    assert book.run("task").shown == [{"text/plain": "Task: note → note" + " → <lambda>" * 4}]
+
+
+def test_a_cell_that_is_run_again_replaces_what_it_added(book):
+    book.run(SEEN, "own = note('o')", START, Edited("1", "task.use(note('a')).use(own).use(note('b'))"))
+    book.run(*["task.use(note('z'))"] * 2)
+    assert book.value("ran()") == "-zaobzAOBZ"
+    output = book.run(Edited("1", "task.use(made('c')).use(note('d')).use(own)"))
+    assert "replaces what it added before: note, note, note" in output.text
+    assert book.value("ran()") in ("-a-bcdozDOZ", "-b-acdozDOZ")
     wrapper = "def twice(fn): return lambda ctx: (fn(ctx), fn(ctx))\ntask.use_wrapper(twice)"
-    book.run(define, START, "task.use(a).use(c)", "task.use(a).use(b).use(c).use(c)")
-    book.run(*["task.use(lambda ctx: seen.append('d'))"] * 2, "task.use(lambda ctx: seen.extend('e'))", "task.run(1)")
-    assert book.value("''.join(seen)") == "abccde"
-    assert book.run("task").shown == [{"text/plain": "Task: a → b → c → c → <lambda> → <lambda>"}]
-    book.run(wrapper, wrapper, "seen.clear()\ntask.run(1)")
-    assert book.value("''.join(seen)") == "aabbccccddee"
+    book.run(wrapper, wrapper, "task.replace(note('e'), old=own)")
+    assert book.value("ran()") == "-occddeezzDEZ"
+
+
+def test_a_saver_takes_a_checkpoint_on_the_first_interrupt(book, init):
+    book.run(init(), POLICY, CHAIN + SAVERS)
+    assert "Saved step 2" in book.run("once(own, 'score', skip=1)\ntask.run(4)", error="KeyboardInterrupt").text
+    output = book.run("once(own, 'score', lambda: pause(2))\ntask.run(4)", error="KeyboardInterrupt")
+    assert "Step 3 is undone" in output.text
+    book.run(RESTART, init("resume=true"), POLICY, CHAIN + SAVERS, "task.run(4)")
+    assert steps() == [1, 2, 3, 4]
+    assert_as_unbroken(book, init)
+
+
+def test_undoing_loads_only_state_that_changed_and_keeps_the_error(book):
+    book.run("""
+loads = []
+class Still(Own):
+    def __call__(self, ctx): pass
+    def load_state_dict(self, state): loads.append(state)
+class Unsavable(Still):
+    def state_dict(self): raise NotImplementedError
+class Unloadable(Own):
+    def load_state_dict(self, state): raise KeyError("seen")
+own = Own()
+task.start(ctx=OnlineRLContext()).use(Still()).use(Unsavable()).use(Unloadable()).use(own)
+task.use(lambda ctx: 1 / (ctx.total_step - 1))
+""")
+    output = book.run("task.run(2)", error="ZeroDivisionError")
+    assert "not undone for Unsavable" in output.text
+    assert "not undone for Unloadable" in output.text
+    assert book.value("(loads, own.seen)") == ([], 1)
+
+
+def test_a_context_of_the_users_is_undone_carried_and_edited(book, init):
+    book.run(init(), """
+from dataclasses import dataclass
+@dataclass
+class Mine(OnlineRLContext):
+    beta: float = 8
+    first: bool = False
+    def renew(self):
+        self.keep("beta")
+        new = super().renew()
+        new.beta, new.total_step = self.beta / 2, self.total_step + 1
+        return new
+seen, faults = [], [1, 1, 0, 1]
+def look(ctx):
+    if faults and faults.pop(0):
+        raise KeyError
+    seen.append((ctx.total_step, ctx.beta, ctx.first))
+""")  # fmt: skip
+    chain = "task.start(ctx=Mine(beta=%d, first=True)).use(look).use(mw.jsonl_logger())"
+    book.run(chain % 8)
+    book.run(*["task.run(2)"] * 3, error="KeyError")
+    book.run("task.run(1)", chain % 8, "task.run(1)", chain % 64, "task.run(1)")
+    assert book.value("seen") == [(0, 8, True), (1, 4, False), (2, 2, True), (3, 64, True)]
+
+
+def test_a_later_stage_starts_at_step_one_as_in_a_script(book, init):
+    stage = CHAIN.replace("task.use(mw.jsonl_logger())", "task.use(mw.CkptSaver(policy, %r))") + "task.run(1)\n"
+    book.run(init(), POLICY, CHAIN, "task.run(2)", stage % "second")
+    assert book.value("(task.ctx.total_step, task.ctx.train_iter, policy.version, cfg.out)") == (0, 1, 3, "run")
+    book.run(stage % "second")
+    assert book.value("task.ctx.train_iter") == 2
+    book.run(stage % "third" + stage % "fourth")
+    assert book.value("task.ctx.train_iter") == 1
+    assert "goes to run-2" in book.run(CHAIN + "task.run(1)").text
+    assert (steps("run"), steps("run-2")) == ([1, 2], [1])
+
+
+def test_a_sweep_in_one_cell_has_a_run_for_each_seed(book, model_dir):
+    body = f"cfg = mw.ding_init({{'model.path': {model_dir()!r}, 'rollout.max_new_tokens': 2, 'seed': seed}} | out)\n"
+    body += f"cfg.rollout.prompts_per_step = 1\n{POLICY}\n{CHAIN}task.run(1)\nkept.append(cfg)"
+    sweep = "kept = []\nfor seed in (1, 2):\n    " + body.replace("\n", "\n    ")
+    for out in ({}, {"out": "run"}):
+        book.run(f"out = {out}", sweep)
+        found = book.value("[(each.seed, each.out) for each in kept]")
+        assert [(seed, Run(folder).config["seed"], steps(folder)) for seed, folder in found] == [
+            (1, 1, [1]),
+            (2, 2, [1]),
+        ]
+
+
+def test_a_new_policy_is_a_new_run_whoever_trains_it(book, init):
+    chain = CHAIN.replace("mw.trainer(cfg, policy)", "lambda ctx: policy.forward(ctx.train_data)") + "task.run(1)"
+    book.run(init(), POLICY, chain, POLICY, chain)
+    assert steps("run") == steps("run-2") == [1]
+
+
+def test_a_finished_run_leaves_its_policy_free_and_can_be_resumed(book, model_dir):
+    tiny.write_jsonl("problems.jsonl", tiny.rows())
+    keys = "'data.path=problems.jsonl', 'reward=tiny:share_of_a'"
+    train = f"recipes.train(tiny.config({model_dir()!r}, {keys}, %s));"
+    book.run("import gc\nfrom ding_llm import recipes", train % "'train.steps=1'", "gc.collect()")
+    assert book.value("LLMPolicy._newest()") is None
+    book.run(train % "'train.steps=2', 'resume=true'", train % "'train.steps=1'")
+    assert (steps("run"), steps("run-2")) == ([1, 2], [1])
 
 
 def test_reward_loss_and_rate_are_swapped_in_place(book, init):
     book.run(init(), POLICY, CHAIN, "task.run(1)")
     loss = "policy.loss = lambda logprob, action_mask: (-(logprob * action_mask).mean(), {'mine': 1})"
-    book.run(loss, *["task.use(mw.reward_mapper(cfg, lambda completions: [9] * len(completions)))"] * 2)
+    book.run(loss, *["task.replace(mw.reward_mapper(cfg, lambda completions: [9] * len(completions)))"] * 2)
     assert "train.lr from 0.01 to 0.5" in book.run(init("train.lr=0.5").replace("cfg = ", "")).text
     book.run("task.run(1)")
     book.run(init().replace("mw.ding_init", ""), "mw.ding_init(cfg)\ncfg.train.lr = 0.25", "task.run(1)")

@@ -155,3 +155,13 @@ def test_runs_are_found_at_any_depth_and_a_wrong_folder_is_explained():
     assert find_runs("absent") == []
     with pytest.raises(InputError, match=r"holds no run\. Did you mean .*runs/b\?"):
         Run("runs")
+
+
+@pytest.mark.parametrize("end", ["\r", "\r\n"])
+def test_any_line_end_is_read(end):
+    for name in ("metrics", "rollouts"):
+        write(name, (line(1, "a") + line(1, "b") + "broken\n" + line(2, "c")).replace("\n", end))
+    run = Run("run")
+    assert texts(run.metrics) == ["a", "b", "c"]
+    assert (texts(run.rollouts(1)), texts(run.rollouts())) == (["a", "b"], ["c"])
+    assert run.notes[:2] == [f"Left out 1 damaged line of {name}.jsonl." for name in ("metrics", "rollouts")]

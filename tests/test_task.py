@@ -454,3 +454,18 @@ def test_subclass_keeps_in_post_init():
             self.keep("score")
 
     assert Mine(score=3).renew() == Mine(total_step=1, score=3)
+
+
+def test_replace_swaps_one_middleware_in_its_place():
+    log = []
+    first, second = plain(log, "twin"), plain(log, "twin")
+    with task.start():
+        task.use(plain([], "a")).use(first).use(second)
+        for name, count in {"twin": 2, "absent": 0}.items():
+            with pytest.raises(InputError, match=f"one {name} in the chain, and found {count} among: a, twin, twin"):
+                task.replace(plain(log, name))
+        task.replace(plain(log, "a")).replace(plain(log, "b"), old=first).run(1)
+        assert log == ["a", "b", "twin"]
+        task.use(lambda ctx: task.replace(first))
+        with pytest.raises(RuntimeError, match="between two runs"):
+            task.run(1)

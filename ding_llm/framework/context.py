@@ -30,7 +30,7 @@ class Context:
         for key in self._kept:
             if self.has_attr(key):
                 setattr(new, key, getattr(self, key))
-        new.total_step = self.total_step + ("_undone" not in vars(self))
+        new.total_step = self.total_step + 1
         return new
 
     def _repr_html_(self) -> str:

@@ -1,13 +1,12 @@
 """The optional base class of middleware."""
 
 from collections.abc import Mapping, Sequence
-from types import FunctionType
 from typing import Any
 
 from .chain import Declared
 from .router import Role
 from .runner import task
-from .undo import in_memory
+from .undo import UndoPoint, in_memory
 
 
 class Middleware(Declared):
@@ -29,16 +28,14 @@ class Middleware(Declared):
 
 def members_state(members: Sequence[Any]) -> dict[str, Any]:
     """The state of a middleware that is made of others."""
-    return {
-        str(at): each._undo_point() if in_memory.get() and hasattr(each, "_undo_point") else each.state_dict()
-        for at, each in enumerate(members)
-        if hasattr(each, "state_dict") and (hasattr(each, "load_state_dict") or not in_memory.get())
-    }
+    if in_memory.get():
+        return {str(at): UndoPoint(each) for at, each in enumerate(members)}
+    return {str(at): each.state_dict() for at, each in enumerate(members) if hasattr(each, "state_dict")}
 
 
 def load_members_state(members: Sequence[Any], state: Mapping[str, Any]) -> None:
     for at, saved in state.items():
-        if isinstance(saved, FunctionType):  # An undo point.
-            saved()
+        if isinstance(saved, UndoPoint):
+            saved.go_back()
         else:
             members[int(at)].load_state_dict(saved)

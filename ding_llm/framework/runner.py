@@ -4,40 +4,25 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, ExitStack, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from math import inf
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 from ..errors import InputError
 from ..log import logger
+from ..notebook import cell
 from . import groups, state, undo
 from .chain import Declared, check_chain, declared_writes, flatten, remaining
 from .context import Context
 from .events import Events, Payload
-from .halves import Half, Stack, Step, around, current_stack, discard, name_of, push, resume, unwind
-from .reruns import Additions
+from .halves import Half, Stack, Step, current_stack, discard, name_of, push, resume, unwind
+from .lineup import Entry, Lineup, Lock, VoidMiddleware, locked
 from .router import Parallel, Role
 from .workers import Workers
 
-_Lock: TypeAlias = AbstractContextManager[Any]
 _ENDLESS = 10**12
-
-
-class VoidMiddleware:
-    """Stands in for a middleware that this process does not need."""
-
-    def __call__(self, ctx: Any) -> None:
-        pass
-
-
-@dataclass
-class _Entry:
-    given: Step
-    wrapped: Step
-    lock: _Lock | None
 
 
 class Task:
@@ -67,20 +52,16 @@ class Task:
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """A cell that ends on `task.use` shows the chain."""
-        chain = " → ".join(name_of(each.given) for each in self._entries) or "no middleware"
+        chain = " → ".join(map(name_of, self._lineup.given)) or "no middleware"
         printer.text(f"Task: {chain}" if self.running else "Task: not started")
 
     def _clear(self) -> None:
         self.roles: set[Role] = set()
-        self._entries: list[_Entry] = []
-        self._wrappers: list[Callable[[Step], Step]] = []
-        self._added, self._added_wrappers = Additions(), Additions()
-        self._hooked: dict[int, Declared] = {}
-        self._stateful: dict[int, Any] = {}
+        self._lineup = Lineup()
+        self._cell = cell()
         self.progress = state.Progress()
         self.resumed = False
         """Whether the loop has gone on from a state that has steps behind it."""
-        self._unsaved: dict[int, str | None] = {}
         self._resuming: Mapping[str, Any] | None = None
         self._stack: Stack = []
         self._events = Events()
@@ -123,8 +104,9 @@ class Task:
         with ExitStack() as steps:  # Runs bottom to top, and goes on after an error.
             steps.callback(self._clear)
             steps.callback(setattr, self, "running", False)
-            for middleware in self._hooked.values():
+            for middleware in self._lineup.hooked.values():
                 steps.callback(middleware.close)
+            steps.callback(self._lineup.close_dismissed)
             steps.callback(discard, self._stack)
             steps.callback(self._events.close)
             if self._workers:
@@ -142,48 +124,31 @@ class Task:
 
     # Building the chain
 
-    def use(self, fn: Step, lock: bool | _Lock = False) -> Self:
+    def use(self, fn: Step, lock: bool | Lock = False) -> Self:
         """Append a middleware. `lock` is held during each of its halves; True means the task's own lock.
 
-        In a notebook, it takes the place of one of the same name that an earlier cell added.
+        In a notebook, a cell that is run again replaces what it added before.
         """
         if self._admit([fn]):
-            place = self._added.place(fn)
-            replaced = [each.given for each in self._entries[place]]
-            self._entries[place] = [_Entry(fn, self._wrapped(fn), self._lock_for(lock))]
-            if replaced:
-                logger.info("%s takes the place of the one that was in the chain.", name_of(fn))
-                self._dismiss(replaced)
+            self._lineup.add(fn, self._lock_for(lock))
+        return self
+
+    def replace(self, fn: Step, old: Step | None = None) -> Self:
+        """Between runs, put `fn` in the place of `old`, by default of the one middleware of its name."""
+        if self._looping:
+            raise RuntimeError("task.replace() cannot change a chain that is running. Call it between two runs.")
+        self._lineup.replace(fn, old)
         return self
 
     def use_wrapper(self, wrapper: Callable[[Step], Step]) -> Self:
         """Apply `wrapper(middleware) -> middleware` to present and future middleware."""
-        place = self._added_wrappers.place(wrapper)
-        is_last = place.start == len(self._wrappers)
-        self._wrappers[place] = [wrapper]
-        for entry in self._entries:
-            entry.wrapped = wrapper(entry.wrapped) if is_last else self._wrapped(entry.given)
+        self._lineup.add_wrapper(wrapper)
         return self
 
-    def _wrapped(self, fn: Step) -> Step:
-        for wrapper in self._wrappers:
-            fn = wrapper(fn)
-        return fn
-
-    def _dismiss(self, replaced: list[Step]) -> None:
-        used = set(map(id, flatten(each.given for each in self._entries)))
-        for each in flatten(replaced):
-            if id(each) not in used:
-                self._stateful.pop(id(each), None)
-                if self._hooked.pop(id(each), None):
-                    each.close()
-        places = {id(each): at for at, each in enumerate(flatten(entry.given for entry in self._entries))}
-        self._hooked = dict(sorted(self._hooked.items(), key=lambda each: places.get(each[0], inf)))
-
-    def wrap(self, fn: Step, lock: bool | _Lock = False) -> Callable[[Any], Callable[[], None]]:
+    def wrap(self, fn: Step, lock: bool | Lock = False) -> Callable[[Any], Callable[[], None]]:
         """For nesting: `back = f(ctx)` runs the forward half, and `back()`, or else the task, the backward half."""
         self._admit([fn])
-        step = _locked(fn, self._lock_for(lock))
+        step = locked(fn, self._lock_for(lock))
 
         def nest(ctx: Any) -> Callable[[], None]:
             return partial(resume, push(current_stack.get(self._stack), step, ctx))
@@ -205,25 +170,13 @@ class Task:
         return VoidMiddleware()
 
     def _admit(self, fns: Iterable[Step]) -> list[Step]:
-        real = [fn for fn in fns if not isinstance(fn, VoidMiddleware)]
-        for fn in real:
-            if not callable(fn):
-                raise TypeError(f"A middleware is a callable of ctx, not {type(fn).__name__}.")
-            if isinstance(fn, type) and issubclass(fn, Declared):
-                raise TypeError(f"{fn.__name__} makes a middleware when called: use {fn.__name__}(...).")
-        self._hooked |= {id(each): each for each in flatten(real) if isinstance(each, Declared)}
-        for each in filter(state.has_state, flatten(real)):
-            if not self._looping:
-                self._stateful[id(each)] = each
-            elif id(each) not in self._stateful:
-                self._unsaved.setdefault(id(each), name_of(each))
-        return real
+        return self._lineup.admit(fns, self._looping)
 
     def _as_used(self, fn: Step) -> Step:
         """With its wrappers and lock, if it is in the chain."""
-        return next((_locked(each.wrapped, each.lock) for each in self._entries if each.given is fn), fn)
+        return next((each.step for each in self._lineup.entries if each.given is fn), fn)
 
-    def _lock_for(self, lock: bool | _Lock) -> _Lock | None:
+    def _lock_for(self, lock: bool | Lock) -> Lock | None:
         return self._lock if lock is True else lock or None
 
     # Running it
@@ -232,25 +185,22 @@ class Task:
         """Iterate until `finish` is set, at most `max_step` times. Calling it again carries on."""
         self._require_running("run")
         steps = _ENDLESS if max_step is None else max_step
-        if self._entries and steps > 0:
+        if (chain := self._lineup.given) and steps > 0:
+            self._lineup.close_dismissed()
             if self._last_run_ctx is not None:
                 self.finish = False
                 if self._last_run_ctx is self.ctx:
                     self.renew()
-            check_chain([entry.given for entry in self._entries], self.ctx)
-            session = (
-                self._session
-                if self._session and self._session.before_run([each.given for each in self._entries])
-                else None
-            )
+            check_chain(chain, self.ctx)
+            session = self._session if self._session and self._session.before_run(chain) else None
             self.max_step = steps if steps < _ENDLESS else None
             self.progress = state.Progress(self.progress.runs)
-            entries = [self._entries[at] for at in remaining([entry.given for entry in self._entries])]
+            entries = [self._lineup.entries[at] for at in remaining(chain)]
             with ExitStack() as hooks:
                 hooks.enter_context(undo.holding_interrupts())
                 if session:
                     hooks.callback(session.after_run)
-                for middleware in list(self._hooked.values()):
+                for middleware in list(self._lineup.hooked.values()):
                     hooks.enter_context(middleware.around_run(self.ctx))
                 if self._catch_up():
                     self._run(entries, steps)
@@ -265,11 +215,11 @@ class Task:
             logger.info("The checkpoint has this call of task.run behind it, so it is skipped.")
             return False
         saved, self._resuming, self.finish = self._resuming, None, False
-        self.progress = state.restore(saved, self.ctx, self._stateful.values())
+        self.progress = state.restore(saved, self.ctx, self._lineup.stateful.values())
         self.resumed = bool(self.progress.steps or self.progress.runs)
         return True
 
-    def _run(self, entries: list[_Entry], steps: int) -> None:
+    def _run(self, entries: list[Entry], steps: int) -> None:
         self._looping = True
         try:
             if self.progress.ended or self.progress.steps >= steps:
@@ -287,15 +237,15 @@ class Task:
         finally:
             self._looping, self._last_run_ctx = False, self.ctx
 
-    def _loop(self, entries: list[_Entry], steps: int) -> None:
+    def _loop(self, entries: list[Entry], steps: int) -> None:
         for step in range(self.progress.steps + 1, steps + 1):
             self._began = time.perf_counter()
-            with undo.whole_step(self.ctx, self._stateful.values(), self._abandon_iteration):
+            with undo.whole_step(self.ctx, self._lineup.stateful.values(), self._abandon_iteration):
                 if self.async_mode:
                     self._submit_chain(entries)
                 else:
                     for entry in entries:
-                        push(self._stack, _locked(entry.wrapped, entry.lock), self.ctx)
+                        push(self._stack, entry.step, self.ctx)
                 self._join()
                 undo.commit()  # Backward halves write the logs.
                 ended = self.finish
@@ -311,7 +261,7 @@ class Task:
             undo.stop_if_interrupted()
             self.renew()
 
-    def _submit_chain(self, entries: list[_Entry]) -> None:
+    def _submit_chain(self, entries: list[Entry]) -> None:
         """Overlap the forward halves, except that those with one lock, and the declared ones, keep their order."""
         latest: dict[Any, Future[None]] = {}
         for entry in entries:
@@ -321,7 +271,7 @@ class Task:
             after = [latest[queue] for queue in [*queues, "parallel"] if queue in latest]
             if isinstance(entry.given, groups.Parallel):
                 queues.append("parallel")
-            future = self._submit(_locked(entry.wrapped, entry.lock), self.ctx, after)
+            future = self._submit(entry.step, self.ctx, after)
             latest |= dict.fromkeys(queues, future)
 
     def _submit(self, fn: Step, ctx: Any, after: Iterable[Future[None]] = ()) -> Future[None]:
@@ -363,7 +313,7 @@ class Task:
 
     def renew(self) -> Self:
         self._require_running("renew")
-        self.ctx = self.ctx.renew()
+        self.ctx = undo.renewed(self.ctx)
         self._began = time.perf_counter()
         return self
 
@@ -388,13 +338,13 @@ class Task:
     def notify(self, hook: str, ctx: Any) -> None:
         """Call a hook of every `Middleware` that the task knows, now and in order of use."""
         with ExitStack() as hooks:  # Goes on after an error: a failed last evaluation must not cost the last save.
-            for middleware in reversed(self._hooked.values()):
+            for middleware in reversed(self._lineup.hooked.values()):
                 hooks.callback(getattr(middleware, hook), ctx)
 
     def ensure_finish(self, middleware: Declared, ctx: Any) -> None:
         """Make sure of `on_finish` for a middleware that may have been called by hand rather than through `use`."""
         if self._looping:
-            self._hooked.setdefault(id(middleware), middleware)
+            self._lineup.hooked.setdefault(id(middleware), middleware)
         elif self.finish:
             middleware.on_finish(ctx)
 
@@ -418,11 +368,11 @@ class Task:
 
     def state_dict(self) -> dict[str, Any]:
         """The loop's place, the context's kept fields, and the state of each middleware that has a `state_dict`."""
-        for key, name in self._unsaved.items():
+        for key, name in self._lineup.unsaved.items():
             if name:
                 logger.warning("%s is run by another middleware, so it is saved only if that one's state has it.", name)
-                self._unsaved[key] = None
-        return state.collect(self.progress, self.ctx, self._stateful.values())
+                self._lineup.unsaved[key] = None
+        return state.collect(self.progress, self.ctx, self._lineup.stateful.values())
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Takes effect in `run`, which leaves out the steps that the state has behind it."""
@@ -485,10 +435,6 @@ class Task:
     def match_labels(self, patterns: str | Iterable[str]) -> bool:
         globs = [patterns] if isinstance(patterns, str) else patterns
         return any(fnmatchcase(label, glob) for glob in globs for label in self.labels)
-
-
-def _locked(fn: Step, lock: _Lock | None) -> Step:
-    return fn if lock is None else around(fn, lambda: lock)
 
 
 task = Task()
