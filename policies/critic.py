@@ -11,8 +11,8 @@ from ding_llm.config import Config
 from ding_llm.model.language_model import LanguageModel, Row, Runner
 
 from .losses import value_loss
-from .masked import masked_mean, masked_variance
-from .microbatch import Splitter, side_by_side
+from .masked import masked_mean, masked_variance, unread_metrics
+from .microbatch import Microbatch, Splitter
 from .optimizer import Optimizer, Stepper
 
 
@@ -54,12 +54,14 @@ class Critic:
         """One optimizer step toward the batch's `returns`."""
         old, returns, mask = batch["values"], batch["returns"], batch["action_mask"]
         values, splitter, clip = old.clone(), self._splitter(batch), self._cfg.critic.cliprange_value
-        self._optimizer.zero_grad()
-        for part in side_by_side(list(splitter.split(self._model, splitter.rows)), self._model.ranks):
-            with self._model.tracing(ValueModel.values, part.shares) as (live,):
+
+        def backward(part: Microbatch) -> None:
+            with self._model.tracing(ValueModel.values, part.shares) as (live,), unread_metrics():
                 value_loss(values.index_put(part.cells, live), old, returns, mask, clip)[0].backward()
             values[part.cells] = live.detach()
-            del live  # Frees its graph before the next part's is built.
+
+        self._optimizer.zero_grad()
+        splitter.run(self._model, splitter.rows, backward)
         spread, error = (masked_variance(each, mask).item() for each in (returns, returns - old))
         metrics = self._optimizer.step(lr) | {
             "value_mean": masked_mean(old, mask).item(),

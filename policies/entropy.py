@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ding_llm.plugins import Registry
 
-from .masked import aggregate_loss
+from .masked import aggregate_loss, metric
 
 __all__ = ["ENTROPY_LOSS_FN", "DefaultEntropyLossFn", "DummyEntropyLossFn", "MixEntropyLossFn"]
 
@@ -28,7 +28,7 @@ class DefaultEntropyLossFn:
     ) -> tuple[Tensor, dict[str, float]]:
         rows = self._rows(expert_mask)
         total = aggregate_loss(entropy[rows], action_mask[rows], loss_agg_mode, normalizer)
-        return self.entropy_coef * total, {"entropy_loss": total.item()}
+        return self.entropy_coef * total, {"entropy_loss": metric(total)}
 
     def _rows(self, expert_mask: Tensor | None) -> Tensor | slice:
         return slice(None)

@@ -9,8 +9,8 @@ from torch import Tensor
 from ding_llm.config import Config
 from ding_llm.model.language_model import LanguageModel, Runner
 
-from .masked import masked_mean
-from .microbatch import Microbatch, Splitter, side_by_side
+from .masked import masked_mean, unread_metrics
+from .microbatch import Microbatch, Splitter
 from .objective import Objective
 
 _UNKNOWN_LOGPROB = -1.0
@@ -41,25 +41,25 @@ class GradientPass:
         """Add the gradient to the model's parameters, and return the metrics."""
         rows = list(self._splitter.rows)
         if self._objective.couples_rows:
-            self._measure(self._split(rows))
+            self._measure(rows)
         idle = self._idle_rows()
-        parts = self._split(row for row in rows if row not in idle)
-        for part in side_by_side(parts, self._model.ranks):
-            self._backward(part)  # No name holds its graph, whose small nodes would fragment the next part's memory.
+        count, tokens = self._splitter.run(self._model, (row for row in rows if row not in idle), self._backward)
         if not self.measured.any():
-            self._measure(self._split(rows)[:1])  # There is no gradient, but the gap is still to be checked.
-        if len(parts) > 1:
+            self._measure(
+                self._splitter.one_pass(self._model)
+            )  # There is no gradient, but the gap is still to be checked.
+        if count > 1:
             true = torch.where(self._mask, self._loss_gradients()[0], 0)
             self.misled = bool((true - self.slopes).norm() > 0.01 * true.norm() + 1e-6)
         return self._metrics() | {
             "skipped_rows": len(self.logprob) - len(rows) + len(idle),
-            "microbatches": len(parts),
-            "trained_tokens": sum(part.tokens for part in parts),
+            "microbatches": count,
+            "trained_tokens": tokens,
         }
 
     def evaluate(self) -> dict[str, Any]:
         """The metrics alone."""
-        self._measure(self._split(self._splitter.rows))
+        self._measure(self._splitter.rows)
         return self._metrics()
 
     def _backward(self, part: Microbatch) -> None:
@@ -67,7 +67,8 @@ class GradientPass:
             self._record(part, logprob, entropy)
             logprob.retain_grad()
             live = self.logprob.index_put(part.cells, logprob), self._entropy.index_put(part.cells, entropy)
-            self._loss(*live)[0].backward()
+            with unread_metrics(self._objective.is_builtin):
+                self._loss(*live)[0].backward()
         if logprob.grad is not None:
             self.slopes[part.cells] = logprob.grad
 
@@ -99,7 +100,7 @@ class GradientPass:
             and not stale
         ):
             unsure = idle - self._zero_rows(batch["sampler_logprob"].isnan())
-        self._measure(self._split(sorted(unsure)))
+        self._measure(sorted(unsure))
         return self._without_gradient(idle) if unsure else idle
 
     def _without_gradient(self, rows: set[int]) -> set[int]:
@@ -127,17 +128,17 @@ class GradientPass:
             {**self._batch, "logprob": logprob, "entropy": entropy, "old_logprob": old}, self.measured
         )
 
-    def _split(self, rows: Iterable[int]) -> list[Microbatch]:
-        return list(self._splitter.split(self._model, rows))
-
     def _record(self, part: Microbatch, logprob: Tensor, entropy: Tensor) -> None:
         self.logprob[part.cells] = logprob.detach()
         self._entropy[part.cells] = entropy.detach()
-        self.measured[part.cells] = True
+        self.measured[part.cells] = torch.ones_like(logprob, dtype=torch.bool)  # A GPU would wait for a plain True.
 
-    def _measure(self, parts: list[Microbatch]) -> None:
-        for part in side_by_side(parts, self._model.ranks):
-            self._record(part, *self._model.run(LanguageModel.logprobs, part.shares))
+    @torch.no_grad()
+    def _measure(self, rows: Iterable[int]) -> None:
+        model = self._model
+        self._splitter.run(
+            model, rows, lambda part: self._record(part, *model.run(LanguageModel.logprobs, part.shares))
+        )
 
 
 def _is_scalar(value: Any) -> bool:

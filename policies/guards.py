@@ -35,7 +35,10 @@ class Guards:
                     raise
                 budget = settings.tokens_per_microbatch or DEFAULT_BUDGET[self._device.type]
                 budget = min(budget, batch["tokens"].numel())
-                if budget <= max(int(batch["start"].min()), 1):
+                least = int(batch["start"].min())
+                if self._cfg.model.fast_path:  # Beside a held prompt, replies share a pass until one fills the budget.
+                    least = min(least, int(batch["action_mask"].sum(1).min()))
+                if budget <= max(least, 1):
                     settings.tokens_per_microbatch = given
                     raise
             # Only out here are the failed pass's tensors free of its traceback.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ding_llm.plugins import Registry
 
-from .masked import MAX_EXPONENT, aggregate_loss, select
+from .masked import MAX_EXPONENT, aggregate_loss, metric, select
 
 __all__ = ["KL_FN", "AbsFn", "CorrectedK3Fn", "DummyKLFn", "K1Fn", "K2Fn", "K3Fn", "KLFn", "LowVarKLFn"]
 
@@ -46,7 +46,7 @@ class KLFn(ABC):
         old = None if old_logprob is None else select(old_logprob, response_mask)
         kl = self.calculate_kl(select(logprob, response_mask), select(ref_logprob, response_mask), old)
         loss = aggregate_loss(kl, response_mask, loss_agg_mode, normalizer)
-        return self.kl_coef * loss, {"kl_loss": loss.item(), "kl_coef": self.kl_coef}
+        return self.kl_coef * loss, {"kl_loss": metric(loss), "kl_coef": self.kl_coef}
 
     def apply_kl_penalty_to_reward(self, batch: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, float]]:
         """Add `token_level_rewards`: `token_level_scores`, less the KL of `old_logprob` to `ref_logprob`."""

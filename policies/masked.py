@@ -1,5 +1,9 @@
 """Reductions over the tokens that a mask selects. They select rather than multiply, as 0 * NaN is NaN."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 import torch
 from torch import Tensor
 
@@ -8,6 +12,21 @@ from ding_llm.errors import one_of
 AGG_MODES = ("token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
 # e^20 and its square fit in fp32, so a loss and the norm of its gradient stay finite.
 MAX_EXPONENT = 20.0
+_unread = ContextVar("unread", default=False)
+
+
+@contextmanager
+def unread_metrics(unread: bool = True) -> Iterator[None]:
+    """For calls of a loss whose metrics are thrown away. Reading each would wait for the GPU."""
+    token = _unread.set(unread)
+    try:
+        yield
+    finally:
+        _unread.reset(token)
+
+
+def metric(value: Tensor) -> float:
+    return torch.nan if _unread.get() else value.item()
 
 
 def select(values: Tensor, mask: Tensor) -> Tensor:

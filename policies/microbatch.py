@@ -1,25 +1,29 @@
 """Cuts a batch into passes through the model that fit a token budget."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ding_llm.model.language_model import LanguageModel, PerToken, Row, Runner
-from ding_llm.model.prefix_tree import sorted_with_overlap
+from ding_llm.model.upload import upload
+
+from .packing import Held, Part, pack_holding, pack_padded, pack_shared
 
 DEFAULT_BUDGET = {"cpu": 640, "cuda": 4096}
 
 
 class Microbatch(NamedTuple):
     shares: list[list[Row]]
-    """Its rows: one list, or after `side_by_side` one for each rank that has work."""
+    """Its rows: one list, or on several ranks one for each that has work."""
     cells: tuple[Tensor, Tensor]
     """Row and column in the batch's [B, T] tensors of each action token."""
-    tokens: int
+
+
+_Work: TypeAlias = Callable[[Microbatch], None]
 
 
 class Splitter:
@@ -39,70 +43,68 @@ class Splitter:
             if len(columns)
         }
 
-    def split(self, model: Runner, indices: Iterable[int]) -> Iterator[Microbatch]:
+    def run(self, model: Runner, indices: Iterable[int], work: _Work) -> tuple[int, int]:
+        """Call `work` on micro-batches of these rows. Returns their number, and the tokens that were computed."""
         by_unit = defaultdict(list)
         for index in indices:
             by_unit[index // self._rows_per_unit].append(index)
         units = list(by_unit.values())
         inputs = [[self.rows[index].inputs for index in unit] for unit in units]
-        pack = _pack_shared if model.shares_prefixes else _pack_padded
-        for places, tokens in pack(inputs, self._budget or DEFAULT_BUDGET[model.device.type]):
-            chosen = [index for place in places for index in units[place]]
-            columns = [self._columns[index] for index in chosen]
-            cells = np.stack([np.repeat(chosen, list(map(len, columns))), np.concatenate(columns)])
-            row, column = torch.as_tensor(cells, dtype=torch.int64, device=model.device)
-            yield Microbatch([[self.rows[index] for index in chosen]], (row, column), tokens)
+        budget = self._tokens(model)
+        if isinstance(model, LanguageModel) and model.shares_prefixes:
+            # The token before an action is not held, as the loss needs its state.
+            limits = [min(self.rows[index].actions[0] for index in unit) - 1 for unit in units]
+            return self._run_holding(model, units, pack_holding(inputs, limits, budget), work)
+        parts = list((pack_shared if model.shares_prefixes else pack_padded)(inputs, budget))
+        if model.ranks > 1:  # Like sizes go together, as the ranks keep step.
+            parts.sort(key=lambda part: -part.tokens)
+        for start in range(0, len(parts), model.ranks):
+            work(self._microbatch(model, units, parts[start : start + model.ranks]))
+        return len(parts), sum(part.tokens for part in parts)
 
+    def one_pass(self, model: Runner) -> list[int]:
+        """As many rows as fit the budget, and at least one."""
+        indices, pack = list(self.rows), pack_shared if model.shares_prefixes else pack_padded
+        parts = pack([[row.inputs] for row in self.rows.values()], self._tokens(model))
+        return [indices[place] for place in next(parts, Part([], 0)).places]
+
+    @torch.no_grad()
     def gather(self, model: Runner, per_token: PerToken, *extra: int) -> Tensor:
         """[B, T, *extra] of a function's first result at each action token of the whole batch, and 0 elsewhere."""
         result = torch.zeros((*self._shape, *extra), dtype=torch.float32, device=model.device)
-        for part in side_by_side(list(self.split(model, self.rows)), model.ranks):
+
+        def fill(part: Microbatch) -> None:
             result[part.cells] = model.run(per_token, part.shares)[0]
+
+        self.run(model, self.rows, fill)
         return result
 
     def logprobs(self, model: Runner) -> Tensor:
         return self.gather(model, LanguageModel.logprobs)
 
+    def _tokens(self, model: Runner) -> int:
+        return self._budget or DEFAULT_BUDGET[model.device.type]
 
-def side_by_side(parts: Sequence[Microbatch], ranks: int) -> Sequence[Microbatch]:
-    """Join micro-batches into passes with one for each rank. Like sizes go together, as the ranks keep step."""
-    if ranks == 1:
-        return parts
-    parts, passes = sorted(parts, key=lambda part: -part.tokens), []
-    for start in range(0, len(parts), ranks):
-        shares, cells, tokens = zip(*parts[start : start + ranks], strict=True)
-        row, column = map(torch.cat, zip(*cells, strict=True))
-        passes.append(Microbatch([rows for (rows,) in shares], (row, column), sum(tokens)))
-    return passes
+    def _run_holding(
+        self, model: LanguageModel, units: list[list[int]], plan: Iterable[Part | Held], work: _Work
+    ) -> tuple[int, int]:
+        count = tokens = 0
+        for each in plan:
+            if isinstance(each, Held):
+                with model.holding(each.prefix):
+                    inner, computed = self._run_holding(model, units, each.plan, work)
+                count, tokens = count + inner, tokens + computed
+            else:
+                work(self._microbatch(model, units, [each]))
+                count += 1
+            tokens += each.tokens
+        return count, tokens
 
-
-def _pack_shared(units: list[list[np.ndarray]], budget: int) -> Iterator[tuple[list[int], int]]:
-    """Sorted units, cut where the fewest shared tokens have to be computed again."""
-    sizes = [sum(len(unit[at]) - shared for at, shared in sorted_with_overlap(unit)) for unit in units]
-    order = sorted_with_overlap([unit[0] for unit in units])
-    repeated = np.array([shared for _, shared in order], int)
-    total = np.cumsum([0] + [sizes[place] - shared for place, shared in order])
-    # cost[j]: the least waste for the first j units; begins[j]: where their last micro-batch then starts.
-    cost, begins = np.zeros(len(order) + 1, int), np.zeros(len(order) + 1, int)
-    for end in range(1, len(order) + 1):
-        fits = total[end] - total[:end] + repeated[:end] <= budget
-        fits[-1] = True  # A unit beyond the budget runs alone.
-        options = np.where(fits, cost[:end] + repeated[:end] + 1, np.iinfo(int).max)
-        begins[end], cost[end] = options.argmin(), options.min()
-    end = len(order)
-    while end:
-        begin = begins[end]
-        yield [place for place, _ in order[begin:end]], int(total[end] - total[begin] + repeated[begin])
-        end = begin
-
-
-def _pack_padded(units: list[list[np.ndarray]], budget: int) -> Iterator[tuple[list[int], int]]:
-    """Longest first, so that rows of like length are padded together."""
-    widths = [max(map(len, unit)) for unit in units]
-    order = sorted(range(len(units)), key=lambda place: -widths[place])
-    start, most_rows = 0, max(map(len, units), default=1)
-    while start < len(order):
-        width = widths[order[start]]
-        places = order[start : start + max(budget // (width * most_rows), 1)]
-        yield places, width * sum(len(units[place]) for place in places)
-        start += len(places)
+    def _microbatch(self, model: Runner, units: list[list[int]], parts: Sequence[Part]) -> Microbatch:
+        shares = [[index for place in part.places for index in units[place]] for part in parts]
+        chosen = [index for share in shares for index in share]
+        columns = [self._columns[index] for index in chosen]
+        row, column = upload(
+            np.stack([np.repeat(chosen, list(map(len, columns))), np.concatenate(columns)]), model.device
+        )
+        return Microbatch([[self.rows[index] for index in share] for share in shares], (row, column))

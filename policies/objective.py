@@ -12,7 +12,7 @@ from ding_llm.framework.halves import name_of
 from .entropy import MixEntropyLossFn
 from .kl import KL_FN
 from .losses.base import LossOutput, PolicyLossFn, call_loss, named_inputs
-from .masked import masked_mean
+from .masked import masked_mean, metric
 from .presets import corrects_importance, normalizer
 
 
@@ -35,6 +35,8 @@ class Objective:
         self._cap = settings.importance_cap if corrects_importance(cfg) and "advantages" in self._named else None
         self.corrects = self._cap is not None
         """Whether it weighs stale tokens, so that `old_logprob` is the learner's and not the sampler's."""
+        self.is_builtin = type(loss).__module__.startswith("ding_llm.")
+        """A user's loss may wrap one of ours and act on its metrics."""
         self.couples_rows = bool(getattr(loss, "couples_rows", False))
         self.rows_per_unit: int = getattr(loss, "rows_per_unit", 1)
 
@@ -65,5 +67,5 @@ class Objective:
             "importance/capped": masked_mean(ratio > self._cap, mask),
         }
         return {**batch, "advantages": batch["advantages"] * weights}, {
-            name: each.item() for name, each in metrics.items()
+            name: metric(each) for name, each in metrics.items()
         }

@@ -1,5 +1,7 @@
 """Each fast path gives the numbers of its plain twin, and of transformers' own forward."""
 
+import gc
+
 import numpy as np
 import pytest
 import tiny
@@ -12,12 +14,12 @@ from transformers import AutoModelForCausalLM
 
 from ding_llm import InputError
 from ding_llm.data import Experience, Problem, collate
-from ding_llm.model import attention, head, linear, probe
+from ding_llm.model import attention, head, probe
 from ding_llm.model.language_model import Row
 from ding_llm.model.prefix_tree import PrefixTree
 from ding_llm.policies import LLMPolicy
-from ding_llm.policies.microbatch import _pack_padded, _pack_shared
-from ding_llm.rollout import Request, generate, shared_decoder
+from ding_llm.policies.packing import pack_padded, pack_shared
+from ding_llm.rollout import Request, generate, row_blocks, shared_decoder
 
 OTHERS = ["gemma2", "gpt_neox", "opt", "bloom", "cohere", "mamba", "lfm2", "bert"]
 ALL = sorted(probe.SHARING_TYPES) + OTHERS
@@ -30,7 +32,10 @@ def small_chunks(monkeypatch):
     monkeypatch.setitem(attention._BLOCK, "cpu", 7)
     monkeypatch.setitem(head._LOGITS_PER_CHUNK, "cpu", 5 * len(tiny.VOCAB))
     monkeypatch.setattr(shared_decoder, "_PREFILL_TOKENS", 11)
-    monkeypatch.setattr(shared_decoder, "_ROWS_PER_BLOCK", 4)
+    monkeypatch.setattr(row_blocks, "_TOKENS", 3)
+    monkeypatch.setattr(row_blocks, "_MOST_BYTES", 16_000)
+    monkeypatch.setattr(head, "_NARROWEST", 1)
+    monkeypatch.setitem(head._KEPT_CHUNKS, "cpu", 1)
 
 
 def tokens_seen(policy):
@@ -206,16 +211,24 @@ def test_p05_full_logits_and_a_square_mask_are_never_held(model_dir):
     assert largest.size <= 2**23 < min(600 * 150_000, 8000 * 8000) / 7
 
 
+def tensor_bytes():
+    gc.collect()
+    storages = [
+        each.untyped_storage() for each in gc.get_objects() if type(each) is torch.Tensor and not each.is_sparse
+    ]
+    return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
+
+
 def test_memory_kept_for_backward_is_linear_in_tokens(model_dir):
     model = LLMPolicy(tiny.config(model_dir(max_position_embeddings=4096)))._lm
 
     def kept(length):
-        sizes = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
-            model.logprobs([Row(np.arange(length) % 29, np.arange(1, length))])
-        return sum(sizes)
+        before = tensor_bytes()
+        outputs = model.logprobs([Row(np.arange(length) % 29, np.arange(1, length))])
+        assert outputs[0].requires_grad
+        return tensor_bytes() - before
 
-    assert kept(4000) <= 10 * kept(400)
+    assert 0 < kept(4000) <= 10 * kept(400)
 
 
 @pytest.mark.parametrize(("scale", "cap"), [(1.0, None), (0.5, 1.5)])
@@ -233,19 +246,6 @@ def test_chunked_head_matches_autograd(scale, cap, used, small_chunks):
         for outputs in (chunked, plain)
     ]
     torch.testing.assert_close(*gradients)
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch is built without oneDNN")
-def test_onednn_linear_matches_torch(monkeypatch):
-    monkeypatch.setattr(linear, "_onednn_is_faster", lambda: True)
-    torch.manual_seed(0)
-    layer, x, results = torch.nn.Linear(20, 12), torch.randn(2, 5, 20, requires_grad=True), []
-    for kind in (torch.nn.Linear, linear.Linear):
-        assert type(layer) is kind
-        output = layer(x)
-        results.append((output, torch.autograd.grad(output.square().sum(), [x, *layer.parameters()])))
-        linear.use_fastest_linear(layer)
-    torch.testing.assert_close(*results)
 
 
 def test_bf16_autocast_stays_close_to_fp32(make_cfg):
@@ -273,8 +273,8 @@ def test_tree_holds_each_prefix_once_and_sees_only_ancestors(sequences):
 @given(sequence_lists, st.integers(1, 20))
 def test_packing_keeps_every_row_and_the_budget(sequences, budget):
     costs = {
-        _pack_shared: lambda rows: len(PrefixTree(rows)),
-        _pack_padded: lambda rows: len(rows) * max(map(len, rows)),
+        pack_shared: lambda rows: len(PrefixTree(rows)),
+        pack_padded: lambda rows: len(rows) * max(map(len, rows)),
     }
     for pack, cost in costs.items():
         parts = list(pack([[each] for each in sequences], budget))
@@ -286,4 +286,4 @@ def test_packing_keeps_every_row_and_the_budget(sequences, budget):
 
 def test_packing_cuts_between_groups():
     rows = [[np.array([prompt] * 10 + [reply] * 3)] for prompt in (1, 2) for reply in (3, 4, 5)]
-    assert sorted(sorted(places) for places, _ in _pack_shared(rows, 33)) == [[0, 1, 2], [3, 4, 5]]
+    assert sorted(sorted(places) for places, _ in pack_shared(rows, 33)) == [[0, 1, 2], [3, 4, 5]]

@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 import torch
 
-from ..model.head import _LOGITS_PER_CHUNK
+from ..model.head import _KEPT_CHUNKS, _LOGITS_PER_CHUNK
 from ..model.source import ModelSource
 from .record import Learner, Trial
 from .report import Finding
@@ -93,18 +93,22 @@ def _learner_parts(trial: Trial, learner: Learner, shape: Shape) -> dict[str, fl
 def _activations(trial: Trial, learner: Learner, shape: Shape, parameters: int, adapted: bool) -> float:
     """What the largest micro-batch keeps for its backward pass."""
     config, size = trial.policy._models.source.config.get_text_config(), learner.dtype.itemsize
-    tokens = max(min(shape.tokens(learner.shares_prefixes), token_budget(trial)), shape.longest_row)
+    fast, device, budget = trial.cfg.model.fast_path, trial.policy.device.type, token_budget(trial)
+    # Beside a long prompt that is held, a pass still takes half the budget.
+    tokens = min(shape.tokens(learner.shares_prefixes), max(budget, shape.longest_row + budget // 2 * fast))
+    tokens = max(tokens, shape.longest_row)
     width, layers = config.hidden_size, config.num_hidden_layers
     inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None) or 4 * width
-    # Two norms, the attention's inputs and output, and the four tensors of a gated MLP.
-    layer = size * (10 * width + 4 * inner * (getattr(config, "num_experts_per_tok", None) or 1))
+    # Two norms, the attention's inputs and output, and the tensors of a gated MLP.
+    layer = size * (
+        (7 if fast else 10) * width + (2 if fast else 4) * inner * (getattr(config, "num_experts_per_tok", None) or 1)
+    )
     per_token = layer + layers * _FP32 * width if trial.cfg.train.activation_checkpointing else layers * layer
-    logits = tokens * config.vocab_size
-    if trial.cfg.model.fast_path:
-        logits = min(logits, _LOGITS_PER_CHUNK[trial.policy.device.type])
-    output_gradient = 0 if adapted else _FP32 * width * config.vocab_size
+    logits, chunk = tokens * config.vocab_size, _LOGITS_PER_CHUNK[device]
+    logits = min(logits, _KEPT_CHUNKS[device] * chunk) + 2 * min(logits, chunk) if fast else 3 * logits
+    output_gradient = 0 if adapted or (fast and device == "cpu") else _FP32 * width * config.vocab_size
     cast_weights = size * parameters * (size != _FP32)
-    return float(tokens * per_token + 3 * _FP32 * logits + output_gradient + cast_weights)
+    return float(tokens * per_token + _FP32 * logits + output_gradient + cast_weights)
 
 
 def _engine_bytes(trial: Trial, learner: Learner, shape: Shape, weights: int, capacity: int) -> float:
@@ -121,7 +125,8 @@ def _engine_bytes(trial: Trial, learner: Learner, shape: Shape, weights: int, ca
     at_once = cfg.rollout.max_concurrent_episodes if trial.noun == "episodes" else cfg.rollout.max_concurrent_samples
     groups = min(shape.groups / (cfg.distributed.collectors or 1), at_once / shape.samples)
     tokens = replace(shape, groups=groups).tokens(learner.shares_prefixes)
-    return float(1.5 * tokens * per_token * learner.dtype.itemsize)  # The pool grows by half.
+    copies = 3 if learner.shares_prefixes else 1.5  # The pool grows by half, and decoding rows read a copy.
+    return float(copies * tokens * per_token * learner.dtype.itemsize)
 
 
 def _parameters(config: Any) -> int:

@@ -1,15 +1,20 @@
-"""From hidden states to log-probs, a chunk of rows at a time, so that the full logits are never held."""
+"""From hidden states to log-probs, a chunk of the vocabulary at a time, so that memory stays bounded."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .linear import product
+from .in_place import gradient_buffer
+from .linear import product, weight_gradient
 
-_LOGITS_PER_CHUNK = {"cpu": 1 << 23, "cuda": 1 << 26}
+# On a CPU, small enough for the cache, and for the gaps that the layers have left in the heap.
+_LOGITS_PER_CHUNK = {"cpu": 1 << 20, "cuda": 1 << 26}
+# So many chunks are kept for the backward pass, which computes the others again.
+_KEPT_CHUNKS = {"cpu": 12, "cuda": 2}
+# With fewer rows or columns, a product would mostly wait for memory.
+_NARROWEST = 64
 
 
 @dataclass
@@ -45,7 +50,7 @@ def log_softmax(logits: Tensor, temperature: Tensor) -> Tensor:
 
 
 def rows_per_chunk(weight: Tensor) -> int:
-    return max(_LOGITS_PER_CHUNK[weight.device.type] // len(weight), 1)
+    return max(_LOGITS_PER_CHUNK[weight.device.type] // len(weight), _NARROWEST)
 
 
 def logprobs_of_logits(logits: Tensor, targets: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
@@ -54,59 +59,74 @@ def logprobs_of_logits(logits: Tensor, targets: Tensor, temperature: Tensor) -> 
     return logprobs.gather(-1, targets[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)
 
 
-def _chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head) -> Iterator[tuple[slice, Tensor]]:
-    rows = rows_per_chunk(weight)
-    bias = None if bias is None else bias.to(hidden.dtype)
-    for start in range(0, len(hidden), rows):
-        span = slice(start, start + rows)
-        yield span, head.finish(product(hidden[span], weight, bias).float())
+def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head, span: slice) -> Tensor:
+    bias = None if bias is None else bias[span].to(hidden.dtype)
+    return head.finish(product(hidden, weight[span].to(hidden.dtype), bias).float())
+
+
+def _places(targets: Tensor, span: slice) -> tuple[Tensor, Tensor]:
+    """The column [N, 1] of each target in a chunk, and whether it is in that chunk at all."""
+    inside = (targets >= span.start) & (targets < span.stop)
+    return torch.where(inside, targets - span.start, 0)[:, None], inside[:, None]
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
+    """Each chunk's logits are shifted by their own peak. The chunks' sums are brought to one scale at the end."""
+
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Head, temperature: Tensor
     ) -> tuple[Tensor, Tensor]:
-        logprob, entropy, peak, log_total = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(4))
-        for span, logits in _chunks(hidden, weight.to(hidden.dtype), bias, head):
-            peak[span] = logits.amax(-1)
-            shifted = logits.sub_(peak[span, None]).div_(temperature[span])
+        width = max(_LOGITS_PER_CHUNK[hidden.device.type] // len(hidden) // _NARROWEST, 1) * _NARROWEST
+        spans = [slice(start, start + width) for start in range(0, len(weight), width)]
+        peaks, totals, moments, chosen = hidden.new_empty((4, len(spans), len(hidden), 1), dtype=torch.float32)
+        ctx.kept = {}
+        for index, span in enumerate(spans):
+            logits = _logits(hidden, weight, bias, head, span)
+            peaks[index] = logits.amax(-1, keepdim=True)
+            shifted = logits.sub_(peaks[index]).div_(temperature)
+            chosen[index] = shifted.gather(-1, _places(targets, span)[0])
             odds = shifted.exp()
-            total = odds.sum(-1)
-            log_total[span] = total.log()
-            logprob[span] = shifted.gather(-1, targets[span, None])[:, 0] - log_total[span]
-            entropy[span] = log_total[span] - odds.mul_(shifted).sum(-1) / total
-        ctx.save_for_backward(hidden, weight, bias, targets, entropy, peak, log_total)
-        ctx.settings = head, temperature
+            totals[index] = odds.sum(-1, keepdim=True)
+            moments[index] = odds.mul_(shifted).sum(-1, keepdim=True)
+            if index < _KEPT_CHUNKS[hidden.device.type]:
+                ctx.kept[index] = shifted
+        offsets = (peaks - peaks.amax(0)) / temperature
+        offsets -= (offsets.exp() * totals).sum(0).log()  # Now a shifted logit plus its offset is a log-prob.
+        logprob = (chosen + offsets)[..., 0].gather(0, targets[None] // width)[0]
+        entropy = -(offsets.exp() * (moments + offsets * totals)).sum((0, 2))
+        ctx.save_for_backward(hidden, weight, bias, targets, entropy, peaks, offsets)
+        ctx.settings = head, temperature, spans
         ctx.set_materialize_grads(False)
         return logprob, entropy
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, master, bias, targets, entropy, peak, log_total = ctx.saved_tensors
-        head, temperature = ctx.settings
+        hidden, weight, bias, targets, entropy, peaks, offsets = ctx.saved_tensors
+        head, temperature, spans = ctx.settings
         d_logprob, d_entropy = (None if each is None else each[:, None] * head.scale / temperature for each in grads)
-        d_logprob = torch.zeros_like(peak[:, None]) if d_logprob is None else d_logprob
-        weight = master.to(hidden.dtype)
-        d_hidden = torch.empty_like(hidden)
-        d_weight = torch.zeros_like(master) if ctx.needs_input_grad[1] else None
+        d_logprob = torch.zeros_like(peaks[0]) if d_logprob is None else d_logprob
+        d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        buffer = gradient_buffer(weight) if ctx.needs_input_grad[1] else None
+        d_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] and buffer is None else buffer
         d_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
-        for span, logits in _chunks(hidden, weight, bias, head):
-            slope = 1 - (logits / head.cap).square_() if head.cap else None
-            logprobs = logits.sub_(peak[span, None]).div_(temperature[span]).sub_(log_total[span, None])
+        for index, span in enumerate(spans):
+            if (shifted := ctx.kept.pop(index, None)) is None:
+                shifted = _logits(hidden, weight, bias, head, span).sub_(peaks[index]).div_(temperature)
+            slope = 1 - (shifted * temperature).add_(peaks[index]).div_(head.cap).square_() if head.cap else None
+            logprobs = shifted.add_(offsets[index])
             # d logprob / d z = onehot - p, and d entropy / d z = -p (log p + entropy).
-            pull = d_logprob[span]
+            pull = d_logprob
             if d_entropy is not None:
-                pull = (logprobs + entropy[span, None]).mul_(d_entropy[span]).add_(pull)
-            d_logits = logprobs.exp_().mul_(-pull).scatter_add_(-1, targets[span, None], d_logprob[span])
+                pull = (logprobs + entropy[:, None]).mul_(d_entropy).add_(pull)
+            columns, inside = _places(targets, span)
+            d_logits = logprobs.exp_().mul_(-pull).scatter_add_(-1, columns, d_logprob * inside)
             if slope is not None:
                 d_logits.mul_(slope)
             if d_bias is not None:
-                d_bias += d_logits.sum(0)
+                d_bias[span] = d_logits.sum(0)
             d_logits = d_logits.to(hidden.dtype)
-            d_hidden[span] = product(d_logits, weight.T)
-            if d_weight is not None and d_weight.dtype == hidden.dtype:
-                d_weight.addmm_(d_logits.T, hidden[span])
-            elif d_weight is not None:
-                d_weight += d_logits.T @ hidden[span]
-        return d_hidden, d_weight, d_bias, None, None, None
+            d_hidden += product(d_logits, weight[span].to(hidden.dtype).T)
+            if d_weight is not None:
+                d_weight[span] += weight_gradient(d_logits, hidden)
+        return d_hidden.to(hidden.dtype), d_weight if buffer is None else None, d_bias, None, None, None

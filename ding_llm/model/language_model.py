@@ -1,7 +1,7 @@
 """Runs a causal LM on rows of tokens, by the fast paths that it allows."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -15,7 +15,11 @@ from torch.utils.checkpoint import checkpoint
 from ..errors import InputError
 from .attention import Attend, tree_attend
 from .head import Head, log_softmax, logprobs_of_logits, rows_per_chunk
+from .held import HeldPrefix
+from .in_place import sparse_gradient
 from .prefix_tree import PrefixTree
+from .recompute import recomputing_gates
+from .upload import upload
 
 
 class Row(NamedTuple):
@@ -60,6 +64,7 @@ class LanguageModel:
     head: Head | None = None
     """None: the logits must come from the model's own forward."""
     shares_prefixes: bool = False
+    held: HeldPrefix | None = None
     ranks = 1
 
     @property
@@ -76,18 +81,33 @@ class LanguageModel:
         (rows,) = shares
         yield fn(self, rows)
 
+    @contextmanager
+    def holding(self, prefix: np.ndarray) -> Iterator[None]:
+        """Compute a prefix once for all passes in the block, whose rows must begin with it. Blocks may be nested."""
+        outer, held = self.held, HeldPrefix(len(prefix), self.held)
+        try:
+            with self.autocast():
+                tokens, positions, attend = self._beyond_held(PrefixTree([prefix]))
+                self.packed(tokens, positions, held.recording(attend))
+            self.held = held
+            yield
+            held.backward()
+        finally:
+            self.held = outer
+            held.release()
+
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.compute_dtype == torch.bfloat16)
 
     def tensor(self, ids: Any) -> Tensor:
-        return torch.as_tensor(ids, dtype=torch.int64, device=self.device)
+        return upload(ids, self.device)
 
     def logprobs(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
         """The log-prob and the entropy of every action token, row after row."""
         targets = np.concatenate([row.tokens[row.actions] for row in rows]).astype(np.int64)
         levels, level = np.unique([row.temperature for row in rows], return_inverse=True)
         level = np.repeat(level, [len(row.actions) for row in rows])
-        temperatures = torch.as_tensor(levels[:, None], dtype=torch.float32, device=self.device)
+        temperatures = upload(levels[:, None], self.device, torch.float32)
         with self.autocast():
             if self.head is None:
                 inputs, places = self._padded(rows)
@@ -104,7 +124,7 @@ class LanguageModel:
     def over_vocabulary(self, rows: Sequence[Row], fn: Callable[[Tensor], Tensor]) -> Tensor:
         """`fn` of the log-probs [n, vocabulary] at every action token, taken a chunk of tokens at a time."""
         temperatures = np.repeat([row.temperature for row in rows], [len(row.actions) for row in rows])
-        divisors = torch.as_tensor(temperatures[:, None], dtype=torch.float32, device=self.device)
+        divisors = upload(temperatures[:, None], self.device, torch.float32)
         with self.autocast():
             if self.head is None:
                 inputs, places = self._padded(rows)
@@ -121,18 +141,23 @@ class LanguageModel:
             return self.module.base_model(**inputs)[0].flatten(0, 1), places
         tree = PrefixTree([row.inputs for row in rows])
         places = np.concatenate([path[row.actions - 1] for path, row in zip(tree.paths, rows, strict=True)])
-        return self.packed(tree.tokens, tree.positions, tree_attend(tree, self.device)), places
+        states = self.packed(*self._beyond_held(tree))
+        return states, places - (len(tree) - len(states))
 
     def packed(self, tokens: Any, positions: Any, attend: Attend) -> Tensor:
         """Final hidden states of tokens laid end to end, with `attend` deciding what each one sees."""
-        output = self.module.base_model(
-            input_ids=self.tensor(tokens)[None],
-            position_ids=self.tensor(positions)[None],
-            # Given any 4D mask, transformers builds none of its own, which would be N x N.
-            attention_mask=torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self.device),
-            use_cache=False,
-            ding_attend=attend,
-        )
+        with ExitStack() as stack:
+            if torch.is_grad_enabled():
+                stack.enter_context(sparse_gradient(self.module.get_input_embeddings()))
+                stack.enter_context(recomputing_gates())
+            output = self.module.base_model(
+                input_ids=self.tensor(tokens)[None],
+                position_ids=self.tensor(positions)[None],
+                # Given any 4D mask, transformers builds none of its own, which would be N x N.
+                attention_mask=torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self.device),
+                use_cache=False,
+                ding_attend=attend,
+            )
         hidden: Tensor = output[0][0]
         return hidden
 
@@ -147,6 +172,11 @@ class LanguageModel:
             raise InputError(f"{type(self.module).__name__} does not support train.activation_checkpointing. Unset it.")
         for layer in layers:
             layer.forward = partial(_checkpointed, layer.forward)
+
+    def _beyond_held(self, tree: PrefixTree) -> tuple[np.ndarray, np.ndarray, Attend]:
+        start = self.held.length if self.held else 0
+        attend = tree_attend(tree, start, self.device)
+        return tree.tokens[start:], tree.positions[start:], self.held.before(attend) if self.held else attend
 
     def _padded(self, rows: Sequence[Row]) -> tuple[dict[str, Any], np.ndarray]:
         # Padding on the right is never seen by a real token. The mask comes from lengths, as any id may be a real one.

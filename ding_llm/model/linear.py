@@ -1,30 +1,68 @@
 """fp32 matrix products through oneDNN, on the CPUs where torch's default library is much slower."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+_FEW_ROWS = 128
+_any_layout = ContextVar("any_layout", default=False)
+
 
 @cache
-def _onednn_is_faster() -> bool:
-    # MKL leaves AVX-512 unused on AMD. Decided by the CPU's name, not by a timing, so that runs repeat exactly.
+def _amd_has(feature: str) -> bool:
+    # Decided by the CPU's name, not by a timing, so that runs repeat exactly.
     cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-    return torch.backends.mkldnn.is_available() and "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f", False)
+    return torch.backends.mkldnn.is_available() and "AMD" in cpu.get("cpu_name", "") and cpu.get(feature, False)
 
 
-def _takes_onednn(x: Tensor) -> bool:
+def _takes_onednn(x: Tensor, feature: str = "avx512_f") -> bool:
+    """MKL leaves AVX-512 unused on AMD."""
     plain_fp32 = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return plain_fp32 and x.numel() > 0 and bool(torch.backends.mkldnn.enabled) and _onednn_is_faster()
+    return plain_fp32 and x.numel() > 0 and _amd_has(feature) and bool(torch.backends.mkldnn.enabled)
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    result: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    return result
+
+
+@contextmanager
+def any_layout() -> Iterator[None]:
+    """Lets the product of a few rows come back column by column, which not every model's code accepts."""
+    token = _any_layout.set(True)
+    try:
+        yield
+    finally:
+        _any_layout.reset(token)
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, for use where no gradient is recorded."""
-    if not _takes_onednn(x):
-        return nn.functional.linear(x, weight, bias)
-    result: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return result
+    if _any_layout.get() and x.numel() <= _FEW_ROWS * x.shape[-1] and _takes_onednn(x, "avx2"):
+        # oneDNN packs its second operand in each call. Swapped, this is as fast as weights that are packed ahead.
+        result = _onednn(weight, x.reshape(-1, x.shape[-1])).t().view(*x.shape[:-1], -1)
+        return result if bias is None else result.add_(bias)
+    return _onednn(x, weight, bias) if _takes_onednn(x) else nn.functional.linear(x, weight, bias)
+
+
+def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    """`grad.T @ x`."""
+    return product(by_rows(grad.T) if _takes_onednn(grad) else grad.T, x.T)
+
+
+def by_rows(matrix: Tensor) -> Tensor:
+    """`contiguous()` for a transposed matrix. A channel shuffle of narrow strips is torch's only vectorised way."""
+    rows, columns = matrix.shape
+    if matrix.is_contiguous():
+        return matrix
+    strip = 32 if rows % 32 == 0 else rows
+    strips = matrix.T.reshape(columns, -1, strip).transpose(0, 1).reshape(-1, 1, 1, columns * strip)
+    return nn.functional.channel_shuffle(strips.permute(0, 3, 1, 2), columns).reshape(rows, columns)
 
 
 class _Product(torch.autograd.Function):
@@ -41,7 +79,7 @@ class _Product(torch.autograd.Function):
         rows = grad.reshape(-1, grad.shape[-1])
         return (
             product(grad, weight.T) if ctx.needs_input_grad[0] else None,
-            product(rows.T, x.reshape(len(rows), -1).T) if ctx.needs_input_grad[1] else None,
+            weight_gradient(rows, x.reshape(len(rows), -1)) if ctx.needs_input_grad[1] else None,
             rows.sum(0) if ctx.needs_input_grad[2] else None,
         )
 
@@ -54,7 +92,7 @@ class Linear(nn.Linear):
 
 
 def use_fastest_linear(module: nn.Module) -> None:
-    if _takes_onednn(next(module.parameters())):
+    if _takes_onednn(next(module.parameters()), "avx2"):
         for layer in module.modules():
             if type(layer) is nn.Linear:
                 layer.__class__ = Linear

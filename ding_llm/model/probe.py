@@ -12,8 +12,10 @@ from ..errors import InputError, first_line
 from ..log import logger
 from . import attention
 from .head import Head
+from .heap import keep_freed_memory
 from .language_model import LanguageModel, Row
 from .linear import use_fastest_linear
+from .norm import use_fused_norms
 
 # A short trial cannot see what sets in only on long inputs, such as a window that a model applies through its mask
 # alone. So prefixes are shared only for these types, each of which the tests compare with the plain path.
@@ -56,7 +58,10 @@ def prepare(module: Any, cfg: ModelConfig, device: torch.device | None = None) -
             logger.warning("%s takes the plain path, with the same results but no shared prefixes: %s.", name, obstacle)
         model.shares_prefixes = not obstacle
         use_fastest_linear(module)
+        use_fused_norms(module)
     model.device = device or model.device
+    if cfg.fast_path and model.device.type == "cpu":
+        keep_freed_memory()
     if cfg.autocast and model.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
         model.compute_dtype = torch.bfloat16
     return model

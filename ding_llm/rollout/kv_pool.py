@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..model.prefix_tree import PrefixTree
@@ -49,19 +48,19 @@ class KVPool:
     def adopt(self, tokens: list[int], slots: np.ndarray) -> np.ndarray:
         """Let `place` find decoded tokens. Returns the slots to hold, which are another's where it came first."""
         path = [-1]
-        for token, slot in zip(tokens, slots.tolist(), strict=False):  # The last token has no slot yet.
+        for token, slot in zip(tokens, slots.tolist(), strict=False):  # The last token may have no slot yet.
             path.append(self._children.setdefault((path[-1], token), slot))
         return np.array(path[1:])
 
-    def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> None:
+    def write(self, layer: int, slots: Tensor, pairs: Tensor) -> None:
+        """`pairs` is each token's key and value, [N, 2, kv heads, D]."""
         store = self._layers.get(layer)
         if store is None or len(store) < self.capacity:
-            self._layers[layer] = key.new_empty((self.capacity, 2, *key.shape[1:]))
+            self._layers[layer] = pairs.new_empty((self.capacity, *pairs.shape[1:]))
             if store is not None:
                 self._layers[layer][: len(store)] = store
-        self._layers[layer].index_copy_(0, slots, torch.stack([key, value], 1))
+        self._layers[layer].index_copy_(0, slots, pairs)
 
-    def read(self, layer: int, slots: Tensor) -> tuple[Tensor, Tensor]:
-        """Keys and values [*slots.shape, kv heads, D]."""
-        pairs = self._layers[layer].index_select(0, slots.flatten()).unflatten(0, slots.shape)
-        return pairs[..., 0, :, :], pairs[..., 1, :, :]
+    def read(self, layer: int, slots: Tensor) -> Tensor:
+        """A copy of the pairs, [*slots.shape, 2, kv heads, D]."""
+        return self._layers[layer].index_select(0, slots.flatten()).unflatten(0, slots.shape)

@@ -4,23 +4,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_STRIP = 128
+
 
 def sample_seed(*parts: int) -> int:
     """One seed from several numbers, so that each sample has a random stream of its own."""
     return int(np.random.SeedSequence(parts).generate_state(1, np.uint64)[0] >> np.uint64(1))
 
 
-def sample(logits: Tensor, temperatures: list[float], uniforms: list[float]) -> tuple[list[int], list[float]]:
-    """A token and its log-prob for each row, by inverting the row's CDF at its uniform number."""
-    temperature = torch.tensor(temperatures, device=logits.device)[:, None]
-    logprobs = (logits.float() / torch.where(temperature > 0, temperature, 1)).log_softmax(-1)
+def sample(logits: Tensor, temperatures: Tensor, uniforms: Tensor, any_greedy: bool) -> tuple[Tensor, Tensor]:
+    """A token and its log-prob for each row, by inverting the row's CDF at its uniform number.
+
+    `temperatures`, 0 for the likeliest token, and `uniforms` are [N, 1]. Logits that are not finite give NaN.
+    """
+    rows, width = logits.shape
+    odds = (logits / torch.where(temperatures > 0, temperatures, 1)).softmax(-1)
+    # First a strip of the vocabulary, then a token in it: a running sum over all of it would take several times longer.
+    strips = (torch.nn.functional.pad(odds, (0, -width % _STRIP)) if width % _STRIP else odds).view(rows, -1, _STRIP)
+    strip, rest = _invert(strips.sum(-1), uniforms)
+    within = strips.gather(1, strip[..., None].expand(-1, -1, _STRIP))[:, 0]
+    tokens = (strip * _STRIP + _invert(within, rest)[0]).clamp_(max=width - 1)
+    if any_greedy:
+        tokens = torch.where(temperatures > 0, tokens, logits.argmax(-1, keepdim=True))
+    return tokens[:, 0], odds.gather(-1, tokens)[:, 0].log()
+
+
+def _invert(odds: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """The place that each uniform number falls into, and how far into it, as a new uniform number."""
     # In fp32, the running sum would stop noticing rare tokens.
-    cdf = logprobs.exp().cumsum(-1, dtype=torch.float64)
-    point = torch.tensor(uniforms, dtype=torch.float64, device=logits.device)[:, None] * cdf[:, -1:]
-    tokens = torch.searchsorted(cdf, point, right=True).clamp_(max=logits.shape[1] - 1)
-    if 0 in temperatures:
-        tokens = torch.where(temperature > 0, tokens, logits.argmax(-1, keepdim=True))
-    chosen = logprobs.gather(-1, tokens)[:, 0].tolist()
-    if not np.isfinite(chosen).all():
-        raise FloatingPointError("The model's logits are not finite. If it has been trained, lower train.lr.")
-    return tokens[:, 0].tolist(), chosen
+    ends = odds.cumsum(-1, dtype=torch.float64).contiguous()
+    point = uniforms.clamp(0, 1 - 1e-15) * ends[:, -1:]
+    place = torch.searchsorted(ends, point, right=True).clamp_(max=odds.shape[1] - 1)
+    return place, 1 - (ends.gather(-1, place) - point) / odds.gather(-1, place)

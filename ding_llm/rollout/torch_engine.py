@@ -1,6 +1,7 @@
 """The built-in engine, which samples from the learner's own model."""
 
 import itertools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..model.language_model import LanguageModel
+from ..model.upload import upload
 from .engine import Completion, Request
 from .plain_decoder import PlainDecoder
 from .sampler import sample
@@ -17,6 +19,9 @@ from .shared_decoder import SharedDecoder
 
 # Tokens decoded in one `step`, unless a reply ends first. Autocast converts the weights once for all of them.
 _TOKENS_PER_STEP = 16
+# Tokens decoded before the host looks at them. A GPU would idle during each look, which costs more than the tokens
+# that are decoded past a reply's end.
+_UNSEEN_TOKENS = {"cpu": 1, "cuda": _TOKENS_PER_STEP}
 
 
 @dataclass
@@ -26,6 +31,18 @@ class _Job:
     tokens: list[int]
     max_tokens: int
     rng: np.random.Generator
+
+    def add(self, token: int, logprob: float, version: int) -> None:
+        if not math.isfinite(logprob):
+            raise FloatingPointError("The model's logits are not finite. If it has been trained, lower train.lr.")
+        self.tokens.append(token)
+        self.completion.tokens.append(token)
+        self.completion.logprobs.append(logprob)
+        self.completion.versions.append(version)
+        if token in self.request.stop_ids:
+            self.completion.finish_reason = "stop"
+        elif len(self.tokens) >= self.max_tokens:
+            self.completion.finish_reason = "length"
 
 
 class TorchEngine:
@@ -37,6 +54,7 @@ class TorchEngine:
         self._max_running = max_running
         self._version = version
         self._decoder = SharedDecoder(model) if model.shares_prefixes else PlainDecoder(model)
+        self._unseen = _UNSEEN_TOKENS[model.device.type] if model.shares_prefixes else 1
         self._ids = itertools.count()
         self._waiting: dict[int, _Job] = {}
         self._running: dict[int, _Job] = {}
@@ -64,7 +82,7 @@ class TorchEngine:
                 self._running[key] = self._waiting.pop(key)
         try:
             with torch.no_grad(), self._model.autocast():
-                for _ in range(_TOKENS_PER_STEP if self._running else 0):
+                for _ in range(_TOKENS_PER_STEP // self._unseen if self._running else 0):
                     if finished := self._next_tokens():
                         return [self._remove(key) for key in finished]
         except BaseException:
@@ -102,20 +120,28 @@ class TorchEngine:
         self._decoder.reset()
 
     def _next_tokens(self) -> list[int]:
-        """Add a token to every running sequence, and return the ids of those that ended."""
+        """Add tokens to every running sequence, and return the ids of those that ended."""
         keys, logits = self._decoder.advance({key: job.tokens for key, job in self._running.items()})
         jobs = [self._running[key] for key in keys]
-        tokens, logprobs = sample(logits, [job.request.temperature for job in jobs], [job.rng.random() for job in jobs])
-        for job, token, logprob in zip(jobs, tokens, logprobs, strict=True):
-            job.tokens.append(token)
-            job.completion.tokens.append(token)
-            job.completion.logprobs.append(logprob)
-            job.completion.versions.append(self._version)
-            if token in job.request.stop_ids:
-                job.completion.finish_reason = "stop"
-            elif len(job.tokens) >= job.max_tokens:
-                job.completion.finish_reason = "length"
+        tokens, logprobs = self._sample(jobs, logits)
+        for job, own_tokens, own_logprobs in zip(jobs, tokens.tolist(), logprobs.tolist(), strict=True):
+            for token, logprob in zip(own_tokens, own_logprobs, strict=True):
+                if not job.completion.finish_reason:
+                    job.add(token, logprob, self._version)
         return [key for key, job in zip(keys, jobs, strict=True) if job.completion.finish_reason]
+
+    def _sample(self, jobs: list[_Job], logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Tokens and log-probs [rows, count], from these logits on. Nothing here waits for the device."""
+        count = min(self._unseen, *(job.max_tokens - len(job.tokens) for job in jobs))
+        heats = [[job.request.temperature] for job in jobs]
+        temperatures = upload(heats, logits.device, torch.float32)
+        uniforms = upload(np.array([job.rng.random(count) for job in jobs]), logits.device, torch.float64).split(1, 1)
+        picks = [sample(logits, temperatures, uniforms[0], [0] in heats)]
+        for each in uniforms[1:]:
+            assert isinstance(self._decoder, SharedDecoder)
+            picks.append(sample(self._decoder.extend(picks[-1][0]), temperatures, each, [0] in heats))
+        tokens, logprobs = (torch.stack(each, 1) for each in zip(*picks, strict=True))
+        return tokens, logprobs
 
     def _remove(self, key: int) -> Completion:
         job = self._running.pop(key, None) or self._waiting.pop(key)

@@ -12,7 +12,7 @@ from ding_llm.errors import InputError, one_of
 from ding_llm.framework.halves import name_of
 from ding_llm.plugins import Registry, constructor_defaults
 
-from ..masked import aggregate_loss, check_agg_mode, masked_mean
+from ..masked import aggregate_loss, check_agg_mode, masked_mean, metric
 
 LossOutput: TypeAlias = tuple[Tensor, dict[str, float]]
 
@@ -106,7 +106,9 @@ class BuiltinLoss(PolicyLossFn):
     def finish(self, name: str, terms: Tensor, mask: Tensor, **per_token: Tensor) -> LossOutput:
         """The aggregate of the terms, reported as `name` beside the mean of each of `per_token`."""
         loss = self.aggregate(terms, mask)
-        return loss, {name: loss.item()} | {key: masked_mean(values, mask).item() for key, values in per_token.items()}
+        return loss, {name: metric(loss)} | {
+            key: metric(masked_mean(values, mask)) for key, values in per_token.items()
+        }
 
 
 def named_inputs(loss: Callable[..., Any]) -> dict[str, inspect.Parameter]:

@@ -7,7 +7,7 @@ from torch.nn.functional import logsigmoid
 
 from ding_llm.errors import InputError
 
-from ..masked import masked_sum
+from ..masked import masked_sum, metric
 from .base import POLICY_LOSS_FN, BuiltinLoss, LossOutput
 
 
@@ -36,4 +36,4 @@ class DPOLossFn(BuiltinLoss):
             "rejected_reward": rejected,
             "accuracy_mean": margin > 0,
         }
-        return terms.sum() / pairs, {name: values.sum().item() / pairs for name, values in per_pair.items()}
+        return terms.sum() / pairs, {name: metric(values.sum()) / pairs for name, values in per_pair.items()}

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ding_llm.log import logger
 
-from ..masked import MAX_EXPONENT, masked_mean, select
+from ..masked import MAX_EXPONENT, masked_mean, metric, select
 from .base import POLICY_LOSS_FN, BuiltinLoss, LossOutput
 from .ppo import clip_bounds
 
@@ -44,7 +44,7 @@ class GSPOLossFn(BuiltinLoss):
         clipped = -advantages * ratio.clamp(1 - self.clip_range_low, 1 + self.clip_range_high)
         terms = torch.where(clipped > plain, clipped, plain)
         loss, metrics = self.finish("pg_loss", terms, action_mask, pg_clipfrac=clipped > plain, ppo_kl=-drift)
-        return loss, metrics | {"ppo_kl_seq": -row_drift.sum().item() / max(len(row_drift), 1)}
+        return loss, metrics | {"ppo_kl_seq": -metric(row_drift.sum()) / max(len(row_drift), 1)}
 
     @classmethod
     def default_args(cls) -> dict[str, Any]:

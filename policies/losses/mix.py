@@ -8,6 +8,7 @@ from torch import Tensor
 from ding_llm.errors import fraction
 from ding_llm.log import logger
 
+from ..masked import metric
 from .base import POLICY_LOSS_FN, BuiltinLoss, LossOutput
 from .ppo import PPOPolicyLossFn
 from .sft import SFTLossFn, SFTPhiLossFn
@@ -57,7 +58,7 @@ class _Mixture(BuiltinLoss):
                 scale = self._scale(name, count, len(rows))
                 loss = loss + share * scale * part
                 metrics |= {f"{name}/{key}": scale * value for key, value in part_metrics.items()}
-        return loss, metrics | {"loss": loss.item()}
+        return loss, metrics | {"loss": metric(loss)}
 
     def _scale(self, name: str, rows: int, batch_rows: int) -> float:
         """Makes up for a trainer that averages over its micro-batches. A policy of ours needs none of it."""

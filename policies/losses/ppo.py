@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..masked import log_ratio, masked_mean, select
+from ..masked import log_ratio, masked_mean, metric, select
 from .base import POLICY_LOSS_FN, BuiltinLoss, LossOutput
 
 
@@ -62,7 +62,7 @@ class PPOPolicyLossFn(BuiltinLoss):
             dropped = (advantages < 0) & (row_kl[:, None] > self.delta_sequence_masking)
             terms = select(terms, ~dropped)
             metrics["seq_mask/masked_tokens"] = dropped
-            extra["seq_mask/mean_sequence_kl"] = row_kl.sum().item() / max(len(row_kl), 1)
+            extra["seq_mask/mean_sequence_kl"] = metric(row_kl.sum()) / max(len(row_kl), 1)
         loss, means = self.finish("pg_loss", terms, action_mask, **metrics)
         return loss, means | extra
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..masked import aggregate_loss, masked_mean, select
+from ..masked import aggregate_loss, masked_mean, metric, select
 from .base import LossOutput
 
 
@@ -20,4 +20,4 @@ def value_loss(
     plain = (values - returns).square()
     clipped = (values.clamp(old_values - cliprange_value, old_values + cliprange_value) - returns).square()
     loss = aggregate_loss(torch.where(clipped > plain, clipped, plain), action_mask, loss_agg_mode) / 2
-    return loss, {"vf_loss": loss.item(), "vf_clipfrac": masked_mean(clipped > plain, action_mask).item()}
+    return loss, {"vf_loss": metric(loss), "vf_clipfrac": metric(masked_mean(clipped > plain, action_mask))}
