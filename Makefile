@@ -56,8 +56,8 @@ $(PEER)/.installed: benchmarks/peer-requirements.txt
 	$(PEER)/bin/pip install --quiet -r $<
 	touch $@
 
-bench: install $(PEER)/.installed
-	$(BIN)/python benchmarks/step.py --peer-python $(PEER)/bin/python $(ARGS)
+bench: install install-vllm $(PEER)/.installed
+	$(BIN)/python benchmarks/main.py --peer-python $(PEER)/bin/python --vllm-python $(VLLM)/bin/python $(ARGS)
 
 bench-buffers: install
 	$(BIN)/python benchmarks/buffers.py $(ARGS)

@@ -5,7 +5,7 @@ cd "$(dirname "$0")/.."
 # vLLM's mistral-common wants an older numpy than the pinned one.
 sed 's/^numpy==.*/numpy<2.4/' constraints.txt >"$1/constraints.txt"
 install=(tests/install.sh "$1" -c "$1/constraints.txt")
-tools=(hypothesis psutil pytest)
+tools=(hypothesis psutil pytest trl)
 
 if nvidia-smi -L >/dev/null 2>&1; then
     exec "${install[@]}" -e ".[vllm,ray]" "${tools[@]}"

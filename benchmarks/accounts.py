@@ -1,0 +1,73 @@
+"""Where the time of a step of ours goes, and how many FLOPs that step needs."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from turns import Turns
+
+from ding_llm.model.fused_layers import FusedLayers
+from ding_llm.model.head import Head
+from ding_llm.model.language_model import LanguageModel
+from ding_llm.model.prefix_tree import PrefixTree
+from ding_llm.policies import LLMPolicy
+from ding_llm.policies.optimizer import Optimizer
+
+
+class Accounts:
+    def __init__(self, policy: LLMPolicy, turns: Turns) -> None:
+        self._policy, self._seconds = policy, Counter[str]()
+        for owner, method, account in (
+            (LLMPolicy, "rollout", "sampling"),
+            (LLMPolicy, "forward", "learning"),
+            (Optimizer, "step", "optimizer"),
+            (Optimizer, "zero_grad", "optimizer"),
+        ):
+            self._time(owner, method, account, turns.now)
+        # Attention with its masks and cache is model work. The sampler, the loss and all planning are not.
+        if not turns.on_gpu:  # There, to wait around each call would change what is measured.
+            for owner, method in (
+                (LanguageModel, "packed"),
+                (FusedLayers, "_forward"),
+                (Head, "logits"),
+                (Head, "logprobs"),
+            ):
+                self._time(owner, method, "model", time.time)
+            self._time(torch.autograd, "backward", "model", time.time)
+
+    def close(self, ctx: Any) -> dict[str, float]:
+        """The figures of the step that ends."""
+        figures = dict(self._seconds) | (self._work(ctx.rollouts) if getattr(ctx, "rollouts", None) else {})
+        self._seconds.clear()
+        return figures
+
+    def _time(self, owner: Any, method: str, account: str, clock: Callable[[], float]) -> None:
+        original = getattr(owner, method)
+
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            began = clock()
+            result = original(*args, **kwargs)
+            self._seconds[account] += clock() - began
+            return result
+
+        setattr(owner, method, timed)
+
+    def _work(self, rows: list) -> dict[str, float]:
+        """One forward pass of a dense model over each distinct token. Sampling needs one, and training three."""
+        model, tree = self._policy.model, PrefixTree([row.tokens[:-1] for row in rows])
+        config, head = model.config.get_text_config(), model.get_output_embeddings().weight
+        embeddings = {id(each.weight) for each in model.modules() if isinstance(each, torch.nn.Embedding)} | {id(head)}
+        layers = sum(each.numel() for each in model.parameters() if each.ndim > 1 and id(each) not in embeddings)
+        width = config.num_attention_heads * (getattr(config, "head_dim", None) or 0) or config.hidden_size
+        predicting = np.unique(
+            np.concatenate([path[row.action_mask[1:]] for path, row in zip(tree.paths, rows, strict=True)])
+        )
+        attention = 2 * width * config.num_hidden_layers * int((tree.positions + 1).sum())
+        return {
+            "forward_gflop": 2 * (layers * len(tree) + head.numel() * len(predicting) + attention) / 1e9,
+            "distinct_tokens": len(tree),
+            "fixed_gb": 4 * sum(each.nbytes for each in model.parameters()) / 1e9,
+        }
