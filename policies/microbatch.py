@@ -13,7 +13,7 @@ from ding_llm.model.upload import upload
 
 from .packing import Held, Part, pack_holding, pack_padded, pack_shared
 
-DEFAULT_BUDGET = {"cpu": 640, "cuda": 4096}
+DEFAULT_BUDGET = {"cpu": 576, "cuda": 4096}
 
 
 class Microbatch(NamedTuple):

@@ -109,6 +109,7 @@ def test_real_templates_see_the_conversation_that_they_would_render(template, sc
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt2"])
 def test_each_token_goes_through_the_model_once(architecture, model_dir):
     policy, seen = LLMPolicy(tiny.config(model_dir(architecture))), []
+    assert not policy.engine.pending()  # Its trial is over before the count begins.
     policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: seen.append(ids[0].numel()))
     (row,) = play(policy, 1, 1, env=lambda: Countdown(8))
     assert len(row.turns) == 8 and sum(seen) == len(row.tokens) - 1  # Nothing follows the last.

@@ -35,7 +35,6 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(row_blocks, "_TOKENS", 3)
     monkeypatch.setattr(row_blocks, "_MOST_BYTES", 16_000)
     monkeypatch.setattr(head, "_NARROWEST", 1)
-    monkeypatch.setitem(head._KEPT_CHUNKS, "cpu", 1)
 
 
 def tokens_seen(policy):

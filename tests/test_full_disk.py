@@ -8,6 +8,8 @@ from pathlib import Path
 import kills
 import pytest
 
+pytestmark = pytest.mark.faults
+
 # The reward takes all but a little room in step 4, so that the logs still fit and the checkpoint does not.
 SCRIPT = """
 import os, pathlib, shutil, sys

@@ -101,14 +101,16 @@ def test_embedding_stays_dense_for_a_users_own_backward_pass(make_cfg):
     assert not torch.autograd.grad(policy.model(torch.tensor([[5, 6]])).logits.sum(), weight)[0].is_sparse
 
 
-def test_gated_mlp_keeps_two_wide_tensors_for_the_backward_pass(make_cfg):
+@pytest.mark.parametrize("amd", [False, pytest.param(True, marks=needs_onednn)])
+def test_gated_mlp_keeps_two_wide_tensors_for_the_backward_pass(amd, make_cfg, monkeypatch):
+    monkeypatch.setattr(linear, "_amd_has", lambda feature: amd)
     policy, made = LLMPolicy(make_cfg()), []
     mlp = policy.model.model.layers[0].mlp
-    for layer in (mlp.gate_proj, mlp.up_proj, mlp.act_fn):
+    for layer in (policy.model.model.layers[0].post_attention_layernorm, mlp.gate_proj, mlp.up_proj, mlp.act_fn):
         layer.register_forward_hook(lambda layer, args, output: made.append(weakref.ref(output.untyped_storage())))
     mlp.down_proj.register_forward_pre_hook(lambda layer, args: made.append(weakref.ref(args[0].untyped_storage())))
     logprobs, _ = policy._lm.logprobs([Row(np.arange(5, 15), np.arange(3, 10))])
-    assert logprobs.requires_grad and [each() is not None for each in made] == [True, False, True, False]
+    assert logprobs.requires_grad and [each() is not None for each in made] == [False, True, False, True, False]
     del logprobs, _
     assert not any(each() is not None for each in made)
 

@@ -3,6 +3,8 @@
 import kills
 import pytest
 
+pytestmark = pytest.mark.faults
+
 
 @pytest.mark.parametrize("scenario", kills.SCENARIOS)
 def test_sigkill_changes_nothing(scenario, model_dir, tmp_path):

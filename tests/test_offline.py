@@ -206,7 +206,7 @@ def test_prompt_of_a_pair_is_computed_once_even_beyond_the_budget(make_cfg):
     for model in (policy.model, policy._models._reference.module):
         model.get_input_embeddings().register_forward_hook(lambda layer, args, output: seen.append(args[0].numel()))
     policy.forward(as_batch(pairs, 0))
-    assert seen == [24 + 2 + 1] * 4
+    assert seen == [2, 22 + 2 + 1, 22 + 2 + 1] * 2  # Both prompts begin with <s><user>.
 
 
 def test_sft_loss_is_that_of_transformers_whatever_the_rollout_temperature(make_cfg):

@@ -15,6 +15,8 @@ import pytest
 from ding_llm.buffer import ExperienceBufferConfig, get_buffer_reader, get_buffer_writer
 from ding_llm.data import Experience
 
+pytestmark = pytest.mark.faults
+
 SIZE, WRITES = 4, 60
 
 

@@ -368,7 +368,7 @@ class TrainConfig(Section):
     warmup_steps: Whole = 0
     """Steps over which the learning rate rises to its peak."""
     tokens_per_microbatch: Count | None = None
-    """Tokens in one forward and backward pass; a longer row runs alone. Unset: 640 on a CPU, 4096 on CUDA."""
+    """Tokens in one forward and backward pass; a longer row runs alone. Unset: 576 on a CPU, 4096 on CUDA."""
     max_nonfinite_steps: Count = 5
     """The run stops after so many updates in a row whose gradient was not finite."""
     activation_checkpointing: bool = False

@@ -1,5 +1,6 @@
 """The memory that the run's sizes need, from the models' shapes and the trial's lengths."""
 
+import math
 import resource
 import sys
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from typing import Any
 import psutil
 import torch
 
-from ..model.head import _KEPT_CHUNKS, _LOGITS_PER_CHUNK
+from ..model.head import _LOGITS_PER_CHUNK
 from ..model.source import ModelSource
 from .record import Learner, Trial
 from .report import Finding
@@ -56,6 +57,7 @@ def memory(trial: Trial) -> Iterator[Finding]:
     listed = ", ".join(f"{name} {each / 1e9:.2g}" for name, each in parts.items() if each >= 0.01 * needed)
     whose = " for each rank" if roles.learners > 1 else " for the learner" if roles.collectors else ""
     text = f"About {_gb(needed)}{whose} ({listed}), estimated"
+    text += " for replies no longer than the trial's" * bool(trial.was_cut_short)
     collector = engine + (trial.runtime_bytes + weights) * (trial.engine == "torch")
     if roles.collectors:
         text += f", and {_gb(collector)} for each collector"
@@ -101,14 +103,15 @@ def _activations(trial: Trial, learner: Learner, shape: Shape, parameters: int, 
     inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None) or 4 * width
     # Two norms, the attention's inputs and output, and the tensors of a gated MLP.
     layer = size * (
-        (7 if fast else 10) * width + (2 if fast else 4) * inner * (getattr(config, "num_experts_per_tok", None) or 1)
+        (5 if fast and device == "cpu" else 8 if fast else 10) * width
+        + (2 if fast else 4) * inner * (getattr(config, "num_experts_per_tok", None) or 1)
     )
     per_token = layer + layers * _FP32 * width if trial.cfg.train.activation_checkpointing else layers * layer
-    logits, chunk = tokens * config.vocab_size, _LOGITS_PER_CHUNK[device]
-    logits = min(logits, _KEPT_CHUNKS[device] * chunk) + 2 * min(logits, chunk) if fast else 3 * logits
+    logits = 3 * min(tokens * config.vocab_size, _LOGITS_PER_CHUNK[device] if fast else math.inf)
     output_gradient = 0 if adapted or (fast and device == "cpu") else _FP32 * width * config.vocab_size
     cast_weights = size * parameters * (size != _FP32)
-    return float(tokens * per_token + _FP32 * logits + output_gradient + cast_weights)
+    gaps = 1.6 if device == "cpu" else 1  # Measured: what malloc leaves unused between the tensors.
+    return float(gaps * tokens * per_token + _FP32 * logits + output_gradient + cast_weights)
 
 
 def _engine_bytes(trial: Trial, learner: Learner, shape: Shape, weights: int, capacity: int) -> float:

@@ -1,4 +1,4 @@
-"""From hidden states to log-probs, a chunk of the vocabulary at a time, so that memory stays bounded."""
+"""From hidden states to log-probs, a chunk of the vocabulary at a time, so that the logits are never held."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +11,6 @@ from .linear import product, weight_gradient
 
 # On a CPU, small enough for the cache, and for the gaps that the layers have left in the heap.
 _LOGITS_PER_CHUNK = {"cpu": 1 << 20, "cuda": 1 << 26}
-# So many chunks are kept for the backward pass, which computes the others again.
-_KEPT_CHUNKS = {"cpu": 12, "cuda": 2}
 # With fewer rows or columns, a product would mostly wait for memory.
 _NARROWEST = 64
 
@@ -80,7 +78,6 @@ class _ChunkedLogprobs(torch.autograd.Function):
         width = max(_LOGITS_PER_CHUNK[hidden.device.type] // len(hidden) // _NARROWEST, 1) * _NARROWEST
         spans = [slice(start, start + width) for start in range(0, len(weight), width)]
         peaks, totals, moments, chosen = hidden.new_empty((4, len(spans), len(hidden), 1), dtype=torch.float32)
-        ctx.kept = {}
         for index, span in enumerate(spans):
             logits = _logits(hidden, weight, bias, head, span)
             peaks[index] = logits.amax(-1, keepdim=True)
@@ -89,8 +86,6 @@ class _ChunkedLogprobs(torch.autograd.Function):
             odds = shifted.exp()
             totals[index] = odds.sum(-1, keepdim=True)
             moments[index] = odds.mul_(shifted).sum(-1, keepdim=True)
-            if index < _KEPT_CHUNKS[hidden.device.type]:
-                ctx.kept[index] = shifted
         offsets = (peaks - peaks.amax(0)) / temperature
         offsets -= (offsets.exp() * totals).sum(0).log()  # Now a shifted logit plus its offset is a log-prob.
         logprob = (chosen + offsets)[..., 0].gather(0, targets[None] // width)[0]
@@ -111,10 +106,9 @@ class _ChunkedLogprobs(torch.autograd.Function):
         d_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] and buffer is None else buffer
         d_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         for index, span in enumerate(spans):
-            if (shifted := ctx.kept.pop(index, None)) is None:
-                shifted = _logits(hidden, weight, bias, head, span).sub_(peaks[index]).div_(temperature)
-            slope = 1 - (shifted * temperature).add_(peaks[index]).div_(head.cap).square_() if head.cap else None
-            logprobs = shifted.add_(offsets[index])
+            logits = _logits(hidden, weight, bias, head, span)
+            slope = 1 - (logits / head.cap).square_() if head.cap else None
+            logprobs = logits.sub_(peaks[index]).div_(temperature).add_(offsets[index])
             # d logprob / d z = onehot - p, and d entropy / d z = -p (log p + entropy).
             pull = d_logprob
             if d_entropy is not None:

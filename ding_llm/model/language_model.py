@@ -18,7 +18,7 @@ from .head import Head, log_softmax, logprobs_of_logits, rows_per_chunk
 from .held import HeldPrefix
 from .in_place import sparse_gradient
 from .prefix_tree import PrefixTree
-from .recompute import recomputing_gates
+from .recompute import recomputing
 from .upload import upload
 
 
@@ -149,7 +149,7 @@ class LanguageModel:
         with ExitStack() as stack:
             if torch.is_grad_enabled():
                 stack.enter_context(sparse_gradient(self.module.get_input_embeddings()))
-                stack.enter_context(recomputing_gates())
+                stack.enter_context(recomputing())
             output = self.module.base_model(
                 input_ids=self.tensor(tokens)[None],
                 position_ids=self.tensor(positions)[None],

@@ -42,7 +42,11 @@ def rms_norm(layer: Any, x: Tensor) -> Tensor:
         return nn.functional.rms_norm(x.to(weight.dtype), weight.shape, weight, eps)
     if not x.dtype == weight.dtype == torch.float32:
         return type(layer).forward(layer, x)
-    return _Norm.apply(x, weight, eps) if torch.is_grad_enabled() else (x * _scale(x, eps)).mul_(weight)
+    return _Norm.apply(x, weight, eps) if torch.is_grad_enabled() else normed(x, weight, _scale(x, eps))
+
+
+def normed(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+    return (x * scale).mul_(weight)
 
 
 def _scale(x: Tensor, eps: float) -> Tensor:
@@ -57,7 +61,7 @@ class _Norm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         scale = _scale(x, eps)
         ctx.save_for_backward(x, weight, scale)
-        return (x * scale).mul_(weight)
+        return normed(x, weight, scale)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
