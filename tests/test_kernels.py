@@ -147,15 +147,16 @@ def test_fused_layers_follow_every_weight_and_its_updates(architecture, model_di
     assert gap < 1e-5 and passes
 
 
-@pytest.mark.parametrize("change", ["lora", "activation", "hook", "forward"])
+@pytest.mark.parametrize("change", ["lora", "activation", "hook", "forward", "later forward"])
 def test_changed_model_samples_through_its_own_layers(change, model_dir, monkeypatch, caplog):
     path = model_dir(hidden_act="gelu") if change == "activation" else model_dir()
     policy = LLMPolicy(tiny.config(path, "train.lr=0.03", *["lora.rank=2"] * (change == "lora")))
     mlp = policy.model.model.layers[0].mlp
-    if change == "hook":
+    if change in ("hook", "later forward"):
         policy.rollout([Problem("a")])
+    if change == "hook":
         mlp.register_forward_hook(lambda layer, args, output: output + 1)
-    elif change == "forward":
+    elif "forward" in change:
         mlp.forward = lambda x: x
     gap, passes = gap_and_fused_passes(policy, monkeypatch)
     assert gap < 1e-5 and not passes

@@ -36,7 +36,7 @@ class FusedLayers:
         self._settings: list[tuple[float | None, int | None]] = []
         """The scale and the sliding window that each of the model's own layers attends with."""
         fits = model.config.model_type in _TYPES and model.config.hidden_act == "silu" and self._is_plain()
-        self._is_exact = fits and self._passes_trial()
+        self._is_exact, self._tried = fits and self._passes_trial(), self._code()
         if fits and not self._is_exact:
             logger.warning("Fused layers failed their trial, so sampling runs the model's own, which is slower.")
 
@@ -45,7 +45,8 @@ class FusedLayers:
 
     def packed(self, tokens: Any, positions: Any, attend: Attend) -> Tensor:
         if self._layers is None:
-            self._layers = self._fused(self._model.compute_dtype) if self._is_exact and self._is_plain() else []
+            fits = self._is_exact and self._is_plain() and self._code() == self._tried
+            self._layers = self._fused(self._model.compute_dtype) if fits else []
         return (self._forward if self._layers else self._model.packed)(tokens, positions, attend)
 
     @torch.inference_mode()
@@ -89,6 +90,10 @@ class FusedLayers:
             )
             for each in self._body.layers
         ]
+
+    def _code(self) -> list[Any]:
+        """The trial says nothing of a module or a `forward` that is replaced after it."""
+        return [each.forward for each in self._body.modules()]
 
     def _is_plain(self) -> bool:
         """Adapters and hooks need the model's own forward."""
