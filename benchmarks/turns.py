@@ -34,7 +34,7 @@ class Turns:
             is_right(reply[-1]["content"], ids[-1] in self.job["stop_ids"], answer) for reply, ids, answer in replies
         ]
 
-    def end_step(self, model: torch.nn.Module | None = None, **figures: float) -> None:
+    def end_step(self, model: torch.nn.Module | None = None, /, **figures: float) -> None:
         """Report all the time since the last turn began, then wait for the next."""
         seconds = self.now() - self._began
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -82,7 +82,9 @@ def assert_same_state(actual, expected, exact=False):
 def assert_same_metrics(actual, expected):
     for ours, theirs in zip(*(each if isinstance(each, list) else [each] for each in (actual, expected)), strict=True):
         theirs = {key: value for key, value in theirs.items() if "time" not in key and value is not None}
-        theirs.pop("trained_tokens", None)  # Only one process holds a prefix across micro-batches.
+        # Only one process holds a prefix across micro-batches, and rounding decides whether a row's KL is exactly 0.
+        for work in ("trained_tokens", "microbatches", "skipped_rows"):
+            theirs.pop(work, None)
         assert {key: ours[key] for key in theirs} == pytest.approx(theirs, rel=1e-3, abs=1e-5)
 
 
