@@ -44,10 +44,8 @@ class GradientPass:
             self._measure(rows)
         idle = self._idle_rows()
         count, tokens = self._splitter.run(self._model, (row for row in rows if row not in idle), self._backward)
-        if not self.measured.any():
-            self._measure(
-                self._splitter.one_pass(self._model)
-            )  # There is no gradient, but the gap is still to be checked.
+        if not self.measured.any():  # There is no gradient, but the gap is still to be checked.
+            self._measure(self._splitter.one_pass(self._model))
         if count > 1:
             true = torch.where(self._mask, self._loss_gradients()[0], 0)
             self.misled = bool((true - self.slopes).norm() > 0.01 * true.norm() + 1e-6)
