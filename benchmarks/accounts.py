@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from turns import Turns
 
+from ding_llm.model.cpu_layers import CpuLayers
 from ding_llm.model.fused_layers import FusedLayers
 from ding_llm.model.head import Head
 from ding_llm.model.language_model import LanguageModel
@@ -32,6 +33,7 @@ class Accounts:
             for owner, method in (
                 (LanguageModel, "packed"),
                 (FusedLayers, "_forward"),
+                (CpuLayers, "logits"),
                 (Head, "logits"),
                 (Head, "logprobs"),
             ):

@@ -17,7 +17,7 @@ _TYPES = frozenset({"llama", "mistral", "qwen2", "qwen3"})
 _Projection = tuple[Tensor, Tensor | None]
 
 
-class _Layer(NamedTuple):
+class FusedLayer(NamedTuple):
     norms: tuple[Any, Any]
     head_norms: tuple[Any, Any] | None
     qkv: _Projection
@@ -25,6 +25,8 @@ class _Layer(NamedTuple):
     gate: _Projection
     up: _Projection
     down: _Projection
+    attention: tuple[float | None, int | None]
+    """The scale and the sliding window that the model's own layer attends with."""
 
 
 class FusedLayers:
@@ -32,22 +34,25 @@ class FusedLayers:
 
     def __init__(self, model: LanguageModel) -> None:
         self._model, self._body = model, model.module.base_model
-        self._layers: list[_Layer] | None = None
+        self._layers: list[FusedLayer] | None = None
         self._settings: list[tuple[float | None, int | None]] = []
-        """The scale and the sliding window that each of the model's own layers attends with."""
         fits = model.config.model_type in _TYPES and model.config.hidden_act == "silu" and self._is_plain()
-        self._is_exact, self._tried = fits and self._passes_trial(), self._code()
-        if fits and not self._is_exact:
+        self.is_exact, self._tried = fits and self._passes_trial(), self._code()
+        if fits and not self.is_exact:
             logger.warning("Fused layers failed their trial, so sampling runs the model's own, which is slower.")
 
     def forget(self) -> None:
         self._layers = None
 
-    def packed(self, tokens: Any, positions: Any, attend: Attend) -> Tensor:
+    def layers(self) -> list[FusedLayer]:
+        """None of them, if the model's own have to run."""
         if self._layers is None:
-            fits = self._is_exact and self._is_plain() and self._code() == self._tried
+            fits = self.is_exact and self._is_plain() and self._code() == self._tried
             self._layers = self._fused(self._model.compute_dtype) if fits else []
-        return (self._forward if self._layers else self._model.packed)(tokens, positions, attend)
+        return self._layers
+
+    def packed(self, tokens: Any, positions: Any, attend: Attend) -> Tensor:
+        return (self._forward if self.layers() else self._model.packed)(tokens, positions, attend)
 
     @torch.inference_mode()
     def _forward(self, tokens: Any, positions: Any, attend: Attend) -> Tensor:
@@ -66,20 +71,20 @@ class FusedLayers:
                 both = torch.cat(list(map(rms_norm, layer.head_norms, both.split([heads, kv_heads], 1))), 1)
             both = (both * cos).addcmul_(both.roll(width // 2, -1), sin).to(value.dtype)
             query, key = both.split([heads, kv_heads], 1)
-            x += product(attend(index, query, key, value, *self._settings[index]).flatten(1), *layer.out)
+            x += product(attend(index, query, key, value, *layer.attention).flatten(1), *layer.out)
             normed = rms_norm(layer.norms[1], x)
             gate = nn.functional.silu(product(normed, *layer.gate), inplace=True)
             x += product(gate.mul_(product(normed, *layer.up)), *layer.down)
         return rms_norm(self._body.norm, x)
 
-    def _fused(self, dtype: torch.dtype) -> list[_Layer]:
+    def _fused(self, dtype: torch.dtype) -> list[FusedLayer]:
         def joined(*parts: nn.Linear) -> _Projection:
             weight = torch.cat([each.weight for each in parts]) if parts[1:] else parts[0].weight
             bias = None if parts[0].bias is None else torch.cat([each.bias for each in parts]).to(dtype)
             return weight.detach().to(dtype), bias
 
         return [
-            _Layer(
+            FusedLayer(
                 (each.input_layernorm, each.post_attention_layernorm),
                 (attention.q_norm, attention.k_norm) if hasattr(attention := each.self_attn, "q_norm") else None,
                 joined(attention.q_proj, attention.k_proj, attention.v_proj),
@@ -87,13 +92,17 @@ class FusedLayers:
                 joined(each.mlp.gate_proj),  # Joined with the next, it would copy half of the model for little gain.
                 joined(each.mlp.up_proj),
                 joined(each.mlp.down_proj),
+                settings,
             )
-            for each in self._body.layers
+            for each, settings in zip(self._body.layers, self._settings, strict=True)
         ]
+
+    def _modules(self) -> list[tuple[str, nn.Module]]:
+        return [*self._body.named_modules(), ("head_proj", self._model.module.get_output_embeddings())]
 
     def _code(self) -> list[Any]:
         """The trial says nothing of a module or a `forward` that is replaced after it."""
-        return [each.forward for each in self._body.modules()]
+        return [each.forward for _, each in self._modules()]
 
     def _is_plain(self) -> bool:
         """Adapters and hooks need the model's own forward."""
@@ -101,7 +110,7 @@ class FusedLayers:
             each._forward_hooks
             or each._forward_pre_hooks
             or (name.endswith("_proj") and type(each) not in (nn.Linear, Linear))
-            for name, each in self._body.named_modules()
+            for name, each in self._modules()
             if name != "embed_tokens"
         )
 
@@ -119,7 +128,7 @@ class FusedLayers:
         try:
             self._layers = self._fused(torch.float32)
             return agree(self._forward(tokens, range(len(tokens)), attend), expected)
-        except (AttributeError, RuntimeError):  # A release of transformers that lays a listed type out in another way.
+        except (AttributeError, RuntimeError, ValueError):  # A release of transformers with another layout.
             return False
         finally:
             self.forget()

@@ -1,5 +1,6 @@
 """fp32 matrix products through oneDNN, on the CPUs where torch's default library is much slower."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor, nn
 
 _FEW_ROWS = 128
+# oneDNN and torch's wrapper of it each keep 1,024 kernels of up to 1 MB, and nearly every pass has new shapes.
+_CACHES, _KEPT_KERNELS = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), 32
 _any_layout = ContextVar("any_layout", default=False)
 
 
@@ -93,6 +96,8 @@ class Linear(nn.Linear):
 
 def use_fastest_linear(module: nn.Module) -> None:
     if _takes_onednn(next(module.parameters()), "avx2"):
+        for name in _CACHES:
+            os.environ.setdefault(name, str(_KEPT_KERNELS))
         for layer in module.modules():
             if type(layer) is nn.Linear:
                 layer.__class__ = Linear

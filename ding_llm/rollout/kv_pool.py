@@ -54,13 +54,21 @@ class KVPool:
 
     def write(self, layer: int, slots: Tensor, pairs: Tensor) -> None:
         """`pairs` is each token's key and value, [N, 2, kv heads, D]."""
-        store = self._layers.get(layer)
-        if store is None or len(store) < self.capacity:
-            self._layers[layer] = pairs.new_empty((self.capacity, *pairs.shape[1:]))
-            if store is not None:
-                self._layers[layer][: len(store)] = store
-        self._layers[layer].index_copy_(0, slots, pairs)
+        if layer not in self._layers:
+            self._layers[layer] = pairs.new_empty((0, *pairs.shape[1:]))
+        self._grown(layer).index_copy_(0, slots, pairs)
+
+    def stores(self) -> list[Tensor]:
+        """Each layer's pairs, to be read and written in place."""
+        return list(map(self._grown, self._layers))
 
     def read(self, layer: int, slots: Tensor) -> Tensor:
         """A copy of the pairs, [*slots.shape, 2, kv heads, D]."""
         return self._layers[layer].index_select(0, slots.flatten()).unflatten(0, slots.shape)
+
+    def _grown(self, layer: int) -> Tensor:
+        store = self._layers[layer]
+        if len(store) < self.capacity:
+            self._layers[layer] = store.new_empty((self.capacity, *store.shape[1:]))
+            self._layers[layer][: len(store)] = store
+        return self._layers[layer]

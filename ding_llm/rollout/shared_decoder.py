@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..model.attention import Attend, TreeBlocks, attend_folded, fold, unfold
+from ..model.cpu_layers import CpuLayers
 from ..model.fused_layers import FusedLayers
 from ..model.language_model import LanguageModel
 from ..model.linear import any_layout, by_rows
@@ -32,10 +33,12 @@ class _Part(NamedTuple):
 class SharedDecoder:
     def __init__(self, model: LanguageModel) -> None:
         self._model, self._layers = model, FusedLayers(model)
+        self._cpu_layers = CpuLayers(model, self._layers)
         self.reset()
 
     def reset(self) -> None:
         self._layers.forget()
+        self._cpu_layers.forget()
         self._pool = KVPool()
         self._slots: dict[int, np.ndarray] = {}
         self._kept: dict[int, np.ndarray] = {}
@@ -54,18 +57,24 @@ class SharedDecoder:
         known = {key: tokens for key, tokens in sequences.items() if key in self._slots}
         new = {key: tokens for key, tokens in sequences.items() if key not in self._slots}
         self._slots = {key: self._slots[key] for key in known}
-        decoding = [self._decode(self._model.tensor([each[-1] for each in known.values()]))] if known else []
-        chunks, repeat = self._prefill(new) if new else (iter(()), np.empty(0, int))
+        latest = self._model.tensor([each[-1] for each in known.values()])
+        if not new:
+            return list(known), self.extend(latest)
+        decoding = [self._decode(latest)] if known else []
+        chunks, repeat = self._prefill(new)
         # A small pass takes nearly as long as a larger one, so decoding rows join the first chunk of new prompts.
         states = [self._run([*decoding, *islice(chunks, 1)])]
         hidden = torch.cat([*states, *(self._run([each]) for each in chunks)])
-        if new:
-            hidden = hidden[self._model.tensor(np.concatenate([np.arange(len(known)), len(known) + repeat]))]
+        hidden = hidden[self._model.tensor(np.concatenate([np.arange(len(known)), len(known) + repeat]))]
         return [*known, *new], self._logits(hidden)
 
     def extend(self, tokens: Tensor) -> Tensor:
         """The logits after one more token for each of the last rows. The host need not know those tokens."""
-        return self._logits(self._run([self._decode(tokens)]))
+        if not self._cpu_layers.is_ready():
+            return self._logits(self._run([self._decode(tokens)]))
+        self._blocks = None  # Their copies will lack this token.
+        self._add_slots()
+        return self._cpu_layers.logits(tokens, list(self._slots.values()), self._pool.stores())
 
     def _logits(self, hidden: Tensor) -> Tensor:
         assert self._model.head is not None
@@ -134,7 +143,10 @@ class SharedDecoder:
         keys = list(self._slots)
         if self._blocks is None or not self._blocks.serves(keys):
             self._blocks = RowBlocks(self._pool, self._slots, self._model.device)
-        self._reserve(len(keys))
-        positions, slots = np.array([len(path) for path in self._slots.values()]), [self._pool.take() for _ in keys]
-        self._slots = {key: np.append(self._slots[key], slot) for key, slot in zip(keys, slots, strict=True)}
+        positions, slots = np.array([len(path) for path in self._slots.values()]), self._add_slots()
         return _Part(tokens, positions, np.ones(len(keys), bool), self._blocks.attend(keys, self._model.tensor(slots)))
+
+    def _add_slots(self) -> list[int]:
+        self._reserve(len(self._slots))
+        self._slots = {key: np.append(path, self._pool.take()) for key, path in self._slots.items()}
+        return [path[-1] for path in self._slots.values()]

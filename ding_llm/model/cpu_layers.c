@@ -1,0 +1,160 @@
+// The twin of FusedLayers for one new token of each row, in fp32. cpu_layers.py builds it and lays out the arguments.
+// The build defines LANES, HEADS, KV_HEADS and HEAD_SIZE.
+//
+// A Vector holds one feature of a group of LANES rows, and activations are [groups][features] of them.
+
+#define QKV ((HEADS + 2 * KV_HEADS) * HEAD_SIZE)
+#define SHARE (HEADS / KV_HEADS)
+#define PANEL 6  // Rows of a weight at a time. Their sums fill AVX2's registers, and they fit one set of the L1 cache.
+#define KEYS 64  // Scored at a time.
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define FOR(i, count) for (long i = 0; i < (count); i++)
+#define UNROLL(i, count) _Pragma("GCC unroll 16") FOR(i, count)
+
+#pragma omp declare simd notinbranch
+float expf(float) __attribute__((const));  // glibc's vectorised one.
+
+typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef Vector Head[HEAD_SIZE / LANES];  // Of a single row, as in the cache.
+typedef Head Slot[2][KV_HEADS];          // A token's keys and values.
+
+typedef struct { const float *weight, *bias; long outputs, inputs; } Linear;
+typedef struct { const float *weight; float eps; } Norm;
+typedef struct { Norm first, second, q_norm, k_norm; Linear qkv, out, gate, up, down; float scale; long window; } Layer;
+typedef struct {
+    long rows, groups, threads;
+    const long *slots, *starts;  // Row r has the slots from slots[starts[r]] on. The last is for its new token.
+    const Vector *cos, *sin;
+    Vector *x, *normed, *qkv, *mixed, *wide;
+} Pass;
+
+// What becomes of a product: out = it, out += it, out = silu(out) * it, or out = it as floats [rows][features].
+typedef enum { SET, ADD, GATE, BY_ROWS } Store;
+
+static inline __attribute__((always_inline)) void panel(const Vector *x, Linear w, long first, long group, long groups,
+                                                        Vector *out, Store store) {
+    Vector sums[PANEL][2] = {0};
+    const float *weights[PANEL];
+    UNROLL(n, PANEL) weights[n] = w.weight + MIN(first + n, w.outputs - 1) * w.inputs;
+    FOR(k, w.inputs) {
+        __builtin_prefetch(weights[0] + PANEL * (2 * w.inputs + k), 0, 2);  // The panel after the next.
+        UNROLL(n, PANEL) UNROLL(g, groups) sums[n][g] += weights[n][k] * x[(group + g) * w.inputs + k];
+    }
+    UNROLL(n, PANEL) UNROLL(g, groups) if (first + n < w.outputs) {
+        Vector sum = sums[n][g] + (w.bias ? w.bias[first + n] : 0), *to = out + (group + g) * w.outputs + first + n;
+        if (store == GATE) {
+            float *gate = (float *)to;
+#pragma omp simd
+            FOR(lane, LANES) gate[lane] /= 1 + expf(-gate[lane]);
+        }
+        if (store == BY_ROWS)
+            FOR(lane, LANES) ((float *)out)[((group + g) * LANES + lane) * w.outputs + first + n] = sum[lane];
+        else
+            *to = store == SET ? sum : store == ADD ? *to + sum : *to * sum;
+    }
+}
+
+static void product(const Pass *p, const Vector *x, Linear w, Vector *out, Store store) {
+#pragma omp for schedule(guided, 4)
+    for (long first = 0; first < w.outputs; first += PANEL) {
+        FOR(pair, p->groups / 2) panel(x, w, first, 2 * pair, 2, out, store);
+        if (p->groups % 2) panel(x, w, first, p->groups - 1, 1, out, store);
+    }
+}
+
+static void rms_norm(const Vector *x, Norm norm, long size, Vector *out) {
+    Vector squares = {0}, scale = {0};
+    FOR(i, size) squares += x[i] * x[i];
+    FOR(lane, LANES) scale[lane] = 1 / __builtin_sqrtf(squares[lane] / size + norm.eps);
+    FOR(i, size) out[i] = x[i] * scale * norm.weight[i];
+}
+
+static void product_of_normed(const Pass *p, Norm norm, Linear w, Vector *out, Store store) {
+#pragma omp for
+    FOR(g, p->groups) rms_norm(p->x + g * w.inputs, norm, w.inputs, p->normed + g * w.inputs);
+    product(p, p->normed, w, out, store);
+}
+
+// Gives queries and keys their positions, and puts keys and values into the cache.
+static void place(const Pass *p, const Layer *layer, Slot *cache, long group, long head) {
+    Vector *x = p->qkv + group * QKV + head * HEAD_SIZE;
+    const Vector *cos = p->cos + group * HEAD_SIZE, *sin = p->sin + group * HEAD_SIZE;
+    if (head < HEADS + KV_HEADS) {
+        Norm norm = head < HEADS ? layer->q_norm : layer->k_norm;
+        if (norm.weight) rms_norm(x, norm, HEAD_SIZE, x);
+        FOR(i, HEAD_SIZE / 2) {
+            Vector low = x[i], high = x[i + HEAD_SIZE / 2];
+            x[i] = low * cos[i] - high * sin[i];
+            x[i + HEAD_SIZE / 2] = high * cos[i] + low * sin[i];
+        }
+    }
+    if (head >= HEADS) FOR(lane, MIN(LANES, p->rows - group * LANES)) {
+        float *slot = (float *)cache[p->slots[p->starts[group * LANES + lane + 1] - 1]];
+        FOR(i, HEAD_SIZE) slot[(head - HEADS) * HEAD_SIZE + i] = x[i][lane];
+    }
+}
+
+static inline float dot(const Head a, const Head b) {
+    typedef float Four __attribute__((vector_size(16)));
+    union { Vector whole; Four parts[LANES / 4]; } sum = {a[0] * b[0]};
+    UNROLL(i, HEAD_SIZE / LANES - 1) sum.whole += a[i + 1] * b[i + 1];
+    Four four = sum.parts[0];
+    UNROLL(i, LANES / 4 - 1) four += sum.parts[i + 1];
+    return (four[0] + four[2]) + (four[1] + four[3]);
+}
+
+// The heads of one row that share the key head `kv`. Sums so far shrink whenever a higher score turns up.
+static void attend(const Pass *p, const Layer *layer, Slot *cache, long row, long kv) {
+    long group = row / LANES, lane = row % LANES, own = kv * SHARE * HEAD_SIZE;
+    long length = p->starts[row + 1] - p->starts[row], left = layer->window ? MIN(layer->window, length) : length;
+    const long *slots = p->slots + p->starts[row + 1] - left;
+    Head query[SHARE], mixed[SHARE] = {0};
+    float peak[SHARE], total[SHARE] = {0}, odds[SHARE][KEYS];
+    FOR(i, SHARE * HEAD_SIZE) ((float *)query)[i] = p->qkv[group * QKV + own + i][lane] * layer->scale;
+    FOR(h, SHARE) peak[h] = -__builtin_inff();
+    for (; left > 0; left -= KEYS, slots += KEYS) {
+        long count = MIN(KEYS, left);
+        FOR(j, count) {
+            UNROLL(i, HEAD_SIZE / LANES) {
+                __builtin_prefetch(cache[slots[MIN(j + 8, left - 1)]][0][kv] + i);
+                __builtin_prefetch(cache[slots[j]][1][kv] + i);
+            }
+            UNROLL(h, SHARE) odds[h][j] = dot(query[h], cache[slots[j]][0][kv]);
+        }
+        FOR(h, SHARE) {
+            float highest = peak[h], sum = 0;
+#pragma omp simd reduction(max : highest)
+            FOR(j, count) highest = odds[h][j] > highest ? odds[h][j] : highest;
+#pragma omp simd reduction(+ : sum)
+            FOR(j, count) sum += odds[h][j] = expf(odds[h][j] - highest);
+            Head added = {0};
+            FOR(j, count) UNROLL(i, HEAD_SIZE / LANES) added[i] += odds[h][j] * cache[slots[j]][1][kv][i];
+            float shrink = expf(peak[h] - highest);
+            UNROLL(i, HEAD_SIZE / LANES) mixed[h][i] = mixed[h][i] * shrink + added[i];
+            total[h] = total[h] * shrink + sum;
+            peak[h] = highest;
+        }
+    }
+    FOR(i, SHARE * HEAD_SIZE)
+        p->mixed[group * HEADS * HEAD_SIZE + own + i][lane] = ((float *)mixed)[i] / total[i / HEAD_SIZE];
+}
+
+void run_layer(const Pass *p, const Layer *layer, Slot *cache) {
+#pragma omp parallel num_threads(p->threads)
+    {
+        product_of_normed(p, layer->first, layer->qkv, p->qkv, SET);
+#pragma omp for collapse(2)
+        FOR(group, p->groups) FOR(head, HEADS + 2 * KV_HEADS) place(p, layer, cache, group, head);
+#pragma omp for collapse(2) schedule(guided, 4)
+        FOR(kv, KV_HEADS) FOR(row, p->rows) attend(p, layer, cache, row, kv);
+        product(p, p->mixed, layer->out, p->x, ADD);
+        product_of_normed(p, layer->second, layer->gate, p->wide, SET);
+        product(p, p->normed, layer->up, p->wide, GATE);
+        product(p, p->wide, layer->down, p->x, ADD);
+    }
+}
+
+void run_head(const Pass *p, const Norm *norm, const Linear *head, Vector *logits) {
+#pragma omp parallel num_threads(p->threads)
+    product_of_normed(p, *norm, *head, logits, BY_ROWS);
+}

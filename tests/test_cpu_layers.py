@@ -1,0 +1,116 @@
+"""Decoding through the C layers gives the logits of transformers' own forward."""
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from tiny import assert_close
+from transformers import AutoModelForCausalLM
+
+from ding_llm.data import Problem
+from ding_llm.model import c_build, cpu_layers, fused_layers
+from ding_llm.policies import LLMPolicy
+from ding_llm.rollout import Request, generate
+
+pytestmark = pytest.mark.skipif(not c_build.vector_lanes(), reason="they are built only on Linux, with AVX2")
+
+# No width is a multiple of the panel's.
+SIZES = {"hidden_size": 40, "intermediate_size": 50, "head_dim": 32}
+
+
+@pytest.fixture(autouse=True)
+def also_when_tiny(monkeypatch):
+    monkeypatch.setattr(cpu_layers, "_LEAST_WIDTH", 0)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The rows of each pass through the C layers, the trial's included."""
+    rows, logits = [], cpu_layers.CpuLayers.logits
+    monkeypatch.setattr(cpu_layers.CpuLayers, "logits", lambda *args: rows.append(len(args[1])) or logits(*args))
+    return rows
+
+
+def gap(policy):
+    history = tiny.run_loop(policy.cfg, policy, lambda completions, **_: list(range(len(completions))), steps=2)
+    return max(each["logprob_gap"] for each in history)
+
+
+@pytest.mark.parametrize("lanes", [each for each in (8, 16) if each <= c_build.vector_lanes()])
+@pytest.mark.parametrize("architecture", sorted(fused_layers._TYPES))
+def test_rows_that_come_and_go_match_transformers(architecture, lanes, model_dir, calls, monkeypatch):
+    monkeypatch.setattr(cpu_layers, "vector_lanes", lambda: lanes)
+    path = model_dir(architecture, **SIZES, **dict.fromkeys(["attention_bias", "mlp_bias"], architecture == "llama"))
+    policy, rng = LLMPolicy(tiny.config(path, "rollout.max_concurrent_samples=35")), np.random.default_rng(0)
+    with torch.no_grad():  # Norms begin as ones, and biases as zeros.
+        for each in policy.model.parameters():
+            each += 0.2 * torch.randn(each.shape, generator=torch.Generator().manual_seed(len(each))) * (each.ndim == 1)
+    plain = AutoModelForCausalLM.from_pretrained(path)
+    plain.load_state_dict(policy.model.state_dict())
+    stem = rng.integers(7, 30, 150).tolist()
+    prompts = [
+        [*stem[: rng.choice([0, 60, 150])], *rng.integers(7, 30, rng.integers(1, 4)).tolist()] for _ in range(45)
+    ]
+    requests = [Request(prompt, int(rng.integers(2, 14)), seed=at) for at, prompt in enumerate(prompts)]
+    for prompt, reply in zip(prompts, generate(policy.engine, requests), strict=True):
+        with torch.no_grad():
+            logits = plain(torch.tensor([prompt + reply.tokens])).logits[0, len(prompt) - 1 : -1]
+        expected = logits.log_softmax(-1)[range(len(logits)), reply.tokens]
+        torch.testing.assert_close(torch.tensor(reply.logprobs), expected, rtol=0, atol=2e-5)
+    assert {1, 2, 3} <= {-(-rows // 16) for rows in calls[1:]}
+
+
+def test_they_follow_updates(model_dir, calls):
+    assert gap(LLMPolicy(tiny.config(model_dir(**SIZES), "train.lr=0.03"))) < 1e-5 and calls[1:]
+
+
+def test_threads_do_not_change_the_result(model_dir):
+    engine, before, results = LLMPolicy(tiny.config(model_dir(**SIZES))).engine, torch.get_num_threads(), []
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            replies = generate(engine, [Request([1, 8, 9], 9, seed=seed) for seed in range(40)])
+            results.append(torch.tensor([each.logprobs for each in replies]))
+    finally:
+        torch.set_num_threads(before)
+    assert_close(*results, 1e-6)
+
+
+@pytest.mark.parametrize("broken", ["model.layers.1.self_attn.k_proj", "model.layers.0.mlp.gate_proj", "lm_head"])
+def test_nan_reaches_the_engines_check(broken, model_dir):
+    policy = LLMPolicy(tiny.config(model_dir(**SIZES)))
+    policy.engine.submit(Request([1, 8, 9], 40))
+    policy.engine.step()
+    layers = policy.engine._decoder._layers.layers()
+    weight = layers[1].qkv[0][4 * 32 :] if "k_proj" in broken else policy.model.get_submodule(broken).weight.data
+    weight[0, 0] = torch.nan
+    with pytest.raises(FloatingPointError, match="not finite"):
+        policy.engine.step()
+
+
+@pytest.mark.parametrize("change", ["lora", "hook", "head hook", "head size", "fast_path"])
+def test_what_they_cannot_serve_is_left_to_torch(change, model_dir, calls):
+    path = model_dir(head_dim=12) if change == "head size" else model_dir(**SIZES)
+    settings = {"lora": ["lora.rank=2"], "fast_path": ["model.fast_path=false"]}.get(change, [])
+    policy, hooked = LLMPolicy(tiny.config(path, "train.lr=0.03", *settings)), []
+    if "hook" in change:
+        policy.rollout([Problem("a")])
+        calls.clear()
+        module = policy.model.lm_head if change == "head hook" else policy.model.model.layers[0].mlp
+        module.register_forward_hook(lambda *_: hooked.append(1))
+    assert gap(policy) < 1e-5 and not calls
+    assert len(hooked) > 2 or "hook" not in change
+
+
+@pytest.mark.parametrize("fault", ["no gcc", "no build", "wrong result"])
+def test_failure_is_reported_and_sampling_goes_on(fault, model_dir, calls, tmp_path, monkeypatch, caplog):
+    source = cpu_layers._SOURCE.read_text()
+    changed = {"no build": "#error refused", "wrong result": source.replace("low * cos[i] -", "low * cos[i] +")}
+    monkeypatch.setattr(cpu_layers, "_SOURCE", tmp_path / "cpu_layers.c")
+    cpu_layers._SOURCE.write_text(changed.get(fault, source))
+    if fault == "no gcc":
+        monkeypatch.setenv("PATH", str(tmp_path))
+    assert gap(LLMPolicy(tiny.config(model_dir(**SIZES)))) < 1e-5
+    assert len(calls) == (fault == "wrong result")
+    cause = {"no gcc": "No such file or directory: 'gcc'", "no build": "refused", "wrong result": "failed its trial"}
+    assert cause[fault] in caplog.text and "slower" in caplog.text
