@@ -31,35 +31,45 @@ typedef struct {
 // What becomes of a product: out = it, out += it, out = silu(out) * it, or out = it as floats [rows][features].
 typedef enum { SET, ADD, GATE, BY_ROWS } Store;
 
-static inline __attribute__((always_inline)) void panel(const Vector *x, Linear w, long first, long group, long groups,
-                                                        Vector *out, Store store) {
-    Vector sums[PANEL][2] = {0};
+// `groups` is a constant in each copy of this, so that all sums stay in registers.
+static inline __attribute__((always_inline)) void multiply(const Vector *x, Linear w, long first, long groups,
+                                                           Vector *result) {
+    Vector sums[2 * PANEL] = {0};
     const float *weights[PANEL];
     UNROLL(n, PANEL) weights[n] = w.weight + MIN(first + n, w.outputs - 1) * w.inputs;
     FOR(k, w.inputs) {
         __builtin_prefetch(weights[0] + PANEL * (2 * w.inputs + k), 0, 2);  // The panel after the next.
-        UNROLL(n, PANEL) UNROLL(g, groups) sums[n][g] += weights[n][k] * x[(group + g) * w.inputs + k];
+        UNROLL(n, PANEL) UNROLL(g, groups) sums[g * PANEL + n] += weights[n][k] * x[g * w.inputs + k];
     }
-    UNROLL(n, PANEL) UNROLL(g, groups) if (first + n < w.outputs) {
-        Vector sum = sums[n][g] + (w.bias ? w.bias[first + n] : 0), *to = out + (group + g) * w.outputs + first + n;
-        if (store == GATE) {
-            float *gate = (float *)to;
+    UNROLL(i, groups * PANEL) result[i] = sums[i];
+}
+
+static inline void keep(Vector sum, Linear w, long group, long feature, Vector *out, Store store) {
+    Vector *to = out + group * w.outputs + feature;
+    if (w.bias) sum += w.bias[feature];
+    if (store == GATE) {
+        float *gate = (float *)to;
 #pragma omp simd
-            FOR(lane, LANES) gate[lane] /= 1 + expf(-gate[lane]);
-        }
-        if (store == BY_ROWS)
-            FOR(lane, LANES) ((float *)out)[((group + g) * LANES + lane) * w.outputs + first + n] = sum[lane];
-        else
-            *to = store == SET ? sum : store == ADD ? *to + sum : *to * sum;
+        FOR(lane, LANES) gate[lane] /= 1 + expf(-gate[lane]);
     }
+    if (store == BY_ROWS)
+        FOR(lane, LANES) ((float *)out)[(group * LANES + lane) * w.outputs + feature] = sum[lane];
+    else
+        *to = store == SET ? sum : store == ADD ? *to + sum : *to * sum;
 }
 
 static void product(const Pass *p, const Vector *x, Linear w, Vector *out, Store store) {
 #pragma omp for schedule(guided, 4)
-    for (long first = 0; first < w.outputs; first += PANEL) {
-        FOR(pair, p->groups / 2) panel(x, w, first, 2 * pair, 2, out, store);
-        if (p->groups % 2) panel(x, w, first, p->groups - 1, 1, out, store);
-    }
+    for (long first = 0; first < w.outputs; first += PANEL)
+        for (long group = 0; group < p->groups; group += 2) {
+            Vector sums[2 * PANEL];
+            if (group + 1 < p->groups)
+                multiply(x + group * w.inputs, w, first, 2, sums);
+            else
+                multiply(x + group * w.inputs, w, first, 1, sums);
+            FOR(g, MIN(2, p->groups - group))
+                FOR(n, MIN(PANEL, w.outputs - first)) keep(sums[g * PANEL + n], w, group + g, first + n, out, store);
+        }
 }
 
 static void rms_norm(const Vector *x, Norm norm, long size, Vector *out) {

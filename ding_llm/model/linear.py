@@ -11,8 +11,6 @@ import torch
 from torch import Tensor, nn
 
 _FEW_ROWS = 128
-# oneDNN and torch's wrapper of it each keep 1,024 kernels of up to 1 MB, and nearly every pass has new shapes.
-_CACHES, _KEPT_KERNELS = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), 32
 _any_layout = ContextVar("any_layout", default=False)
 
 
@@ -21,6 +19,13 @@ def _amd_has(feature: str) -> bool:
     # Decided by the CPU's name, not by a timing, so that runs repeat exactly.
     cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return torch.backends.mkldnn.is_available() and "AMD" in cpu.get("cpu_name", "") and cpu.get(feature, False)
+
+
+# oneDNN and torch's wrapper of it each keep 1,024 kernels of about 0.7 MB, and nearly every pass has new shapes.
+# Both read their limit at torch's first parallel operation, so this cannot wait for a model.
+if _amd_has("avx2"):
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
 
 
 def _takes_onednn(x: Tensor, feature: str = "avx512_f") -> bool:
@@ -96,8 +101,6 @@ class Linear(nn.Linear):
 
 def use_fastest_linear(module: nn.Module) -> None:
     if _takes_onednn(next(module.parameters()), "avx2"):
-        for name in _CACHES:
-            os.environ.setdefault(name, str(_KEPT_KERNELS))
         for layer in module.modules():
             if type(layer) is nn.Linear:
                 layer.__class__ = Linear

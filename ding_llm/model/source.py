@@ -13,6 +13,7 @@ import torch
 from ..config import Config
 from ..data.chat import PromptEncoder
 from ..errors import InputError, first_line
+from .quick_import import import_transformers
 
 _ADAPTER = "adapter_config.json"
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
@@ -27,7 +28,8 @@ class ModelSource:
         self.adapter_rank: int | None = None
         self._key = key
         _check_folder(self.path, key)
-        import transformers  # Takes seconds, which a mistyped path should not cost.
+        import_transformers()  # Takes seconds, which a mistyped path should not cost.
+        import transformers
 
         with self._explained("config"):
             self.config = self._read_config()

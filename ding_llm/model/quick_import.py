@@ -1,0 +1,41 @@
+"""Imports transformers in less time and memory."""
+
+import gc
+import sys
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+_METRICS = "sklearn.metrics"
+
+
+class _LateMetrics(ModuleType):
+    """DI-toolkit installs scikit-learn, so transformers imports it, for one function that assisted decoding calls."""
+
+    def roc_curve(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__getattr__("roc_curve")(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self.step_aside()
+        return getattr(import_module(_METRICS), name)
+
+    def step_aside(self) -> None:
+        if sys.modules.get(_METRICS) is self:
+            del sys.modules[_METRICS]
+
+
+@cache
+def import_transformers() -> None:
+    stand_in, collecting = _LateMetrics(_METRICS), gc.isenabled()
+    sys.modules.setdefault(_METRICS, stand_in)
+    gc.disable()  # It would walk the new modules again and again, and find nothing.
+    try:
+        for name in ("modeling_utils", "models.auto.modeling_auto", "models.auto.tokenization_auto"):
+            import_module(f"transformers.{name}")
+    finally:
+        stand_in.step_aside()
+        if collecting:
+            gc.enable()
