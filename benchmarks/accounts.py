@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from turns import Turns
 
@@ -21,6 +22,9 @@ from ding_llm.policies.optimizer import Optimizer
 class Accounts:
     def __init__(self, policy: LLMPolicy, turns: Turns) -> None:
         self._policy, self._seconds = policy, Counter[str]()
+        weights = sum(each.nbytes for each in policy.model.parameters())
+        # Gradients and AdamW's two moments are still to come.
+        self._fixed_bytes = 3 * weights + (weights if turns.on_gpu else psutil.Process().memory_info().rss)
         for owner, method, account in (
             (LLMPolicy, "rollout", "sampling"),
             (LLMPolicy, "forward", "learning"),
@@ -33,12 +37,12 @@ class Accounts:
             for owner, method in (
                 (LanguageModel, "packed"),
                 (FusedLayers, "_forward"),
-                (CpuLayers, "logits"),
                 (Head, "logits"),
                 (Head, "logprobs"),
             ):
                 self._time(owner, method, "model", time.time)
             self._time(torch.autograd, "backward", "model", time.time)
+            self._time(CpuLayers, "logits", "model", time.time)
 
     def close(self, ctx: Any) -> dict[str, float]:
         """The figures of the step that ends."""
@@ -71,5 +75,5 @@ class Accounts:
         return {
             "forward_gflop": 2 * (layers * len(tree) + head.numel() * len(predicting) + attention) / 1e9,
             "distinct_tokens": len(tree),
-            "fixed_gb": 4 * sum(each.nbytes for each in model.parameters()) / 1e9,
+            "fixed_gb": self._fixed_bytes / 1e9,
         }

@@ -1,11 +1,13 @@
 """How soon each program teaches the demo's arithmetic. One evaluator scores both, while neither's clock runs."""
 
+import json
 import math
 import random
 from argparse import Namespace
 from itertools import accumulate, pairwise
 from pathlib import Path
 from statistics import mean
+from typing import NamedTuple
 
 from matplotlib.figure import Figure
 from race import OURS, markdown, race
@@ -28,7 +30,17 @@ _JOB = {
     "peer_microbatch": 16,
 }
 _EVAL_SAMPLES = 4
-_Curve = list[tuple[float, float]]
+_LAST_EVALUATIONS = 2
+
+
+class _Point(NamedTuple):
+    step: int
+    seconds: float
+    """Since the launch."""
+    accuracy: float
+
+
+_Curve = list[_Point]
 
 
 def compare(name: str, args: Namespace) -> str:
@@ -55,29 +67,40 @@ def compare(name: str, args: Namespace) -> str:
         job = {"rows": rows, "seed": seed, "steps": args.learning_steps}
         job["stop_ids"] = sorted(ModelSource(args.model).stop_ids)
         for who, steps in race(_JOB | job, args, "TRL", evaluate).items():
-            timed = zip(accumulate(each["seconds"] for each in steps), steps, strict=True)
-            points = [(seconds, each["accuracy"]) for seconds, each in timed if "accuracy" in each]
-            curves.setdefault(who, []).append([(0.0, start), *points])
-    _plot(curves, args.plot)
-    table = []
+            timed = enumerate(zip(accumulate(each["seconds"] for each in steps), steps, strict=True), 1)
+            points = [_Point(step, seconds, each["accuracy"]) for step, (seconds, each) in timed if "accuracy" in each]
+            curves.setdefault(who, []).append([_Point(0, 0.0, start), *points])
+        _plot(curves, args.plot)
+        args.plot.with_suffix(".json").write_text(json.dumps(curves))
+    return f"{_table(curves)}\n\nThe curves are in {args.plot}, and their points beside it."
+
+
+def _table(curves: dict[str, list[_Curve]]) -> str:
+    """The steps to the goal differ by luck alone, as both sides run the same algorithm. So they are shown too."""
+    table, ours = [], mean(_at_goal(run, "seconds") for run in curves[OURS])
     for who, runs in curves.items():
-        times, finals = [seconds_to_goal(run) for run in runs], [run[-1][1] for run in runs]
-        ratio = mean(times) / mean(map(seconds_to_goal, curves[OURS]))
-        table.append([who, _listed(times, ".0f"), _listed(finals, ".2f"), f"{ratio:.2f}"])
-    header = f"program; seconds to {_GOAL}: mean (each seed); final accuracy; time / ours"
-    return f"{markdown(header, table)}\n\nThe curves are in {args.plot}."
+        times, steps = ([_at_goal(run, unit) for run in runs] for unit in ("seconds", "step"))
+        finals = [mean(point.accuracy for point in run[-_LAST_EVALUATIONS:]) for run in runs]
+        ratio = f"{mean(times) / ours:.2f}" if 0 < ours < math.inf and math.inf not in times else ""
+        whole = _listed([run[-1].seconds for run in runs], ".0f")
+        table.append([who, _listed(times, ".0f"), _listed(steps, ".1f"), ratio, _listed(finals, ".2f"), whole])
+    header = f"program; seconds to {_GOAL}: mean (each seed); steps to it; time / ours; final accuracy; seconds in all"
+    return markdown(header, table)
 
 
-def seconds_to_goal(curve: _Curve) -> float:
+def _at_goal(curve: _Curve, unit: str) -> float:
     """Where the line between two evaluations first reaches the goal; infinite if it never does."""
-    for (before, low), (after, high) in pairwise(curve):
-        if low < _GOAL <= high:
-            return before + (after - before) * (_GOAL - low) / (high - low)
+    if curve[0].accuracy >= _GOAL:
+        return 0
+    for low, high in pairwise(curve):
+        if high.accuracy >= _GOAL:
+            share = (_GOAL - low.accuracy) / (high.accuracy - low.accuracy)
+            return getattr(low, unit) + share * (getattr(high, unit) - getattr(low, unit))
     return math.inf
 
 
 def _listed(values: list[float], form: str) -> str:
-    return f"{mean(values):{form}} ({', '.join(format(each, form) for each in values)})"
+    return f"{mean(values):{form}} ({', '.join(format(each, form) for each in values)})".replace("inf", "never")
 
 
 def _plot(curves: dict[str, list[_Curve]], file: Path) -> None:
@@ -85,7 +108,7 @@ def _plot(curves: dict[str, list[_Curve]], file: Path) -> None:
     axes = figure.subplots()
     for color, (who, runs) in enumerate(curves.items()):
         for run in runs:
-            minutes, scores = [seconds / 60 for seconds, _ in run], [score for _, score in run]
+            minutes, scores = [point.seconds / 60 for point in run], [point.accuracy for point in run]
             axes.plot(minutes, scores, ".-", color=f"C{color}", label=who if run is runs[0] else None)
     axes.axhline(_GOAL, color="gray", linestyle=":")
     axes.set(xlabel="minutes from launch", ylabel="sampled held-out accuracy", xlim=0, ylim=0)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from ding_llm.model.linear import users_environment
 from ding_llm.rollout.vllm_settings import environment
 
 OURS = "ding_llm"
@@ -34,7 +35,7 @@ def race(
         "vLLM": [args.vllm_python, _HERE / "side_vllm.py"],
     }
     # vLLM would post usage statistics, and look its own address up.
-    env = environment([torch.device(args.device, 0)]) if with_vllm or peer == "vLLM" else None
+    env = environment([torch.device(args.device, 0)]) if with_vllm or peer == "vLLM" else users_environment()
     reports: dict[str, list[dict]] = {name: [] for name in [OURS, *([peer] if peer and not args.alone else [])]}
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))

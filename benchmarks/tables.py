@@ -19,7 +19,7 @@ _SHAPES = {
     "fewshot": {"shots": 2, "new_tokens": 32, "peer_microbatch": 4},
 }
 _PROMPTS, _SAMPLES = 4, 8
-_OFFLINE = {"sft": {"per_step": 16, "peer_microbatch": 2}, "dpo": {"per_step": 8, "peer_microbatch": 1}}
+_OFFLINE = {"sft": {"per_step": 16, "peer_microbatch": 1}, "dpo": {"per_step": 8, "peer_microbatch": 1}}
 
 
 def grpo(name: str, args: Namespace) -> str:
@@ -73,11 +73,11 @@ def scaling(name: str, args: Namespace) -> str:
     for label, job in jobs.items():
         steps = race(job, args, None)[OURS][1:]
         figures = [median(each[key] for each in steps) for key in ("seconds", "forward_gflop", "distinct_tokens")]
-        figures = [figures[0], 4 * figures[1], steps[-1]["peak_gb"] - steps[-1]["fixed_gb"], figures[2]]
+        figures = [figures[0], 4 * figures[1], steps[0]["peak_gb"] - steps[0]["fixed_gb"], figures[2]]
         base = base or figures
         cells = zip(figures, base, (".1f", ".0f", ".2f", ".0f"), strict=True)
         table.append([label, *(f"{own:{form}} ({own / first:.1f}x)" for own, first, form in cells)])
-    return markdown("step; seconds; GFLOP needed; GB beyond weights and optimizer; distinct tokens", table)
+    return markdown("step; seconds; GFLOP needed; GB beyond libraries, weights and optimizer; distinct tokens", table)
 
 
 def _grpo_job(shape: str, args: Namespace, times: int = 1) -> dict:

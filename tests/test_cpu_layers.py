@@ -31,6 +31,13 @@ def calls(monkeypatch):
     return rows
 
 
+@torch.no_grad()
+def assert_sampled_from(model, prompt, reply, start=0):
+    logits = model(torch.tensor([prompt + reply.tokens])).logits[0, len(prompt) - 1 : -1]
+    expected = logits.log_softmax(-1)[range(len(logits)), reply.tokens]
+    torch.testing.assert_close(torch.tensor(reply.logprobs)[start:], expected[start:], rtol=0, atol=2e-5)
+
+
 def gap(policy):
     history = tiny.run_loop(policy.cfg, policy, lambda completions, **_: list(range(len(completions))), steps=2)
     return max(each["logprob_gap"] for each in history)
@@ -53,18 +60,45 @@ def test_rows_that_come_and_go_match_transformers(architecture, lanes, model_dir
     ]
     requests = [Request(prompt, int(rng.integers(2, 14)), seed=at) for at, prompt in enumerate(prompts)]
     for prompt, reply in zip(prompts, generate(policy.engine, requests), strict=True):
-        with torch.no_grad():
-            logits = plain(torch.tensor([prompt + reply.tokens])).logits[0, len(prompt) - 1 : -1]
-        expected = logits.log_softmax(-1)[range(len(logits)), reply.tokens]
-        torch.testing.assert_close(torch.tensor(reply.logprobs), expected, rtol=0, atol=2e-5)
+        assert_sampled_from(plain, prompt, reply)
     assert {1, 2, 3} <= {-(-rows // 16) for rows in calls[1:]}
+
+
+def test_replies_go_through_as_one_until_they_differ(model_dir, calls):
+    policy, prompt = LLMPolicy(tiny.config(model_dir(**SIZES))), [1, 8, 9]
+    replies = generate(policy.engine, [Request(prompt, 7, seed=seed % 40) for seed in range(60)])
+    assert calls[1:] == [len({tuple(each.tokens[:size]) for each in replies}) for size in range(1, 7)]
+    assert calls[1] < calls[-1] == 40
+    for reply in replies:
+        assert_sampled_from(policy.model, prompt, reply)
+
+
+def test_later_turns_read_what_they_cached(model_dir, calls):
+    policy, prompts = LLMPolicy(tiny.config(model_dir(**SIZES))), [[1, 8, 9]] * 6
+    for turn in range(3):
+        requests = [Request(each, 3 + at, seed=at % 2 + turn, session=at) for at, each in enumerate(prompts)]
+        replies = generate(policy.engine, requests)
+        for prompt, reply in zip(prompts, replies, strict=True):
+            assert_sampled_from(policy.model, prompt, reply)
+        prompts = [[*prompt, *reply.tokens, 10] for prompt, reply in zip(prompts, replies, strict=True)]
+    assert len(calls) == 1 + 3 * 7
+
+
+def test_reply_goes_on_with_new_weights(model_dir, calls):
+    policy, other = (LLMPolicy(tiny.config(model_dir(**SIZES, seed=seed))) for seed in (0, 1))
+    policy.engine.submit(Request([1, 8, 9], 24))
+    policy.engine.step()
+    policy.engine.update_weights(1, other.model.state_dict())
+    (reply,) = policy.engine.step()
+    assert_sampled_from(other.model, [1, 8, 9], reply, start=16)
+    assert reply.versions == [0] * 16 + [1] * 8 and len(calls) == 1 + 22
 
 
 def test_they_follow_updates(model_dir, calls):
     assert gap(LLMPolicy(tiny.config(model_dir(**SIZES), "train.lr=0.03"))) < 1e-5 and calls[1:]
 
 
-def test_threads_do_not_change_the_result(model_dir):
+def test_threads_do_not_change_the_result(model_dir, calls):
     engine, before, results = LLMPolicy(tiny.config(model_dir(**SIZES))).engine, torch.get_num_threads(), []
     try:
         for threads in (1, 3):
@@ -74,10 +108,11 @@ def test_threads_do_not_change_the_result(model_dir):
     finally:
         torch.set_num_threads(before)
     assert_close(*results, 1e-6)
+    assert len(calls) == 1 + 2 * 8
 
 
 @pytest.mark.parametrize("broken", ["model.layers.1.self_attn.k_proj", "model.layers.0.mlp.gate_proj", "lm_head"])
-def test_nan_reaches_the_engines_check(broken, model_dir):
+def test_nan_reaches_the_engines_check(broken, model_dir, calls):
     policy = LLMPolicy(tiny.config(model_dir(**SIZES)))
     policy.engine.submit(Request([1, 8, 9], 40))
     policy.engine.step()
@@ -86,6 +121,7 @@ def test_nan_reaches_the_engines_check(broken, model_dir):
     weight[0, 0] = torch.nan
     with pytest.raises(FloatingPointError, match="not finite"):
         policy.engine.step()
+    assert len(calls) == 1 + 16
 
 
 @pytest.mark.parametrize("change", ["lora", "hook", "head hook", "head size", "fast_path"])

@@ -33,6 +33,34 @@ _Layer = _struct(norms=_Norm * 4, linears=_Linear * 5, scale=c_float, window=c_l
 _Pass = _struct(rows=c_long, groups=c_long, threads=c_long, buffers=c_void_p * 9)
 
 
+class _Weights:
+    """The structs that the C code reads, and the tensors that they point to."""
+
+    def __init__(self, layers: Sequence[FusedLayer], norm: Any, head: Any) -> None:
+        self._tensors: list[Tensor] = []
+        self.layers = list(map(self._layer, layers))
+        self.norm, self.head = self._norm(norm), self._linear(head.weight, head.bias)
+        qkv, out, wide = layers[0].qkv[0], layers[0].out[0], max(len(each.gate[0]) for each in layers)
+        self.widths = len(out), len(qkv), out.shape[1], wide
+        """Of a pass's `normed`, `qkv`, `mixed` and `wide`."""
+
+    def _layer(self, layer: FusedLayer) -> Any:
+        norms = tuple(map(self._norm, (*layer.norms, *(layer.head_norms or ()))))
+        linears = tuple(self._linear(*each) for each in (layer.qkv, layer.out, layer.gate, layer.up, layer.down))
+        scale, window = layer.attention
+        return _Layer(norms, linears, scale or 0, window or 0)  # Without a scale, the trial fails.
+
+    def _norm(self, norm: Any) -> Any:
+        return _Norm(self._address(norm.weight), norm.variance_epsilon)
+
+    def _linear(self, weight: Tensor, bias: Tensor | None) -> Any:
+        return _Linear(self._address(weight), None if bias is None else self._address(bias), *weight.shape)
+
+    def _address(self, tensor: Tensor) -> int:
+        self._tensors.append(tensor.detach().contiguous())
+        return self._tensors[-1].data_ptr()
+
+
 class CpuLayers:
     """The twin of `FusedLayers` and the head, for one new token of each row. It reads their weights in place."""
 
@@ -42,46 +70,39 @@ class CpuLayers:
         self._library: Any = None
         self.forget()
         if self._fits():
-            config, size = model.config, self._body.layers[0].self_attn.head_dim
-            self._heads, self._slot = config.num_attention_heads, (2, config.num_key_value_heads, size)
-            macros = {"LANES": self._lanes, "HEADS": self._heads, "KV_HEADS": self._slot[1], "HEAD_SIZE": size}
-            self._library = build(_SOURCE, **macros)
+            heads, kv_heads = model.config.num_attention_heads, model.config.num_key_value_heads
+            self._slot = (2, kv_heads, self._body.layers[0].self_attn.head_dim)
+            self._library = build(_SOURCE, LANES=self._lanes, HEADS=heads, KV_HEADS=kv_heads, HEAD_SIZE=self._slot[2])
             if self.is_ready() and not self._passes_trial():
                 self._library = None
                 logger.warning("%s failed its trial, so sampling on this CPU is slower.", _SOURCE.name)
         self.forget()
 
     def forget(self) -> None:
-        self._layers: list[Any] | None = None
-        self._in_use: list[Tensor] = []
-        """What the structs point to, which has to outlive them."""
+        self._weights: _Weights | None = None
 
     def is_ready(self) -> bool:
-        if self._layers is None:
-            self._layers = list(map(self._layer, self._fused.layers())) if self._library and self._fits() else []
-            if self._layers:
-                head = self._model.module.get_output_embeddings()
-                self._head = self._norm(self._body.norm), self._linear(head.weight, head.bias)
-        return bool(self._layers)
+        if self._weights is None and self._library and (layers := self._fused.layers()) and self._fits():
+            self._weights = _Weights(layers, self._body.norm, self._model.module.get_output_embeddings())
+        return self._weights is not None
 
     def logits(self, tokens: Tensor, paths: Sequence[np.ndarray], caches: Sequence[Tensor]) -> Tensor:
         """`paths` are each row's slots in each layer's cache [slots, 2, kv heads, D]. The last is for its token."""
-        assert self._layers and self._model.head is not None
-        slots, starts = torch.from_numpy(np.concatenate(paths)).long(), torch.tensor([0, *map(len, paths)]).cumsum(0)
+        weights, head = self._weights, self._model.head  # Held here, as another thread may close the engine.
+        assert weights is not None and head is not None
+        slots, starts = map(self._model.tensor, (np.concatenate(paths), np.cumsum([0, *map(len, paths)])))
         x = self._body.embed_tokens(tokens)
         cos, sin = (self._in_lanes(each[0]) for each in self._body.rotary_emb(x, starts.diff()[None] - 1))
         x, last = self._in_lanes(x), int(slots.max())
-        widths = [self._layers[0].linears[0].inputs, self._layers[0].linears[0].outputs, self._heads * self._slot[2]]
-        widths.append(max(layer.linears[2].outputs for layer in self._layers))
         # Idle lanes are computed too, and leftovers that happen to be denormal would slow all of them.
-        buffers = [slots, starts, cos, sin, x, *(x.new_zeros(len(x), width, self._lanes) for width in widths)]
+        buffers = [slots, starts, cos, sin, x, *(x.new_zeros(len(x), size, self._lanes) for size in weights.widths)]
         step = _Pass(len(paths), len(x), torch.get_num_threads(), tuple(each.data_ptr() for each in buffers))
-        for layer, cache in zip(self._layers, caches, strict=True):
+        for layer, cache in zip(weights.layers, caches, strict=True):
             assert cache.shape[1:] == self._slot and len(cache) > last and cache.dtype == torch.float32
             self._library.run_layer(byref(step), byref(layer), c_void_p(cache.data_ptr()))
-        logits = x.new_empty(len(x) * self._lanes, self._head[1].outputs)
-        self._library.run_head(byref(step), *map(byref, self._head), c_void_p(logits.data_ptr()))
-        return self._model.head.finish(logits[: len(paths)])
+        logits = x.new_empty(len(x) * self._lanes, weights.head.outputs)
+        self._library.run_head(byref(step), byref(weights.norm), byref(weights.head), c_void_p(logits.data_ptr()))
+        return head.finish(logits[: len(paths)])
 
     def _fits(self) -> bool:
         model = self._model
@@ -98,22 +119,6 @@ class CpuLayers:
     def _in_lanes(self, rows: Tensor) -> Tensor:
         padded = torch.nn.functional.pad(rows.float(), (0, 0, 0, -len(rows) % self._lanes))
         return padded.unflatten(0, (-1, self._lanes)).mT.contiguous()
-
-    def _layer(self, layer: FusedLayer) -> Any:
-        norms = tuple(map(self._norm, (*layer.norms, *(layer.head_norms or ()))))
-        linears = tuple(self._linear(*each) for each in (layer.qkv, layer.out, layer.gate, layer.up, layer.down))
-        scale, window = layer.attention
-        return _Layer(norms, linears, scale or self._slot[2] ** -0.5, window or 0)
-
-    def _norm(self, norm: Any) -> Any:
-        return _Norm(self._address(norm.weight), norm.variance_epsilon)
-
-    def _linear(self, weight: Tensor, bias: Tensor | None) -> Any:
-        return _Linear(self._address(weight), None if bias is None else self._address(bias), *weight.shape)
-
-    def _address(self, tensor: Tensor) -> int:
-        self._in_use.append(tensor.detach().contiguous())
-        return self._in_use[-1].data_ptr()
 
     @torch.no_grad()
     def _passes_trial(self) -> bool:

@@ -23,9 +23,14 @@ def _amd_has(feature: str) -> bool:
 
 # oneDNN and torch's wrapper of it each keep 1,024 kernels of about 0.7 MB, and nearly every pass has new shapes.
 # Both read their limit at torch's first parallel operation, so this cannot wait for a model.
-if _amd_has("avx2"):
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
-    os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
+_LIMITS = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
+_OWN_LIMITS = {name: "32" for name in _LIMITS if name not in os.environ and _amd_has("avx2")}
+os.environ.update(_OWN_LIMITS)
+
+
+def users_environment() -> dict[str, str]:
+    """For another program, whose needs may differ."""
+    return {name: value for name, value in os.environ.items() if value != _OWN_LIMITS.get(name)}
 
 
 def _takes_onednn(x: Tensor, feature: str = "avx512_f") -> bool:

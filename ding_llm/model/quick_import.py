@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from types import ModuleType
@@ -29,13 +30,23 @@ class _LateMetrics(ModuleType):
 
 @cache
 def import_transformers() -> None:
-    stand_in, collecting = _LateMetrics(_METRICS), gc.isenabled()
-    sys.modules.setdefault(_METRICS, stand_in)
+    collecting = gc.isenabled()
     gc.disable()  # It would walk the new modules again and again, and find nothing.
     try:
+        import_module("transformers")
+        _import_assisted_decoding()
         for name in ("modeling_utils", "models.auto.modeling_auto", "models.auto.tokenization_auto"):
             import_module(f"transformers.{name}")
     finally:
-        stand_in.step_aside()
         if collecting:
             gc.enable()
+
+
+def _import_assisted_decoding() -> None:
+    stand_in = _LateMetrics(_METRICS)
+    sys.modules.setdefault(_METRICS, stand_in)
+    try:
+        with suppress(ModuleNotFoundError):  # A later release may move it.
+            import_module("transformers.generation.candidate_generator")
+    finally:
+        stand_in.step_aside()

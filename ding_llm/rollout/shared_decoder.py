@@ -73,8 +73,13 @@ class SharedDecoder:
         if not self._cpu_layers.is_ready():
             return self._logits(self._run([self._decode(tokens)]))
         self._blocks = None  # Their copies will lack this token.
-        self._add_slots()
-        return self._cpu_layers.logits(tokens, list(self._slots.values()), self._pool.stores())
+        # Replies that are the same so far share their slots, and go through the model as one.
+        ends = np.array([[path[-1] for path in self._slots.values()], tokens.tolist()])
+        _, first, repeat = np.unique(ends, axis=1, return_index=True, return_inverse=True)
+        self._add_slots(repeat.ravel())
+        paths = list(self._slots.values())
+        logits = self._cpu_layers.logits(tokens[first], [paths[row] for row in first], self._pool.stores())
+        return logits[repeat.ravel()]
 
     def _logits(self, hidden: Tensor) -> Tensor:
         assert self._model.head is not None
@@ -143,10 +148,12 @@ class SharedDecoder:
         keys = list(self._slots)
         if self._blocks is None or not self._blocks.serves(keys):
             self._blocks = RowBlocks(self._pool, self._slots, self._model.device)
-        positions, slots = np.array([len(path) for path in self._slots.values()]), self._add_slots()
+        positions, slots = np.array([len(path) for path in self._slots.values()]), self._add_slots(np.arange(len(keys)))
         return _Part(tokens, positions, np.ones(len(keys), bool), self._blocks.attend(keys, self._model.tensor(slots)))
 
-    def _add_slots(self) -> list[int]:
-        self._reserve(len(self._slots))
-        self._slots = {key: np.append(path, self._pool.take()) for key, path in self._slots.items()}
-        return [path[-1] for path in self._slots.values()]
+    def _add_slots(self, kinds: np.ndarray) -> np.ndarray:
+        """One more for each row. Rows of one kind get the same."""
+        self._reserve(count := int(kinds.max()) + 1)
+        slots: np.ndarray = np.array([self._pool.take() for _ in range(count)])[kinds]
+        self._slots = {key: np.append(path, slot) for (key, path), slot in zip(self._slots.items(), slots, strict=True)}
+        return slots

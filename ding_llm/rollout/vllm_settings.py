@@ -10,6 +10,7 @@ import torch
 
 from ..config import Config
 from ..errors import InputError
+from ..model.linear import users_environment
 from ..model.source import ModelSource
 from .engine import Request
 
@@ -48,7 +49,7 @@ def engine_devices(cfg: Config, device: torch.device) -> list[torch.device]:
 
 def environment(devices: list[torch.device]) -> dict[str, str]:
     # On Blackwell GPUs, vLLM would fetch kernels from this repository.
-    values = {"FLASHINFER_CUBINS_REPOSITORY": ""} | dict(os.environ) | _NO_CONTACT
+    values = {"FLASHINFER_CUBINS_REPOSITORY": ""} | users_environment() | _NO_CONTACT
     values["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # It then steps only when told to, so each token's version is known.
     if devices[0].type == "cuda":
         visible = values.get("CUDA_VISIBLE_DEVICES")
