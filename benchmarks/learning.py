@@ -27,7 +27,7 @@ _JOB = {
     "new_tokens": 12,
     "lr": 1e-5,
     "save_every": 2,
-    "peer_microbatch": 16,
+    "peer_microbatch": 8,
 }
 _EVAL_SAMPLES = 4
 _LAST_EVALUATIONS = 2

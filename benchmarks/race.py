@@ -34,8 +34,6 @@ def race(
         "TRL": [args.vllm_python if with_vllm else args.peer_python, _HERE / "side_trl.py"],
         "vLLM": [args.vllm_python, _HERE / "side_vllm.py"],
     }
-    # vLLM would post usage statistics, and look its own address up.
-    env = environment([torch.device(args.device, 0)]) if with_vllm or peer == "vLLM" else users_environment()
     reports: dict[str, list[dict]] = {name: [] for name in [OURS, *([peer] if peer and not args.alone else [])]}
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -48,7 +46,9 @@ def race(
                 else:
                     command = [*commands[name], folder / "job.json", str(time.time())]
                     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-                    programs[name] = stack.enter_context(subprocess.Popen(command, env=env, **pipes))
+                    programs[name] = stack.enter_context(
+                        subprocess.Popen(command, env=_environment(name, args), **pipes)
+                    )
                     stack.callback(programs[name].kill)
                 line = next((line for line in programs[name].stdout if line.startswith('{"seconds"')), None)
                 if line is None:
@@ -57,6 +57,17 @@ def race(
                 shown = ", ".join(f"{key} {value:.4g}" for key, value in reports[name][-1].items())
                 print(f"  {name}, step {step + 1}: {shown}", file=sys.stderr, flush=True)
     return reports
+
+
+def _environment(program: str, args: Namespace) -> dict[str, str]:
+    # vLLM would post usage statistics, and look its own address up.
+    uses_vllm = program == "vLLM" or args.engine == "vllm"
+    env = environment([torch.device(args.device, 0)]) if uses_vllm else users_environment()
+    if program == "vLLM":
+        env.pop("TORCH_COMPILE_DISABLE", None)  # Compiled, it starts a minute later and samples a little faster.
+    if program == "TRL":  # What ding_llm tells glibc by itself.
+        env |= {"MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
+    return env
 
 
 def markdown(header: str, rows: list[list[object]]) -> str:

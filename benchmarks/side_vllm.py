@@ -9,7 +9,7 @@ turns = Turns()
 job = turns.job
 longest = max(len(prompt) for prompts in job["prompt_ids"] for prompt in prompts) + job["new_tokens"]
 # It shares only whole blocks of a prompt, and 32 is the smallest on a CPU.
-on_cpu = {"block_size": 32, "dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 1 << 30}
+on_cpu = {"block_size": 32, "dtype": "float32", "kv_cache_memory_bytes": 1 << 30}
 on_gpu = {"dtype": "bfloat16", "gpu_memory_utilization": 0.4}
 llm = LLM(
     local_folder(job["model"]), max_model_len=longest, generation_config="vllm", **on_gpu if turns.on_gpu else on_cpu

@@ -156,7 +156,7 @@ void run_layer(const Pass *p, const Layer *layer, Slot *cache) {
 #pragma omp for collapse(2)
         FOR(group, p->groups) FOR(head, HEADS + 2 * KV_HEADS) place(p, layer, cache, group, head);
 #pragma omp for collapse(2) schedule(guided, 4)
-        FOR(kv, KV_HEADS) FOR(row, p->rows) attend(p, layer, cache, row, kv);
+        FOR(row, p->rows) FOR(kv, KV_HEADS) attend(p, layer, cache, row, kv);
         product(p, p->mixed, layer->out, p->x, ADD);
         product_of_normed(p, layer->second, layer->gate, p->wide, SET);
         product(p, p->normed, layer->up, p->wide, GATE);

@@ -74,12 +74,13 @@ class SharedDecoder:
             return self._logits(self._run([self._decode(tokens)]))
         self._blocks = None  # Their copies will lack this token.
         # Replies that are the same so far share their slots, and go through the model as one.
-        ends = np.array([[path[-1] for path in self._slots.values()], tokens.tolist()])
-        _, first, repeat = np.unique(ends, axis=1, return_index=True, return_inverse=True)
-        self._add_slots(repeat.ravel())
-        paths = list(self._slots.values())
+        ends = zip((path[-1] for path in self._slots.values()), tokens.tolist(), strict=True)
+        known: dict[tuple[int, int], int] = {}
+        kinds = np.array([known.setdefault(each, len(known)) for each in ends])
+        self._add_slots(kinds)
+        paths, first = list(self._slots.values()), np.unique(kinds, return_index=True)[1]
         logits = self._cpu_layers.logits(tokens[first], [paths[row] for row in first], self._pool.stores())
-        return logits[repeat.ravel()]
+        return logits if len(first) == len(kinds) else logits[kinds]
 
     def _logits(self, hidden: Tensor) -> Tensor:
         assert self._model.head is not None
