@@ -21,7 +21,8 @@ from ding_llm.policies.optimizer import Optimizer
 
 class Accounts:
     def __init__(self, policy: LLMPolicy, turns: Turns) -> None:
-        self._policy, self._seconds = policy, Counter[str]()
+        self._policy, self._seconds, self._held_tokens = policy, Counter[str](), 0
+        self._count_held_tokens()
         weights = sum(each.nbytes for each in policy.model.parameters())
         # Gradients and AdamW's two moments are still to come.
         self._fixed_bytes = 3 * weights + (weights if turns.on_gpu else psutil.Process().memory_info().rss)
@@ -47,8 +48,20 @@ class Accounts:
     def close(self, ctx: Any) -> dict[str, float]:
         """The figures of the step that ends."""
         figures = dict(self._seconds) | (self._work(ctx.rollouts) if getattr(ctx, "rollouts", None) else {})
+        figures["held_tokens"], self._held_tokens = self._held_tokens, 0
         self._seconds.clear()
         return figures
+
+    def _count_held_tokens(self) -> None:
+        """The most whose activations wait for a backward pass at once: a micro-batch, and the prefixes before it."""
+        original = LanguageModel.packed
+
+        def counted(model: LanguageModel, tokens: Any, *args: Any) -> torch.Tensor:
+            if torch.is_grad_enabled():
+                self._held_tokens = max(self._held_tokens, len(tokens) + (model.held.length if model.held else 0))
+            return original(model, tokens, *args)
+
+        LanguageModel.packed = counted
 
     def _time(self, owner: Any, method: str, account: str, clock: Callable[[], float]) -> None:
         original = getattr(owner, method)

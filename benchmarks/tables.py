@@ -71,13 +71,18 @@ def scaling(name: str, args: Namespace) -> str:
     }
     table, base = [], None
     for label, job in jobs.items():
-        steps = race(job, args, None)[OURS][1:]
-        figures = [median(each[key] for each in steps) for key in ("seconds", "forward_gflop", "distinct_tokens")]
-        figures = [figures[0], 4 * figures[1], steps[0]["peak_gb"] - steps[0]["fixed_gb"], figures[2]]
+        first, *steps = race(job, args, None)[OURS]
+        seconds, gflop, tokens = (
+            median(each[key] for each in steps) for key in ("seconds", "forward_gflop", "distinct_tokens")
+        )
+        # The peak only rises, so all are read after the same number of steps.
+        memory, held = steps[0]["peak_gb"] - steps[0]["fixed_gb"], max(first["held_tokens"], steps[0]["held_tokens"])
+        figures = seconds, 4 * gflop, memory, held, tokens
         base = base or figures
-        cells = zip(figures, base, (".1f", ".0f", ".2f", ".0f"), strict=True)
-        table.append([label, *(f"{own:{form}} ({own / first:.1f}x)" for own, first, form in cells)])
-    return markdown("step; seconds; GFLOP needed; GB beyond libraries, weights and optimizer; distinct tokens", table)
+        cells = zip(figures, base, (".1f", ".0f", ".2f", ".0f", ".0f"), strict=True)
+        table.append([label, *(f"{own:{form}} ({own / low:.1f}x)" if low else "" for own, low, form in cells)])
+    header = "step; seconds; GFLOP needed; GB beyond libraries, weights and optimizer; tokens held; distinct tokens"
+    return markdown(header, table)
 
 
 def _grpo_job(shape: str, args: Namespace, times: int = 1) -> dict:
