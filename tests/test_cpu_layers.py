@@ -1,4 +1,4 @@
-"""Decoding through the C layers gives the logits of transformers' own forward."""
+"""Sampling through the C layers gives the logits of transformers' own forward."""
 
 import numpy as np
 import pytest
@@ -25,7 +25,7 @@ def also_when_tiny(monkeypatch):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The rows of each pass through the C layers, the trial's included."""
+    """The rows of each call of the C layers, the trial's included."""
     rows, logits = [], cpu_layers.CpuLayers.logits
     monkeypatch.setattr(cpu_layers.CpuLayers, "logits", lambda *args: rows.append(len(args[1])) or logits(*args))
     return rows
@@ -61,14 +61,24 @@ def test_rows_that_come_and_go_match_transformers(architecture, lanes, model_dir
     requests = [Request(prompt, int(rng.integers(2, 14)), seed=at) for at, prompt in enumerate(prompts)]
     for prompt, reply in zip(prompts, generate(policy.engine, requests), strict=True):
         assert_sampled_from(plain, prompt, reply)
-    assert {1, 2, 3} <= {-(-rows // 16) for rows in calls[1:]}
+    assert {1, 2, 3} <= {-(-rows // 16) for rows in calls[1:]} and max(calls) > 2 * cpu_layers._ROWS
+
+
+@pytest.mark.parametrize("length", [4, 5, 6])
+def test_rows_attend_together_only_within_the_window(length, model_dir, calls):
+    policy = LLMPolicy(tiny.config(model_dir("mistral", **SIZES)))
+    assert policy.model.config.sliding_window == 5
+    prompts = [[*range(7, 6 + length), 20 + at] for at in range(6)]
+    for prompt, reply in zip(prompts, generate(policy.engine, [Request(each, 3) for each in prompts]), strict=True):
+        assert_sampled_from(policy.model, prompt, reply)
+    assert calls[1:] == [length - 1 + 6, 6, 6]
 
 
 def test_replies_go_through_as_one_until_they_differ(model_dir, calls):
     policy, prompt = LLMPolicy(tiny.config(model_dir(**SIZES))), [1, 8, 9]
     replies = generate(policy.engine, [Request(prompt, 7, seed=seed % 40) for seed in range(60)])
-    assert calls[1:] == [len({tuple(each.tokens[:size]) for each in replies}) for size in range(1, 7)]
-    assert calls[1] < calls[-1] == 40
+    assert calls[2:] == [len({tuple(each.tokens[:size]) for each in replies}) for size in range(1, 7)]
+    assert calls[1] == len(prompt) and calls[2] < calls[-1] == 40
     for reply in replies:
         assert_sampled_from(policy.model, prompt, reply)
 
@@ -81,7 +91,7 @@ def test_later_turns_read_what_they_cached(model_dir, calls):
         for prompt, reply in zip(prompts, replies, strict=True):
             assert_sampled_from(policy.model, prompt, reply)
         prompts = [[*prompt, *reply.tokens, 10] for prompt, reply in zip(prompts, replies, strict=True)]
-    assert len(calls) == 1 + 3 * 7
+    assert len(calls) == 1 + 3 * 8 and max(calls[2:]) <= 2 * len(prompts)
 
 
 def test_reply_goes_on_with_new_weights(model_dir, calls):
@@ -91,7 +101,7 @@ def test_reply_goes_on_with_new_weights(model_dir, calls):
     policy.engine.update_weights(1, other.model.state_dict())
     (reply,) = policy.engine.step()
     assert_sampled_from(other.model, [1, 8, 9], reply, start=16)
-    assert reply.versions == [0] * 16 + [1] * 8 and len(calls) == 1 + 22
+    assert reply.versions == [0] * 16 + [1] * 8 and len(calls) == 1 + 24
 
 
 def test_they_follow_updates(model_dir, calls):
@@ -108,7 +118,7 @@ def test_threads_do_not_change_the_result(model_dir, calls):
     finally:
         torch.set_num_threads(before)
     assert_close(*results, 1e-6)
-    assert len(calls) == 1 + 2 * 8
+    assert len(calls) == 1 + 2 * 9
 
 
 @pytest.mark.parametrize("broken", ["model.layers.1.self_attn.k_proj", "model.layers.0.mlp.gate_proj", "lm_head"])
@@ -121,7 +131,7 @@ def test_nan_reaches_the_engines_check(broken, model_dir, calls):
     weight[0, 0] = torch.nan
     with pytest.raises(FloatingPointError, match="not finite"):
         policy.engine.step()
-    assert len(calls) == 1 + 16
+    assert len(calls) == 1 + 17
 
 
 @pytest.mark.parametrize("change", ["lora", "hook", "head hook", "head size", "fast_path"])

@@ -1,5 +1,5 @@
-// The twin of FusedLayers for one new token of each row, in fp32. cpu_layers.py builds it and lays out the arguments.
-// The build defines LANES, HEADS, KV_HEADS and HEAD_SIZE.
+// The twin of FusedLayers in fp32, for rows of one token each. cpu_layers.py builds it and lays out the arguments.
+// The build defines LANES, HEADS, KV_HEADS, HEAD_SIZE and ROW_GAP.
 //
 // A Vector holds one feature of a group of LANES rows, and activations are [groups][features] of them.
 
@@ -7,9 +7,12 @@
 #define SHARE (HEADS / KV_HEADS)
 #define PANEL 6  // Rows of a weight at a time. Their sums fill AVX2's registers, and they fit one set of the L1 cache.
 #define KEYS 64  // Scored at a time.
+#define SUMS 8   // Under way at a time, so that none waits for its last addition.
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define FOR(i, count) for (long i = 0; i < (count); i++)
 #define UNROLL(i, count) _Pragma("GCC unroll 16") FOR(i, count)
+#define EACH_LANE _Pragma("omp simd") FOR(lane, LANES)
 
 #pragma omp declare simd notinbranch
 float expf(float) __attribute__((const));  // glibc's vectorised one.
@@ -22,10 +25,11 @@ typedef struct { const float *weight, *bias; long outputs, inputs; } Linear;
 typedef struct { const float *weight; float eps; } Norm;
 typedef struct { Norm first, second, q_norm, k_norm; Linear qkv, out, gate, up, down; float scale; long window; } Layer;
 typedef struct {
-    long rows, groups, threads;
-    const long *slots, *starts;  // Row r has the slots from slots[starts[r]] on. The last is for its new token.
+    long rows, groups, threads, longest;
+    const long *slots, *starts;  // Row r has the slots from slots[starts[r]] on. The last is for its own token.
+    const long *common;          // How many of them all rows of a group begin with.
     const Vector *cos, *sin;
-    Vector *x, *normed, *qkv, *mixed, *wide;
+    Vector *x, *normed, *qkv, *mixed, *wide, *peaks, *totals;
 } Pass;
 
 // What becomes of a product: out = it, out += it, out = silu(out) * it, or out = it as floats [rows][features].
@@ -49,11 +53,10 @@ static inline void keep(Vector sum, Linear w, long group, long feature, Vector *
     if (w.bias) sum += w.bias[feature];
     if (store == GATE) {
         float *gate = (float *)to;
-#pragma omp simd
-        FOR(lane, LANES) gate[lane] /= 1 + expf(-gate[lane]);
+        EACH_LANE gate[lane] /= 1 + expf(-gate[lane]);
     }
     if (store == BY_ROWS)
-        FOR(lane, LANES) ((float *)out)[(group * LANES + lane) * w.outputs + feature] = sum[lane];
+        FOR(lane, LANES) ((float *)out)[(group * LANES + lane) * (w.outputs + ROW_GAP) + feature] = sum[lane];
     else
         *to = store == SET ? sum : store == ADD ? *to + sum : *to * sum;
 }
@@ -113,28 +116,72 @@ static inline float dot(const Head a, const Head b) {
     return (four[0] + four[2]) + (four[1] + four[3]);
 }
 
-// The heads of one row that share the key head `kv`. Sums so far shrink whenever a higher score turns up.
+static inline void prefetch(const Slot slot, long kv) {
+    UNROLL(i, HEAD_SIZE / LANES) __builtin_prefetch(slot[0][kv] + i), __builtin_prefetch(slot[1][kv] + i);
+}
+
+static inline long common(const Pass *p, const Layer *layer, long group) {
+    return layer->window && layer->window < p->longest ? 0 : p->common[group];
+}
+
+// One head of a whole group, over its common slots. Sums so far shrink whenever a higher score turns up.
+static void attend_together(const Pass *p, const Layer *layer, Slot *cache, long group, long head) {
+    const long *slots = p->slots + p->starts[group * LANES];
+    const Vector *query = p->qkv + group * QKV + head * HEAD_SIZE;
+    Vector *mixed = p->mixed + (group * HEADS + head) * HEAD_SIZE, odds[KEYS];
+    float *peak = (float *)(p->peaks + group * HEADS + head), *total = (float *)(p->totals + group * HEADS + head);
+    FOR(i, HEAD_SIZE) mixed[i] = (Vector){0};
+    FOR(lane, LANES) peak[lane] = -__builtin_inff(), total[lane] = 0;
+    for (long left = common(p, layer, group); left > 0; left -= KEYS, slots += KEYS) {
+        long count = MIN(KEYS, left), kv = head / SHARE;
+        for (long first = 0; first < count; first += SUMS) {
+            Vector sums[SUMS] = {0};
+            const float *keys[SUMS];
+            UNROLL(j, SUMS) {
+                keys[j] = (float *)cache[slots[MIN(first + j, count - 1)]][0][kv];
+                prefetch(cache[slots[MIN(first + j + SUMS, left - 1)]], kv);
+            }
+            FOR(i, HEAD_SIZE) UNROLL(j, SUMS) sums[j] += keys[j][i] * query[i];
+            UNROLL(j, SUMS) odds[first + j] = sums[j] * layer->scale;
+        }
+        float highest[LANES], shrink[LANES], (*each)[LANES] = (void *)odds;
+        FOR(lane, LANES) highest[lane] = peak[lane];
+        FOR(j, count) EACH_LANE highest[lane] = MAX(each[j][lane], highest[lane]);
+        EACH_LANE total[lane] *= shrink[lane] = expf(peak[lane] - highest[lane]), peak[lane] = highest[lane];
+        FOR(j, count) EACH_LANE total[lane] += each[j][lane] = expf(each[j][lane] - highest[lane]);
+        for (long first = 0; first < HEAD_SIZE; first += SUMS) {
+            Vector sums[SUMS] = {0};
+            FOR(j, count) UNROLL(i, SUMS) sums[i] += ((float *)cache[slots[j]][1][kv])[first + i] * odds[j];
+            UNROLL(i, SUMS) mixed[first + i] = mixed[first + i] * *(Vector *)shrink + sums[i];
+        }
+    }
+}
+
+// Goes on from there over one row's other slots, for the heads that share the key head `kv`.
 static void attend(const Pass *p, const Layer *layer, Slot *cache, long row, long kv) {
     long group = row / LANES, lane = row % LANES, own = kv * SHARE * HEAD_SIZE;
     long length = p->starts[row + 1] - p->starts[row], left = layer->window ? MIN(layer->window, length) : length;
+    left -= common(p, layer, group);
     const long *slots = p->slots + p->starts[row + 1] - left;
-    Head query[SHARE], mixed[SHARE] = {0};
-    float peak[SHARE], total[SHARE] = {0}, odds[SHARE][KEYS];
+    Vector *result = p->mixed + group * HEADS * HEAD_SIZE + own;
+    Head query[SHARE], mixed[SHARE];
+    float peak[SHARE], total[SHARE], odds[SHARE][KEYS];
     FOR(i, SHARE * HEAD_SIZE) ((float *)query)[i] = p->qkv[group * QKV + own + i][lane] * layer->scale;
-    FOR(h, SHARE) peak[h] = -__builtin_inff();
+    FOR(i, SHARE * HEAD_SIZE) ((float *)mixed)[i] = result[i][lane];
+    FOR(h, SHARE) {
+        peak[h] = p->peaks[group * HEADS + kv * SHARE + h][lane];
+        total[h] = p->totals[group * HEADS + kv * SHARE + h][lane];
+    }
     for (; left > 0; left -= KEYS, slots += KEYS) {
         long count = MIN(KEYS, left);
         FOR(j, count) {
-            UNROLL(i, HEAD_SIZE / LANES) {
-                __builtin_prefetch(cache[slots[MIN(j + 8, left - 1)]][0][kv] + i);
-                __builtin_prefetch(cache[slots[j]][1][kv] + i);
-            }
+            prefetch(cache[slots[MIN(j + SUMS, left - 1)]], kv);
             UNROLL(h, SHARE) odds[h][j] = dot(query[h], cache[slots[j]][0][kv]);
         }
         FOR(h, SHARE) {
             float highest = peak[h], sum = 0;
 #pragma omp simd reduction(max : highest)
-            FOR(j, count) highest = odds[h][j] > highest ? odds[h][j] : highest;
+            FOR(j, count) highest = MAX(odds[h][j], highest);
 #pragma omp simd reduction(+ : sum)
             FOR(j, count) sum += odds[h][j] = expf(odds[h][j] - highest);
             Head added = {0};
@@ -145,8 +192,7 @@ static void attend(const Pass *p, const Layer *layer, Slot *cache, long row, lon
             peak[h] = highest;
         }
     }
-    FOR(i, SHARE * HEAD_SIZE)
-        p->mixed[group * HEADS * HEAD_SIZE + own + i][lane] = ((float *)mixed)[i] / total[i / HEAD_SIZE];
+    FOR(i, SHARE * HEAD_SIZE) result[i][lane] = ((float *)mixed)[i] / total[i / HEAD_SIZE];
 }
 
 void run_layer(const Pass *p, const Layer *layer, Slot *cache) {
@@ -155,6 +201,8 @@ void run_layer(const Pass *p, const Layer *layer, Slot *cache) {
         product_of_normed(p, layer->first, layer->qkv, p->qkv, SET);
 #pragma omp for collapse(2)
         FOR(group, p->groups) FOR(head, HEADS + 2 * KV_HEADS) place(p, layer, cache, group, head);
+#pragma omp for collapse(2)
+        FOR(head, HEADS) FOR(group, p->groups) attend_together(p, layer, cache, group, head);
 #pragma omp for collapse(2) schedule(guided, 4)
         FOR(row, p->rows) FOR(kv, KV_HEADS) attend(p, layer, cache, row, kv);
         product(p, p->mixed, layer->out, p->x, ADD);

@@ -1,8 +1,9 @@
-"""Decodes through cpu_layers.c. With few rows, torch's products wait for memory, and all else for Python."""
+"""Samples through cpu_layers.c. With few rows, torch's products wait for memory, and all else for Python."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from ctypes import byref, c_float, c_long, c_void_p
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,11 @@ from .probe import agree, trial_tokens
 _SOURCE = Path(__file__).with_suffix(".c")
 # A narrower model would not win back the time of the build.
 _LEAST_WIDTH = 256
+_LEAST_TOGETHER = 4
+# Rows in a pass. The activations of more would leave the L2 cache.
+_ROWS = 64
+# Floats between rows of logits, whose stores would otherwise all compete for one set of the cache.
+_ROW_GAP = 16
 
 
 def _struct(**fields: Any) -> Any:
@@ -30,19 +36,31 @@ def _struct(**fields: Any) -> Any:
 _Linear = _struct(weight=c_void_p, bias=c_void_p, outputs=c_long, inputs=c_long)
 _Norm = _struct(weight=c_void_p, eps=c_float)
 _Layer = _struct(norms=_Norm * 4, linears=_Linear * 5, scale=c_float, window=c_long)
-_Pass = _struct(rows=c_long, groups=c_long, threads=c_long, buffers=c_void_p * 9)
+_Pass = _struct(
+    **dict.fromkeys(["rows", "groups", "threads", "longest"], c_long),
+    **dict.fromkeys(["slots", "starts", "common", "cos", "sin", "x"], c_void_p),
+    **dict.fromkeys(["normed", "qkv", "mixed", "wide", "peaks", "totals"], c_void_p),
+)
+
+
+def _common(paths: Sequence[np.ndarray]) -> int:
+    """How many first slots these rows attend to together. That costs as much for a few rows as for a full group."""
+    if len(paths) < _LEAST_TOGETHER:
+        return 0
+    starts = np.stack([path[: min(map(len, paths))] for path in paths])
+    return int((starts == starts[0]).all(0).cumprod().sum())
 
 
 class _Weights:
     """The structs that the C code reads, and the tensors that they point to."""
 
-    def __init__(self, layers: Sequence[FusedLayer], norm: Any, head: Any) -> None:
+    def __init__(self, layers: Sequence[FusedLayer], norm: Any, head: Any, heads: int) -> None:
         self._tensors: list[Tensor] = []
         self.layers = list(map(self._layer, layers))
         self.norm, self.head = self._norm(norm), self._linear(head.weight, head.bias)
         qkv, out, wide = layers[0].qkv[0], layers[0].out[0], max(len(each.gate[0]) for each in layers)
-        self.widths = len(out), len(qkv), out.shape[1], wide
-        """Of a pass's `normed`, `qkv`, `mixed` and `wide`."""
+        self.widths = len(out), len(qkv), out.shape[1], wide, heads, heads
+        """Of a pass's buffers, from `normed` on."""
 
     def _layer(self, layer: FusedLayer) -> Any:
         norms = tuple(map(self._norm, (*layer.norms, *(layer.head_norms or ()))))
@@ -62,7 +80,7 @@ class _Weights:
 
 
 class CpuLayers:
-    """The twin of `FusedLayers` and the head, for one new token of each row. It reads their weights in place."""
+    """The twin of `FusedLayers` and the head, for rows of one token each. It reads their weights in place."""
 
     def __init__(self, model: LanguageModel, fused: FusedLayers) -> None:
         self._model, self._fused, self._body = model, fused, model.module.base_model
@@ -71,8 +89,9 @@ class CpuLayers:
         self.forget()
         if self._fits():
             heads, kv_heads = model.config.num_attention_heads, model.config.num_key_value_heads
-            self._slot = (2, kv_heads, self._body.layers[0].self_attn.head_dim)
-            self._library = build(_SOURCE, LANES=self._lanes, HEADS=heads, KV_HEADS=kv_heads, HEAD_SIZE=self._slot[2])
+            self.slot = (2, kv_heads, self._body.layers[0].self_attn.head_dim)
+            sizes = {"HEADS": heads, "KV_HEADS": kv_heads, "HEAD_SIZE": self.slot[2], "ROW_GAP": _ROW_GAP}
+            self._library = build(_SOURCE, LANES=self._lanes, **sizes)
             if self.is_ready() and not self._passes_trial():
                 self._library = None
                 logger.warning("%s failed its trial, so sampling on this CPU is slower.", _SOURCE.name)
@@ -83,26 +102,46 @@ class CpuLayers:
 
     def is_ready(self) -> bool:
         if self._weights is None and self._library and (layers := self._fused.layers()) and self._fits():
-            self._weights = _Weights(layers, self._body.norm, self._model.module.get_output_embeddings())
+            head, heads = self._model.module.get_output_embeddings(), self._model.config.num_attention_heads
+            self._weights = _Weights(layers, self._body.norm, head, heads)
         return self._weights is not None
 
-    def logits(self, tokens: Tensor, paths: Sequence[np.ndarray], caches: Sequence[Tensor]) -> Tensor:
-        """`paths` are each row's slots in each layer's cache [slots, 2, kv heads, D]. The last is for its token."""
+    def logits(
+        self, tokens: Tensor, paths: Iterable[np.ndarray], caches: Sequence[Tensor], wanted: np.ndarray
+    ) -> Tensor:
+        """Of the `wanted` rows, which ascend.
+
+        `paths` are each row's slots in each layer's cache [slots, 2, kv heads, D]. The last is for its own token, and
+        the others are filled already, or by an earlier row.
+        """
         weights, head = self._weights, self._model.head  # Held here, as another thread may close the engine.
         assert weights is not None and head is not None
-        slots, starts = map(self._model.tensor, (np.concatenate(paths), np.cumsum([0, *map(len, paths)])))
+        paths, kept = iter(paths), torch.from_numpy(np.isin(np.arange(len(tokens)), wanted))
+        states = [
+            self._states(weights, own, list(islice(paths, len(own))), caches)[keep]
+            for own, keep in zip(tokens.split(_ROWS), kept.split(_ROWS), strict=True)
+        ]
+        x = self._in_lanes(torch.cat(states))
+        normed, logits = torch.zeros_like(x), x.new_empty(len(x) * self._lanes, weights.head.outputs + _ROW_GAP)
+        step = _Pass(groups=len(x), threads=torch.get_num_threads(), x=x.data_ptr(), normed=normed.data_ptr())
+        self._library.run_head(byref(step), byref(weights.norm), byref(weights.head), c_void_p(logits.data_ptr()))
+        return head.finish(logits[: len(wanted), :-_ROW_GAP])
+
+    def _states(self, weights: _Weights, tokens: Tensor, paths: list[np.ndarray], caches: Sequence[Tensor]) -> Tensor:
+        """One pass through the layers."""
+        lengths, lanes = list(map(len, paths)), self._lanes
+        common = [_common(paths[at : at + lanes]) for at in range(0, len(paths), lanes)]
+        slots, starts, shared = map(self._model.tensor, (np.concatenate(paths), np.cumsum([0, *lengths]), common))
         x = self._body.embed_tokens(tokens)
         cos, sin = (self._in_lanes(each[0]) for each in self._body.rotary_emb(x, starts.diff()[None] - 1))
         x, last = self._in_lanes(x), int(slots.max())
         # Idle lanes are computed too, and leftovers that happen to be denormal would slow all of them.
-        buffers = [slots, starts, cos, sin, x, *(x.new_zeros(len(x), size, self._lanes) for size in weights.widths)]
-        step = _Pass(len(paths), len(x), torch.get_num_threads(), tuple(each.data_ptr() for each in buffers))
+        buffers = [slots, starts, shared, cos, sin, x, *(x.new_zeros(len(x), size, lanes) for size in weights.widths)]
+        step = _Pass(len(paths), len(x), torch.get_num_threads(), max(lengths), *(each.data_ptr() for each in buffers))
         for layer, cache in zip(weights.layers, caches, strict=True):
-            assert cache.shape[1:] == self._slot and len(cache) > last and cache.dtype == torch.float32
+            assert cache.shape[1:] == self.slot and len(cache) > last and cache.dtype == torch.float32
             self._library.run_layer(byref(step), byref(layer), c_void_p(cache.data_ptr()))
-        logits = x.new_empty(len(x) * self._lanes, weights.head.outputs)
-        self._library.run_head(byref(step), byref(weights.norm), byref(weights.head), c_void_p(logits.data_ptr()))
-        return head.finish(logits[: len(paths)])
+        return x.mT.flatten(0, 1)[: len(paths)]
 
     def _fits(self) -> bool:
         model = self._model
@@ -127,7 +166,6 @@ class CpuLayers:
         assert model.head is not None
         places = np.arange(len(tokens))
         states = self._fused.packed(tokens, places, tree_attend(PrefixTree([tokens]), 0, model.device))
-        caches = list(states.new_empty(len(self._body.layers), len(tokens), *self._slot))
-        return agree(
-            self.logits(model.tensor(tokens), [places[: end + 1] for end in places], caches), model.head.logits(states)
-        )
+        caches = list(states.new_empty(len(self._body.layers), len(tokens), *self.slot))
+        paths = [places[: end + 1] for end in places]
+        return agree(self.logits(model.tensor(tokens), paths, caches, places), model.head.logits(states))

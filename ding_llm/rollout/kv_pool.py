@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..model.prefix_tree import PrefixTree
@@ -58,8 +59,11 @@ class KVPool:
             self._layers[layer] = pairs.new_empty((0, *pairs.shape[1:]))
         self._grown(layer).index_copy_(0, slots, pairs)
 
-    def stores(self) -> list[Tensor]:
-        """Each layer's pairs, to be read and written in place."""
+    def stores(self, layers: int, slot: tuple[int, ...]) -> list[Tensor]:
+        """Each layer's pairs, in fp32 on the CPU, to be read and written in place."""
+        self._layers = self._layers or {
+            layer: torch.empty(0, *slot, dtype=torch.float32, device="cpu") for layer in range(layers)
+        }
         return list(map(self._grown, self._layers))
 
     def read(self, layer: int, slots: Tensor) -> Tensor:

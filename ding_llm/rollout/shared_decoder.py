@@ -1,6 +1,6 @@
 """The fast decoder: each distinct prompt token goes through the model once and is cached once."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -28,6 +28,19 @@ class _Part(NamedTuple):
     positions: np.ndarray
     wanted: np.ndarray
     attend: Attend
+
+
+class _Placed(NamedTuple):
+    """New sequences that have their slots."""
+
+    tree: PrefixTree
+    slots: np.ndarray
+    nodes: np.ndarray
+    """Those that the model has to read."""
+    last: np.ndarray
+    """The nodes that end a sequence."""
+    repeat: np.ndarray
+    """Which of these ends each."""
 
 
 class SharedDecoder:
@@ -60,6 +73,8 @@ class SharedDecoder:
         latest = self._model.tensor([each[-1] for each in known.values()])
         if not new:
             return list(known), self.extend(latest)
+        if self._cpu_layers.is_ready():
+            return [*known, *new], self._run_in_c(latest, new)
         decoding = [self._decode(latest)] if known else []
         chunks, repeat = self._prefill(new)
         # A small pass takes nearly as long as a larger one, so decoding rows join the first chunk of new prompts.
@@ -70,17 +85,30 @@ class SharedDecoder:
 
     def extend(self, tokens: Tensor) -> Tensor:
         """The logits after one more token for each of the last rows. The host need not know those tokens."""
-        if not self._cpu_layers.is_ready():
-            return self._logits(self._run([self._decode(tokens)]))
-        self._blocks = None  # Their copies will lack this token.
+        if self._cpu_layers.is_ready():
+            return self._run_in_c(tokens, {})
+        return self._logits(self._run([self._decode(tokens)]))
+
+    def _run_in_c(self, tokens: Tensor, new: Mapping[int, list[int]]) -> Tensor:
+        """Logits after these tokens of the last rows, and after the new sequences."""
+        self._blocks = None  # Their copies will lack these tokens.
         # Replies that are the same so far share their slots, and go through the model as one.
         ends = zip((path[-1] for path in self._slots.values()), tokens.tolist(), strict=True)
         known: dict[tuple[int, int], int] = {}
-        kinds = np.array([known.setdefault(each, len(known)) for each in ends])
+        kinds = np.array([known.setdefault(each, len(known)) for each in ends], np.int64)
         self._add_slots(kinds)
-        paths, first = list(self._slots.values()), np.unique(kinds, return_index=True)[1]
-        logits = self._cpu_layers.logits(tokens[first], [paths[row] for row in first], self._pool.stores())
-        return logits if len(first) == len(kinds) else logits[kinds]
+        first, all_paths = np.unique(kinds, return_index=True)[1], list(self._slots.values())
+        tokens, wanted = tokens[first], np.arange(len(first))
+        paths: Iterable[np.ndarray] = [all_paths[row] for row in first]
+        if new:
+            tree, slots, nodes, last, repeat = self._place(new)
+            wanted = np.concatenate([wanted, len(first) + np.searchsorted(nodes, last)])
+            kinds = np.concatenate([kinds, len(first) + repeat])
+            tokens = torch.cat([tokens, self._model.tensor(tree.tokens[nodes])])
+            paths = chain(paths, (slots[np.flatnonzero(tree.end[: node + 1] > node)] for node in nodes))
+        caches = self._pool.stores(self._model.config.num_hidden_layers, self._cpu_layers.slot)
+        logits = self._cpu_layers.logits(tokens, paths, caches, wanted)
+        return logits if np.array_equal(kinds, np.arange(len(logits))) else logits[kinds]
 
     def _logits(self, hidden: Tensor) -> Tensor:
         assert self._model.head is not None
@@ -105,17 +133,20 @@ class SharedDecoder:
     def _reserve(self, count: int) -> None:
         self._pool.reserve(count, chain(self._slots.values(), self._kept.values()))
 
-    def _prefill(self, sequences: Mapping[int, list[int]]) -> tuple[Iterator[_Part], np.ndarray]:
-        """Its chunks, and which of their wanted tokens is each sequence's last."""
-        model, pool = self._model, self._pool
+    def _place(self, sequences: Mapping[int, list[int]]) -> _Placed:
         tree = PrefixTree([np.array(tokens) for tokens in sequences.values()])
         self._reserve(len(tree))
-        slots, needed = pool.place(tree)
+        slots, needed = self._pool.place(tree)
         self._slots |= {key: slots[path] for key, path in zip(sequences, tree.paths, strict=True)}
         # A cached last token runs again, as its hidden state was not kept.
         last, repeat = np.unique([path[-1] for path in tree.paths], return_inverse=True)
         needed[last] = True
-        nodes, node_slots = np.flatnonzero(needed), model.tensor(slots)
+        return _Placed(tree, slots, np.flatnonzero(needed), last, repeat)
+
+    def _prefill(self, sequences: Mapping[int, list[int]]) -> tuple[Iterator[_Part], np.ndarray]:
+        """Its chunks, and which of their wanted tokens is each sequence's last."""
+        tree, slots, nodes, last, repeat = self._place(sequences)
+        model, node_slots = self._model, self._model.tensor(slots)
 
         def part(chunk: np.ndarray) -> _Part:  # Made only when its turn comes, as it keeps its masks.
             blocks = TreeBlocks(tree, chunk, model.device)
@@ -154,7 +185,7 @@ class SharedDecoder:
 
     def _add_slots(self, kinds: np.ndarray) -> np.ndarray:
         """One more for each row. Rows of one kind get the same."""
-        self._reserve(count := int(kinds.max()) + 1)
-        slots: np.ndarray = np.array([self._pool.take() for _ in range(count)])[kinds]
+        self._reserve(count := int(kinds.max(initial=-1)) + 1)
+        slots: np.ndarray = np.array([self._pool.take() for _ in range(count)], np.int64)[kinds]
         self._slots = {key: np.append(path, slot) for (key, path), slot in zip(self._slots.items(), slots, strict=True)}
         return slots
