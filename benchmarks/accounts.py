@@ -1,5 +1,6 @@
 """Where the time of a step of ours goes, and how many FLOPs that step needs."""
 
+import gc
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from ding_llm.model.language_model import LanguageModel
 from ding_llm.model.prefix_tree import PrefixTree
 from ding_llm.policies import LLMPolicy
 from ding_llm.policies.optimizer import Optimizer
+from ding_llm.rollout.kv_pool import KVPool
 
 
 class Accounts:
@@ -34,16 +36,19 @@ class Accounts:
         ):
             self._time(owner, method, account, turns.now)
         # Attention with its masks and cache is model work. The sampler, the loss and all planning are not.
+        self._collecting = 0.0
+        gc.callbacks.append(self._time_collection)
         if not turns.on_gpu:  # There, to wait around each call would change what is measured.
             for owner, method in (
                 (LanguageModel, "packed"),
                 (FusedLayers, "_forward"),
+                (CpuLayers, "logits"),
+                (KVPool, "stores"),
                 (Head, "logits"),
                 (Head, "logprobs"),
+                (torch.autograd, "backward"),
             ):
-                self._time(owner, method, "model", time.time)
-            self._time(torch.autograd, "backward", "model", time.time)
-            self._time(CpuLayers, "logits", "model", time.time)
+                self._time(owner, method, "model", lambda: time.time() - self._collecting)
 
     def close(self, ctx: Any) -> dict[str, float]:
         """The figures of the step that ends."""
@@ -62,6 +67,10 @@ class Accounts:
             return original(model, tokens, *args)
 
         LanguageModel.packed = counted
+
+    def _time_collection(self, phase: str, _: dict) -> None:
+        """Nor is Python's garbage collection, wherever it breaks in."""
+        self._collecting += time.time() if phase == "stop" else -time.time()
 
     def _time(self, owner: Any, method: str, account: str, clock: Callable[[], float]) -> None:
         original = getattr(owner, method)

@@ -176,6 +176,8 @@ class RunFolder:
 
 def to_json(value: Any) -> Any:
     """`value` in JSON's types. JSON has no NaN or infinity, so those become null."""
+    if type(value) is int or type(value) is str:  # Most values are token ids.
+        return value
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):

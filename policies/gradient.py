@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ding_llm.config import Config
+from ding_llm.model.heap import gc_paused
 from ding_llm.model.language_model import LanguageModel, Runner
 
 from .masked import masked_mean, unread_metrics
@@ -61,7 +62,7 @@ class GradientPass:
         return self._metrics()
 
     def _backward(self, part: Microbatch) -> None:
-        with self._model.tracing(LanguageModel.logprobs, part.shares) as (logprob, entropy):
+        with gc_paused(), self._model.tracing(LanguageModel.logprobs, part.shares) as (logprob, entropy):
             self._record(part, logprob, entropy)
             logprob.retain_grad()
             live = self.logprob.index_put(part.cells, logprob), self._entropy.index_put(part.cells, entropy)

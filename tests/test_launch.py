@@ -1,5 +1,6 @@
 """What importing the package and loading a model do to a fresh process."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import sys
 import pytest
 
 from ding_llm.model import linear
+from ding_llm.model.heap import gc_paused
 
 IMPORTS = """
 import gc, sys
@@ -52,3 +54,15 @@ def test_other_programs_get_only_the_limits_that_the_user_set(monkeypatch):
     for name, value in zip(linear._LIMITS, ("32", "7"), strict=True):
         monkeypatch.setenv(name, value)
     assert [linear.users_environment().get(name) for name in linear._LIMITS] == [None, "7"]
+
+
+@pytest.mark.parametrize("collecting", [False, True])
+def test_garbage_collection_is_left_as_it_was_found(collecting):
+    (gc.enable if collecting else gc.disable)()
+    try:
+        with pytest.raises(KeyError), gc_paused():
+            assert not gc.isenabled()
+            raise KeyError
+        assert gc.isenabled() == collecting
+    finally:
+        gc.enable()

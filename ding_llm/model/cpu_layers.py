@@ -106,9 +106,7 @@ class CpuLayers:
             self._weights = _Weights(layers, self._body.norm, head, heads)
         return self._weights is not None
 
-    def logits(
-        self, tokens: Tensor, paths: Iterable[np.ndarray], caches: Sequence[Tensor], wanted: np.ndarray
-    ) -> Tensor:
+    def logits(self, tokens: Any, paths: Iterable[np.ndarray], caches: Sequence[Tensor], wanted: np.ndarray) -> Tensor:
         """Of the `wanted` rows, which ascend.
 
         `paths` are each row's slots in each layer's cache [slots, 2, kv heads, D]. The last is for its own token, and
@@ -119,7 +117,7 @@ class CpuLayers:
         paths, kept = iter(paths), torch.from_numpy(np.isin(np.arange(len(tokens)), wanted))
         states = [
             self._states(weights, own, list(islice(paths, len(own))), caches)[keep]
-            for own, keep in zip(tokens.split(_ROWS), kept.split(_ROWS), strict=True)
+            for own, keep in zip(self._model.tensor(tokens).split(_ROWS), kept.split(_ROWS), strict=True)
         ]
         x = self._in_lanes(torch.cat(states))
         normed, logits = torch.zeros_like(x), x.new_empty(len(x) * self._lanes, weights.head.outputs + _ROW_GAP)
@@ -168,4 +166,4 @@ class CpuLayers:
         states = self._fused.packed(tokens, places, tree_attend(PrefixTree([tokens]), 0, model.device))
         caches = list(states.new_empty(len(self._body.layers), len(tokens), *self.slot))
         paths = [places[: end + 1] for end in places]
-        return agree(self.logits(model.tensor(tokens), paths, caches, places), model.head.logits(states))
+        return agree(self.logits(tokens, paths, caches, places), model.head.logits(states))

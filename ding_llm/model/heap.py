@@ -1,8 +1,11 @@
-"""Keeps the memory that one pass frees for the next, as torch does on a GPU."""
+"""Keeps glibc and Python from spending time on memory that needs none."""
 
 import ctypes
+import gc
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -18,3 +21,15 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # Where it would have drifted by itself, had the other not been set.
+
+
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    """For a block that makes many objects and no garbage. They would set off walks through every imported module."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()

@@ -1,12 +1,13 @@
 """Imports transformers in less time and memory."""
 
-import gc
 import sys
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import Any
+
+from .heap import gc_paused
 
 _METRICS = "sklearn.metrics"
 
@@ -30,16 +31,11 @@ class _LateMetrics(ModuleType):
 
 @cache
 def import_transformers() -> None:
-    collecting = gc.isenabled()
-    gc.disable()  # It would walk the new modules again and again, and find nothing.
-    try:
+    with gc_paused():
         import_module("transformers")
         _import_assisted_decoding()
         for name in ("modeling_utils", "models.auto.modeling_auto", "models.auto.tokenization_auto"):
             import_module(f"transformers.{name}")
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def _import_assisted_decoding() -> None:

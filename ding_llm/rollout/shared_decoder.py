@@ -93,22 +93,21 @@ class SharedDecoder:
         """Logits after these tokens of the last rows, and after the new sequences."""
         self._blocks = None  # Their copies will lack these tokens.
         # Replies that are the same so far share their slots, and go through the model as one.
-        ends = zip((path[-1] for path in self._slots.values()), tokens.tolist(), strict=True)
-        known: dict[tuple[int, int], int] = {}
-        kinds = np.array([known.setdefault(each, len(known)) for each in ends], np.int64)
+        ends = list(zip((int(path[-1]) for path in self._slots.values()), tokens.tolist(), strict=True))
+        distinct = {end: kind for kind, end in enumerate(dict.fromkeys(ends))}
+        kinds, wanted = np.array([distinct[end] for end in ends], np.int64), np.arange(len(distinct))
         self._add_slots(kinds)
-        first, all_paths = np.unique(kinds, return_index=True)[1], list(self._slots.values())
-        tokens, wanted = tokens[first], np.arange(len(first))
-        paths: Iterable[np.ndarray] = [all_paths[row] for row in first]
+        ids = [token for _, token in distinct]
+        paths: Iterable[np.ndarray] = dict(zip(ends, self._slots.values(), strict=True)).values()
         if new:
             tree, slots, nodes, last, repeat = self._place(new)
-            wanted = np.concatenate([wanted, len(first) + np.searchsorted(nodes, last)])
-            kinds = np.concatenate([kinds, len(first) + repeat])
-            tokens = torch.cat([tokens, self._model.tensor(tree.tokens[nodes])])
+            wanted = np.concatenate([wanted, len(distinct) + np.searchsorted(nodes, last)])
+            kinds = np.concatenate([kinds, len(distinct) + repeat])
+            ids += tree.tokens[nodes].tolist()
             paths = chain(paths, (slots[np.flatnonzero(tree.end[: node + 1] > node)] for node in nodes))
         caches = self._pool.stores(self._model.config.num_hidden_layers, self._cpu_layers.slot)
-        logits = self._cpu_layers.logits(tokens, paths, caches, wanted)
-        return logits if np.array_equal(kinds, np.arange(len(logits))) else logits[kinds]
+        logits = self._cpu_layers.logits(ids, paths, caches, wanted)
+        return logits if kinds.tolist() == list(range(len(wanted))) else logits[kinds]
 
     def _logits(self, hidden: Tensor) -> Tensor:
         assert self._model.head is not None
@@ -187,5 +186,6 @@ class SharedDecoder:
         """One more for each row. Rows of one kind get the same."""
         self._reserve(count := int(kinds.max(initial=-1)) + 1)
         slots: np.ndarray = np.array([self._pool.take() for _ in range(count)], np.int64)[kinds]
-        self._slots = {key: np.append(path, slot) for (key, path), slot in zip(self._slots.items(), slots, strict=True)}
+        rows = zip(self._slots.items(), slots[:, None], strict=True)
+        self._slots = {key: np.concatenate([path, slot]) for (key, path), slot in rows}
         return slots
