@@ -69,7 +69,7 @@ class Accounts:
         LanguageModel.packed = counted
 
     def _time_collection(self, phase: str, _: dict) -> None:
-        """Nor is Python's garbage collection, wherever it breaks in."""
+        """Python's garbage collection is taken off the model's time."""
         self._collecting += time.time() if phase == "stop" else -time.time()
 
     def _time(self, owner: Any, method: str, account: str, clock: Callable[[], float]) -> None:

@@ -9,8 +9,10 @@ from transformers import AutoModelForCausalLM
 
 from ding_llm.data import Problem
 from ding_llm.model import c_build, cpu_layers, fused_layers
+from ding_llm.model.prefix_tree import PrefixTree
 from ding_llm.policies import LLMPolicy
 from ding_llm.rollout import Request, generate
+from ding_llm.rollout.kv_pool import KVPool
 
 pytestmark = pytest.mark.skipif(not c_build.vector_lanes(), reason="they are built only on Linux, with AVX2")
 
@@ -25,9 +27,10 @@ def also_when_tiny(monkeypatch):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The rows of each call of the C layers, the trial's included."""
-    rows, logits = [], cpu_layers.CpuLayers.logits
+    """The rows of each call of the C layers. The first entry stands for the trial's two."""
+    rows, logits, trial = [], cpu_layers.CpuLayers.logits, cpu_layers.CpuLayers._passes_trial
     monkeypatch.setattr(cpu_layers.CpuLayers, "logits", lambda *args: rows.append(len(args[1])) or logits(*args))
+    monkeypatch.setattr(cpu_layers.CpuLayers, "_passes_trial", lambda self: (trial(self), rows.pop())[0])
     return rows
 
 
@@ -72,6 +75,34 @@ def test_rows_attend_together_only_within_the_window(length, model_dir, calls):
     for prompt, reply in zip(prompts, generate(policy.engine, [Request(each, 3) for each in prompts]), strict=True):
         assert_sampled_from(policy.model, prompt, reply)
     assert calls[1:] == [length - 1 + 6, 6, 6]
+
+
+def test_only_several_rows_attend_together():
+    paths = [np.array([4, 9, 2, *own]) for own in ([7, 5], [7, 5, 1], [8, 5], [7, 6])]
+    assert (cpu_layers._common(paths), cpu_layers._common(paths[:2])) == (3, 0)
+
+
+def test_prompts_that_are_cached_whole_join_running_rows(model_dir, calls):
+    policy, prompt = LLMPolicy(tiny.config(model_dir(**SIZES))), list(range(7, 27))
+    prompts = [prompt, prompt, prompt[:9], [*prompt[:9], 8]]
+    policy.engine.submit(Request(prompt, 30))
+    policy.engine.step()
+    for seed, each in enumerate(prompts[1:], 1):
+        policy.engine.submit(Request(each, 14, seed=seed))
+    for own, reply in zip(prompts, policy.engine.step(), strict=True):
+        assert_sampled_from(policy.model, own, reply)
+    assert calls[1 + 16] == 4
+
+
+def test_a_shared_slot_is_not_found_under_a_parent_that_was_reused():
+    pool = KVPool()
+    pool.reserve(3, [])
+    first, own, shared = (pool.take() for _ in range(3))
+    pool.adopt([7], np.array([first]))
+    assert pool.adopt([7, 8], np.array([own, shared])).tolist() == [first, shared]
+    pool.reserve(2, [np.array([own, shared])])  # An equal reply still runs.
+    slots, new = pool.place(PrefixTree([np.array([9, 8])]))
+    assert slots[0] == first and new.all()
 
 
 def test_replies_go_through_as_one_until_they_differ(model_dir, calls):
@@ -124,7 +155,8 @@ def test_threads_do_not_change_the_result(model_dir, calls):
 @pytest.mark.parametrize("broken", ["model.layers.1.self_attn.k_proj", "model.layers.0.mlp.gate_proj", "lm_head"])
 def test_nan_reaches_the_engines_check(broken, model_dir, calls):
     policy = LLMPolicy(tiny.config(model_dir(**SIZES)))
-    policy.engine.submit(Request([1, 8, 9], 40))
+    for at in range(5):
+        policy.engine.submit(Request([1, 8, 9 + at], 40))
     policy.engine.step()
     layers = policy.engine._decoder._layers.layers()
     weight = layers[1].qkv[0][4 * 32 :] if "k_proj" in broken else policy.model.get_submodule(broken).weight.data

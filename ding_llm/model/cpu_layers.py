@@ -1,9 +1,8 @@
 """Samples through cpu_layers.c. With few rows, torch's products wait for memory, and all else for Python."""
 
 import ctypes
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from ctypes import byref, c_float, c_long, c_void_p
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -106,7 +105,7 @@ class CpuLayers:
             self._weights = _Weights(layers, self._body.norm, head, heads)
         return self._weights is not None
 
-    def logits(self, tokens: Any, paths: Iterable[np.ndarray], caches: Sequence[Tensor], wanted: np.ndarray) -> Tensor:
+    def logits(self, tokens: Any, paths: Sequence[np.ndarray], caches: Sequence[Tensor], wanted: np.ndarray) -> Tensor:
         """Of the `wanted` rows, which ascend.
 
         `paths` are each row's slots in each layer's cache [slots, 2, kv heads, D]. The last is for its own token, and
@@ -114,18 +113,18 @@ class CpuLayers:
         """
         weights, head = self._weights, self._model.head  # Held here, as another thread may close the engine.
         assert weights is not None and head is not None
-        paths, kept = iter(paths), torch.from_numpy(np.isin(np.arange(len(tokens)), wanted))
-        states = [
-            self._states(weights, own, list(islice(paths, len(own))), caches)[keep]
-            for own, keep in zip(self._model.tensor(tokens).split(_ROWS), kept.split(_ROWS), strict=True)
-        ]
+        ids, kept = self._model.tensor(tokens), torch.from_numpy(np.isin(np.arange(len(tokens)), wanted))
+        passes = (slice(at, at + _ROWS) for at in range(0, len(ids), _ROWS))
+        states = [self._states(weights, ids[rows], paths[rows], caches)[kept[rows]] for rows in passes]
         x = self._in_lanes(torch.cat(states))
         normed, logits = torch.zeros_like(x), x.new_empty(len(x) * self._lanes, weights.head.outputs + _ROW_GAP)
         step = _Pass(groups=len(x), threads=torch.get_num_threads(), x=x.data_ptr(), normed=normed.data_ptr())
         self._library.run_head(byref(step), byref(weights.norm), byref(weights.head), c_void_p(logits.data_ptr()))
         return head.finish(logits[: len(wanted), :-_ROW_GAP])
 
-    def _states(self, weights: _Weights, tokens: Tensor, paths: list[np.ndarray], caches: Sequence[Tensor]) -> Tensor:
+    def _states(
+        self, weights: _Weights, tokens: Tensor, paths: Sequence[np.ndarray], caches: Sequence[Tensor]
+    ) -> Tensor:
         """One pass through the layers."""
         lengths, lanes = list(map(len, paths)), self._lanes
         common = [_common(paths[at : at + lanes]) for at in range(0, len(paths), lanes)]
@@ -165,5 +164,7 @@ class CpuLayers:
         places = np.arange(len(tokens))
         states = self._fused.packed(tokens, places, tree_attend(PrefixTree([tokens]), 0, model.device))
         caches = list(states.new_empty(len(self._body.layers), len(tokens), *self.slot))
-        paths = [places[: end + 1] for end in places]
-        return agree(self.logits(tokens, paths, caches, places), model.head.logits(states))
+        # The first rows go apart, so that the others have more than one slot in common.
+        paths, half = [places[: end + 1] for end in places], len(tokens) // 2
+        parts = [self.logits(tokens[at], paths[at], caches, places[: len(paths[at])]) for at in np.s_[:half, half:]]
+        return agree(torch.cat(parts), model.head.logits(states))

@@ -25,7 +25,12 @@ class KVPool:
         held = np.zeros(self.capacity, bool)
         for slots in in_use:
             held[slots] = True
-        self._children = {key: slot for key, slot in self._children.items() if held[slot]}
+        # A slot that equal replies share may outlive the parent that it was adopted under.
+        self._children = {
+            (parent, token): slot
+            for (parent, token), slot in self._children.items()
+            if held[slot] and (parent < 0 or held[parent])
+        }
         # With room to spare, so that sweeps stay rare.
         capacity = max(self.capacity, (int(held.sum()) + count) * 3 // 2)
         self._free = [*np.flatnonzero(~held).tolist(), *range(self.capacity, capacity)][::-1]

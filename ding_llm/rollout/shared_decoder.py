@@ -1,6 +1,6 @@
 """The fast decoder: each distinct prompt token goes through the model once and is cached once."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -98,13 +98,16 @@ class SharedDecoder:
         kinds, wanted = np.array([distinct[end] for end in ends], np.int64), np.arange(len(distinct))
         self._add_slots(kinds)
         ids = [token for _, token in distinct]
-        paths: Iterable[np.ndarray] = dict(zip(ends, self._slots.values(), strict=True)).values()
+        paths = list(dict(zip(ends, self._slots.values(), strict=True)).values())
         if new:
-            tree, slots, nodes, last, repeat = self._place(new)
+            tree, _, nodes, last, repeat = self._place(new)
             wanted = np.concatenate([wanted, len(distinct) + np.searchsorted(nodes, last)])
             kinds = np.concatenate([kinds, len(distinct) + repeat])
             ids += tree.tokens[nodes].tolist()
-            paths = chain(paths, (slots[np.flatnonzero(tree.end[: node + 1] > node)] for node in nodes))
+            owners = np.empty(len(tree), np.int64)
+            for key, path in zip(new, tree.paths, strict=True):
+                owners[path] = key
+            paths += [self._slots[int(owners[node])][: tree.positions[node] + 1] for node in nodes]
         caches = self._pool.stores(self._model.config.num_hidden_layers, self._cpu_layers.slot)
         logits = self._cpu_layers.logits(ids, paths, caches, wanted)
         return logits if kinds.tolist() == list(range(len(wanted))) else logits[kinds]
