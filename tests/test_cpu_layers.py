@@ -13,6 +13,7 @@ from ding_llm.model.prefix_tree import PrefixTree
 from ding_llm.policies import LLMPolicy
 from ding_llm.rollout import Request, generate
 from ding_llm.rollout.kv_pool import KVPool
+from ding_llm.rollout.sampler import sample
 
 pytestmark = pytest.mark.skipif(not c_build.vector_lanes(), reason="they are built only on Linux, with AVX2")
 
@@ -136,7 +137,8 @@ def test_reply_goes_on_with_new_weights(model_dir, calls):
 
 
 def test_they_follow_updates(model_dir, calls):
-    assert gap(LLMPolicy(tiny.config(model_dir(**SIZES), "train.lr=0.03"))) < 1e-5 and calls[1:]
+    policy = LLMPolicy(tiny.config(model_dir(**SIZES), "train.lr=0.03"))
+    assert gap(policy) < 1e-5 and calls[1:] and policy.engine._pick is not sample
 
 
 def test_threads_do_not_change_the_result(model_dir, calls):

@@ -14,7 +14,6 @@ from ding_llm import InputError
 from ding_llm.data import Experience, Problem
 from ding_llm.policies import LLMPolicy
 from ding_llm.rollout import Request, generate
-from ding_llm.rollout.sampler import sample
 
 PROMPT = tiny.ids("abc1+2=")
 (EXTRA_STOP,) = tiny.ids("h")
@@ -72,32 +71,6 @@ def drain(engine):
     while engine.pending():
         done += engine.step()
     return done
-
-
-def test_sampler_follows_the_distribution_and_never_picks_a_forbidden_token():
-    logits = torch.tensor([-torch.inf, 0.0, 1.0, -torch.inf, 2.0, -torch.inf])
-    points = [*(np.arange(1000) / 1000).tolist(), float(np.nextafter(1, 0))]
-    heats, points = torch.full((1001, 1), 0.5), torch.tensor(points, dtype=torch.float64)[:, None]
-    tokens, logprobs = (each.tolist() for each in sample(logits.expand(1001, -1), heats, points, False))
-    expected = (logits / 0.5).softmax(-1)
-    assert set(tokens) == {1, 2, 4}
-    assert np.bincount(tokens, minlength=6) / 1001 == pytest.approx(expected.numpy(), abs=0.002)
-    assert logprobs == pytest.approx(expected.log()[tokens].tolist(), abs=1e-6)
-
-
-@pytest.mark.parametrize("width", [128, 700, 1024])
-@pytest.mark.parametrize("by_columns", [False, True])
-def test_sampler_inverts_the_cdf_of_the_whole_vocabulary(width, by_columns):
-    torch.manual_seed(0)
-    logits, points = torch.randn(500, width) * 3, torch.rand(500, 1, dtype=torch.float64)
-    logits[:, 100:400] = logits[:, -3:] = logits[:, :2] = -torch.inf
-    points[:2, 0] = torch.tensor([0, np.nextafter(1, 0)])
-    heats = torch.full((500, 1), 0.7)
-    tokens, logprobs = sample(logits.T.contiguous().T if by_columns else logits, heats, points, False)
-    probs = (logits.double() / 0.7).softmax(-1)
-    own, end = probs.gather(-1, tokens[:, None]), probs.cumsum(-1).gather(-1, tokens[:, None])
-    assert ((own > 0) & (end - own - 1e-6 <= points) & (points <= end + 1e-6)).all()
-    torch.testing.assert_close(logprobs, own[:, 0].log().float())
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

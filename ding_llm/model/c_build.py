@@ -13,7 +13,16 @@ from ..errors import first_line
 from ..log import logger
 
 _INSTRUCTIONS = {16: ["-mavx512f", "-mavx512vl", "-mavx512dq", "-mprefer-vector-width=512"], 8: ["-mavx2"]}
-_FLAGS = ["-O2", "-mfma", "-fno-math-errno", "-fno-strict-aliasing", "-shared", "-fPIC", "-fopenmp"]
+_FLAGS = [
+    "-O2",
+    "-mfma",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-fno-strict-aliasing",
+    "-shared",
+    "-fPIC",
+    "-fopenmp",
+]
 # No OpenMP library is linked, so torch's is used. A second one's threads would fight it for the cores.
 _LIBRARIES = ["-nodefaultlibs", "-lmvec", "-lm", "-lc"]
 _TIMEOUT_S = 60

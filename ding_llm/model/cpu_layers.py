@@ -99,6 +99,9 @@ class CpuLayers:
     def forget(self) -> None:
         self._weights: _Weights | None = None
 
+    def is_built(self) -> bool:
+        return self._library is not None
+
     def is_ready(self) -> bool:
         if self._weights is None and self._library and (layers := self._fused.layers()) and self._fits():
             head, heads = self._model.module.get_output_embeddings(), self._model.config.num_attention_heads

@@ -47,6 +47,7 @@ class SharedDecoder:
     def __init__(self, model: LanguageModel) -> None:
         self._model, self._layers = model, FusedLayers(model)
         self._cpu_layers = CpuLayers(model, self._layers)
+        self.runs_in_c = self._cpu_layers.is_built()
         self.reset()
 
     def reset(self) -> None:

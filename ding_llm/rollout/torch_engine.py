@@ -14,7 +14,7 @@ from ..model.language_model import LanguageModel
 from ..model.upload import upload
 from .engine import Completion, Request
 from .plain_decoder import PlainDecoder
-from .sampler import sample
+from .sampler import sample, sampler_in_c
 from .shared_decoder import SharedDecoder
 
 # Tokens decoded in one `step`, unless a reply ends first. Autocast converts the weights once for all of them.
@@ -55,6 +55,8 @@ class TorchEngine:
         self._version = version
         self._decoder = SharedDecoder(model) if model.shares_prefixes else PlainDecoder(model)
         self._unseen = _UNSEEN_TOKENS[model.device.type] if model.shares_prefixes else 1
+        in_c = isinstance(self._decoder, SharedDecoder) and self._decoder.runs_in_c
+        self._pick = sampler_in_c() if in_c else sample
         self._ids = itertools.count()
         self._waiting: dict[int, _Job] = {}
         self._running: dict[int, _Job] = {}
@@ -136,10 +138,10 @@ class TorchEngine:
         heats = [[job.request.temperature] for job in jobs]
         temperatures = upload(heats, logits.device, torch.float32)
         uniforms = upload(np.array([job.rng.random(count) for job in jobs]), logits.device, torch.float64).split(1, 1)
-        picks = [sample(logits, temperatures, uniforms[0], [0] in heats)]
+        picks = [self._pick(logits, temperatures, uniforms[0], [0] in heats)]
         for each in uniforms[1:]:
             assert isinstance(self._decoder, SharedDecoder)
-            picks.append(sample(self._decoder.extend(picks[-1][0]), temperatures, each, [0] in heats))
+            picks.append(self._pick(self._decoder.extend(picks[-1][0]), temperatures, each, [0] in heats))
         tokens, logprobs = (torch.stack(each, 1) for each in zip(*picks, strict=True))
         return tokens, logprobs
 
