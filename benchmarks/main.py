@@ -30,7 +30,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
     parser.add_argument("--peer-microbatch", type=int, help="TRL's rows in a pass; by default, the best found on a CPU")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="for `learning`")
-    parser.add_argument("--learning-steps", type=int, default=24)
+    parser.add_argument("--learning-steps", type=int, default=20)
     parser.add_argument(
         "--plot", type=Path, default=Path("runs/learning.png"), help="where `learning` draws its curves"
     )
