@@ -6,6 +6,7 @@ import sys
 import tempfile
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -34,6 +35,10 @@ def vector_lanes() -> int:
     return lanes if sys.platform == "linux" else 0
 
 
+def struct(**fields: Any) -> Any:
+    return type("Struct", (ctypes.Structure,), {"_fields_": list(fields.items())})
+
+
 @cache
 def build(source: Path, **macros: int) -> ctypes.CDLL | None:
     """`macros` must have `LANES`."""
@@ -46,7 +51,7 @@ def build(source: Path, **macros: int) -> ctypes.CDLL | None:
     except (OSError, subprocess.SubprocessError) as error:
         cause = first_line(OSError(error.stderr) if isinstance(error, subprocess.CalledProcessError) else error)
         logger.warning(
-            "Cannot build %s (%s), so sampling on this CPU is slower. It needs gcc, and a TMPDIR that allows programs.",
+            "Cannot build %s (%s), so work on this CPU is slower. It needs gcc, and a TMPDIR that allows programs.",
             source.name,
             cause,
         )

@@ -1,6 +1,5 @@
 """Samples through cpu_layers.c. With few rows, torch's products wait for memory, and all else for Python."""
 
-import ctypes
 from collections.abc import Sequence
 from ctypes import byref, c_float, c_long, c_void_p
 from pathlib import Path
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from ..log import logger
 from .attention import tree_attend
-from .c_build import build, vector_lanes
+from .c_build import build, struct, vector_lanes
 from .fused_layers import FusedLayer, FusedLayers
 from .language_model import LanguageModel
 from .prefix_tree import PrefixTree
@@ -28,14 +27,10 @@ _ROWS = 64
 _ROW_GAP = 16
 
 
-def _struct(**fields: Any) -> Any:
-    return type("Struct", (ctypes.Structure,), {"_fields_": list(fields.items())})
-
-
-_Linear = _struct(weight=c_void_p, bias=c_void_p, outputs=c_long, inputs=c_long)
-_Norm = _struct(weight=c_void_p, eps=c_float)
-_Layer = _struct(norms=_Norm * 4, linears=_Linear * 5, scale=c_float, window=c_long)
-_Pass = _struct(
+_Linear = struct(weight=c_void_p, bias=c_void_p, outputs=c_long, inputs=c_long)
+_Norm = struct(weight=c_void_p, eps=c_float)
+_Layer = struct(norms=_Norm * 4, linears=_Linear * 5, scale=c_float, window=c_long)
+_Pass = struct(
     **dict.fromkeys(["rows", "groups", "threads", "longest"], c_long),
     **dict.fromkeys(["slots", "starts", "common", "cos", "sin", "x"], c_void_p),
     **dict.fromkeys(["normed", "qkv", "mixed", "wide", "peaks", "totals"], c_void_p),

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..errors import InputError
 from .attention import Attend, tree_attend
+from .cpu_attention import tree_attend_in_c
 from .head import Head, log_softmax, logprobs_of_logits, rows_per_chunk
 from .held import HeldPrefix
 from .in_place import sparse_gradient
@@ -64,6 +65,7 @@ class LanguageModel:
     head: Head | None = None
     """None: the logits must come from the model's own forward."""
     shares_prefixes: bool = False
+    attends_in_c: bool = False
     held: HeldPrefix | None = None
     ranks = 1
 
@@ -175,7 +177,7 @@ class LanguageModel:
 
     def _beyond_held(self, tree: PrefixTree) -> tuple[np.ndarray, np.ndarray, Attend]:
         start = self.held.length if self.held else 0
-        attend = tree_attend(tree, start, self.device)
+        attend = (tree_attend_in_c if self.attends_in_c else tree_attend)(tree, start, self.device)
         return tree.tokens[start:], tree.positions[start:], self.held.before(attend) if self.held else attend
 
     def _padded(self, rows: Sequence[Row]) -> tuple[dict[str, Any], np.ndarray]:
