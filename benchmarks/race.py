@@ -1,5 +1,6 @@
-"""Lets programs take turns at the steps of one job, so that a drift in the machine's speed reaches them all."""
+"""Lets programs take turns at their steps, so that a drift in the machine's speed reaches them all."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -19,44 +20,56 @@ OURS = "ding_llm"
 _HERE = Path(__file__).parent
 
 
-def race(
-    job: dict, args: Namespace, peer: str | None, between: Callable[[str, Path], dict] | None = None
+# (a runner's name, its folder) -> more for its report. It is called while no program works.
+Between = Callable[[str, Path], dict]
+
+
+def race(job: dict, args: Namespace, peer: str, between: Between | None = None) -> dict[str, list[dict]]:
+    """Each program's reports, one per step."""
+    programs = [OURS] if args.alone else [OURS, peer]
+    return take_turns({each: (each, job) for each in programs}, args, between)
+
+
+def take_turns(
+    runners: dict[str, tuple[str, dict]], args: Namespace, between: Between | None = None
 ) -> dict[str, list[dict]]:
-    """Each program's reports, one per step. `between(program, folder)` adds to each, while no program works."""
+    """A runner is a program and its job. All jobs have the same number of steps."""
+    (steps,) = {job["steps"] for _, job in runners.values()}
+    reports: dict[str, list[dict]] = {name: [] for name in runners}
+    with ExitStack() as stack:
+        folders = {name: Path(stack.enter_context(tempfile.TemporaryDirectory())) for name in runners}
+        processes: dict[str, subprocess.Popen] = {}
+        for step, name in itertools.product(range(steps), runners):
+            if name in processes:
+                print(file=processes[name].stdin, flush=True)
+            else:
+                processes[name] = stack.enter_context(_launch(*runners[name], folders[name], args))
+                stack.callback(processes[name].kill)
+            line = next((line for line in processes[name].stdout if line.startswith('{"seconds"')), None)
+            if line is None:
+                sys.exit(f"{name} ended early.")
+            reports[name].append(json.loads(line) | (between(name, folders[name]) if between else {}))
+            shown = ", ".join(f"{key} {value:.4g}" for key, value in reports[name][-1].items())
+            print(f"  {name}, step {step + 1}: {shown}", file=sys.stderr, flush=True)
+    return reports
+
+
+def _launch(program: str, job: dict, folder: Path, args: Namespace) -> subprocess.Popen:
     job = {"model": args.model, "device": args.device, "engine": args.engine, "seed": 0, "lr": 1e-6} | job
     rows = job["per_step"] * job.get("samples", 1)
     job["peer_microbatch"] = min(args.peer_microbatch or job["peer_microbatch"], rows)
     if rows % job["peer_microbatch"]:
         sys.exit(f"--peer-microbatch must divide a step's {rows} rows, or TRL would train on fewer.")
+    (folder / "job.json").write_text(json.dumps(job))
     with_vllm = args.engine == "vllm"
-    commands = {
-        OURS: [args.vllm_python if with_vllm else sys.executable, _HERE / "side_ours.py"],
-        "TRL": [args.vllm_python if with_vllm else args.peer_python, _HERE / "side_trl.py"],
-        "vLLM": [args.vllm_python, _HERE / "side_vllm.py"],
-    }
-    reports: dict[str, list[dict]] = {name: [] for name in [OURS, *([peer] if peer and not args.alone else [])]}
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        (folder / "job.json").write_text(json.dumps(job))
-        programs: dict[str, subprocess.Popen] = {}
-        for step in range(job["steps"]):
-            for name in reports:
-                if name in programs:
-                    print(file=programs[name].stdin, flush=True)
-                else:
-                    command = [*commands[name], folder / "job.json", str(time.time())]
-                    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-                    programs[name] = stack.enter_context(
-                        subprocess.Popen(command, env=_environment(name, args), **pipes)
-                    )
-                    stack.callback(programs[name].kill)
-                line = next((line for line in programs[name].stdout if line.startswith('{"seconds"')), None)
-                if line is None:
-                    sys.exit(f"{name} ended early.")
-                reports[name].append(json.loads(line) | (between(name, folder) if between else {}))
-                shown = ", ".join(f"{key} {value:.4g}" for key, value in reports[name][-1].items())
-                print(f"  {name}, step {step + 1}: {shown}", file=sys.stderr, flush=True)
-    return reports
+    python, script = {
+        OURS: (args.vllm_python if with_vllm else sys.executable, "side_ours.py"),
+        "TRL": (args.vllm_python if with_vllm else args.peer_python, "side_trl.py"),
+        "vLLM": (args.vllm_python, "side_vllm.py"),
+    }[program]
+    command = [python, _HERE / script, folder / "job.json", str(time.time())]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, env=_environment(program, args), **pipes)
 
 
 def _environment(program: str, args: Namespace) -> dict[str, str]:

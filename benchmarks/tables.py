@@ -6,10 +6,10 @@ import sys
 import time
 from argparse import Namespace
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 import torch
-from race import OURS, markdown, race
+from race import OURS, markdown, race, take_turns
 
 from ding_llm.model.linear import product
 from ding_llm.model.source import ModelSource
@@ -66,17 +66,16 @@ def scaling(name: str, args: Namespace) -> str:
     """`fewshot`, then with 10 times its samples, and with 10 times its examples and each question's text."""
     jobs = {
         "fewshot": _grpo_job("fewshot", args),
-        "10x the samples": _grpo_job("fewshot", args) | {"samples": 10 * _SAMPLES, "steps": 2},
-        "10x the prompt": _grpo_job("fewshot", args, times=10) | {"steps": 2},
+        "10x the samples": _grpo_job("fewshot", args) | {"samples": 10 * _SAMPLES},
+        "10x the prompt": _grpo_job("fewshot", args, times=10),
     }
     table, base = [], None
-    for label, job in jobs.items():
-        first, *steps = race(job, args, None)[OURS]
+    for label, steps in take_turns({label: (OURS, job) for label, job in jobs.items()}, args).items():
+        # Means, because the steps' prompts differ in length.
         seconds, gflop, tokens = (
-            median(each[key] for each in steps) for key in ("seconds", "forward_gflop", "distinct_tokens")
+            mean(each[key] for each in steps[1:]) for key in ("seconds", "forward_gflop", "distinct_tokens")
         )
-        # The peak only rises, so all are read after the same number of steps.
-        memory, held = steps[0]["peak_gb"] - steps[0]["fixed_gb"], max(first["held_tokens"], steps[0]["held_tokens"])
+        memory, held = steps[-1]["peak_gb"] - steps[-1]["fixed_gb"], max(each["held_tokens"] for each in steps)
         figures = seconds, 4 * gflop, memory, held, tokens
         base = base or figures
         cells = zip(figures, base, (".1f", ".0f", ".2f", ".0f", ".0f"), strict=True)
