@@ -22,9 +22,9 @@ trees = st.lists(runs.map(lambda each: np.repeat(*zip(*each, strict=True))), min
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The queries of each call of the C code, forward or backward, apart from the trial's."""
+    """The queries of each call of the C code, forward or backward, apart from its own trial's."""
     seen, call = [], cpu_attention._call
-    assert cpu_attention.serves(64)
+    assert cpu_attention._serves(64)
     monkeypatch.setattr(cpu_attention, "_call", lambda *args, **kw: seen.append(len(args[3])) or call(*args, **kw))
     return seen
 
@@ -89,7 +89,7 @@ def test_learner_matches_the_plain_path(architecture, model_dir, calls):
     expected = gradient_of(plain, tiny.experiences())[0]
     assert not calls
     assert_close(gradient_of(fast, tiny.experiences())[0], expected)
-    assert len(calls) == 2 * 2
+    assert len(calls) == 3 * 2  # For each layer: as the model loads, forward and backward.
 
 
 @pytest.mark.parametrize("setting", ["train.activation_checkpointing=true", "lora.rank=2", "algorithm.kl_coef=0.1"])
@@ -97,14 +97,23 @@ def test_held_prefixes_match_the_plain_path(setting, model_dir, calls):
     path, small = model_dir(head_dim=64), "train.tokens_per_microbatch=20"
     fast, plain = (LLMPolicy(tiny.config(path, setting, small, f"model.fast_path={each}")) for each in (True, False))
     assert_close(gradient_of(fast, tiny.experiences())[0], gradient_of(plain, tiny.experiences())[0])
-    assert len(set(calls)) > 2
+    assert len(set(calls)) > 3
 
 
-@pytest.mark.parametrize("change", ["head size", "bf16"])
-def test_what_it_cannot_serve_is_left_to_torch(change, model_dir, calls):
-    policy = LLMPolicy(tiny.config(model_dir(head_dim=48 if change == "head size" else 64)))
-    policy._lm.compute_dtype = torch.bfloat16 if change == "bf16" else torch.float32
-    assert gradient_of(policy, tiny.experiences())[0].norm() > 0 and not calls
+@pytest.mark.parametrize("architecture, head_dim", [("llama", 48), ("gpt2", 64)])
+def test_other_head_sizes_are_left_to_torch(architecture, head_dim, model_dir, calls):
+    path = model_dir(architecture, head_dim=head_dim)  # GPT-2 ignores that key.
+    fast, plain = (LLMPolicy(tiny.config(path, f"model.fast_path={each}")) for each in (True, False))
+    assert_close(gradient_of(fast, tiny.experiences())[0], gradient_of(plain, tiny.experiences())[0])
+    assert not calls
+
+
+def test_bf16_is_left_to_torch(model_dir, calls):
+    policy = LLMPolicy(tiny.config(model_dir(head_dim=64)))
+    expected, before = gradient_of(policy, tiny.experiences())[0], len(calls)
+    policy._lm.compute_dtype = torch.bfloat16
+    assert_close(gradient_of(policy, tiny.experiences())[0], expected, 0.1)
+    assert len(calls) == before
 
 
 @pytest.mark.parametrize("fault", ["no build", "wrong gradient"])
@@ -113,7 +122,7 @@ def test_failure_is_reported_and_training_goes_on(fault, model_dir, tmp_path, mo
     expected = gradient_of(LLMPolicy(cfg), tiny.experiences())[0]
     source = "#error refused" if fault == "no build" else cpu_attention._SOURCE.read_text().replace("- mean[q]", "")
     monkeypatch.setattr(cpu_attention, "_SOURCE", tmp_path / "cpu_attention.c")
-    monkeypatch.setattr(cpu_attention, "serves", cpu_attention.serves.__wrapped__)
+    monkeypatch.setattr(cpu_attention, "_serves", cpu_attention._serves.__wrapped__)
     cpu_attention._SOURCE.write_text(source)
     assert_close(gradient_of(LLMPolicy(cfg), tiny.experiences())[0], expected)
     assert {"no build": "refused", "wrong gradient": "failed its trial"}[fault] in caplog.text
@@ -122,5 +131,5 @@ def test_failure_is_reported_and_training_goes_on(fault, model_dir, tmp_path, mo
 def test_trial_needs_no_gradient_mode_and_draws_no_random_number():
     before = torch.get_rng_state()
     with torch.inference_mode():
-        assert cpu_attention.serves.__wrapped__(64)
+        assert cpu_attention._serves.__wrapped__(64)
     assert torch.equal(torch.get_rng_state(), before)

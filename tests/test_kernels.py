@@ -8,13 +8,16 @@ import pytest
 import tiny
 import torch
 from tiny import assert_close, gradient_of
-from torch.nn.attention import SDPBackend
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
+from ding_llm import InputError
 from ding_llm.data import Problem
 from ding_llm.model import attention, fused_layers, head, linear, norm
+from ding_llm.model.cpu_attention import tree_attend_in_c
 from ding_llm.model.fused_layers import FusedLayers
 from ding_llm.model.language_model import Row
+from ding_llm.model.prefix_tree import PrefixTree
 from ding_llm.policies import LLMPolicy
 from ding_llm.rollout import Request, row_blocks
 
@@ -113,6 +116,34 @@ def test_gated_mlp_keeps_two_wide_tensors_for_the_backward_pass(amd, make_cfg, m
     assert logprobs.requires_grad and [each() is not None for each in made] == [False, True, False, True, False]
     del logprobs, _
     assert not any(each() is not None for each in made)
+
+
+@pytest.mark.parametrize(
+    "part", ["head", "norm", "attention", "attention in C", pytest.param("linear", marks=needs_onednn)]
+)
+def test_second_derivative_is_refused(part, make_cfg, monkeypatch):
+    monkeypatch.setattr(linear, "_amd_has", lambda feature: part == "linear")
+    policy, x = LLMPolicy(make_cfg()), torch.ones(4, 1, 64, requires_grad=True)
+    if "attention" in part:
+        attend = attention.tree_attend if part == "attention" else tree_attend_in_c
+        output = attend(PrefixTree([np.arange(4)]), 0, x.device)(0, x, x, x, None, None)
+    elif part == "head":
+        output = policy._lm.head.logprobs(x[:, 0, :32], torch.arange(4), torch.ones(4, 1))[0]
+    else:
+        output = policy.model.get_submodule("model.norm" if part == "norm" else "model.layers.0.mlp.up_proj")(
+            x[..., :32]
+        )
+    with pytest.raises(InputError, match="create_graph"):
+        torch.autograd.grad(output.sum(), x, create_graph=True)
+
+
+def test_plain_path_has_second_derivatives(make_cfg):
+    policy = LLMPolicy(make_cfg("model.fast_path=false"))
+    weight = policy.model.model.layers[0].self_attn.q_proj.weight
+    with sdpa_kernel(SDPBackend.MATH):
+        total = tiny.own_logprobs(policy.model, tiny.experiences()[0]).sum()
+    (slope,) = torch.autograd.grad(total, weight, create_graph=True)
+    assert torch.autograd.grad(slope.square().sum(), weight)[0].norm() > 0
 
 
 def test_attention_of_a_gpu_matches_that_of_the_cpu(make_cfg, monkeypatch):

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from .first_order import refuse_create_graph
 from .prefix_tree import PrefixTree
 from .upload import upload
 
@@ -139,6 +140,7 @@ class _TreeAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_create_graph()
         query, key, value, output, *log_totals = ctx.saved_tensors
         blocks, scale, window = ctx.settings
         d_query = torch.empty_like(query)

@@ -1,5 +1,5 @@
 // The twin of _TreeAttention in fp32, forward and backward. cpu_attention.py builds it and lays out the arguments.
-// The build defines LANES and HEAD_SIZE, which is a multiple of 64.
+// The build defines LANES and HEAD_SIZE.
 //
 // A tile is COLUMNS queries of one key head, one in each lane. It meets its keys a chunk at a time.
 
@@ -15,6 +15,7 @@
 #define SIMD(i, count) _Pragma("omp simd") FOR(i, count)
 #define INLINE static inline __attribute__((always_inline))
 #define ALIGNED __attribute__((aligned(64)))
+_Static_assert(HEAD_SIZE % COLUMNS == 0, "A head must be whole rows of a tile.");
 
 #pragma omp declare simd notinbranch
 float expf(float) __attribute__((const));
@@ -60,7 +61,7 @@ INLINE void multiply(float *out, int adds, const float *a, long down, long acros
         }
 }
 
-// The three kinds of product: for each key and query, summed over the keys, and summed over the queries.
+// The dot product of each key with each query. A last panel is filled up with leftovers, which nothing reads.
 static void pair(Line *out, Head *of_keys, Line *of_queries, long keys) {
     multiply(*out, 0, *of_keys, HEAD_SIZE, 1, *of_queries, keys, HEAD_SIZE, COLUMNS);
 }

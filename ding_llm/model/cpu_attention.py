@@ -13,6 +13,7 @@ from torch import Tensor
 from ..log import logger
 from .attention import Attend, tree_attend
 from .c_build import build, struct, vector_lanes
+from .first_order import refuse_create_graph
 from .prefix_tree import PrefixTree
 
 _SOURCE = Path(__file__).with_suffix(".c")
@@ -28,14 +29,14 @@ _Call = struct(
 
 
 def tree_attend_in_c(tree: PrefixTree, start: int, device: torch.device) -> Attend:
-    """The twin of `tree_attend`, for a head size that `serves`."""
-    nodes = torch.from_numpy(np.stack([tree.end, tree.positions]).astype(np.int32))
+    """The twin of `tree_attend`, to which it leaves what it cannot serve."""
+    nodes = _nodes(tree)
     plain = cache(lambda: tree_attend(tree, start, device))
 
     def attend(
         layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
-        if not all(each.is_cpu and each.dtype == torch.float32 for each in (query, key, value)):
+        if not (query.is_cpu and query.dtype == key.dtype == value.dtype == torch.float32 and _serves(query.shape[2])):
             return plain()(layer, query, key, value, scale, window)
         assert key.shape == value.shape == (len(tree), key.shape[1], query.shape[2]) and len(query) == len(tree) - start
         inputs = query.contiguous(), key.contiguous(), value.contiguous()
@@ -45,12 +46,16 @@ def tree_attend_in_c(tree: PrefixTree, start: int, device: torch.device) -> Atte
 
 
 @cache
-def serves(head_size: int) -> bool:
+def _serves(head_size: int) -> bool:
     if head_size not in _HEAD_SIZES or not vector_lanes() or not _library(head_size):
         return False
     if not (passed := _passes_trial(head_size)):
         logger.warning("%s failed its trial, so training on this CPU is slower.", _SOURCE.name)
     return passed
+
+
+def _nodes(tree: PrefixTree) -> Tensor:
+    return torch.from_numpy(np.stack([tree.end, tree.positions]).astype(np.int32))
 
 
 def _library(head_size: int) -> Any:
@@ -61,13 +66,15 @@ def _library(head_size: int) -> Any:
 @torch.enable_grad()
 def _passes_trial(head_size: int) -> bool:
     """Guards against a compiler that we have not tried."""
-    tree, results = PrefixTree([np.arange(80), np.arange(80) % 70]), []
+    tree, scale = PrefixTree([np.arange(80), np.arange(80) % 70]), head_size**-0.5
     numbers = torch.randn(4, len(tree), 2, head_size, generator=torch.Generator(), device="cpu", dtype=torch.float32)
-    *inputs, grad = numbers.requires_grad_()
-    for each in tree_attend, tree_attend_in_c:
-        output = each(tree, 0, numbers.device)(0, *inputs, None, None)
-        results.append(torch.stack([output, *torch.autograd.grad(output, inputs, grad)]))
-    return torch.allclose(*results, atol=1e-4)
+    query, key, value, grad = numbers.requires_grad_()
+    plain = tree_attend(tree, 0, numbers.device)(0, query, key, value, scale, None)
+    expected, actual = (
+        torch.stack([output, *torch.autograd.grad(output, (query, key, value), grad)])
+        for output in (plain, _Attention.apply(query, key, value, _nodes(tree), scale, None))
+    )
+    return torch.allclose(actual, expected, atol=1e-4)
 
 
 class _Attention(torch.autograd.Function):
@@ -82,8 +89,8 @@ class _Attention(torch.autograd.Function):
         return tensors[3]
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_create_graph()
         query, key, *_ = tensors = [each.contiguous() for each in (*ctx.saved_tensors, grad)]
         threads = torch.get_num_threads()
         parts = min(threads // math.gcd(threads, key.shape[1]), _MOST_PARTS)

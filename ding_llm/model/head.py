@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .first_order import refuse_create_graph
 from .in_place import gradient_buffer
 from .linear import product, weight_gradient
 
@@ -97,6 +98,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        refuse_create_graph()
         hidden, weight, bias, targets, entropy, peaks, offsets = ctx.saved_tensors
         head, temperature, spans = ctx.settings
         d_logprob, d_entropy = (None if each is None else each[:, None] * head.scale / temperature for each in grads)

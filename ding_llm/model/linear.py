@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .first_order import refuse_create_graph
+
 _FEW_ROWS = 128
 _any_layout = ContextVar("any_layout", default=False)
 
@@ -86,8 +88,8 @@ class _Product(torch.autograd.Function):
         return product(x, weight, bias)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_create_graph()
         x, weight = ctx.saved_tensors
         rows = grad.reshape(-1, grad.shape[-1])
         return (

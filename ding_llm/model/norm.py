@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .first_order import refuse_create_graph
+
 # Each is `weight * x / sqrt(mean(x ** 2) + variance_epsilon)`.
 _FAMILIES = (
     "Llama",
@@ -64,8 +66,8 @@ class _Norm(torch.autograd.Function):
         return normed(x, weight, scale)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_create_graph()
         x, weight, scale = ctx.saved_tensors
         # On a CPU only LayerNorm has a fused kernel. Given a mean of 0, it differs just by the mean's own gradient.
         d_x, d_weight, _ = torch.ops.aten.native_layer_norm_backward(

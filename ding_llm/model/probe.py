@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..config.schema import ModelConfig
 from ..errors import InputError, first_line
 from ..log import logger
-from . import attention, cpu_attention
+from . import attention
 from .head import Head
 from .heap import keep_freed_memory
 from .language_model import LanguageModel, Row
@@ -54,6 +54,7 @@ def prepare(module: Any, cfg: ModelConfig, device: torch.device | None = None) -
         model.head = _find_head(model, tokens)
         if model.head is None:
             logger.warning("%s computes its logits in its own way, so they are held whole, not in chunks.", name)
+        model.attends_in_c = (device or model.device).type == "cpu"  # The trial of sharing then builds it.
         if obstacle := _obstacle(model) or _try_sharing(model, rows, expected):
             logger.warning("%s takes the plain path, with the same results but no shared prefixes: %s.", name, obstacle)
         model.shares_prefixes = not obstacle
@@ -62,7 +63,6 @@ def prepare(module: Any, cfg: ModelConfig, device: torch.device | None = None) -
     model.device = device or model.device
     if cfg.fast_path and model.device.type == "cpu":
         keep_freed_memory()
-        model.attends_in_c = model.shares_prefixes and cpu_attention.serves(_head_size(module.config))
     if cfg.autocast and model.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
         model.compute_dtype = torch.bfloat16
     return model
@@ -95,10 +95,6 @@ def _find_head(model: LanguageModel, tokens: np.ndarray) -> Head | None:
             return head if agree(head.logits(module.base_model(**inputs)[0]), expected) else None
         except (RuntimeError, TypeError):
             return None
-
-
-def _head_size(config: Any) -> int:
-    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
 
 
 def _obstacle(model: LanguageModel) -> str | None:

@@ -1,4 +1,4 @@
-// The twin of `sample` in sampler.py, which reads each row twice and writes none of it.
+// The twin of `sample` in sampler.py. Unlike that, it makes no copy of the logits.
 
 #define STRIP 128
 #define LOWEST -80.0f  // Lower log-odds count as no chance. glibc's expf would leave its vectorised path for them.

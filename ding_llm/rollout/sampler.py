@@ -24,7 +24,7 @@ def sample_seed(*parts: int) -> int:
 def sample(logits: Tensor, temperatures: Tensor, uniforms: Tensor, any_greedy: bool) -> tuple[Tensor, Tensor]:
     """A token and its log-prob for each row, by inverting the row's CDF at its uniform number.
 
-    `temperatures`, 0 for the likeliest token, and `uniforms` are [N, 1]. Logits that are not finite give NaN.
+    `temperatures`, 0 for the likeliest token, and `uniforms` are [N, 1]. A logit of NaN or +inf gives NaN.
     """
     rows, width = logits.shape
     odds = (logits / torch.where(temperatures > 0, temperatures, 1)).softmax(-1)
