@@ -136,15 +136,6 @@ def test_reply_goes_on_with_new_weights(model_dir, calls):
     assert reply.versions == [0] * 16 + [1] * 8 and len(calls) == 1 + 24
 
 
-def test_tokens_share_one_buffer_for_their_logits(model_dir, monkeypatch):
-    engine, seen = LLMPolicy(tiny.config(model_dir(**SIZES))).engine, []
-    pick = engine._pick
-    monkeypatch.setattr(engine, "_pick", lambda logits, *others: seen.append(logits) or pick(logits, *others))
-    generate(engine, [Request([1, 8, 9], 9)])
-    assert len(seen) == 9 and len({each.data_ptr() for each in seen}) == 1
-    assert engine._decoder._cpu_layers._logits is None
-
-
 def test_they_follow_updates(model_dir, calls):
     policy = LLMPolicy(tiny.config(model_dir(**SIZES), "train.lr=0.03"))
     assert gap(policy) < 1e-5 and calls[1:] and policy.engine._pick is not sample

@@ -93,7 +93,6 @@ class CpuLayers:
 
     def forget(self) -> None:
         self._weights: _Weights | None = None
-        self._logits: Tensor | None = None  # Made anew for each token, they would split up the heap, and it would grow.
 
     def is_built(self) -> bool:
         return self._library is not None
@@ -105,7 +104,7 @@ class CpuLayers:
         return self._weights is not None
 
     def logits(self, tokens: Any, paths: Sequence[np.ndarray], caches: Sequence[Tensor], wanted: np.ndarray) -> Tensor:
-        """Of the `wanted` rows, which ascend. The next call overwrites them.
+        """Of the `wanted` rows, which ascend.
 
         `paths` are each row's slots in each layer's cache [slots, 2, kv heads, D]. The last is for its own token, and
         the others are filled already, or by an earlier row.
@@ -116,9 +115,7 @@ class CpuLayers:
         passes = (slice(at, at + _ROWS) for at in range(0, len(ids), _ROWS))
         states = [self._states(weights, ids[rows], paths[rows], caches)[kept[rows]] for rows in passes]
         x = self._in_lanes(torch.cat(states))
-        normed, logits = torch.zeros_like(x), self._logits
-        if logits is None or len(logits) < len(x) * self._lanes:
-            logits = self._logits = x.new_empty(len(x) * self._lanes, weights.head.outputs + _ROW_GAP)
+        normed, logits = torch.zeros_like(x), x.new_empty(len(x) * self._lanes, weights.head.outputs + _ROW_GAP)
         step = _Pass(groups=len(x), threads=torch.get_num_threads(), x=x.data_ptr(), normed=normed.data_ptr())
         self._library.run_head(byref(step), byref(weights.norm), byref(weights.head), c_void_p(logits.data_ptr()))
         return head.finish(logits[: len(wanted), :-_ROW_GAP])
@@ -167,7 +164,5 @@ class CpuLayers:
         caches = list(states.new_empty(len(self._body.layers), len(tokens), *self.slot))
         # The first rows go apart, so that the others have more than one slot in common.
         paths, half = [places[: end + 1] for end in places], len(tokens) // 2
-        parts = [
-            self.logits(tokens[at], paths[at], caches, places[: len(paths[at])]).clone() for at in np.s_[:half, half:]
-        ]
+        parts = [self.logits(tokens[at], paths[at], caches, places[: len(paths[at])]) for at in np.s_[:half, half:]]
         return agree(torch.cat(parts), model.head.logits(states))
