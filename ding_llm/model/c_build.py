@@ -23,6 +23,7 @@ _FLAGS = [
     "-shared",
     "-fPIC",
     "-fopenmp",
+    f"-I{Path(__file__).parent}",
 ]
 # No OpenMP library is linked, so torch's is used. A second one's threads would fight it for the cores.
 _LIBRARIES = ["-nodefaultlibs", "-lmvec", "-lm", "-lc"]

@@ -3,24 +3,16 @@
 //
 // A tile is COLUMNS queries of one key head, one in each lane. It meets its keys a chunk at a time.
 
+#include "c_common.h"
+
 #define WIDE (LANES / 4)  // Vectors in a row of a tile. The sums of PANEL such rows fill half the registers.
 #define PANEL 4
 #define COLUMNS (WIDE * LANES)
 #define KEYS 64
 #define LOWEST -60.0f  // Lower log-odds count as no chance. They would lead to denormals, and off expf's fast path.
-#define MIN(a, b) ((a) < (b) ? (a) : (b))
-#define MAX(a, b) ((a) > (b) ? (a) : (b))
-#define FOR(i, count) for (long i = 0; i < (count); i++)
-#define UNROLL(i, count) _Pragma("GCC unroll 16") FOR(i, count)
-#define SIMD(i, count) _Pragma("omp simd") FOR(i, count)
-#define INLINE static inline __attribute__((always_inline))
 #define ALIGNED __attribute__((aligned(64)))
 _Static_assert(HEAD_SIZE % COLUMNS == 0, "A head must be whole rows of a tile.");
 
-#pragma omp declare simd notinbranch
-float expf(float) __attribute__((const));
-
-typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef float Head[HEAD_SIZE], Line[COLUMNS];
 
 typedef struct {

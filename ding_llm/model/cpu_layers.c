@@ -3,21 +3,15 @@
 //
 // A Vector holds one feature of a group of LANES rows, and activations are [groups][features] of them.
 
+#include "c_common.h"
+
 #define QKV ((HEADS + 2 * KV_HEADS) * HEAD_SIZE)
 #define SHARE (HEADS / KV_HEADS)
 #define PANEL 6  // Rows of a weight at a time. Their sums fill AVX2's registers, and they fit one set of the L1 cache.
 #define KEYS 64  // Scored at a time.
 #define SUMS 8   // Under way at a time, so that none waits for its last addition.
-#define MIN(a, b) ((a) < (b) ? (a) : (b))
-#define MAX(a, b) ((a) > (b) ? (a) : (b))
-#define FOR(i, count) for (long i = 0; i < (count); i++)
-#define UNROLL(i, count) _Pragma("GCC unroll 16") FOR(i, count)
-#define EACH_LANE _Pragma("omp simd") FOR(lane, LANES)
+#define EACH_LANE SIMD(lane, LANES)
 
-#pragma omp declare simd notinbranch
-float expf(float) __attribute__((const));  // glibc's vectorised one.
-
-typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef Vector Head[HEAD_SIZE / LANES];  // Of a single row, as in the cache.
 typedef Head Slot[2][KV_HEADS];          // A token's keys and values.
 
@@ -36,8 +30,7 @@ typedef struct {
 typedef enum { SET, ADD, GATE, BY_ROWS } Store;
 
 // `groups` is a constant in each copy of this, so that all sums stay in registers.
-static inline __attribute__((always_inline)) void multiply(const Vector *x, Linear w, long first, long groups,
-                                                           Vector *result) {
+INLINE void multiply(const Vector *x, Linear w, long first, long groups, Vector *result) {
     Vector sums[2 * PANEL] = {0};
     const float *weights[PANEL];
     UNROLL(n, PANEL) weights[n] = w.weight + MIN(first + n, w.outputs - 1) * w.inputs;

@@ -1,12 +1,9 @@
 // The twin of `sample` in sampler.py. Unlike that, it makes no copy of the logits.
 
+#include "c_common.h"
+
 #define STRIP 128
 #define LOWEST -80.0f  // Lower log-odds count as no chance. glibc's expf would leave its vectorised path for them.
-#define MIN(a, b) ((a) < (b) ? (a) : (b))
-#define FOR(i, count) for (long i = 0; i < (count); i++)
-
-#pragma omp declare simd notinbranch
-float expf(float) __attribute__((const));
 
 typedef struct { const float *logits; long width; float peak, scale; } Row;
 
@@ -14,8 +11,7 @@ typedef struct { const float *logits; long width; float peak, scale; } Row;
 static inline float weigh(Row row, long strip, float *odds) {
     long count = MIN(STRIP, row.width - strip * STRIP);
     float sum = 0;
-#pragma omp simd
-    FOR(i, count) {
+    SIMD(i, count) {
         float own = (row.logits[strip * STRIP + i] - row.peak) * row.scale;
         odds[i] = own < LOWEST ? LOWEST : own;
     }
