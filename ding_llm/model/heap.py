@@ -12,15 +12,25 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @cache
-def keep_freed_memory() -> None:
-    """glibc hands a pass's activations back to the system, and the next pass then takes a page fault for each 4 KB."""
+def _untuned_glibc() -> ctypes.CDLL | None:
     tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(
         f"MALLOC_{name}_THRESHOLD_" in os.environ for name in ("TRIM", "MMAP")
     )
-    if platform.libc_ver()[0] == "glibc" and not tuned:
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # Where it would have drifted by itself, had the other not been set.
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" and not tuned else None
+
+
+def keep_freed_memory() -> None:
+    """glibc hands a pass's activations back to the system, and the next pass then takes a page fault for each 4 KB."""
+    if libc := _untuned_glibc():
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        # Where it would have drifted by itself, had the other not been set.
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+
+
+def return_freed_memory() -> None:
+    """For when the sizes of tensors change: the new ones fit few of the old holes, which would stay in memory."""
+    if libc := _untuned_glibc():
+        libc.malloc_trim(ctypes.c_size_t(0))
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
+from ..model.heap import return_freed_memory
 from ..model.language_model import LanguageModel
 from ..model.upload import upload
 from .engine import Completion, Request
@@ -22,6 +23,8 @@ _TOKENS_PER_STEP = 16
 # Tokens decoded before the host looks at them. A GPU would idle during each look, which costs more than the tokens
 # that are decoded past a reply's end.
 _UNSEEN_TOKENS = {"cpu": 1, "cuda": _TOKENS_PER_STEP}
+# On a CPU, freed memory goes back before and after this many requests. Fewer would notice the page faults that follow.
+_LARGE_ROUND = 128
 
 
 @dataclass
@@ -61,6 +64,7 @@ class TorchEngine:
         self._waiting: dict[int, _Job] = {}
         self._running: dict[int, _Job] = {}
         self._sessions: set[int] = set()
+        self._in_large_round = False
 
     def submit(self, request: Request) -> int:
         size = len(request.prompt)
@@ -77,6 +81,9 @@ class TorchEngine:
         return key
 
     def step(self) -> list[Completion]:
+        if not self._in_large_round and self.pending() >= _LARGE_ROUND and self._model.device.type == "cpu":
+            self._in_large_round = True
+            return_freed_memory()
         # Admitting costs a pass through the model, so a long queue waits for several places to open.
         room = self._max_running - len(self._running)
         if room >= min(len(self._waiting), self._max_running // 4):
@@ -156,3 +163,6 @@ class TorchEngine:
     def _free_if_idle(self) -> None:
         if not self.pending() and not self._sessions:
             self._decoder.reset()  # The learner needs the memory.
+            if self._in_large_round:
+                self._in_large_round = False
+                return_freed_memory()
