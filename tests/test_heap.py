@@ -19,14 +19,20 @@ def returns_memory(action):
     action()
     return before - psutil.Process().memory_info().rss > 50 * 2**20
 
-engine = LLMPolicy({"model.path": sys.argv[1], "model.device": "cpu", "rollout.max_concurrent_samples": 32}).engine
-for count, large in (128, True), (127, False), (128, True):
+settings = {"model.path": sys.argv[1], "model.device": "cpu", "rollout.max_concurrent_samples": 32}
+fast, plain = (LLMPolicy(settings | {"model.fast_path": each}).engine for each in (True, False))
+for engine, count, large in (fast, 128, True), (fast, 127, False), (fast, 128, True), (plain, 128, False):
     for _ in range(count):
         engine.submit(Request([5, 6, 7], 1))
     returned = []
     while engine.pending():
         returned.append(returns_memory(engine.step))
     assert returned == [large, False, False, large], (count, returned)
+
+for _ in range(128):
+    fast.submit(Request([5, 6, 7], 1))
+fast.step()
+assert returns_memory(fast.close)
 """
 
 

@@ -64,6 +64,7 @@ class TorchEngine:
         self._waiting: dict[int, _Job] = {}
         self._running: dict[int, _Job] = {}
         self._sessions: set[int] = set()
+        self._returns_memory = model.shares_prefixes and model.device.type == "cpu"
         self._in_large_round = False
 
     def submit(self, request: Request) -> int:
@@ -81,7 +82,7 @@ class TorchEngine:
         return key
 
     def step(self) -> list[Completion]:
-        if not self._in_large_round and self.pending() >= _LARGE_ROUND and self._model.device.type == "cpu":
+        if self._returns_memory and not self._in_large_round and self.pending() >= _LARGE_ROUND:
             self._in_large_round = True
             return_freed_memory()
         # Admitting costs a pass through the model, so a long queue waits for several places to open.
@@ -126,7 +127,7 @@ class TorchEngine:
         self._waiting.clear()
         self._running.clear()
         self._sessions.clear()
-        self._decoder.reset()
+        self._free_if_idle()
 
     def _next_tokens(self) -> list[int]:
         """Add tokens to every running sequence, and return the ids of those that ended."""
