@@ -10,7 +10,7 @@ from statistics import mean
 from typing import NamedTuple
 
 from matplotlib.figure import Figure
-from race import OURS, markdown, race
+from race import OURS, markdown, overhead, race
 from safetensors.torch import load_file
 from turns import is_right
 
@@ -60,19 +60,21 @@ def compare(name: str, args: Namespace) -> str:
         file.unlink()
         return {"accuracy": accuracy()}
 
-    start, curves = accuracy(), dict[str, list[_Curve]]()
+    start, curves, our_steps = accuracy(), dict[str, list[_Curve]](), []
     for seed in args.seeds:
         drawn = random.Random(seed).sample(problems, args.learning_steps * _JOB["per_step"])
         rows = [{"prompt": [{"role": "user", "content": row["prompt"]}], "answer": row["answer"]} for row in drawn]
         job = {"rows": rows, "seed": seed, "steps": args.learning_steps}
         job["stop_ids"] = sorted(ModelSource(args.model).stop_ids)
-        for who, steps in race(_JOB | job, args, "TRL", evaluate).items():
+        reports = race(_JOB | job, args, "TRL", evaluate)
+        our_steps += reports[OURS][1:]
+        for who, steps in reports.items():
             timed = enumerate(zip(accumulate(each["seconds"] for each in steps), steps, strict=True), 1)
             points = [_Point(step, seconds, each["accuracy"]) for step, (seconds, each) in timed if "accuracy" in each]
             curves.setdefault(who, []).append([_Point(0, 0.0, start), *points])
         _plot(curves, args.plot)
         args.plot.with_suffix(".json").write_text(json.dumps(curves))
-    return f"{_table(curves)}\n\nThe curves are in {args.plot}, and their points beside it."
+    return f"{_table(curves)}{overhead(our_steps)}\n\nThe curves are in {args.plot}, and their points beside it."
 
 
 def _table(curves: dict[str, list[_Curve]]) -> str:

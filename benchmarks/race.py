@@ -10,6 +10,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from statistics import median
 
 import torch
 
@@ -78,9 +79,15 @@ def _environment(program: str, args: Namespace) -> dict[str, str]:
     env = environment([torch.device(args.device, 0)]) if uses_vllm else users_environment()
     if program == "vLLM":
         env.pop("TORCH_COMPILE_DISABLE", None)  # Compiled, it starts a minute later and samples a little faster.
-    if program == "TRL":  # What ding_llm tells glibc by itself.
+    if program != OURS:  # What ding_llm tells glibc by itself.
         env |= {"MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
     return env
+
+
+def overhead(steps: list[dict]) -> str:
+    """A paragraph on our steps after the warm-up. It is empty on a GPU, where the model's time is not taken."""
+    shares = [1 - (each["model"] + each["optimizer"]) / each["seconds"] for each in steps if "model" in each]
+    return f"\n\nAll but the model and the optimizer is {median(shares):.1%} of our step." if shares else ""
 
 
 def markdown(header: str, rows: list[list[object]]) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import mean, median
 
 import torch
-from race import OURS, markdown, race, take_turns
+from race import OURS, markdown, overhead, race, take_turns
 
 from ding_llm.model.linear import product
 from ding_llm.model.source import ModelSource
@@ -26,13 +26,12 @@ def grpo(name: str, args: Namespace) -> str:
     reports = race(_grpo_job(name, args), args, "TRL", lambda *_: {"peak_gflops": _matmul_peak(args.device)})
     ours, peak = reports[OURS][1:], median(each["peak_gflops"] for steps in reports.values() for each in steps)
     phases = []
-    for phase, passes in ("sampling", 1), ("training", 3), ("optimizer", 0), ("all else", 0):
-        if phase != "all else" or "model" in ours[0]:
-            seconds = [_phase_seconds(each, phase) for each in ours]
-            rate = median(passes * each["forward_gflop"] / own for each, own in zip(ours, seconds, strict=True))
-            share = median(own / each["seconds"] for each, own in zip(ours, seconds, strict=True))
-            speed = [f"{rate:.0f}", f"{rate / peak:.0%}"] if passes else ["", ""]
-            phases.append([phase, f"{median(seconds):.2f}", f"{share:.1%}", *speed])
+    for phase, passes in ("sampling", 1), ("training", 3), ("optimizer", 0):
+        seconds = [each["learning"] - each["optimizer"] if phase == "training" else each[phase] for each in ours]
+        rate = median(passes * each["forward_gflop"] / own for each, own in zip(ours, seconds, strict=True))
+        share = median(own / each["seconds"] for each, own in zip(ours, seconds, strict=True))
+        speed = [f"{rate:.0f}", f"{rate / peak:.0%}"] if passes else ["", ""]
+        phases.append([phase, f"{median(seconds):.2f}", f"{share:.1%}", *speed])
     header = f"phase; seconds; share of the step; GFLOP/s; share of the matmul peak of {peak:.0f}"
     return f"{_steps(reports)}\n\n{markdown(header, phases)}"
 
@@ -105,13 +104,7 @@ def _steps(reports: dict[str, list[dict]]) -> str:
         figures = f"{first['seconds']:.1f}", f"{tokens:.0f}" if tokens else "", peak, f"{median(times) / ours:.2f}"
         table.append([who, f"{median(times):.1f}", spread, *figures])
     header = "program; step (s); range (s); launch and first step (s); sampled tokens; peak memory (GB); time / ours"
-    return markdown(header, table)
-
-
-def _phase_seconds(report: dict, phase: str) -> float:
-    if phase == "training":
-        return report["learning"] - report["optimizer"]
-    return report["seconds"] - report["model"] - report["optimizer"] if phase == "all else" else report[phase]
+    return markdown(header, table) + overhead(reports[OURS][1:])
 
 
 def _matmul_peak(device: str) -> float:
