@@ -1,5 +1,6 @@
 import json
 import re
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -7,6 +8,7 @@ import pytest
 import tiny
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.tensorboard import SummaryWriter
 from transformers import AutoModelForCausalLM
 
 from ding_llm import InputError
@@ -56,7 +58,7 @@ def filled(*items):
 
 
 def board():
-    events = EventAccumulator("run/tensorboard").Reload()
+    events = EventAccumulator("run/tensorboard", {"histograms": 0}).Reload()  # 0 keeps all.
     return {tag: [(each.step, each.value) for each in events.Scalars(tag)] for tag in events.Tags()["scalars"]}, events
 
 
@@ -280,7 +282,33 @@ def test_online_logger():
         "basic/train_total_loss": [(10, 0.5), (30, 0.5)],
         "basic/eval_episode_return_mean": [(10, 0), (20, 1), (30, 2)],
     }
-    assert events.Tags()["histograms"] == ["x"] and policy.output[1].keys() == output.keys()
+    assert [(each.step, each.histogram_value.sum) for each in events.Histograms("x")] == [(10, 6), (30, 6)]
+    assert policy.output[1].keys() == output.keys()
+
+
+@pytest.mark.parametrize("clock", [lambda run: 1e9, lambda run: 1e9 - run], ids=["stands still", "goes back"])
+def test_tensorboard_reads_the_parts_of_a_run_in_their_order(clock, monkeypatch):
+    """Each `task.run` has a file. Eleven are enough for a counter in their names to gain a digit."""
+    mw.ding_init({"out": "run"})
+    with task.start(ctx=OfflineRLContext()):
+        task.use(feed).use(mw.trainer(None, Scripted({"total_loss": 2}))).use(mw.offline_logger(1))
+        for each in range(11):
+            monkeypatch.setattr("time.time", partial(clock, each))
+            task.run(1)
+    assert board()[0] == {"basic/train_total_loss-train_iter": [(step, 2) for step in range(1, 12)]}
+
+
+def test_tensorboard_sees_a_step_at_once_and_after_the_files_of_torchs_writer(monkeypatch):
+    def look(ctx):
+        seen.append([step for step, _ in board()[0]["basic/train_total_loss-train_iter"]])
+
+    mw.ding_init({"out": "run"})
+    logger, seen = mw.offline_logger(1), []
+    with SummaryWriter("run/tensorboard") as writer:
+        writer.add_scalar("basic/train_total_loss-train_iter", 2, 0)
+    monkeypatch.setattr("time.time", lambda: 1e9)
+    run(look, feed, mw.trainer(None, Scripted({"total_loss": 2})), logger, max_step=3, ctx=OfflineRLContext())
+    assert seen == [[0], [0, 1], [0, 1, 2]]
 
 
 @pytest.mark.parametrize(
