@@ -25,14 +25,24 @@ needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reas
 
 
 @pytest.fixture
-def on_amd(monkeypatch):
-    monkeypatch.setattr(linear, "_amd_has", lambda feature: True)
+def onednn(monkeypatch):
+    """`onednn(True)` sends even tiny weights there, on any CPU. It returns a list that grows with each such product."""
+
+    def use(on, few_weights=0):
+        calls, real = [], linear._onednn
+        monkeypatch.setattr(linear, "_amd_has", lambda feature: on)
+        monkeypatch.setattr(linear, "_FEW_WEIGHTS", few_weights)
+        monkeypatch.setattr(linear, "_onednn", lambda *args: calls.append(None) or real(*args))
+        return calls
+
+    return use
 
 
 @needs_onednn
 @pytest.mark.parametrize("width", [12, 32, 96])
 @pytest.mark.parametrize("rows", [1, 5])
-def test_onednn_linear_matches_torch(rows, width, on_amd):
+def test_onednn_linear_matches_torch(rows, width, onednn):
+    onednn(True)
     torch.manual_seed(0)
     layer, x, results = torch.nn.Linear(20, width), torch.randn(1, rows, 20, requires_grad=True), []
     for kind in (torch.nn.Linear, linear.Linear):
@@ -49,13 +59,25 @@ def test_onednn_linear_matches_torch(rows, width, on_amd):
     torch.testing.assert_close(by_columns, results[0][0])
 
 
+@needs_onednn
+@pytest.mark.parametrize(("inputs", "products"), [(64, 0), (65, 3)])
+def test_small_weights_stay_with_torch_for_any_number_of_rows(inputs, products, onednn):
+    calls, layer = onednn(True, linear._FEW_WEIGHTS), torch.nn.Linear(inputs, 64)
+    linear.use_fastest_linear(layer)
+    x = torch.ones(500, inputs, requires_grad=True)
+    layer(x).sum().backward()
+    assert len(calls) == products
+    torch.testing.assert_close(linear.weight_gradient(torch.ones(500, 64), x.detach()), layer.weight.grad)
+    assert len(calls) == products + bool(products)
+
+
 @pytest.mark.parametrize("amd", [False, pytest.param(True, marks=needs_onednn)])
-@pytest.mark.parametrize("architecture", ["qwen3", "phi3", "mixtral"])
-def test_either_library_trains_and_samples_as_the_plain_path_does(architecture, amd, model_dir, monkeypatch):
-    monkeypatch.setattr(linear, "_amd_has", lambda feature: amd)
+@pytest.mark.parametrize("architecture", ["qwen2", "qwen3", "phi3", "mixtral", "gemma3_text"])
+def test_either_library_trains_and_samples_as_the_plain_path_does(architecture, amd, model_dir, onednn):
+    calls = onednn(amd)
     fast, plain = (LLMPolicy(tiny.config(model_dir(architecture), f"model.fast_path={on}")) for on in (True, False))
     assert_close(*(gradient_of(each, tiny.experiences())[0] for each in (fast, plain)))
-    assert tiny.run_loop(fast.cfg, fast)[0]["logprob_gap"] < 1e-5
+    assert tiny.run_loop(fast.cfg, fast)[0]["logprob_gap"] < 1e-5 and bool(calls) == amd
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -105,8 +127,8 @@ def test_embedding_stays_dense_for_a_users_own_backward_pass(make_cfg):
 
 
 @pytest.mark.parametrize("amd", [False, pytest.param(True, marks=needs_onednn)])
-def test_gated_mlp_keeps_two_wide_tensors_for_the_backward_pass(amd, make_cfg, monkeypatch):
-    monkeypatch.setattr(linear, "_amd_has", lambda feature: amd)
+def test_gated_mlp_keeps_two_wide_tensors_for_the_backward_pass(amd, make_cfg, onednn):
+    onednn(amd)
     policy, made = LLMPolicy(make_cfg()), []
     mlp = policy.model.model.layers[0].mlp
     for layer in (policy.model.model.layers[0].post_attention_layernorm, mlp.gate_proj, mlp.up_proj, mlp.act_fn):
@@ -121,8 +143,8 @@ def test_gated_mlp_keeps_two_wide_tensors_for_the_backward_pass(amd, make_cfg, m
 @pytest.mark.parametrize(
     "part", ["head", "norm", "attention", "attention in C", pytest.param("linear", marks=needs_onednn)]
 )
-def test_second_derivative_is_refused(part, make_cfg, monkeypatch):
-    monkeypatch.setattr(linear, "_amd_has", lambda feature: part == "linear")
+def test_second_derivative_is_refused(part, make_cfg, onednn):
+    onednn(part == "linear")
     policy, x = LLMPolicy(make_cfg()), torch.ones(4, 1, 64, requires_grad=True)
     if "attention" in part:
         attend = attention.tree_attend if part == "attention" else tree_attend_in_c

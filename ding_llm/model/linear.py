@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .first_order import refuse_create_graph
 
 _FEW_ROWS = 128
+_FEW_WEIGHTS = 4096  # Up to here, a call of oneDNN costs more than it saves.
 _any_layout = ContextVar("any_layout", default=False)
 
 
@@ -35,10 +36,12 @@ def users_environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if value != _OWN_LIMITS.get(name)}
 
 
-def _takes_onednn(x: Tensor, feature: str = "avx512_f") -> bool:
+def _takes_onednn(x: Tensor, weights: int, feature: str = "avx512_f") -> bool:
     """MKL leaves AVX-512 unused on AMD."""
+    if weights <= _FEW_WEIGHTS or not _amd_has(feature):
+        return False
     plain_fp32 = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return plain_fp32 and x.numel() > 0 and _amd_has(feature) and bool(torch.backends.mkldnn.enabled)
+    return plain_fp32 and x.numel() > 0 and bool(torch.backends.mkldnn.enabled)
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -58,16 +61,16 @@ def any_layout() -> Iterator[None]:
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, for use where no gradient is recorded."""
-    if _any_layout.get() and x.numel() <= _FEW_ROWS * x.shape[-1] and _takes_onednn(x, "avx2"):
+    if _any_layout.get() and x.numel() <= _FEW_ROWS * x.shape[-1] and _takes_onednn(x, weight.numel(), "avx2"):
         # oneDNN packs its second operand in each call. Swapped, this is as fast as weights that are packed ahead.
         result = _onednn(weight, x.reshape(-1, x.shape[-1])).t().view(*x.shape[:-1], -1)
         return result if bias is None else result.add_(bias)
-    return _onednn(x, weight, bias) if _takes_onednn(x) else nn.functional.linear(x, weight, bias)
+    return _onednn(x, weight, bias) if _takes_onednn(x, weight.numel()) else nn.functional.linear(x, weight, bias)
 
 
 def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     """`grad.T @ x`."""
-    return product(by_rows(grad.T) if _takes_onednn(grad) else grad.T, x.T)
+    return _onednn(by_rows(grad.T), x.T) if _takes_onednn(grad, grad.shape[1] * x.shape[1]) else grad.T @ x
 
 
 def by_rows(matrix: Tensor) -> Tensor:
@@ -103,11 +106,12 @@ class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if not torch.is_grad_enabled():
             return product(x, self.weight, self.bias)
-        return _Product.apply(x, self.weight, self.bias) if _takes_onednn(x) else super().forward(x)
+        if _takes_onednn(x, self.weight.numel()):
+            return _Product.apply(x, self.weight, self.bias)
+        return super().forward(x)
 
 
 def use_fastest_linear(module: nn.Module) -> None:
-    if _takes_onednn(next(module.parameters()), "avx2"):
-        for layer in module.modules():
-            if type(layer) is nn.Linear:
-                layer.__class__ = Linear
+    for layer in module.modules():
+        if type(layer) is nn.Linear and _takes_onednn(layer.weight, layer.weight.numel(), "avx2"):
+            layer.__class__ = Linear
