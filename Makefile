@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PEER := .venv-trl
 VLLM := .venv-vllm
 
-.PHONY: install install-vllm demo test test-faults test-browser test-ray test-vllm test-install soak lint bench bench-buffers bench-episodes bench-roles
+.PHONY: install install-vllm demo test test-slow test-faults test-browser test-ray test-vllm test-install soak lint bench bench-buffers bench-episodes bench-roles
 
 install: $(VENV)/.installed
 
@@ -18,7 +18,10 @@ demo: install
 	$(BIN)/python demos/$(DEMO).py $(ARGS)
 
 test: install
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m "not (browser or faults or ray or vllm)" $(ARGS)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m "not (browser or faults or ray or slow or vllm)" $(ARGS)
+
+test-slow: install
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m "faults or slow" $(ARGS)
 
 test-faults: install
 	$(BIN)/pytest -q -n auto --maxprocesses 4 -m faults $(ARGS)

@@ -299,6 +299,7 @@ def test_help_and_mistakes_are_answered(line, status, message, capsys):
 
 
 @pytest.mark.parametrize("disable_rich", ["", "1"])
+@pytest.mark.slow
 def test_text_stays_text_in_the_console(disable_rich):
     code = (
         "import sys; from ding_llm.log import logger, show_logs; sys.stderr.isatty = lambda: True\n"

@@ -83,6 +83,7 @@ def test_engine_matches_transformers(architecture, model_dir, small_chunks, capl
     assert "no usable cache" not in caplog.text
 
 
+@pytest.mark.slow
 def test_real_model_takes_the_fast_path_with_the_same_numbers():
     cfg = tiny.config("HuggingFaceTB/SmolLM2-135M-Instruct", "rollout.samples_per_prompt=2")
     policy = LLMPolicy(cfg)

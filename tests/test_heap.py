@@ -37,6 +37,7 @@ assert returns_memory(fast.close)
 
 
 @pytest.mark.skipif(not heap._untuned_glibc(), reason="needs glibc with its default settings")
+@pytest.mark.slow
 def test_freed_memory_goes_back_only_at_the_start_and_end_of_a_large_round(model_dir):
     # A fresh process: after one refused allocation, glibc moves a thread to an arena that frees by other rules.
     subprocess.run([sys.executable, "-c", ROUNDS, model_dir()], check=True, timeout=120)

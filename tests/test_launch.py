@@ -36,11 +36,13 @@ print(megabytes(range(460, 260, -1)) - before)
 """
 
 
+@pytest.mark.slow
 def test_scikit_learn_is_imported_only_when_it_is_used(model_dir):
     subprocess.run([sys.executable, "-c", IMPORTS, model_dir()], check=True, timeout=120)
 
 
 @pytest.mark.skipif(not linear._amd_has("avx512_f"), reason="only there do all products go through oneDNN")
+@pytest.mark.slow
 def test_new_shapes_do_not_pile_up_kernels():
     def growth(**limits):
         env = {name: value for name, value in os.environ.items() if name not in linear._LIMITS} | limits

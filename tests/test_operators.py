@@ -101,6 +101,7 @@ def test_experience_pipeline(saved, table):
 # Data-Juicer
 
 
+@pytest.mark.slow
 def test_data_juicer_filters_replies_and_its_statistics_shape_rewards():
     given = replies(a=[1] * 4)
     for each, text in zip(given, ["a fine reply", "no", "!!!! ???? ....", "a fine reply"], strict=True):
@@ -126,6 +127,7 @@ def test_data_juicer_filters_replies_and_its_statistics_shape_rewards():
     assert "data_juicer" not in sys.modules and step._operators[0]._juicer._process.poll() is not None
 
 
+@pytest.mark.slow
 def test_task_pipeline_cleans_filters_and_ranks():
     texts = ["what??? is!!! it", "hm", "plainwords  ", "some more words", "toohard"]
     tiny.write_jsonl("a.jsonl", [{"question": text, "answer": f"00{at}", "level": at} for at, text in enumerate(texts)])
@@ -146,6 +148,7 @@ def test_task_pipeline_cleans_filters_and_ranks():
         buffer.TaskPipeline(config)
 
 
+@pytest.mark.slow
 def test_data_juicer_installs_nothing_and_explains_bad_operators():
     """One child for all cases, as each takes seconds to start. A failed set-up leaves it ready for another."""
     cases = {

@@ -305,6 +305,7 @@ def test_math_verify(answer, reply, expected):
     assert math_verify_reward([reply], [answer]) == [expected]
 
 
+@pytest.mark.slow
 def test_p09_math_verify_off_the_main_thread_with_an_answer_that_never_finishes():
     texts = ["\\boxed{\\frac{8}{2}}", "\\boxed{9^{9^{9^{9}}}}", "\\boxed{5}", "\\boxed{4}"]
     with ThreadPoolExecutor() as pool:
