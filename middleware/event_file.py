@@ -2,8 +2,10 @@
 
 import re
 import time
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
+from uuid import uuid4
 
 import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event
@@ -22,11 +24,8 @@ class EventFile:
     """
 
     def __init__(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        names = [re.match(re.escape(_PREFIX) + r"(\d{10})", each.name) for each in folder.iterdir()]
-        second = max([int(time.time()), *(int(each[1]) + 1 for each in names if each)])
-        self._file = (folder / f"{_PREFIX}{second:010d}").open("xb")
-        self._write(file_version="brain.Event:2")
+        self._folder = folder
+        self._file: BinaryIO | None = None
 
     def add_scalar(self, tag: str, value: float, step: int) -> None:
         self._write(summary=summary.scalar(tag, value), step=int(step))
@@ -34,11 +33,27 @@ class EventFile:
     def add_histogram(self, tag: str, values: Any, step: int) -> None:
         self._write(summary=summary.histogram(tag, values, _BINS), step=int(step))
 
-    def flush(self) -> None:
-        self._file.flush()
-
     def close(self) -> None:
-        self._file.close()
+        file, self._file = self._file, None
+        if file:
+            file.close()
 
     def _write(self, **fields: Any) -> None:
-        RecordWriter(self._file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        if self._file is None:
+            self._file = _next_path(self._folder).open("xb")
+            self._write(file_version="brain.Event:2")
+        try:
+            RecordWriter(self._file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+            self._file.flush()
+        except OSError:
+            with suppress(OSError):
+                self.close()  # Readers stop at a torn record, so later events need another file.
+            raise
+
+
+def _next_path(folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    names = [re.match(re.escape(_PREFIX) + r"(\d{10})", each.name) for each in folder.iterdir()]
+    second = max([int(time.time()), *(int(each[1]) + 1 for each in names if each)])
+    # An open TensorBoard would not read a new file under the name of one that a resume has removed.
+    return folder / f"{_PREFIX}{second:010d}.{uuid4().hex[:8]}"

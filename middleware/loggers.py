@@ -166,7 +166,6 @@ class _TensorBoardLogger(_Logger):
                     self._open().add_histogram(name.removeprefix("[histogram]") + suffix, value, getattr(ctx, axis))
             elif is_number(value) and name not in ("priority", "td_error_priority"):
                 self._scalar(ctx, f"basic/train_{name}", to_number(value))
-        self._flush()
 
     def on_evaluation(self, ctx: Any) -> None:
         if self._folder.awaits_restore and not task._looping:
@@ -179,7 +178,6 @@ class _TensorBoardLogger(_Logger):
             for name, value in ctx.eval_output.items():
                 if "@" in name and is_number(value):
                     self._scalar(ctx, f"eval/{name}", to_number(value))
-            self._flush()
 
     def on_finish(self, ctx: Any) -> None:
         self.close()
@@ -190,7 +188,6 @@ class _TensorBoardLogger(_Logger):
             self._writer = None
 
     def state_dict(self) -> dict[str, Any]:
-        self._flush()
         return {"last_shown": self._last_shown, "sizes": self._folder.sizes(_EVENTS)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -202,10 +199,6 @@ class _TensorBoardLogger(_Logger):
     def _scalar(self, ctx: Any, tag: str, value: float) -> None:
         for suffix, axis in self._axes.items():
             self._open().add_scalar(tag + suffix, value, getattr(ctx, axis))
-
-    def _flush(self) -> None:
-        if self._writer is not None:
-            self._writer.flush()
 
     def _open(self) -> Any:
         if self._writer is None:

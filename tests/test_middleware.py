@@ -1,5 +1,6 @@
 import json
 import re
+import resource
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -309,6 +310,36 @@ def test_tensorboard_sees_a_step_at_once_and_after_the_files_of_torchs_writer(mo
     monkeypatch.setattr("time.time", lambda: 1e9)
     run(look, feed, mw.trainer(None, Scripted({"total_loss": 2})), logger, max_step=3, ctx=OfflineRLContext())
     assert seen == [[0], [0, 1], [0, 1, 2]]
+
+
+def test_an_event_file_never_takes_the_name_of_one_that_a_resume_removed(monkeypatch):
+    """An open TensorBoard would not read it."""
+    monkeypatch.setattr("time.time", lambda: 1e9)
+    mw.ding_init({"out": "run"})
+    logger, names = mw.offline_logger(1), set()
+    start = logger.state_dict()
+    for _ in range(2):
+        logger.load_state_dict(start)
+        run(feed, mw.trainer(None, Scripted({"total_loss": 2})), logger, ctx=OfflineRLContext())
+        (file,) = Path("run/tensorboard").iterdir()
+        names.add(file.name)
+    assert len(names) == 2
+
+
+def test_no_event_is_hidden_behind_one_that_was_cut_short():
+    mw.ding_init({"out": "run"})
+    policy = Scripted({"total_loss": 2, "[histogram]w": torch.linspace(-1, 1, 1000)})
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with task.start(ctx=OfflineRLContext()):
+        task.use(feed).use(mw.trainer(None, policy)).use(mw.offline_logger(1)).run(1)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+        try:
+            with pytest.raises(OSError, match="too large"):
+                task.run(1)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        task.run(2)
+    assert [step for step, _ in board()[0]["basic/train_total_loss-train_iter"]] == [1, 2, 3, 4]
 
 
 @pytest.mark.parametrize(
