@@ -9,14 +9,11 @@ import postgres
 import pytest
 import tiny
 import torch
-from hypothesis import settings
 
 from ding_llm.framework import task
 from ding_llm.log import logger
 from ding_llm.policies import LLMPolicy
 
-settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
-settings.load_profile("quick")
 # Tiny models gain nothing from more threads, and lose much when the cores are busy.
 torch.set_num_threads(1)
 

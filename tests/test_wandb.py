@@ -38,8 +38,15 @@ def wandb(tmp_path_factory):
         import wandb
 
         yield wandb
-        with suppress(ConnectionError):  # The last test has ended its service.
-            wandb.teardown()
+        wandb.teardown()
+
+
+@pytest.fixture
+def own_service(wandb):
+    """For a test that ends the service, so that the next one starts another."""
+    yield
+    with suppress(ConnectionError):
+        wandb.teardown()
 
 
 @pytest.fixture
@@ -168,7 +175,7 @@ def test_a_run_that_fails_is_marked_so(cfg_of):
     assert [each.exit.exit_code for each in written() if each.HasField("exit")] == [1]
 
 
-def test_training_outlives_the_death_of_wandbs_service(cfg_of, caplog):
+def test_training_outlives_the_death_of_wandbs_service(cfg_of, caplog, own_service):
     seen = []
 
     def kill(ctx):
