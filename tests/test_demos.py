@@ -50,6 +50,7 @@ def test_curriculum_demo(run_demo):
 
 
 @pytest.mark.parametrize("name", ["multi_turn", "tools", "sentiment"])
+@pytest.mark.slow
 def test_demos_of_episodes_and_reward_models(name, run_demo, text_model):
     sizes = ["rollout.prompts_per_step=2", "rollout.max_new_tokens=4"]
     assert "Held-out return" in run_demo(f"{name}.py", f"model.path={text_model()}", *sizes)

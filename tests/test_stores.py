@@ -216,6 +216,7 @@ def test_threads_get_each_group_once(opened):
 
 
 @every_store
+@pytest.mark.slow
 def test_no_group_is_lost_doubled_or_split(kind, opened):
     class Machine(RuleBasedStateMachine):
         def __init__(self):
