@@ -17,8 +17,8 @@ from ding_llm.rollout.sampler import sample
 
 pytestmark = pytest.mark.skipif(not c_build.vector_lanes(), reason="they are built only on Linux, with AVX2")
 
-# No width is a multiple of the panel's.
-SIZES = {"hidden_size": 40, "intermediate_size": 50, "head_dim": 32}
+# Neither width is a multiple of a panel's 6 or 8 rows.
+SIZES = {"hidden_size": 44, "intermediate_size": 50, "head_dim": 32}
 
 
 @pytest.fixture(autouse=True)

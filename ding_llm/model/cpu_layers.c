@@ -7,7 +7,8 @@
 
 #define QKV ((HEADS + 2 * KV_HEADS) * HEAD_SIZE)
 #define SHARE (HEADS / KV_HEADS)
-#define PANEL 6  // Rows of a weight at a time. Their sums fill AVX2's registers, and they fit one set of the L1 cache.
+// Rows of a weight at a time. The sums of 6 fill AVX2's registers, and no more than 8 fit one set of the L1 cache.
+#define PANEL (LANES == 16 ? 8 : 6)
 #define KEYS 64  // Scored at a time.
 #define SUMS 8   // Under way at a time, so that none waits for its last addition.
 #define EACH_LANE SIMD(lane, LANES)
