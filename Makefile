@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PEER := .venv-trl
 VLLM := .venv-vllm
 
-.PHONY: install install-vllm demo test test-slow test-faults test-browser test-ray test-vllm test-install soak lint bench bench-buffers bench-episodes bench-roles
+.PHONY: install install-vllm demo test test-slow test-faults test-browser test-ray test-vllm test-install soak lint bench bench-buffers bench-episodes bench-roles gpu-report
 
 install: $(VENV)/.installed
 
@@ -64,6 +64,10 @@ $(PEER)/.installed: benchmarks/peer-requirements.txt
 
 bench: install install-vllm $(PEER)/.installed
 	$(BIN)/python benchmarks/main.py --peer-python $(PEER)/bin/python --vllm-python $(VLLM)/bin/python $(ARGS)
+
+# TRL with vLLM takes part if `make install-vllm` has been run.
+gpu-report: install
+	$(BIN)/python -m benchmarks.gpu.report --vllm-python $(VLLM)/bin/python $(ARGS)
 
 bench-buffers: install
 	$(BIN)/python benchmarks/buffers.py $(ARGS)
