@@ -1,6 +1,7 @@
 """How a child process gets its job and reports back: JSON files in a folder of its own."""
 
 import json
+import os
 import sys
 import traceback
 from collections.abc import Callable
@@ -35,7 +36,7 @@ def run_job(work: Callable[[dict[str, Any], Events], None]) -> None:
         work(json.loads((events.folder / JOB_FILE).read_text(encoding="utf-8")), events)
     except Exception as error:
         events.write("error", text="".join(traceback.format_exception(error, limit=-6)))
-        raise
+        os._exit(1)  # A thread that the work has left could keep the process alive.
 
 
 def versions(*packages: str) -> dict[str, str]:

@@ -43,8 +43,8 @@ def _machine(results: Results) -> list[str]:
     ]
     parts.append(_table(["ceiling", "measured"], ceilings))
     parts.append(
-        f"The model is `{results.shape}`, with random weights. Times are medians of {plan.timed_steps} steps, "
-        f"after {plan.warmup_steps} to warm up."
+        f"The model is `{results.shape}`, with random weights. Steps to warm up: {plan.warmup_steps}. "
+        f"Timed steps: {plan.timed_steps}, of which the tables give the median."
     )
     if plan.overrides:
         parts.append(f"Our side ran with `{scrub(' '.join(plan.overrides))}`.")
@@ -138,6 +138,8 @@ def _details(results: Results, name: str, side: str) -> str:
         return ""
     if side == OURS:
         details["largest logprob_gap"] = f"{max(step['logprob_gap'] for step in run.all('step')):.2g}"
+    if details["weights"] != "float32":
+        return f"- {side}: {_listed(details)}. **Its weights are not fp32, which saves it time and memory.**"
     return f"- {side}: {_listed(details)}"
 
 

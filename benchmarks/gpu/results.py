@@ -86,11 +86,12 @@ class Results:
         return ""
 
     def timed_steps(self, name: str, side: str) -> list[dict[str, Any]]:
-        """Those after the warm-up. There are none if the side failed, or did other work than the workload's."""
+        """Those after the warm-up. There are none if the side failed in a step, or did other work."""
         run = self.run(name, side)
-        if run.status == "failed" or self.wrong_work(name, side):
+        steps = run.all("step")
+        if (run.status == "failed" and len(steps) < self.plan.steps) or self.wrong_work(name, side):
             return []
-        return run.all("step")[self.plan.warmup_steps :]
+        return steps[self.plan.warmup_steps :]
 
     def ratio(self, name: str, side: str) -> float | None:
         """The side's median step time over ours, on the steps that both finished."""
