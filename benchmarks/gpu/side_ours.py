@@ -58,14 +58,8 @@ def main(job: dict[str, Any], events: Events) -> None:
 
 
 def _details(policy: LLMPolicy) -> dict[str, Any]:
-    cfg = policy.cfg
-    return {
-        "weights": weight_dtypes(policy.model),
-        "train.tokens_per_microbatch": cfg.train.tokens_per_microbatch,
-        "train.activation_checkpointing": cfg.train.activation_checkpointing,
-        "rollout.max_concurrent_samples": cfg.rollout.max_concurrent_samples,
-        **getattr(policy, "gpu_parts", {}),
-    }
+    """With the sizes that the run chose, as a checkpoint would record them."""
+    return {"weights": weight_dtypes(policy.model), **policy.state_dict()["sizes"], **policy.gpu_parts}
 
 
 if __name__ == "__main__":

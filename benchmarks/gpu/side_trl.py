@@ -10,6 +10,8 @@ from .workloads import SHAPES, dataset, workload_for
 
 # By default, continuous batching would fill half of the host's memory in every step.
 _CACHE_ON_CPU = {"num_blocks": 64, "max_batch_tokens": 256}
+# vLLM refuses one that lies outside the vocabulary.
+_NO_STOP_TOKEN = {"stop_token_ids": [], "ignore_eos": True}
 
 
 def main(job: dict[str, Any], events: Events) -> None:
@@ -89,6 +91,7 @@ def _settings(job: dict[str, Any]) -> dict[str, Any]:
         "use_transformers_continuous_batching": job["sampler"] == "continuous",
         "transformers_continuous_batching_config": _CACHE_ON_CPU if job["device"] == "cpu" else None,
         "use_vllm": job["sampler"] == "vllm",
+        "generation_kwargs": _NO_STOP_TOKEN if job["sampler"] == "vllm" else None,
         "vllm_mode": "colocate",
         "vllm_max_model_length": workload.longest_row(job["steps"]) + 1,
         "vllm_gpu_memory_utilization": job["vllm_memory_share"],
