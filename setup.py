@@ -59,7 +59,10 @@ setup(
     extras_require={
         "math": ["math-verify>=0.9"],
         "envs": ["reasoning-gym>=0.1.25", "textarena>=0.7.4"],
+        "nf4": ["bitsandbytes>=0.51"],
         "ray": ["ray>=2.61"],
+        # torch's CUDA build brings it along on Linux.
+        "triton": ["triton>=3.6"],
         "vllm": ["vllm>=0.32"],
         "postgres": ["psycopg[binary]>=3.2"],
         # Data-Juicer imports the last two without declaring them, and would install them by itself.

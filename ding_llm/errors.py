@@ -7,7 +7,7 @@ from typing import Any
 
 __all__ = ["InputError"]
 
-_EXTRAS = ("data-juicer", "envs", "math", "notebook", "postgres", "ray", "studio", "vllm", "wandb")
+_EXTRAS = ("data-juicer", "envs", "math", "nf4", "notebook", "postgres", "ray", "studio", "triton", "vllm", "wandb")
 
 
 class InputError(ValueError):

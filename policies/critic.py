@@ -29,7 +29,7 @@ class ValueModel(LanguageModel):
         # From zero, so that the first advantages are plain returns rather than noise. A scalar could not be sharded.
         head = nn.ParameterDict({"weight": torch.zeros(width), "bias": torch.zeros(1)}).to(model.device)
         parts = nn.ModuleDict({"body": body, "head": head})
-        return cls(body, model.device, model.compute_dtype, shares_prefixes=model.shares_prefixes, parts=parts)
+        return cls(**{**vars(model), "module": body, "head": None}, parts=parts)
 
     def values(self, rows: Sequence[Row]) -> tuple[Tensor]:
         with self.autocast():

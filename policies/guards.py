@@ -3,6 +3,7 @@
 import gc
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -13,19 +14,22 @@ from ding_llm.errors import is_out_of_memory
 from ding_llm.log import logger
 
 from .gradient import GradientPass
-from .microbatch import DEFAULT_BUDGET
+from .models import Models
 
 _T = TypeVar("_T")
 
 
 class Guards:
-    def __init__(self, cfg: Config, device: torch.device) -> None:
-        self._cfg, self._device = cfg, device
+    def __init__(self, cfg: Config, models: Models) -> None:
+        self._cfg, self._models = cfg, models
         self._memory_retries = 0
         self._nonfinite_in_a_row = {"policy": 0, "critic": 0}
 
     def within_memory(self, batch: Mapping[str, Tensor], attempt: Callable[[], _T]) -> _T:
-        """Tries again with half the token budget, which then stays, until every row has a pass of its own."""
+        """Tries again with half the token budget, which then stays, until every row has a pass of its own.
+
+        If that fails too and the config leaves it open, it starts over with activation checkpointing.
+        """
         settings, given = self._cfg.train, self._cfg.train.tokens_per_microbatch
         while True:
             try:
@@ -33,20 +37,26 @@ class Guards:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error) or self._cfg.distributed.learners > 1:  # Ranks lose their step.
                     raise
-                budget = settings.tokens_per_microbatch or DEFAULT_BUDGET[self._device.type]
+                budget = settings.tokens_per_microbatch or self._models.sizes.tokens_per_microbatch
                 budget = min(budget, batch["tokens"].numel())
                 least = int(batch["start"].min())
                 if self._cfg.model.fast_path:  # Beside a held prompt, replies share a pass until one fills the budget.
                     least = min(least, int(batch["action_mask"].sum(1).min()))
-                if budget <= max(least, 1):
+                can_halve = budget > max(least, 1)
+                if not can_halve:
                     settings.tokens_per_microbatch = given
-                    raise
+                    if settings.activation_checkpointing is not None or self._models.sizes.activation_checkpointing:
+                        raise
             # Only out here are the failed pass's tensors free of its traceback.
             gc.collect()
             torch.cuda.empty_cache()
-            settings.tokens_per_microbatch = budget // 2
             self._memory_retries += 1
-            logger.warning("Out of memory. Trying again with train.tokens_per_microbatch=%d.", budget // 2)
+            if can_halve:
+                settings.tokens_per_microbatch = budget // 2
+                logger.warning("Out of memory. Trying again with train.tokens_per_microbatch=%d.", budget // 2)
+            else:
+                self._models.resize(replace(self._models.sizes, activation_checkpointing=True))
+                logger.warning("Out of memory. Trying again with activation checkpointing.")
 
     def metrics(self) -> dict[str, int]:
         return {"memory_retries": self._memory_retries} if self._memory_retries else {}

@@ -63,8 +63,9 @@ class LLMPolicy:
         self._received: Mapping[str, Tensor] | None = None
         self._models = _models(self.cfg)
         self._prepare = Preparer(self.cfg, self._models, advantage_fn)
+        self._models.helpers = self._helpers()
         self._device = self._models.device
-        self._guards = Guards(self.cfg, self._device)
+        self._guards = Guards(self.cfg, self._models)
         self._lock = threading.RLock()
         self._reminder = Reminder()
         check_schedule(self.cfg.train)
@@ -99,13 +100,26 @@ class LLMPolicy:
         return self._device
 
     @property
+    def gpu_parts(self) -> dict[str, str]:
+        """Each part of the GPU's path, with `on`, or `off: ` and why. The engine's parts appear once it has started."""
+        own = self._models.policy.gpu_parts if self._models.loaded("_policy") else {}
+        return own | self._models.learner.gpu_parts
+
+    @property
     def learn_mode(self) -> Self:
         """DI-engine's name for the side of a policy that trains. Here it is the policy itself."""
         return self
 
     @cached_property
     def engine(self) -> Engine:
-        return make_engine(self.cfg, self._models.source, lambda: self._lm, self._changed_weights, self.version)
+        return make_engine(
+            self.cfg,
+            self._models.source,
+            lambda: self._lm,
+            self._changed_weights,
+            self.version,
+            lambda: self._models.sizes.max_concurrent_samples,
+        )
 
     def rollout(
         self,
@@ -233,11 +247,13 @@ class LLMPolicy:
             "kl_penalty_coef": self._prepare.penalty.kl_coef,
             "version": self.version,
             "draws": self._draws,
+            "sizes": self._models.sizes_state(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         with self._lock:
             state = gathered(dict(state))
+            self._models.load_sizes_state(state.get("sizes"))
             self._models.load_weights_state(state["model"])
             self._received = None
             self._optimizer.load_state_dict(state["optimizer"])
@@ -261,6 +277,16 @@ class LLMPolicy:
     def _lm(self) -> LanguageModel:
         self._apply_received()
         return self._models.policy
+
+    def _helpers(self) -> tuple[str, ...]:
+        """The models beside the policy that its loss and advantages need."""
+        inputs, algorithm = self.inputs, self.cfg.algorithm
+        needed = {
+            "reference": "ref_logprob" in inputs or algorithm.kl_penalty_coef or algorithm.implicit_kl_coef,
+            "teacher": "teacher_logprobs" in inputs,
+            "critic": "values" in inputs,
+        }
+        return tuple(role for role, is_needed in needed.items() if is_needed)
 
     def _apply_received(self) -> None:
         if self._received is not None:
@@ -326,7 +352,7 @@ class LLMPolicy:
             return {}
         sampler = batch["sampler_logprob"]
         gap = masked_mean((gradient.logprob - sampler).abs(), gradient.measured & ~sampler.isnan()).item()
-        if staleness == 0 and not gap <= _LARGE_GAP[self._models.learner.compute_dtype]:
+        if staleness == 0 and not gap <= _LARGE_GAP[self._models.learner.precision]:
             self._reminder.warn(
                 "The sampler's and the learner's log-probs differ by %.3g per token, although both should have the "
                 "same weights. The gradient is biased: look for edited tokens, another temperature, or stale weights.",

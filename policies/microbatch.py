@@ -13,8 +13,6 @@ from ding_llm.model.upload import upload
 
 from .packing import Held, Part, pack_holding, pack_padded, pack_shared
 
-DEFAULT_BUDGET = {"cpu": 576, "cuda": 4096}
-
 
 class Microbatch(NamedTuple):
     shares: list[list[Row]]
@@ -83,7 +81,7 @@ class Splitter:
         return self.gather(model, LanguageModel.logprobs)
 
     def _tokens(self, model: Runner) -> int:
-        return self._budget or DEFAULT_BUDGET[model.device.type]
+        return self._budget or model.microbatch_tokens
 
     def _run_holding(
         self, model: LanguageModel, units: list[list[int]], plan: Iterable[Part | Held], work: _Work

@@ -1,7 +1,8 @@
 """The models of a run. Each loads when it is first needed."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -12,6 +13,7 @@ from torch import Tensor
 from ding_llm.config import Config
 from ding_llm.errors import InputError
 from ding_llm.log import logger
+from ding_llm.model.gpu.parts import check_kernels_key
 from ding_llm.model.language_model import LanguageModel, Runner
 from ding_llm.model.lora import Adapter, check_lora
 from ding_llm.model.probe import pick_device, prepare
@@ -19,6 +21,7 @@ from ding_llm.model.source import ModelSource, model_source
 
 from .critic import Critic, ValueModel
 from .optimizer import Optimizer, Stepper
+from .sizes import Sizes, check_frozen_dtype, choose_sizes, fixed_sizes, follows_memory, sizes_in
 
 Role: TypeAlias = Literal["policy", "reference", "teacher", "critic"]
 
@@ -29,10 +32,17 @@ class Models:
     def __init__(self, cfg: Config, device: torch.device | None = None) -> None:
         self._cfg = cfg
         self.device = device or pick_device(cfg.model)
+        self.helpers: Collection[str] = ()
+        """The roles beside the policy that the run is going to load, which the sizes leave room for."""
+        self._set_in_config = set(sizes_in(cfg))
+        self._recorded_sizes: dict[str, Any] = {}
+        self._whole: list[LanguageModel] = []
 
     def check(self) -> None:
         """Refuse what can be known to be wrong without any weights."""
         check_lora(self._cfg.lora, self.source)
+        check_frozen_dtype(self._cfg)
+        check_kernels_key(self._cfg.model, self.device)
         self._helper_source("algorithm.teacher_path", self._cfg.algorithm.teacher_path)
         self._helper_source("critic.path", self._cfg.critic.path)
 
@@ -42,6 +52,39 @@ class Models:
     @cached_property
     def source(self) -> ModelSource:
         return model_source(self._cfg)
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        sizes = choose_sizes(self._cfg, self.source, self.device, self.helpers, self._recorded_sizes)
+        if follows_memory(self._cfg, self.device):
+            logger.info("Sizes: %s.", ", ".join(f"{name}={value}" for name, value in asdict(sizes).items()))
+        return sizes
+
+    def sizes_state(self) -> dict[str, Any]:
+        """Those that the config left to the run. After an out-of-memory error, they are the ones that fitted."""
+        sizes = asdict(self.sizes) | sizes_in(self._cfg)
+        chosen = {name: value for name, value in sizes.items() if name not in self._set_in_config}
+        return {"device": self.device.type, **chosen}
+
+    def load_sizes_state(self, state: Mapping[str, Any] | None) -> None:
+        """Sizes from another kind of device are dropped. A checkpoint without any was made with the fixed ones."""
+        recorded = dict(state or {"device": self.device.type, **asdict(fixed_sizes(self.device))})
+        if recorded.pop("device") != self.device.type:
+            return
+        if self._cfg.distributed.learners > 1:
+            recorded.pop("frozen_dtype", None)
+        self._recorded_sizes = recorded
+        if self._whole:  # Their weights stay as they are held.
+            kept = {**recorded, **sizes_in(self._cfg), "frozen_dtype": self.sizes.frozen_dtype}
+            self.resize(replace(self.sizes, **kept))
+        else:
+            vars(self).pop("sizes", None)
+
+    def resize(self, sizes: Sizes) -> None:
+        """Applies to the models that are loaded, and to those to come."""
+        self.sizes = sizes
+        for model in self._whole:
+            self._apply_sizes(model)
 
     @property
     def policy(self) -> LanguageModel:
@@ -78,7 +121,9 @@ class Models:
 
     @cached_property
     def critic(self) -> Critic:
-        return Critic(self._cfg, ValueModel.of(self.load("critic")[0]))
+        model = self.load("critic")[0]
+        assert isinstance(model, ValueModel)
+        return Critic(self._cfg, model)
 
     def optimizer(self) -> Stepper:
         return Optimizer(self._cfg.train, self.policy.module.parameters())
@@ -117,15 +162,19 @@ class Models:
             source = self._helper_source("algorithm.teacher_path", self._cfg.algorithm.teacher_path)
         elif role == "critic":
             source = self._helper_source("critic.path", self._cfg.critic.path)
-        module = source.load_weights(onto or self.device)
-        adapter = (
-            Adapter(module, source, self._cfg) if source.adapter_path or (trains and self._cfg.lora.rank) else None
-        )
+        adapted = bool(source.adapter_path or (trains and self._cfg.lora.rank))
+        frozen_dtype = self.sizes.frozen_dtype  # The sizes go by the memory that is free before any model loads.
+        module = source.load_weights(onto or self.device, frozen_dtype if adapted or not trains else "float32")
+        adapter = Adapter(module, source, self._cfg) if adapted else None
         if not trains:
-            return prepare(module.requires_grad_(False), self._cfg.model, self.device), None
+            module.requires_grad_(False)
         model = prepare(module, self._cfg.model, self.device)
-        if self._cfg.train.activation_checkpointing:
-            model.checkpoint_layers()
+        if role == "critic":
+            model = ValueModel.of(model)
+        self._apply_sizes(model)
+        self._whole.append(model)
+        if not trains:
+            return model, None
         logger.info(
             "Loaded %s (%.1fM parameters%s) as the %s on %s in %s, on the %s path.",
             source.path,
@@ -146,6 +195,18 @@ class Models:
     @cached_property
     def _reference(self) -> Runner:
         return self._frozen("reference")
+
+    def _apply_sizes(self, model: LanguageModel) -> None:
+        model.microbatch_tokens = self.sizes.tokens_per_microbatch
+        model.mode.checkpointed = False
+        trains = any(weight.requires_grad for weight in model.module.parameters())
+        # Only a config that asks for it is refused if the model has no such layers.
+        if (
+            trains
+            and self.sizes.activation_checkpointing
+            and (model.layers() or self._cfg.train.activation_checkpointing)
+        ):
+            model.checkpoint_layers()
 
     def _frozen(self, role: Role) -> Runner:
         return self.load(role)[0]

@@ -43,6 +43,11 @@ class Optimizer:
     def __init__(self, cfg: TrainConfig, parameters: Iterable[nn.Parameter]) -> None:
         self._cfg = cfg
         self._parameters = [each for each in parameters if each.requires_grad]
+        if any(parameter.dtype == torch.bfloat16 for parameter in self._parameters):
+            raise InputError(
+                "A weight that is held in bfloat16 is set to train, and its updates would round away. "
+                "Set model.frozen_dtype=float32."
+            )
         groups = [
             {"params": [each for each in self._parameters if each.ndim > 1], "weight_decay": cfg.weight_decay},
             {"params": [each for each in self._parameters if each.ndim <= 1], "weight_decay": 0.0},

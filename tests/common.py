@@ -16,6 +16,8 @@ from ding_llm.policies import LLMPolicy
 
 # Tiny models gain nothing from more threads, and lose much when the cores are busy.
 torch.set_num_threads(1)
+# peft imports it, and on some CPUs it then warns of an optional kernel.
+logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
 
 
 def pytest_collection_modifyitems(items):

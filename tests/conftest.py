@@ -19,6 +19,10 @@ def pytest_sessionstart(session):
     # xdist's controller runs no test, and its workers would wait while it imports torch.
     if not session.config.pluginmanager.has_plugin("dsession"):
         with _imports():
+            import torch
+
+            if not torch.cuda.is_available():  # Triton reads this when it is imported.
+                os.environ["TRITON_INTERPRET"] = "1"
             session.config.pluginmanager.import_plugin("common")
 
 

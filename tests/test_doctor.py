@@ -173,9 +173,9 @@ def test_it_names_a_reward_that_raises_and_its_line(cfg_of, where):
 def use_own_model(monkeypatch, edit=lambda model: None):
     """The real engine, on a copy of the model that no update reaches."""
 
-    def make_engine(cfg, source, model, weights, version):
+    def make_engine(cfg, source, model, weights, version, max_rows):
         edit(copy := Models(cfg).policy)
-        return TorchEngine(copy, source.context_tokens, cfg.rollout.max_concurrent_samples, version)
+        return TorchEngine(copy, source.context_tokens, max_rows(), version)
 
     monkeypatch.setattr("ding_llm.policies.llm_policy.make_engine", make_engine)
 

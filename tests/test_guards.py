@@ -78,3 +78,21 @@ def test_a_row_that_never_fits_raises(make_cfg):
     with pytest.raises(RuntimeError, match="allocate"):
         policy.forward(with_advantage(1))
     assert policy.cfg.train.tokens_per_microbatch is None and policy.version == 0
+
+
+@pytest.mark.parametrize("setting", ["null", "false"])
+def test_checkpointing_is_the_last_resort_unless_it_is_ruled_out(setting, make_cfg, caplog):
+    def hook(module, inputs):
+        if not policy._lm.mode.checkpointed:
+            torch.empty(2**60, dtype=torch.uint8)
+
+    expected, _ = tiny.gradient_of(LLMPolicy(make_cfg()), tiny.experiences())
+    policy = LLMPolicy(make_cfg(f"train.activation_checkpointing={setting}"))
+    policy.model.get_input_embeddings().register_forward_pre_hook(hook)
+    if setting == "false":
+        with pytest.raises(RuntimeError, match="allocate"):
+            policy.forward(collate(tiny.experiences()))
+    else:
+        tiny.assert_close(tiny.gradient_of(policy, tiny.experiences())[0], expected)
+        assert "with activation checkpointing" in caplog.text
+        assert policy.state_dict()["sizes"]["activation_checkpointing"]

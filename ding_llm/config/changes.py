@@ -10,7 +10,8 @@ from .schema import Config, all_keys
 # They set where a run ends, or where and how fast it is computed, but not what a step means.
 _SAFE = """
     train.steps data.epochs eval.every eval.stop_value checkpoint wandb resume out
-    model.device model.fast_path train.tokens_per_microbatch train.activation_checkpointing lora.save
+    model.device model.fast_path model.kernels model.compile
+    train.tokens_per_microbatch train.activation_checkpointing lora.save
     rollout.engine rollout.max_concurrent_samples rollout.max_concurrent_episodes rollout.step_timeout_s vllm
     reward_workers reward_timeout_s max_failed_steps train.max_nonfinite_steps buffer.lease_seconds
     buffer.max_retry_times buffer.max_retry_interval

@@ -45,9 +45,15 @@ class ModelConfig(Section):
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     """`cpu`, `cuda` or `cuda:N`; `auto` takes CUDA where there is one."""
     autocast: bool = True
-    """Compute in bf16 on a GPU that has it. The weights are fp32 either way."""
+    """Compute in bf16 on a GPU that has it. The weights that train are fp32 either way."""
     fast_path: bool = True
     """Share prefixes, chunk the logits and skip rows without gradient. False runs the plain twin of each."""
+    kernels: Literal["auto", "triton", "torch"] = "auto"
+    """What computes attention. `auto` takes `triton` on CUDA. On a CPU, `triton` needs TRITON_INTERPRET=1."""
+    compile: bool | None = None
+    """Compile the layers and the head with `torch.compile`. Unset: on CUDA."""
+    frozen_dtype: Literal["auto", "float32", "bfloat16", "nf4"] = "auto"
+    """How a LoRA base, the reference and the teacher are held. `auto` takes `bfloat16` where the run computes in it."""
 
 
 class OperatorConfig(Section):
@@ -246,7 +252,7 @@ class LoraConfig(Section):
 
 class RolloutConfig(Section):
     engine: Literal["auto", "torch", "vllm"] = "auto"
-    """What samples the replies. `auto` takes vLLM if it is installed and the model is on a GPU."""
+    """What samples the replies. `auto` takes vLLM on a GPU, if installed, where the built-in's graphs do not serve."""
     prompts_per_step: Count = 8
     """Problems drawn in each step."""
     samples_per_prompt: Count = 8
@@ -257,8 +263,8 @@ class RolloutConfig(Section):
     """Divides the logits, in the sampler and the learner alike."""
     on_truncation: Literal["score", "zero", "drop"] = "score"
     """What a limit has cut is scored as it stands (`score`), given 0 (`zero`) or left unscored (`drop`)."""
-    max_concurrent_samples: Count = 128
-    """Replies that the engine decodes at a time; the rest wait."""
+    max_concurrent_samples: Count | None = None
+    """Replies that the engine decodes at a time; the rest wait. Unset: 128 on a CPU, by the free memory on a GPU."""
     max_turns: Count = 20
     """Replies in an episode."""
     max_episode_tokens: Count | None = None
@@ -368,11 +374,11 @@ class TrainConfig(Section):
     warmup_steps: Whole = 0
     """Steps over which the learning rate rises to its peak."""
     tokens_per_microbatch: Count | None = None
-    """Tokens in one forward and backward pass; a longer row runs alone. Unset: 576 on a CPU, 4096 on CUDA."""
+    """Tokens in one forward and backward pass; a longer row runs alone. Unset: 576, or on a GPU by the free memory."""
     max_nonfinite_steps: Count = 5
     """The run stops after so many updates in a row whose gradient was not finite."""
-    activation_checkpointing: bool = False
-    """Recompute each layer in the backward pass, to save memory."""
+    activation_checkpointing: bool | None = None
+    """Recompute each layer in the backward pass, to save memory. Unset: where memory would not suffice without."""
     epochs_per_batch: Count = 1
     """Passes over each batch."""
     minibatches: Count = 1

@@ -22,6 +22,7 @@ def diagnose(cfg: ConfigLike) -> Diagnosis:
         *checks.weight_sync(trial),
         *checks.update(trial),
         *checks.fast_path(trial),
+        *checks.gpu_path(trial),
         *memory(trial),
         *step_time(trial),
         *checks.outputs(trial),

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ..errors import InputError, install_command, is_out_of_memory
+from ..model.gpu.parts import ON
 from ..policies.llm_policy import _LARGE_GAP
 from ..run_folder import check_unused
 from .gap import ENOUGH
@@ -19,7 +20,7 @@ _PLAIN_PATH = "no shared prefixes: "
 # What the findings say themselves, or what only the trial's sizes cause.
 _SAID = re.compile(
     rf"no learning signal|have no score|log-probs differ|{_PLAIN_PATH}|too few groups for|have unequal rewards"
-    r"|operators dropped all|gradient is not finite|^Cut \d+ of|were still in the buffer"
+    r"|operators dropped all|gradient is not finite|^Cut \d+ of|^Turned off |were still in the buffer"
 )
 _LOW_LORA_LR = 1e-5
 
@@ -117,6 +118,16 @@ def fast_path(trial: Trial) -> Iterator[Finding]:
         yield Finding("Fast path", "warn", " ".join(reasons), "For speed, choose another architecture in model.path.")
     elif trial.learner.shares_prefixes:
         yield Finding("Fast path", "ok", "It applies: no padding, and shared prefixes are computed once.")
+
+
+def gpu_path(trial: Trial) -> Iterator[Finding]:
+    if trial.learner is None or not (parts := trial.policy.gpu_parts):
+        return
+    working = [name for name, state in parts.items() if state == ON]
+    sentences = [f"On: {', '.join(working)}."] if working else []
+    failed = [f"Off: {name}, as {state.removeprefix('off: ')}." for name, state in parts.items() if state != ON]
+    advice = "The results are the same, but the run is slower. If a check failed, please report it." if failed else ""
+    yield Finding("GPU path", "warn" if failed else "ok", " ".join(sentences + failed), advice)
 
 
 def outputs(trial: Trial) -> Iterator[Finding]:

@@ -5,16 +5,16 @@ import resource
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
 
+from ..model.gpu.parts import ON
 from ..model.head import _LOGITS_PER_CHUNK
-from ..model.source import ModelSource
+from ..model.memory import FP32, Footprint, slot_bytes
+from ..policies.sizes import footprints, resident_bytes
 from .record import Learner, Trial
 from .report import Finding
 from .sizes import Shape, real_shape, token_budget
@@ -24,7 +24,6 @@ LESS_MEMORY = (
     "rollout.max_concurrent_samples, or raise distributed.learners."
 )
 _TIGHT = 0.85
-_FP32 = 4
 
 
 def held_bytes(device: torch.device) -> int:
@@ -43,10 +42,14 @@ def peak_bytes(device: torch.device) -> int:
 def memory(trial: Trial) -> Iterator[Finding]:
     if not trial.learner or not (shape := real_shape(trial)):
         return
-    device, roles, config = trial.policy.device, trial.cfg.distributed, trial.policy._models.source.config
-    capacity, parts = _capacity(device), _learner_parts(trial, trial.learner, shape)
-    weights = _FP32 * _parameters(config)
-    engine = _engine_bytes(trial, trial.learner, shape, weights, capacity) if trial.samples else 0
+    device, roles, source = trial.policy.device, trial.cfg.distributed, trial.policy._models.source
+    compiled = trial.policy.gpu_parts.get("compilation") == ON
+    models = footprints(
+        trial.cfg, source, trial.learner.helpers, trial.sizes.frozen_dtype, trial.learner.dtype, compiled
+    )
+    capacity, parts = _capacity(device), _learner_parts(trial, trial.learner, shape, models)
+    weights = models["policy"].weights()
+    engine = _engine_bytes(trial, trial.learner, shape, models["policy"], capacity) if trial.samples else 0
     if trial.engine == "vllm" and not roles.collectors:
         parts["vLLM"] = 0 if device.type == "cuda" and trial.cfg.vllm.sleep is not False else engine
     elif trial.samples and not roles.collectors:
@@ -73,70 +76,57 @@ def memory(trial: Trial) -> Iterator[Finding]:
         yield Finding("Memory", "ok", text)
 
 
-def _learner_parts(trial: Trial, learner: Learner, shape: Shape) -> dict[str, float]:
-    cfg, source = trial.cfg, trial.policy._models.source
-    own, trained = _parameters(source.config), float(learner.trained_parameters)
-    adapted = bool(cfg.lora.rank or source.adapter_path)
-    held = own + trained * adapted
-    for name, path in (("reference", None), ("teacher", cfg.algorithm.teacher_path), ("critic", cfg.critic.path)):
-        if name in learner.helpers and not (name == "reference" and adapted):
-            size = _parameters(ModelSource(path).config) if path else own
-            held += size
-            trained += size * learner.trained_parameters / own if name == "critic" else 0
-    ranks = cfg.distributed.learners
-    return {
-        "weights": _FP32 * held / ranks,
-        "gradients and AdamW": 3 * _FP32 * trained / ranks,
-        "activations": _activations(trial, learner, shape, own, adapted),
+def _learner_parts(trial: Trial, learner: Learner, shape: Shape, models: dict[str, Footprint]) -> dict[str, float]:
+    resident, ranks = resident_bytes(models), trial.cfg.distributed.learners
+    if not (trial.samples and _on_gpu_path(trial) and trial.engine == "torch"):
+        del resident["sampler's weights"]
+    return {name: size / ranks for name, size in resident.items()} | {
+        "activations": _activations(trial, learner, shape, models["policy"]),
         "libraries and data": trial.runtime_bytes,
     }
 
 
-def _activations(trial: Trial, learner: Learner, shape: Shape, parameters: int, adapted: bool) -> float:
+def _on_gpu_path(trial: Trial) -> bool:
+    return trial.policy.gpu_parts.get("tree attention") == ON
+
+
+def _activations(trial: Trial, learner: Learner, shape: Shape, model: Footprint) -> float:
     """What the largest micro-batch keeps for its backward pass."""
-    config, size = trial.policy._models.source.config.get_text_config(), learner.dtype.itemsize
+    shapes, size, checkpointing = model.shapes, learner.dtype.itemsize, trial.sizes.activation_checkpointing
     fast, device, budget = trial.cfg.model.fast_path, trial.policy.device.type, token_budget(trial)
     # Beside a long prompt that is held, a pass still takes half the budget.
     tokens = min(shape.tokens(learner.shares_prefixes), max(budget, shape.longest_row + budget // 2 * fast))
     tokens = max(tokens, shape.longest_row)
-    width, layers = config.hidden_size, config.num_hidden_layers
-    inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None) or 4 * width
+    if _on_gpu_path(trial):
+        return model.training_pass(int(tokens), checkpointing)
     # Two norms, the attention's inputs and output, and the tensors of a gated MLP.
     layer = size * (
-        (5 if fast and device == "cpu" else 8 if fast else 10) * width
-        + (2 if fast else 4) * inner * (getattr(config, "num_experts_per_tok", None) or 1)
+        (5 if fast and device == "cpu" else 8 if fast else 10) * shapes.hidden + (2 if fast else 4) * shapes.mlp
     )
-    per_token = layer + layers * _FP32 * width if trial.cfg.train.activation_checkpointing else layers * layer
-    logits = 3 * min(tokens * config.vocab_size, _LOGITS_PER_CHUNK[device] if fast else math.inf)
-    output_gradient = 0 if adapted or (fast and device == "cpu") else _FP32 * width * config.vocab_size
-    cast_weights = size * parameters * (size != _FP32)
+    per_token = layer + shapes.layers * FP32 * shapes.hidden if checkpointing else shapes.layers * layer
+    logits = 3 * min(tokens * shapes.vocabulary, _LOGITS_PER_CHUNK[device] if fast else math.inf)
+    in_place = model.parameters.adapter or (fast and device == "cpu")
+    output_gradient = 0 if in_place else FP32 * shapes.hidden * shapes.vocabulary
     gaps = 1.6 if device == "cpu" else 1  # Measured: what malloc leaves unused between the tensors.
-    return float(gaps * tokens * per_token + _FP32 * logits + output_gradient + cast_weights)
+    return float(gaps * tokens * per_token + FP32 * logits + output_gradient + model.bf16_copies())
 
 
-def _engine_bytes(trial: Trial, learner: Learner, shape: Shape, weights: int, capacity: int) -> float:
+def _engine_bytes(trial: Trial, learner: Learner, shape: Shape, model: Footprint, capacity: int) -> float:
     """All that vLLM takes, or the built-in engine's KV cache."""
-    cfg, config = trial.cfg, trial.policy._models.source.config.get_text_config()
+    cfg = trial.cfg
     if trial.engine == "vllm":
         if trial.policy.device.type == "cuda" and not cfg.vllm.kv_cache_gb:
             return capacity * (cfg.vllm.gpu_memory_utilization or (0.85 if cfg.distributed.collectors else 0.3))
         cache = (cfg.vllm.kv_cache_gb or 1) * 2**30
-        return float(trial.runtime_bytes + weights * learner.dtype.itemsize / _FP32 + cache)
-    heads = getattr(config, "num_attention_heads", None) or 1
-    head = getattr(config, "head_dim", None) or config.hidden_size // heads
-    per_token = 2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * head
-    at_once = cfg.rollout.max_concurrent_episodes if trial.noun == "episodes" else cfg.rollout.max_concurrent_samples
+        return float(trial.runtime_bytes + model.parameters.total * learner.dtype.itemsize + cache)
+    at_once = cfg.rollout.max_concurrent_episodes if trial.noun == "episodes" else trial.sizes.max_concurrent_samples
     groups = min(shape.groups / (cfg.distributed.collectors or 1), at_once / shape.samples)
     tokens = replace(shape, groups=groups).tokens(learner.shares_prefixes)
+    slot = slot_bytes(model.shapes, learner.dtype)
+    if trial.policy.gpu_parts.get("paged attention") == ON:  # Rows wait for room, so only one has to fit.
+        return float(shape.longest_row * slot)
     copies = 3 if learner.shares_prefixes else 1.5  # The pool grows by half, and decoding rows read a copy.
-    return float(copies * tokens * per_token * learner.dtype.itemsize)
-
-
-def _parameters(config: Any) -> int:
-    from transformers import AutoModelForCausalLM
-
-    with torch.device("meta"):
-        return sum(each.numel() for each in AutoModelForCausalLM.from_config(deepcopy(config)).parameters())
+    return float(copies * tokens * slot)
 
 
 def _capacity(device: torch.device) -> int:

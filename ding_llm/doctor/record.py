@@ -10,6 +10,7 @@ from ..data.episodes import last_rows
 from ..display.markup import counted
 from ..policies import LLMPolicy
 from ..policies.presets import preset_of
+from ..policies.sizes import Sizes
 
 
 class Round(NamedTuple):
@@ -71,6 +72,10 @@ class Trial:
     warnings: list[str] = field(default_factory=list)
     error: BaseException | None = None
     seconds: float = 0.0
+
+    @property
+    def sizes(self) -> Sizes:
+        return self.policy._models.sizes
 
     @property
     def is_offline(self) -> bool:

@@ -8,7 +8,6 @@ from typing import Self
 
 from ..data import Experience
 from ..data.episodes import last_rows, split_episodes
-from ..policies.microbatch import DEFAULT_BUDGET
 from .record import Trial
 
 _MOST_GROUPS = 2000
@@ -78,4 +77,4 @@ def real_shape(trial: Trial) -> Shape | None:
 
 
 def token_budget(trial: Trial) -> int:
-    return trial.policy.cfg.train.tokens_per_microbatch or DEFAULT_BUDGET[trial.policy.device.type]
+    return trial.policy.cfg.train.tokens_per_microbatch or trial.sizes.tokens_per_microbatch

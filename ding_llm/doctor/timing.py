@@ -6,6 +6,7 @@ from statistics import fmean
 
 from ..data import group_experiences
 from ..data.episodes import last_rows
+from ..model.gpu.parts import ON
 from ..policies.presets import max_refills
 from .record import Learner, Round, Trial
 from .report import Finding
@@ -52,7 +53,7 @@ def _sampling(trial: Trial, learner: Learner, timed: list[tuple[Round, Shape]], 
 
     def work(shape: Shape) -> tuple[float, float]:
         engines = min(trial.cfg.distributed.collectors, shape.groups) or 1
-        crowded = shape.episodes * shape.sampled / engines / trial.cfg.rollout.max_concurrent_samples
+        crowded = shape.episodes * shape.sampled / engines / trial.sizes.max_concurrent_samples
         return max(shape.most_sampled, crowded), shape.tokens(learner.shares_prefixes) / engines
 
     (narrow, few), (wide, many) = timed[0], timed[-1]
@@ -113,7 +114,8 @@ def _faster(trial: Trial, parts: dict[str, float]) -> str:
         keys = ["train.rows_per_batch" if trial.is_offline else "rollout.prompts_per_step"]
         keys += ["train.epochs_per_batch"] * (cfg.train.epochs_per_batch > 1)
         return f"For shorter steps, lower {' or '.join(keys)}."
-    if trial.engine == "torch" and trial.policy.device.type == "cuda":
+    uses_graphs = trial.policy.gpu_parts.get("CUDA graphs") == ON
+    if trial.engine == "torch" and trial.policy.device.type == "cuda" and not uses_graphs:
         return "Sampling takes longest. Try rollout.engine=vllm."
     return "For shorter steps, lower rollout.max_new_tokens or rollout.prompts_per_step."
 

@@ -5,7 +5,6 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -18,9 +17,9 @@ from ..failures import withheld
 from ..framework import OfflineRLContext, OnlineRLContext, task
 from ..framework.halves import Step, name_of
 from ..middleware.metrics import as_list, step_metrics
-from ..policies import LLMPolicy
 from ..policies.microbatch import Splitter
 from ..recipes import _Recipe, _recipe
+from ..rollout.engines import engine_name
 from .gap import measure_gap, move_weights
 from .memory import held_bytes, peak_bytes
 from .record import Failures, Learner, Round, Trial
@@ -160,24 +159,24 @@ class _Conductor:
         """Everything that would otherwise load within a step, and count as its time."""
         trial, policy = self._trial, self._trial.policy
         if trial.samples:
-            trial.engine = _engine_name(policy)
+            trial.engine = engine_name(policy.cfg, policy._models.source, policy.device)
             if not self._cfg.distributed.collectors:
                 policy.engine  # noqa: B018
-        models, algorithm = policy._models, self._cfg.algorithm
-        learner, helpers = models.learner, []
-        if "ref_logprob" in policy.inputs or algorithm.kl_penalty_coef or algorithm.implicit_kl_coef:
-            with models.reference():
-                helpers.append("reference")
-        for name, field in (("teacher", "teacher_logprobs"), ("critic", "values")):
-            if field in policy.inputs and getattr(models, name):
-                helpers.append(name)
+        models = policy._models
+        learner, helpers = models.learner, tuple(models.helpers)
+        for role in helpers:
+            if role == "reference":
+                with models.reference():
+                    pass
+            else:
+                getattr(models, role)
         for _ in range(2):  # The first makes the optimizer's state.
             began = time.perf_counter()
             policy._optimizer.zero_grad()
             policy._optimizer.step(0.0)
             seconds = time.perf_counter() - began
         trained = sum(each.numel() for each in policy.sampler_weights().values())
-        trial.learner = Learner(learner.shares_prefixes, learner.compute_dtype, trained, tuple(helpers), seconds)
+        trial.learner = Learner(learner.shares_prefixes, learner.precision, trained, helpers, seconds)
 
     def _sample_after_update(self) -> None:
         """Through the run's own collector, and so through its engine and its processes. Nothing is scored."""
@@ -201,13 +200,6 @@ def _members(steps: Any) -> Iterator[Step]:
     for step in steps:
         yield step
         yield from _members(getattr(step, "_steps", ()))
-
-
-def _engine_name(policy: LLMPolicy) -> str:
-    name = policy.cfg.rollout.engine
-    if name != "auto":
-        return name
-    return "vllm" if policy.device.type == "cuda" and find_spec("vllm") else "torch"
 
 
 def _say(stage: str) -> None:

@@ -29,7 +29,7 @@ _CUDA_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def install(module: Any) -> None:
-    """Let a call of the model pass `ding_attend=`. Without it, the model behaves as before."""
+    """Let a call of the model pass `ding_attend=by_layer(attend)`. Without it, the model behaves as before."""
     from transformers import AttentionInterface, AttentionMaskInterface
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
     from transformers.masking_utils import sdpa_mask
@@ -39,14 +39,17 @@ def install(module: Any) -> None:
         if attend is None:
             return sdpa_attention_forward(layer, query, key, value, mask, **kwargs)
         # Under autocast, rotary embeddings leave query and key in fp32.
-        query, key, value = (each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value))
-        return attend(layer.layer_idx, query, key, value, kwargs.get("scaling"), kwargs.get("sliding_window"))[
-            None
-        ], None
+        query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
+        return attend(layer, query, key, value, kwargs.get("scaling"), kwargs.get("sliding_window"))[None], None
 
     AttentionInterface.register(_NAME, forward)
     AttentionMaskInterface.register(_NAME, sdpa_mask)
     module.set_attn_implementation(_NAME)
+
+
+def by_layer(attend: Attend) -> Callable[..., Tensor]:
+    """Takes the attention module in place of its index. Compiled code that read the index would serve one layer."""
+    return lambda layer, *args: attend(layer.layer_idx, *args)
 
 
 def attend_folded(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float | None) -> Tensor:

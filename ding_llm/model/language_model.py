@@ -2,25 +2,26 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.checkpoint import checkpoint
 
 from ..errors import InputError
-from .attention import Attend, tree_attend
+from .attention import Attend, by_layer, tree_attend
 from .cpu_attention import tree_attend_in_c
 from .head import Head, log_softmax, logprobs_of_logits, rows_per_chunk
 from .held import HeldPrefix
 from .in_place import sparse_gradient
+from .layers import LayerMode, decoder_layers, expert_weights, follow
 from .prefix_tree import PrefixTree
 from .recompute import recomputing
 from .upload import upload
+
+CPU_MICROBATCH_TOKENS = 576
 
 
 class Row(NamedTuple):
@@ -43,12 +44,17 @@ class Runner(Protocol):
     """A model as the learner uses it, whole or sharded. A pass takes up to `ranks` micro-batches side by side."""
 
     device: torch.device
-    compute_dtype: torch.dtype
     shares_prefixes: bool
     ranks: int
+    gpu_parts: dict[str, str]
+    microbatch_tokens: int
+    """The size of a pass, unless `train.tokens_per_microbatch` is set."""
 
     @property
     def config(self) -> Any: ...
+
+    @property
+    def precision(self) -> torch.dtype: ...
 
     def run(self, fn: PerToken, shares: Sequence[Sequence[Row]]) -> tuple[Tensor, ...]:
         """`fn` of each micro-batch, joined, without gradient."""
@@ -66,12 +72,23 @@ class LanguageModel:
     """None: the logits must come from the model's own forward."""
     shares_prefixes: bool = False
     attends_in_c: bool = False
+    attends_in_triton: bool = False
+    mode: LayerMode = field(default_factory=LayerMode)
+    gpu_parts: dict[str, str] = field(default_factory=dict)
+    """Each part of the GPU's path that was asked for: `on`, or `off: ` and why."""
+    microbatch_tokens: int = CPU_MICROBATCH_TOKENS
     held: HeldPrefix | None = None
     ranks = 1
 
     @property
     def config(self) -> Any:
         return self.module.config
+
+    @property
+    def precision(self) -> torch.dtype:
+        """The narrowest dtype that it computes in. Experts compute in that of their weights, also without autocast."""
+        narrow = any(weight.dtype == torch.bfloat16 for weight in expert_weights(self.module))
+        return torch.bfloat16 if narrow else self.compute_dtype
 
     @torch.no_grad()
     def run(self, fn: PerToken, shares: Sequence[Sequence[Row]]) -> tuple[Tensor, ...]:
@@ -151,33 +168,38 @@ class LanguageModel:
         with ExitStack() as stack:
             if torch.is_grad_enabled():
                 stack.enter_context(sparse_gradient(self.module.get_input_embeddings()))
-                stack.enter_context(recomputing())
+                if not self.mode.compiled:  # The compiler makes its own choice of what to keep.
+                    stack.enter_context(recomputing())
             output = self.module.base_model(
                 input_ids=self.tensor(tokens)[None],
                 position_ids=self.tensor(positions)[None],
                 # Given any 4D mask, transformers builds none of its own, which would be N x N.
                 attention_mask=torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self.device),
                 use_cache=False,
-                ding_attend=attend,
+                ding_attend=by_layer(attend),
             )
         hidden: Tensor = output[0][0]
         return hidden
 
     def layers(self) -> list[Any]:
-        from transformers.modeling_layers import GradientCheckpointingLayer
-
-        return [each for each in self.module.modules() if isinstance(each, GradientCheckpointingLayer)]
+        return decoder_layers(self.module)
 
     def checkpoint_layers(self) -> None:
-        """Turn activation checkpointing on. transformers' own switch needs train mode, which also starts dropout."""
+        """Turn activation checkpointing on."""
         if not (layers := self.layers()):
             raise InputError(f"{type(self.module).__name__} does not support train.activation_checkpointing. Unset it.")
         for layer in layers:
-            layer.forward = partial(_checkpointed, layer.forward)
+            follow(self.mode, layer)
+        self.mode.checkpointed = True
 
     def _beyond_held(self, tree: PrefixTree) -> tuple[np.ndarray, np.ndarray, Attend]:
         start = self.held.length if self.held else 0
-        attend = (tree_attend_in_c if self.attends_in_c else tree_attend)(tree, start, self.device)
+        if self.attends_in_triton:
+            from .gpu.tree_attention import tree_attend_in_triton
+
+            attend = tree_attend_in_triton(tree, start, self.device)
+        else:
+            attend = (tree_attend_in_c if self.attends_in_c else tree_attend)(tree, start, self.device)
         return tree.tokens[start:], tree.positions[start:], self.held.before(attend) if self.held else attend
 
     def _padded(self, rows: Sequence[Row]) -> tuple[dict[str, Any], np.ndarray]:
@@ -187,9 +209,3 @@ class LanguageModel:
         mask = self.tensor(np.arange(width) < np.array([[len(row.inputs)] for row in rows]))
         places = np.concatenate([index * width + row.actions - 1 for index, row in enumerate(rows)])
         return {"input_ids": ids, "attention_mask": mask, "use_cache": False}, places
-
-
-def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)

@@ -65,6 +65,8 @@ class Adapter:
             raise InputError(f"Cannot set up LoRA for {source.path}: {first_line(error)[:200]} {fix}") from error
         self._peft.eval()
         self._weights = {name: each for name, each in module.named_parameters() if each.requires_grad}
+        for weight in self._weights.values():  # An adapter may train whole copies of frozen layers.
+            weight.data = weight.data.float()
         self._start = {name: each.detach().clone() for name, each in self._weights.items()}
 
     @contextmanager
@@ -98,7 +100,7 @@ class Adapter:
         self._source.tokenizer.save_pretrained(folder)
 
     def save_merged(self, folder: Path) -> None:
-        """Write a model that needs no peft. It is merged in a copy on the CPU, as unmerging would round the base."""
+        """Write a model that needs no peft. It is merged on the CPU, into the checkpoint's own unrounded weights."""
         import peft
 
         with tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng([]):

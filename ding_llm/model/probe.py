@@ -11,6 +11,7 @@ from ..config.schema import ModelConfig
 from ..errors import InputError, first_line
 from ..log import logger
 from . import attention
+from .gpu.parts import start_gpu_path
 from .head import Head
 from .heap import keep_freed_memory
 from .language_model import LanguageModel, Row
@@ -26,6 +27,7 @@ SHARING_TYPES = frozenset(
         *("gemma", "gemma3_text", "gpt2"),
     }
 )
+_ROUNDING = {torch.float32: 2e-4, torch.bfloat16: 0.02}
 
 
 def pick_device(cfg: ModelConfig) -> torch.device:
@@ -35,6 +37,13 @@ def pick_device(cfg: ModelConfig) -> torch.device:
     if device.type == "cuda" and (device.index or 0) >= (found := torch.cuda.device_count()):
         raise InputError(f"model.device is {cfg.device}, but torch finds {found} GPUs. Set model.device=auto.")
     return device
+
+
+def pick_compute_dtype(cfg: ModelConfig, device: torch.device) -> torch.dtype:
+    if not cfg.autocast or device.type != "cuda":
+        return torch.float32
+    with torch.cuda.device(device):
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
 
 
 @torch.no_grad()
@@ -48,7 +57,7 @@ def prepare(module: Any, cfg: ModelConfig, device: torch.device | None = None) -
     tokens = trial_tokens(model)
     rows = [Row(each, np.arange(1, len(each))) for each in (tokens, np.concatenate([tokens[:4], tokens[:1:-1]]))]
     expected = model.logprobs(rows)[0]
-    if not agree(expected[:3], expected[len(tokens) - 1 :][:3]):
+    if not agree(expected[:3], expected[len(tokens) - 1 :][:3], model.precision):
         raise InputError(f"{name} lets a token see later ones, so it cannot be trained here. Name a causal LM.")
     if cfg.fast_path:
         model.head = _find_head(model, tokens)
@@ -58,13 +67,14 @@ def prepare(module: Any, cfg: ModelConfig, device: torch.device | None = None) -
         if obstacle := _obstacle(model) or _try_sharing(model, rows, expected):
             logger.warning("%s takes the plain path, with the same results but no shared prefixes: %s.", name, obstacle)
         model.shares_prefixes = not obstacle
+    model.device = device or model.device
+    model.compute_dtype = pick_compute_dtype(cfg, model.device)
+    start_gpu_path(model, cfg)
+    if cfg.fast_path and not model.mode.compiled:
         use_fastest_linear(module)
         use_fused_norms(module)
-    model.device = device or model.device
     if cfg.fast_path and model.device.type == "cpu":
         keep_freed_memory()
-    if cfg.autocast and model.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
-        model.compute_dtype = torch.bfloat16
     return model
 
 
@@ -72,17 +82,19 @@ def trial_tokens(model: LanguageModel) -> np.ndarray:
     return np.arange(5, 13) % model.module.get_input_embeddings().weight.shape[0]
 
 
-def agree(actual: Tensor, expected: Tensor) -> bool:
+def agree(actual: Tensor, expected: Tensor, precision: torch.dtype = torch.float32) -> bool:
     """Equal but for rounding, which grows with the size of the values."""
     if actual.shape != expected.shape:
         return False
     size = expected.nan_to_num(0, 0, 0).abs().max().item()
-    return torch.allclose(actual, expected, rtol=0, atol=2e-4 * max(size, 1))
+    return torch.allclose(actual, expected, rtol=0, atol=_ROUNDING[precision] * max(size, 1))
 
 
 def _find_head(model: LanguageModel, tokens: np.ndarray) -> Head | None:
+    from .frozen import FrozenLinear
+
     module, linear = model.module, model.module.get_output_embeddings()
-    if type(linear) is not nn.Linear or module.base_model is module:
+    if type(linear) not in (nn.Linear, FrozenLinear) or module.base_model is module:
         return None
     config = module.config.get_text_config()
     scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
@@ -118,7 +130,7 @@ def _try_sharing(model: LanguageModel, rows: list[Row], expected: Tensor) -> str
     """Guards against a release of transformers that changes how a listed type attends."""
     try:
         attention.install(model.module)
-        if agree(replace(model, shares_prefixes=True).logprobs(rows)[0], expected):
+        if agree(replace(model, shares_prefixes=True).logprobs(rows)[0], expected, model.precision):
             return None
         failure = "a trial gave other log-probs"
     except Exception as error:

@@ -51,16 +51,28 @@ class ModelSource:
     def encoder(self, cfg: Config) -> PromptEncoder:
         return PromptEncoder(self.tokenizer, cfg.data, self.context_tokens)
 
-    def load_weights(self, device: torch.device) -> Any:
-        """The base model in fp32, whatever the checkpoint holds: in bf16, small updates round away."""
+    def load_weights(self, device: torch.device, dtype: str = "float32") -> Any:
+        """The base model, read straight to the device in `float32`, `bfloat16` or `nf4`, whatever the checkpoint holds.
+
+        Weights that are to train need `float32`: in bf16, small updates round away.
+        """
         from transformers import AutoModelForCausalLM
 
+        from .frozen import hold_narrow
+
+        options: dict[str, Any] = {"dtype": torch.float32 if dtype == "float32" else torch.bfloat16}
+        if dtype == "nf4":
+            from .nf4 import quantization_config
+
+            options["quantization_config"] = quantization_config()
+        if dtype == "nf4" or device.type != "cpu":
+            options["device_map"] = {"": device}
         # transformers' default attention silently leaves this cap out.
         capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
         with self._explained("weights"), without_progress_bars():
             module, report = AutoModelForCausalLM.from_pretrained(
                 self.base_path,
-                dtype=torch.float32,
+                **options,
                 attn_implementation="eager" if capped else None,
                 output_loading_info=True,
                 trust_remote_code=False,
@@ -71,7 +83,10 @@ class ModelSource:
                 "which would start out random. Name a whole causal LM checkpoint."
             )
         # Eval mode for good: with dropout, the learner would not score the distribution that was sampled.
-        return module.to(device).eval()
+        module.eval()
+        if dtype != "float32":
+            hold_narrow(module)
+        return module
 
     def save(self, module: Any, folder: Path) -> None:
         """Write a folder that `from_pretrained` loads."""

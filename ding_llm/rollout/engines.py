@@ -2,18 +2,36 @@
 
 from collections.abc import Callable, Mapping
 from importlib.util import find_spec
+from typing import Literal
 
+import torch
 from torch import Tensor
 
 from ..config import Config
 from ..errors import InputError, install_command
 from ..framework import Parallel
+from ..model.gpu.parts import wants_triton
 from ..model.language_model import LanguageModel
-from ..model.probe import pick_device
+from ..model.probe import SHARING_TYPES, pick_device
 from ..model.source import ModelSource
 from .engine import Engine
-from .torch_engine import TorchEngine
+from .torch_engine import DEFAULT_ROWS, TorchEngine
 from .vllm_engine import VllmEngine
+
+
+def engine_name(cfg: Config, source: ModelSource, device: torch.device) -> Literal["torch", "vllm"]:
+    """`auto` takes vLLM on a GPU for collectors, if a `vllm` key is set, or if the model has no graph engine."""
+    # vLLM would load the checkpoint's own weights, and so sample from another model than the one that learns.
+    quantized = cfg.model.frozen_dtype == "nf4" and bool(cfg.lora.rank or source.adapter_path)
+    if cfg.rollout.engine == "vllm" and quantized:
+        raise InputError("vLLM cannot sample from an nf4 base. Set rollout.engine=torch, or unset model.frozen_dtype.")
+    if cfg.rollout.engine != "auto":
+        return cfg.rollout.engine
+    if quantized or device.type != "cuda" or find_spec("vllm") is None:
+        return "torch"
+    has_graphs = wants_triton(cfg.model, device) and source.config.model_type in SHARING_TYPES
+    sets_vllm = bool(cfg.vllm.model_dump(exclude_defaults=True))
+    return "vllm" if cfg.distributed.collectors or sets_vllm or not has_graphs else "torch"
 
 
 def make_engine(
@@ -22,13 +40,20 @@ def make_engine(
     model: Callable[[], LanguageModel],
     weights: Callable[[], Mapping[str, Tensor] | None],
     version: int,
+    max_rows: Callable[[], int],
 ) -> Engine:
     """`model` loads the policy's own. `weights` gives the current ones, or None while they are those of `source`."""
-    name, installed = cfg.rollout.engine, find_spec("vllm") is not None
-    if name == "vllm" and not installed:
+    name = engine_name(cfg, source, pick_device(cfg.model))
+    if name == "vllm" and find_spec("vllm") is None:
         raise InputError(f"rollout.engine=vllm needs vLLM, which is not installed. Run: {install_command('vllm')}")
     if cfg.distributed.collectors and not Parallel().is_active:
         name = "torch"  # The learner only evaluates, and has no room for a second copy of the model.
-    if name == "vllm" or (name == "auto" and installed and pick_device(cfg.model).type == "cuda"):
+    if name == "vllm":
         return VllmEngine(cfg, source, weights, version)
-    return TorchEngine(model(), source.context_tokens, cfg.rollout.max_concurrent_samples, version)
+    loaded, rows = model(), cfg.rollout.max_concurrent_samples
+    if loaded.attends_in_triton:
+        from .graph.start import start_graph_engine
+
+        if engine := start_graph_engine(loaded, source.context_tokens, rows or max_rows(), version):
+            return engine
+    return TorchEngine(loaded, source.context_tokens, rows or min(max_rows(), DEFAULT_ROWS), version)

@@ -9,15 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import InputError
 from ..model.heap import return_freed_memory
 from ..model.language_model import LanguageModel
 from ..model.upload import upload
 from .engine import Completion, Request
+from .jobs import NOT_FINITE, Job
 from .plain_decoder import PlainDecoder
 from .sampler import sample, sampler_in_c
 from .shared_decoder import SharedDecoder
 
+# This engine's cache has no budget, so more rows have to be asked for.
+DEFAULT_ROWS = 128
 # Tokens decoded in one `step`, unless a reply ends first. Autocast converts the weights once for all of them.
 _TOKENS_PER_STEP = 16
 # Tokens decoded before the host looks at them. A GPU would idle during each look, which costs more than the tokens
@@ -37,7 +39,7 @@ class _Job:
 
     def add(self, token: int, logprob: float, version: int) -> None:
         if not math.isfinite(logprob):
-            raise FloatingPointError("The model's logits are not finite. If it has been trained, lower train.lr.")
+            raise FloatingPointError(NOT_FINITE)
         self.tokens.append(token)
         self.completion.tokens.append(token)
         self.completion.logprobs.append(logprob)
@@ -68,17 +70,10 @@ class TorchEngine:
         self._in_large_round = False
 
     def submit(self, request: Request) -> int:
-        size = len(request.prompt)
-        limit = min(size + request.max_new_tokens, self._context_tokens or size + request.max_new_tokens)
-        if limit <= size:
-            raise InputError(f"A prompt of {size} tokens fills the model's context of {limit}. Shorten it.")
-        vocabulary = self._model.module.get_input_embeddings().weight.shape[0]
-        if not 0 <= min(request.prompt) <= max(request.prompt) < vocabulary:
-            raise InputError(f"A prompt has ids beyond the model's {vocabulary}. Use the model's own tokenizer.")
-        key = next(self._ids)
-        self._waiting[key] = _Job(
-            request, Completion(key), list(request.prompt), limit, np.random.default_rng(request.seed)
-        )
+        key, vocabulary = next(self._ids), self._model.module.get_input_embeddings().weight.shape[0]
+        job = Job.of(request, key, self._context_tokens, vocabulary)
+        limit, rng = len(job.prompt) + job.max_new_tokens, np.random.default_rng(request.seed)
+        self._waiting[key] = _Job(request, job.completion, list(request.prompt), limit, rng)
         return key
 
     def step(self) -> list[Completion]:

@@ -13,6 +13,7 @@ from ..errors import InputError
 from ..model.linear import users_environment
 from ..model.source import ModelSource
 from .engine import Request
+from .torch_engine import DEFAULT_ROWS
 
 # By default vLLM posts usage statistics, finds its address by way of a public DNS server's, and asks the Hub.
 _NO_CONTACT = {
@@ -73,7 +74,7 @@ def engine_arguments(cfg: Config, source: ModelSource, device: torch.device) -> 
         "tensor_parallel_size": settings.tensor_parallel_size,
         "distributed_executor_backend": "mp" if settings.tensor_parallel_size > 1 else "uni",
         "max_model_len": min(context, source.context_tokens or context) if context else -1,  # -1: as much as fits.
-        "max_num_seqs": cfg.rollout.max_concurrent_samples,
+        "max_num_seqs": cfg.rollout.max_concurrent_samples or (None if on_gpu else DEFAULT_ROWS),
         "gpu_memory_utilization": settings.gpu_memory_utilization or _memory_share(cfg),
         "kv_cache_memory_bytes": int(size * 2**30) if (size := settings.kv_cache_gb or int(not on_gpu)) else None,
         "enable_sleep_mode": on_gpu and sleeps(cfg),

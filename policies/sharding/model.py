@@ -18,6 +18,7 @@ from ding_llm.shipping import pack
 from ding_llm.storage import ShardedTensor
 
 from ..models import Role
+from ..sizes import Sizes
 from .shard import Key, Layout
 from .team import team_for
 
@@ -27,7 +28,7 @@ _FIX = "Use the `model`, `lora` and `critic` keys of its run."
 class ShardedModel:
     """A `Runner`, and the owner of its `ShardedTensor`s. Its shards are freed with it."""
 
-    def __init__(self, cfg: Config, role: Role, device: torch.device) -> None:
+    def __init__(self, cfg: Config, role: Role, device: torch.device, sizes: Sizes) -> None:
         self.team, self.device, self.ranks = team_for(cfg, device), device, cfg.distributed.learners
         self._number, self._at_start = self.team.add(), False
         self.release = weakref.finalize(self, self.team.drop, self._number)
@@ -36,14 +37,17 @@ class ShardedModel:
         """Counts the changes to its weights."""
         needed = cfg.model_dump(include={"model", "lora", "train", "critic", "seed"})
         needed["algorithm"] = {"teacher_path": cfg.algorithm.teacher_path}
+        needed["train"]["activation_checkpointing"] = sizes.activation_checkpointing
+        needed["distributed"] = {"learners": self.ranks}
         parcel = pack(Config(**needed), "The config", "Keep it to plain data.")  # With the folder that paths start in.
         try:
             self.layout: Layout = self.team.call(None, "load", self._number, role, parcel, alone=True)[0]
         except BaseException:
             self.release()
             raise
-        self.config, self.compute_dtype = self.layout.config, self.layout.compute_dtype
-        self.shares_prefixes = self.layout.shares_prefixes
+        self.config, self.precision = self.layout.config, self.layout.precision
+        self.shares_prefixes, self.gpu_parts = self.layout.shares_prefixes, self.layout.gpu_parts
+        self.microbatch_tokens = sizes.tokens_per_microbatch
         logger.info("The %s is sharded over %d ranks.", role, self.ranks)
 
     def call(self, method: str, *common: Any, each: Sequence[Any] | None = None, alone: bool = False) -> list[Any]:

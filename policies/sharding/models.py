@@ -41,7 +41,7 @@ class ShardedModels(Models):
     def learner(self) -> ShardedModel:
         if "policy" not in self._sharded:
             self.check()
-            model = ShardedModel(self._cfg, "policy", self.device)
+            model = ShardedModel(self._cfg, "policy", self.device, self.sizes)
             if self.loaded("_policy"):
                 self._check_trained(model)
                 model.load_weights(dict(self.policy.module.named_parameters()))
@@ -156,7 +156,7 @@ class ShardedModels(Models):
 
     def _shard(self, role: Role) -> ShardedModel:
         self.check()
-        self._sharded[role] = ShardedModel(self._cfg, role, self.device)
+        self._sharded[role] = ShardedModel(self._cfg, role, self.device, self.sizes)
         return self._sharded[role]
 
     def _resumable(self) -> ShardedModel:

@@ -35,8 +35,9 @@ class Layout(NamedTuple):
     """What rank 0 knows of a sharded model."""
 
     config: Any
-    compute_dtype: torch.dtype
+    precision: torch.dtype
     shares_prefixes: bool
+    gpu_parts: dict[str, str]
     adapted: bool
     shapes: dict[str, torch.Size]
     """Of each parameter, by its first name."""
@@ -49,7 +50,7 @@ class Shard:
     def __init__(self, cfg: Config, role: Role, device: torch.device, mesh: DeviceMesh) -> None:
         # Through the CPU, as the whole model need not fit the GPU. FSDP moves it a layer at a time.
         model, adapter = Models(cfg, device).load(role, onto=torch.device("cpu"))
-        self._cfg, self._model = cfg, ValueModel.of(model) if role == "critic" else model
+        self._cfg, self._model = cfg, model
         self._module = self._model.parts if isinstance(self._model, ValueModel) else model.module
         tokens = trial_tokens(model)
         self._filler = [Row(tokens, np.array([len(tokens) - 1]))]
@@ -64,8 +65,9 @@ class Shard:
         state = trained if adapter or role == "critic" else self._module.state_dict(keep_vars=True)
         self.layout = Layout(
             model.config,
-            model.compute_dtype,
+            model.precision,
             model.shares_prefixes,
+            model.gpu_parts,
             adapter is not None,
             {name: each.shape for name, each in self._parameters.items()},
             list(trained),

@@ -1,0 +1,62 @@
+"""`torch.compile` for functions whose number of tokens changes from call to call."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch.fx.experimental._config
+from torch import Tensor, nn
+
+BACKEND = "inductor"
+_DYNAMO_SETTINGS: dict[str, Any] = {
+    # Layers differ in windows, roles and whether they record gradients, and each kind is compiled once.
+    "recompile_limit": 64,
+    "specialize_float": True,
+    # A hook that is added to a layer later has to run.
+    "skip_nnmodule_hook_guards": False,
+}
+_strict = ContextVar("strict", default=False)
+
+
+@contextmanager
+def raising_errors() -> Iterator[None]:
+    """Makes a failure to compile raise. Outside this block, torch warns and runs that function as it is."""
+    token = _strict.set(True)
+    try:
+        yield
+    finally:
+        _strict.reset(token)
+
+
+def call_compiled(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    # Duck shapes would tie the number of tokens to any other size that it happens to equal in the first call.
+    with (
+        torch._dynamo.config.patch(**_DYNAMO_SETTINGS, suppress_errors=not _strict.get()),
+        torch.fx.experimental._config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+    ):
+        return _compiled(function, BACKEND)(*args, **kwargs)
+
+
+def call_compiled_layer(layer: nn.Module, *args: Any, ding_attend: Callable[..., Tensor], **kwargs: Any) -> Any:
+    """Runs a decoder layer compiled, but for its attention. Layers of one kind share the compiled code."""
+    return call_compiled(type(layer).forward, layer, *args, ding_attend=_Uncompiled(ding_attend), **kwargs)
+
+
+@cache
+def _compiled(function: Callable[..., Any], backend: str) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=True, backend=backend)
+
+
+class _Uncompiled:
+    """Carries a function through compiled code, which then depends on this type and not on the function."""
+
+    def __init__(self, attend: Callable[..., Tensor]) -> None:
+        self._attend = attend
+
+    @torch.compiler.disable
+    def __call__(self, *args: Any) -> Tensor:
+        return self._attend(*args)

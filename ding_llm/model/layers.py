@@ -1,0 +1,55 @@
+"""How a model's decoder layers run: compiled or not, and with or without activation checkpointing."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+
+@dataclass
+class LayerMode:
+    """The layers read it in every pass, once `follow` has been called on them."""
+
+    compiled: bool = False
+    checkpointed: bool = False
+
+
+def decoder_layers(module: nn.Module) -> list[Any]:
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
+
+
+def expert_weights(module: nn.Module) -> list[Tensor]:
+    """The stacked matrices of a mixture of experts."""
+    experts = [layer for layer in module.modules() if type(layer).__name__.endswith("Experts")]
+    return [weight for layer in experts for weight in layer.parameters(recurse=False) if weight.ndim == 3]
+
+
+def follow(mode: LayerMode, layer: Any) -> None:
+    """Makes a layer run in `mode`. transformers' own checkpointing needs train mode, which also starts dropout."""
+    forward = layer.forward.replacement if isinstance(layer.forward, _LayerForward) else vars(layer).get("forward")
+    layer.forward = _LayerForward(mode, layer, forward)
+
+
+@dataclass
+class _LayerForward:
+    mode: LayerMode
+    layer: nn.Module
+    replacement: Callable[..., Any] | None
+    """A forward that the user has set on the layer. It is not compiled."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        forward = self.replacement or partial(type(self.layer).forward, self.layer)
+        # Only packed tokens are compiled for, and torch would compile again for a single one.
+        if self.mode.compiled and not self.replacement and "ding_attend" in kwargs and args[0].shape[1] > 1:
+            from .gpu.compiled import call_compiled_layer
+
+            forward = partial(call_compiled_layer, self.layer)
+        if self.mode.checkpointed and torch.is_grad_enabled():
+            return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+        return forward(*args, **kwargs)

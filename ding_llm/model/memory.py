@@ -1,0 +1,136 @@
+"""How much memory a model takes to hold, train and sample from, by arithmetic on its config."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+from torch import nn
+
+from .gpu.row_head import LOGITS_PER_CHUNK
+from .layers import expert_weights
+from .shapes import Shapes
+
+FP32 = 4
+USABLE_SHARE = 0.9
+"""Of the free memory. The rest is for the allocator's gaps, CUDA graphs and libraries' workspaces."""
+PREFILL_TOKENS = 8192
+# Four bits, and an fp32 scale for each 64 weights.
+_NF4 = 0.5 + FP32 / 64
+# What the head holds for each logit of a chunk.
+_HEAD_BYTES = {"compiled": 8, "eager": 30}
+_SAMPLER_BYTES = 16
+
+
+def free_bytes(device: torch.device) -> int:
+    """What this process can still allocate. On a GPU, that includes what torch holds unused."""
+    if device.type != "cuda":
+        return int(psutil.virtual_memory().available)
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + unused
+
+
+def slot_bytes(shapes: Shapes, dtype: torch.dtype) -> int:
+    """The keys and values of one token."""
+    return 2 * shapes.layers * shapes.kv_heads * shapes.head_size * dtype.itemsize
+
+
+def sampling_bytes(shapes: Shapes, dtype: torch.dtype, rows: int) -> int:
+    """What the graph engine needs beside its cache: one layer of a prefill, and the logits of its rows."""
+    prefill = PREFILL_TOKENS * (4 * FP32 * shapes.hidden + 3 * dtype.itemsize * shapes.mlp)
+    return prefill + rows * shapes.vocabulary * _SAMPLER_BYTES
+
+
+class Parameters(NamedTuple):
+    """A model's numbers of parameters, by how they can be held."""
+
+    total: int
+    linear: int
+    """In the layers' linear maps, which can be quantised."""
+    experts: int
+    embeddings: int
+    """Of input and output."""
+    adapter: int
+    """Not a part of the total."""
+
+    @classmethod
+    def of(cls, config: Any, lora_rank: int | None = None, lora_targets: Sequence[str] | None = None) -> "Parameters":
+        from transformers import AutoModelForCausalLM
+        from transformers.pytorch_utils import Conv1D
+
+        with torch.device("meta"):
+            module = AutoModelForCausalLM.from_config(deepcopy(config))
+        head = module.get_output_embeddings()
+        linear = {
+            name: layer.weight
+            for name, layer in module.named_modules()
+            if isinstance(layer, nn.Linear | Conv1D) and layer is not head
+        }
+        tables = {layer.weight for layer in module.modules() if isinstance(layer, nn.Embedding) or layer is head}
+        endings = tuple(f".{target}" for target in lora_targets or () if target != "all-linear")
+        adapted = [weight for name, weight in linear.items() if not endings or f".{name}".endswith(endings)]
+        return cls(
+            total=sum(weight.numel() for weight in module.parameters()),
+            linear=sum(weight.numel() for weight in linear.values()),
+            experts=sum(weight.numel() for weight in expert_weights(module)),
+            embeddings=sum(weight.numel() for weight in tables),
+            adapter=(lora_rank or 0) * sum(sum(weight.shape) for weight in adapted),
+        )
+
+    def bytes_held(self, dtype: str) -> float:
+        """Without the adapter."""
+        if dtype == "float32":
+            return FP32 * self.total
+        in_bf16 = self.experts + self.embeddings
+        rest = self.total - self.linear - in_bf16
+        return (_NF4 if dtype == "nf4" else 2) * self.linear + 2 * in_bf16 + FP32 * rest
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The bytes of one model on the GPU's path."""
+
+    shapes: Shapes
+    parameters: Parameters
+    dtype: str
+    """Of its base weights."""
+    compute_dtype: torch.dtype
+    compiled: bool
+
+    @property
+    def trained(self) -> int:
+        return self.parameters.adapter or self.parameters.total
+
+    def weights(self) -> float:
+        """An adapter is held twice, as its start is the reference."""
+        return self.parameters.bytes_held(self.dtype) + 2 * FP32 * self.parameters.adapter
+
+    def optimizer(self) -> float:
+        """The gradients, and AdamW's two moments."""
+        return 3 * FP32 * self.trained
+
+    def bf16_copies(self) -> float:
+        """Of the fp32 matrices. The sampler keeps one set, and a training pass makes another."""
+        if self.compute_dtype == torch.float32:
+            return 0
+        counts = self.parameters
+        base = counts.linear + counts.experts + self.shapes.vocabulary * self.shapes.hidden
+        return 2 * (counts.adapter + (base if self.dtype == "float32" else 0))
+
+    def training_pass(self, tokens: int, checkpointing: bool) -> float:
+        """The peak of a forward and backward pass, beyond the weights and the optimizer."""
+        shapes, size = self.shapes, self.compute_dtype.itemsize
+        attention = 2 * (shapes.heads + shapes.kv_heads) * shapes.head_size
+        # The norms' inputs are in fp32. The rest: their outputs, the attention's tensors and those of a gated MLP.
+        layer = tokens * (4 * FP32 * shapes.hidden + size * (2 * shapes.hidden + attention + 4 * shapes.mlp))
+        kept = shapes.layers * (tokens * FP32 * shapes.hidden if checkpointing else layer)
+        backward = layer * (1.5 if checkpointing else 0.5)
+
+        how = "compiled" if self.compiled else "eager"
+        head = _HEAD_BYTES[how] * min(tokens * shapes.vocabulary, LOGITS_PER_CHUNK[how])
+        # A vocabulary's matrix in fp32: the embedding's gradient, or a narrow head that has to be widened.
+        widens = self.dtype != "float32" and self.compute_dtype == torch.float32
+        matrix = FP32 * shapes.vocabulary * shapes.hidden if widens or not self.parameters.adapter else 0
+        return self.bf16_copies() + kept + max(backward, head) + matrix

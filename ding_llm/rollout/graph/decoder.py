@@ -1,0 +1,189 @@
+"""The device's side of sampling: prefill, and bursts of decoding steps that a graph can hold."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...log import Reminder
+from ...model.gpu.paged_attention import addresses_of, paged_attention
+from ...model.gpu.parts import describe, turn_off
+from ...model.gpu.row_head import finished_logits, fp32_product
+from ...model.gpu.tree_attention import TreePlan, attend_to_cache
+from ...model.language_model import LanguageModel
+from ...model.layers import LayerMode
+from ...model.memory import PREFILL_TOKENS
+from ...model.prefix_tree import PrefixTree
+from ...model.upload import upload
+from ..sampler import sample
+from .batch import Burst
+from .graphs import Graphs
+from .sampling_model import SamplingModel
+
+BURST_STEPS = 16
+"""Tokens decoded between two looks by the host. The GPU idles during each look."""
+
+
+def bucket_of(rows: int) -> int:
+    """The rows of the graph that serves this many. The rest are padding."""
+    return max(1 << (rows - 1).bit_length(), 2) if rows <= 64 else -(-rows // 64) * 64
+
+
+class Decoder:
+    """A step reads and writes only the tensors made here. It finds the cache through `_addresses`."""
+
+    def __init__(self, learner: LanguageModel, max_rows: int) -> None:
+        self.learner, self.max_rows = learner, max_rows
+        self.mode = LayerMode()
+        self._sampler = SamplingModel(learner, self.mode)
+        self._make_graphs: Callable[[], Graphs] | None = None
+        self._graphs: Graphs | None = None
+        self._replays: dict[int, Callable[[], None]] = {}
+        self._reminder = Reminder()
+
+        rows, zeros = bucket_of(max_rows), partial(torch.zeros, device=learner.device)
+        self._addresses = zeros(2 + len(learner.layers()), dtype=torch.int64)
+        self._tokens = zeros(rows, dtype=torch.int64)
+        self._lengths, self._ends = zeros(rows, dtype=torch.int32), zeros(rows, dtype=torch.int32)
+        self._temperatures = zeros(rows, dtype=torch.float32)
+        self._step_index = zeros(1, dtype=torch.int64)
+        self._uniforms = zeros((BURST_STEPS, rows), dtype=torch.float64)
+        self._sampled = zeros((BURST_STEPS, rows), dtype=torch.int64)
+        self._logprobs = zeros((BURST_STEPS, rows), dtype=torch.float32)
+
+    def use_graphs(self, make_graphs: Callable[[], Graphs] | None) -> None:
+        """Drops the graphs so far. With None, each step is launched from Python."""
+        self._make_graphs, self._graphs, self._replays = make_graphs, None, {}
+
+    def refresh(self) -> None:
+        """Takes on the learner's weights, and any change to its modules."""
+        if self._sampler.is_current():
+            self._sampler.refresh()
+        else:
+            self.use_graphs(self._make_graphs)
+            self._sampler = SamplingModel(self.learner, self.mode)
+
+    def warm_up(self) -> None:
+        """Prepares the largest bucket first: the compiler tunes for it, and smaller graphs fit into its memory."""
+        rows = bucket_of(self.max_rows)
+        self._pad_all_rows()
+        self._step_for(rows)()
+
+    def prefill(self, tree: PrefixTree, slots: np.ndarray, nodes: np.ndarray, caches: Sequence[Tensor]) -> None:
+        """Computes the keys and values of these nodes. `slots` has every node's, and the others are filled already."""
+        model = self._sampler.model
+        device_slots = upload(slots, model.device, torch.int32)
+        for start in range(0, len(nodes), PREFILL_TOKENS):
+            chunk = nodes[start : start + PREFILL_TOKENS]
+            plan = TreePlan(tree, chunk, model.device)
+            attend = partial(_store_and_attend, caches, plan, device_slots, model.tensor(slots[chunk]))
+            with self._inference():
+                model.packed(tree.tokens[chunk], tree.positions[chunk], attend)
+
+    def decode(self, burst: Burst, caches: Sequence[Tensor]) -> tuple[np.ndarray, np.ndarray]:
+        """The sampled tokens and their log-probs [rows, steps]. Past a row's count they mean nothing."""
+        rows, steps = burst.uniforms.shape
+        step = self._step_for(bucket_of(rows))
+        table = upload(np.ascontiguousarray(burst.table), self.learner.device, torch.int32)
+        self._pad_all_rows()
+        _fill(self._addresses, addresses_of(table, caches))
+        _fill(self._tokens[:rows], burst.tokens)
+        _fill(self._lengths[:rows], burst.lengths)
+        _fill(self._ends[:rows], burst.lengths + burst.counts)
+        _fill(self._temperatures[:rows], burst.temperatures)
+        _fill(self._uniforms[:steps, :rows], burst.uniforms.T)
+        for _ in range(steps):
+            step()
+        return self._sampled[:steps, :rows].T.cpu().numpy(), self._logprobs[:steps, :rows].T.cpu().numpy()
+
+    def _pad_all_rows(self) -> None:
+        self._lengths.fill_(-1)
+        self._step_index.zero_()
+
+    def _step_for(self, rows: int) -> Callable[[], None]:
+        if rows in self._replays:
+            return self._replays[rows]
+        step = partial(self._step, rows)
+        if self._make_graphs is None:
+            return step
+        if self._sampler.has_hooks():
+            self._reminder.warn("The model has forward hooks, which a CUDA graph would skip, so sampling is slower.")
+            return step
+        self._pad_all_rows()
+        step()
+        try:
+            self._graphs = self._graphs or self._make_graphs()
+            self._replays[rows] = self._graphs.capture(step)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # The step itself has just run.
+            self.use_graphs(None)
+            turn_off(self.learner, "CUDA graphs", describe(error))
+        self._pad_all_rows()
+        return self._replays.get(rows, step)
+
+    def _step(self, rows: int) -> None:
+        """From each row's last token to its next. It never waits for the device."""
+        model, head, index = self._sampler.model, self.learner.head, self._step_index
+        assert head is not None
+        tokens, lengths, linear = self._tokens[:rows], self._lengths[:rows], model.module.get_output_embeddings()
+        with self._inference():
+            hidden = model.packed(tokens, lengths.clamp(min=0), partial(paged_attention, self._addresses, lengths))
+        with torch.no_grad():
+            product = fp32_product(hidden.to(model.compute_dtype), linear.weight.to(model.compute_dtype).T)
+            bias = None if linear.bias is None else linear.bias.detach()
+            # Copies, as compiled code tells views apart.
+            temperatures = self._temperatures[:rows].clone()
+            uniforms = self._uniforms.index_select(0, index)[0, :rows].clone()
+            sampled, logprobs = self._picker()(product, bias, head.scale, head.cap, temperatures, uniforms)
+
+        self._sampled[:, :rows].index_copy_(0, index, sampled[None])
+        self._logprobs[:, :rows].index_copy_(0, index, logprobs[None])
+        tokens.copy_(sampled)
+        goes_on = (lengths >= 0) & (lengths + 1 < self._ends[:rows])
+        lengths.copy_(torch.where(goes_on, lengths + 1, -1))
+        index.add_(1)
+
+    def _picker(self) -> Callable[..., tuple[Tensor, Tensor]]:
+        if not self.mode.compiled:
+            return _pick
+        from ...model.gpu.compiled import call_compiled
+
+        return partial(call_compiled, _pick)
+
+    @contextmanager
+    def _inference(self) -> Iterator[None]:
+        """Autocast's cache of converted weights would be gone when a graph is replayed."""
+        in_bf16 = self.learner.compute_dtype == torch.bfloat16
+        with torch.no_grad(), torch.autocast(self.learner.device.type, torch.bfloat16, in_bf16, cache_enabled=False):
+            yield
+
+
+def _pick(
+    product: Tensor, bias: Tensor | None, scale: float, cap: float | None, temperatures: Tensor, uniforms: Tensor
+) -> tuple[Tensor, Tensor]:
+    return sample(finished_logits(product, bias, scale, cap), temperatures[:, None], uniforms[:, None], True)
+
+
+def _store_and_attend(
+    caches: Sequence[Tensor],
+    plan: TreePlan,
+    slots: Tensor,
+    own_slots: Tensor,
+    layer: int,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float | None,
+    window: int | None,
+) -> Tensor:
+    caches[layer].index_copy_(0, own_slots, torch.stack([key, value], 1))
+    return attend_to_cache(plan, query, caches[layer], slots, scale, window)
+
+
+def _fill(target: Tensor, values: Any) -> None:
+    target.copy_(upload(np.ascontiguousarray(values), target.device, target.dtype))

@@ -1,0 +1,182 @@
+"""Schedules requests onto the rows of a `Decoder`, within the cache's budget."""
+
+import itertools
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...errors import InputError
+from ...log import Reminder
+from ...model.memory import USABLE_SHARE, free_bytes, sampling_bytes, slot_bytes
+from ...model.prefix_tree import PrefixTree
+from ...model.shapes import Shapes
+from ..engine import Completion, Request
+from ..jobs import Job
+from .batch import Batch
+from .cache import PagedCache
+from .decoder import BURST_STEPS, Decoder
+
+
+class GraphEngine:
+    """An `Engine`. A row's last token is always unread, so new and old rows look alike and prefill needs no logits.
+
+    When the cache is full, idle sessions lose their part first. Then the newest rows wait, and are read again later.
+    `cache_tokens` limits the cache; by default, the free memory does.
+    """
+
+    def __init__(
+        self, decoder: Decoder, context_tokens: int | None, version: int = 0, cache_tokens: int | None = None
+    ) -> None:
+        self._decoder, self._model, self._shapes = decoder, decoder.learner, Shapes.of(decoder.learner.config)
+        self._context_tokens, self._version, self._cache_tokens = context_tokens, version, cache_tokens
+        self._ids = itertools.count()
+        self._waiting: dict[int, Job] = {}
+        self._batch = Batch(decoder.max_rows)
+        self._sessions: set[int] = set()
+        self._cache: PagedCache | None = None
+        self._is_full = False
+        self._reminder = Reminder()
+
+    def submit(self, request: Request) -> int:
+        request_id = next(self._ids)
+        vocabulary = len(self._model.module.get_input_embeddings().weight)
+        self._waiting[request_id] = Job.of(request, request_id, self._context_tokens, vocabulary)
+        return request_id
+
+    def step(self) -> list[Completion]:
+        if not self.pending():
+            return []
+        cache = self._cache or self._wake()
+        try:
+            self._admit(cache)
+            return self._decode(cache)
+        except torch.OutOfMemoryError:  # Something else has taken memory since the budget was set.
+            budget = cache.capacity * 3 // 4
+        except BaseException:
+            self.sleep()  # The cache may be half written.
+            raise
+        del cache  # Only out here is it free of the error's traceback.
+        self.sleep()
+        self._wake().budget = budget
+        self._reminder.warn("Out of memory in sampling. It goes on with a cache of %d tokens.", budget)
+        return []
+
+    def abort(self, request_id: int) -> Completion | None:
+        if request_id in self._batch.jobs:
+            return self._finish(request_id, "abort")
+        if (job := self._waiting.pop(request_id, None)) is None:
+            return None
+        job.completion.finish_reason = "abort"
+        self._sleep_if_idle()
+        return job.completion
+
+    def release(self, session: int) -> None:
+        self._sessions.discard(session)
+        if self._cache is not None:
+            self._cache.forget(("session", session))
+        self._sleep_if_idle()
+
+    def pending(self) -> int:
+        return len(self._waiting) + len(self._batch)
+
+    def update_weights(self, version: int, weights: Mapping[str, Tensor] | None = None) -> None:
+        # Unfinished sequences are read again, so nothing that the old weights computed is used.
+        self.sleep()
+        if weights is not None:
+            self._model.module.load_state_dict(weights)
+        self._version = version
+
+    def sleep(self) -> None:
+        """Frees the cache. Unfinished requests keep their tokens, and the graphs stay."""
+        self._send_back(list(self._batch.jobs))
+        self._cache, self._is_full = None, False
+
+    def close(self) -> None:
+        self.sleep()
+        self._waiting.clear()
+        self._sessions.clear()
+
+    def _wake(self) -> PagedCache:
+        self._decoder.refresh()
+        dtype, device = self._model.compute_dtype, self._model.device
+        room = USABLE_SHARE * free_bytes(device) - sampling_bytes(self._shapes, dtype, self._decoder.max_rows)
+        # While the cache grows, one of its layers is held twice.
+        slot = slot_bytes(self._shapes, dtype) * (1 + 1 / self._shapes.layers)
+        budget = self._cache_tokens or int(max(room, free_bytes(device) / 4) / slot)
+        self._cache = PagedCache(self._shapes, dtype, device, budget)
+        return self._cache
+
+    def _admit(self, cache: PagedCache) -> None:
+        # Admitting costs a pass through the model, so a long queue waits for several rows to open.
+        room = self._decoder.max_rows - len(self._batch)
+        if self._is_full or room < min(len(self._waiting), self._decoder.max_rows // 4):
+            return
+        jobs = list(itertools.islice(self._waiting.values(), room))
+        while jobs and not self._try_to_start(jobs, cache):
+            if len(jobs) == 1 and not self._batch:
+                raise InputError(
+                    f"A sequence of {len(jobs[0].sequence())} tokens does not fit the {cache.budget} that the free "
+                    "memory can cache. Lower rollout.max_new_tokens, or free memory with lora.rank and "
+                    "model.frozen_dtype."
+                )
+            jobs, self._is_full = jobs[: len(jobs) // 2], True
+
+    def _try_to_start(self, jobs: list[Job], cache: PagedCache) -> bool:
+        """Reads the jobs' tokens and gives each a row, if the cache also has room for the next burst."""
+        sequences = [job.sequence() for job in jobs]
+        inputs = [sequence[:-1] for sequence in sequences]
+        tree = PrefixTree(inputs)
+        slots = np.full(len(tree), -1)
+        for path, known in zip(tree.paths, cache.lookup(inputs), strict=True):
+            slots[path[: len(known)]] = known
+        unread = np.flatnonzero(slots < 0)
+        burst = self._batch.next_counts(BURST_STEPS).sum() + sum(min(job.remaining, BURST_STEPS) for job in jobs)
+        reused = slots[slots >= 0]
+        if not cache.reserve(len(unread) + burst, lambda: np.concatenate([self._batch.slots_in_use(), reused])):
+            return False
+        slots[unread] = cache.take(len(unread))
+        self._decoder.prefill(tree, slots, unread, cache.layers)
+        for job, sequence, path in zip(jobs, sequences, tree.paths, strict=True):
+            request_id = job.completion.request_id
+            self._batch.add(job, sequence[-1], slots[path])
+            del self._waiting[request_id]
+            cache.remember(("row", request_id), sequence[:-1], slots[path])
+        return True
+
+    def _decode(self, cache: PagedCache) -> list[Completion]:
+        batch = self._batch
+        while not cache.reserve(batch.next_counts(BURST_STEPS).sum(), batch.slots_in_use):
+            self._send_back(list(batch.jobs)[-max(len(batch) // 8, 1) :])
+            self._is_full = bool(batch)
+        if not batch:
+            return []
+        counts = batch.next_counts(BURST_STEPS)
+        tokens, logprobs = self._decoder.decode(batch.burst(counts, cache.take(counts.sum())), cache.layers)
+        finished = batch.record(counts, tokens, logprobs)
+        return [self._finish(request_id, reason) for request_id, reason in finished.items()]
+
+    def _finish(self, request_id: int, reason: str) -> Completion:
+        assert self._cache is not None
+        job, slots = self._batch.remove(request_id, self._version)
+        job.completion.finish_reason = reason
+        self._cache.forget(("row", request_id))
+        if (session := job.request.session) is not None:
+            self._sessions.add(session)
+            self._cache.remember(("session", session), job.sequence()[:-1], slots)
+        self._is_full = False
+        self._sleep_if_idle()
+        return job.completion
+
+    def _send_back(self, request_ids: list[int]) -> None:
+        """Moves running jobs to the front of the queue."""
+        jobs = {request_id: self._batch.remove(request_id, self._version)[0] for request_id in request_ids}
+        self._waiting = jobs | self._waiting
+        for request_id in request_ids:
+            assert self._cache is not None
+            self._cache.forget(("row", request_id))
+
+    def _sleep_if_idle(self) -> None:
+        if not self.pending() and not self._sessions:
+            self.sleep()

@@ -1,0 +1,38 @@
+"""A request on its way through a built-in engine."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..errors import InputError
+from .engine import Completion, Request
+
+NOT_FINITE = "The model's logits are not finite. If it has been trained, lower train.lr."
+
+
+@dataclass
+class Job:
+    request: Request
+    completion: Completion
+    prompt: np.ndarray
+    max_new_tokens: int
+    """The request's, or what the model's context leaves."""
+
+    @classmethod
+    def of(cls, request: Request, request_id: int, context_tokens: int | None, vocabulary: int) -> "Job":
+        prompt = np.array(request.prompt, np.int64)
+        room = context_tokens - len(prompt) if context_tokens else request.max_new_tokens
+        if room <= 0:
+            raise InputError(
+                f"A prompt of {len(prompt)} tokens fills the model's context of {context_tokens}. Shorten it."
+            )
+        if prompt.min() < 0 or prompt.max() >= vocabulary:
+            raise InputError(f"A prompt has ids beyond the model's {vocabulary}. Use the model's own tokenizer.")
+        return cls(request, Completion(request_id), prompt, min(request.max_new_tokens, room))
+
+    @property
+    def remaining(self) -> int:
+        return self.max_new_tokens - len(self.completion.tokens)
+
+    def sequence(self) -> np.ndarray:
+        return np.concatenate([self.prompt, np.array(self.completion.tokens, np.int64)])

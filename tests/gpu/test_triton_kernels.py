@@ -1,0 +1,150 @@
+"""The kernels against the textbook formula in float64."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from gpu_path import ANY_DEVICE, DEVICE
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny import assert_close
+
+from ding_llm.model.gpu import paged_attention, tiles, tree_attention
+from ding_llm.model.prefix_tree import PrefixTree
+
+DTYPES = [(torch.float32, 1e-5), pytest.param(torch.bfloat16, 0.01, marks=pytest.mark.cuda)]
+# What one block of threads may take, by compute capability.
+SHARED_MEMORY = {75: 64 << 10, 80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
+
+
+def on_any_device(test):
+    for mark in ANY_DEVICE:
+        test = mark(test)
+    return test
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Blocks of 16 tokens in the interpreter, so that short inputs cross their edges."""
+    if DEVICE.type == "cpu":
+        monkeypatch.setitem(tiles._TILE_NUMBERS, torch.float32, 1)
+
+
+def branching_tree():
+    scale = 1 if DEVICE.type == "cpu" else 5
+    stem, first, second, other = (np.arange(size * scale) + 1000 * n for n, size in enumerate((19, 17, 6, 9)))
+    return PrefixTree([np.concatenate([stem, first]), np.concatenate([stem, second]), other])
+
+
+def sees(tree, window):
+    visible = np.zeros((len(tree), len(tree)), bool)
+    for path in tree.paths:
+        for position, node in enumerate(path):
+            visible[node, path[max(position + 1 - (window or len(path)), 0) : position + 1]] = True
+    return visible
+
+
+def textbook(query, key, value, visible, scale):
+    key, value = (states.double().repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query.double(), key) * (scale or query.shape[2] ** -0.5)
+    weights = scores.masked_fill(~torch.tensor(visible, device=DEVICE), -torch.inf).softmax(-1)
+    return torch.einsum("hqk,khd->qhd", weights, value)
+
+
+def random_states(count, head_size, dtype):
+    torch.manual_seed(0)
+    return [torch.randn(count, heads, head_size, device=DEVICE).to(dtype) for heads in (4, 2, 2)]
+
+
+@on_any_device
+@pytest.mark.parametrize(("dtype", "tolerance"), DTYPES)
+@pytest.mark.parametrize(
+    ("head_size", "start", "window", "scale"), [(8, 0, None, None), (96, 18, 5, 0.2), (256, 3, 20, None)]
+)
+def test_tree_attention_and_its_gradients(head_size, start, window, scale, dtype, tolerance, small_blocks):
+    tree = branching_tree()
+    query, key, value = random_states(len(tree), head_size, dtype)
+    inputs = [states.requires_grad_() for states in (query[start:], key, value)]
+    actual = tree_attention.tree_attend_in_triton(tree, start, DEVICE)(0, *inputs, scale, window)
+    expected = textbook(*inputs, sees(tree, window)[start:], scale)
+    assert_close(actual, expected, tolerance)
+    direction = torch.randn_like(actual)
+    gradients = torch.autograd.grad(actual, inputs, direction, retain_graph=DEVICE.type == "cuda")
+    for own, reference in zip(gradients, torch.autograd.grad(expected, inputs, direction.double()), strict=True):
+        assert_close(own.float(), reference.float(), tolerance)
+    if DEVICE.type == "cuda":
+        assert all(map(torch.equal, gradients, torch.autograd.grad(actual, inputs, direction)))
+
+
+@on_any_device
+@pytest.mark.parametrize(("dtype", "tolerance"), DTYPES)
+def test_prefill_reads_the_cache_in_place_and_no_unwritten_slot(dtype, tolerance, small_blocks):
+    tree = branching_tree()
+    query, key, value = random_states(len(tree), 24, dtype)
+    nodes, slots = np.r_[10:21, 30:38], torch.randperm(2 * len(tree), device=DEVICE)[: len(tree)]
+    cache = torch.full((2 * len(tree), 2, 2, 24), torch.nan, dtype=dtype, device=DEVICE)
+    cache[slots[:38]] = torch.stack([key, value], 1)[:38]
+    plan = tree_attention.TreePlan(tree, nodes, DEVICE)
+    actual = tree_attention.attend_to_cache(plan, query[nodes], cache, slots.int(), None, 7)
+    assert_close(actual, textbook(query[nodes], key, value, sees(tree, 7)[nodes], None), tolerance)
+
+
+@on_any_device
+@pytest.mark.parametrize(("dtype", "tolerance"), DTYPES)
+@pytest.mark.parametrize(("head_size", "splits", "window"), [(8, 1, None), (96, 4, None), (256, 2, 20)])
+def test_paged_attention(head_size, splits, window, dtype, tolerance, small_blocks, monkeypatch):
+    monkeypatch.setattr(paged_attention, "count_splits", lambda programs, device: splits)
+    tree = branching_tree()
+    query, key, value = random_states(len(tree), head_size, dtype)
+    paths = [*tree.paths[:2], tree.paths[2][:1]]
+    last, slots = [path[-1] for path in paths], torch.randperm(len(tree), device=DEVICE)
+    filled = torch.empty((len(tree), 2, 2, head_size), dtype=dtype, device=DEVICE)
+    filled[slots] = torch.stack([key, value], 1)
+    cache = filled.index_fill(0, slots[last], torch.nan)
+    table = torch.nn.utils.rnn.pad_sequence([slots[path] for path in paths], batch_first=True).int()
+    addresses = torch.tensor(paged_attention.addresses_of(table, [cache[:0], cache]), device=DEVICE)
+    lengths = torch.tensor([*(len(path) - 1 for path in paths), -1], dtype=torch.int32, device=DEVICE)
+    rows = [*last, 0]
+    actual = paged_attention.paged_attention(addresses, lengths, 1, query[rows], key[rows], value[rows], None, window)
+    assert_close(actual[:3], textbook(query[last], key, value, sees(tree, window)[last], None), tolerance)
+    assert actual[3].isfinite().all() and torch.equal(cache, filled)
+
+
+@given(
+    st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=12).map(np.array), min_size=1, max_size=6),
+    st.sampled_from([None, 1, 4]),
+    st.randoms(use_true_random=False),
+)
+def test_no_block_that_a_query_sees_is_skipped(sequences, window, rng):
+    tree = PrefixTree(sequences)
+    nodes = np.array(sorted(rng.sample(range(len(tree)), rng.randint(1, len(tree)))))
+    queries, keys = sees(tree, window)[nodes].nonzero()
+    assert tree_attention.visible_blocks(tree, nodes, 3, window)[queries // 3, keys // 3].all()
+
+
+def test_blocks_of_other_branches_and_beyond_the_window_are_skipped():
+    tree = PrefixTree([np.arange(640) + 1000 * n for n in range(4)])
+    nodes = np.arange(len(tree))
+    assert tree_attention.visible_blocks(tree, nodes, 64, None).sum() == 4 * 55
+    assert tree_attention.visible_blocks(tree, nodes, 64, 64).sum() == 4 * 19
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("capability", "dtype"),
+    [(80, "bfloat16"), (89, "bfloat16"), (90, "bfloat16"), (120, "bfloat16"), (75, "float32"), (89, "float32")],
+)
+def test_kernels_compile_within_shared_memory(capability, dtype, tmp_path):
+    """sm_75 has no bf16. In fp32, which is slow to compile, the largest head size that fits stands for all."""
+    head_sizes = ["64", "96", "128", "256"] if dtype == "bfloat16" else ["128" if capability == 75 else "256"]
+    script = Path(__file__).with_name("compile_kernels.py")
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    output = subprocess.check_output([sys.executable, script, str(capability), dtype, *head_sizes], env=environment)
+    results = json.loads(output)
+    assert len({(result["kernel"], result["head_size"]) for result in results}) == 5 * len(head_sizes)
+    assert [result for result in results if result["shared"] > SHARED_MEMORY[capability] or result["atomics"]] == []
