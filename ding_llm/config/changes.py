@@ -9,7 +9,7 @@ from .schema import Config, all_keys
 
 # They set where a run ends, or where and how fast it is computed, but not what a step means.
 _SAFE = """
-    train.steps data.epochs eval.every eval.stop_value checkpoint wandb resume out
+    train.steps data.epochs eval.every eval.stop_value checkpoint log wandb resume out
     model.device model.fast_path model.kernels model.compile
     train.tokens_per_microbatch train.activation_checkpointing lora.save
     rollout.engine rollout.max_concurrent_samples rollout.max_concurrent_episodes rollout.step_timeout_s vllm

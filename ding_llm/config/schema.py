@@ -142,6 +142,8 @@ class DataConfig(Section):
     """The split of a folder or Hub id, a slice, or both: `train[:100]`. Unset: `train`."""
     subset: str | None = None
     """The subset of a folder or Hub id, or the table of a database."""
+    encoding: str | None = None
+    """The encoding of text files that are not Unicode, such as `cp1252`. Unset: UTF-8, or UTF-16 with its mark."""
     seeds: Count = 10_000
     """With `env` and no `data.path`, the problems are so many reset seeds, from 0."""
     tasksets: list[TasksetEntry] = Field(default_factory=list)
@@ -421,8 +423,15 @@ class CheckpointConfig(Section):
     """Optimizer steps between checkpoints. There is always one at the end, and after SIGTERM or Ctrl-C."""
     keep: Count | None = None
     """How many of those to keep, beside the final one. Unset: all."""
+    every_minutes: _Positive | None = 30.0
+    """Minutes after the last checkpoint at which another is saved. The newest two of these are kept; null for none."""
     allow_changes: _Names = Field(default_factory=list)
     """Keys that may differ from the checkpoint's when a run resumes, such as [train.lr]."""
+
+
+class LogConfig(Section):
+    rollouts_every: Whole = 1
+    """Steps between those whose replies go to rollouts.jsonl. At 0, none do."""
 
 
 class WandbConfig(Section):
@@ -463,6 +472,7 @@ class Config(WorkflowEntry):
     lora: LoraConfig = Field(default_factory=LoraConfig)
     eval: EvalConfig = Field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    log: LogConfig = Field(default_factory=LogConfig)
     wandb: WandbConfig = Field(default_factory=WandbConfig)
     resume: bool = False
     """Continue the run in `out` from its latest checkpoint, or begin it if there is none yet."""
