@@ -5,13 +5,13 @@ import errno
 import json
 import sys
 import textwrap
-import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import __version__
 from .errors import InputError, SaveError, Terminated, is_out_of_memory, suggest
+from .log import guard_tracebacks, print_error, printable
 
 if TYPE_CHECKING:
     from .config import Config
@@ -27,11 +27,12 @@ _OUT_OF_MEMORY = (
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 for a finished run, 1 for a failed one, 2 for bad input, 130 after Ctrl-C, 143 after SIGTERM."""
+    guard_tracebacks()
     command, arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
         return command.run(**vars(arguments))
     except InputError as error:
-        print(f"ding-llm: error: {error}", file=sys.stderr)
+        print(printable(f"ding-llm: error: {error}"), file=sys.stderr)
         return 2
     except (FloatingPointError, MemoryError, RuntimeError, OSError) as error:
         if is_out_of_memory(error):
@@ -42,13 +43,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             message = f"{error}. Make room, and go on with resume=true."
         else:
             raise
-        print(f"ding-llm: error: {message}", file=sys.stderr)
+        print(printable(f"ding-llm: error: {message}"), file=sys.stderr)
         return 1
     except Terminated:
         print("ding-llm: terminated.", file=sys.stderr)
         return 143
     except SystemExit as error:  # From a user's code, whose status of 0 would pass for a finished run.
-        traceback.print_exception(error)
+        print_error(type(error), error, error.__traceback__)
         print("ding-llm: error: sys.exit() ended the run before it had finished.", file=sys.stderr)
         return error.code if isinstance(error.code, int) and error.code % 256 else 1
     except KeyboardInterrupt:
@@ -79,14 +80,15 @@ def _eval(words: list[str]) -> int:
     if file:
         if Path(file).is_dir():
             file, settings = _config_of(Path(file)), [f"model.path={Path(file) / 'model'}", *settings]
-        run = load_config(file) if Path(file).with_name("metrics.jsonl").exists() else None
+        run = load_config(file, complete=False) if Path(file).with_name("metrics.jsonl").exists() else None
         # The file's own `out` is the training run's, and a saved adapter already has its shape.
         shape = [f"lora.{key}=null" for key in ("rank", "alpha", "target_modules")]
-        settings = [f"out={Config().out}", "resume=false", *shape, *settings]
+        stores = ["buffer.path=null", "buffer.input_save_path=null"]  # Unused here, so their passwords are not asked.
+        settings = [f"out={Config().out}", "resume=false", *shape, *stores, *settings]
     cfg = _load("eval", file, settings)
     from . import recipes
 
-    print(f"{as_table(recipes.evaluate(cfg, run))}\nThe figures and replies are in {cfg.out}.")
+    print(printable(f"{as_table(recipes.evaluate(cfg, run))}\nThe figures and replies are in {cfg.out}."))
     return 0
 
 
@@ -114,9 +116,12 @@ def _split(words: list[str]) -> tuple[str | None, list[str]]:
 def _load(command: str, file: str | None, settings: list[str]) -> "Config":
     from .config import load_config
 
+    if not file:
+        # Only these two, as the others may pick entries of the run's own lists.
+        asked = load_config(None, [word for word in settings if word.partition("=")[0].strip() in ("out", "resume")])
+        if asked.resume and (saved := Path(asked.out, "config.yaml").expanduser()).is_file():
+            file = str(saved)
     cfg = load_config(file, settings)
-    if cfg.resume and not file and (saved := Path(cfg.out, "config.yaml").expanduser()).is_file():
-        cfg = load_config(saved, settings)
     other_data = cfg.evaluates if command == "eval" else cfg.data.rollouts_path
     has_data = cfg.data.path or cfg.data.tasksets or cfg.env or other_data
     for key, value in (("model.path", cfg.model.path), ("data.path", has_data)):
@@ -203,7 +208,7 @@ def _parse(words: list[str]) -> tuple[_Command, argparse.Namespace]:
     arguments, unknown = parser.parse_known_intermixed_args(words[1:])
     if unknown:
         hint = "" if name == "studio" else " Settings have no dashes: write, for example, train.steps=20."
-        parser.error(f"unknown option {unknown[0]!r}.{hint}")
+        parser.error(f"unknown option {unknown[0].partition('=')[0]!r}.{hint}")
     return command, arguments
 
 
@@ -223,7 +228,7 @@ def _answer_without_command(words: list[str]) -> None:
     parser.parse_known_args(words[:1])
     looks_like_setting = not words[0].startswith("-") and ("=" in words[0] or words[0].endswith((".yaml", ".yml")))
     hint = "Put a command first, such as train." if looks_like_setting else suggest(words[0], [*_COMMANDS, "--version"])
-    parser.error(f"unknown command {words[0]!r}. {hint}")
+    parser.error(f"unknown command {words[0].partition('=')[0]!r}. {hint}")
 
 
 def _port(text: str) -> int:

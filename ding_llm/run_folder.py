@@ -4,20 +4,22 @@ import hashlib
 import json
 import math
 import os
-import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import yaml
 from filelock import BaseFileLock, FileLock, Timeout
 
 from .config import Config
+from .config.environment import dumped
+from .config.places import STARTED_IN
 from .errors import InputError
 from .log import logger
 from .log_files import rewind, synced_size
+from .scrub import hide_forms as without_password  # noqa: F401
+from .yaml_text import as_yaml
 
 _RESUME = "With resume=true, a chain that has a CkptSaver continues it."
 NO_CHECKPOINT = "It has no checkpoint to resume from."
@@ -46,27 +48,6 @@ def check_unused(folder: Path, names: Iterable[str] = _OUTPUTS, hint: str = _RES
             raise InputError(
                 f"{folder} already holds a run ({name} is there). Choose another `out`, or remove it. {hint}"
             )
-
-
-def without_password(text: str) -> str:
-    """For logs and the saved config. PostgreSQL's driver also takes one from PGPASSWORD or ~/.pgpass."""
-    if "://" not in text:
-        return text
-    return re.sub(r"(?<=[?&])password=[^&\s]*&?", "", re.sub(r"(://[^:/@\s]*):\S*@", r"\1@", text))
-
-
-def _without_passwords(tree: Any, key: str = "") -> Any:
-    if isinstance(tree, dict):
-        return {name: _without_passwords(branch, name) for name, branch in tree.items()}
-    if isinstance(tree, list):
-        return [_without_passwords(each) for each in tree]
-    return without_password(tree) if isinstance(tree, str) and key.endswith("path") else tree
-
-
-def dumped(cfg: Config) -> dict[str, Any]:
-    """The config as it is stored. Running that never continues a run unasked."""
-    tree: dict[str, Any] = _without_passwords(cfg.model_dump(mode="json"))
-    return tree | {"resume": False}
 
 
 @contextmanager
@@ -102,11 +83,12 @@ class RunFolder:
     def __init__(self, cfg: Config, path: Path | None = None) -> None:
         self.cfg = cfg
         self._path = path or Path(cfg.out).expanduser().absolute()
-        self._created = False
+        self._created, self._started_in = False, os.getcwd()
         self.last_step = 0
         """The last that this process has logged."""
         self._claim = claim(self._path)
         self._unchecked: set[str] = set()
+        dumped(cfg)  # `scrub` learns the secrets of a config that was made or changed in Python.
         if cfg.resume and "out" not in cfg.model_fields_set:
             raise InputError("resume=true needs the folder of the run. Set out.")
         self._has_checkpoints = cfg.resume and path is None and (self._path / "checkpoints").exists()
@@ -159,9 +141,10 @@ class RunFolder:
             self._unchecked.clear()
         if not self._created:
             self._path.mkdir(parents=True, exist_ok=True)
-            text = yaml.safe_dump(dumped(self.cfg), sort_keys=False, allow_unicode=True)
+            text = as_yaml(dumped(self.cfg))
             if not self.cfg.resume and (self._path / "config.yaml").exists():
                 raise InputError(f"Another run has started in {self._path}. Choose another `out`.")
+            (self._path / STARTED_IN).write_bytes(os.fsencode(self._started_in) + b"\n")
             (partial := self._path / ".config.yaml.partial").write_text(text, encoding="utf-8")
             partial.replace(self._path / "config.yaml")
             self._created = True

@@ -3,11 +3,11 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from copy import deepcopy
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from .display import Rollouts
 from .display.curves import plot, plots, points
@@ -17,6 +17,8 @@ from .display.tokens import token_texts
 from .errors import InputError, first_line
 from .run_lines import Indexed, Records
 from .run_tokenizer import find_tokenizer
+from .scrub import scrubbed
+from .yaml_text import as_yaml, read_run_config
 
 __all__ = ["Run", "find_runs"]
 
@@ -43,7 +45,7 @@ class Run:
 
     @property
     def config(self) -> dict[str, Any]:
-        """`config.yaml` as nested dicts; empty if there is none, or if it is damaged, which `notes` then says."""
+        """`config.yaml` as nested dicts, without secrets; empty if it is absent or damaged, which `notes` then says."""
         return self._read_config()[0]
 
     @property
@@ -126,7 +128,7 @@ class Run:
             plots(metrics),
             f'<div class="d-plots">{held_out}</div>' if held_out else "",
             details("rollouts of the latest step", cards(latest, latest.tokenizer, 2)) if latest else "",
-            details("config", code(yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True))),
+            details("config", code(as_yaml(self.config))),
             *(f"<div>{dim(each)}</div>" for each in self.notes),
         )
 
@@ -145,10 +147,10 @@ class Run:
 
     def _read_config(self) -> tuple[dict[str, Any], list[str]]:
         try:
-            tree = yaml.load((self.folder / "config.yaml").read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+            tree = deepcopy(_parsed_config((self.folder / "config.yaml").read_bytes()))
         except FileNotFoundError:
             return {}, []
-        except (OSError, ValueError, yaml.YAMLError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             return {}, [f"config.yaml cannot be read: {first_line(error)}"]
         if not isinstance(tree, dict):
             return {}, ["config.yaml holds no settings."]
@@ -172,6 +174,11 @@ def find_runs(root: str | os.PathLike[str] = "runs") -> list[Run]:
                 found[Run(folder)] = max((each.stat().st_mtime for each in files), default=0)
         children[:] = sorted(each for each in children if not each.startswith(".") and each not in skipped)
     return sorted(found, key=found.__getitem__, reverse=True)
+
+
+@lru_cache(256)
+def _parsed_config(content: bytes) -> Any:
+    return scrubbed(read_run_config(content.decode("utf-8-sig")))  # Release 0.1.0 stored secrets.
 
 
 def _is_run(folder: Path) -> bool:

@@ -1,7 +1,6 @@
 """Middleware that logs to Weights & Biases."""
 
 import os
-import re
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from ding_llm.config import ConfigLike, load_config
-from ding_llm.config.schema import all_keys
+from ding_llm.config.environment import dumped
 from ding_llm.data import Experience, group_experiences
 from ding_llm.data.episodes import last_rows
 from ding_llm.errors import InputError, first_line, import_extra
 from ding_llm.failures import describe
 from ding_llm.framework import Middleware, Role, task
-from ding_llm.log import Reminder, logger
-from ding_llm.run_folder import dumped, to_json, without_password
+from ding_llm.log import Reminder, logger, printable
+from ding_llm.run_folder import to_json
 
 from .loggers import run_config
 from .metrics import is_number, step_metrics, to_number
@@ -24,8 +23,6 @@ from .session import Session
 
 _GROUPS, _REPLIES_PER_GROUP = 4, 4
 _COLUMNS = ("step", "group", "prompt", "completion", "reward", "finish_reason")
-_SECRET = re.compile(r"secret|pass(w|phrase)|pwd|credential|auth(?!or(?!iz))|bearer|cookie|header|(key|token)$|keys$")
-_COLUMN_KEYS = {key.rpartition(".")[2] for key in all_keys() if key.endswith(("_key", "_keys"))}
 _SETTINGS = {
     # The command line, the console and a git remote may each hold a password.
     "x_disable_meta": True,
@@ -126,7 +123,7 @@ class wandb_logger(Middleware):
                 name=own.name or self._defaults.run_name or self._folder.name,
                 mode=self._mode,
                 dir=self._folder,
-                config=_without_secrets(dumped(self._cfg)),
+                config=dumped(self._cfg),
                 allow_val_change=True,
                 reinit="create_new",
                 settings=_SETTINGS,
@@ -163,7 +160,7 @@ def _refusal(action: str) -> Iterator[None]:
 
 
 def _numbers(figures: Mapping[str, Any]) -> dict[str, float]:
-    return {str(name): to_number(value) for name, value in figures.items() if is_number(value)}
+    return {printable(str(name)): to_number(value) for name, value in figures.items() if is_number(value)}
 
 
 def _some_replies(step: int, rollouts: Sequence[Experience]) -> list[list[Any]]:
@@ -179,17 +176,3 @@ def _as_text(prompt: str | list[dict[str, Any]] | None) -> str:
     if isinstance(prompt, str):
         return prompt
     return "\n".join(f"{each.get('role')}: {each.get('content')}" for each in prompt or [])
-
-
-def _without_secrets(tree: Any) -> Any:
-    """The arguments of a reward or an environment may hold a key, or a URL with one."""
-    if isinstance(tree, dict):
-        return {
-            name: "<hidden>" if _SECRET.search(name.lower()) and name not in _COLUMN_KEYS else _without_secrets(branch)
-            for name, branch in tree.items()
-        }
-    if isinstance(tree, list):
-        return [_without_secrets(each) for each in tree]
-    if isinstance(tree, str) and "://" in tree:
-        return re.sub(r"(://[^\s?]*)\?\S*", r"\1", re.sub(r"(?<=://)[^/@\s]*@", "", without_password(tree)))
-    return tree

@@ -213,12 +213,15 @@ def test_settings_that_do_not_go_together(settings, message, arguments, capsys):
         ("critic.lr=1 eval.every=1", "critic, eval have no effect"),
         ("algorithm.name=sft reward=mine.py:count", "reward, rollout have no effect"),
         ("algorithm.loss=sft", "good and bad replies alike"),
-        ("eval.split=[-2:]", "may be trained on too"),
-        ("train.groups_per_batch=64", "made no update"),
     ],
 )
 def test_doubtful_settings_run_with_a_warning(settings, message, arguments, caplog):
     assert main([*arguments, "train.steps=1", *settings.split()]) == 0 and message in caplog.text
+
+
+def test_a_run_without_an_update_fails(arguments, capsys):
+    assert main([*arguments, "train.steps=1", "train.groups_per_batch=64"]) == 1
+    assert "made no update" in capsys.readouterr().err
 
 
 def test_saved_config_does_not_cap_a_longer_run(arguments):
@@ -257,7 +260,10 @@ def test_help_lists_the_keys_without_importing_torch():
     ("lines", "allowed"),
     [
         (["", "--help", "--version", "trian", "demo --help", "studio --help"], set()),
-        (["train --help", "eval -h", "doctor --help", "train sede=1", "demo sede=1"], {"pydantic", "yaml", "filelock"}),
+        (
+            ["train --help", "eval -h", "doctor --help", "train sede=1", "demo sede=1"],
+            {"pydantic", "yaml", "ruamel", "filelock"},
+        ),
     ],
 )
 def test_help_and_mistakes_import_nothing_heavy(lines, allowed):

@@ -1,10 +1,17 @@
+import json
+import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 from easydict import EasyDict
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from ding_llm import InputError
 from ding_llm.config import load_config
+from ding_llm.runs import Run
+from ding_llm.yaml_text import as_yaml, read_yaml
 
 
 def from_yaml(text, *overrides):
@@ -82,3 +89,64 @@ def test_overrides_keep_what_was_assigned_since():
     cfg.train.lr, cfg.algorithm.loss_args["clip_range"] = 0.5, 0.1
     changed = load_config(cfg, ["seed=1"])
     assert (changed.train.lr, changed.algorithm.loss_args, changed.out) == (0.5, {"clip_range": 0.1}, cfg.out)
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        *[(text, text) for text in ("no", "on", "y", "NO", "12:30", "2024-01-31", "=", "1.2.3")],
+        *[("0100", 100), ("089", 89), ("0o17", 15), ("1e-5", 1e-5), ("-.5", -0.5), ("true", True), ("'007'", "007")],
+        ("[no, 0100, 1:30]", ["no", 100, "1:30"]),
+    ],
+)
+def test_files_and_overrides_are_yaml_1_2(text, value):
+    for cfg in (from_yaml(f"env_args:\n  x: {text}"), load_config(None, [f"env_args.x={text}"])):
+        assert cfg.env_args["x"] == value and type(cfg.env_args["x"]) is type(value)
+
+
+@pytest.mark.parametrize("text", ["####", "Room #4", "&more", "!go", "> 5", "{a} + {b}", "---"])
+def test_an_override_has_no_comments_or_anchors(text):
+    assert load_config(None, [f"env_args.x={text}"]).env_args == {"x": text}
+
+
+@pytest.mark.parametrize("name", ["c.json", "c.yaml"])
+def test_json_is_read_as_json(name):
+    tree = {"train": {"lr": 1e-5}, "data": {"system_prompt": "😀 a/b\x7f"}, "out": "o"}
+    Path(name).write_text(json.dumps(tree, indent="\t").replace("/", "\\/"))
+    assert load_config(name) == load_config(tree)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [('{"seed": 1,\n"seed": 2}', "'seed' is given twice"), ('{\n"seed": 1 2}', "line 2: not valid")],
+)
+def test_bad_json(text, message):
+    Path("c.json").write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_config("c.json")
+
+
+_NEAR_NUMBERS = st.text("0189abefoxEnNyY_.:+-=~<", max_size=6)
+
+
+@settings(max_examples=300)
+@given(st.lists(_NEAR_NUMBERS | st.text(max_size=8) | st.integers() | st.floats(allow_nan=False), max_size=8))
+def test_what_is_written_reads_the_same_in_both_versions_of_yaml(values):
+    text = as_yaml({"x": values})
+    assert read_yaml(text) == yaml.safe_load(text) == {"x": values}
+
+
+def test_a_run_of_the_first_release_keeps_its_yaml_1_1():
+    shutil.copytree(Path(__file__).parent / "fixtures/v2/loop/replay", "run")
+    tree = yaml.safe_load(Path("run/config.yaml").read_text())
+    tree["env_args"] = {"zip": "089", "code": "0o17", "id": "1e5", "answer": "no", "time": "12:30", "small": 1e-7}
+    Path("run/config.yaml").write_text(yaml.safe_dump(tree))
+    assert load_config("run/config.yaml").env_args == Run("run").config["env_args"] == tree["env_args"]
+
+
+def test_a_number_in_a_key_picks_an_entry():
+    tree = {"reward": [{"name": "a"}, {"name": "b", "args": {"x": 1}}]}
+    assert load_config(tree, ["reward.1.args.y=2"]).reward[1].args == {"x": 1, "y": 2}
+    assert tree["reward"][1]["args"] == {"x": 1}
+    with pytest.raises(InputError, match="reward has no entry 2"):
+        load_config(tree, ["reward.2.weight=2"])

@@ -72,8 +72,8 @@ def studio(browser):
     with subprocess.Popen(command, env=os.environ | own, text=True, **streams) as process:
         try:
             assert select.select([process.stdout], [], [], 120)[0], "The studio did not start."
-            assert process.stdout.readline() == f"The studio is at http://127.0.0.1:{port}. Ctrl-C ends it.\n"
-            yield process, port
+            url = rf"The studio is at http://127.0.0.1:{port}/\?token=(\w{{48}})\n"
+            yield process, port, re.fullmatch(url, process.stdout.readline())[1]
         finally:
             process.kill()
 
@@ -101,7 +101,7 @@ def _socket_status(port, **headers):
 def test_from_the_form_to_a_reply_shown_as_text(browser, studio):
     from playwright.sync_api import expect
 
-    process, port = studio
+    process, port, key = studio
     home = f"http://127.0.0.1:{port}"
     words = ["<script>window.ran=1</script>", "**bold**", f"![i]({home}/leak.png)", f'<img src="{home}/leak.png">']
     name = "**mine** <b>$x$"
@@ -112,7 +112,7 @@ def test_from_the_form_to_a_reply_shown_as_text(browser, studio):
     page.set_default_timeout(60_000)
     expect.set_options(timeout=60_000)
 
-    page.goto(home)
+    page.goto(f"{home}/?token={key}")
     expect(page.get_by_text("Set model.path to")).to_be_visible()
     expect(page.get_by_text("Deploy")).to_have_count(0)
     fields = {"model.path": _model_that_says(words), "data.path": "problems.jsonl", "train.steps": "2"}
@@ -152,9 +152,13 @@ def test_from_the_form_to_a_reply_shown_as_text(browser, studio):
     assert asked
     assert [url for url in asked if not url.removeprefix("blob:").startswith(f"{home}/") or "leak" in url] == []
 
-    assert _socket_status(port, Origin=home) == 101
-    assert _socket_status(port, Origin="http://other.invalid") == 403
-    assert _socket_status(port, Origin="http://other.invalid", Host="other.invalid") == 403
+    cookie = f"ding-llm-studio-{port}={key}"
+    page.reload()
+    expect(page.locator(".summary td").first).to_contain_text(name)
+    assert _socket_status(port, Origin=home) == _socket_status(port, Origin=home, Cookie=cookie[:-1]) == 403
+    assert _socket_status(port, Origin=home, Cookie=cookie) == 101
+    assert _socket_status(port, Cookie=cookie, Origin="http://other.invalid") == 403
+    assert _socket_status(port, Cookie=cookie, Origin="http://other.invalid", Host="other.invalid") == 403
 
     process.send_signal(signal.SIGINT)  # While the page is open.
     output = process.communicate(timeout=60)[0]

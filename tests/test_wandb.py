@@ -17,6 +17,7 @@ from ding_llm import recipes
 from ding_llm.errors import InputError
 from ding_llm.framework import OnlineRLContext, task
 from ding_llm.policies import LLMPolicy
+from ding_llm.scrub import HIDDEN
 
 REWARD = """
 def score(completions, api_key=None, judge=None, client=None, **kwargs):
@@ -114,9 +115,9 @@ def test_it_gets_the_metrics_the_evaluations_some_replies_and_no_secret(cfg_of):
     assert (run.project, run.display_name, config["rollout"]["max_new_tokens"]) == ("p", "run", 6)
     assert (config["data"]["prompt_key"], config["train"]["tokens_per_microbatch"]) == (None, None)
     assert config["reward"][0]["args"] == {
-        "api_key": "<hidden>",
-        "judge": "https://j/v1",
-        "client": dict.fromkeys(client, "<hidden>") | {"max_tokens": 5},
+        "api_key": HIDDEN,
+        "judge": f"https://me:{HIDDEN}@j/v1?k={HIDDEN}",
+        "client": dict.fromkeys(client, HIDDEN) | {"max_tokens": 5},
     }
     assert not [each for each in Path("run/wandb").rglob("*") if each.is_file() and b"hunter2" in each.read_bytes()]
     assert [each.exit.exit_code for each in written() if each.HasField("exit")] == [0]

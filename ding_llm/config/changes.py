@@ -1,15 +1,19 @@
 """Which keys may change when a run resumes."""
 
-from collections.abc import Mapping
+import os
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, suggest
+from ..scrub import HIDDEN, REFERENCE, scrubbed
+from .places import STORES, absolute, relocated, with_absolute_paths
 from .schema import Config, all_keys
 
 # They set where a run ends, or where and how fast it is computed, but not what a step means.
 _SAFE = """
-    train.steps data.epochs eval.every eval.stop_value checkpoint log wandb resume out
+    train.steps data.epochs data.encoding eval.every eval.stop_value checkpoint log wandb resume out
     model.device model.fast_path model.kernels model.compile
     train.tokens_per_microbatch train.activation_checkpointing lora.save
     rollout.engine rollout.max_concurrent_samples rollout.max_concurrent_episodes rollout.step_timeout_s vllm
@@ -18,6 +22,7 @@ _SAFE = """
     distributed.collectors distributed.learners distributed.evaluator distributed.address distributed.timeout_s
     distributed.gpus_per_collector distributed.gpus_per_learner distributed.max_restarts
 """.split()  # noqa: SIM905
+_STAND_IN = rf"(?:{HIDDEN}|\$\{{env:\w+\}})"
 
 
 def flat(tree: Mapping[str, Any]) -> dict[str, Any]:
@@ -32,25 +37,87 @@ def flat(tree: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def checked_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
-    """Each key that differs between two dumped configs, with the change in words. Raises for one that may not."""
+    """Each key that differs between two dumped configs, with the change in words. Raises for one that may not.
+
+    Another secret is no change, and neither is another spelling of a path.
+    """
+    before = scrubbed(before)  # Release 0.1.0 stored them.
     old, new = flat(before), flat(now)
     for key in (allowed := new["checkpoint.allow_changes"]):
-        if not any(_covers(key, each) for each in new):
+        if not any(_covers(key, known) for known in new):
             raise InputError(f"checkpoint.allow_changes names the unknown key {key!r}. {suggest(key, new)}")
-    changes = {key: f"{key} from {old[key]!r} to {new[key]!r}" for key in new if old[key] != new[key]}
-    moved = Path(old["out"]).expanduser().resolve() != Path(new["out"]).expanduser().resolve()
-    if moved and (new["buffer.path"] or new["buffer.input_save_path"]) and "out" not in allowed:
-        raise InputError(
-            f"This run began in {old['out']}, and resuming cuts back the store at buffer.path or "
-            "buffer.input_save_path, which the original may still need. If it does not, set "
-            "checkpoint.allow_changes=[out]."
-        )
-    if refused := [key for key in changes if not any(_covers(each, key) for each in (*_SAFE, *allowed))]:
+    if "out" not in allowed:
+        _check_stores(before, now)
+    here = relocated(before, Path(now["out"]).expanduser(), before.get("started_in"))
+    old_places, new_places = flat(with_absolute_paths(here)), flat(with_absolute_paths(now))
+    changes = {
+        key: "; ".join(words)
+        for key in new
+        if (words := list(_differences(key, old[key], new[key])))
+        and any(_differences(key, old_places[key], new_places[key]))
+    }
+    if refused := [key for key in changes if not any(_covers(prefix, key) for prefix in (*_SAFE, *allowed))]:
         raise InputError(
             f"Resuming would change {'; '.join(changes[key] for key in refused)}. Undo that or choose another `out`. "
             f"If you mean it, set checkpoint.allow_changes=[{','.join(refused)}]."
         )
     return {key: words for key, words in changes.items() if key not in ("resume", "out")}
+
+
+def _check_stores(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """Resuming cuts a store back, so a copy of a run must not use the original's."""
+    folder = Path(now["out"]).expanduser()
+    start = before.get("started_in") or _start_of(before["out"], folder)
+    original = absolute(before["out"], start)
+    if original.resolve() == folder.resolve():
+        return
+    old, new = flat(with_absolute_paths(before, start)), flat(with_absolute_paths(now))
+    for key in (f"buffer.{name}" for name in STORES):
+        if not new[key] or any(_differences(key, old[key], new[key])):
+            continue
+        # The original of a run on a database server may be on another machine.
+        if original.exists() or "://" in new[key].removeprefix("sqlite:///"):
+            raise InputError(
+                f"This run began in {original}, and resuming cuts back the store at {key}, which the original may "
+                f"still need. Copy the store, and name the copy with checkpoint.allow_changes=[{key}]. "
+                "If the original is done with it, set checkpoint.allow_changes=[out]."
+            )
+
+
+def _start_of(out: str, folder: Path) -> str:
+    """Release 0.1.0 did not store the directory that its `out` starts from."""
+    places = (Path.cwd(), *absolute(folder).parents)
+    return str(next((place for place in places if os.path.isdir(absolute(out, place) / "checkpoints")), Path.cwd()))
+
+
+def _differences(key: str, old: Any, new: Any) -> Iterator[str]:
+    """They name single values, so that those beside them, which may be secrets, are not printed."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in old | new:
+            yield from _differences(f"{key}.{name}", old.get(name), new.get(name))
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        for index, pair in enumerate(zip(old, new, strict=True)):
+            yield from _differences(f"{key}.{index}", *pair)
+    elif old != new and not (_stands_for(old, new) or _stands_for(new, old)):
+        yield f"{key} from {_shown(old)} to {_shown(new)}"
+
+
+def _stands_for(text: Any, other: Any) -> bool:
+    """Whether the two are the same but for secrets, which the other may also lack."""
+    if not isinstance(text, str) or not (HIDDEN in text or REFERENCE.search(text)):
+        return False
+    if re.fullmatch(_STAND_IN, text):
+        return True
+    # Release 0.1.0 left a database's password out of its URL, and the driver can take one from elsewhere.
+    without = re.sub(rf":{_STAND_IN}(?=@)|(?<=[?&])password={_STAND_IN}&?", "", text)
+    pattern = ".*".join(map(re.escape, re.split(_STAND_IN, text)))
+    return isinstance(other, str) and (other == without or re.fullmatch(pattern, other) is not None)
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{{{', '.join(value)}}}"
+    return f"[{', '.join(map(_shown, value))}]" if isinstance(value, list) else repr(value)
 
 
 def _covers(prefix: str, key: str) -> bool:

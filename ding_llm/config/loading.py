@@ -1,17 +1,22 @@
-"""Turns a YAML file, a mapping and `key=value` overrides into a `Config`."""
+"""Turns a YAML or JSON file, a mapping and `key=value` overrides into a `Config`."""
 
 import difflib
+import json
 import os
 import re
 from collections.abc import Iterable, Mapping
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, TypeAlias
 
-import yaml
 from pydantic import BaseModel, ValidationError
 
-from ..errors import InputError, first_line, suggest
+from ..errors import InputError, suggest
+from ..scrub import hide_forms, scrub, scrubbed
 from ..text_file import read_text
+from ..yaml_text import InvalidYaml, read_run_config, read_yaml
+from .environment import Place, expanded, leaves
+from .places import is_run_config, relocated, started_in
 from .schema import Config, OperatorConfig, RewardEntry, TasksetEntry, WorkflowEntry, all_keys
 
 ConfigLike: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str] | None
@@ -34,52 +39,83 @@ _ENTRIES: dict[str, type[BaseModel]] = {
 _REFUSED_SAMPLING = {"top_p", "top_k", "min_p", "repetition_penalty"}
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which YAML would silently keep the last."""
+def load_config(source: ConfigLike = None, overrides: Iterable[str] = (), *, complete: bool = True) -> Config:
+    """A `Config` from another, a dict, an EasyDict, or a YAML or JSON file, with `key=value` overrides on top.
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-# YAML 1.1 reads 1e-5 as a string.
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
-
-
-def load_config(source: ConfigLike = None, overrides: Iterable[str] = ()) -> Config:
-    """A `Config` from another, a dict, an EasyDict or a YAML file, with `key=value` overrides on top."""
-    overrides = list(overrides)
-    if isinstance(source, Config) and not overrides:
+    A config that is only looked at need not be `complete`: secrets that were not stored, and unset variables, may stay.
+    """
+    changes = [_parse_override(override) for override in overrides]
+    if isinstance(source, Config) and not changes:
         return source
-    tree = _nest(_read_yaml(source) if isinstance(source, str | os.PathLike) else source or {})
-    for override in overrides:
-        key, equals, text = override.partition("=")
-        if not equals:
-            raise InputError(f"{override!r} is not key=value. Write, for example, train.steps=100.")
-        _merge(tree, _nest({key.strip(): _parse_value(key.strip(), text)}))
+    kept = source._references if isinstance(source, Config) else {}
+    if isinstance(source, str | os.PathLike):
+        out = next((change["out"] for change in reversed(changes) if change.get("out")), None)
+        source = _read_file(source, out if isinstance(out, str) else None)
+    tree = _nest(source or {})
+    for change in changes:
+        _merge(tree, change)
+    scrubbed(tree)  # From here on, every message is without this config's secrets.
+    tree, typed = expanded(tree, complete)
     try:
-        return Config.model_validate(tree)
+        cfg = Config.model_validate(tree)
     except ValidationError as error:
-        raise InputError("\n".join(_explain(each) for each in error.errors())) from None
+        raise InputError(scrub("\n".join(_explain(fault, typed) for fault in error.errors()))) from None
+    cfg._references = kept | _references(cfg, typed)
+    return cfg
 
 
-def _read_yaml(path: str | os.PathLike[str]) -> Mapping[str, Any]:
+def _references(cfg: Config, typed: dict[Place, str]) -> dict[Place, tuple[str, Any]]:
+    """Validation makes a list of one name, and an entry of a reward's name, so a value may lie deeper than its text."""
+    found = {}
+    for place, text in typed.items():
+        values = [pair for pair in leaves(cfg.model_dump(exclude_unset=True)) if pair[0][: len(place)] == place]
+        if len(values) == 1:
+            found[values[0][0]] = text, values[0][1]
+    return found
+
+
+def _read_file(path: str | os.PathLike[str], out: str | None) -> Mapping[str, Any]:
+    text, file = read_text(os.fspath(path), "config file"), Path(path).expanduser()
     try:
-        tree = yaml.load(read_text(os.fspath(path), "config file"), _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        fix = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
-        raise InputError(f"{path}{line}: not valid YAML: {error.problem}.{fix}") from None
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{path}: not valid YAML: {first_line(error)}.") from None
+        tree = _parse(text, is_json=file.suffix.lower() == ".json")
+        if is_run_config(tree, file):
+            folder = file.parent
+            return relocated(read_run_config(text), folder, started_in(folder), Path(out) if out else None)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}.") from None
+    except InvalidYaml as error:
+        raise InputError(f"{path}{f', line {error.line}' if error.line else ''}: not valid YAML: {error}.") from None
     if tree is not None and not isinstance(tree, dict):
         raise InputError(f"{path} must hold `key: value` lines, such as `seed: 1`.")
     return tree or {}
+
+
+def _parse(text: str, is_json: bool = False) -> Any:
+    """Any JSON is YAML 1.2, but only a JSON parser takes all of it, such as tabs and escaped emoji."""
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats, parse_constant=read_yaml)
+    except (json.JSONDecodeError, RecursionError):
+        if is_json and text.strip():
+            raise
+    return read_yaml(text)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in tree:
+            raise InputError(f"The config key {key!r} is given twice. Remove one.")
+        tree[key] = value
+    return tree
+
+
+def _parse_override(override: str) -> dict[str, Any]:
+    key, equals, text = override.partition("=")
+    if not equals:
+        # What follows a colon may be a secret, typed as in a file.
+        shown = re.sub(r"(?s)(_args\.[^: ]*|\.args\.[^: ]*)[: ].*", r"\1 ...", hide_forms(override))
+        raise InputError(f"{shown!r} is not key=value. Write, for example, train.steps=100.")
+    return dict(_nest({key.strip(): _parse_value(key.strip(), text)}))
 
 
 def _parse_value(key: str, text: str) -> Any:
@@ -95,12 +131,16 @@ def _parse_value(key: str, text: str) -> Any:
         and not re.search("dict|Config|Entry", repr(field.annotation))
     ):
         return text
-    if re.fullmatch(r"\d+", text):  # YAML would read 010 as octal.
-        return int(text)
+    is_collection = text.lstrip().startswith(("[", "{"))
     try:
-        return yaml.load(text, _Loader) if text else text
-    except yaml.YAMLError:
+        value = _parse(text)
+    except InvalidYaml as error:
+        if is_collection and field is not None:
+            raise InputError(f"The value of {key} is not valid YAML: {error}.") from None
         return text
+    # On a command line, `#` begins no comment, and `&` or `!` no anchor or tag.
+    has_markup = re.search(r"(^|\s)#|^[&!|>]|^---", text) and not is_collection and text[0] not in "'\""
+    return text if has_markup or not text else value
 
 
 def _nest(source: Any) -> Any:
@@ -118,15 +158,29 @@ def _nest(source: Any) -> Any:
 
 def _merge(tree: dict[str, Any], other: dict[str, Any]) -> None:
     for key, value in other.items():
-        if isinstance(value, dict) and isinstance(tree.get(key), dict):
-            _merge(tree[key], value)
-        else:
-            tree[key] = value
+        tree[key] = _merged(key, tree.get(key), value)
 
 
-def _explain(error: Any) -> str:
-    place = [each for before, each in pairwise(["", *error["loc"]]) if (before, each) != ("reward", "list")]
-    key, value = ".".join(map(str, place)), error["input"]
+def _merged(key: str, old: Any, new: Any) -> Any:
+    """A number in a dotted key picks an entry of a list, as in `reward.0.args.api_key`."""
+    if isinstance(new, dict) and isinstance(old, dict):
+        _merge(merged := dict(old), new)
+        return merged
+    if isinstance(new, dict) and isinstance(old, list | tuple) and new and all(map(str.isdecimal, new)):
+        entries = list(old)
+        for index, entry in new.items():
+            if int(index) >= len(entries):
+                raise InputError(f"{key} has no entry {index}. Its {len(entries)} are counted from 0.")
+            entries[int(index)] = _merged(f"{key}.{index}", entries[int(index)], entry)
+        return entries
+    return new
+
+
+def _explain(error: Any, typed: Mapping[Place, str]) -> str:
+    place = [part for before, part in pairwise(["", *error["loc"]]) if (before, part) != ("reward", "list")]
+    key, value = ".".join(map(str, place)), typed.get(tuple(place), error["input"])
+    if error["type"] != "extra_forbidden":
+        value = scrubbed({"args": value})["args"]
     if error["type"] == "missing":
         return f"{key} is missing. Set it."
     if error["type"] == "model_type":

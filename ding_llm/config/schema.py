@@ -1,10 +1,13 @@
 """Every config key, with its type, default and meaning."""
 
 import os
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, PrivateAttr, Tag
+
+from ..scrub import holds_args, remember, scrubbed
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -37,6 +40,11 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", validate_assignment=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
+
+    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
+        """A config that is printed shows no secret."""
+        for name, value in super().__repr_args__():
+            yield name, scrubbed({name: value})[name] if holds_args(name) or isinstance(value, str) else value
 
 
 class ModelConfig(Section):
@@ -110,6 +118,7 @@ class TasksetEntry(WorkflowEntry):
     """What its metrics are called. Unset: after its path or environment."""
     split: str | None = None
     subset: str | None = None
+    encoding: str | None = None
     prompt_key: str | None = None
     answer_key: str | None = None
     system_prompt: str | None = None
@@ -139,9 +148,9 @@ class DataConfig(Section):
     path: PathText | None = None
     """File, folder, Hub id or database URL of the problems; for `sft` and `cpt`, of examples; for `dpo`, of pairs."""
     split: str | None = None
-    """The split of a folder or Hub id, a slice, or both: `train[:100]`. Unset: `train`."""
+    """The split of a folder or Hub id, a slice, or both: `train[:100]`, `train[:10%]`. Unset: `train`."""
     subset: str | None = None
-    """The subset of a folder or Hub id, or the table of a database."""
+    """The subset of a folder or Hub id, the sheet of an .xlsx file, or the table of a database."""
     encoding: str | None = None
     """The encoding of text files that are not Unicode, such as `cp1252`. Unset: UTF-8, or UTF-16 with its mark."""
     seeds: Count = 10_000
@@ -420,7 +429,7 @@ class EvalConfig(Section):
 
 class CheckpointConfig(Section):
     every: Count | None = None
-    """Optimizer steps between checkpoints. There is always one at the end, and after SIGTERM or Ctrl-C."""
+    """Optimizer steps between checkpoints. There is always one at the end, and before a stop."""
     keep: Count | None = None
     """How many of those to keep, beside the final one. Unset: all."""
     every_minutes: _Positive | None = 30.0
@@ -431,7 +440,7 @@ class CheckpointConfig(Section):
 
 class LogConfig(Section):
     rollouts_every: Whole = 1
-    """Steps between those whose replies go to rollouts.jsonl. At 0, none do."""
+    """Write the replies of every so many steps to rollouts.jsonl. At 0, none."""
 
 
 class WandbConfig(Section):
@@ -482,6 +491,16 @@ class Config(WorkflowEntry):
     """The run folder. Unless it is resumed, an earlier run there is refused. Unset: `runs/<date>-<time>-<process>`."""
     version: Literal[1] = 1
     """Format version of the config, and of the run folder that holds it."""
+    # For each place where `${env:NAME}` was typed: that text, and the value that it gave.
+    _references: dict[tuple[str | int, ...], tuple[str, Any]] = PrivateAttr(default_factory=dict)
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """A worker that is sent the config learns its secrets, and keeps them out of its own output."""
+        super().__setstate__(state)
+        scrubbed(self.model_dump(warnings=False))
+        for place, (_, value) in self._references.items():
+            if any(map(holds_args, place)):
+                remember(str(value))
 
     @property
     def evaluates(self) -> bool:

@@ -1,13 +1,12 @@
 """Escaping, and the style that all views share."""
 
 import html
-import re
 from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
 
-# What a browser would hide, drop or obey: controls, overrides of the writing direction, halves of surrogate pairs.
-_UNSEEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+from ..log import visible
+
 # Text has the page's colour and all else is translucent, which suits any theme. `&` must outrank Jupyter's rules.
 _STYLE = """
 &{font:13px/1.45 system-ui,sans-serif;color:inherit;max-width:1000px;text-align:left}
@@ -41,10 +40,6 @@ overflow-wrap:anywhere;unicode-bidi:isolate}
 def page(*parts: str) -> str:
     """The two other classes keep MathJax 2 and 3 away."""
     return f'<div class="ding-llm tex2jax_ignore mathjax_ignore"><style>{_STYLE}</style>{"".join(parts)}</div>'
-
-
-def visible(text: str) -> str:
-    return _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def escape(value: Any) -> str:

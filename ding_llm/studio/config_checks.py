@@ -11,11 +11,13 @@ from typing import Any
 
 from ..buffer.priority import PRIORITY_FUNC
 from ..config import Config
+from ..config.environment import leaves
 from ..errors import InputError, suggest
 from ..log import logger
 from ..middleware import advantage_estimator
 from ..policies.presets import PRESETS
 from ..run_folder import check_unused
+from ..scrub import HIDDEN
 from ..settings_check import check_settings
 from .config_draft import Resolved
 from .config_fields import Setting, settings
@@ -66,6 +68,10 @@ def _values(setting: Setting, value: Any, key: str) -> Iterator[Finding]:
 
 
 def _whole(cfg: Config) -> Iterator[Finding]:
+    for place, value in leaves(cfg.model_dump()):
+        if isinstance(value, str) and HIDDEN in value:
+            key = ".".join(map(str, place))
+            yield Finding(f"{key} held a secret, which was not stored. Write ${{env:NAME}} in place of {HIDDEN}.")
     if not cfg.model.path:
         yield Finding("Set model.path to a Hub id or a folder.", "model.path")
     if not (cfg.data.path or cfg.data.tasksets or cfg.env or cfg.data.rollouts_path):

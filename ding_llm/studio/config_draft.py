@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from ..config import Config, ConfigLike, load_config
-from ..config.loading import _Loader
-from ..errors import InputError, first_line
+from ..config.environment import as_typed
+from ..errors import InputError
+from ..scrub import scrubbed
+from ..yaml_text import InvalidYaml, as_yaml, read_yaml
 from .config_fields import settings
 from .relevance import data_kind, hidden_keys
 
@@ -21,19 +21,6 @@ _DATASET = ("data.path", "data.split", "data.subset", "data.prompt_key", "data.a
 _PRIORITY_FN, _PRIORITY_ARGS = "buffer.replay.priority_fn", "buffer.replay.priority_fn_args"
 _LOGS = ("metrics.jsonl", "evals.jsonl")
 _BATCH = ("train.groups_per_batch", "train.rows_per_batch")
-
-
-class _Dumper(yaml.SafeDumper):
-    # So that the text "1e-5" gets the quotes without which it would be read as a number.
-    yaml_implicit_resolvers = _Loader.yaml_implicit_resolvers
-
-
-def as_yaml(value: Any, one_line: bool = False) -> str:
-    text = yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=one_line, width=1e6)
-    # Escapes keep what no editor shows, and what YAML would take for a line break.
-    if any(each in text for each in "\x85\u2028\u2029"):
-        return str(yaml.dump(value, Dumper=_Dumper, sort_keys=False, default_flow_style=one_line, width=1e6))
-    return str(text)
 
 
 @dataclass(frozen=True)
@@ -46,9 +33,9 @@ class Unreadable:
 
 def from_yaml(text: str) -> Any:
     try:
-        return yaml.load(text, _Loader)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        return Unreadable(text, getattr(error, "problem", None) or first_line(error))
+        return read_yaml(text)
+    except InvalidYaml as error:
+        return Unreadable(text, str(error))
 
 
 @dataclass(frozen=True)
@@ -61,16 +48,19 @@ class Resolved:
     left_out: list[str]
     """What is set, but hidden or blank."""
 
-    def as_yaml(self) -> str:
-        return as_yaml(self.cfg.model_dump(exclude_unset=True) | {"version": self.cfg.version})
+    def as_yaml(self, hide_secrets: bool = False) -> str:
+        tree = _as_given(self.cfg) | {"version": self.cfg.version}
+        return as_yaml(scrubbed(tree) if hide_secrets else tree)
 
 
 class Draft:
     """`values` holds what differs from the defaults, by dotted key and as it was typed."""
 
     def __init__(self, source: ConfigLike = None) -> None:
-        cfg = load_config(source)
-        given = dict(_flat(cfg.model_dump(exclude_unset=True)))
+        cfg = _load(source)
+        given = dict(_flat(_as_given(cfg)))
+        if isinstance(source, str | os.PathLike) and _is_record(Path(source).expanduser()):
+            given = dict(_flat(scrubbed(_as_given(cfg))))  # Release 0.1.0 stored secrets.
         self.values = {key: value for key, value in given.items() if value != settings()[key].default}
         self.kept = hidden_keys(cfg) & self.values.keys()
         """Keys that the file sets although they do not apply. They stay in view and in the file."""
@@ -92,7 +82,7 @@ class Draft:
         elif key == _PRIORITY_FN:
             self._switch(f"{key}={before}", f"{key}={value}", (_PRIORITY_ARGS,), inherit=False)
         elif key == "distributed.learners" and not _fault(key, value):
-            self._rescale(load_config({key: value}).distributed.learners)
+            self._rescale(_load({key: value}).distributed.learners)
         return others != {name: each for name, each in self.values.items() if name != key}
 
     def resolve(self) -> Resolved:
@@ -104,9 +94,9 @@ class Draft:
                 values[key] = [each for each, has_source in zip(values[key], named, strict=True) if has_source]
         faults = {key: fault for key, value in values.items() if (fault := _fault(key, value))}
         valid = {key: value for key, value in values.items() if key not in faults and value != settings()[key].default}
-        hidden = hidden_keys(load_config(valid)) - self.kept
+        hidden = hidden_keys(_load(valid)) - self.kept
         return Resolved(
-            load_config({key: value for key, value in valid.items() if key not in hidden}),
+            _load({key: value for key, value in valid.items() if key not in hidden}),
             hidden,
             {key: fault for key, fault in faults.items() if key not in hidden},
             [key for key in settings() if key in hidden and key in values] + blank,
@@ -131,7 +121,7 @@ def save(text: str, name: str, replace: bool = False, saved_before: str = "") ->
         raise InputError(f"{name!r} is no name for a config. End it in .yaml.")
     path = Path(os.path.realpath(os.path.expanduser(name)))
     try:
-        if path.name == "config.yaml" and any(path.with_name(each).exists() for each in _LOGS):
+        if _is_record(path):
             raise InputError(f"{name} is the record of a run. Choose another name.")
         if path.exists() and not replace and path.read_bytes() not in (text.encode(), saved_before.encode()):
             return False
@@ -150,6 +140,19 @@ def save(text: str, name: str, replace: bool = False, saved_before: str = "") ->
     return True
 
 
+def _load(source: ConfigLike) -> Config:
+    """The variables that a config names are those of the shell that will train it."""
+    return load_config(source, complete=False)
+
+
+def _as_given(cfg: Config) -> dict[str, Any]:
+    return as_typed(cfg, cfg.model_dump(exclude_unset=True))
+
+
+def _is_record(path: Path) -> bool:
+    return path.name == "config.yaml" and any(path.with_name(log).exists() for log in _LOGS)
+
+
 def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in tree.items():
         if prefix + name in settings():
@@ -162,7 +165,7 @@ def _fault(key: str, value: Any) -> str | None:
     if unreadable := next(_unreadable(value), None):
         return f"{key} is not valid YAML: {unreadable.cause}."
     try:
-        load_config({key: value})
+        _load({key: value})
     except InputError as error:
         return str(error)
     return None

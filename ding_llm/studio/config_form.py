@@ -7,7 +7,8 @@ from typing import Any
 
 import streamlit as st
 
-from .config_draft import Draft, Unreadable, as_yaml, from_yaml
+from ..yaml_text import as_yaml
+from .config_draft import Draft, Unreadable, from_yaml
 from .config_fields import Setting
 
 _WIDGET = "set:"

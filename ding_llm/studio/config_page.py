@@ -13,8 +13,9 @@ import streamlit as st
 from ..buffer.priority import PRIORITY_FUNC
 from ..errors import InputError
 from ..policies.presets import PRESETS
+from ..yaml_text import as_yaml
 from .config_checks import Finding, check
-from .config_draft import Draft, Resolved, as_yaml, save
+from .config_draft import Draft, Resolved, save
 from .config_fields import Setting, covers, settings
 from .config_form import in_grid, refresh, show_setting
 from .derived import get_train_batch_size, get_train_batch_size_per_gpu, parse_priority_fn_args, sampler_gpus
@@ -146,7 +147,7 @@ def _result(resolved: Resolved, findings: list[Finding]) -> None:
     with opener.popover("Open", width="stretch", help="Replaces what is in the form."):
         st.text_input("A file on this machine", key="open_path", placeholder="runs/mine/config.yaml")
         st.button("Load", key="load", on_click=lambda: _load(state["open_path"].strip(), state["open_path"].strip()))
-        st.file_uploader("Or upload one", ["yaml", "yml"], key="upload", on_change=_load_upload)
+        st.file_uploader("Or upload one", ["yaml", "yml", "json"], key="upload", on_change=_load_upload)
     # Above all that grows, as a button that moves while it is pressed loses the click.
     with st.container():
         _export(text, ready=not any(each.blocks for each in findings))
@@ -164,7 +165,7 @@ def _result(resolved: Resolved, findings: list[Finding]) -> None:
         notice("error" if each.blocks else "warning", each.text)
     if resolved.left_out:
         notice("info", f"Without effect, so left out of the file: {', '.join(resolved.left_out)}.")
-    st.code(text, "yaml", wrap_lines=True)
+    st.code(resolved.as_yaml(hide_secrets=True), "yaml", wrap_lines=True)
 
 
 def _export(text: str, ready: bool) -> None:

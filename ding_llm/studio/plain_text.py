@@ -5,6 +5,7 @@ from typing import Literal
 import streamlit as st
 
 from ..display.markup import escape
+from ..scrub import scrub
 
 Tone = Literal["error", "warning", "success", "info"]
 _COLOURS: dict[Tone, str] = {"error": "#dc2626", "warning": "#d97706", "success": "#16a34a", "info": "#2563eb"}
@@ -16,4 +17,4 @@ def notice(tone: Tone, text: str) -> None:
         f"border-left:3px solid {colour};background:{colour}18;border-radius:4px;padding:.4em .7em;"
         "font-size:.9rem;white-space:pre-wrap;overflow-wrap:anywhere"
     )
-    st.html(f'<div role="status" class="{tone}" style="{style}">{escape(text)}</div>')
+    st.html(f'<div role="status" class="{tone}" style="{style}">{escape(scrub(text))}</div>')

@@ -8,7 +8,8 @@ import pandas as pd
 import streamlit as st
 
 from ..display.curves import points
-from ..display.markup import counted, visible
+from ..display.markup import counted
+from ..log import visible
 from ..runs import Run
 from .plain_text import notice
 from .run_summary import HEADINGS, Lines, figure, summary

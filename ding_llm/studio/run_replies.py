@@ -9,7 +9,8 @@ import pandas as pd
 import streamlit as st
 
 from ..display import rollouts_html
-from ..display.markup import clipped, number, visible
+from ..display.markup import clipped, number
+from ..log import visible
 from ..runs import Run, _episodes, _texts
 from .plain_text import notice
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import streamlit as st
 
-from ..display.markup import visible
 from ..errors import InputError, first_line
+from ..log import visible
 from ..runs import Run, find_runs
 from .plain_text import notice
 from .run_curves import show_curves

@@ -1,6 +1,7 @@
-"""Serves the studio from this process, to this machine alone."""
+"""Serves the studio from this process, to this machine alone and to whoever has its token."""
 
 import os
+import secrets
 import signal
 import socket
 import threading
@@ -44,6 +45,8 @@ def launch(paths: Sequence[str] = (), port: int = 8501) -> int:
         import streamlit
         import uvicorn
 
+        from .token_gate import TokenGate
+
         port = listener.getsockname()[1]
         _isolate_streamlit(port)
 
@@ -52,9 +55,12 @@ def launch(paths: Sequence[str] = (), port: int = 8501) -> int:
 
             show(config, folders)
 
-        settings = uvicorn.Config(streamlit.App(page), log_level="warning", timeout_graceful_shutdown=3)
+        token = secrets.token_hex(24)
+        settings = uvicorn.Config(
+            TokenGate(streamlit.App(page), token, port), log_level="warning", timeout_graceful_shutdown=3
+        )
         with _until_stopped():
-            print(f"The studio is at http://{_ADDRESS}:{port}. Ctrl-C ends it.", flush=True)
+            print(f"The studio is at http://{_ADDRESS}:{port}/?token={token}\nCtrl-C ends it.", flush=True)
             uvicorn.Server(settings).run([listener])
     return 0
 
@@ -69,7 +75,7 @@ def _sorted_paths(paths: Sequence[str]) -> tuple[str | None, list[str]]:
     if len(files) > 1:
         raise InputError(f"The studio opens one config, but {files[0]} and {files[1]} are files. Name runs by folder.")
     for file in files:
-        load_config(file)
+        load_config(file, complete=False)
     return next(iter(files), None), folders or ["runs"]
 
 
