@@ -189,7 +189,7 @@ def test_p16_no_usable_row_is_an_error(row, settings, template, words, load):
         ({"prompt": "a", "completion": None}, "sft", "line 1: 'completion' is None"),
         ({"prompt": "a", "completion": "b", "label": False}, "sft", "no reply to imitate"),
         ({"messages": "[{oops"}, "sft", "must be a list of messages"),
-        ({"messages": [{"from": "human", "value": "a"}]}, "sft", "needs a `role`"),
+        ({"messages": [{"speaker": "human", "text": "a"}]}, "sft", "needs a `role`"),
         ({"chosen": "a", "rejected": "b"}, "dpo", "Add a `prompt` column"),
         ({"prompt": "a", "question": "a", "chosen": "b", "rejected": "c"}, "dpo", "data.prompt_key"),
     ],

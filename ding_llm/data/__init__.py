@@ -4,5 +4,14 @@ from .batch import collate
 from .episodes import split_episodes
 from .experience import Experience, group_experiences
 from .problems import Problem, load_problems
+from .reasoning import split_reasoning
 
-__all__ = ["Experience", "Problem", "collate", "group_experiences", "load_problems", "split_episodes"]
+__all__ = [
+    "Experience",
+    "Problem",
+    "collate",
+    "group_experiences",
+    "load_problems",
+    "split_episodes",
+    "split_reasoning",
+]

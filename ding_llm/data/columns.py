@@ -1,20 +1,29 @@
 """The columns of a user's dataset, whatever it is for."""
 
+import json
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from math import isfinite
 from typing import Any
 
-from ..errors import InputError, suggest
+from ..errors import InputError, one_of, suggest
 
 PROMPT_KEYS = ("prompt", "question", "problem", "query", "instruction", "input")
-CONVERSATION_KEYS = ("messages", "message")
+MESSAGE_KEYS = ("messages", "message")
+SHAREGPT_KEYS = ("conversations", "conversation")
+CONVERSATION_KEYS = MESSAGE_KEYS + SHAREGPT_KEYS
 ANSWER_KEYS = ("answer", "solution", "ground_truth", "final_answer", "target", "label")
 REPLY_KEYS = ("completion", "response", "answer", "output", "solution", "target")
 SYSTEM_KEYS = ("system", "system_prompt")
 USUAL_NAMES = frozenset({*PROMPT_KEYS, *CONVERSATION_KEYS, *ANSWER_KEYS, *REPLY_KEYS, "text", "chosen", "rejected"})
 _MEDIA_KEYS = ("image", "images", "video", "videos", "audio", "audios")
+_SHAREGPT_ROLES = {
+    **dict.fromkeys(["human", "user"], "user"),
+    **dict.fromkeys(["gpt", "chatgpt", "assistant", "bot", "bing", "bard", "model", "function_call"], "assistant"),
+    **dict.fromkeys(["observation", "tool", "function_response"], "tool"),
+    "system": "system",
+}
 
 
 def normal(name: Any) -> str:
@@ -73,6 +82,8 @@ def as_number(value: Any, where: str, column: str) -> float:
 
 
 def checked_messages(messages: list[Any], where: str) -> list[dict[str, Any]]:
+    """The messages, with those of ShareGPT's layout as `role` and `content`."""
+    messages = [_from_sharegpt(message, where) for message in messages]
     for message in messages:
         if not _is_message(message):
             parts = message.get("content") if isinstance(message, Mapping) else None
@@ -84,6 +95,31 @@ def checked_messages(messages: list[Any], where: str) -> list[dict[str, Any]]:
                 raise InputError(f"{where}: a message holds media, but only text is supported for now. Remove it.")
             raise InputError(f"{where}: each message needs a `role` and text as `content`, unlike {message!r:.60}.")
     return messages
+
+
+def _from_sharegpt(message: Any, where: str) -> Any:
+    if not isinstance(message, Mapping):
+        return message
+    if message.get("role") in ("human", "gpt"):
+        return {**message, "role": _SHAREGPT_ROLES[message["role"]]}
+    if "role" in message or "from" not in message:
+        return message
+    speaker = one_of(f"speaker in {where}:", normal(message["from"]), list(_SHAREGPT_ROLES))
+    if speaker != "function_call":
+        return {"role": _SHAREGPT_ROLES[speaker], "content": message.get("value")}
+    try:
+        calls = json.loads(message["value"])
+        functions = [
+            {"name": call["name"], "arguments": call["arguments"]}
+            for call in (calls if isinstance(calls, list) else [calls])
+        ]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise InputError(f"{where}: a function_call is not JSON with a `name` and `arguments`. Correct it.") from None
+    return {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"type": "function", "function": call} for call in functions],
+    }
 
 
 def _is_message(message: Any) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 from ..config import Config
 from ..config.schema import DataConfig, TasksetEntry
 from ..errors import InputError
-from ..run_folder import without_password
+from ..scrub import hide_forms
 from .problems import Problem, may_lack_prompts, to_problems
 from .sources import Rows
 
@@ -14,7 +14,7 @@ from .sources import Rows
 def named_entries(entries: Sequence[TasksetEntry]) -> dict[str, TasksetEntry]:
     named: dict[str, TasksetEntry] = {}
     for number, entry in enumerate(entries):
-        source = without_password(entry.path) if entry.path else (entry.env or "seeds").rpartition(":")[2]
+        source = hide_forms(entry.path) if entry.path else (entry.env or "seeds").rpartition(":")[2]
         name = entry.name or Path(source).name.partition(".")[0]
         named[name + f"_{number}" * (name in named)] = entry
     return named

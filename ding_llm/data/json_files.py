@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from ..errors import InputError, first_line
-from ..text_file import open_text
-from .limits import MAX_DEPTH, MAX_ROW_CHARS, check_row, lines, too_deep, too_large
+from .limits import MAX_DEPTH, check_row, lines, too_deep
 
-_SPACE = re.compile(r"\s*")
+_NOT_SPACE = re.compile(r"\S")
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -28,17 +27,20 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)
 
 
-def read_json(file_path: str | Path, name: str) -> Iterator[tuple[str, Any]]:
+def read_json(file: IO[str], name: str) -> Iterator[tuple[str, Any]]:
     """Each row's place in words, and its value."""
-    with open_text(file_path, "data file") as file:
-        opening = file.read(4096).lstrip()
-        file.seek(0)
-        # An array, an indented object, or in a .json file any object that may hold all the rows.
-        whole = opening.startswith("[") or re.match(r"\{[ \t]*\n", opening)
-        if whole or (".json" in Path(name.lower()).suffixes and opening.startswith("{")):
-            yield from _document(file.read(), name)
-        else:
-            yield from json_lines(file, name)
+    opening = file.read(4096).lstrip()
+    file.seek(0)
+    # An array, an indented object, or in a .json file any object that may hold all the rows.
+    whole = opening.startswith("[") or re.match(r"\{[ \t]*\n", opening)
+    if not whole and not (".json" in Path(name.lower()).suffixes and opening.startswith("{")):
+        yield from json_lines(file, name)
+        return
+    values = list(_values(file.read(), name))
+    rows = _rows_inside(values[0], name) if len(values) == 1 else None
+    for number, row in enumerate(values if rows is None else rows, 1):
+        check_row(row, where := f"{name}, row {number}")
+        yield where, row
 
 
 def json_lines(file: IO[str], name: str) -> Iterator[tuple[str, Any]]:
@@ -54,50 +56,29 @@ def json_lines(file: IO[str], name: str) -> Iterator[tuple[str, Any]]:
             yield where, row
 
 
-def _document(text: str, name: str) -> Iterator[tuple[str, Any]]:
-    """The items of an array, or values one after another."""
-    at = counted = _skip(text, 0)
-    line, in_array = 1 + text.count("\n", 0, at), text.startswith("[", at)
-    at = _skip(text, at + in_array)
-    first = True
-    while at < len(text) and not (in_array and text[at] == "]"):
-        line, counted = line + text.count("\n", counted, at), at
-        where = f"{name}, line {line}"
+def _values(text: str, name: str) -> Iterator[Any]:
+    """The file's one value, or several after another, as `jq` writes them."""
+    end = 0
+    while start := _NOT_SPACE.search(text, end):
         try:
-            row, end = _DECODER.raw_decode(text, at)
+            value, end = _DECODER.raw_decode(text, start.start())
         except (ValueError, RecursionError) as error:
-            raise _invalid(error, f"{name}, line {getattr(error, 'lineno', line)}", "Correct it.") from None
-        size, at = end - at, _skip(text, end)
-        if first and not in_array and at == len(text) and (inner := _rows_inside(row, name)) is not None:
-            for number, each in enumerate(inner, 1):
-                check_row(each, f"{name}, row {number}")
-                yield f"{name}, row {number}", each
-            return
-        if size > MAX_ROW_CHARS:
-            raise too_large(where)
-        check_row(row, where)
-        yield where, row
-        first = False
-        if in_array and not text.startswith("]", at):
-            if not text.startswith(",", at):
-                raise InputError(f"{where}: no `,` or `]` follows this row. Add it; the file may have been cut off.")
-            at = _skip(text, at + 1)
-    if in_array and (at == len(text) or _skip(text, at + 1) < len(text)):
-        cause = "the array has no end" if at == len(text) else "text follows the array"
-        raise InputError(f"{name}, line {1 + text.count(chr(10), 0, at)}: {cause}. Give one array of objects.")
+            where = f"{name}, line {error.lineno}" if isinstance(error, json.JSONDecodeError) else name
+            raise _invalid(error, where, "Correct it.") from None
+        yield value
 
 
 def _rows_inside(document: Any, name: str) -> list[Any] | None:
-    """The rows of `{"data": [...]}`, or of a table that is stored by column. None: it is one row itself."""
+    """The rows of an array, of `{"data": [...]}` or of a table by column. None: it is one row itself."""
     if not isinstance(document, dict):
-        return None
+        return document if isinstance(document, list) else None
     tables = [
         key
         for key, value in document.items()
         if isinstance(value, list)
         and value
         and isinstance(value[0], dict)
-        and not {"role", "function"} & value[0].keys()
+        and not {"role", "from", "function"} & value[0].keys()
     ]
     if len(tables) > 1:
         raise InputError(f"{name} holds several lists of rows: {tables}. Save the one that you want as its own file.")
@@ -111,11 +92,6 @@ def _rows_inside(document: Any, name: str) -> list[Any] | None:
         if not any(isinstance(item, dict) for each in columns for item in each[:1]):
             return [dict(zip(document, values, strict=True)) for values in zip(*columns, strict=True)]
     return None
-
-
-def _skip(text: str, at: int) -> int:
-    match = _SPACE.match(text, at)
-    return match.end() if match else at
 
 
 def _invalid(error: Exception, where: str, fix: str) -> InputError:

@@ -9,15 +9,18 @@ from ..config.schema import DataConfig
 from ..errors import InputError
 from .columns import (
     CONVERSATION_KEYS,
+    MESSAGE_KEYS,
     PROMPT_KEYS,
     REPLY_KEYS,
+    SHAREGPT_KEYS,
     SYSTEM_KEYS,
     checked_messages,
     columns_of,
     find_column,
     matching,
 )
-from .problems import Problem, prompt_of, system_of
+from .problems import Problem, system_of
+from .prompts import Alpaca, prompt_of
 from .sources import Rows
 
 Turns: TypeAlias = str | list[dict[str, Any]]
@@ -51,9 +54,12 @@ def read_examples(data: DataConfig, name: str, rows: Rows, keys_bind: bool = Tru
         data = data if data.system_prompt_key in columns else data.model_copy(update={"system_prompt_key": None})
         guessable = len(matching(columns, REPLY_KEYS)) == 1 or matching(columns, CONVERSATION_KEYS)
         named_reply = named_reply if named_reply in columns and not guessable else None
-    prompt_key = _prompt_column(name, columns, named_prompt)
+    alpaca = Alpaca.find(columns, data, named_prompt)
+    prompt_key = _prompt_column(name, columns, named_prompt, alpaca)
     reply_key = find_column(name, columns, "data.answer_key", named_reply, REPLY_KEYS)
-    conversation_key, text_key = _first(columns, CONVERSATION_KEYS), _first(columns, ("text",))
+    conversation_key, text_key = _first(columns, MESSAGE_KEYS), _first(columns, ("text",))
+    if not (reply_key and matching(columns, PROMPT_KEYS)):
+        conversation_key = conversation_key or _first(columns, SHAREGPT_KEYS)
     if named_prompt and not (reply_key or conversation_key or text_key):  # It may hold whole conversations.
         opening = _turns(rows[0][1], prompt_key, rows[0][0])
         conversation_key = prompt_key if isinstance(opening, list) and opening[-1]["role"] == "assistant" else None
@@ -74,7 +80,7 @@ def read_examples(data: DataConfig, name: str, rows: Rows, keys_bind: bool = Tru
         if isinstance(whole, list) and whole[-1]["role"] == "assistant" and not named_reply:
             prompt, reply = [], whole
         elif prompt_key and reply_key:
-            prompt, reply = _prompt(row, prompt_key, where), _turns(row, reply_key, where)
+            prompt, reply = _prompt(row, prompt_key, where, alpaca), _turns(row, reply_key, where)
         elif conversation_key:
             prompt, reply = [], _messages(row, conversation_key, where)
         else:
@@ -102,7 +108,8 @@ def read_pairs(data: DataConfig, name: str, rows: Rows) -> list[Sample]:
         )
     if keys[0] == keys[1]:
         raise InputError(f"Both replies of a pair would be {keys[0]!r}. Change data.chosen_key or data.rejected_key.")
-    prompt_key = _prompt_column(name, columns, data.prompt_key)
+    alpaca = Alpaca.find(columns, data, data.prompt_key)
+    prompt_key = _prompt_column(name, columns, data.prompt_key, alpaca)
     if prompt_key is None and matching(columns, PROMPT_KEYS):
         raise InputError(f"{name}: cannot tell which of {columns} holds the prompts. Set data.prompt_key.")
     system_key = find_column(name, columns, "data.system_prompt_key", data.system_prompt_key, SYSTEM_KEYS)
@@ -111,7 +118,10 @@ def read_pairs(data: DataConfig, name: str, rows: Rows) -> list[Sample]:
         replies: list[Any] = [_turns(row, key, where) for key in keys]
         conversations = all(isinstance(each, list) and each[0]["role"] != "assistant" for each in replies)
         implicit = conversations or prompt_key is None
-        prompt = _shared_opening(replies, where) if conversations or not prompt_key else _prompt(row, prompt_key, where)
+        if conversations or not prompt_key:
+            prompt = _shared_opening(replies, where)
+        else:
+            prompt = _prompt(row, prompt_key, where, alpaca)
         replies = [each[len(prompt) :] for each in replies] if implicit else replies
         samples.append(
             Sample(
@@ -123,16 +133,18 @@ def read_pairs(data: DataConfig, name: str, rows: Rows) -> list[Sample]:
     return samples
 
 
-def _prompt_column(name: str, columns: list[str], given: str | None) -> str | None:
+def _prompt_column(name: str, columns: list[str], given: str | None, alpaca: Alpaca | None) -> str | None:
     found = find_column(name, columns, "data.prompt_key", given, PROMPT_KEYS)
-    return found or _first(columns, CONVERSATION_KEYS)
+    return alpaca.instruction if alpaca else found or _first(columns, MESSAGE_KEYS) or _first(columns, SHAREGPT_KEYS)
 
 
 def _first(columns: list[str], usual: tuple[str, ...]) -> str | None:
     return next(iter(matching(columns, usual)), None)
 
 
-def _prompt(row: Mapping[str, Any], key: str, where: str) -> Any:
+def _prompt(row: Mapping[str, Any], key: str, where: str, alpaca: Alpaca | None) -> Any:
+    if alpaca:
+        return alpaca.prompt(row, where)
     return _messages(row, key, where) if matching([key], CONVERSATION_KEYS) else prompt_of(row, key, where)
 
 

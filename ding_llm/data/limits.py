@@ -23,6 +23,10 @@ def lines(file: IO[str], path: str) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 2), ""), 1):
         if len(line) > MAX_ROW_CHARS + 1:
             raise too_large(f"{path}, line {number}")
+        if "\0" in line:
+            raise InputError(
+                f"{path}, line {number}: NUL bytes, which text has none of. Remove them, or check data.encoding."
+            )
         # Files that were joined end to end keep their byte order marks.
         yield line.removeprefix("\ufeff")
 

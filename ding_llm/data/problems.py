@@ -13,14 +13,21 @@ from ..log import logger
 from .columns import (
     ANSWER_KEYS,
     CONVERSATION_KEYS,
+    MESSAGE_KEYS,
     PROMPT_KEYS,
+    SHAREGPT_KEYS,
     SYSTEM_KEYS,
-    checked_messages,
+    USUAL_NAMES,
     columns_of,
     find_column,
     matching,
+    normal,
 )
+from .delimited import SemicolonRow
+from .prompts import Alpaca, prompt_of
 from .sources import Part, Rows, read_rows
+
+_NO_PROMPTS = USUAL_NAMES - {*PROMPT_KEYS, *CONVERSATION_KEYS, "text"} | {"id", "index", "result", "reply", "score"}
 
 
 @dataclass(slots=True)
@@ -41,6 +48,8 @@ class Problem:
     """Takes the place of `data.system_prompt`."""
     settings: dict[str, Any] | None = None
     """For this problem alone: `reward_fn`, `reward_fn_args`, `repeat_times`, `rollout_args`, or keys of a workflow."""
+    decimal_comma: bool = False
+    """Its file has `;` between cells, so a comma in a number may be the decimal mark."""
 
 
 ProblemSource: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any] | Problem] | range
@@ -65,7 +74,7 @@ def configured_rows(data: DataConfig, source: ProblemSource | None, part: Part |
     if source is None:
         source, part = data.path, part or Part(data.split, data.subset)
     named = data.prompt_key, data.answer_key, data.chosen_key, data.rejected_key, *data.feature_keys
-    return read_rows(source, part, named)
+    return read_rows(source, part, named, data.encoding)
 
 
 def to_problems(data: DataConfig, name: str, rows: Rows, needs_prompts: bool = True) -> list[Problem]:
@@ -73,7 +82,10 @@ def to_problems(data: DataConfig, name: str, rows: Rows, needs_prompts: bool = T
     if all(isinstance(row, Problem) for _, row in rows):
         return [replace(row, index=index) for index, (_, row) in enumerate(rows)]
     columns = columns_of(rows)
-    prompt_key = find_column(name, columns, "data.prompt_key", data.prompt_key, PROMPT_KEYS + CONVERSATION_KEYS)
+    usual = PROMPT_KEYS + MESSAGE_KEYS if matching(columns, PROMPT_KEYS + MESSAGE_KEYS) else SHAREGPT_KEYS
+    prompt_key = find_column(name, columns, "data.prompt_key", data.prompt_key, usual)
+    if alpaca := Alpaca.find(columns, data, data.prompt_key):
+        prompt_key = alpaca.instruction
     find_column(name, columns, "data.workflow_key", data.workflow_key)
     needs_prompts &= prompt_key is not None or "seed" not in columns
     if prompt_key is None and (needs_prompts or matching(columns, PROMPT_KEYS + CONVERSATION_KEYS)):
@@ -81,13 +93,22 @@ def to_problems(data: DataConfig, name: str, rows: Rows, needs_prompts: bool = T
         if len(columns) != 1 or not re.fullmatch(r"[^\W\d]\w{0,11}", str(columns[0])):
             raise InputError(f"{name}: cannot tell which of {columns!s:.200} holds the prompts. Set data.prompt_key.")
         prompt_key = columns[0]
+        if normal(prompt_key).removesuffix("s") in _NO_PROMPTS or matching(columns, [normal(data.answer_key)]):
+            raise InputError(
+                f"{name} has no prompts, only the column {prompt_key!r}. Add a column `prompt`, "
+                f"or set data.prompt_key={prompt_key} if these are the prompts."
+            )
     # Only a reward that needs the answers can say that they are missing.
     answer_key, inner_key = _answer_column(name, columns, data.answer_key)
+    if alpaca and not matching(columns, ANSWER_KEYS) and not answer_key:
+        answer_key = find_column(name, columns, "data.answer_key", None, ("output", "response"))
     system_key = find_column(name, columns, "data.system_prompt_key", data.system_prompt_key, SYSTEM_KEYS)
     guessed_conversation = data.prompt_key is None and matching([prompt_key or ""], CONVERSATION_KEYS)
     blank, problems = dict.fromkeys(columns), []
     for index, (where, row) in enumerate(rows):
-        prompt = prompt_of(row, prompt_key, where) if prompt_key and (needs_prompts or row.get(prompt_key)) else ""
+        prompt: Any = ""
+        if prompt_key and (needs_prompts or row.get(prompt_key)):
+            prompt = alpaca.prompt(row, where) if alpaca else prompt_of(row, prompt_key, where)
         answer = row.get(answer_key)
         if inner_key:
             answer = answer.get(inner_key) if isinstance(answer, Mapping) else None
@@ -97,7 +118,8 @@ def to_problems(data: DataConfig, name: str, rows: Rows, needs_prompts: bool = T
                 f"Remove that turn, or set data.prompt_key={prompt_key} to have the model continue it."
             )
         whole = row if type(row) is dict and len(row) == len(blank) else blank | dict(row)
-        problems.append(Problem(prompt, answer, whole, index, where, system_prompt=system_of(row, system_key, where)))
+        system, decimal_comma = system_of(row, system_key, where), isinstance(row, SemicolonRow)
+        problems.append(Problem(prompt, answer, whole, index, where, system_prompt=system, decimal_comma=decimal_comma))
     if bare := [each for each in problems if not each.prompt and seed_of(each.row, each.where) is None]:
         logger.warning(
             "%s: %d of %d rows have neither a prompt nor a seed, so they matter only if the environment or workflow "
@@ -115,16 +137,6 @@ def _answer_column(name: str, columns: list[str], given: str | None) -> tuple[st
     if inner and given not in columns and outer in columns:
         return outer, inner
     return find_column(name, columns, "data.answer_key", given, ANSWER_KEYS), None
-
-
-def prompt_of(row: Mapping[str, Any], key: str, where: str) -> Any:
-    prompt = row.get(key)
-    if isinstance(prompt, str) and prompt.strip():
-        return prompt
-    if isinstance(prompt, list) and prompt:
-        return checked_messages(prompt, where)
-    found = f"is {prompt!r:.40}" if key in row else "is missing"
-    raise InputError(f"{where}: {key!r} {found}. A prompt is some text or a list of messages.")
 
 
 def seed_of(row: Mapping[str, Any], where: str) -> int | None:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError
+from ..scrub import scrubbed
 from .experience import ARRAYS, Experience
 from .problems import Problem
 
@@ -36,7 +37,9 @@ to_text = json.JSONEncoder(default=_plain, separators=(",", ":")).encode
 
 
 def _header(experience: Experience) -> dict[str, Any]:
-    problem = experience.problem and {name: getattr(experience.problem, name) for name in _PROBLEM}
+    problem: Any = experience.problem and {name: getattr(experience.problem, name) for name in _PROBLEM}
+    if problem and problem["settings"]:  # They hold the arguments of rewards and environments.
+        problem["settings"] = scrubbed(problem["settings"])
     return {name: getattr(experience, name) for name in _SCALARS} | {"problem": problem} | episode_fields(experience)
 
 
