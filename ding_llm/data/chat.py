@@ -9,6 +9,7 @@ from typing import Any
 from ..config.schema import DataConfig
 from ..errors import InputError, first_line
 from ..log import logger
+from .control_tokens import escaped, leading_ids, token_ids
 from .problems import Problem
 from .template_probe import TemplateProbe
 from .tool_text import with_calls_as_text, with_tools_described
@@ -67,6 +68,7 @@ class PromptEncoder:
         return kept
 
     def render(self, messages: list[dict[str, Any]], problem: Problem, **ending: bool) -> str:
+        """The conversation as text for `tokenize`. Only the template and the assistant can write control tokens."""
         if not self.tokenizer.chat_template:
             raise InputError(
                 f"{problem.where}: the row is a list of messages, but the tokenizer has no chat template. "
@@ -82,9 +84,12 @@ class PromptEncoder:
     def _render(self, messages: list[dict[str, Any]], problem: Problem, ending: dict[str, bool]) -> str:
         if (system := problem.system_prompt or self.data.system_prompt) and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
+        messages = [
+            message if message["role"] == "assistant" else escaped(self.tokenizer, message) for message in messages
+        ]
         tools, options = (problem.row.get(name) or None for name in ("tools", "chat_template_kwargs"))
         try:
-            tools, options = _parsed(tools) or None, _parsed(options) or {}
+            tools, options = escaped(self.tokenizer, _parsed(tools)) or None, _parsed(options) or {}
             if tools or any(each["role"] == "tool" or each.get("tool_calls") for each in messages):
                 messages, tools = self._within_reach(messages, tools, options)
             text: str = self.tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **ending, **options)
@@ -107,14 +112,13 @@ class PromptEncoder:
             text.encode()
         except UnicodeEncodeError:
             raise InputError(f"{problem.where}: the text holds half of a surrogate pair. Remove it.") from None
-        ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        ids = token_ids(self.tokenizer, text)
         if not ids:
             raise InputError(f"{problem.where}: the tokenizer makes no tokens of the prompt. Check both.")
         if not plain:  # A template writes its own special tokens.
             return ids
         # Take what the tokenizer puts before a text (BOS), but only once, and not what it puts after (EOS).
-        marked = self.tokenizer.encode(text, verbose=False)
-        lead = marked[: next((at for at in range(len(marked)) if marked[at : at + len(ids)] == ids), 0)]
+        lead = leading_ids(self.tokenizer, text)
         return ids if ids[: len(lead)] == lead else lead + ids
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..data import Problem
 from ..data.chat import PromptEncoder
+from ..data.control_tokens import escaped
 from ..data.tool_text import with_calls_as_text, with_tools_described
 from ..data.transcript import squeezed
 
@@ -78,6 +79,12 @@ class History:
             return self._encoder.render(
                 messages, self._problem, add_generation_prompt=ask and not begun, continue_final_message=begun
             )
+        # What opens the episode is a prompt as the user rendered it. Later observations and results are text.
+        opening = next((at for at, message in enumerate(messages) if message["role"] == "assistant"), len(messages))
+        messages = [
+            message if at < opening or message["role"] == "assistant" else escaped(self._encoder.tokenizer, message)
+            for at, message in enumerate(messages)
+        ]
         if system := self._problem.system_prompt or self._encoder.data.system_prompt:
             messages = [{"role": "system", "content": system}, *messages]
         if isinstance(tools := self._problem.row.get("tools"), list):
