@@ -7,6 +7,13 @@ from typing import Any
 _COUNTS = ("problems", "samples", "unscored", "failed_rewards", "truncated", "rows", "dropped_rows", "truncated_rows")
 
 
+def training_data_note(output: Mapping[str, Any]) -> str:
+    """The words that follow a score which is not wholly held out."""
+    if not (count := output.get("in_training_data")):
+        return ""
+    return f" (not held out: {count} of {output.get('problems', output.get('rows'))} are training data)"
+
+
 def as_table(output: Mapping[str, Any]) -> str:
     names = [key.removesuffix("/problems") for key in output if key.endswith("/problems")]
     blocks = []
@@ -14,7 +21,7 @@ def as_table(output: Mapping[str, Any]) -> str:
         prefix = f"{name}/" * bool(name)
         own = {key.removeprefix(prefix): value for key, value in output.items() if key.startswith(prefix)}
         counts = ", ".join(f"{own[key]} {key.replace('_', ' ')}" for key in _COUNTS if key in own)
-        lines = [f"{name or 'Evaluation'}: {counts}"]
+        lines = [f"{name or 'Evaluation'}: {counts}{training_data_note(own)}"]
         for key, value in own.items():
             if value is not None and re.fullmatch(r"(mean|pass)@\d+|greedy_reward|loss|rewards/.*", key):
                 low, high = own.get(f"{key}_low"), own.get(f"{key}_high")
@@ -23,5 +30,5 @@ def as_table(output: Mapping[str, Any]) -> str:
                 )
         blocks.append("\n".join(lines))
     if len(names) > 1 and output["reward"] is not None:
-        blocks.append(f"Mean of the sets: {output['reward']:.3f}")
+        blocks.append(f"Mean of the sets: {output['reward']:.3f}{training_data_note(output)}")
     return "\n\n".join(blocks)

@@ -1,7 +1,7 @@
 """Middleware that score the policy on held-out data."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from math import inf
@@ -12,10 +12,15 @@ from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.data import Experience, Problem, group_experiences
 from ding_llm.data.batch import as_batch
 from ding_llm.data.episodes import last_rows
+from ding_llm.data.layouts import Sample
+from ding_llm.data.offline import OfflineDataset
+from ding_llm.data.overlap import problem_key
 from ding_llm.data.problems import ProblemSource
 from ding_llm.envs.making import is_env
 from ding_llm.errors import InputError
+from ding_llm.eval_table import training_data_note
 from ding_llm.failures import one_step
+from ding_llm.fingerprint import fingerprint
 from ding_llm.framework import Middleware, OfflineRLContext, Role, task
 from ding_llm.framework.undo import interruptible
 from ding_llm.intervals import summarise
@@ -38,6 +43,22 @@ class _Evaluator(Middleware):
     writes = ("eval_value", "eval_output")
     _cfg: Config
     _remote: RemoteEvaluation | None = None
+    _keys: dict[str, list[str]]
+    """What tells each problem from others, by the name of its set."""
+    _fingerprint: str
+    _is_new_state = True
+    _trained: frozenset[str] = frozenset()
+    _compared: frozenset[int] = frozenset()
+
+    def compare_with(self, training_data: Iterable[Any]) -> None:
+        """Count the problems, examples or pairs that are in `training_data` too, as `in_training_data`."""
+        if id(training_data) in self._compared:  # Fetchers name their data at each evaluation.
+            return
+        self._compared |= {id(training_data)}
+        items = training_data.samples if isinstance(training_data, OfflineDataset) else training_data
+        evaluated = {key for keys in self._keys.values() for key in keys}
+        trained = (problem_key(item) for item in items if isinstance(item, Problem | Sample))
+        self._trained |= evaluated.intersection(trained)
 
     def __call__(self, ctx: Any) -> None:
         self._receive(ctx, wait=False)
@@ -50,6 +71,7 @@ class _Evaluator(Middleware):
         self._receive(ctx, wait=True)
         if task.resumed and not ctx.eval_output:  # It is logged already, but what follows the run may read it.
             ctx.eval_value = self._evaluate(ctx)
+            self._label(ctx.eval_output)
 
     def around_run(self, ctx: Any) -> AbstractContextManager[Any]:
         if self._remote:
@@ -57,7 +79,21 @@ class _Evaluator(Middleware):
         return super().around_run(ctx)
 
     def on_checkpoint(self, ctx: Any) -> None:
-        self._receive(ctx, wait=True)
+        try:
+            self._receive(ctx, wait=True)
+        except BaseException:
+            ctx.last_eval_iter = -1  # The resumed run makes up for the evaluation that was lost.
+            raise
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"fingerprint": self._fingerprint}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state["fingerprint"] != self._fingerprint:
+            raise InputError(
+                "The held-out data has changed since the checkpoint, so new scores could not be compared with the "
+                "earlier ones. Use the same data, or begin a new run."
+            )
 
     def _run(self, ctx: Any) -> None:
         if self._remote:
@@ -75,6 +111,7 @@ class _Evaluator(Middleware):
 
     def _announce(self, ctx: Any, then: Any) -> None:
         """`then` has the counters of when the evaluation began."""
+        self._label(then.eval_output)
         if ctx.eval_value > -inf:
             ctx.last_eval_value = then.last_eval_value = ctx.eval_value
             _log(then)
@@ -82,6 +119,12 @@ class _Evaluator(Middleware):
         stop_value = self._cfg.eval.stop_value
         if stop_value is not None and ranking_score(then) >= stop_value and then.train_iter > 0:
             task.finish = True
+
+    def _label(self, output: dict[str, Any]) -> None:
+        task.notify("on_held_out", self)
+        counts = {name: sum(key in self._trained for key in keys) for name, keys in self._keys.items()}
+        output["in_training_data"] = sum(counts.values())
+        output.update({f"{name}/in_training_data": count for name, count in counts.items() if name})
 
     def _evaluate(self, ctx: Any) -> float:
         """Set `ctx.eval_output` and return the score, of which more is better; -inf if there is none."""
@@ -112,6 +155,8 @@ class offline_evaluator(_Evaluator):
     ) -> None:
         self._cfg, self._policy, self._reference = load_config(cfg), policy, reference
         self._rows = encode_rows(self._cfg, *held_out_rows(self._cfg, dataset))
+        self._keys = {"": list(map(problem_key, self._rows.samples[: self._cfg.eval.max_problems]))}
+        self._fingerprint = fingerprint(self._rows[: self._cfg.eval.max_problems])
 
     def _evaluate(self, ctx: Any) -> float:
         rows = self._rows[: self._cfg.eval.max_problems]
@@ -160,6 +205,8 @@ class interaction_evaluator(_Evaluator):
             problems = problems[: settings.max_problems]
             self._scorer.check(problems, self._workflows.check(problems))
             self._sets[name] = [replace(each, draw=0) for each in fitting_problems(self._cfg, problems)]
+        self._keys = {name: list(map(problem_key, problems)) for name, problems in self._sets.items()}
+        self._fingerprint = fingerprint(self._sets.values())
         if self._cfg.distributed.evaluator:
             # A copy that has no remote of its own goes to the other process.
             local = copy.copy(self)
@@ -247,8 +294,7 @@ def _returns(experiences: list[Experience]) -> list[float]:
 
 def _log(ctx: Any) -> None:
     if isinstance(ctx, OfflineRLContext):
-        logger.info("Evaluation: Train Iter(%d) Eval Return(%.3f)", ctx.train_iter, ctx.eval_value)
+        line = f"Train Iter({ctx.train_iter}) Eval Return({ctx.eval_value:.3f})"
     else:
-        logger.info(
-            "Evaluation: Train Iter(%d) Env Step(%d) Episode Return(%.3f)", ctx.train_iter, ctx.env_step, ctx.eval_value
-        )
+        line = f"Train Iter({ctx.train_iter}) Env Step({ctx.env_step}) Episode Return({ctx.eval_value:.3f})"
+    logger.info("Evaluation: %s%s", line, training_data_note(ctx.eval_output))

@@ -1,13 +1,25 @@
-"""Finds what to evaluate on."""
+"""Finds what to evaluate on, and keeps it out of training."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
+from ding_llm.buffer import Taskset, load_tasksets
+from ding_llm.buffer.task_pipeline import is_table
 from ding_llm.config import Config
+from ding_llm.config.schema import CurationConfig
 from ding_llm.data import Problem
 from ding_llm.data.entries import entry_data, entry_problems, named_entries
+from ding_llm.data.layouts import read_examples, read_pairs
+from ding_llm.data.overlap import Item, problem_key, without
 from ding_llm.data.problems import ProblemSource, configured_rows, may_lack_prompts, to_problems
 from ding_llm.data.sources import Part, Rows
 from ding_llm.errors import InputError
+from ding_llm.log import logger
+from ding_llm.policies.presets import preset_of
 
 # Training seeds count up from 0.
 _FIRST_SEED = 2**30
@@ -48,6 +60,78 @@ def held_out_sets(cfg: Config, sources: Mapping[str, ProblemSource], has_env: bo
         name: to_problems(cfg.data, *held_out_rows(cfg, source), needs_prompts=not (has_env or may_lack_prompts(cfg)))
         for name, source in given.items()
     }
+
+
+def without_held_out(cfg: Config, items: list[Item]) -> list[Item]:
+    """The problems, examples or pairs that `eval.*` does not hold out."""
+    return _taken_out(items, _held_out_keys(cfg))
+
+
+def tasksets_without_held_out(cfg: Config, tasksets: Sequence[Taskset]) -> list[Taskset]:
+    held_out = _held_out_keys(cfg)
+    return [replace(taskset, dataset=_taken_out(taskset.dataset, held_out)) for taskset in tasksets]
+
+
+def training_data(run: Config) -> list[Any]:
+    """The problems, examples or pairs that a config trains on, before any `data.pipeline`."""
+    run = run.model_copy(deep=True)
+    run.data.pipeline, run.resume = CurationConfig(), True
+    sets: list[list[Any]] = []
+    try:
+        if preset_of(run).data == "problems":
+            if not run.data.rollouts_path and (run.data.path or run.data.tasksets or run.env):
+                sets = [taskset.dataset for taskset in load_tasksets(run)]
+        elif run.data.path and not is_table(run.data, run.data.path):
+            sets = [_items(run, *configured_rows(run.data, None))]
+    except InputError as error:
+        logger.info("The training data cannot be compared with what is evaluated. %s", error)
+    held_out = _held_out_keys(run)
+    return [item for items in sets for item in without(items, held_out)]
+
+
+def _taken_out(items: list[Item], held_out: list[set[str]]) -> list[Item]:
+    kept = without(items, held_out) if held_out else items
+    if count := len(items) - len(kept):
+        logger.info("%d of %d training rows are held out for evaluation, and are not trained on.", count, len(items))
+    return kept
+
+
+def _held_out_keys(cfg: Config) -> list[set[str]]:
+    """The keys of each set of rows that the config evaluates on."""
+    if cfg.resume and _began_with_all_rows(cfg):
+        return []
+    keys = []
+    # The evaluator reports a set that cannot be read, unless a script gives it other problems.
+    if cfg.eval.path or cfg.eval.split:
+        with suppress(InputError):
+            keys.append(set(map(problem_key, _items(cfg, *held_out_rows(cfg, None)))))
+    for entry in cfg.eval.sets:
+        if entry.path:
+            with suppress(InputError):
+                rows = configured_rows(entry_data(cfg, entry), entry.path, Part(entry.split, entry.subset, "test"))
+                keys.append(set(map(problem_key, entry_problems(cfg, entry, *rows))))
+    return keys
+
+
+def _items(cfg: Config, name: str, rows: Rows) -> list[Any]:
+    """Rows in the layout of the config's algorithm, or else as problems, which any algorithm can be scored on."""
+    kind = preset_of(cfg).data
+    if kind != "problems":
+        with suppress(InputError):
+            return (read_pairs if kind == "pairs" else read_examples)(cfg.data, name, rows)
+    return to_problems(cfg.data, name, rows, needs_prompts=not may_lack_prompts(cfg))
+
+
+def _began_with_all_rows(cfg: Config) -> bool:
+    """Whether the run is of the first release, which took nothing out. Its position counts all rows, so they stay."""
+    folder = Path(cfg.out).expanduser()
+    try:
+        with (folder / "evals.jsonl").open(encoding="utf-8") as file:
+            first = json.loads(file.readline())
+    except (OSError, ValueError):
+        return False
+    # Its evaluations have the engine's counts, but for this one.
+    return ("problems" in first or "rows" in first) and "in_training_data" not in first
 
 
 def _seeds(count: int | None) -> range:

@@ -1,6 +1,6 @@
 """Loads supervised examples and preference pairs, and mixes examples into online batches."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from math import ceil
 from typing import Any
@@ -21,10 +21,14 @@ from ding_llm.model.source import model_source
 from ding_llm.policies.presets import preset_of
 
 from .fetchers import Cursor, Fetcher
+from .held_out import without_held_out
 
 
 def offline_dataset(cfg: ConfigLike, source: ProblemSource | None = None) -> OfflineDataset:
-    """Tokenised pairs for `dpo`, otherwise examples, from any source of rows; by default `data.path`."""
+    """Tokenised pairs for `dpo`, otherwise examples, from any source of rows; by default `data.path`.
+
+    What `eval.*` holds out is left out.
+    """
     cfg = load_config(cfg)
     url: Any = cfg.data.path if source is None else source
     if is_table(cfg.data, url):
@@ -33,14 +37,22 @@ def offline_dataset(cfg: ConfigLike, source: ProblemSource | None = None) -> Off
                 "data.pipeline needs text, but this table holds tokens. Unset it, or name the source file."
             )
         return OfflineDataset(table_items(url, cfg.data.subset, "dpo" if preset_of(cfg).data == "pairs" else "sft")[1])
-    return encode_rows(cfg, *curated_rows(cfg.data, source))
+    return _for_training(cfg, _samples(cfg, *curated_rows(cfg.data, source)), preset_of(cfg).all_tokens)
 
 
 def encode_rows(cfg: Config, name: str, rows: Rows) -> OfflineDataset:
-    preset = preset_of(cfg)
-    return _encoded(
-        cfg, (read_pairs if preset.data == "pairs" else read_examples)(cfg.data, name, rows), preset.all_tokens
-    )
+    return _encoded(cfg, _samples(cfg, name, rows), preset_of(cfg).all_tokens)
+
+
+def _samples(cfg: Config, name: str, rows: Rows) -> list[Sample]:
+    return (read_pairs if preset_of(cfg).data == "pairs" else read_examples)(cfg.data, name, rows)
+
+
+def _for_training(cfg: Config, samples: list[Sample], all_tokens: bool) -> OfflineDataset:
+    kept = without_held_out(cfg, samples)
+    dataset = _encoded(cfg, kept, all_tokens)
+    dataset.held_out = len(samples) - len(kept)
+    return dataset
 
 
 def _encoded(cfg: Config, samples: list[Sample], all_tokens: bool) -> OfflineDataset:
@@ -63,11 +75,17 @@ class expert_mixer(Fetcher):
         source = cfg.data.expert_path if dataset is None else dataset
         if source is None:
             raise InputError("There are no expert rows to mix in. Set data.expert_path to a file of examples.")
-        self._examples = _encoded(
+        self._examples = _for_training(
             cfg, read_examples(cfg.data, *configured_rows(cfg.data, source), keys_bind=False), all_tokens=False
         )
         self._ratio = cfg.algorithm.expert_data_ratio
         self._cursor = Cursor(cfg, len(self._examples))
+
+    def _rows(self) -> Iterable[Any]:
+        return self._examples
+
+    def on_held_out(self, evaluator: Any) -> None:
+        evaluator.compare_with(self._examples)
 
     def __call__(self, ctx: Any) -> None:
         batch: Mapping[str, Any] | None = ctx.train_data
@@ -86,4 +104,5 @@ class expert_mixer(Fetcher):
             "expert_epoch": self._cursor.position / len(self._examples),
             "dropped_expert_rows": self._examples.dropped,
             "truncated_expert_rows": self._examples.truncated,
+            "held_out_expert_rows": self._examples.held_out,
         }

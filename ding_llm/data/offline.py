@@ -17,21 +17,26 @@ class OfflineDataset(list[list[Experience]]):
 
     dropped = 0
     truncated = 0
+    held_out = 0
+    samples: Sequence[Sample] = ()
+    """What each group was made from."""
 
 
 def encode_samples(samples: Sequence[Sample], transcriber: Transcriber, all_tokens: bool = False) -> OfflineDataset:
     encoder = transcriber.encoder
     limit = min(filter(None, (encoder.data.max_tokens, encoder.context_tokens)), default=None)
     dataset, reasons, first = OfflineDataset(), Counter[str](), dict[str, str]()
+    usable = []
     for sample in samples:
         try:
             transcripts = _transcribe(sample, transcriber, all_tokens)
             dataset.append(_cut(sample, transcripts, limit))
+            usable.append(sample)
             dataset.truncated += limit is not None and any(len(each.tokens) > limit for each in transcripts)
         except Unusable as reason:
             reasons[str(reason)] += 1
             first.setdefault(str(reason), sample.problem.where)
-    dataset.dropped = reasons.total()
+    dataset.dropped, dataset.samples = reasons.total(), usable
     why = "; ".join(f"{count} because {reason} (first: {first[reason]})" for reason, count in reasons.items())
     if not dataset:
         raise InputError(f"No row is left to train on. Dropped {why}.")
