@@ -5,6 +5,8 @@ import importlib
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from .scrub import scrub
+
 __all__ = ["InputError"]
 
 _EXTRAS = ("data-juicer", "envs", "math", "nf4", "notebook", "postgres", "ray", "studio", "triton", "vllm", "wandb")
@@ -12,6 +14,13 @@ _EXTRAS = ("data-juicer", "envs", "math", "nf4", "notebook", "postgres", "ray", 
 
 class InputError(ValueError):
     """Bad input. The message names the cause and the fix; the CLI prints it without a traceback."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(scrub(message))
+
+
+class RunError(RuntimeError):
+    """The run has failed for a reason that the message explains. The CLI prints it without a traceback."""
 
 
 class SaveError(OSError):

@@ -1,6 +1,7 @@
 """Reports the settings that a recipe would ignore, lacks, or cannot keep up with."""
 
 from operator import attrgetter
+from weakref import WeakSet
 
 from .config import Config
 from .errors import InputError
@@ -8,16 +9,20 @@ from .log import logger
 from .policies import LLMPolicy
 from .policies.losses import POLICY_LOSS_FN
 from .policies.losses.base import named_inputs
-from .policies.presets import corrects_importance, max_refills, overlong_buffer_tokens, preset_of
+from .policies.presets import max_refills, overlong_buffer_tokens, preset_of
+
+checked: WeakSet[LLMPolicy] = WeakSet()
+"""The policies whose settings have passed."""
 
 
-def check_settings(cfg: Config, policy: LLMPolicy, needs_rewards: bool, rewarded: bool) -> None:
+def check_settings(cfg: Config, policy: LLMPolicy, needs_rewards: bool, rewarded: bool, plays: bool = False) -> None:
+    """`plays`: a script has passed an environment, tools or a workflow that the config does not name."""
     name, kind, inputs = cfg.algorithm.name, preset_of(cfg).data, policy.inputs
     online, stored = kind == "problems", bool(cfg.data.rollouts_path)
     samples, mixes = online and not stored, online and "expert_mask" in inputs
     shapes, evaluates = needs_rewards and rewarded, cfg.evaluates
     entries = [cfg, *cfg.data.tasksets, *cfg.eval.sets]
-    plays = bool(cfg.data.workflow_key) or any(each.workflow_settings() for each in entries)
+    plays = plays or bool(cfg.data.workflow_key) or any(each.workflow_settings() for each in entries)
     modes = {getattr(policy.loss, "loss_agg_mode", None), *map(str, cfg.algorithm.loss_args.values())}
     roles = cfg.distributed
     uses_ray = bool(roles.collectors or roles.evaluator or roles.learners > 1)
@@ -58,7 +63,7 @@ def check_settings(cfg: Config, policy: LLMPolicy, needs_rewards: bool, rewarded
         "algorithm.kl_estimator": cfg.algorithm.kl_coef > 0,
         "algorithm.kl_penalty_estimator": cfg.algorithm.kl_penalty_coef > 0,
         "algorithm.importance_correction": online,
-        "algorithm.importance_cap": corrects_importance(cfg),
+        "algorithm.importance_cap": online and cfg.algorithm.importance_correction is not False,
         "distributed.gpus_per_collector distributed.max_restarts": bool(roles.collectors or roles.evaluator),
         "distributed.address distributed.gpus_per_learner distributed.timeout_s": uses_ray,
         "vllm": online and cfg.rollout.engine != "torch",
@@ -76,8 +81,6 @@ def check_settings(cfg: Config, policy: LLMPolicy, needs_rewards: bool, rewarded
         raise InputError(f"{key} has no effect on {context}. {fix}")
     if unused := _set_but_unused(cfg, incidental):
         logger.warning("The settings of %s have no effect on this run of %s.", ", ".join(unused), context)
-    if cfg.eval.split and cfg.eval.split.startswith("[") and not (cfg.eval.path or cfg.data.split) and not stored:
-        logger.warning("eval.split=%s may be trained on too. Set data.split to leave it out.", cfg.eval.split)
 
     loss_inputs = set(named_inputs(policy.loss))
     if not online and "advantages" in loss_inputs:
@@ -100,6 +103,7 @@ def check_settings(cfg: Config, policy: LLMPolicy, needs_rewards: bool, rewarded
             f"Each step may collect {collected} groups and train on {trained}, so data would pile up and go stale. "
             "Raise train.groups_per_batch or train.batches_per_step."
         )
+    checked.add(policy)
 
 
 def check_evaluation(cfg: Config, run: Config) -> None:

@@ -42,6 +42,7 @@ class rollout_collector(Middleware):
     ) -> None:
         self._cfg, self._policy = load_config(cfg), policy
         self._workflows = Workflows(self._cfg, env, tools, workflow)
+        self.plays_episodes = bool(env is not None or tools or workflow)
         if self._workflows.may_score:
             self.writes += ("trajectories.reward",)
         if self._cfg.distributed.max_staleness and not self._cfg.distributed.collectors:

@@ -15,7 +15,6 @@ from ding_llm.data import Problem
 from ding_llm.data.episodes import ENVIRONMENTS
 from ding_llm.distributed.pool import Pool
 from ding_llm.distributed.verdicts import Judge
-from ding_llm.errors import InputError
 from ding_llm.framework import Role, task
 from ding_llm.framework.chain import Declared, declared_writes
 from ding_llm.framework.halves import Stack, Step, current_stack, discard, name_of, push
@@ -154,7 +153,7 @@ class RemoteCollection:
         for ahead, order in enumerate(orders):
             if order.answers is None:
                 if order.ctx is None:
-                    _check_settings(order.fields.get("problems") or [], self._feeders[0])
+                    _restore_settings(order.fields.get("problems") or [], self._feeders[0])
                 vars(later := copy.copy(ctx)).update(order.fields, total_step=ctx.total_step + ahead)
                 order.answers = self._submit(later, self._shares_per_order)
         while not orders or (
@@ -225,18 +224,14 @@ def _feeders(before: Sequence[Step]) -> list[Step]:
     ]
 
 
-def _check_settings(stored: Sequence[Problem], fetcher: Any) -> None:
-    """A problem's settings may name a reward or an environment, and a checkpoint must not choose code."""
+def _restore_settings(stored: Sequence[Problem], fetcher: Any) -> None:
+    """Takes each problem's settings from its task set. A checkpoint holds no secrets, and must not choose code."""
     for problem in stored:
         known: dict[str, Any] = {}
         if hasattr(fetcher, "scheduler"):
             known = fetcher.scheduler.tasksets[problem.taskset].dataset[problem.index].settings or {}
-        for key, value in (problem.settings or {}).items():
-            if key not in ("repeat_times", "rollout_args") and value != known.get(key):
-                raise InputError(
-                    f"A problem in the checkpoint has {key}={value!r}, which its task set has not. "
-                    "Resume with the same data.tasksets."
-                )
+        own = {key: value for key, value in (problem.settings or {}).items() if key in ("repeat_times", "rollout_args")}
+        problem.settings = (known | own) or None
 
 
 def _oldest_version(share: Share) -> float:

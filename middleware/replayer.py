@@ -1,12 +1,14 @@
 """Middleware that takes stored rollouts in place of sampling."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 from ding_llm.buffer import StoredRollouts
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.data import Experience
+from ding_llm.data.reasoning import decode_reply, split_reasoning
 from ding_llm.errors import InputError
 from ding_llm.framework import Role
 from ding_llm.model.source import model_source
@@ -39,6 +41,9 @@ class rollout_replayer(Fetcher):
             for index in range(min(len(self._groups), _GROUPS_TO_CHECK)):
                 _check_tokens(self._groups[index][0], tokenizer)
 
+    def _rows(self) -> Iterable[Any]:
+        return self._groups
+
     def __call__(self, ctx: Any) -> None:
         ctx.trajectories = []
         for number in range(self._cursor.position, self._cursor.position + self._next_count(self._cursor.position)):
@@ -61,8 +66,11 @@ class rollout_replayer(Fetcher):
 def _check_tokens(experience: Experience, tokenizer: Any) -> None:
     start = experience.turns[-2]["end"] if len(experience.turns) > 1 else 0
     ids = experience.tokens[start:][experience.action_mask[start:]].tolist()
-    texts = (tokenizer.decode(each, skip_special_tokens=True) for each in (ids, ids[:-1]))
-    if experience.completion and experience.completion not in texts:
+    texts = [tokenizer.decode(shown, skip_special_tokens=True) for shown in (ids, ids[:-1])]
+    texts += [decode_reply(tokenizer, shown) for shown in (ids, ids[:-1])]
+    # The completion may begin with a mark that the prompt wrote.
+    texts += ["<think>" + text for text in texts]
+    if experience.completion and split_reasoning(experience.completion) not in map(split_reasoning, texts):
         raise InputError(
             f"The stored tokens of {experience.completion!r:.40} mean other text to this model's tokenizer. "
             "Set model.path to a model of the family that sampled them."

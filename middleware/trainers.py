@@ -2,17 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from numbers import Integral
 from statistics import fmean
 from typing import Any
 
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.errors import InputError
-from ding_llm.framework import Middleware, OfflineRLContext, OnlineRLContext, Role
+from ding_llm.framework import Middleware, OfflineRLContext, OnlineRLContext, Role, task
 from ding_llm.framework.halves import Step
 from ding_llm.framework.middleware import load_members_state, members_state
 from ding_llm.framework.undo import commit, in_memory
 from ding_llm.log import logger
 from ding_llm.policies import LLMPolicy
+from ding_llm.script_check import check_script
 
 from .buffers import offpolicy_data_fetcher
 from .metrics import as_list, to_number
@@ -41,6 +43,10 @@ class trainer(Middleware):
             _log(ctx, as_list(output))
         ctx.train_iter += 1
         ctx.train_output, ctx.policy_version = output, _version(ctx, self._policy)
+
+    def around_run(self, ctx: Any) -> AbstractContextManager[Any]:
+        _check_chain(self._policy)
+        return super().around_run(ctx)
 
     def state_dict(self) -> dict[str, Any]:
         return {"helpers": members_state(_helpers(self._policy))}
@@ -72,6 +78,10 @@ class multistep_trainer(Middleware):
             self._last_logged = ctx.train_iter
         ctx.train_iter += len(steps)
         ctx.train_output, ctx.policy_version = output, _version(ctx, self._policy)
+
+    def around_run(self, ctx: Any) -> AbstractContextManager[Any]:
+        _check_chain(self._policy)
+        return super().around_run(ctx)
 
     def _device(self) -> Any:
         if hasattr(self._policy, "_device"):
@@ -110,7 +120,7 @@ class OffPolicyLearner(Middleware):
         cfg = load_config(cfg)
         self._rounds, self._reward_model = cfg.train.batches_per_step, reward_model
         self._fetch, self._steps = offpolicy_data_fetcher(cfg, buffer_), steps or [trainer(cfg, policy, log_freq)]
-        self._inner = [self._fetch, *self._steps]
+        self._policy, self._inner = policy, [self._fetch, *self._steps]
 
     def __call__(self, ctx: Any) -> None:
         outputs = []
@@ -126,6 +136,7 @@ class OffPolicyLearner(Middleware):
         ctx.train_output = outputs
 
     def around_run(self, ctx: Any) -> AbstractContextManager[Any]:
+        _check_chain(self._policy)
         return self._fetch.around_run(ctx)
 
     def on_finish(self, ctx: Any) -> None:
@@ -139,6 +150,11 @@ class OffPolicyLearner(Middleware):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         load_members_state([self._fetch, *self._steps], state)
+
+
+def _check_chain(policy: Any) -> None:
+    if isinstance(policy, LLMPolicy) and not task.router.is_active:  # Among peers, each has only a part of the chain.
+        check_script(policy, task._lineup.given)
 
 
 def _forward(policy: Any, data: Any) -> Any:
@@ -156,7 +172,8 @@ def _helpers(policy: Any) -> list[Any]:
 
 def _version(ctx: Any, policy: Any) -> int:
     """How many batches the weights have been trained on."""
-    return int(getattr(policy, "version", getattr(ctx, "policy_version", 0) + 1))
+    version = getattr(policy, "version", None)
+    return int(version if isinstance(version, Integral) else getattr(ctx, "policy_version", 0) + 1)
 
 
 def _log(ctx: Any, steps: list[Mapping[str, Any]]) -> None:

@@ -21,6 +21,7 @@ class GradientPass:
     """Calls the loss on full [B, T] tensors for every micro-batch, with detached stand-ins in the other rows.
 
     So a loss always sees the whole batch's denominators, and the gradient does not depend on how it is cut.
+    A loss that couples rows is called once instead, after a pass that gives all rows their true values.
     A batch without `old_logprob` is on-policy: its old log-probs are the new ones, and cost no pass of their own.
     """
 
@@ -37,43 +38,68 @@ class GradientPass:
         """Whether the stand-ins changed the gradient, which means that the loss couples rows without saying so."""
         self.slopes = torch.zeros_like(self._entropy)
         """The loss's derivative by each log-prob."""
+        self._entropy_slopes = torch.zeros_like(self._entropy)
 
     def run(self) -> dict[str, Any]:
         """Add the gradient to the model's parameters, and return the metrics."""
         rows = list(self._splitter.rows)
         if self._objective.couples_rows:
-            self._measure(rows)
+            return self._run_coupled(rows)
         idle = self._idle_rows()
         count, tokens = self._splitter.run(self._model, (row for row in rows if row not in idle), self._backward)
         if not self.measured.any():  # There is no gradient, but the gap is still to be checked.
             self._measure(self._splitter.one_pass(self._model))
         if count > 1:
-            true = torch.where(self._mask, self._loss_gradients()[0], 0)
-            self.misled = bool((true - self.slopes).norm() > 0.01 * true.norm() + 1e-6)
-        return self._metrics() | {
-            "skipped_rows": len(self.logprob) - len(rows) + len(idle),
-            "microbatches": count,
-            "trained_tokens": tokens,
-        }
+            true = torch.where(self._mask, torch.stack(self._loss_gradients()), 0)
+            used = torch.stack([self.slopes, self._entropy_slopes])
+            self.misled = bool((true - used).norm() > 1e-4 * true.norm())
+        with torch.no_grad():
+            return self._metrics(*self._loss(self.logprob, self._entropy)) | self._work(
+                len(rows) - len(idle), count, tokens
+            )
 
     def evaluate(self) -> dict[str, Any]:
         """The metrics alone."""
         self._measure(self._splitter.rows)
-        return self._metrics()
+        with torch.no_grad():
+            return self._metrics(*self._loss(self.logprob, self._entropy))
+
+    def _run_coupled(self, rows: list[int]) -> dict[str, Any]:
+        """Differentiates the loss at the true values, and sends each row's share of that through the model."""
+        self._measure(rows)
+        live = self.logprob.clone().requires_grad_(), self._entropy.clone().requires_grad_()
+        loss, metrics = self._loss(*live)
+        loss.backward()
+        for slopes, values in zip((self.slopes, self._entropy_slopes), live, strict=True):
+            if values.grad is not None:
+                slopes.copy_(torch.where(self._mask, values.grad, 0))
+        idle = self._zero_rows(self.slopes) & self._zero_rows(self._entropy_slopes)
+        trained = [row for row in rows if row not in idle or not self._cfg.model.fast_path]
+
+        def backward(part: Microbatch) -> None:
+            with gc_paused(), self._model.tracing(LanguageModel.logprobs, part.shares) as values:
+                torch.autograd.backward(values, [self.slopes[part.cells], self._entropy_slopes[part.cells]])
+
+        return self._metrics(loss, metrics) | self._work(
+            len(trained), *self._splitter.run(self._model, trained, backward)
+        )
+
+    def _work(self, rows: int, microbatches: int, tokens: int) -> dict[str, int]:
+        return {"skipped_rows": len(self.logprob) - rows, "microbatches": microbatches, "trained_tokens": tokens}
 
     def _backward(self, part: Microbatch) -> None:
         with gc_paused(), self._model.tracing(LanguageModel.logprobs, part.shares) as (logprob, entropy):
             self._record(part, logprob, entropy)
             logprob.retain_grad()
+            entropy.retain_grad()
             live = self.logprob.index_put(part.cells, logprob), self._entropy.index_put(part.cells, entropy)
             with unread_metrics(self._objective.is_builtin):
                 self._loss(*live)[0].backward()
-        if logprob.grad is not None:
-            self.slopes[part.cells] = logprob.grad
+        for slopes, values in ((self.slopes, logprob), (self._entropy_slopes, entropy)):
+            if values.grad is not None:
+                slopes[part.cells] = values.grad
 
-    @torch.no_grad()
-    def _metrics(self) -> dict[str, Any]:
-        loss, metrics = self._loss(self.logprob, self._entropy)
+    def _metrics(self, loss: Tensor, metrics: dict[str, Any]) -> dict[str, Any]:
         return {
             **{name: value.item() if _is_scalar(value) else value for name, value in metrics.items()},
             "total_loss": loss.item(),
@@ -86,8 +112,6 @@ class GradientPass:
         if not self._cfg.model.fast_path or "advantages" not in batch or not self._splitter.rows:
             return set()
         idle = self._without_gradient(self._zero_rows(batch["advantages"]))
-        if self._objective.couples_rows:
-            return idle
         # On-policy, the sampler's log-probs are the model's. For any other row, ask again with the true values.
         unsure = idle
         # Under a correction they may be stale, which matters only to a loss that reads more than the advantages.

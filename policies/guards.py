@@ -1,4 +1,4 @@
-"""What the learner does when memory runs out, or gradients are not finite."""
+"""What the learner does when memory runs out, gradients are not finite, or the sampler has drifted away."""
 
 import gc
 import math
@@ -13,6 +13,7 @@ from ding_llm.config import Config
 from ding_llm.errors import is_out_of_memory
 from ding_llm.log import logger
 
+from .gap import GapWatch
 from .gradient import GradientPass
 from .models import Models
 
@@ -22,6 +23,7 @@ _T = TypeVar("_T")
 class Guards:
     def __init__(self, cfg: Config, models: Models) -> None:
         self._cfg, self._models = cfg, models
+        self.gap = GapWatch(cfg)
         self._memory_retries = 0
         self._nonfinite_in_a_row = {"policy": 0, "critic": 0}
 
@@ -72,10 +74,15 @@ class Guards:
                 )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"memory_retries": self._memory_retries, "nonfinite_in_a_row": dict(self._nonfinite_in_a_row)}
+        return {
+            "memory_retries": self._memory_retries,
+            "nonfinite_in_a_row": dict(self._nonfinite_in_a_row),
+            "gap": self.gap.state_dict(),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._memory_retries, self._nonfinite_in_a_row = state["memory_retries"], dict(state["nonfinite_in_a_row"])
+        self.gap.load_state_dict(state.get("gap", {"streak": 0}))
 
 
 def _cause(who: str, metrics: Mapping[str, Any], batch: Mapping[str, Tensor], gradient: GradientPass) -> str:

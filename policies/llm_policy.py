@@ -1,5 +1,6 @@
 """A language model that samples and learns."""
 
+import gc
 import os
 import threading
 import weakref
@@ -28,7 +29,6 @@ from ding_llm.storage import gathered, publishing
 from .advantages import TokenAdvantageFn
 from .gradient import GradientPass
 from .guards import Guards
-from .masked import masked_mean
 from .microbatch import Splitter
 from .minibatch import minibatches
 from .models import Models
@@ -37,8 +37,7 @@ from .optimizer import Stepper, check_schedule, schedule_factor
 from .preparation import Preparer, own_tokens
 from .presets import build_loss
 
-# Rounding alone gives a mean gap of about 1e-5 in fp32 and 0.03 in bf16.
-_LARGE_GAP = {torch.float32: 0.01, torch.bfloat16: 0.1}
+_SETTABLE = "`loss`, `engine` and the keys of `cfg`"
 
 
 class LLMPolicy:
@@ -71,6 +70,14 @@ class LLMPolicy:
         check_schedule(self.cfg.train)
         LLMPolicy._newest = weakref.ref(self)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Refuses an attribute that training would not read. A subclass may have its own."""
+        is_made = "_reminder" in vars(self)
+        is_unknown = type(self) is LLMPolicy and not name.startswith("_") and name not in dir(self)
+        if is_made and (is_unknown or name == "optimizer" or (name == "cfg" and value is not self.cfg)):
+            raise AttributeError(f"Setting policy.{name} would have no effect on training. You can set {_SETTABLE}.")
+        super().__setattr__(name, value)
+
     @property
     def loss(self) -> Callable[..., Any]:
         """The policy loss. It can be replaced between steps."""
@@ -100,6 +107,11 @@ class LLMPolicy:
         return self._device
 
     @property
+    def frozen_dtype(self) -> Any:
+        """What `model.frozen_dtype` has come to in this run."""
+        return self._models.sizes.frozen_dtype
+
+    @property
     def gpu_parts(self) -> dict[str, str]:
         """Each part of the GPU's path, with `on`, or `off: ` and why. The engine's parts appear once it has started."""
         own = self._models.policy.gpu_parts if self._models.loaded("_policy") else {}
@@ -107,8 +119,10 @@ class LLMPolicy:
 
     @property
     def learn_mode(self) -> Self:
-        """DI-engine's name for the side of a policy that trains. Here it is the policy itself."""
+        """DI-engine's names for a policy's sides that train, collect and evaluate. Each is the policy itself."""
         return self
+
+    collect_mode = eval_mode = learn_mode
 
     @cached_property
     def engine(self) -> Engine:
@@ -158,8 +172,6 @@ class LLMPolicy:
             if hasattr(vars(self).get("engine"), "sleep"):
                 self.engine.sleep()  # type: ignore[attr-defined]
             self._apply_received()
-            if self.cfg.distributed.learners > 1:  # Ranks that are interrupted lose their optimizer.
-                commit()
             fitted = self._guards.within_memory
             batch, shared, staleness, trains_critic = fitted(
                 data, partial(self._prepare, data, self._objective, self.version, updates)
@@ -169,11 +181,11 @@ class LLMPolicy:
                 for part in self._parts(batch):
                     with interruptible():
                         gradient, metrics = fitted(part, partial(self._gradient, part))
-                    self._check_coupling(gradient)
                     if not outputs:  # Only now are the weights those that sampled.
                         shared |= self._gap(part, gradient, staleness)
                     with uninterrupted():
-                        commit()
+                        if self.cfg.distributed.learners > 1:  # In this process, AdamW's step commits by itself.
+                            commit()
                         outputs.append(shared | metrics | self._optimizer.step(settings.lr * factor))
                         if trains_critic:
                             own, lr = part | {"action_mask": own_tokens(part)}, self.cfg.critic.lr * factor
@@ -234,6 +246,9 @@ class LLMPolicy:
         try:
             if (engine := vars(self).pop("engine", None)) is not None:
                 engine.close()
+                del engine
+                if self._device.type == "cuda":  # The sampler's layers refer to themselves.
+                    gc.collect()
         finally:
             self._models.close()
 
@@ -247,6 +262,7 @@ class LLMPolicy:
             "kl_penalty_coef": self._prepare.penalty.kl_coef,
             "version": self.version,
             "draws": self._draws,
+            "coupled_loss": self._objective.name if self._objective.couples_rows else None,
             "sizes": self._models.sizes_state(),
         }
 
@@ -263,13 +279,16 @@ class LLMPolicy:
                 self._prepare.penalty.kl_coef = state["kl_penalty_coef"]
             self._set_version(state["version"])
             self._draws = state["draws"]
+            self._objective.couples_rows |= state.get("coupled_loss") == self._objective.name
 
     def _undo_point(self) -> Callable[[], None]:
         """What a step changes before it changes the weights."""
-        draws, kl_coef = self._draws, self._prepare.penalty.kl_coef
+        draws, kl_coef, version = self._draws, self._prepare.penalty.kl_coef, self.version
 
         def undo() -> None:
             self._draws, self._prepare.penalty.kl_coef = draws, kl_coef
+            if self.version != version:  # Its update was skipped.
+                self._set_version(version)
 
         return undo
 
@@ -332,15 +351,16 @@ class LLMPolicy:
     def _gradient(self, batch: dict[str, Tensor]) -> tuple[GradientPass, dict[str, Any]]:
         self._optimizer.zero_grad()
         gradient = GradientPass(self.cfg, self._models.learner, self._objective, batch)
-        return gradient, gradient.run()
-
-    def _check_coupling(self, gradient: GradientPass) -> None:
-        if gradient.misled:
-            self._reminder.warn(
-                "The gradient of the loss %s is wrong: in one row it depends on the log-probs of others, or on chance. "
-                "Set `couples_rows = True` on the loss; check_loss tests it.",
-                self._objective.name,
-            )
+        metrics = gradient.run()
+        if not gradient.misled:
+            return gradient, metrics
+        logger.info(
+            "The loss %s couples rows or draws random numbers, so from now on it gets all rows' true values, at the "
+            "cost of one more pass. Set `couples_rows = True` on it to begin that way.",
+            self._objective.name,
+        )
+        self._objective.couples_rows = True
+        return self._gradient(batch)
 
     def _set_version(self, version: int) -> None:
         self.version = version
@@ -348,17 +368,12 @@ class LLMPolicy:
             self.engine.update_weights(version)
 
     def _gap(self, batch: Mapping[str, Tensor], gradient: GradientPass, staleness: int | None) -> dict[str, float]:
-        if "sampler_logprob" not in batch:
-            return {}
-        sampler = batch["sampler_logprob"]
-        gap = masked_mean((gradient.logprob - sampler).abs(), gradient.measured & ~sampler.isnan()).item()
-        if staleness == 0 and not gap <= _LARGE_GAP[self._models.learner.precision]:
-            self._reminder.warn(
-                "The sampler's and the learner's log-probs differ by %.3g per token, although both should have the "
-                "same weights. The gradient is biased: look for edited tokens, another temperature, or stale weights.",
-                gap,
-            )
-        return {"logprob_gap": gap} | ({} if staleness is None else {"staleness": staleness})
+        objective, precision = self._objective, self._models.learner.precision
+        is_corrected = objective.weighs or "sampler_logprob" in objective.inputs
+        metrics = self._guards.gap.check(
+            batch, gradient.logprob, gradient.measured, self.version, precision, is_corrected
+        )
+        return metrics | ({"staleness": staleness} if metrics and staleness is not None else {})
 
 
 def _models(cfg: Config) -> Models:

@@ -74,11 +74,18 @@ class Models:
         if self._cfg.distributed.learners > 1:
             recorded.pop("frozen_dtype", None)
         self._recorded_sizes = recorded
-        if self._whole:  # Their weights stay as they are held.
-            kept = {**recorded, **sizes_in(self._cfg), "frozen_dtype": self.sizes.frozen_dtype}
-            self.resize(replace(self.sizes, **kept))
-        else:
+        if not self._whole:
             vars(self).pop("sizes", None)
+            return
+        sizes = replace(self.sizes, **{**recorded, **sizes_in(self._cfg)})
+        frozen = (not weight.requires_grad for model in self._whole for weight in model.module.parameters())
+        if sizes.frozen_dtype != self.sizes.frozen_dtype and any(frozen):
+            raise InputError(
+                f"The checkpoint's run held frozen weights in {sizes.frozen_dtype}, and this policy has loaded them "
+                f"in {self.sizes.frozen_dtype}. Set model.frozen_dtype={sizes.frozen_dtype}, and name that key in "
+                "checkpoint.allow_changes."
+            )
+        self.resize(sizes)
 
     def resize(self, sizes: Sizes) -> None:
         """Applies to the models that are loaded, and to those to come."""

@@ -32,9 +32,13 @@ class Objective:
         self.inputs = {*self._named, *(("ref_logprob", "old_logprob") if self._kl else ())}
         """The fields of a batch that it reads, if they are there."""
         self.required = {name for name, each in self._named.items() if each.default is each.empty}
-        self._cap = settings.importance_cap if corrects_importance(cfg) and "advantages" in self._named else None
-        self.corrects = self._cap is not None
-        """Whether it weighs stale tokens, so that `old_logprob` is the learner's and not the sampler's."""
+        # A loss that reads the sampler's log-probs makes its own correction.
+        own = "sampler_logprob" in self._named and not corrects_importance(cfg)
+        self.weighs = settings.importance_correction is not False and "advantages" in self._named and not own
+        """Whether it multiplies advantages by importance weights, from the sampler to `old_logprob`."""
+        self._cap = settings.importance_cap
+        self.corrects = self.weighs and corrects_importance(cfg)
+        """Whether it weighs stale tokens too, so that `old_logprob` is the learner's and not the sampler's."""
         self.is_builtin = type(loss).__module__.startswith("ding_llm.")
         """A user's loss may wrap one of ours and act on its metrics."""
         self.couples_rows = bool(getattr(loss, "couples_rows", False))
@@ -58,7 +62,7 @@ class Objective:
 
     def _weighed(self, batch: Mapping[str, Tensor], mask: Tensor) -> tuple[Mapping[str, Tensor], dict[str, float]]:
         """Decoupled PPO: `old_logprob` is the learner's before this batch, and a weight bridges to the sampler."""
-        if self._cap is None or not {"advantages", "sampler_logprob"} <= batch.keys():
+        if not self.weighs or not {"advantages", "sampler_logprob"} <= batch.keys():
             return batch, {}
         ratio = (batch["old_logprob"] - batch["sampler_logprob"]).nan_to_num(0).exp()
         weights = ratio.clamp(max=self._cap)

@@ -83,7 +83,7 @@ class Preparer:
             corrects = objective.corrects
             reads_it = advantage and staleness != 0 and corrects and "old_logprob" in advantage.inputs
             penalised = advantage and self._cfg.algorithm.kl_penalty_coef
-            if (updates > 1 and ("old_logprob" in objective.inputs or corrects)) or reads_it or penalised:
+            if (updates > 1 and ("old_logprob" in objective.inputs or objective.weighs)) or reads_it or penalised:
                 batch["old_logprob"] = splitter.logprobs(self._models.learner)
             elif updates > 1 and "sampler_logprob" in batch:
                 batch["old_logprob"] = batch["sampler_logprob"]

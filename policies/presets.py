@@ -16,7 +16,6 @@ class Preset:
     loss: str = "ppo"
     advantage: str | None = "grpo"
     loss_args: dict[str, Any] = field(default_factory=dict)
-    advantage_args: dict[str, Any] = field(default_factory=dict)
     data: Literal["problems", "examples", "pairs"] = "problems"
     all_tokens: bool = False
     """Train on whole examples, not only on the replies in them."""
@@ -32,7 +31,7 @@ PRESETS = {
     "dapo": Preset(loss_args={"clip_range_high": 0.28, "clip_ratio_c": 10.0}, max_refills=4, overlong_share=0.2),
     "cispo": Preset("cispo"),
     "gspo": Preset("gspo"),
-    "sapo": Preset("sapo", loss_args={"paper_gradient": True}),
+    "sapo": Preset("sapo"),
     "opmd": Preset("opmd", "opmd"),
     "rec": Preset("rec", "rec"),
     "topr": Preset("topr", "reinforce"),
@@ -51,7 +50,7 @@ PRESETS = {
     "clipb": Preset(advantage="clipb"),
     "clipv": Preset(advantage="clipv"),
     "on_policy_distill": Preset(advantage="on_policy_distill"),
-    "jsd": Preset(advantage="jsd", advantage_args={"exact_gradient": True}),
+    "jsd": Preset(advantage="jsd"),
     "sft": Preset("sft", None, data="examples"),
     "cpt": Preset("sft", None, data="examples", all_tokens=True),
     "dpo": Preset("dpo", None, data="pairs"),
@@ -79,11 +78,8 @@ def build_advantage(cfg: Config) -> Any:
         raise InputError(f"{cfg.algorithm.name} has no advantages. Unset algorithm.advantage and its arguments.")
     if name is None:
         return None
-    # A lone reward has nothing to be compared with, whatever the classes' defaults make of it.
-    ours = {"zero_lone_rewards": True, "seed": cfg.seed} if name in ADVANTAGE_FN else {}
-    args = {key: value for key, value in ours.items() if key in signature(ADVANTAGE_FN.get(name)).parameters}
-    args |= preset.advantage_args if name == preset.advantage else {}
-    return ADVANTAGE_FN.build(name, args | cfg.algorithm.advantage_args)
+    takes_seed = name in ADVANTAGE_FN and "seed" in signature(ADVANTAGE_FN.get(name)).parameters
+    return ADVANTAGE_FN.build(name, ({"seed": cfg.seed} if takes_seed else {}) | cfg.algorithm.advantage_args)
 
 
 def normalizer(cfg: Config) -> float:
@@ -105,5 +101,6 @@ def overlong_buffer_tokens(cfg: Config) -> int:
 
 
 def corrects_importance(cfg: Config) -> bool:
+    """Whether stale tokens are weighed too. Fresh ones are, unless the correction is turned off."""
     given = cfg.algorithm.importance_correction
     return cfg.distributed.max_staleness > 0 if given is None else given

@@ -1,5 +1,6 @@
 """The sizes that a run takes where its config leaves them unset."""
 
+import gc
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -69,6 +70,7 @@ def choose_sizes(
     compute_dtype = pick_compute_dtype(cfg.model, device)
     frozen_dtype = given.get("frozen_dtype", str(compute_dtype).removeprefix("torch."))
     models = footprints(cfg, source, helpers, frozen_dtype, compute_dtype, wants_compilation(cfg.model, device))
+    gc.collect()  # An earlier policy's layers refer to themselves.
     return fit_sizes(cfg, models, free_bytes(device), {**given, "frozen_dtype": frozen_dtype})
 
 

@@ -10,6 +10,7 @@ from ding_llm import utils
 from ding_llm.data import Experience
 from ding_llm.framework import OnlineRLContext
 from ding_llm.middleware import advantage_estimator
+from ding_llm.plugins import accepted
 from ding_llm.policies import advantages, entropy, losses
 from ding_llm.policies.kl import KL_FN
 from ding_llm.policies.losses import POLICY_LOSS_FN, PolicyLossFn, PPOPolicyLossFn, aggregate_loss
@@ -37,6 +38,13 @@ def tensors(inputs):
     return made
 
 
+def as_in_trinity(cls, case):
+    """The reference numbers are Trinity-RFT's, whose defaults these arguments bring back."""
+    theirs = {"paper_gradient": False, "exact_gradient": False, "zero_lone_rewards": False}
+    theirs |= {"epsilon_low_prime": 0.4, "epsilon_high_prime": 0.4}
+    return cls(**accepted(cls, theirs) | case["args"])
+
+
 def same(actual, expected):
     if isinstance(expected, dict):
         assert actual == pytest.approx(expected, rel=1e-6, abs=1e-8)
@@ -54,7 +62,7 @@ def test_loss_matches_reference(case, junk):
         for name in inputs.keys() - {"action_mask", "expert_mask", "step"}:
             inputs[name].data[inputs["action_mask"] == 0] = junk
     assert POLICY_LOSS_FN.get(case["registry"]) is getattr(losses, case["class"])
-    loss, metrics = getattr(losses, case["class"])(**case["args"])(**inputs)
+    loss, metrics = as_in_trinity(getattr(losses, case["class"]), case)(**inputs)
     same(loss, case["loss"])
     same(metrics, case["metrics"])
     same(torch.autograd.grad(loss, inputs["logprob"])[0], case["grad"])
@@ -97,7 +105,7 @@ def test_group_advantage_matches_reference(case):
         )
         for index, each in enumerate(case["inputs"]["experiences"])
     ]
-    result, metrics = getattr(advantages, case["class"])(**case["args"])(given)
+    result, metrics = as_in_trinity(getattr(advantages, case["class"]), case)(given)
     assert [each.info["index"] for each in result] == case["outputs"]["order"]
     if "random" in case:
         same(
@@ -122,7 +130,7 @@ def test_token_advantage_matches_reference(case, junk):
             values[mask == 0] = junk
     cls = advantages.ADVANTAGE_FN.get(case["registry"])
     assert cls.__name__ == case["class"] and cls.compute_in_trainer()
-    result, metrics = cls(**case["args"])(inputs)
+    result, metrics = as_in_trinity(cls, case)(inputs)
     for name, expected in case["outputs"].items():
         same(result[name], expected)
     same(metrics, case["metrics"])
@@ -275,12 +283,12 @@ def test_registry_takes_a_dotted_path_and_refuses_a_duplicate():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (PPOPolicyLossFn, "clip_range"),
+        (lambda: PPOPolicyLossFn(clip_range=None), "clip_range"),
         (lambda: PPOPolicyLossFn(clip_range=0.2, clip_ratio_c=1), "above 1"),
         (lambda: PPOPolicyLossFn("jax", 0.2), "Unknown backend"),
         (lambda: aggregate_loss(torch.ones(1, 1), torch.ones(1, 1), "token_mean"), "Did you mean 'token-mean'"),
         (PolicyLossFn, "abstract"),
-        (losses.GSPOLossFn, "clip_range"),
+        (lambda: losses.GSPOLossFn(clip_range=-1), "clip range"),
         (lambda: losses.SFTPhiLossFn(cutoff_prob=0), "cutoff_prob"),
         (lambda: losses.SAPOPolicyLossFn(tau_pos=2), "tau_neg"),
         (lambda: losses.RECPolicyLossFn(clip_mode="oneside"), "Did you mean 'one-side'"),
@@ -296,3 +304,15 @@ def test_registry_takes_a_dotted_path_and_refuses_a_duplicate():
 def test_bad_arguments(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    "cls", [registry.get(name) for registry in (POLICY_LOSS_FN, advantages.ADVANTAGE_FN, KL_FN) for name in registry]
+)
+def test_a_class_has_the_defaults_that_a_config_gives_it(cls):
+    def settings(part):
+        nested = {name: settings(value) for name, value in vars(part).items() if hasattr(value, "default_args")}
+        return {name: value for name, value in vars(part).items() if isinstance(value, int | float | str)} | nested
+
+    assert settings(cls()) == settings(cls(**cls.default_args()))
+    assert all(settings(cls()).get(name, True) for name in ("paper_gradient", "exact_gradient", "zero_lone_rewards"))

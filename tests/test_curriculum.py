@@ -48,9 +48,10 @@ def test_estimator_matches_reference(case):
 @cases(OTHER_CASES, lambda case: case["kind"] == "selector")
 def test_selector_matches_reference(case):
     dataset = Dataset.from_dict(case["inputs"]["dataset"])
-    chosen = getattr(buffer, case["class"])(
-        SimpleNamespace(dataset=dataset, dataset_size=len(dataset)), TaskSelectorConfig(**case["args"])
-    )
+    config = TaskSelectorConfig(**case["args"])
+    if case["class"] == "DifficultyBasedSelector":  # Trinity-RFT's default.
+        config.kwargs = {"do_sample": False} | config.kwargs
+    chosen = getattr(buffer, case["class"])(SimpleNamespace(dataset=dataset, dataset_size=len(dataset)), config)
     for update in case["inputs"]["updates"]:
         chosen.update(update["ref_indices"], update["ref_pass_rates"])
     assert [chosen.get_indices(size) for size in case["inputs"]["batch_sizes"]] == case["outputs"]["indices"]
@@ -87,7 +88,7 @@ def test_draw_beyond_the_task_set_goes_round_or_is_refused():
 
 
 def test_difficulty_draws_follow_the_softmax():
-    chosen = selector("difficulty_based", tau=0.2)
+    chosen = selector("difficulty_based", tau=0.2, do_sample=False)
     chosen.update([0, 5], [0, 1])
     odds = np.exp(chosen.get_scores() / 0.2)
     shares = np.bincount([chosen.get_indices(1)[0] for _ in range(3000)], minlength=6) / 3000

@@ -16,7 +16,7 @@ from agents import Countdown, play, seeds, shown
 
 from ding_llm import InputError
 from ding_llm import middleware as mw
-from ding_llm.data import Problem, split_episodes
+from ding_llm.data import Problem, group_experiences, split_episodes
 from ding_llm.framework import OnlineRLContext, task
 from ding_llm.policies import LLMPolicy
 from ding_llm.rollout import WORKFLOW, Workflows
@@ -170,13 +170,19 @@ def test_group_shares_its_start_and_a_row_gives_the_options(make_policy):
     assert starts[0].startswith("ab\n\n7 ")
 
 
-def test_environment_that_ignores_its_seed_is_reported(make_policy, caplog):
+def test_episodes_that_began_differently_are_not_one_group(make_policy, caplog):
     class Unseeded(Countdown):
         def reset(self, *, seed=None, options=None):
-            return super().reset()
+            super().reset(seed=seed)
+            return next(openings), {}
 
-    play(make_policy(), env=Unseeded)
-    assert "began differently" in caplog.text
+    openings = iter("1212")
+    rows = play(make_policy(), [Problem("")], env=Unseeded)
+    assert [[row.messages[0]["content"] for row in group] for group in group_experiences(rows)] == [
+        ["1"] * 2,
+        ["2"] * 2,
+    ]
+    assert "began in 2 ways" in caplog.text
 
 
 def test_global_random_gives_each_episode_its_own_stream(make_policy):

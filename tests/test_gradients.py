@@ -115,9 +115,36 @@ def softmax_over_rows(logprob, action_mask):
     return -masked_mean(logprob, action_mask, axis=1).log_softmax(0)[0]
 
 
-def test_undeclared_coupling_is_reported_in_training(make_cfg, caplog):
-    LLMPolicy(make_cfg("train.tokens_per_microbatch=1"), softmax_over_rows).forward(collate(tiny.experiences()))
-    assert "softmax_over_rows is wrong" in caplog.text
+def faint_coupling(logprob, action_mask):
+    return -masked_mean(logprob, action_mask) + 0.01 * softmax_over_rows(logprob, action_mask)
+
+
+def coupled_entropies(logprob, entropy, action_mask):
+    return masked_mean(entropy, action_mask).square()
+
+
+@pytest.mark.parametrize("loss", [softmax_over_rows, faint_coupling, coupled_entropies])
+def test_undeclared_coupling_gets_the_true_gradient(loss, make_cfg, caplog):
+    batch, policy = collate(tiny.experiences()), LLMPolicy(make_cfg("train.tokens_per_microbatch=1"), loss)
+    expected = gradient_of(LLMPolicy(make_cfg(), loss), batch)[0]
+    for _ in range(2):
+        assert_close(gradient_of(policy, batch)[0], expected, 1e-5)
+    resumed = LLMPolicy(policy.cfg, loss)
+    resumed.load_state_dict(policy.state_dict())
+    resumed.forward(batch)
+    assert caplog.text.count("couples rows") == 1
+
+
+def test_a_random_loss_is_drawn_once_for_the_whole_batch(make_cfg):
+    def one_row(logprob, action_mask):
+        drawn.append(int(torch.randint(len(logprob), ())))
+        return -masked_mean(logprob[drawn[-1]], action_mask[drawn[-1]])
+
+    torch.manual_seed(0)
+    drawn, rows, policy = [], tiny.experiences(), LLMPolicy(make_cfg("train.tokens_per_microbatch=1"), one_row)
+    gradient = gradient_of(policy, rows)[0]
+    loss = -tiny.own_logprobs(policy.model, rows[drawn[-1]]).mean()
+    assert_close(gradient, torch.cat([part.flatten() for part in torch.autograd.grad(loss, policy.model.parameters())]))
 
 
 @every_loss

@@ -113,5 +113,5 @@ def test_arguments_merge_over_the_presets():
     assert (dapo.clip_range_low, dapo.clip_range_high, dapo.loss_agg_mode) == (0.1, 0.28, "token-mean")
     gspo = loss("algorithm.name=gspo", "algorithm.loss_args.clip_range=0.1")
     assert (gspo.clip_range_low, gspo.clip_range_high, gspo.loss_agg_mode) == (0.1, 0.1, "seq-mean-token-mean")
-    assert loss("algorithm.name=sapo").paper_gradient and not type(loss("algorithm.name=sapo"))().paper_gradient
+    assert loss("algorithm.name=sapo").paper_gradient and loss("algorithm.loss=sapo").paper_gradient
     assert LLMPolicy({"algorithm.name": "dr_grpo"}).loss.normalizer == 8 * 8 * 256

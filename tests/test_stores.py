@@ -585,7 +585,10 @@ def test_pickle_in_a_table_is_refused_and_uses_nothing_up():
     [
         ({"path": None}, "needs a path"),
         ({"path": "buffer.db"}, "sqlite:///FILE"),
-        ({"path": "mysql://me:secret@localhost/x"}, "'mysql://me@localhost/x' is no URL that is supported"),
+        (
+            {"path": "mysql://me:secret@localhost/x"},
+            "'mysql://me:<hidden-secret>@localhost/x' is no URL that is supported",
+        ),
         ({"path": "sqlite:///notes.txt"}, "not a database"),
         ({"name": "x; DROP TABLE y"}, "cannot name a table"),
         ({"name": "mine"}, "not one of ding_llm's"),

@@ -39,7 +39,7 @@ class FormatConfig(Section):
     tools_key: str = "tools"
     chosen_key: str = "chosen"
     rejected_key: str = "rejected"
-    enable_concatenated_multi_turn: bool = False
+    enable_concatenated_multi_turn: bool = True
     system_prompt_key: str | None = None
     system_prompt: str | None = None
     image_key: str | None = None

@@ -121,7 +121,7 @@ class ExperienceFormatter(ABC):
 
 
 class SFTFormatter(ExperienceFormatter):
-    """Trains the last assistant turn; with `enable_concatenated_multi_turn`, all of them."""
+    """Trains every assistant turn; without `enable_concatenated_multi_turn`, only the last."""
 
     def format(self, sample: Mapping[str, Any]) -> Experience:
         first, *others = self.format_rows("The sample", [("the sample", sample)])[0]

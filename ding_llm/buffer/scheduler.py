@@ -14,7 +14,7 @@ from ..data.entries import entry_data, entry_problems, named_entries
 from ..data.problems import ProblemSource, may_lack_prompts, to_problems
 from ..errors import InputError
 from .config import TaskSelectorConfig
-from .selectors import SELECTORS, BaseSelector, DifficultyBasedSelector
+from .selectors import SELECTORS, BaseSelector
 from .task_pipeline import curated_rows
 
 _PLAIN_SELECTORS = ("sequential", "shuffle", "random")
@@ -56,9 +56,6 @@ def _selector_config(data: DataConfig, seed: int) -> TaskSelectorConfig:
         raise InputError(
             f"The selector {name} would ignore data.feature_keys or data.selector_args. Set data.selector."
         )
-    if SELECTORS.get(name) is DifficultyBasedSelector:
-        # Half-solved problems teach the most. The class's own defaults seek the easiest, and only faintly.
-        args = {"target_reward": 0.5, "tau": 0.0, "do_sample": True} | args
     return TaskSelectorConfig(selector_type=name, seed=seed, feature_keys=data.feature_keys, kwargs=args)
 
 

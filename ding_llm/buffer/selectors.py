@@ -144,9 +144,9 @@ class _DifficultyArgs(Section):
     lamb: float = 0.2
     rho: float = 0.2
     adaptive_rho: bool = False
-    do_sample: bool = False
-    target_reward: float = 1.0
-    tau: Weight = 1.0
+    do_sample: bool = True
+    target_reward: float = 0.5  # Half-solved problems teach the most.
+    tau: Weight = 0.0
 
 
 @SELECTORS.register_module("difficulty_based")

@@ -15,7 +15,6 @@ from sqlalchemy.exc import DBAPIError, OperationalError
 from sqlalchemy.orm import DeclarativeBase
 
 from ..errors import InputError, first_line, install_command, suggest
-from ..run_folder import without_password
 from .sql_models import ID, MODELS
 
 _T = TypeVar("_T")
@@ -43,18 +42,14 @@ def init_engine(db_url: str, table_name: str, schema_type: str | None, create: b
                     for each in sa.inspect(connection).get_table_names()
                     if not each.endswith(("_clients", "_leases"))
                 ]
-                raise InputError(
-                    f"{without_password(db_url)} has no table {table_name!r}. {suggest(table_name, tables)}"
-                )
+                raise InputError(f"{db_url} has no table {table_name!r}. {suggest(table_name, tables)}")
             model.metadata.create_all(connection)
             return set()
 
     try:
         missing = retrying(prepare, 3, 0.2)
     except DBAPIError as error:
-        raise InputError(
-            f"Cannot open {without_password(db_url)}: {first_line(error.orig or error)}. Check the URL."
-        ) from None
+        raise InputError(f"Cannot open {db_url}: {first_line(error.orig or error)}. Check the URL.") from None
     if missing:
         raise InputError(
             f"The table {table_name} is not one of ding_llm's for {schema_type or 'tasks'}: it lacks "
@@ -81,9 +76,7 @@ def connect(db_url: str) -> sa.Engine:
         sa.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN IMMEDIATE"))
         return engine
     if not db_url.startswith(("postgresql://", "postgres://", "postgresql+psycopg://")):
-        raise InputError(
-            f"{without_password(db_url)!r} is no URL that is supported. Write sqlite:///FILE or postgresql://HOST/NAME."
-        )
+        raise InputError(f"{db_url!r} is no URL that is supported. Write sqlite:///FILE or postgresql://HOST/NAME.")
     limits = {"connect_timeout": 10, "tcp_user_timeout": _WAIT_SECONDS * 1000, "keepalives_idle": _WAIT_SECONDS}
     try:
         engine = sa.create_engine(
@@ -92,9 +85,7 @@ def connect(db_url: str) -> sa.Engine:
     except ImportError:
         raise InputError(f"PostgreSQL needs its driver. Run: {install_command('postgres')}") from None
     except (ValueError, sa.exc.ArgumentError):
-        raise InputError(
-            f"Cannot read the URL {without_password(db_url)}. Write postgresql://USER@HOST:PORT/NAME."
-        ) from None
+        raise InputError(f"Cannot read the URL {db_url}. Write postgresql://USER@HOST:PORT/NAME.") from None
     sa.event.listen(engine, "connect", _set_up_postgres)
     return engine
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ..data.experience import Experience, group_experiences, is_group
 from ..errors import InputError
-from ..run_folder import without_password
+from ..scrub import hide_forms
 
 
 class BufferShortage(Exception):
@@ -90,7 +90,7 @@ class Store(ABC):
     """Whether an item can be handed out more than once."""
 
     def __init__(self, name: str) -> None:
-        self.name = without_password(name)
+        self.name = hide_forms(name)
         self._counts: Counter[str] = Counter()
 
     @abstractmethod

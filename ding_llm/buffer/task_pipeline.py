@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from copy import copy
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -64,7 +65,7 @@ def curate(settings: CurationConfig, name: str, rows: Rows, prompt_key: str | No
     weights = _WEIGHTS | {
         one_of("priority weight", key, _WEIGHTS): value for key, value in settings.priority_weights.items()
     }
-    kept: list[tuple[str, dict[str, Any], dict[str, Any]]] = [(where, dict(row), {}) for where, row in rows]
+    kept: list[tuple[str, dict[str, Any], dict[str, Any]]] = [(where, copy(row), {}) for where, row in rows]
     if settings.operators or settings.config_path:
         named: Sequence[str | None] = settings.target_fields or [prompt_key]
         fields = [find_column(name, columns, "target_fields", each, PROMPT_KEYS + CONVERSATION_KEYS) for each in named]
@@ -114,7 +115,12 @@ def _juiced(
         results = juicer.run([{field: as_text(row[field]) for field in fields} for _, row in rows], columns)
     finally:
         juicer.close()
-    return [(rows[at][0], {**rows[at][1], **(texts if editable else {})}, stats) for at, texts, stats in results]
+    edited = []
+    for at, texts, stats in results:
+        where, row = rows[at][0], copy(rows[at][1])  # Its class says how its numbers are written.
+        row.update(texts if editable else {})
+        edited.append((where, row, stats))
+    return edited
 
 
 class TaskPipeline:

@@ -35,6 +35,7 @@ def pack_work(policy: LLMPolicy, settings: DistributedConfig, work: Callable[[An
     """Wherever `work` refers to the policy, the worker has a new one that has loaded nothing."""
 
     cfg = sampling_config(policy.cfg, settings)
+    cfg.model.frozen_dtype = policy.frozen_dtype  # Left to itself, a worker might choose another than the learner.
     if "rollout" in vars(policy):
         raise InputError("A collector cannot use a policy.rollout that was assigned. Override it in a subclass.")
 

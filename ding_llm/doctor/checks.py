@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..errors import InputError, install_command, is_out_of_memory
 from ..model.gpu.parts import ON
-from ..policies.llm_policy import _LARGE_GAP
+from ..policies.gap import ROUNDING_GAP
 from ..run_folder import check_unused
 from .gap import ENOUGH
 from .memory import LESS_MEMORY
@@ -39,7 +39,7 @@ def crash(trial: Trial) -> Iterator[Finding]:
 def gap(trial: Trial) -> Iterator[Finding]:
     if not (trial.gap and trial.learner):
         return
-    size, limit = trial.gap.size, _LARGE_GAP[trial.learner.dtype]
+    size, limit = trial.gap.size, ROUNDING_GAP[trial.learner.dtype]
     text = f"Sampler and learner differ by {size:.2g} per token; up to {limit:g} is rounding."
     if size <= limit:
         yield Finding("Log-prob gap", "ok", text)
@@ -49,7 +49,7 @@ def gap(trial: Trial) -> Iterator[Finding]:
             "Log-prob gap", "warn", text, "If it is not meant, set model.path to the model that sampled them."
         )
     else:
-        advice = "The gradient is biased, although no weight has changed yet. "
+        advice = "They should agree, as no weight has changed yet. "
         if trial.engine == "vllm":
             advice += "Take quantisation and dtype out of vllm.args, or set rollout.engine=torch."
         else:
@@ -60,7 +60,7 @@ def gap(trial: Trial) -> Iterator[Finding]:
 def weight_sync(trial: Trial) -> Iterator[Finding]:
     if not (trial.samples and trial.gap and trial.learner) or trial.error:
         return
-    before, after, limit = trial.gap.size, trial.gap_after_update, _LARGE_GAP[trial.learner.dtype]
+    before, after, limit = trial.gap.size, trial.gap_after_update, ROUNDING_GAP[trial.learner.dtype]
     if after is None:
         yield Finding("Weight sync", "skip", "No episode got as far as a reply after the update.")
         return

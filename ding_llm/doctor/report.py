@@ -11,7 +11,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from ..display.markup import visible
+from ..log import printable
 
 Status: TypeAlias = Literal["ok", "info", "skip", "warn", "fail"]
 
@@ -66,7 +66,7 @@ class Diagnosis:
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[RenderableType]:
         def text(words: str, style: str = "") -> Text:
             """`Text` reads no markup. What the terminal would obey or cannot encode is spelled out."""
-            safe = visible(words).encode(options.encoding, "backslashreplace").decode(options.encoding)
+            safe = printable(words).encode(options.encoding, "backslashreplace").decode(options.encoding)
             return Text(safe, style, overflow="fold")
 
         def section(title: str, note: str, *body: RenderableType) -> Iterator[RenderableType]:

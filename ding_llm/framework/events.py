@@ -39,6 +39,9 @@ class Events:
                 if not ((each.event == pattern or fnmatchcase(each.event, pattern)) and fn in (None, each.fn))
             ]
 
+    def has_listener(self, event: str) -> bool:
+        return any(listener.event == event for listener in self._listeners)
+
     def emit(self, event: str, payload: Payload) -> None:
         # The audience is fixed now, so a later listener never hears this event.
         with self._lock:

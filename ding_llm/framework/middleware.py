@@ -4,9 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .chain import Declared
+from .di_engine import step_named
 from .router import Role
 from .runner import task
 from .undo import UndoPoint, in_memory
+
+__getattr__ = step_named  # DI-engine has its middleware in this module.
 
 
 class Middleware(Declared):

@@ -40,7 +40,8 @@ def slot_bytes(shapes: Shapes, dtype: torch.dtype) -> int:
 def sampling_bytes(shapes: Shapes, dtype: torch.dtype, rows: int) -> int:
     """What the graph engine needs beside its cache: one layer of a prefill, and the logits of its rows."""
     prefill = PREFILL_TOKENS * (4 * FP32 * shapes.hidden + 3 * dtype.itemsize * shapes.mlp)
-    return prefill + rows * shapes.vocabulary * _SAMPLER_BYTES
+    widened_head = FP32 * shapes.vocabulary * shapes.hidden if dtype == torch.float32 else 0
+    return prefill + widened_head + rows * shapes.vocabulary * _SAMPLER_BYTES
 
 
 class Parameters(NamedTuple):

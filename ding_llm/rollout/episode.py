@@ -21,7 +21,7 @@ from ..model.source import ModelSource
 from .alarms import watch_alarms
 from .engine import Completion, Request
 from .history import History, Messages
-from .rows import Turn, shown_text, to_rows
+from .rows import Turn, shown_ids, shown_text, to_rows
 from .sampler import sample_seed
 from .step_thread import StepThreads
 
@@ -29,7 +29,7 @@ from .step_thread import StepThreads
 @dataclass(frozen=True)
 class Reply:
     text: str
-    """Without special tokens."""
+    """Without special tokens. `ding_llm.data.split_reasoning` tells its reasoning from its answer."""
     tokens: list[int]
     finish_reason: str
     """`stop` or `length`."""
@@ -91,7 +91,7 @@ class Episode:
             raise InputError(f"{self.problem.where} has no prompt. Add a message to episode.messages before reply().")
         before, tokens = self._history.context(asked)
         reply = await self._sample(tokens, max_new_tokens, asked[-1].get("content"))
-        answered = self._history.record(asked, before, tokens + reply.tokens, reply.text)
+        answered = self._history.record(asked, before, tokens + reply.tokens, reply.message["content"])
         self._latest = None if messages is None else answered
         if messages is None:
             self.messages[len(answered) - 1 : len(asked)] = answered[-1:]
@@ -176,8 +176,10 @@ class Episode:
             turn.completion = completion = await self._ask(turn.request)
         if completion.finish_reason == "length" and settings.on_truncation != "score":
             self._ended = self._ended or "length"  # Its outcome is settled, so further turns would be wasted.
-        text = shown_text(self.tokenizer, completion)
-        return Reply(text, list(completion.tokens), completion.finish_reason, {"role": "assistant", "content": text})
+        text = shown_text(self.tokenizer, turn.request, completion, None if number else problem.prompt)
+        # The chat template gets only what the model wrote, as it adds its own marks.
+        content = self.tokenizer.decode(shown_ids(completion), skip_special_tokens=True)
+        return Reply(text, list(completion.tokens), completion.finish_reason, {"role": "assistant", "content": content})
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:

@@ -10,6 +10,7 @@ import numpy as np
 from ..config import Config
 from ..data import Experience, Problem
 from ..data.episodes import own_return, reward_after_truncation
+from ..data.reasoning import decode_reply, reasoning_opener
 from .engine import Completion, Request
 
 
@@ -21,11 +22,14 @@ class Turn:
     reward: float | None = None
 
 
-def shown_text(tokenizer: Any, completion: Completion, skip_special_tokens: bool = True) -> str:
-    # A stop token is trained but not shown, also if the tokenizer does not count it as special.
-    shown = completion.tokens[:-1] if completion.finish_reason == "stop" else completion.tokens
-    text: str = tokenizer.decode(shown, skip_special_tokens=skip_special_tokens)
-    return text
+def shown_ids(completion: Completion) -> list[int]:
+    """A stop token is trained but not shown, also if the tokenizer does not count it as special."""
+    return completion.tokens[:-1] if completion.finish_reason == "stop" else completion.tokens
+
+
+def shown_text(tokenizer: Any, request: Request, completion: Completion, messages: Any = None) -> str:
+    """The reply for rewards, environments and people, with its reasoning marked. `messages` are those it follows."""
+    return decode_reply(tokenizer, shown_ids(completion), reasoning_opener(tokenizer, request.prompt, messages))
 
 
 def to_row(tokenizer: Any, problem: Problem, sample: int, replies: Sequence[tuple[Request, Completion]]) -> Experience:
@@ -34,7 +38,8 @@ def to_row(tokenizer: Any, problem: Problem, sample: int, replies: Sequence[tupl
     if replies:
         request, last = replies[-1]
         row.tokens, row.temperature = np.array([*request.prompt, *last.tokens], np.int32), request.temperature or 1.0
-        row.finish_reason, row.completion = last.finish_reason, shown_text(tokenizer, last)
+        row.finish_reason = last.finish_reason
+        row.completion = shown_text(tokenizer, request, last, problem.prompt if len(replies) == 1 else None)
     row.logprobs, row.versions = np.zeros(len(row.tokens), np.float32), np.full(len(row.tokens), -1, np.int32)
     row.action_mask = np.zeros(len(row.tokens), bool)
     for request, completion in replies:

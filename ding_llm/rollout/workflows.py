@@ -106,11 +106,12 @@ class Workflows:
         Driver(cfg.rollout, engine, [(each, plan.play) for each, plan in played if plan.play]).run()
         rows: list[Experience] = []
         for group, plan in zip(groups, plans, strict=True):
-            rows += (
-                [row for each in group for row in each._rows()] if group else [next(replies) for _ in range(samples)]
-            )
-            if isinstance(plan.play, EnvLoop):
-                self._check_starts(group)
+            if not group:
+                rows += [next(replies) for _ in range(samples)]
+            elif isinstance(plan.play, EnvLoop):
+                rows += self._grouped_by_start(group)
+            else:
+                rows += [row for episode in group for row in episode._rows()]
         self._report(played, len(problems) * samples)
         return rows
 
@@ -133,12 +134,23 @@ class Workflows:
             if noted := [each.info[key] for each, _ in played if key in each.info]:
                 self._reminder.warn(message, len(noted), len(played), noted[-1])
 
-    def _check_starts(self, group: list[Episode]) -> None:
-        if len({tuple(each._turns[0].request.prompt) for each in group if each._turns}) > 1:
+    def _grouped_by_start(self, episodes: list[Episode]) -> list[Experience]:
+        """Returns can be compared only from the same start, so each further start gets a group of its own."""
+        starts: dict[tuple[int, ...], int] = {}
+        rows: defaultdict[int, list[Experience]] = defaultdict(list)
+        for episode in episodes:
+            number = starts.setdefault(tuple(episode._turns[0].request.prompt), len(starts)) if episode._turns else 0
+            for row in episode._rows():
+                row.group = f"{row.group}/{number}" if number else row.group
+                rows[number].append(row)
+        if len(starts) > 1:
             self._reminder.warn(
-                "The episodes of a group began differently, so their returns are not comparable. "
-                "Let the environment's start depend only on the seed that reset is given."
+                "The %d episodes of a problem began in %d ways, and only those that began alike are compared. "
+                "Let the environment's start depend only on the seed that reset is given.",
+                len(episodes),
+                len(starts),
             )
+        return [row for group in rows.values() for row in group]
 
     def _plan_of(self, problem: Problem) -> _Plan:
         own = {key: value for key, value in (problem.settings or {}).items() if key in WorkflowEntry.model_fields}

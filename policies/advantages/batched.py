@@ -25,7 +25,7 @@ def by_group(of_group: Callable[[np.ndarray], np.ndarray], token_level_rewards: 
 class GRPOAdvantageFn(TokenAdvantageFn):
     """(R - mean) / (std + epsilon) within each group."""
 
-    def __init__(self, epsilon: float = 1e-6, zero_lone_rewards: bool = False) -> None:
+    def __init__(self, epsilon: float = 1e-6, zero_lone_rewards: bool = True) -> None:
         self.epsilon, self.zero_lone_rewards = positive("epsilon", epsilon), zero_lone_rewards
 
     def compute(self, token_level_rewards: Tensor, group: Tensor) -> TokenOutput:
@@ -40,7 +40,7 @@ class GRPOAdvantageFn(TokenAdvantageFn):
 class RLOOAdvantageFn(TokenAdvantageFn):
     """The reward less the mean of the group's others."""
 
-    def __init__(self, zero_lone_rewards: bool = False) -> None:
+    def __init__(self, zero_lone_rewards: bool = True) -> None:
         self.zero_lone_rewards = zero_lone_rewards
 
     def compute(self, token_level_rewards: Tensor, group: Tensor) -> TokenOutput:
@@ -55,7 +55,7 @@ class RLOOAdvantageFn(TokenAdvantageFn):
 class OPMDAdvantageFn(TokenAdvantageFn):
     """As `OPMDGroupAdvantage`."""
 
-    def __init__(self, opmd_baseline: str = "mean", tau: float = 1.0, zero_lone_rewards: bool = False) -> None:
+    def __init__(self, opmd_baseline: str = "mean", tau: float = 1.0, zero_lone_rewards: bool = True) -> None:
         self._twin = OPMDGroupAdvantage(opmd_baseline, tau, zero_lone_rewards)
 
     def compute(self, token_level_rewards: Tensor, group: Tensor) -> TokenOutput:
@@ -66,7 +66,7 @@ class OPMDAdvantageFn(TokenAdvantageFn):
 class ASYMREAdvantageFn(TokenAdvantageFn):
     """As `ASYMREGroupAdvantage`."""
 
-    def __init__(self, baseline_shift: float = -0.1, zero_lone_rewards: bool = False) -> None:
+    def __init__(self, baseline_shift: float = -0.1, zero_lone_rewards: bool = True) -> None:
         self._twin = ASYMREGroupAdvantage(baseline_shift, zero_lone_rewards)
 
     def compute(self, token_level_rewards: Tensor, group: Tensor) -> TokenOutput:

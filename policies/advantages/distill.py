@@ -38,8 +38,8 @@ class OnPolicyDistillAdvantage(TokenAdvantageFn):
 class JSDAdvantage(TokenAdvantageFn):
     """Distillation by the Jensen-Shannon divergence, in which `lambda_coef` is the teacher's share of the mixture.
 
-    The default is Trinity-RFT's form, which rewards a token wherever the two models disagree, in either direction.
-    `exact_gradient` gives the divergence's true gradient, divided by lambda (1 - lambda).
+    It gives the divergence's gradient, divided by lambda (1 - lambda). Without `exact_gradient` it is Trinity-RFT's
+    form, which rewards a token wherever the two models disagree, in either direction.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class JSDAdvantage(TokenAdvantageFn):
         kl_coef: float = 1.0,
         temperature: float = 1.0,
         chunk_size: int | None = None,
-        exact_gradient: bool = False,
+        exact_gradient: bool = True,
     ) -> None:
         """`chunk_size` is accepted from Trinity-RFT's configs. There is nothing large here to chunk."""
         self.lambda_coef, self.kl_coef = fraction("lambda_coef", lambda_coef), kl_coef

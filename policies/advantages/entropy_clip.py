@@ -33,7 +33,7 @@ def _without(clipped: Tensor, advantages: Tensor, action_mask: Tensor, **statist
 class ClipBAdvantageFn(TokenAdvantageFn):
     """Masks penalised tokens whose S lies over `mu` deviations below the batch's mean."""
 
-    def __init__(self, epsilon: float = 1e-6, mu: float = 2.5, zero_lone_rewards: bool = False) -> None:
+    def __init__(self, epsilon: float = 1e-6, mu: float = 2.5, zero_lone_rewards: bool = True) -> None:
         self._grpo, self.mu = GRPOAdvantageFn(epsilon, zero_lone_rewards), positive("mu", mu)
 
     def compute(
@@ -51,7 +51,7 @@ class ClipVAdvantageFn(TokenAdvantageFn):
     """Masks unrewarded tokens whose S lies over `mu` deviations below `necs`, its expectation over the vocabulary."""
 
     def __init__(
-        self, epsilon: float = 1e-6, mu: float = 2.0, max_frac: float = 1e-4, zero_lone_rewards: bool = False
+        self, epsilon: float = 1e-6, mu: float = 8.5, max_frac: float = 1e-4, zero_lone_rewards: bool = True
     ) -> None:
         self._grpo, self.mu = GRPOAdvantageFn(epsilon, zero_lone_rewards), positive("mu", mu)
         self.max_frac = fraction("max_frac", max_frac)
@@ -74,7 +74,3 @@ class ClipVAdvantageFn(TokenAdvantageFn):
             worst = torch.zeros_like(clipped).flatten().index_fill(0, ranked.topk(max(int(limit), 1)).indices, True)
             clipped &= (advantages >= 0) | worst.view_as(clipped)
         return _without(clipped, advantages, action_mask, stdD=std)
-
-    @classmethod
-    def default_args(cls) -> dict[str, float]:
-        return super().default_args() | {"mu": 8.5}

@@ -46,7 +46,7 @@ class StepWiseGRPOAdvantageFn(AdvantageFn):
         enable_step_norm: bool = False,
         std_cal_level: str = "group",
         std_threshold: float | None = None,
-        zero_lone_rewards: bool = False,
+        zero_lone_rewards: bool = True,
     ) -> None:
         self.epsilon, self.enable_step_norm = positive("epsilon", epsilon), enable_step_norm
         self.std_cal_level = one_of("std_cal_level", std_cal_level, ("group", "batch"))
@@ -88,7 +88,7 @@ class GiGPOAdvantageFn(AdvantageFn):
         epsilon: float = 1e-6,
         step_reward_key: str = "step_reward",
         env_state_hash_key: str = "env_state_hash",
-        zero_lone_rewards: bool = False,
+        zero_lone_rewards: bool = True,
     ) -> None:
         self.omega, self.gamma = omega, fraction("gamma", gamma)
         self.fnorm, self.epsilon = one_of("fnorm", fnorm, ("none", "std")), positive("epsilon", epsilon)

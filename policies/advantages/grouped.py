@@ -32,7 +32,7 @@ class REINFORCEGroupAdvantage(GroupAdvantageFn):
 class OPMDGroupAdvantage(GroupAdvantageFn):
     """The reward less the group's mean, or with `logavgexp` less tau log mean exp(R / tau)."""
 
-    def __init__(self, opmd_baseline: str = "mean", tau: float = 1.0, zero_lone_rewards: bool = False) -> None:
+    def __init__(self, opmd_baseline: str = "mean", tau: float = 1.0, zero_lone_rewards: bool = True) -> None:
         self.opmd_baseline = one_of("opmd_baseline", opmd_baseline, ("mean", "logavgexp"))
         self.tau, self.zero_lone_rewards = positive("tau", tau), zero_lone_rewards
 
@@ -47,7 +47,7 @@ class OPMDGroupAdvantage(GroupAdvantageFn):
 class ASYMREGroupAdvantage(GroupAdvantageFn):
     """The reward less a baseline that is shifted from the group's mean."""
 
-    def __init__(self, baseline_shift: float = -0.1, zero_lone_rewards: bool = False) -> None:
+    def __init__(self, baseline_shift: float = -0.1, zero_lone_rewards: bool = True) -> None:
         self.baseline_shift, self.zero_lone_rewards = baseline_shift, zero_lone_rewards
 
     def of_group(self, rewards: np.ndarray) -> tuple[np.ndarray, dict[str, float]]:
@@ -64,7 +64,7 @@ class RECGroupedAdvantage(Seeded, GroupAdvantageFn):
         epsilon: float = 1e-6,
         std_normalize: bool = False,
         drop: str | None = None,
-        zero_lone_rewards: bool = False,
+        zero_lone_rewards: bool = True,
         seed: int = 0,
     ) -> None:
         self.epsilon, self.std_normalize = positive("epsilon", epsilon), std_normalize

@@ -25,8 +25,7 @@ from .base import (
 class GRPOGroupedAdvantage(Seeded, AdvantageFn):
     """(R - mean) / (std + epsilon) within each group.
 
-    A group of one has no baseline. It counts as mean 0 and std 1, unless `zero_lone_rewards` gives it advantage 0,
-    as the presets do.
+    A group of one has no baseline. It gets advantage 0, or without `zero_lone_rewards` its reward.
     """
 
     def __init__(
@@ -36,7 +35,7 @@ class GRPOGroupedAdvantage(Seeded, AdvantageFn):
         duplicate_experiences: bool = False,
         rank_penalty: float | None = None,
         std_cal_level: str = "group",
-        zero_lone_rewards: bool = False,
+        zero_lone_rewards: bool = True,
         seed: int = 0,
     ) -> None:
         self.epsilon = positive("epsilon", epsilon)

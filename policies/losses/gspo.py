@@ -12,6 +12,7 @@ from .base import POLICY_LOSS_FN, BuiltinLoss, LossOutput
 from .ppo import clip_bounds
 
 _MODE = "seq-mean-token-mean"
+_CLIP_LOW, _CLIP_HIGH = 3e-4, 4e-4
 
 
 @POLICY_LOSS_FN.register_module("gspo")
@@ -27,6 +28,9 @@ class GSPOLossFn(BuiltinLoss):
         loss_agg_mode: str = _MODE,
     ) -> None:
         super().__init__(backend, loss_agg_mode)
+        if clip_range is None:
+            clip_range_low = _CLIP_LOW if clip_range_low is None else clip_range_low
+            clip_range_high = _CLIP_HIGH if clip_range_high is None else clip_range_high
         self.clip_range_low, self.clip_range_high = clip_bounds(clip_range, clip_range_low, clip_range_high)
         if loss_agg_mode != _MODE:
             logger.warning(
@@ -48,4 +52,4 @@ class GSPOLossFn(BuiltinLoss):
 
     @classmethod
     def default_args(cls) -> dict[str, Any]:
-        return {"clip_range_low": 0.0003, "clip_range_high": 0.0004, "loss_agg_mode": _MODE}
+        return {"clip_range_low": _CLIP_LOW, "clip_range_high": _CLIP_HIGH, "loss_agg_mode": _MODE}

@@ -25,7 +25,7 @@ class PPOPolicyLossFn(BuiltinLoss):
     def __init__(
         self,
         backend: str = "verl",
-        clip_range: float | None = None,
+        clip_range: float | None = 0.2,
         clip_range_low: float | None = None,
         clip_range_high: float | None = None,
         clip_ratio_c: float = 3.0,

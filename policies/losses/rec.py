@@ -21,8 +21,8 @@ class RECPolicyLossFn(BuiltinLoss):
         backend: str = "verl",
         epsilon_low: float = 0.2,
         epsilon_high: float = 0.2,
-        epsilon_low_prime: float = 0.4,
-        epsilon_high_prime: float = 0.4,
+        epsilon_low_prime: float = 0.6,
+        epsilon_high_prime: float = 2.0,
         clip_mode: str = "none",
         weight: str = "none",
         regularizer: str = "none",
@@ -74,10 +74,6 @@ class RECPolicyLossFn(BuiltinLoss):
                 return (above_low & below_high) | (good & far_low) | (bad & far_high)
             case _:
                 return (good & below_high) | (bad & above_low)
-
-    @classmethod
-    def default_args(cls) -> dict[str, Any]:
-        return super().default_args() | {"epsilon_low_prime": 0.6, "epsilon_high_prime": 2}
 
 
 def _exp(exponent: Tensor) -> Tensor:

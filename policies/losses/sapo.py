@@ -11,9 +11,9 @@ from .base import POLICY_LOSS_FN, BuiltinLoss, LossOutput
 
 @POLICY_LOSS_FN.register_module("sapo")
 class SAPOPolicyLossFn(BuiltinLoss):
-    """-A logprob weighted by the gate f, as in Trinity-RFT; with `paper_gradient`, -A f.
+    """-A f, where the gate f gives a gradient of weight 1 on-policy, which fades away from it.
 
-    The first weight grows with r. The second is 1 on-policy and fades away from it, which is the gate's purpose.
+    Without `paper_gradient` it is Trinity-RFT's -A sg(f) logprob, whose weight grows with r.
     """
 
     def __init__(
@@ -22,7 +22,7 @@ class SAPOPolicyLossFn(BuiltinLoss):
         tau_pos: float = 1.0,
         tau_neg: float = 1.05,
         loss_agg_mode: str = "token-mean",
-        paper_gradient: bool = False,
+        paper_gradient: bool = True,
     ) -> None:
         super().__init__(backend, loss_agg_mode)
         if not 0 < tau_pos <= tau_neg:

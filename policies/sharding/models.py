@@ -101,7 +101,9 @@ class ShardedModels(Models):
     def save(self, folder: Path, merged: bool) -> None:
         if self.loaded("_policy"):
             return super().save(folder, merged)
-        whole = Models(self._cfg, torch.device("cpu"))
+        cfg = self._cfg.model_copy(deep=True)
+        cfg.model.fast_path = False  # It computes nothing, and the GPU's kernels would not run here.
+        whole = Models(cfg, torch.device("cpu"))
         if self.holds_weights:
             whole.load_trained_weights(self.trained_weights())
         whole.save(folder, merged)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from recorded_graphs import record_graphs
 
 from ding_llm import InputError
+from ding_llm.model.layers import expert_weights
 from ding_llm.model.probe import SHARING_TYPES
 from ding_llm.model.shapes import Shapes
 from ding_llm.rollout import Request, generate
@@ -71,7 +72,9 @@ def test_every_family_samples_as_the_reference(architecture, model_dir, monkeypa
     policy = triton_policy(path)
     assert_same_replies(generate(policy.engine, requests()), generate(reference_policy(path).engine, requests()))
     assert isinstance(policy.engine, GraphEngine)
-    assert set(policy.gpu_parts.values()) == {"on"}
+    off = {name for name, state in policy.gpu_parts.items() if state != "on"}
+    # On CUDA in fp32, torch's grouped product for experts waits for the host.
+    assert off <= ({"CUDA graphs"} if DEVICE.type == "cuda" and expert_weights(policy.model) else set())
 
 
 @pytest.mark.parametrize(
@@ -124,8 +127,11 @@ def test_replaced_tensors_and_new_hooks_reach_the_sampler(path, monkeypatch, cap
     layer = policy.model.model.layers[0].mlp.down_proj
     for edit in (
         lambda: setattr(layer.weight, "data", layer.weight.data * -3),
+        lambda: setattr(policy.model.model.layers[0].self_attn, "scaling", 3.0),
+        lambda: policy.model(torch.tensor([[5, 6]], device=DEVICE), output_hidden_states=True),
         lambda: layer.register_forward_hook(lambda layer, inputs, output: output.flip(-1)),
     ):
+        assert "forward hooks" not in caplog.text
         edit()
         (reply,) = generate(policy.engine, [request])
         assert reply.logprobs == pytest.approx(scored_by(policy.model, request, reply), abs=1e-4)

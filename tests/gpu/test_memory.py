@@ -9,6 +9,7 @@ import torch
 from gpu_path import ANY_DEVICE, DEVICE
 from transformers import LlamaConfig, Qwen2Config
 
+from ding_llm import InputError
 from ding_llm.config import load_config
 from ding_llm.data import Experience, collate
 from ding_llm.model import probe
@@ -146,6 +147,13 @@ def test_a_state_without_sizes_keeps_the_fixed_ones_and_another_devices_are_drop
     free_memory(1e12)
     moved.load_state_dict(state | {"sizes": state["sizes"] | {"device": "cuda"}})
     assert in_effect(moved) == Sizes(16384, 128, False, "bfloat16")
+
+
+def test_a_base_that_is_loaded_in_another_dtype_than_the_checkpoints_is_refused(make_cfg, free_memory):
+    free_memory(1e12)
+    policy = LLMPolicy(make_cfg("lora.rank=2"))
+    with pytest.raises(InputError, match=r"model\.frozen_dtype=float32"):
+        policy.load_state_dict(policy.state_dict() | {"sizes": None})
 
 
 def test_a_gpu_without_bf16_computes_and_holds_in_fp32(make_cfg, monkeypatch):

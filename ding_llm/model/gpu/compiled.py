@@ -48,7 +48,9 @@ def call_compiled_layer(layer: nn.Module, *args: Any, ding_attend: Callable[...,
 
 @cache
 def _compiled(function: Callable[..., Any], backend: str) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=True, backend=backend)
+    # That fusion depends on the number of tokens, so it would compile again at its thresholds.
+    options: Any = {"triton.mix_order_reduction": False} if backend == "inductor" else None
+    return torch.compile(function, dynamic=True, backend=backend, options=options)
 
 
 class _Uncompiled:

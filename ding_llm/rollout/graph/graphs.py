@@ -18,16 +18,22 @@ class CudaGraphs:
         self._device = device
         self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
+        self._has_captured = False
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
         self._stream.wait_stream(main)
         # This block restores the stream also when a capture fails.
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            _run_without_waiting(step)
+            # A first run makes the stream's workspaces. The strict one is for start-up, as it affects all threads.
+            if self._has_captured:
+                step()
+            else:
+                _run_without_waiting(step)
             with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
                 step()
         main.wait_stream(self._stream)
+        self._has_captured = True
         return graph.replay
 
 
@@ -36,7 +42,7 @@ def can_capture(device: torch.device) -> bool:
 
 
 def _run_without_waiting(step: Callable[[], None]) -> None:
-    """Makes the stream's workspaces. A step that waits for the device raises here, and does not spoil a capture."""
+    """A step that waits for the device raises here, and does not spoil a capture."""
     before = torch.cuda.get_sync_debug_mode()
     torch.cuda.set_sync_debug_mode("error")
     try:

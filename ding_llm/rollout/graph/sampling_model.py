@@ -27,7 +27,7 @@ class SamplingModel:
             follow(mode, layer)
 
     def is_current(self) -> bool:
-        """False once a module, hook or tensor of the learner's has been replaced."""
+        """False once a module, setting, hook or tensor of the learner's has been replaced."""
         return _signature(self._learner.module) == self._signature
 
     def has_hooks(self) -> bool:
@@ -59,9 +59,15 @@ class SamplingModel:
 
 
 def _hooks(module: nn.Module) -> list[int]:
-    return [*module._forward_hooks, *module._forward_pre_hooks]
+    """Leaves out transformers' own, which only collect outputs for a call that asks for them."""
+    hooks = module._forward_hooks | module._forward_pre_hooks
+    return [key for key, hook in hooks.items() if not getattr(hook, "__module__", "").startswith("transformers.")]
+
+
+def _settings(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if isinstance(value, int | float | str)}
 
 
 def _signature(module: nn.Module) -> list[Any]:
     tensors = [(id(tensor), tensor.data_ptr()) for tensor in (*module.parameters(), *module.buffers())]
-    return [tensors, [(layer, layer.forward, _hooks(layer)) for layer in module.modules()]]
+    return [tensors, [(layer, layer.forward, _hooks(layer), _settings(layer)) for layer in module.modules()]]

@@ -1,0 +1,100 @@
+"""A script gets the command's checks, and DI-engine's imports work."""
+
+import importlib
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+import tiny
+
+from ding_llm import InputError
+from ding_llm import middleware as mw
+from ding_llm.framework import EventLoop, OnlineRLContext, task
+from ding_llm.policies import LLMPolicy
+
+
+def run_script(cfg, refills=False):
+    policy, buffer = LLMPolicy(cfg), mw.experience_buffer(cfg)
+    with task.start(ctx=OnlineRLContext()):
+        collect = mw.problem_fetcher(cfg, tiny.rows()), mw.rollout_collector(cfg, policy)
+        collect += (mw.reward_mapper(cfg, tiny.share_of_a),)
+        for step in [mw.group_refiller(cfg, *collect)] if refills else collect:
+            task.use(step)
+        task.use(mw.advantage_estimator(cfg)).use(mw.data_pusher(cfg, buffer))
+        task.use(mw.offpolicy_data_fetcher(cfg, buffer)).use(mw.trainer(cfg, policy))
+        task.run(max_step=1)
+    return policy
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("algorithm.name=dapo", "group_refiller"),
+        ("buffer.input_save_path=saved.jsonl", "experience_operators"),
+        ("data.rollouts_path=earlier", "rollout_replayer"),
+        ("train.batches_per_step=2", "OffPolicyLearner"),
+        ("algorithm.teacher_path=teacher", "algorithm.teacher_path has no effect"),
+        ("train.groups_per_batch=1", "pile up"),
+    ],
+)
+def test_a_setting_that_the_chain_would_ignore_is_refused(setting, message, make_cfg):
+    with pytest.raises(InputError, match=message):
+        run_script(make_cfg(setting))
+
+
+def test_a_chain_that_follows_its_settings_runs_and_is_told_what_it_leaves_out(make_cfg, caplog):
+    assert run_script(make_cfg("algorithm.name=dapo", "checkpoint.every=1", "critic.lr=1"), refills=True).version == 1
+    assert "no middleware for checkpoint.every" in caplog.text and "settings of critic have no effect" in caplog.text
+
+
+def test_a_function_of_the_users_may_stand_in_for_a_middleware(make_cfg, caplog):
+    cfg = make_cfg("algorithm.name=dapo")
+    assert len(tiny.run_loop(cfg, LLMPolicy(cfg))) == 1
+    assert "Refills need the middleware group_refiller" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["optimizer", "lr", "advantage_fn", "cfg", "model", "tokenizer"])
+def test_what_a_policy_would_ignore_cannot_be_set(name, make_cfg):
+    with pytest.raises(AttributeError, match=name):
+        setattr(LLMPolicy(make_cfg()), name, object())
+
+
+@pytest.mark.parametrize("policy", [Mock(), SimpleNamespace(version="v2")])
+def test_the_trainer_counts_versions_for_a_policy_whose_own_is_no_number(policy):
+    policy.forward, ctx = lambda data: {"total_loss": 0.5}, OnlineRLContext(train_data=[1])
+    mw.trainer({}, policy)(ctx)
+    assert (ctx.train_iter, ctx.policy_version) == (1, 1)
+
+
+def test_di_engines_imports(make_cfg):
+    from ding_llm.framework import ding_init
+    from ding_llm.framework.middleware import CkptSaver, StepCollector
+    from ding_llm.framework.middleware.functional.trainer import trainer
+    from ding_llm.framework.parallel import Parallel
+    from ding_llm.framework.task import Role
+    from ding_llm.framework.wrapper import StepTimer
+
+    for imported in (ding_init, CkptSaver, StepCollector, trainer, StepTimer):
+        assert imported is getattr(mw, imported.__name__)
+    framework = importlib.import_module("ding_llm.framework")
+    assert (framework.task, framework.Role, framework.Parallel) == (task, Role, Parallel)
+    with pytest.raises(ImportError):
+        from ding_llm.framework.middleware import eps_greedy_handler  # noqa: F401
+    policy = LLMPolicy(make_cfg())
+    assert policy.collect_mode is policy.eval_mode is policy
+
+
+def test_event_loop():
+    loop, heard = EventLoop.get_event_loop("test"), []
+    assert EventLoop.get_event_loop("test") is loop
+    loop.on("count", heard.append)
+    loop.once("count", lambda number: heard.append(-number))
+    loop.emit("count", 1)
+    loop.emit("count", 2)
+    loop.off("cou*")
+    assert not loop.listened("count")
+    loop.on("fail", lambda: 1 / 0)
+    loop.emit("fail")
+    with pytest.raises(ZeroDivisionError):
+        loop.stop()
+    assert heard == [1, -1, 2] and EventLoop.get_event_loop("test") is not loop
