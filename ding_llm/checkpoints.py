@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +19,7 @@ from .storage import load_state, publishing, recover, save_state
 
 START = ".start"
 """The loop before its first step, without the policy. It stands in until there is a checkpoint."""
+_TEMPORARY_KEPT = 2
 _SUMS = "SHA256SUMS"
 _POLICY, _LOOP = {"state.json", "tensors.safetensors"}, {loop_format.TREE, loop_format.BYTES}
 _LAYOUTS = [
@@ -42,6 +43,10 @@ class Checkpoints:
         self._folder = folder
 
     def save(self, name: str, policy: Any, loop: loop_format.Encoded | None) -> None:
+        if loop is None and _is_resumable(self._folder / name):
+            if name != "final":  # It holds the same training iteration, and the loop too.
+                return
+            self._keep_final()
         with saving(self._folder / name), publishing(self._folder / name, _LAYOUTS) as partial:
             if name != START:
                 save_state(policy, partial)
@@ -51,9 +56,18 @@ class Checkpoints:
                 sums = zip(_digests(partial, names), names, strict=True)
                 (partial / _SUMS).write_text("".join(f"{digest}  {file}\n" for digest, file in sums))
 
-    def prune(self, keep: int) -> None:
-        for _, name in self._iterations()[keep:]:
-            self.remove(name)
+    def prune(self, keep: int | None, temporary: Collection[str]) -> None:
+        """Leave the newest two of the `temporary` ones, and `keep` of the others. The last resumable one stays too."""
+        names = [name for _, name in self._iterations()]
+        old = [name for name in names if name in temporary][_TEMPORARY_KEPT:]
+        old += [name for name in names if name not in temporary][keep:] if keep else []
+        last_resumable = next((name for name in names if _is_resumable(self._folder / name)), None)
+        for name in old:
+            if name != last_resumable:
+                self.remove(name)
+
+    def holds(self, name: str) -> bool:
+        return (self._folder / name).exists()
 
     def remove(self, name: str) -> None:
         if (folder := self._folder / name).exists():
@@ -67,7 +81,7 @@ class Checkpoints:
         damaged: list[Path] = []
         loopless: list[Path] = []
         for folder in self._newest_first():
-            if not any((folder / name).exists() for name in (*_LOOP, _SUMS)):
+            if not _is_resumable(folder):
                 loopless.append(folder)
                 continue
             try:
@@ -89,6 +103,12 @@ class Checkpoints:
                 "Begin a new run from its model, or load it with policy.load_state_dict."
             )
         return None
+
+    def _keep_final(self) -> None:
+        """Move it out of the way of a `final` that cannot be resumed."""
+        name = f"iteration_{loop_format.read(self._folder / 'final')['train_iter']}"
+        self.remove(name)
+        (self._folder / "final").rename(self._folder / name)
 
     def _iterations(self) -> list[tuple[float, str]]:
         matches = (re.fullmatch(r"iteration_(\d+)", each.name) for each in self._folder.glob("iteration_*"))
@@ -118,6 +138,11 @@ def set_aside(folder: Path, why: str) -> None:
     names = (folder.with_name(f"{folder.name}.{why}{number or ''}") for number in itertools.count())
     kept = folder.rename(next(name for name in names if not name.exists()))
     logger.warning("The earlier %s is kept as %s.", folder.name, kept)
+
+
+def _is_resumable(folder: Path) -> bool:
+    """Whether it was saved with the loop's state. It may have been damaged since."""
+    return any((folder / name).exists() for name in (*_LOOP, _SUMS))
 
 
 def _verify(folder: Path) -> None:

@@ -8,7 +8,7 @@ import json
 import random
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from decimal import Decimal
 from pathlib import Path, PurePath
 from typing import Any
@@ -20,6 +20,7 @@ from easydict import EasyDict
 
 from .data import Experience, Problem
 from .errors import InputError, first_line, one_of
+from .scrub import scrubbed
 from .storage import ShardedTensor
 
 TREE, BYTES = "loop.json", "loop.bin"
@@ -94,6 +95,8 @@ class Encoded:
         for name, each in _SEQUENCES.items():
             if type(value) is each or (each is tuple and isinstance(value, torch.Size)):
                 return {name: list(map(self._encode, value))}
+        if isinstance(value, Problem) and value.settings:  # They may hold the keys of a reward or an environment.
+            value = replace(value, settings=scrubbed(value.settings))
         for name, each in _RECORDS.items():
             if isinstance(value, each):
                 return {name: {own.name: self._under(own.name, getattr(value, own.name)) for own in fields(each)}}

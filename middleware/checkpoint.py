@@ -1,7 +1,7 @@
 """Middleware that saves the run, and resumes it."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from math import inf
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any
 from ding_llm import interrupts
 from ding_llm.checkpoints import START, Checkpoint, Checkpoints, saving, set_aside
 from ding_llm.config import Config
-from ding_llm.errors import InputError, positive
+from ding_llm.errors import InputError, Terminated, first_line, positive
 from ding_llm.framework import Middleware, Role, task, undo
 from ding_llm.log import Reminder, logger
 from ding_llm.loop_format import Encoded, Unsavable
@@ -27,17 +27,18 @@ _OUTPUTS = ("checkpoints", "model")
 
 
 class CkptSaver(Middleware):
-    """Saves the run in `save_dir`: every `train_freq` iterations, after SIGTERM or Ctrl-C, and at the end.
+    """Saves the run in `save_dir`: every `train_freq` iterations, `every_minutes`, before a stop, and at the end.
 
     `checkpoints/iteration_<n>` and `checkpoints/final` hold the policy's `state_dict()` and the task's.
     `checkpoints/eval`, the best so far, and `model` hold what `save_model` writes; for a policy without that method,
     the first holds its state and the second is left out.
-    `train_freq`, `keep` and `resume` default to the config's: the policy's, or that of `ding_init` for this folder.
+    `train_freq`, `keep`, `every_minutes` and `resume` default to the config's: the policy's, or that of `ding_init`
+    for this folder.
     """
 
     roles = (Role.LEARNER, Role.EVALUATOR)
     writes = ()
-    _undoes = _is_rebuilt = False
+    _is_rebuilt = False
 
     def __init__(
         self,
@@ -47,6 +48,7 @@ class CkptSaver(Middleware):
         save_finish: bool = True,
         *,
         keep: int | None = None,
+        every_minutes: float | None = None,
         resume: bool | None = None,
     ) -> None:
         root = Path(save_dir).expanduser().absolute()
@@ -56,11 +58,13 @@ class CkptSaver(Middleware):
         self._policy, self._save_finish = policy, save_finish
         self._train_freq = defaults.checkpoint.every if train_freq is None else train_freq
         self._keep = defaults.checkpoint.keep if keep is None else int(positive("keep", keep))
+        minutes = defaults.checkpoint.every_minutes if every_minutes is None else every_minutes
+        self._interval_s = inf if minutes is None else 60 * positive("every_minutes", minutes)
         self._resume = defaults.resume if resume is None else resume
         if self._resume and task.router.link:
             raise InputError("The peers of Parallel.runner cannot resume. Use distributed.collectors instead.")
         if task.router.is_active and not task.has_role(Role.LEARNER):  # The rest of the folder is the learner's.
-            self._train_freq, self._save_finish = None, False
+            self._train_freq, self._interval_s, self._save_finish = None, inf, False
             check_unused(self._root, ["checkpoints/eval"])
         else:
             self._claim = claim(self._root)
@@ -68,6 +72,11 @@ class CkptSaver(Middleware):
             check_unused(self._root, [] if self._resume or self._is_rebuilt else _OUTPUTS)
         self._checkpoints = Checkpoints(self._root / "checkpoints")
         self._last_saved: int | None = None
+        self._temporary: list[str] = []
+        """The checkpoints that were taken only by the clock or at an error."""
+        self._saved_time: float | None = None
+        self._has_unsaved_steps = False
+        self._settings_before_step: dict[str, Any] | None = None
         self._best = -inf
         self._begun = self._called = False
         self._saves_in_place = train_freq is not None
@@ -93,6 +102,9 @@ class CkptSaver(Middleware):
 
     @contextmanager
     def around_run(self, ctx: Any) -> Iterator[None]:
+        self._settings_before_step = None
+        if self._saved_time is None:
+            self._saved_time = task.rest_time
         if task.router.link:
             yield
             return
@@ -107,65 +119,99 @@ class CkptSaver(Middleware):
         finally:
             self._clear_if_unused(made)
 
+    @property
+    def saves_on_stop(self) -> bool:  # type: ignore[override]
+        return self._begun
+
     def at_rest(self, ctx: Any) -> None:
-        called, self._called, stop = self._called, False, interrupts.pending() or undo.pending()
-        if stop or (called and self._is_due(ctx)):
-            self._last_saved = ctx.train_iter
-            whole = self._save(f"iteration_{ctx.train_iter}", ctx, with_loop=self._begun)
-            self._prune()
-            if stop:
-                advice = " Go on with resume=true." * whole
-                logger.info("Saved step %d in %s.%s", ctx.total_step + 1, self._root, advice)
+        called, self._called, self._has_unsaved_steps = self._called, False, True
+        if self._saved_time is None:  # It is called by another middleware.
+            self._saved_time = task.rest_time
+        is_due = called and self._is_due(ctx)
+        if is_due or _pending_stop() or task.rest_time - self._saved_time >= self._interval_s:
+            self._finish_work(ctx)
+            is_resumable = self._save_step(ctx, is_temporary=not (is_due or _pending_stop()))
+            if stop := _pending_stop():
+                self._report_stop(ctx, is_resumable)
                 raise stop
+
+    def on_stop(self, ctx: Any) -> None:
+        if not (self._begun and self._has_unsaved_steps):
+            return
+        try:
+            with suppress(Exception):  # What stopped the run may fail an evaluation that is under way too.
+                self._finish_work(ctx)
+            self._report_stop(ctx, self._save_step(ctx, is_temporary=not _pending_stop()))
+        except Exception as error:  # The cause of the stop is the one to raise.
+            logger.error("The last finished step could not be saved: %s", first_line(error))
 
     def on_evaluation(self, ctx: Any) -> None:
         if self._awaits_restore or task.is_skipping or ctx.eval_value is None:
             return
         if (score := ranking_score(ctx)) > self._best:
-            self._make_way_for_best(score)
-            if hasattr(self._policy, "save_model"):
-                self._save_model(getattr(ctx, "eval_policy", self._policy), self._root / "checkpoints" / "eval")
-            else:
-                self._save("eval", ctx, with_loop=False)
-            self._best = score
+            with undo.unabortable():
+                self._make_way_for_best(score)
+                if hasattr(self._policy, "save_model"):
+                    self._save_model(getattr(ctx, "eval_policy", self._policy), self._root / "checkpoints" / "eval")
+                else:
+                    self._save("eval", ctx, with_loop=False)
+                self._best = score
             logger.info("Kept train iter %d in checkpoints/eval, as the best so far.", ctx.train_iter)
 
     def on_finish(self, ctx: Any) -> None:
         if not self._save_finish:
             return
-        self._save("final", ctx, with_loop=self._begun)  # First, as the model can be made from it.
-        self._checkpoints.remove(START)
-        if hasattr(self._policy, "save_model"):
-            self._save_model(self._policy, self._root / "model")
-            logger.info("Saved the model in %s.", self._root / "model")
+        self._finish_work(ctx)
+        self._saved_time, self._has_unsaved_steps = task.rest_time, False
+        with undo.unabortable():
+            self._save("final", ctx, with_loop=self._begun)  # First, as the model can be made from it.
+            self._checkpoints.remove(START)
+            if hasattr(self._policy, "save_model"):
+                self._save_model(self._policy, self._root / "model")
+                logger.info("Saved the model in %s.", self._root / "model")
 
     def close(self) -> None:
         self._tasks += 1
 
     def state_dict(self) -> dict[str, Any]:
-        changed = self._settings.changed_in_run()
-        return {"last_saved": self._last_saved, "best": self._best} | ({"settings": changed} if changed else {})
+        changed = self._settings.changed_in_run() if self._settings_before_step is None else self._settings_before_step
+        optional = {"settings": changed, "temporary": list(self._temporary)}
+        filled = {name: value for name, value in optional.items() if value}
+        return {"last_saved": self._last_saved, "best": self._best} | filled
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._last_saved, self._best = state["last_saved"], state["best"]
+        self._temporary = list(state.get("temporary", ()))
         self._settings.restore(state.get("settings", {}))
+
+    def _undo_point(self) -> Callable[[], None]:
+        """The policy's, which a middleware may change before any optimizer steps. The best score is never undone."""
+        if not self._begun:
+            return lambda: None
+        policy, settings = undo.UndoPoint(self._learner), self._settings.changed_in_run()
+
+        def go_back() -> None:
+            policy.go_back()
+            self._settings_before_step = settings
+
+        return go_back
 
     def _join(self, session: Session, goes_on: bool) -> None:
         root = session.place(self._root, [] if self._resume else _OUTPUTS)
         if root != self._root:
             self._root, self._claim, self._checkpoints = root, claim(root), Checkpoints(root / "checkpoints")
-            self._last_saved, self._best = None, -inf
+            self._last_saved, self._best, self._temporary = None, -inf, []
         if goes_on and not self._begun:  # The policy in memory is ahead of any checkpoint.
             self._settings.begin()
             self._begun, self._awaits_restore = True, False
 
     def _legacy(self) -> Any:
         """Not the saver itself, which would keep its policy in memory."""
-        return self._root, self._last_saved, self._best
+        return self._root, self._last_saved, self._best, self._temporary
 
     def _go_on_from(self, earlier: Any) -> None:
         if earlier[0] == self._root:
-            _, self._last_saved, self._best = earlier
+            _, self._last_saved, self._best, self._temporary = earlier
 
     @property
     def _learner(self) -> Any:
@@ -181,6 +227,7 @@ class CkptSaver(Middleware):
         if self._resume:
             check_unused(self._root, ["metrics.jsonl", "model"], NO_CHECKPOINT)
             logger.info("%s holds no checkpoint yet, so the run begins.", self._root)
+        task.notify("on_checkpoint", ctx)
         if loop := self._loop(ctx):
             self._checkpoints.save(START, None, loop)
 
@@ -201,10 +248,29 @@ class CkptSaver(Middleware):
         if changes:
             logger.info("That changes %s.", "; ".join(changes.values()))
 
+    def _save_step(self, ctx: Any, is_temporary: bool) -> bool:
+        """Save the last finished step. Returns whether the run can resume from there."""
+        name = f"iteration_{ctx.train_iter}"
+        # After steps without an update, the name may be that of a checkpoint that is to stay.
+        is_temporary &= name in self._temporary or not self._checkpoints.holds(name)
+        self._temporary = [other for other in self._temporary if other != name and self._checkpoints.holds(other)]
+        if is_temporary:
+            self._temporary.append(name)
+        else:
+            self._last_saved = ctx.train_iter
+        self._saved_time, self._has_unsaved_steps = task.rest_time, False
+        is_resumable = self._save(name, ctx, with_loop=self._begun)
+        self._prune()
+        return is_resumable
+
+    def _report_stop(self, ctx: Any, is_resumable: bool) -> None:
+        advice = " Go on with resume=true." if is_resumable else ""
+        step = ctx.total_step + 1 if task.progress.steps else ctx.total_step
+        logger.info("Saved step %d in %s.%s", step, self._root, advice)
+
     def _prune(self) -> None:
         self._checkpoints.remove(START)
-        if self._keep:
-            self._checkpoints.prune(self._keep)
+        self._checkpoints.prune(self._keep, self._temporary)
 
     def _make_way_for_best(self, score: float) -> None:
         """The steps that a resumed run makes again may have left a better model than this."""
@@ -229,8 +295,17 @@ class CkptSaver(Middleware):
         self._checkpoints.save(name, self._learner.state_dict(), loop)
         return loop is not None
 
+    def _finish_work(self, ctx: Any) -> None:
+        if not self._begun:  # Only the policy is saved.
+            return
+        try:
+            with undo.abortable():
+                task.notify("on_checkpoint", ctx)
+        except KeyboardInterrupt:  # SIGTERM does not wait for an evaluation that is under way.
+            if not isinstance(interrupts.pending(), Terminated):
+                raise
+
     def _loop(self, ctx: Any) -> Encoded | None:
-        task.notify("on_checkpoint", ctx)
         head = {"train_iter": ctx.train_iter, "tasks": self._tasks, "config": self._settings.at_start}
         try:
             return Encoded(head | {"task": task.state_dict()})
@@ -255,6 +330,10 @@ class CkptSaver(Middleware):
             with suppress(OSError):
                 for folder in filter(Path.exists, made):
                     folder.rmdir()
+
+
+def _pending_stop() -> BaseException | None:
+    return interrupts.pending() or undo.pending()
 
 
 def _config_of(policy: Any, root: Path) -> Config | None:

@@ -26,7 +26,7 @@ from ding_llm.cli import main
 from ding_llm.config import load_config
 from ding_llm.data import collate
 from ding_llm.errors import Terminated
-from ding_llm.framework import Middleware, OnlineRLContext, task
+from ding_llm.framework import Middleware, OnlineRLContext, task, undo
 from ding_llm.policies import LLMPolicy
 from ding_llm.storage import load_state
 
@@ -72,6 +72,12 @@ def crash():
     raise ZeroDivisionError
 
 
+def kill():
+    """Leaves no checkpoint, as SIGKILL does."""
+    undo.commit()
+    crash()
+
+
 def walk(*settings, runs=(7,), events=(), more=()):
     """`events` says what happens in which step."""
     for seed in (random.seed, np.random.seed, torch.manual_seed):
@@ -101,16 +107,17 @@ def unbroken():
 
 @pytest.mark.parametrize("runs", [(7,), (3, 4), (4, 1, 2)])
 @pytest.mark.parametrize("step", [1, 2, 4, 5, 6])
-def test_a_users_script_goes_on_as_if_nothing_had_happened(unbroken, runs, step):
+@pytest.mark.parametrize("stop", [crash, kill])
+def test_a_users_script_goes_on_as_if_nothing_had_happened(unbroken, runs, step, stop):
     with pytest.raises(ZeroDivisionError):
-        walk(runs=runs, events={step: crash})
+        walk(runs=runs, events={step: stop})
     assert walk(runs=runs) == unbroken and losses() == losses("unbroken")
     assert walk(runs=runs) == unbroken and losses() == losses("unbroken")
 
 
 def test_lines_after_the_checkpoint_are_set_aside(unbroken):
     with pytest.raises(ZeroDivisionError):
-        walk(events={4: crash})
+        walk(events={4: kill})
     with open("run/metrics.jsonl", "a") as file:
         file.write('{"step": 4, "lo')
     walk()
@@ -152,7 +159,7 @@ def test_a_damaged_checkpoint_is_reported_and_the_one_before_is_used(unbroken, h
 
 def test_with_no_whole_checkpoint_nothing_is_touched():
     with pytest.raises(ZeroDivisionError):
-        walk("checkpoint.keep=1", events={6: crash})
+        walk("checkpoint.keep=1", events={6: kill})
     assert saved() == ["iteration_4"]
     flip(Path("run/checkpoints/iteration_4/loop.bin"))
     with pytest.raises(InputError, match="no whole checkpoint"):
@@ -264,7 +271,7 @@ def test_loading_runs_no_code():
     with pytest.raises(TypeError):
         loop_format.read(Path())
     source = "".join(each.read_text() for each in Path(tiny.__file__).parents[1].glob("[dmp][io]*/**/*.py"))
-    assert "safe_dump" in source and not Path("ran").exists()
+    assert "def load_state(" in source and not Path("ran").exists()
     assert not [each for each in ("torch.load(", "allow_pickle", "trust_remote_code=True") if each in source]
 
 
@@ -283,7 +290,7 @@ def test_the_command_needs_only_the_folder_and_takes_a_finished_run_further(comm
     assert kills.outcome(Path("run")) == kills.outcome(Path("whole"))
     tiny.write_jsonl("../problems.jsonl", tiny.read_jsonl("../problems.jsonl")[1:])
     assert main(["train", "out=run", "resume=true", "train.steps=5"]) == 2
-    assert "has 6 rows, and had 7" in capsys.readouterr().err
+    assert "Use the same data" in capsys.readouterr().err
 
 
 def test_more_epochs_and_sigterm_through_the_command(command):
@@ -377,7 +384,7 @@ def test_no_trained_model_is_overwritten_by_an_earlier_one(make_cfg):
             return [trainer_state.global_step] * len(completions)
 
         def train(ctx):
-            ctx.train_data = collate(tiny.experiences()) if ctx.total_step != fails else crash()
+            ctx.train_data = collate(tiny.experiences()) if ctx.total_step != fails else kill()
 
         cfg = mw.ding_init(make_cfg("resume=true", "eval.every=1", "train.lr=1e-2", *settings))
         policy = LLMPolicy(cfg)
@@ -417,11 +424,13 @@ def test_a_step_whose_rewards_all_fail_and_a_file_beside_the_model_stop_no_resum
     assert main([*command, "out=branch"]) == 2 and "the original may still need" in capsys.readouterr().err
 
 
-def test_a_checkpoint_cannot_name_a_reward_for_a_problem(make_cfg):
-    from ding_llm.middleware.remote import _check_settings
+def test_a_checkpoint_neither_holds_a_key_nor_names_a_reward_for_a_problem(make_cfg):
+    from ding_llm.middleware.remote import _restore_settings
 
     fetcher = mw.problem_fetcher(make_cfg(), tiny.rows())
     (problem,) = fetcher.scheduler.draw(1)
-    _check_settings([replace(problem, settings={"repeat_times": 2})], fetcher)
-    with pytest.raises(InputError, match="reward_fn='other"):
-        _check_settings([replace(problem, settings={"reward_fn": "other.py:reward"})], fetcher)
+    settings = {"repeat_times": 2, "reward_fn": "other.py:reward", "env_args": {"api_key": "sk-0123456789abcdef"}}
+    loop_format.Encoded([replace(problem, settings=settings)]).write(Path())
+    assert "sk-0123456789abcdef" not in Path("loop.json").read_text()
+    _restore_settings(stored := loop_format.read(Path()), fetcher)
+    assert stored[0].settings == {"repeat_times": 2}

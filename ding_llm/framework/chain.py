@@ -15,6 +15,8 @@ class Declared:
     reads: tuple[str, ...] = ()
     # None: unknown, so it may supply anything.
     writes: tuple[str, ...] | None = None
+    saves_on_stop = False
+    """Whether it needs `on_stop`, for which the task keeps each step undoable."""
 
     def take_over(self, before: Sequence[Step], after: Sequence[Step]) -> Sequence[Step]:
         """Called as a run begins. Returns those of the other steps that it will run by itself."""
@@ -35,6 +37,12 @@ class Declared:
 
     def on_evaluation(self, ctx: Any) -> None:
         """Called right after an evaluation, while the weights are still those that were scored."""
+
+    def on_held_out(self, evaluator: Any) -> None:
+        """Called at an evaluation, for whatever fetches training data to name it: `evaluator.compare_with(rows)`."""
+
+    def on_stop(self, ctx: Any) -> None:
+        """Called when an error or a signal ends the run, if all state is still, or again, the last finished step's."""
 
     def on_finish(self, ctx: Any) -> None:
         """Called once when `task.run` ends normally, whatever ended it."""

@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
+from .waits import waiting_for
+
 Step: TypeAlias = Callable[[Any], Any]
 Half: TypeAlias = Generator[Any, None, Any]
 # Work on another thread fills an inner list, so that its place in the order is fixed when it is submitted.
@@ -39,7 +41,8 @@ def resume(half: Half | None) -> None:
     if half is None:
         return
     try:
-        next(half)
+        with waiting_for(getattr(half, "__qualname__", name_of(half)).removesuffix(".__call__")):
+            next(half)
     except StopIteration:
         return
     half.close()
@@ -48,7 +51,7 @@ def resume(half: Half | None) -> None:
 
 def push(stack: Stack, fn: Step, ctx: Any) -> Half | None:
     """Run a forward half. Its backward half goes on `stack`, above those of any middleware that it nests."""
-    with _using(stack):
+    with _using(stack), waiting_for(name_of(fn)):
         half = begin(fn, ctx)
     if half is not None:
         stack.append(half)

@@ -2,9 +2,9 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from math import inf
@@ -13,7 +13,7 @@ from typing import Any, Self
 from ..errors import InputError
 from ..log import logger
 from ..notebook import cell
-from . import groups, state, undo
+from . import groups, state, undo, waits
 from .chain import Declared, check_chain, declared_writes, flatten, remaining
 from .context import Context
 from .events import Events, Payload
@@ -68,6 +68,10 @@ class Task:
         self._workers: Workers | None = None
         self._looping = False
         self._last_run_ctx: Any = None
+        self._kept_at_rest: dict[str, Any] = {}
+        self.rest_time = time.monotonic()
+        """When the last step ended, or `run` began. It is one clock for all savers, so they save the same steps."""
+        waits.forget_durations()
 
     def start(
         self,
@@ -195,6 +199,7 @@ class Task:
             session = self._session if self._session and self._session.before_run(chain) else None
             self.max_step = steps if steps < _ENDLESS else None
             self.progress = state.Progress(self.progress.runs)
+            self.rest_time = time.monotonic()
             entries = [self._lineup.entries[at] for at in remaining(chain)]
             with ExitStack() as hooks:
                 hooks.enter_context(undo.holding_interrupts())
@@ -226,11 +231,13 @@ class Task:
                 self.finish = True
                 logger.info("The run has no steps left. To go on, raise train.steps or data.epochs.")
             else:
+                self._note_kept_fields()
                 if self.progress.steps:
                     self.renew()
                 self.last_step = self.ctx.total_step + steps - self.progress.steps - 1
                 self._loop(entries, steps)
-            self.notify("on_finish", self.ctx)
+            with self._saving_on_error(), undo.abortable(rescue=partial(self.notify, "on_stop", self.ctx)):
+                self.notify("on_finish", self.ctx)  # A last evaluation may hang.
         except BaseException:
             self._abandon_iteration()
             raise
@@ -240,7 +247,8 @@ class Task:
     def _loop(self, entries: list[Entry], steps: int) -> None:
         for step in range(self.progress.steps + 1, steps + 1):
             self._began = time.perf_counter()
-            with undo.whole_step(self.ctx, self._lineup.stateful.values(), self._abandon_iteration):
+            save = self._save_last_step if self._saves_on_stop else None
+            with undo.whole_step(self.ctx, self._lineup.stateful.values(), self._abandon_iteration, save):
                 if self.async_mode:
                     self._submit_chain(entries)
                 else:
@@ -255,11 +263,38 @@ class Task:
                 self._join()
             self.progress.steps, self.progress.ended = step, ended if step == steps else self.finish
             self.notify("on_step_end", self.ctx)
-            self.notify("at_rest", self.ctx)
+            self.rest_time = time.monotonic()
+            with self._saving_on_error():
+                self.notify("at_rest", self.ctx)
             if self.finish or not self.running:
                 return
             undo.stop_if_interrupted()
+            self._note_kept_fields()
             self.renew()
+
+    @property
+    def _saves_on_stop(self) -> bool:
+        return any(middleware.saves_on_stop for middleware in self._lineup.hooked.values())
+
+    @contextmanager
+    def _saving_on_error(self) -> Iterator[None]:
+        """Around work between two steps."""
+        try:
+            yield
+        except BaseException:
+            self.notify("on_stop", self.ctx)
+            raise
+
+    def _note_kept_fields(self) -> None:
+        self._kept_at_rest = undo.kept_fields(self.ctx) if self._saves_on_stop else {}
+
+    def _save_last_step(self) -> None:
+        """Show the savers the context as the last step left it, as a resumed run renews it first."""
+        undone, self.ctx = self.ctx, undo.as_before(self.ctx, self._kept_at_rest)
+        try:
+            self.notify("on_stop", self.ctx)
+        finally:
+            self.ctx = undone
 
     def _submit_chain(self, entries: list[Entry]) -> None:
         """Overlap the forward halves, except that those with one lock, and the declared ones, keep their order."""
@@ -339,7 +374,7 @@ class Task:
         """Call a hook of every `Middleware` that the task knows, now and in order of use."""
         with ExitStack() as hooks:  # Goes on after an error: a failed last evaluation must not cost the last save.
             for middleware in reversed(self._lineup.hooked.values()):
-                hooks.callback(getattr(middleware, hook), ctx)
+                hooks.callback(_call_hook, middleware, hook, ctx)
 
     def ensure_finish(self, middleware: Declared, ctx: Any) -> None:
         """Make sure of `on_finish` for a middleware that may have been called by hand rather than through `use`."""
@@ -435,6 +470,11 @@ class Task:
     def match_labels(self, patterns: str | Iterable[str]) -> bool:
         globs = [patterns] if isinstance(patterns, str) else patterns
         return any(fnmatchcase(label, glob) for glob in globs for label in self.labels)
+
+
+def _call_hook(middleware: Declared, hook: str, ctx: Any) -> None:
+    with waits.waiting_for(f"{name_of(middleware)}.{hook}"):
+        getattr(middleware, hook)(ctx)
 
 
 task = Task()

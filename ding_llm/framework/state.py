@@ -35,7 +35,7 @@ def restore(state: Mapping[str, Any], ctx: Context, members: Iterable[Any]) -> P
     for name, each in named.items():
         if name in saved:
             each.load_state_dict(saved[name])
-        else:
+        elif not getattr(each, "_is_new_state", False):  # Older checkpoints lack it, and lose nothing by that.
             logger.warning("The checkpoint has no state of %s, which starts afresh.", name)
     for name in saved.keys() - named.keys():
         logger.warning("The checkpoint holds the state of %s, which is not in this chain.", name)

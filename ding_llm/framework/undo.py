@@ -1,19 +1,20 @@
-"""In a notebook, a step happens whole or not at all: until it changes any weights it can be undone.
+"""A step happens whole or not at all: until it changes any weights, it can be undone.
 
-After that, an interrupt waits for the step's end. It always waits for a place where stopping is known to be safe,
-unless it is repeated.
+That lets a notebook make the step again, and a saver keep the step before it. In a notebook, an interrupt waits for a
+place where stopping is known to be safe, or else for the step's end, unless it is repeated.
 """
 
 import os
+import random
 import signal
 import sys
 import threading
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
-from copy import copy
-from dataclasses import dataclass
+from copy import copy, deepcopy
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,30 @@ in_memory: ContextVar[bool] = ContextVar("in_memory", default=False)
 """The state that is asked for is only for undoing, so a member may give its cheaper `_undo_point()`."""
 # An evaluation holds for as long as the weights do, and is logged already.
 _NEVER_UNDONE = {"last_eval_iter", "last_eval_value", "wandb_url"}
+_MOST_COPIED_ELEMENTS = 1 << 18
+
+
+@dataclass
+class _Work:
+    """A step, or other work under way that a signal may abort."""
+
+    rescue: Callable[[], None] | None = None
+    """Saves the last finished step while this work's thread is stuck."""
+    committed: bool = False
+    aborted: bool = False
+    shields: int = 0
+
+
+@dataclass
+class _Copies:
+    """What tells whether undoing a step gives the very state that it began with."""
+
+    failed: bool = False
+    shared_tensors: list[tuple[Any, int]] = field(default_factory=list)
+    """Each with the count of its changes."""
+
+    def shared_have_changed(self) -> bool:
+        return any(tensor._version != version for tensor, version in self.shared_tensors)
 
 
 @dataclass
@@ -37,13 +62,12 @@ class _Interrupts:
     pending: bool = False
     safe: bool = False
     shielded: bool = False
-    committed: bool = False
     saves: bool = False
     """The first interrupt waits for the step's end, where a checkpoint is taken."""
 
     @property
     def stops_at_once(self) -> bool:
-        return self.safe and not (self.committed or self.saves)
+        return self.safe and not (self.saves or (_work and _work.committed))
 
     def receive(self, number: int, frame: Any) -> None:
         if not self.shielded and (self.pending or self.stops_at_once):
@@ -55,10 +79,14 @@ class _Interrupts:
 
     def stop(self) -> None:
         self.pending = self.safe = False
+        abort()
         raise KeyboardInterrupt
 
 
 _now = _Interrupts()
+_work: _Work | None = None
+_work_lock = threading.RLock()
+_copies = _Copies()
 _reminders: defaultdict[str, Reminder] = defaultdict(Reminder)
 
 
@@ -109,7 +137,7 @@ def interruptible() -> Iterator[None]:
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """Around short work that must not be left half done, however often the user interrupts."""
-    with holding_interrupts(), _setting("shielded") if _now.caught else ExitStack():
+    with holding_interrupts(), _setting("shielded") if _now.caught else ExitStack(), unabortable():
         yield
 
 
@@ -128,35 +156,123 @@ def stop_if_interrupted() -> None:
 
 def commit(*_: Any) -> None:
     """From here on the step cannot be undone."""
-    _now.committed = True
+    with _work_lock:
+        if _work and _work.aborted:  # A user's code has swallowed the interrupt, so its result cannot be trusted.
+            raise KeyboardInterrupt
+        if _work:
+            _work.committed = True
 
 
 @contextmanager
-def whole_step(ctx: Context, members: Iterable[Any], abandon: Callable[[], None]) -> Iterator[None]:
-    """`abandon` ends the step's work on other threads."""
-    if not in_kernel():
+def abortable(rescue: Callable[[], None] | None = None) -> Iterator[_Work]:
+    """Around work that SIGTERM need not wait for."""
+    global _work
+    with _work_lock:
+        outer, _work = _work, _Work(rescue)
+    try:
+        yield _work
+    finally:
+        with _work_lock:
+            _work = outer
+
+
+@contextmanager
+def unabortable() -> Iterator[None]:
+    """Around a part of such work that SIGTERM must wait for."""
+    with _work_lock:
+        work = _work or _Work()
+        work.shields += 1
+    try:
+        yield
+    finally:
+        with _work_lock:
+            work.shields -= 1
+
+
+def abort() -> bool:
+    """Keep the work under way from ever committing. False if there is none that can be given up now."""
+    with _work_lock:
+        if _work is None or _work.committed or _work.shields:
+            return False
+        _work.aborted = True
+        return True
+
+
+def is_aborted() -> bool:
+    with _work_lock:
+        return bool(_work and _work.aborted and not _work.shields)
+
+
+@contextmanager
+def rescuing() -> Iterator[Callable[[], None] | None]:
+    """Yield the rescue of the aborted work, if there is one. Meanwhile, no other thread can commit or leave it."""
+    with _work_lock:
+        yield _work.rescue if _work and is_aborted() else None
+
+
+def wait_if_rescued() -> None:
+    with _work_lock:
+        pass
+
+
+@contextmanager
+def whole_step(
+    ctx: Context, members: Iterable[Any], abandon: Callable[[], None], save: Callable[[], None] | None
+) -> Iterator[None]:
+    """Undo a step that fails, and then `save`. `abandon` ends the step's work on other threads."""
+    global _copies
+    if not (save or in_kernel()):
         yield
         return
-    undo, _now.committed = _undo_point(ctx, members), False
+    undo, step, is_abandoned = _undo_point(ctx, members), ctx.total_step + 1, False
+    copies, _copies = _copies, _Copies()
+
+    def undo_and_save() -> None:
+        copies.failed |= copies.shared_have_changed()
+        with uninterrupted():
+            undo()
+        if in_kernel():
+            logger.info("Step %d is undone. The next task.run begins with it.", step)
+        if save and not copies.failed:
+            save()
+        elif save:
+            logger.warning("Step %d cannot be undone in full, so a resumed run starts from the last checkpoint.", step)
+
     with ExitStack() as stack:
         if sys.modules.get("torch"):
             from torch.optim.optimizer import register_optimizer_step_pre_hook
 
             stack.enter_context(register_optimizer_step_pre_hook(commit))  # For optimizers of the user's own.
         try:
-            yield
+            with abortable(undo_and_save) as work:
+                try:
+                    yield
+                except BaseException:
+                    abandon()
+                    is_abandoned = True
+                    raise
         except BaseException:
-            step = ctx.total_step + 1
-            abandon()
-            with uninterrupted():
-                if _now.committed:
-                    logger.warning("Step %d stopped after its training, so it counts. The logs may lack it.", step)
-                else:
-                    undo()
-                    logger.info("Step %d is undone. The next task.run begins with it.", step)
+            if is_abandoned and not work.committed:
+                undo_and_save()
+            elif is_abandoned and in_kernel():
+                logger.warning("Step %d stopped after its training, so it counts. The logs may lack it.", step)
+            elif is_abandoned:
+                logger.warning(
+                    "Step %d stopped after its update, so a resumed run starts from the last checkpoint.", step
+                )
             raise
-        finally:
-            _now.committed = False
+
+
+def kept_fields(ctx: Context) -> dict[str, Any]:
+    """A copy of what `ctx` carries into the next step, for `as_before`."""
+    names = (ctx._kept | {"total_step", "_kept_keys"}) - _NEVER_UNDONE
+    return {name: _copied(value) for name, value in vars(ctx).items() if name in names}
+
+
+def as_before(ctx: Context, kept: Mapping[str, Any]) -> Context:
+    earlier = copy(ctx)
+    vars(earlier).update(kept)
+    return earlier
 
 
 def renewed(ctx: Any) -> Any:
@@ -183,10 +299,10 @@ def _undo_point(ctx: Context, members: Iterable[Any]) -> Callable[[], None]:
 
 
 class UndoPoint:
-    """A member's state. A script would not ask for it, so a failure to give or take it is only a warning."""
+    """A member's state. A failure to give or take it costs the checkpoint at a stop, but not the run."""
 
     def __init__(self, member: Any) -> None:
-        self._member = member
+        self._member, self._copies = member, _copies
         self._undo: Callable[[], None] = lambda: None
         with self._tolerating():
             if hasattr(member, "_undo_point"):
@@ -204,6 +320,7 @@ class UndoPoint:
         try:
             yield
         except Exception as error:
+            self._copies.failed = True
             name, cause = name_of(self._member), f"{type(error).__name__}: {first_line(error)}"
             _reminders[name].warn("A step that fails is not undone for %s, as its state raises %s", name, cause)
 
@@ -234,9 +351,17 @@ def _same(before: Any, now: Any) -> bool:
 
 
 def _copied(state: Any) -> Any:
-    """Tensors are shared: they may be a model's weights, which do not change before a step commits."""
-    if type(state) is dict:
-        return {key: _copied(each) for key, each in state.items()}
+    """Large or trained tensors are shared: they may be weights, which do not change before a step commits."""
+    if type(state) in (dict, OrderedDict, defaultdict):
+        duplicate = copy(state)
+        duplicate.update({key: _copied(item) for key, item in state.items()})
+        return duplicate
     if type(state) in (list, tuple):
         return type(state)(map(_copied, state))
+    if (torch := sys.modules.get("torch")) and isinstance(state, torch.Tensor):
+        if state.is_inference() or (state.numel() <= _MOST_COPIED_ELEMENTS and not state.requires_grad):
+            return state.clone()
+        _copies.shared_tensors.append((state, state._version))
+    if type(state) in (np.random.Generator, random.Random):
+        return deepcopy(state)
     return copy(state) if isinstance(state, dict | list | set | deque | np.ndarray) else state
