@@ -8,10 +8,13 @@ from . import middleware as mw
 from .buffer import Store, load_tasksets
 from .config import Config, ConfigLike, load_config
 from .config.schema import DistributedConfig, TasksetEntry
-from .errors import InputError
+from .errors import InputError, RunError
 from .framework import OfflineRLContext, OnlineRLContext, task
 from .framework.halves import Step
+from .framework.waits import waiting_for
 from .log import logger
+from .middleware.held_out import training_data
+from .middleware.metrics import step_metrics
 from .policies import LLMPolicy
 from .policies.presets import max_refills, preset_of
 from .rewards import Scorer
@@ -43,16 +46,28 @@ def train(cfg: ConfigLike) -> Any:
         for step in chain():
             task.use(step)
         task.use(mw.CkptSaver(policy, cfg.out))
-        task.use(mw.jsonl_logger())
+        task.use(mw.jsonl_logger(steps=cfg.train.steps))
         task.use(mw.online_logger(train_show_freq=1) if online else mw.offline_logger(train_show_freq=1))
         if cfg.wandb.enable:
             task.use(mw.wandb_logger())
         task.use(mw.progress_bar(cfg.train.steps))
         task.run(max_step=limit)
     policy.close()
-    if not task.ctx.train_iter:
-        logger.warning("The run made no update, so the saved model is the one that it started from.")
+    _check_updated(task.ctx)
     return task.ctx
+
+
+def _check_updated(ctx: Any) -> None:
+    if not ctx.train_iter:
+        cause = (
+            "No step had a batch to train on: lower train.groups_per_batch, or see in the warnings above why replies "
+            "were dropped or unscored."
+        )
+    elif step_metrics(ctx).get("nonfinite_steps", 0) >= ctx.train_iter:
+        cause = "No gradient was finite: check the loss and the rewards."
+    else:
+        return
+    raise RunError(f"The run made no update, so the saved model is the one that it started from. {cause}")
 
 
 def evaluate(cfg: ConfigLike, run: ConfigLike = None) -> dict[str, Any]:
@@ -64,6 +79,7 @@ def evaluate(cfg: ConfigLike, run: ConfigLike = None) -> dict[str, Any]:
         raise InputError("An evaluation has nothing to resume. Unset resume.")
     cfg, run = mw.ding_init(cfg).model_copy(deep=True), load_config(run)
     check_evaluation(cfg, run)
+    trained = training_data(run if run.model.path else cfg)
     if not cfg.evaluates:
         cfg.eval.path, cfg.eval.subset, cfg.eval.sets = cfg.data.path, cfg.data.subset, cfg.data.tasksets
         cfg.eval.split = cfg.data.split if cfg.data.path else None
@@ -75,10 +91,14 @@ def evaluate(cfg: ConfigLike, run: ConfigLike = None) -> dict[str, Any]:
         evaluator: Any = (
             _evaluator(cfg, policy) if online else mw.offline_evaluator(cfg, policy, reference=_reference(policy, run))
         )
+        evaluator.compare_with(trained)
         task.use(evaluator)
         task.use(mw.jsonl_logger(eval_replies=True))
-        evaluator(task.ctx)
+        with waiting_for("the evaluation"):
+            evaluator(task.ctx)
     policy.close()
+    if online and task.ctx.eval_output["reward"] is None:
+        raise RunError("The reward gave no score to any reply of a set, so there is no result. Check what it returns.")
     return dict(task.ctx.eval_output)
 
 

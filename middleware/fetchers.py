@@ -1,11 +1,15 @@
 """Middleware that draw from a dataset."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import cached_property
 from math import ceil
 from types import SimpleNamespace
 from typing import Any
+
+import numpy as np
+import torch
 
 from ding_llm.buffer import (
     SequentialSelector,
@@ -21,9 +25,14 @@ from ding_llm.data.batch import as_batch
 from ding_llm.data.offline import OfflineDataset
 from ding_llm.data.problems import ProblemSource
 from ding_llm.errors import InputError
+from ding_llm.fingerprint import fingerprint
 from ding_llm.framework import Middleware, Role, task
 from ding_llm.log import logger
 from ding_llm.model.source import model_source
+
+from .held_out import tasksets_without_held_out
+
+_SAME_DATA = "Use the same data, also for `eval.*`, whose rows are left out of training, or begin a new run."
 
 
 class Cursor:
@@ -58,15 +67,28 @@ class Fetcher(Middleware):
         return min(filter(None, (by_data, self._cfg.train.steps)), default=None)
 
     def state_dict(self) -> dict[str, Any]:
-        return {**self._cursor.state_dict(), "rows": self._cursor.size}
+        return {**self._cursor.state_dict(), "rows": self._cursor.size, "fingerprint": self._fingerprint}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state.get("rows", self._cursor.size) != self._cursor.size:
             raise InputError(
                 f"{type(self).__name__} has {self._cursor.size} rows, and had {state['rows']} when it was saved. "
-                "Use the same data, or begin a new run."
+                + _SAME_DATA
+            )
+        if state.get("fingerprint", self._fingerprint) != self._fingerprint:
+            raise InputError(
+                f"The data of {type(self).__name__} has changed since the checkpoint: its rows have other content or "
+                f"another order, so some would be trained on twice and others never. {_SAME_DATA}"
             )
         self._cursor.load_state_dict(state)
+
+    def _rows(self) -> Iterable[Any]:
+        """All that it draws from, in the order that its position refers to."""
+        return ()
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        return fingerprint(self._rows())
 
     def _go_on_from(self, earlier: "Fetcher") -> None:
         if self._order() == earlier._order():
@@ -76,7 +98,8 @@ class Fetcher(Middleware):
 
     def _order(self) -> Any:
         """What a position is a position in."""
-        return self._cursor.size, [(type(each), each.dataset_size) for each in getattr(self._cursor, "selectors", ())]
+        selectors = [(type(selector), selector.dataset_size) for selector in getattr(self._cursor, "selectors", ())]
+        return self._cursor.size, self._fingerprint, selectors
 
     def _next_count(self, position: int) -> int:
         """The size of this step's draw, which ends the run if it is the last."""
@@ -107,6 +130,9 @@ class problem_fetcher(Fetcher):
         source: Any = dataset
         ready = isinstance(source, list) and source and isinstance(source[0], Taskset)
         given: list[Taskset] = source if ready else load_tasksets(self._cfg, source)
+        count = sum(taskset.dataset_size for taskset in given)
+        given = tasksets_without_held_out(self._cfg, given)
+        self._held_out = count - sum(taskset.dataset_size for taskset in given)
         tasksets = [replace(each, dataset=fitting_problems(self._cfg, each.dataset)) for each in given]
         # Peers that fetch from the same data must neither sample the same replies nor share group names.
         self._offset = (task.router.node_id or 0) << 32 if task.router.link else 0
@@ -128,11 +154,20 @@ class problem_fetcher(Fetcher):
         if self._offset:
             ctx.problems = [replace(each, draw=each.draw + self._offset) for each in ctx.problems]
         ctx.info_for_logging |= {"epoch": scheduler.position / self._size, "dropped_prompts": self._dropped}
+        if self._held_out:
+            ctx.info_for_logging["held_out_rows"] = self._held_out
         if len(scheduler.tasksets) > 1:
             for number, each in enumerate(scheduler.tasksets):
                 ctx.info_for_logging[f"problems/{each.name}"] = sum(
                     problem.taskset == number for problem in ctx.problems
                 )
+
+    def on_held_out(self, evaluator: Any) -> None:
+        for taskset in self.scheduler.tasksets:
+            evaluator.compare_with(taskset.dataset)
+
+    def _rows(self) -> Iterable[Any]:
+        return (problem for taskset in self.scheduler.tasksets for problem in taskset.dataset)
 
 
 class offline_data_fetcher(Fetcher):
@@ -170,6 +205,17 @@ class offline_data_fetcher(Fetcher):
         ctx.info_for_logging["epoch"] = self._cursor.position / size
         if isinstance(self._dataset, OfflineDataset):
             ctx.info_for_logging |= {"dropped_rows": self._dataset.dropped, "truncated_rows": self._dataset.truncated}
+            if self._dataset.held_out:
+                ctx.info_for_logging["held_out_rows"] = self._dataset.held_out
         ctx.trained_env_step += count
         if self._cfg.data.epochs and self._cursor.position >= self._cfg.data.epochs * size:
             task.finish = True
+
+    def on_held_out(self, evaluator: Any) -> None:
+        if isinstance(self._dataset, OfflineDataset):
+            evaluator.compare_with(self._dataset)
+
+    def _rows(self) -> Iterable[Any]:
+        """Nothing of a dataset that makes its items on demand, as they may differ each time."""
+        is_stored = isinstance(self._dataset, list | tuple | np.ndarray | torch.Tensor)
+        return self._dataset if is_stored or hasattr(self._dataset, "column_names") else ()
