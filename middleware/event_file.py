@@ -28,10 +28,10 @@ class EventFile:
         self._file: BinaryIO | None = None
 
     def add_scalar(self, tag: str, value: float, step: int) -> None:
-        self._write(summary=summary.scalar(tag, value), step=int(step))
+        self._write(summary=summary.scalar(_encodable(tag), value), step=int(step))
 
     def add_histogram(self, tag: str, values: Any, step: int) -> None:
-        self._write(summary=summary.histogram(tag, values, _BINS), step=int(step))
+        self._write(summary=summary.histogram(_encodable(tag), values, _BINS), step=int(step))
 
     def close(self) -> None:
         file, self._file = self._file, None
@@ -49,6 +49,11 @@ class EventFile:
             with suppress(OSError):
                 self.close()  # Readers stop at a torn record, so later events need another file.
             raise
+
+
+def _encodable(tag: str) -> str:
+    """A tag must be UTF-8, so a lone surrogate is written as its escape."""
+    return tag.encode(errors="backslashreplace").decode()
 
 
 def _next_path(folder: Path) -> Path:

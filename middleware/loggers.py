@@ -1,7 +1,8 @@
 """Middleware that write to the run folder."""
 
+import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ding_llm.config import Config, ConfigLike, load_config
@@ -12,13 +13,14 @@ from ding_llm.framework import Middleware, Role, task
 from ding_llm.framework.undo import uninterrupted
 from ding_llm.log import logger, show_logs
 from ding_llm.notebook import in_kernel
-from ding_llm.run_folder import RunFolder
+from ding_llm.run_folder import RunFolder, to_json
 
 from .metrics import as_list, is_number, step_metrics, to_number
 from .session import Session, has_written
 
 _LOGS = ("metrics.jsonl", "rollouts.jsonl", "evals.jsonl", "eval_rollouts.jsonl")
 _EVENTS = "tensorboard/events.*"
+_LARGE_LOG_BYTES = 10**9
 _folder: RunFolder | Config | None = None
 
 
@@ -78,11 +80,13 @@ class jsonl_logger(_Logger):
     """Writes `metrics.jsonl`, `rollouts.jsonl` and `evals.jsonl`. It works in its backward half, so use it late.
 
     With `eval_replies`, it also writes what the model said in evaluations to `eval_rollouts.jsonl`.
+    `steps` is the length of the run, for the projected size of `rollouts.jsonl`; by default, `max_step` of `task.run`.
     """
 
-    def __init__(self, eval_replies: bool = False) -> None:
+    def __init__(self, eval_replies: bool = False, *, steps: int | None = None) -> None:
         super().__init__("metrics.jsonl")
-        self._eval_replies = eval_replies
+        self._eval_replies, self._steps = eval_replies, steps
+        self._has_told_size = False
 
     def __call__(self, ctx: Any) -> Iterator[None]:
         yield
@@ -95,11 +99,35 @@ class jsonl_logger(_Logger):
             raise InputError(f"The log has step {step} already. Use task.run, or call ding_init with another `out`.")
         self._folder.last_step = step
         if rollouts := getattr(ctx, "rollouts", None):
-            self._folder.append("rollouts.jsonl", ({"step": step, **_rollout_record(each)} for each in rollouts))
+            self._write_rollouts(step, rollouts)
         # These keys are on every line, as null if the step had nothing to give.
         fixed = {"step": step, "reward": None, "loss": None, "grad_norm": None, "logprob_gap": None}
         counters = {"step": step, "train_iter": ctx.train_iter, "step_time": task.iteration_seconds}
         self._folder.append("metrics.jsonl", [fixed | step_metrics(ctx) | counters])
+
+    def _write_rollouts(self, step: int, rollouts: Sequence[Experience]) -> None:
+        if not (every := self._folder.cfg.log.rollouts_every):
+            return
+        if step % every == 0:
+            self._folder.append("rollouts.jsonl", ({"step": step, **_rollout_record(row)} for row in rollouts))
+        if not self._has_told_size:
+            self._tell_size_if_large(rollouts, every)
+
+    def _tell_size_if_large(self, rollouts: Sequence[Experience], every: int) -> None:
+        """Look at every step, as replies may grow. A few of them give the bytes for each token."""
+        sample = rollouts[:: math.ceil(len(rollouts) / 4)]
+        sample_bytes = sum(len(json.dumps(to_json(_rollout_record(row)))) for row in sample)
+        step_bytes = sample_bytes * sum(len(row.tokens) for row in rollouts) / sum(len(row.tokens) for row in sample)
+        steps = self._steps or task.max_step or self._folder.cfg.train.steps or 1000
+        if (size := step_bytes * (steps // every)) >= _LARGE_LOG_BYTES:
+            self._has_told_size = True
+            logger.warning(
+                "At this rate, rollouts.jsonl takes %.1f GB for %d steps. To write less, set log.rollouts_every=%d, "
+                "or 0 for none; a resumed run may change it.",
+                size / 1e9,
+                steps,
+                math.ceil(step_bytes * steps / _LARGE_LOG_BYTES),
+            )
 
     def on_evaluation(self, ctx: Any) -> None:
         if self._folder.awaits_restore and not task._looping:  # A baseline, which the log has already.
@@ -160,7 +188,8 @@ class _TensorBoardLogger(_Logger):
         if not updates or ctx.train_iter - self._last_shown < self._freq:
             return
         self._last_shown = ctx.train_iter
-        for name, value in (ctx.info_for_logging | dict(updates[-1])).items():
+        for key, value in (ctx.info_for_logging | dict(updates[-1])).items():
+            name = str(key)
             if name.startswith("[histogram]"):
                 for suffix, axis in self._axes.items():
                     self._open().add_histogram(name.removeprefix("[histogram]") + suffix, value, getattr(ctx, axis))
@@ -176,7 +205,7 @@ class _TensorBoardLogger(_Logger):
             self._last_evaluation = moment
             self._scalar(ctx, "basic/eval_episode_return_mean", ctx.eval_value)
             for name, value in ctx.eval_output.items():
-                if "@" in name and is_number(value):
+                if "@" in str(name) and is_number(value):
                     self._scalar(ctx, f"eval/{name}", to_number(value))
 
     def on_finish(self, ctx: Any) -> None:
