@@ -60,6 +60,7 @@ class RemoteEvaluation:
         if weights and (weights.version, then.train_iter) != (self._policy.version, ctx.train_iter):
             cfg = sampling_config(self._policy.cfg, self._cfg.distributed)
             cfg.model.device = "cpu"
+            cfg.model.fast_path = False  # It computes nothing, and the GPU's kernels would not run here.
             then.eval_policy = LLMPolicy(cfg)  # Loads a model only if it is saved.
             then.eval_policy.tokenizer.chat_template = self._policy.tokenizer.chat_template
             then.eval_policy.load_sampler_weights(weights.version, weights.get(cfg.distributed.timeout_s))
