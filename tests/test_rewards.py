@@ -15,7 +15,6 @@ from ding_llm import middleware as mw
 from ding_llm.data import Experience, load_problems
 from ding_llm.framework import OnlineRLContext
 from ding_llm.policies import LLMPolicy
-from ding_llm.rewards import numeric_reward
 from ding_llm.rewards.numeric import final_number, reference_number
 
 
@@ -41,9 +40,9 @@ def scored(reward, rows=({"prompt": "p"},) * 2, cfg=None, finish=("stop", "stop"
         ("so -3", -3),
         ("a loss of -$3", -3),
         ("\u22127", -7),
-        ("10-3", 3),
-        ("1,2,3", 3),
-        ("1,2345", 2345),
+        ("10-3", None),
+        ("1,2,3", None),
+        ("1,2345", Fraction("1.2345")),
         ("about .5", Fraction(1, 2)),
         ("Done.5", 5),
         ("3/4 of it", Fraction(3, 4)),
@@ -67,11 +66,6 @@ def test_final_number(text, expected):
     assert final_number(text) == expected
 
 
-@given(st.text("0123456789-+.,/e$# \\boxed{}"))
-def test_no_reply_breaks_the_numeric_reward(text):
-    assert numeric_reward([text, text + "\n#### 5"], ["5", "5"])[1] == 1
-
-
 @pytest.mark.parametrize(
     ("answer", "expected"),
     [
@@ -80,6 +74,7 @@ def test_no_reply_breaks_the_numeric_reward(text):
         (1e-07, Fraction(1, 10**7)),
         ("-2.50", -2.5),
         ("$5", 5),
+        ("1\u00bd", 1.5),
         ("3 cm", 3),
         ("x = 5.", 5),
         ("So \\boxed{12\\%}.", 12),
@@ -99,7 +94,6 @@ def test_reference_number(answer, expected):
         "2\u03c0",
         "3i",
         "sqrt(2)",
-        "1\u00bd",
         "5 million",
         "\\boxed{3\\sqrt{2}}",
         "x2",

@@ -40,6 +40,8 @@ def split_reasoning(text: str) -> SplitReply:
 def answer_span(text: str) -> tuple[int, int]:
     """Where the answer lies: after the last mark that closes reasoning, and before any that opens it again."""
     start = max((mark.end() for mark in _CLOSE.finditer(text)), default=0)
+    if start and not text[start:].strip() and (first := _MARK.search(text)) and _OPEN.fullmatch(first[0]):
+        return 0, first.start()  # The answer came first.
     unclosed = _OPEN.search(text, start)
     return start, unclosed.start() if unclosed else len(text)
 

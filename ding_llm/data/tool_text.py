@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from .reasoning import answer_span
+
 CALL_FORMAT = '<tool_call>{"name": ..., "arguments": {...}}</tool_call>'
 _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|$)", re.DOTALL)
 _FUNCTION = re.compile(r"<function=([^>]+)>")
@@ -52,14 +54,15 @@ def read_calls(text: str) -> tuple[str, list[dict[str, Any]]]:
 
     Reads `<tool_call>` tags around JSON or `<function=>` (Hermes, Qwen), and a reply of only JSON (Llama, Mistral).
     """
-    thought, mark, said = text.rpartition("</think>")  # A call that the model only thinks about is none.
+    start, end = answer_span(text)  # A call that the model only thinks about is none.
+    thought, said = text[:start], text[start:end]
     if tagged := _TAGGED.findall(said):
-        return thought + mark + _TAGGED.sub("", said).rstrip(), [_tagged(each) for each in tagged]
+        return thought + _TAGGED.sub("", said).rstrip(), [_tagged(each) for each in tagged]
     try:
         value = json.loads(_MARKERS.sub("", said))
         calls = value if isinstance(value, list) else [value]
         if calls and all(each.keys() & {"arguments", "parameters"} for each in calls):
-            return thought + mark, list(map(_call, calls))
+            return thought, list(map(_call, calls))
     except (ValueError, AttributeError, RecursionError):
         if _MARKERS.match(said):
             raise ValueError("the call is not valid JSON") from None

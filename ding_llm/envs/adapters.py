@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from ..data.reasoning import split_reasoning
 from ..errors import InputError
 from ..plugins import accepted
 from .text import Start, Step, TextEnv
@@ -49,6 +50,9 @@ class GemEnv(_Adapter):
         return result
 
     def step(self, action: str) -> Any:
+        # GEM's own environments would find a move in the reasoning. A user's class gets the whole reply.
+        if any(kind.__module__.startswith("gem.envs.") for kind in type(layers(self.env)[-1]).__mro__):
+            action = split_reasoning(action).answer
         return _with_suffix(self.env.step(action))
 
 
@@ -94,7 +98,7 @@ class TextArenaEnv(_Adapter):
         return self._news(), {}
 
     def step(self, action: str) -> Step:
-        done, info = self.env.step(action)
+        done, info = self.env.step(split_reasoning(action).answer)
         news = self._news()
         if not done:
             return news, 0.0, False, False, dict(info)
@@ -112,7 +116,7 @@ class TextArenaEnv(_Adapter):
 class ReasoningGymEnv(_Adapter):
     """One question of a reasoning-gym dataset for each seed, scored by the dataset, with its partial credit.
 
-    The answer is what stands in the last `<answer>` tags, or else the whole reply.
+    The answer is what stands in the last `<answer>` tags, or else the whole reply. Reasoning is not read.
     """
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
@@ -124,5 +128,6 @@ class ReasoningGymEnv(_Adapter):
         return self._entry["question"], {}
 
     def step(self, action: str) -> Step:
-        answer = [action, *re.findall(r"<answer>(.*?)</answer>", action, re.DOTALL)][-1].strip()
+        said = split_reasoning(action).answer
+        answer = [said, *re.findall(r"<answer>(.*?)</answer>", said, re.DOTALL)][-1].strip()
         return "", float(self._dataset.score_answer(answer, self._entry)), True, False, {}

@@ -5,13 +5,14 @@ from typing import Any
 
 import gymnasium
 
+from ..data.reasoning import split_reasoning
 from ..errors import InputError, positive
 from .text import Start, Step, TextEnv
 
 
 def _only_number(reply: str) -> int | None:
     """None if there are several, so that listing them all earns nothing."""
-    numbers = re.findall(r"-?\d+(?:\.\d+)?", reply)
+    numbers = re.findall(r"-?\d+(?:\.\d+)?", split_reasoning(reply).answer)
     return int(numbers[0]) if len(numbers) == 1 and len(numbers[0]) < 20 and "." not in numbers[0] else None
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.toy_text.frozen_lake import FrozenLakeEnv
 
+from ..data.reasoning import split_reasoning
 from ..errors import InputError
 from .text import AnyText, Start, Step
 
@@ -50,7 +51,7 @@ class InWords(gymnasium.Wrapper[Any, Any, Any, Any]):
         return f"{self._rules} {self._ask}\n{self._shown}".lstrip(), self._with_state(info)
 
     def step(self, action: str) -> Step:
-        if not (named := self._named.findall(action.lower())):
+        if not (named := self._named.findall(split_reasoning(action).answer.lower())):
             return self._ask, self._invalid_reward, False, False, self._with_state({"invalid_action": True})
         observation, reward, terminated, truncated, info = self.env.step(self._first + self._actions.index(named[-1]))
         self._shown = self._describe(observation)

@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from ..errors import import_extra
-from .text import reply_text, sole_value, tagged_answer
+from .text import answer_text, sole_value, tagged_answer
 
 _SCIENTIFIC = re.compile(r"(?<![\w.])\d+(?:\.\d+)?[eE][-+]?\d{1,3}(?![\w^]|\.\d)")
 _WORDS = re.compile(r"(?<![\\\w{])[A-Za-z]{2,}:?\s+\S|\s[A-Za-z]{4,}\b(?!\()")
@@ -27,7 +27,7 @@ def math_verify_reward(completions: Sequence[Any], answer: Sequence[Any]) -> lis
         text = reference_text(given)
         if not (reference := _readings(library, text)):
             raise ValueError(f"math-verify cannot read the reference answer {given!r:.60}.")
-        if (tagged := tagged_answer(reply := reply_text(completion))) is None:
+        if (tagged := tagged_answer(reply := answer_text(completion))) is None:
             found = _readings(library, reply)
         else:
             found = _readings(library, tagged) if _WORDS.search(tagged.strip()) else []
@@ -39,7 +39,7 @@ def math_verify_reward(completions: Sequence[Any], answer: Sequence[Any]) -> lis
 
 
 def reference_text(answer: Any) -> str:
-    text = str(sole_value(answer))
+    text = answer_text(str(sole_value(answer)))
     return _as_formula((tagged_answer(text) or text).rpartition("####")[2])
 
 

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
+from ..data.reasoning import split_reasoning, with_think_tags
 from ..errors import InputError
 
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
-_MARK = re.compile(r"\\boxed\s*\{|####")
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _TEXT = re.compile(r"\\(?:text|textbf|mathrm)\{([^{}]*)\}")
 # With a leading zero it is a code, such as 007, rather than a number.
@@ -18,6 +19,13 @@ _UNTAGGED = r"(?:(?!</?(?:think|answer)>).)*"
 _THINK_ANSWER = rf"<think>{_UNTAGGED}</think>\s*<answer>{_UNTAGGED}</answer>"
 
 
+class Box(NamedTuple):
+    content: str | None
+    """None if it is never closed."""
+    start: int
+    end: int
+
+
 def reply_text(completion: Any) -> str:
     """A completion's text; of several messages, the assistant's last."""
     if isinstance(completion, str):
@@ -25,6 +33,32 @@ def reply_text(completion: Any) -> str:
     return next(
         (each.get("content") or "" for each in reversed(completion) if each.get("role", "assistant") == "assistant"), ""
     )
+
+
+def answer_text(completion: Any) -> str:
+    """A completion's text without its reasoning."""
+    return split_reasoning(reply_text(completion)).answer
+
+
+def stated_answer(text: str) -> str:
+    """What the last `<answer>` tags hold, or else the whole text."""
+    tagged = tagged_answer(text)
+    return text if tagged is None else tagged
+
+
+def boxes(text: str) -> list[Box]:
+    """The last two `\\boxed{}` of a text. An empty one only speaks of boxes, and is left out."""
+    openings = [box for box in _BOX.finditer(text) if not text.startswith("}", box.end())]
+    return [_box(opening) for opening in openings[-2:]]
+
+
+def _box(opening: re.Match[str]) -> Box:
+    text, depth = opening.string, 1
+    for brace in _BRACE.finditer(text, opening.end()):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if not depth:
+            return Box(text[opening.end() : brace.start()], opening.start(), brace.end())
+    return Box(None, opening.start(), len(text))
 
 
 def tagged_answer(text: str) -> str | None:
@@ -46,9 +80,9 @@ def exact_match(completions: Sequence[Any], answer: Sequence[Any]) -> list[float
     """1 where a reply is the answer, or one of a list of them, whatever its case, spacing and final full stop.
 
     Of a text with `<answer>` tags, only the last ones count; and then the last `\\boxed{}` or `####`, if it has one.
-    Decimal numbers are compared by value.
+    Reasoning is not read. Decimal numbers are compared by value.
     """
-    replies = (_plain(reply_text(each)) for each in completions)
+    replies = map(_plain, map(reply_text, completions))
     return [float(reply in exact_answers(each)) for reply, each in zip(replies, answer, strict=True)]
 
 
@@ -63,28 +97,25 @@ def exact_answers(answer: Any) -> list[str | Decimal]:
 
 
 def _plain(text: str) -> str | Decimal:
-    tagged = tagged_answer(text)
-    text = _TEXT.sub(r"\1", _marked(text if tagged is None else tagged))
+    text = _TEXT.sub(r"\1", _marked(stated_answer(answer_text(text))))
     text = " ".join(text.casefold().split())
     text = text.removesuffix(".").rstrip() or text
     return Decimal(text) if _DECIMAL.fullmatch(text) else text
 
 
 def _marked(text: str) -> str:
-    if not (marks := list(_MARK.finditer(text))):
-        return text
-    rest, depth = text[marks[-1].end() :], 1
-    if marks[-1][0] == "####":
-        return rest.strip().partition("\n")[0]
-    for brace in _BRACE.finditer(rest):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if not depth:
-            return rest[: brace.start()]
-    return text
+    """What the last `\\boxed{}` or `####` marks, or else the whole text."""
+    found = boxes(text)
+    if found and found[-1].start > text.rfind("####"):
+        return found[-1].content or text
+    return text.rpartition("####")[2].strip().partition("\n")[0] if "####" in text else text
 
 
 class FormatReward:
-    """1 where the whole reply, stripped, matches a regular expression, in which `.` matches line ends too."""
+    """1 where the whole reply, stripped, matches a regular expression, in which `.` matches line ends too.
+
+    `<think>` tags in the pattern also stand for a model family's own marks of reasoning.
+    """
 
     __name__ = "format"
 
@@ -95,7 +126,8 @@ class FormatReward:
             raise InputError(f"{pattern!r} is no regular expression: {error}. Correct it.") from None
 
     def __call__(self, completions: Sequence[Any]) -> list[float]:
-        return [float(bool(self._pattern.fullmatch(reply_text(each).strip()))) for each in completions]
+        texts = [reply_text(completion).strip() for completion in completions]
+        return [float(any(map(self._pattern.fullmatch, {text, with_think_tags(text)}))) for text in texts]
 
 
 class LengthReward:

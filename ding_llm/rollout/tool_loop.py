@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..data.reasoning import reasoning_opener, split_reasoning
 from ..data.tool_text import CALL_FORMAT, read_calls
 from ..envs.making import EnvMaker
 from ..errors import InputError, first_line, suggest
@@ -91,11 +92,15 @@ def _is_method(member: Any) -> bool:
 
 def _read(episode: Episode, reply: Reply) -> tuple[str, list[dict[str, Any]]]:
     tokenizer, ids = episode.tokenizer, reply.tokens
+    prompt = list(episode._turns[-1].request.prompt)
+    # With its special tokens, as the tags of a call may be such.
+    text = tokenizer.decode(ids[:-1] if reply.finish_reason == "stop" else ids)
+    if not split_reasoning(reasoning_opener(tokenizer, prompt) + text).answer:
+        return text, []
     if getattr(tokenizer, "response_template", None):  # The model's own account of its format.
-        parsed = tokenizer.parse_response(ids, prefix=list(episode._turns[-1].request.prompt))
+        parsed = tokenizer.parse_response(ids, prefix=prompt)
         calls = [each.get("function", each) for each in parsed.get("tool_calls") or []]
         if calls:
             reply.message.update(parsed)  # Its reasoning may be a field of its own.
         return parsed.get("content") or "", calls
-    # The tags may be special tokens.
-    return read_calls(tokenizer.decode(ids[:-1] if reply.finish_reason == "stop" else ids))
+    return read_calls(text)
