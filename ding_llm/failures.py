@@ -8,13 +8,14 @@ from contextvars import ContextVar
 from .errors import first_line
 from .framework import task
 from .log import Reminder
+from .scrub import scrub
 
 _Record = tuple[list[BaseException], int, bool]
 _step: ContextVar[dict["FailureWatch", _Record] | None] = ContextVar("step", default=None)
 
 
 def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {first_line(error)}"
+    return scrub(f"{type(error).__name__}: {first_line(error)}")
 
 
 @contextmanager

@@ -118,6 +118,11 @@ def reward_metrics(experiences: Sequence[Experience]) -> dict[str, Any]:
     return metrics | {name: fmean(values) for name, values in parts.items()}
 
 
+def _summed_parts(experience: Experience) -> set[str]:
+    """The parts of a weighted sum that gave a number. Rewards that are made of different ones cannot be compared."""
+    return {name for name, value in experience.info.get("reward_parts", {}).items() if value is not None}
+
+
 class greedy_baseline(reward_mapper):
     """For ReMax: scores one greedy reply to each problem, and gives that to the group as `reward_baselines`."""
 
@@ -138,7 +143,7 @@ class greedy_baseline(reward_mapper):
         self._score(greedy, ctx.train_iter)
         kept, baselines = [], []
         for group, reply in zip(groups, last_rows(greedy), strict=True):
-            if reply.reward is not None:
+            if reply.reward is not None and _summed_parts(reply) == set().union(*map(_summed_parts, group)):
                 baselines.append(reply.reward)
                 kept += group
                 for each in group:

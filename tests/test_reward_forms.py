@@ -140,22 +140,37 @@ def test_exit_in_a_reward_is_a_failure_like_any_other(workers):
         score(in_a_task, "b", f"reward_workers={workers}")
 
 
-def test_verl_function_is_told_about_its_data(caplog):
-    def reward(solution_str, ground_truth, extra_info):
+def test_verl_function_never_gets_a_missing_answer():
+    def single(solution_str, ground_truth=None):
+        return 1
+
+    def whole(solution_strs, ground_truths):
+        return [1]
+
+    for reward in (single, whole):
+        for row in ({"prompt": "p"}, {"prompt": "p", "answer": None}, {"prompt": "p", "answer": " "}):
+            with pytest.raises(InputError, match="1 of 1 problems have no answer"):
+                score(reward, "a", row=row)
+    assert score(lambda solution_str, **kwargs: "ground_truth" in kwargs, "a", row={"prompt": "p"}).rewards == [0]
+    assert score(single, "a", row=VERL | {"reward_model": {"ground_truth": ""}}).rewards == [1]
+
+
+def test_verl_function_is_told_about_its_data():
+    def reward(solution_str, extra_info):
         return extra_info["level"]
 
     assert score(reward, "a", row={"prompt": "p", "extra_info": '{"level": 3}'}).rewards == [3]
-    assert "ground_truth=None for 1 of 1 problems" in caplog.text
     with pytest.raises(InputError, match="extra_info is 'hard'"):
         score(reward, "a", row={"prompt": "p", "extra_info": "hard"})
 
 
-def test_misspelled_arguments_are_reported(caplog):
+def test_misspelled_arguments_are_refused():
     for reward in (lambda completions, scale=1: [scale], lambda solution_str, scale=1: scale, LengthReward, "numeric"):
         with pytest.raises(InputError, match="no argument 'scael'"):
             score({"name": reward, "args": {"scael": 2}}, "a")
-    score({"name": lambda completions, scale=1, **kwargs: [scale], "args": {"scael": 2}}, "a")
-    assert "Did you mean 'scale'?" in caplog.text
+    with pytest.raises(InputError, match="Did you mean 'scale'"):
+        score({"name": lambda completions, scale=1, **kwargs: [scale], "args": {"scael": 2}}, "a")
+    assert score({"name": lambda completions, **kwargs: [kwargs["bonus"]], "args": {"bonus": 2}}, "a").rewards == [2]
     scorer = Scorer(load_config({}), ["numeric", "length"])
     scorer.check([Problem("p", 1, {"answer": 1}, settings={"reward_fn_args": {"span_tokens": 2}})])
     with pytest.raises(InputError, match="no argument 'span'"):
@@ -218,16 +233,47 @@ def test_mapper_can_be_sent_while_its_workers_run():
     assert len({os.getpid(), first.info_for_logging["reward"], second.info_for_logging["reward"]} - {None}) == 3
 
 
-def test_part_that_does_not_apply_is_left_out_but_one_that_fails_unscores():
+def test_part_is_left_out_only_for_a_whole_group():
     def first(completions):
-        return [{"a": 1, "b": None, "c": None, "d": 1}[each] for each in completions]
+        return [{"a": 1, "b": None, "c": float("nan"), "d": 1}[text] for text in completions]
 
     def second(solution_str):
-        return {"a": 1, "b": 1, "c": None}[solution_str]
+        return {"a": 1, "b": 1, "c": 1}[solution_str]
 
-    ctx = score([first, (second, 0.5)], "abcd")
-    assert ctx.rewards == [1.5, 0.5, None, None] and ctx.trajectories[3].info["reward_error"] == "second: KeyError: 'd'"
+    ctx = score([first, (second, 0.5)], "abbcad")
+    assert ctx.rewards == [1.5, None, 0.5, 0.5, 1.5, None]
+    assert ctx.trajectories[5].info["reward_error"] == "second: KeyError: 'd'"
     assert [ctx.info_for_logging[key] for key in ("unscored", "failed_rewards", "rewards/first/mean")] == [2, 1, 1]
+
+
+@pytest.mark.parametrize("blank", [None, float("nan"), float("inf")])
+@pytest.mark.parametrize("parts", [1, 2])
+def test_reward_that_keeps_giving_no_score_stops_the_run(blank, parts):
+    def judge(completions):
+        return [1 if text == "a" else blank for text in completions]
+
+    mapper = mw.reward_mapper({}, [judge] * parts)
+    for texts in ("bb", "bb", "a" + "b" * 19, "bb", "bb"):
+        mapper(batch(texts))
+    with pytest.raises(InputError, match=r"(?s)judge returned None, NaN or infinity.*kept failing for 3 steps"):
+        mapper(batch("bb"))
+
+
+def test_part_that_never_applies_is_no_failure():
+    mapper = mw.reward_mapper({}, ["numeric", lambda completions: [None] * len(completions)])
+    for _ in range(4):
+        mapper(ctx := batch("45"))
+    assert [row.reward for row in ctx.trajectories] == [1, 0]
+
+
+def test_secrets_stay_out_of_what_a_reward_reports():
+    def judge(solution_str):
+        if solution_str == "b":
+            raise ConnectionError("no reply from https://me:hunter2pass@judge.invalid")
+        return {"score": 1, "url": "https://me:hunter2pass@judge.invalid"}
+
+    notes = str([row.info for row in score(judge, "ab").trajectories])
+    assert notes.count("judge.invalid") == 2 and "hunter2pass" not in notes
 
 
 def test_weighted_sum_from_the_config():
@@ -465,6 +511,10 @@ def test_reward_model_scores_each_text_as_transformers_does_alone(pad):
     ids = [tokenizer.encode(f"<s><user>b</s><assistant>{each}</s>", add_special_tokens=False)[-16:] for each in texts]
     assert ctx.rewards == pytest.approx([model(torch.tensor([each])).logits.item() for each in ids], abs=1e-5)
     assert ctx.info_for_logging["rewards/reward_model/truncated"] == 1
+    judge, seen = RewardModel("judge"), []
+    hook = judge._loaded().register_forward_pre_hook(lambda _, args, kwargs: seen.append(kwargs), with_kwargs=True)
+    judge(["b"], ["a</s>"]), hook.remove()
+    assert seen[0]["input_ids"][0].tolist().count(tokenizer.eos_token_id) == 2  # Those of the template.
     one, other = RewardModel("judge"), RewardModel("./judge")
     size = len(pack(one, "It", "").data)
     assert one._loaded() is other._loaded() and len(pack(one, "It", "").data) == size

@@ -28,14 +28,14 @@ _PROBES = 4
 class Caller:
     def __init__(self, cfg: Config, function: Function, workers: Workers, key: str = "") -> None:
         self.function, self._cfg, self._workers = function, cfg, workers
-        self._watch = FailureWatch(f"The reward {function.name}", "replies", cfg.max_failed_steps, key)
+        self.watch = FailureWatch(f"The reward {function.name}", "replies", cfg.max_failed_steps, key)
         self._is_math, self._uses_math = function.fn is math_verify_reward, False
         if self._is_math:
             load_math_verify()
         if cfg.reward_workers == 0 and cfg.reward_timeout_s:
             raise InputError("Only a process can be stopped at reward_timeout_s. Set reward_workers to 1 or more.")
 
-    def score(self, episodes: Sequence[Rows], train_iter: int, whole_step: bool) -> list[Score]:
+    def score(self, episodes: Sequence[Rows], train_iter: int) -> list[Score]:
         """A call that fails is made again for each group in it. A group that fails goes on without the culprits."""
         scores = [Score()] * len(episodes)
         attempt = partial(self._attempt, episodes, train_iter, scores)
@@ -51,7 +51,6 @@ class Caller:
         attempt([[at] for group in suspects for at in group])
         # What a reply gets alone cannot stand, as the reward may be relative within its group.
         attempt([rest for group in suspects if len(rest := [at for at in group if not scores[at].error]) > 1])
-        self._watch.record([each.error for each in scores if each.error], len(scores), whole_step)
         return scores
 
     def _attempt(

@@ -1,5 +1,6 @@
 """A reward function in TRL's form or verl's: the arguments that it is given, and what its results mean."""
 
+import difflib
 import inspect
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -16,12 +17,13 @@ from ..config import Config
 from ..data import Experience, Problem
 from ..data.columns import ANSWER_KEYS, matching, normal
 from ..data.episodes import ENVIRONMENTS, joined
+from ..data.reasoning import split_reasoning
 from ..data.tool_text import with_calls_as_text
 from ..errors import InputError, suggest
-from ..log import logger
 from ..plugins import Registry, accepted
+from ..scrub import scrub
 from .model import RewardModel
-from .numeric import numeric_reward, reference_number
+from .numeric import check_separators, numeric_reward, reference_number, reference_of
 from .symbolic import math_verify_reward, reference_text
 from .text import FormatReward, LengthReward, exact_answers, exact_match
 
@@ -78,7 +80,6 @@ class Function:
         self._read_answer = next((reader for each, reader in _READERS if fn is each), None)
         self.one_at_a_time = self._verl_each or fn is math_verify_reward
         self.is_async = any(map(inspect.iscoroutinefunction, (fn, inspect.unwrap(fn), type(fn).__call__)))
-        self._warned = False
         _check_args(fn, self.name, args)
 
     def check(self, problems: Sequence[Problem]) -> None:
@@ -108,6 +109,8 @@ class Function:
         if self._verl_each or self._verl_batch:
             rows = list(map(_verl_arguments, last))
             arguments = rows[0] if self._verl_each else {f"{name}s": [each[name] for each in rows] for name in _VERL}
+            if any(row["ground_truth"] is None for row in rows):  # Only a function with **kwargs gets this far.
+                del arguments["ground_truth" if self._verl_each else "ground_truths"]
             return accepted(self.fn, arguments | self._args), logged
         problems = [each.problem or Problem("") for each in last]
         columns = _columns(problems)
@@ -116,7 +119,7 @@ class Function:
             if alike := matching(columns, [normal(name)]):
                 arguments[name] = arguments[alike[0]]
         if self._read_answer:
-            arguments["answer"] = [each.answer for each in problems]
+            arguments["answer"] = list(map(self._answer_of, problems))
         if any(each in ENVIRONMENTS for each in last):
             arguments["environments"] = list(map(ENVIRONMENTS.get, last))
         elif "environments" in self._named and self._named["environments"].default is inspect.Parameter.empty:
@@ -136,7 +139,8 @@ class Function:
         scores = []
         for value in [result] if self._verl_each else self._one_each(result, size, "its result"):
             info = dict(value) if isinstance(value, Mapping) and "score" in value else {"score": value}
-            scores.append(score := Score(self._to_reward(info.pop("score")), info))
+            reward = self._to_reward(info.pop("score"))
+            scores.append(score := Score(reward, {name: _scrubbed(note) for name, note in info.items()}))
             for name, number in info.items():
                 if isinstance(number := number.item() if getattr(number, "shape", None) == () else number, Real):
                     score.metrics.append((name, float(number)))
@@ -145,7 +149,7 @@ class Function:
                 scores[0].metrics.append((name, value))
             else:
                 for score, each in zip(scores, self._one_each(value, size, f"log_extra({name!r})"), strict=True):
-                    score.info[name] = each
+                    score.info[name] = _scrubbed(each)
         return scores
 
     def _one_each(self, values: Any, size: int, what: str) -> Sequence[Any]:
@@ -168,18 +172,20 @@ class Function:
     def _check_verl(self, problems: Sequence[Problem], columns: list[str]) -> None:
         for problem in problems:
             _extra_info(problem)
-        lacking = [each for each in problems if each.answer is None]
-        if not lacking or not self._named.keys() & {"ground_truth", "ground_truths"}:
+        asked = self._named.keys() & {"ground_truth", "ground_truths"} - self._args.keys()
+        lacking = [problem for problem in problems if _lacks_answer(problem)]
+        if not asked or not lacking:
             return
         if len(lacking) == len(problems) and len(matching(columns, ANSWER_KEYS)) > 1:
             self._check_answers(problems, columns)
-        if not self._warned:  # No error, as verl's functions all name it, whether they read it or not.
-            self._warned = True
-            logger.warning(
-                "The reward %s gets ground_truth=None for %d of %d problems (first: %s). If it needs an answer, "
-                "add one or set data.answer_key.",
-                *(self.name, len(lacking), len(problems), lacking[0].where),
-            )
+        raise InputError(
+            f"The reward {self.name} takes {min(asked)}, but {len(lacking)} of {len(problems)} problems have no answer "
+            f"(first: {lacking[0].where}). Add the answers, or set data.answer_key to their column. "
+            "If the function needs none, remove that argument from it."
+        )
+
+    def _answer_of(self, problem: Problem) -> Any:
+        return reference_of(problem) if self.fn is numeric_reward else problem.answer
 
     def _check_answers(self, problems: Sequence[Problem], columns: list[str]) -> None:
         name = "numeric" if self.fn is numeric_reward else self.name
@@ -197,9 +203,20 @@ class Function:
                 if problem.answer is None or not str(problem.answer).strip():
                     raise ValueError("the answer is missing")
                 if self._read_answer:
-                    self._read_answer(problem.answer)
+                    self._read_answer(self._answer_of(problem))
             except ValueError as error:
                 raise InputError(f"{problem.where}: {error}. Correct it, or set reward=file.py:function.") from None
+        if self.fn is numeric_reward:
+            check_separators(problems)
+
+
+def _lacks_answer(problem: Problem) -> bool:
+    """An empty cell is no answer, but verl's own format has "" for a function that reads none."""
+    return problem.answer is None or (not str(problem.answer).strip() and "reward_model" not in problem.row)
+
+
+def _scrubbed(value: Any) -> Any:
+    return scrub(value) if isinstance(value, str) else value
 
 
 def _taken(fn: Any, args: Mapping[str, Any]) -> dict[str, Any]:
@@ -214,7 +231,11 @@ def _check_args(fn: Any, name: str, args: Mapping[str, Any]) -> None:
         hint = suggest(key, own) if own else "It names none of its own."
         if not _taken(fn, {key: None}):
             raise InputError(f"The reward {name} has no argument {key!r}. {hint}")
-        logger.warning("The reward %s gets %r only in its **kwargs, where it may go unread. %s", name, key, hint)
+        if difflib.get_close_matches(key.lower(), own, cutoff=0.75):
+            raise InputError(
+                f"The reward {name} would get {key!r} only in its **kwargs. {hint} "
+                f"If not, make {key} a named argument of the function."
+            )
 
 
 def _extra_info(problem: Problem) -> Mapping[str, Any]:
@@ -239,7 +260,14 @@ def _after_prompt(experience: Experience) -> list[dict[str, Any]]:
     given = experience.prompt
     begin = len(given) - 1 if isinstance(given, list) else 0
     replies = [at for at, each in enumerate(experience.messages) if each["role"] == "assistant"]
-    return deepcopy(experience.messages[next((at for at in replies if at >= begin), -1) :])
+    messages = deepcopy(experience.messages[next((at for at in replies if at >= begin), -1) :])
+    last = next((message for message in reversed(messages) if message["role"] == "assistant"), {})
+    # A message may lack the marks of its reasoning, which the completion has.
+    reasoning, answer = split_reasoning(experience.completion)
+    content = last.get("content")
+    if reasoning and isinstance(content, str) and reasoning in content and content.endswith(answer):
+        last["content"] = experience.completion
+    return messages
 
 
 def _completion(experience: Experience) -> Any:

@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from ..config.schema import ModelConfig
+from ..data.control_tokens import escaped, token_ids
 from ..errors import InputError, first_line, one_of, positive
 from ..model.probe import pick_device
 from ..model.source import without_progress_bars
@@ -62,17 +63,20 @@ class RewardModel:
     ) -> list[float]:
         model, tokenizer = self._loaded(), self._tokenizer
         texts = [self._text(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
-        options = {"add_special_tokens": not tokenizer.chat_template}
+        if tokenizer.chat_template:
+            whole = [token_ids(tokenizer, text) for text in texts]
+            rows = [ids[-self._limit :] for ids in whole]
+        else:  # The tokenizer adds its own marks, which truncation must keep.
+            whole = tokenizer(texts, split_special_tokens=True, verbose=False)["input_ids"]
+            rows = tokenizer(texts, split_special_tokens=True, truncation=True, max_length=self._limit)["input_ids"]
         if log_metric:
-            lengths = map(len, tokenizer(texts, verbose=False, **options)["input_ids"])
-            log_metric("reward_model/truncated", sum(each > self._limit for each in lengths))
+            log_metric("reward_model/truncated", sum(len(ids) > self._limit for ids in whole))
         rewards = []
         for start in range(0, len(texts), self._batch_size):
-            part = texts[start : start + self._batch_size]
-            inputs = tokenizer(
-                part, padding=len(part) > 1, padding_side="right", truncation=True, max_length=self._limit,
-                return_tensors="pt", **options,
-            )  # fmt: skip
+            part = rows[start : start + self._batch_size]
+            inputs = tokenizer.pad(
+                {"input_ids": part}, padding=len(part) > 1, padding_side="right", return_tensors="pt"
+            )
             logits = model(**inputs.to(model.device)).logits.float()
             if self._label is not None:
                 logits = logits.softmax(-1)[:, self._label, None] if logits.shape[1] > 1 else logits.sigmoid()
@@ -87,7 +91,7 @@ class RewardModel:
         messages = asked * self._with_prompt + said
         if not self._tokenizer.chat_template:
             return "\n".join(str(each.get("content") or "") for each in messages)
-        text: str = self._tokenizer.apply_chat_template(messages, tokenize=False)
+        text: str = self._tokenizer.apply_chat_template(escaped(self._tokenizer, messages), tokenize=False)
         return text
 
     def _loaded(self) -> Any:

@@ -12,8 +12,9 @@ from ..data import Experience, Problem
 from ..data.episodes import own_return, reward_after_truncation, split_episodes
 from ..errors import InputError, one_of
 from ..failures import describe
+from ..framework.waits import waiting_for
 from .calling import Caller
-from .function import Function, RewardFn, Rows
+from .function import Function, RewardFn, Rows, Score
 from .workers import Workers
 
 Reward = RewardFn | str | Sequence[Any]
@@ -91,7 +92,8 @@ class Scorer:
         results = {}
         for part in parts:
             part.caller.function.check([rows[-1].problem or Problem("") for rows in share])
-            results[part] = scores = part.caller.score(share, train_iter, whole_step)
+            with waiting_for(f"the reward {part.label}"):
+                results[part] = scores = part.caller.score(share, train_iter)
             part.names.update(name for each in scores for name in (*each.info, *dict(each.metrics)))
         for part, scores in results.items():
             taken = {name for other in parts if other is not part for name in other.names}
@@ -103,15 +105,10 @@ class Scorer:
                     rows[-1].info["reward_error"] = f"{part.label}: {describe(score.error)}"
                 for name, number in score.metrics:
                     metrics[renamed[name] if name in taken else name].append(number)
-        weights = {part.label: part.weight for part in parts} | {"env": 1.0}
-        for rows, own in zip(share, values, strict=True):
-            if (earned := own_return(rows)) is not None:
-                own["env"] = earned
-            # As in TRL, None from one of several parts means that it does not apply. A failure is not that.
-            terms = [weights[label] * value for label, value in own.items() if value is not None]
-            rows[-1].reward = sum(terms) if terms and "reward_error" not in rows[-1].info else None
-            if len(own) > 1:
-                rows[-1].info["reward_parts"] = own
+        _add_up(parts, share, values)
+        none_scored = all(rows[-1].reward is None for rows in share)
+        for part, scores in results.items():
+            _report_failures(part, scores, none_scored, whole_step)
 
     def _parts_of(self, problem: Problem | None, rewarded: bool) -> tuple[_Part, ...]:
         own = (problem and problem.settings) or {}
@@ -138,6 +135,41 @@ class Scorer:
             labels = " + ".join(part.label for part in parts)
             raise InputError(f"The reward {labels} has no argument {key!r}. Correct reward_fn_args.")
         return tuple(parts)
+
+
+def _add_up(parts: Sequence[_Part], share: Sequence[Rows], values: Sequence[dict[str, float | None]]) -> None:
+    """Set each episode's reward. A part that is None for a whole group does not apply to it, as in TRL.
+
+    One that is None for only some of a group leaves those unscored, as a sum without it would rank them wrongly.
+    """
+    applying = defaultdict(set)
+    for rows, own in zip(share, values, strict=True):
+        applying[rows[-1].group].update(label for label, value in own.items() if value is not None)
+    weights = {part.label: part.weight for part in parts} | {"env": 1.0}
+    for rows, own in zip(share, values, strict=True):
+        last = rows[-1]
+        complete = "reward_error" not in last.info and all(own[label] is not None for label in applying[last.group])
+        if (earned := own_return(rows)) is not None:
+            own["env"] = earned
+        terms = [weights[label] * value for label, value in own.items() if value is not None]
+        last.reward = sum(terms) if terms and complete else None
+        if len(own) > 1:
+            last.info["reward_parts"] = own
+
+
+def _report_failures(part: _Part, scores: Sequence[Score], none_scored: bool, whole_step: bool) -> None:
+    """Tell the part's watch of its errors, and of its Nones if they leave no reply with a score."""
+    errors = [score.error for score in scores if score.error]
+    blanks = sum(score.reward is None and not score.error for score in scores)
+    if none_scored and blanks:
+        error = InputError(
+            f"The reward {part.label} returned None, NaN or infinity, so that no reply has a score. "
+            "Let it return a finite number, such as 0 for a wrong reply."
+        )
+        # One step may hold only problems that it cannot judge, so this never stops a run at once.
+        part.caller.watch.record([error] * (len(scores) - len(errors)) + errors, len(scores), whole_step=False)
+    else:
+        part.caller.watch.record(errors, len(scores), whole_step)
 
 
 def _may_be_interrupted(last: Experience) -> bool:
