@@ -24,18 +24,18 @@ def check_script(policy: LLMPolicy, chain: Sequence[Any]) -> None:
     fields = {field for step in steps if isinstance(step, Declared) for field in step.reads}
     needs_rewards = "trajectories.reward" in fields or "advantage_estimator" not in kinds
     plays = any(getattr(step, "plays_episodes", False) for step in steps)
+    evaluates = bool(kinds & {"interaction_evaluator", "offline_evaluator"})
     try:
         if online:
             _check_steps(cfg, kinds)
-        check_settings(cfg, policy, online and needs_rewards, "reward_mapper" in kinds, plays)
+        check_settings(cfg, policy, online and needs_rewards, "reward_mapper" in kinds, plays, evaluates)
     except InputError as error:
         if all(isinstance(step, Declared) for step in steps):
             raise
         logger.warning("Unless a function of your own sees to it: %s", error)
     checked.add(policy)
     unserved = {
-        "eval.* (interaction_evaluator or offline_evaluator)": cfg.evaluates
-        and not kinds & {"interaction_evaluator", "offline_evaluator"},
+        "eval.* (interaction_evaluator or offline_evaluator)": cfg.evaluates and not evaluates,
         "checkpoint.every (CkptSaver)": cfg.checkpoint.every and "CkptSaver" not in kinds,
         "wandb.enable (wandb_logger)": cfg.wandb.enable and "wandb_logger" not in kinds,
     }

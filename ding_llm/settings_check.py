@@ -15,12 +15,14 @@ checked: WeakSet[LLMPolicy] = WeakSet()
 """The policies whose settings have passed."""
 
 
-def check_settings(cfg: Config, policy: LLMPolicy, needs_rewards: bool, rewarded: bool, plays: bool = False) -> None:
-    """`plays`: a script has passed an environment, tools or a workflow that the config does not name."""
+def check_settings(
+    cfg: Config, policy: LLMPolicy, needs_rewards: bool, rewarded: bool, plays: bool = False, evaluates: bool = False
+) -> None:
+    """`plays` and `evaluates`: a script has passed an environment or held-out problems that the config lacks."""
     name, kind, inputs = cfg.algorithm.name, preset_of(cfg).data, policy.inputs
     online, stored = kind == "problems", bool(cfg.data.rollouts_path)
     samples, mixes = online and not stored, online and "expert_mask" in inputs
-    shapes, evaluates = needs_rewards and rewarded, cfg.evaluates
+    shapes, evaluates = needs_rewards and rewarded, evaluates or cfg.evaluates
     entries = [cfg, *cfg.data.tasksets, *cfg.eval.sets]
     plays = plays or bool(cfg.data.workflow_key) or any(each.workflow_settings() for each in entries)
     modes = {getattr(policy.loss, "loss_agg_mode", None), *map(str, cfg.algorithm.loss_args.values())}

@@ -7,13 +7,14 @@ from typing import Any
 
 from ding_llm.buffer import StoredRollouts
 from ding_llm.config import ConfigLike, load_config
-from ding_llm.data import Experience
+from ding_llm.data import Experience, Problem
 from ding_llm.data.reasoning import decode_reply, split_reasoning
 from ding_llm.errors import InputError
 from ding_llm.framework import Role
 from ding_llm.model.source import model_source
 
 from .fetchers import Cursor, Fetcher
+from .held_out import without_held_out
 from .rewards import reward_metrics
 
 _GROUPS_TO_CHECK = 20
@@ -33,8 +34,12 @@ class rollout_replayer(Fetcher):
         if (source := source or self._cfg.data.rollouts_path) is None:
             raise InputError("There are no rollouts to train on. Set data.rollouts_path.")
         self._groups = StoredRollouts(os.fspath(source), self._cfg.buffer.name)
-        self._cursor = Cursor(self._cfg, len(self._groups))
-        self._size, self._per_step = len(self._groups), self._cfg.rollout.prompts_per_step
+        self._problems = self._problems_by_group() if self._cfg.evaluates else {}
+        kept = set(map(id, without_held_out(self._cfg, list(self._problems.values()))))
+        held_out = {index for index, problem in self._problems.items() if id(problem) not in kept}
+        self._indices = [index for index in range(len(self._groups)) if index not in held_out]
+        self._cursor = Cursor(self._cfg, len(self._indices))
+        self._size, self._per_step = len(self._indices), self._cfg.rollout.prompts_per_step
         self._shapes_again = any(each.name == "reward_shaping_mapper" for each in self._cfg.buffer.operators)
         if self._cfg.model.path:
             tokenizer = model_source(self._cfg).tokenizer
@@ -42,12 +47,19 @@ class rollout_replayer(Fetcher):
                 _check_tokens(self._groups[index][0], tokenizer)
 
     def _rows(self) -> Iterable[Any]:
-        return self._groups
+        return (self._groups[index] for index in self._indices)
+
+    def _problems_by_group(self) -> dict[int, Problem]:
+        return {index: problem for index, group in enumerate(self._groups) if (problem := group[0].problem)}
+
+    def on_held_out(self, evaluator: Any) -> None:
+        problems = self._problems or self._problems_by_group()
+        evaluator.compare_with([problems[index] for index in self._indices if index in problems])
 
     def __call__(self, ctx: Any) -> None:
         ctx.trajectories = []
         for number in range(self._cursor.position, self._cursor.position + self._next_count(self._cursor.position)):
-            for each in self._groups[self._cursor.take()]:
+            for each in self._groups[self._indices[self._cursor.take()]]:
                 # Another run's versions say nothing of these weights, and its reference was another model.
                 each.group, each.versions, each.advantages = number, None, None
                 each.info = {
@@ -61,6 +73,8 @@ class rollout_replayer(Fetcher):
                 ctx.trajectories.append(each)
         ctx.env_step += len(ctx.trajectories)
         ctx.info_for_logging |= reward_metrics(ctx.trajectories) | {"epoch": self._cursor.position / self._size}
+        if held_out := len(self._groups) - self._size:
+            ctx.info_for_logging["held_out_rows"] = held_out
 
 
 def _check_tokens(experience: Experience, tokenizer: Any) -> None:

@@ -84,3 +84,12 @@ def test_resume_refuses_other_held_out_data(cfg_of):
     tiny.write_jsonl("b.jsonl", [{"prompt": "a", "answer": 2}])
     with pytest.raises(InputError, match="held-out data has changed"):
         recipes.train(cfg_of("eval.path=b.jsonl", "train.steps=2", "resume=true"))
+
+
+def test_stored_rollouts_of_held_out_problems_are_not_trained_on(cfg_of):
+    recipes.train(cfg_of("out=first"))
+    stored = "data.path=null", "data.rollouts_path=first", "eval.path=a.jsonl"
+    recipes.train(cfg_of(*stored, "eval.split=[-2:]"))
+    steps = tiny.read_jsonl("run/metrics.jsonl")
+    assert len(steps) == len(tiny.read_jsonl("first/metrics.jsonl")) - 1 and steps[0]["held_out_rows"] == 2
+    assert recipes.train(cfg_of(*stored, "out=all")).eval_output["in_training_data"] == 8
