@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import __version__
-from .errors import InputError, SaveError, Terminated, is_out_of_memory, suggest
+from .errors import InputError, RunError, SaveError, Terminated, is_out_of_memory, suggest
 from .log import guard_tracebacks, print_error, printable
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (FloatingPointError, MemoryError, RuntimeError, OSError) as error:
         if is_out_of_memory(error):
             message = _OUT_OF_MEMORY
-        elif isinstance(error, FloatingPointError | SaveError):
+        elif isinstance(error, FloatingPointError | RunError | SaveError):
             message = str(error)
         elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             message = f"{error}. Make room, and go on with resume=true."

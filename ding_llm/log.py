@@ -38,7 +38,7 @@ def guard_tracebacks() -> None:
 
 
 def _as_plain_text(record: logging.LogRecord) -> bool:
-    record.msg, record.args = printable(record.getMessage()), ()
+    record.msg, record.args = "%s", (printable(record.getMessage()),)
     # ditk's handlers read rich markup, which would swallow `x[i]` and raise on `[/INST]`.
     record.markup = False
     return True

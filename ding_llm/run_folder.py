@@ -18,7 +18,6 @@ from .config.places import STARTED_IN
 from .errors import InputError
 from .log import logger
 from .log_files import rewind, synced_size
-from .scrub import hide_forms as without_password  # noqa: F401
 from .yaml_text import as_yaml
 
 _RESUME = "With resume=true, a chain that has a CkptSaver continues it."

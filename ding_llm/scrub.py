@@ -22,7 +22,7 @@ _FORMS = [
     re.compile(r"\b(Bearer|Basic) (?P<secret>(?![A-Za-z][a-z]*\b(?![-_]))[\w.~+/=-]{6,})"),
     re.compile(r"\b(?P<secret>(sk-|hf_|gh[pousr]_|github_pat_|xox[abps]-|AKIA|AIza|eyJ)(?=[\w.-]*\d)[\w.-]{16,})"),
 ]
-_ASSIGNMENT = re.compile(r"""(?<![\w.-])(?P<name>[\w.-]+=|--[\w-]+ )(?=(?P<secret>[^\s&;,'"]+))""")
+_ASSIGNMENT = re.compile(r"""(?<![\w.-])(?P<name>[\w.-]+=|--[\w-]+ )(?=(?P<secret>[^\s&;,'"`]+)(?<!\.))""")
 _known: set[str] = set()
 
 

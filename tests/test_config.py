@@ -71,6 +71,8 @@ def test_bad_setting_names_the_key_and_the_fix(override, message):
         ("train:\n  lr: 1\ntrain:\n  steps: 2", "line 3.*'train' is given twice"),
         ("seed: 1\n\ttrain: [", "line 2: not valid YAML"),
         ("- 1", "key: value"),
+        ("train:\n  lr:\xa01", "no-break space"),
+        ("env_args: {key: ${env:KEY}}", "in quotes"),
         ("seed: !!python/object/apply:os.getpid []", "not valid YAML"),
     ],
 )

@@ -66,6 +66,14 @@ def test_a_run_of_the_first_release_goes_on_in_a_copy_from_another_directory(mon
     assert len(tiny.read_jsonl("project/copy/metrics.jsonl")) == 3 and files("project/replay") == original
 
 
+def test_absolute_paths_follow_a_project_that_was_moved(root, monkeypatch):
+    monkeypatch.chdir(root / "other")
+    assert main(["train", "../project/runs/a/config.yaml", *RESUME]) == 0
+    assert str(root / "project/data.jsonl") in (root / "project/runs/a/config.yaml").read_text()
+    (root / "project").rename(root / "moved")
+    assert main(["train", "out=../moved/runs/a", "resume=true", "train.steps=4"]) == 0
+
+
 def test_a_users_own_config_keeps_its_out():
     Path("metrics.jsonl").touch()
     Path("config.yaml").write_text("out: runs/a\nversion: 1")

@@ -101,7 +101,7 @@ def _socket_status(port, **headers):
 def test_from_the_form_to_a_reply_shown_as_text(browser, studio):
     from playwright.sync_api import expect
 
-    process, port, key = studio
+    process, port, studio_token = studio
     home = f"http://127.0.0.1:{port}"
     words = ["<script>window.ran=1</script>", "**bold**", f"![i]({home}/leak.png)", f'<img src="{home}/leak.png">']
     name = "**mine** <b>$x$"
@@ -112,7 +112,7 @@ def test_from_the_form_to_a_reply_shown_as_text(browser, studio):
     page.set_default_timeout(60_000)
     expect.set_options(timeout=60_000)
 
-    page.goto(f"{home}/?token={key}")
+    page.goto(f"{home}/?token={studio_token}")
     expect(page.get_by_text("Set model.path to")).to_be_visible()
     expect(page.get_by_text("Deploy")).to_have_count(0)
     fields = {"model.path": _model_that_says(words), "data.path": "problems.jsonl", "train.steps": "2"}
@@ -152,7 +152,7 @@ def test_from_the_form_to_a_reply_shown_as_text(browser, studio):
     assert asked
     assert [url for url in asked if not url.removeprefix("blob:").startswith(f"{home}/") or "leak" in url] == []
 
-    cookie = f"ding-llm-studio-{port}={key}"
+    cookie = f"ding-llm-studio-{port}={studio_token}"
     page.reload()
     expect(page.locator(".summary td").first).to_contain_text(name)
     assert _socket_status(port, Origin=home) == _socket_status(port, Origin=home, Cookie=cookie[:-1]) == 403

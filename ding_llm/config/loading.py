@@ -93,7 +93,7 @@ def _read_file(path: str | os.PathLike[str], out: str | None) -> Mapping[str, An
 def _parse(text: str, is_json: bool = False) -> Any:
     """Any JSON is YAML 1.2, but only a JSON parser takes all of it, such as tabs and escaped emoji."""
     try:
-        return json.loads(text, object_pairs_hook=_without_repeats, parse_constant=read_yaml)
+        return json.loads(text, object_pairs_hook=_without_repeats, parse_constant=float if is_json else str)
     except (json.JSONDecodeError, RecursionError):
         if is_json and text.strip():
             raise
@@ -183,6 +183,8 @@ def _explain(error: Any, typed: Mapping[Place, str]) -> str:
         value = scrubbed({"args": value})["args"]
     if error["type"] == "missing":
         return f"{key} is missing. Set it."
+    if error["type"] in ("model_type", "dict_type") and isinstance(value, str) and ":\xa0" in value:
+        return f"In {key}, a no-break space follows a colon. Type a plain space there."
     if error["type"] == "model_type":
         example = next((each for each in all_keys() if each.startswith(f"{key}.")), None)
         if example is None:

@@ -44,6 +44,9 @@ def relocated(tree: Mapping[str, Any], folder: Path, start: str | None, out: Pat
             new = ((out or folder) if is_store else folder) / old.relative_to(old_out)
         else:
             new = absolute(path, base)
+            beside = absolute(os.path.relpath(old, old_out), folder)
+            if not os.path.exists(new) and os.path.exists(beside):  # It was moved together with the run.
+                new = beside
         # What is nowhere is no path, as a Hub id, or is reported as it was typed.
         return str(new) if absolute(new) != absolute(path) and (is_store or os.path.exists(new)) else path
 

@@ -226,7 +226,7 @@ class AlgorithmConfig(Section):
     implicit_kl_coef: Weight = 0.0
     """Weight of the summed k3 KL that `reward_mapper` takes from each reply's reward."""
     importance_correction: bool | None = None
-    """Weigh stale tokens by learner / sampler, and clip against the learner. Unset: if `distributed.max_staleness`."""
+    """Weigh tokens by learner / sampler, and clip against the learner. Unset: fresh ones, and stale ones if async."""
     importance_cap: Annotated[_Number, Field(ge=1)] = 2.0
     """Upper limit of those weights."""
     max_refills: Whole | None = None
@@ -470,7 +470,7 @@ class Config(WorkflowEntry):
     reward_timeout_s: _Positive | None = None
     """Seconds allowed for each completion. Unset: 30 in a worker process; 10 for `math_verify`."""
     max_failed_steps: Count = 3
-    """The run stops after so many steps in a row in which 9 in 10 calls of a reward, or episodes, failed."""
+    """The run stops after so many steps in a row with a large log-prob gap, or 9 in 10 rewards or episodes failed."""
     algorithm: AlgorithmConfig = Field(default_factory=AlgorithmConfig)
     rollout: RolloutConfig = Field(default_factory=RolloutConfig)
     vllm: VllmConfig = Field(default_factory=VllmConfig)

@@ -47,7 +47,10 @@ def show_replies(runs: Mapping[str, Run]) -> None:
         if (run.folder / "eval_rollouts.jsonl").exists():
             steps["Evaluation"] = [each["train_iter"] for each in run.evals if isinstance(each.get("train_iter"), int)]
         if not (sources := [name for name, each in steps.items() if each]):
-            notice("info", "It has no rollouts. Offline training makes none, and other runs log them after each step.")
+            notice(
+                "info",
+                "It has no rollouts. Offline training makes none, and other runs log them by log.rollouts_every.",
+            )
             return
         source = st.selectbox("From", sources, key="source", width=130) if sources != ["Training"] else "Training"
         step = _chosen_step(steps[source])
