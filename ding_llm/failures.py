@@ -5,13 +5,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from .errors import first_line
+from .errors import InputError, first_line
 from .framework import task
 from .log import Reminder
 from .scrub import scrub
 
 _Record = tuple[list[BaseException], int, bool]
 _step: ContextVar[dict["FailureWatch", _Record] | None] = ContextVar("step", default=None)
+
+
+class NoScoreError(InputError):
+    """A reward ran, but gave no reply a number."""
 
 
 def describe(error: BaseException) -> str:

@@ -261,7 +261,7 @@ def _after_prompt(experience: Experience) -> list[dict[str, Any]]:
     begin = len(given) - 1 if isinstance(given, list) else 0
     replies = [at for at, each in enumerate(experience.messages) if each["role"] == "assistant"]
     messages = deepcopy(experience.messages[next((at for at in replies if at >= begin), -1) :])
-    last = next((message for message in reversed(messages) if message["role"] == "assistant"), {})
+    last: dict[str, Any] = next((message for message in reversed(messages) if message["role"] == "assistant"), {})
     # A message may lack the marks of its reasoning, which the completion has.
     reasoning, answer = split_reasoning(experience.completion)
     content = last.get("content")

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Callable
 
 _SIGNS = str.maketrans(
     dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2212\u02d7\u2796", "-")
@@ -19,7 +20,7 @@ _RAISED = (
     (r"(?<=[A-Za-z]) ?\u2014 ?", ", "),  # An em dash after a word is punctuation.
 )
 # In this order. Two spaces keep apart what must not be read as one number.
-_RULES = (
+_RULES: tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...] = (
     (r"<<[^<>\n]*>>|</?[a-z]{1,8}>", "  "),  # GSM8K's calculator notes, and HTML.
     (r"[-=]{1,3}>|\\(?:[Rr]ightarrow|implies|therefore)", " so "),
     (r"(?<=[\d)])\*\*(?=\d)", "^"),

@@ -42,7 +42,8 @@ _UNIT = (
 )
 _PART_AFTER = re.compile(
     rf"""
-    \ *(?:[\^√π±÷‰≤≥≠]|[<>]=?\ *[-.\d]|\\(?![{{}}])[A-Za-z]|_\{{?\d) | \.?\\overline | \.\(\d | \(\w\) | -\s*\Z | \)+\ *[\^/*]
+    \ *(?:[\^√π±÷‰≤≥≠]|[<>]=?\ *[-.\d]|\\(?![{{}}])[A-Za-z]|_\{{?\d)
+    | \.?\\overline | \.\(\d | \(\w\) | -\s*\Z | \)+\ *[\^/*]
     | \ *[-+*/]\ *-?(?:\.\d|[\d(\\π√]|[a-cefi-knp-rt-z]\b(?!\ [a-z]{{2}})) | :\d | \ :\ \d
     | (?!{_UNIT}\d?\b)[A-Za-z] | \ +[beijknqruvwxyzBM](?![\w'&-]|\.\w|\ [a-z]{{2}}) | \ *[十百千万萬亿億]
     | [\ -]*(?i:pi|sqrt|squared|cubed|factorial|dozens?|hundreds?|grand|lakhs?|crores?|halves|thirds|fourths|fifths

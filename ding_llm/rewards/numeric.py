@@ -93,8 +93,8 @@ def _reference(answer: Any) -> Number:
     if "####" in text:
         text = text.rpartition("####")[2]
     if found := boxes(text):
-        text = found[-1].content if _boxed_value(text, found) is not None else ""
-    number = _sole_number(text or "")
+        text = "" if _boxed_value(text, found) is None else found[-1].content or ""
+    number = _sole_number(text)
     # "5 million" may be the 5 of a question that asks for millions.
     if number is None or number.value is None or number.match["scale"]:
         raise ValueError(f"the answer {answer!r:.60} is not one number, and marks none with `####` or `\\boxed{{}}`")

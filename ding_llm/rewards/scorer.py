@@ -11,7 +11,7 @@ from ..config.schema import RewardEntry
 from ..data import Experience, Problem
 from ..data.episodes import own_return, reward_after_truncation, split_episodes
 from ..errors import InputError, one_of
-from ..failures import describe
+from ..failures import NoScoreError, describe
 from ..framework.waits import waiting_for
 from .calling import Caller
 from .function import Function, RewardFn, Rows, Score
@@ -142,7 +142,7 @@ def _add_up(parts: Sequence[_Part], share: Sequence[Rows], values: Sequence[dict
 
     One that is None for only some of a group leaves those unscored, as a sum without it would rank them wrongly.
     """
-    applying = defaultdict(set)
+    applying: dict[int | str, set[str]] = defaultdict(set)
     for rows, own in zip(share, values, strict=True):
         applying[rows[-1].group].update(label for label, value in own.items() if value is not None)
     weights = {part.label: part.weight for part in parts} | {"env": 1.0}
@@ -162,7 +162,7 @@ def _report_failures(part: _Part, scores: Sequence[Score], none_scored: bool, wh
     errors = [score.error for score in scores if score.error]
     blanks = sum(score.reward is None and not score.error for score in scores)
     if none_scored and blanks:
-        error = InputError(
+        error = NoScoreError(
             f"The reward {part.label} returned None, NaN or infinity, so that no reply has a score. "
             "Let it return a finite number, such as 0 for a wrong reply."
         )
