@@ -62,6 +62,8 @@ def report(cfg: Config, ctx: Any, *metrics: str) -> None:
     problems = [reply.problem for reply in ctx.eval_output["greedy"]]
     accuracy = _accuracy_in_plain_transformers(out / "model", problems, cfg)
     verdict = "the same" if math.isclose(accuracy, after["greedy_reward"], abs_tol=1e-6) else "NOT the same"
+    if cfg.model.frozen_dtype == "nf4" and cfg.lora.rank:
+        verdict = "on the checkpoint's own base, not the nf4 one that it trained on"
     print(f"\nGreedy accuracy of {out / 'model'} in plain transformers: {accuracy:.3f} ({verdict})")
     _plot(out)
     print(f"Reward plot: {out / 'reward.png'}")

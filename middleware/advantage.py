@@ -77,6 +77,8 @@ class advantage_estimator(Middleware):
                 "so none is better than another. Try more samples per prompt, problems that the model sometimes "
                 "solves and sometimes not, or a reward with partial credit."
             )
+        if not scored and self._cfg.rollout.on_truncation != "drop":
+            return f"{cause} Check what the reward returns."
         truncated = sum(each.truncated for each in collected)
         if 4 * truncated >= len(collected) and any(each.turns for each in collected):
             reasons = ", ".join(sorted({each.finish_reason for each in collected if each.truncated}))

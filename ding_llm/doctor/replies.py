@@ -7,6 +7,7 @@ from statistics import fmean, pstdev
 
 from ..data import Experience
 from ..data.episodes import last_rows
+from ..failures import NoScoreError
 from .record import Trial, longest_reply
 from .report import Example, Finding, Status
 from .traces import explain
@@ -92,7 +93,7 @@ def _cut_rows(trial: Trial) -> Finding:
 
 def failures(trial: Trial) -> Iterator[Finding]:
     for who, what, errors, attempts in trial.failures:
-        if not errors:
+        if not errors or isinstance(errors[-1], NoScoreError):  # The finding on the reward names that.
             continue
         text = f"{who} failed on {_share(len(errors), attempts, what)}, which stay unscored."
         if isinstance(errors[-1], TimeoutError):
