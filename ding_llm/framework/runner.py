@@ -312,7 +312,12 @@ class Task:
     def _submit(self, fn: Step, ctx: Any, after: Iterable[Future[None]] = ()) -> Future[None]:
         place: Stack = []
         current_stack.get(self._stack).append(place)
-        return self._pool().submit(partial(push, place, fn, ctx), list(after))
+
+        def forward() -> None:
+            undo.wait_if_rescued()
+            push(place, fn, ctx)
+
+        return self._pool().submit(forward, list(after))
 
     def _abandon_iteration(self) -> None:
         self._events.interrupt()

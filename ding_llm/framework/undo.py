@@ -211,6 +211,7 @@ def rescuing() -> Iterator[Callable[[], None] | None]:
 
 
 def wait_if_rescued() -> None:
+    """Hold this thread while another saves the run, so that it changes no state."""
     with _work_lock:
         pass
 
