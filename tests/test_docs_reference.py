@@ -16,6 +16,7 @@ from ding_llm.rewards import REWARD_FN
 # What these tiny runs lack: a fault, a second process, or a pipeline outside a loop.
 NOT_WRITTEN = {
     "memory_retries",
+    "held_out_rows",
     *manual.expanded("buffer/{redelivered_groups,torn_writes}"),
     *manual.expanded("collectors/{wait_time,weight_sync_time,restarts,stale_samples}"),
     *manual.expanded("time/{dj_process_experience,experience_pipeline/write,experience_pipeline/total}"),

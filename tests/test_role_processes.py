@@ -59,7 +59,7 @@ def test_no_process_outlives_the_run(model_dir, ending):
         assert run.wait(60) == status and words in Path("log").read_text()
         # After a kill, Ray's two agents try for a minute to tell its dead server.
         ours = [each for each in clusters.living(family) if ending != "kill" or not each.name().endswith("Agent")]
-        assert any(Path("run/checkpoints").glob("iteration_*")) == (ending == "ctrl-c")
+        assert any(Path("run/checkpoints").glob("iteration_*")) == (ending != "kill")
         assert clusters.until(lambda: not clusters.living(ours), 30), clusters.living(ours)
     finally:
         for each in clusters.living([run, *family]):
