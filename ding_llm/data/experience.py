@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from ..display.objects import experience_html, experience_text
+from ..scrub import scrubbed
 from .problems import Problem
 
 
@@ -114,7 +115,10 @@ class Experience:
         printer.text(experience_text(self))
 
     def state_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        state = asdict(self)
+        if self.problem:  # Its settings may hold the keys of a reward or an environment.
+            state["problem"]["settings"] = scrubbed(self.problem.settings)
+        return state
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> Self:
