@@ -69,7 +69,7 @@ setup(
         "postgres": ["psycopg[binary]>=3.2"],
         # Data-Juicer imports the last two without declaring them, and would install them by itself.
         "data-juicer": ["py-data-juicer>=1.6.1,<1.7", "aiohttp", "ray"],
-        "studio": ["streamlit>=1.69", "pandas>=2", "uvicorn>=0.30"],
+        "studio": ["streamlit>=1.69", "pandas>=2", "starlette>=0.40", "uvicorn>=0.30"],
         "wandb": ["wandb>=0.32"],
         "notebook": ["ipykernel>=7", "ipython>=9", "jupyterlab>=4.4"],
         "dev": [

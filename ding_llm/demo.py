@@ -52,7 +52,8 @@ def report(cfg: Config, ctx: Any, *metrics: str) -> None:
     steps = _read(out / "metrics.jsonl")
     for name in metrics:
         print(f"{name}: {steps[0][name]:.3f} in the first step, {steps[-1][name]:.3f} in the last")
-    before, *_, after = _read(out / "evals.jsonl")
+    evaluations = _read(out / "evals.jsonl")
+    before, after = evaluations[0], evaluations[-1]
     print("\nHeld-out accuracy   before   after")
     for label, key in (("sampled", "reward"), ("greedy", "greedy_reward")):
         print(f"  {label:<18}{before[key]:<9.3f}{after[key]:.3f}")

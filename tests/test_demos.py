@@ -28,7 +28,9 @@ def run_demo(model_dir, monkeypatch, capsys):
 
 @pytest.mark.parametrize("name", ["arithmetic", "ppo", "chord", "lora", "own_loss", "dpo", "replay"])
 def test_arithmetic_demo(name, run_demo):
-    output = run_demo(f"{name}.py", "rollout.prompts_per_step=2")
+    # Replay keeps only groups with a right reply, which a random model seldom gives.
+    output = run_demo(f"{name}.py", f"rollout.prompts_per_step={24 if name == 'replay' else 2}")
+    assert name != "replay" or not output.startswith("0 updates")
     assert "Held-out accuracy" in output and "(the same)" in output and (name != "own_loss" or "no faults" in output)
     assert Path("run/reward.png").read_bytes().startswith(b"\x89PNG")
 

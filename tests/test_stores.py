@@ -482,7 +482,7 @@ def test_reading_a_table_that_is_not_there_creates_none():
         buffer.StoredRollouts("sqlite:///x.db", "experience")
     with pytest.raises(InputError, match="does not exist"):
         get_buffer_reader({"storage_type": "sql", "path": "sqlite:///y.db"})
-    with pytest.raises(InputError, match="'mysql://me@localhost/x'"):
+    with pytest.raises(InputError, match="'mysql://me:<hidden-secret>@localhost/x'"):
         buffer.StoredRollouts("mysql://me:secret@localhost/x")
     assert not Path("y.db").exists()
 
