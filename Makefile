@@ -42,7 +42,7 @@ $(VLLM)/.installed: setup.py constraints.txt tests/install_vllm.sh
 	touch $@
 
 test-vllm: install-vllm
-	$(VLLM)/bin/pytest -q -m vllm tests/test_engine.py tests/test_vllm*.py $(ARGS)
+	$(VLLM)/bin/pytest -q -m vllm tests/rollout/test_engine.py tests/rollout/test_vllm*.py $(ARGS)
 
 # Downloads a model and, for each Python, torch.
 test-install: install

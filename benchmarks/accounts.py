@@ -11,14 +11,14 @@ import psutil
 import torch
 from turns import Turns
 
-from ding_llm.model.cpu_layers import CpuLayers
+from ding_llm.model.cpu.layers import CpuLayers
 from ding_llm.model.fused_layers import FusedLayers
 from ding_llm.model.head import Head
 from ding_llm.model.language_model import LanguageModel
 from ding_llm.model.prefix_tree import PrefixTree
 from ding_llm.policies import LLMPolicy
-from ding_llm.policies.optimizer import Optimizer
-from ding_llm.rollout.kv_pool import KVPool
+from ding_llm.policies.learner.optimizer import Optimizer
+from ding_llm.rollout.eager.kv_pool import KVPool
 
 
 class Accounts:

@@ -14,8 +14,8 @@ from statistics import median
 
 import torch
 
-from ding_llm.model.linear import users_environment
-from ding_llm.rollout.vllm_settings import environment
+from ding_llm.model.cpu.linear import users_environment
+from ding_llm.rollout.vllm.settings import environment
 
 OURS = "ding_llm"
 _HERE = Path(__file__).parent

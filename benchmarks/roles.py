@@ -11,7 +11,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from ding_llm import middleware as mw
-from ding_llm.cluster import ray_session
+from ding_llm.cluster.connection import ray_session
 from ding_llm.config import load_config
 from ding_llm.envs import RunningTotal
 from ding_llm.framework import OnlineRLContext, task

@@ -3,7 +3,7 @@
 from turns import Turns
 from vllm import LLM, SamplingParams
 
-from ding_llm.rollout.vllm_settings import local_folder
+from ding_llm.rollout.vllm.settings import local_folder
 
 turns = Turns()
 job = turns.job

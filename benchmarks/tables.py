@@ -11,7 +11,7 @@ from statistics import mean, median
 import torch
 from race import OURS, markdown, overhead, race, take_turns
 
-from ding_llm.model.linear import product
+from ding_llm.model.cpu.linear import product
 from ding_llm.model.source import ModelSource
 
 _SHAPES = {

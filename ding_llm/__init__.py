@@ -2,7 +2,7 @@
 
 from pathlib import Path as _Path
 
-from .errors import InputError
+from ding_llm.errors import InputError
 
 __version__ = "0.1.0"
 __all__ = ["InputError", "__version__"]

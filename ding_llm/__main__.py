@@ -1,5 +1,5 @@
 import sys
 
-from .cli import main
+from ding_llm.cli import main
 
 sys.exit(main())

@@ -9,12 +9,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ding_llm._core.log import guard_tracebacks, print_error, printable
+from ding_llm.errors import InputError, RunError, SaveError, Terminated, is_out_of_memory, suggest
+
 from . import __version__
-from .errors import InputError, RunError, SaveError, Terminated, is_out_of_memory, suggest
-from .log import guard_tracebacks, print_error, printable
 
 if TYPE_CHECKING:
-    from .config import Config
+    from ding_llm.config import Config
 
 __all__ = ["main"]
 
@@ -58,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _demo(words: list[str]) -> int:
-    from .demo import run
+    from ding_llm.demo import run
 
     run(words)
     return 0
@@ -73,8 +74,8 @@ def _train(words: list[str]) -> int:
 
 
 def _eval(words: list[str]) -> int:
-    from .config import Config, load_config
-    from .eval_table import as_table
+    from ding_llm.config import Config, load_config
+    from ding_llm.display.eval_table import as_table
 
     (file, settings), run = _split(words), None
     if file:
@@ -94,7 +95,7 @@ def _eval(words: list[str]) -> int:
 
 def _doctor(words: list[str]) -> int:
     cfg = _load("doctor", *_split(words))
-    from .doctor import diagnose
+    from ding_llm.doctor import diagnose
 
     diagnosis = diagnose(cfg)
     diagnosis.show()
@@ -102,7 +103,7 @@ def _doctor(words: list[str]) -> int:
 
 
 def _studio(words: list[str], port: int) -> int:
-    from .studio import launch
+    from ding_llm.studio import launch
 
     return launch(words, port)
 
@@ -114,7 +115,7 @@ def _split(words: list[str]) -> tuple[str | None, list[str]]:
 
 
 def _load(command: str, file: str | None, settings: list[str]) -> "Config":
-    from .config import load_config
+    from ding_llm.config import load_config
 
     if not file:
         # Only these two, as the others may pick entries of the run's own lists.
@@ -238,7 +239,7 @@ def _port(text: str) -> int:
 
 
 def _keys() -> str:
-    from .config.schema import all_keys
+    from ding_llm.config.schema import all_keys
 
     return "\n".join(
         textwrap.fill(f"  {key + _default(field):<38} {field.description}", 120, subsequent_indent=" " * 41)

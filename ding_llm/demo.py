@@ -10,10 +10,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from .config import Config, load_config
-from .config.changes import flat
-from .errors import InputError
-from .run_folder import check_unused
+from ding_llm.config import Config, load_config
+from ding_llm.config.changes import flat
+from ding_llm.errors import InputError, RunError
+from ding_llm.storage.run_folder import check_unused
 
 __all__ = ["CONFIG", "SETTINGS", "make_problems", "report"]
 
@@ -52,8 +52,9 @@ def report(cfg: Config, ctx: Any, *metrics: str) -> None:
     steps = _read(out / "metrics.jsonl")
     for name in metrics:
         print(f"{name}: {steps[0][name]:.3f} in the first step, {steps[-1][name]:.3f} in the last")
-    evaluations = _read(out / "evals.jsonl")
-    before, after = evaluations[0], evaluations[-1]
+    if not ctx.train_iter:
+        raise RunError("The demo made no update, so there is nothing to report. The warnings above say why.")
+    before, *_, after = _read(out / "evals.jsonl")
     print("\nHeld-out accuracy   before   after")
     for label, key in (("sampled", "reward"), ("greedy", "greedy_reward")):
         print(f"  {label:<18}{before[key]:<9.3f}{after[key]:.3f}")
@@ -107,7 +108,7 @@ def _check_settings(settings: list[str], cfg: Config) -> None:
         raise InputError(f"The demo has its own problems and report, so it takes no {keys[0]}. Use ding-llm train.")
     if not cfg.eval.samples_per_prompt or not cfg.model.path:
         raise InputError("The demo needs a model.path, and eval.samples_per_prompt above 0.")
-    from .policies.presets import preset_of
+    from ding_llm.policies.presets import preset_of
 
     if preset_of(cfg).data != "problems":
         raise InputError(f"The demo has problems, and {cfg.algorithm.name} trains on examples. Use ding-llm train.")
@@ -151,7 +152,7 @@ def _accuracy_in_plain_transformers(folder: Path, problems: list, cfg: Config) -
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
-    from .rewards import numeric_reward
+    from ding_llm.rewards import numeric_reward
 
     logging.disable_progress_bar()
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")

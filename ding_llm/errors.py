@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from .scrub import scrub
+from ding_llm.scrub import scrub
 
 __all__ = ["InputError"]
 

@@ -4,22 +4,23 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ding_llm._core.log import logger
+from ding_llm.buffer import Store, load_tasksets
+from ding_llm.config import Config, ConfigLike, load_config
+from ding_llm.config.schema import DistributedConfig, TasksetEntry
+from ding_llm.errors import InputError, RunError
+from ding_llm.framework import OfflineRLContext, OnlineRLContext, task
+from ding_llm.framework.halves import Step
+from ding_llm.framework.waits import waiting_for
+from ding_llm.middleware.held_out import training_data
+from ding_llm.middleware.metrics import step_metrics
+from ding_llm.policies import LLMPolicy
+from ding_llm.policies.presets import max_refills, preset_of
+from ding_llm.rewards import Scorer
+from ding_llm.rollout import Workflows
+from ding_llm.settings_check import check_evaluation, check_settings
+
 from . import middleware as mw
-from .buffer import Store, load_tasksets
-from .config import Config, ConfigLike, load_config
-from .config.schema import DistributedConfig, TasksetEntry
-from .errors import InputError, RunError
-from .framework import OfflineRLContext, OnlineRLContext, task
-from .framework.halves import Step
-from .framework.waits import waiting_for
-from .log import logger
-from .middleware.held_out import training_data
-from .middleware.metrics import step_metrics
-from .policies import LLMPolicy
-from .policies.presets import max_refills, preset_of
-from .rewards import Scorer
-from .rollout import Workflows
-from .settings_check import check_evaluation, check_settings
 
 __all__ = ["evaluate", "train"]
 

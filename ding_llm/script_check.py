@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .config import Config
-from .errors import InputError
-from .framework.chain import Declared, flatten
-from .log import logger
-from .policies import LLMPolicy
-from .policies.presets import max_refills, overlong_buffer_tokens, preset_of
-from .settings_check import check_settings, checked
+from ding_llm._core.log import logger
+from ding_llm.config import Config
+from ding_llm.errors import InputError
+from ding_llm.framework.chain import Declared, flatten
+from ding_llm.policies import LLMPolicy
+from ding_llm.policies.presets import max_refills, overlong_buffer_tokens, preset_of
+from ding_llm.settings_check import check_settings, checked
 
 
 def check_script(policy: LLMPolicy, chain: Sequence[Any]) -> None:

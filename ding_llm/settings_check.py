@@ -3,13 +3,13 @@
 from operator import attrgetter
 from weakref import WeakSet
 
-from .config import Config
-from .errors import InputError
-from .log import logger
-from .policies import LLMPolicy
-from .policies.losses import POLICY_LOSS_FN
-from .policies.losses.base import named_inputs
-from .policies.presets import max_refills, overlong_buffer_tokens, preset_of
+from ding_llm._core.log import logger
+from ding_llm.config import Config
+from ding_llm.errors import InputError
+from ding_llm.policies import LLMPolicy
+from ding_llm.policies.losses import POLICY_LOSS_FN
+from ding_llm.policies.losses.base import named_inputs
+from ding_llm.policies.presets import max_refills, overlong_buffer_tokens, preset_of
 
 checked: WeakSet[LLMPolicy] = WeakSet()
 """The policies whose settings have passed."""

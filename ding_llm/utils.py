@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .policies.masked import MAX_EXPONENT, masked_mean, masked_sum
+from ding_llm.policies.masked import MAX_EXPONENT, masked_mean, masked_sum
 
 __all__ = [
     "calculate_advantage",

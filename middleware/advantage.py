@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from ding_llm._core.log import Reminder
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.data import Experience, group_experiences
 from ding_llm.data.episodes import last_rows
 from ding_llm.errors import InputError
 from ding_llm.framework import Middleware, Role
-from ding_llm.log import Reminder
 from ding_llm.policies.advantages import TokenAdvantageFn
 from ding_llm.policies.advantages.rows import estimate
 from ding_llm.policies.presets import build_advantage

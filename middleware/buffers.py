@@ -6,8 +6,10 @@ from contextlib import contextmanager
 from typing import Any
 from weakref import WeakValueDictionary
 
+from ding_llm._core.kernel import in_kernel
+from ding_llm._core.log import Reminder, logger
 from ding_llm.buffer import BufferedData, BufferShortage, Store
-from ding_llm.buffer.queue import QueueStorage
+from ding_llm.buffer.stores.queue import QueueStorage
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.data import group_experiences
 from ding_llm.data.batch import as_batch
@@ -15,8 +17,6 @@ from ding_llm.data.experience import is_group
 from ding_llm.errors import InputError
 from ding_llm.framework import Middleware, Role
 from ding_llm.framework.middleware import load_members_state, members_state
-from ding_llm.log import Reminder, logger
-from ding_llm.notebook import in_kernel
 
 # The fetcher of each buffer, by the buffer's id.
 _fetched: WeakValueDictionary[int, Any] = WeakValueDictionary()

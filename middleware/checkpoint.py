@@ -7,15 +7,14 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
-from ding_llm import interrupts
-from ding_llm.checkpoints import START, Checkpoint, Checkpoints, saving, set_aside
+from ding_llm._core.log import Reminder, logger
 from ding_llm.config import Config
 from ding_llm.errors import InputError, Terminated, first_line, positive
-from ding_llm.framework import Middleware, Role, task, undo
-from ding_llm.log import Reminder, logger
-from ding_llm.loop_format import Encoded, Unsavable
-from ding_llm.run_folder import LOCK, NO_CHECKPOINT, check_unused, claim, locked
-from ding_llm.storage import OccupiedError
+from ding_llm.framework import Middleware, Role, interrupts, task, undo
+from ding_llm.storage.checkpoints import START, Checkpoint, Checkpoints, saving, set_aside
+from ding_llm.storage.loop_format import Encoded, Unsavable
+from ding_llm.storage.run_folder import LOCK, NO_CHECKPOINT, check_unused, claim, locked
+from ding_llm.storage.state import OccupiedError
 
 from .evaluator import ranking_score
 from .loggers import run_config

@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+from ding_llm._core.kernel import in_kernel
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.display.objects import remember
 from ding_llm.errors import InputError
 from ding_llm.framework import Middleware, Role, task
 from ding_llm.framework.halves import Step
-from ding_llm.notebook import in_kernel
 from ding_llm.policies import LLMPolicy
 from ding_llm.rollout import Workflows
 

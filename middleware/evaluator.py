@@ -8,26 +8,26 @@ from math import inf
 from statistics import fmean, pstdev
 from typing import Any
 
+from ding_llm._core.failures import one_step
+from ding_llm._core.log import logger
 from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.data import Experience, Problem, group_experiences
 from ding_llm.data.batch import as_batch
 from ding_llm.data.episodes import last_rows
+from ding_llm.data.fingerprint import fingerprint
 from ding_llm.data.layouts import Sample
 from ding_llm.data.offline import OfflineDataset
 from ding_llm.data.overlap import problem_key
 from ding_llm.data.problems import ProblemSource
+from ding_llm.display.eval_table import training_data_note
 from ding_llm.envs.making import is_env
 from ding_llm.errors import InputError
-from ding_llm.eval_table import training_data_note
-from ding_llm.failures import one_step
-from ding_llm.fingerprint import fingerprint
 from ding_llm.framework import Middleware, OfflineRLContext, Role, task
 from ding_llm.framework.undo import interruptible
-from ding_llm.intervals import summarise
-from ding_llm.log import logger
 from ding_llm.policies import LLMPolicy
 from ding_llm.rewards.scorer import Reward, Scorer
 from ding_llm.rollout import Workflows
+from ding_llm.runs.intervals import summarise
 
 from .fetchers import fitting_problems
 from .held_out import held_out_rows, held_out_sets

@@ -8,11 +8,11 @@ from typing import Any, Literal
 
 import cloudpickle
 
+from ding_llm._core.log import logger
 from ding_llm.distributed.weights import Weights
 from ding_llm.errors import one_of, positive
 from ding_llm.framework import Middleware, Role, task
 from ding_llm.framework.mail import Link
-from ding_llm.log import logger
 
 from .share import Share
 

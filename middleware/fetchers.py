@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ding_llm._core.log import logger
 from ding_llm.buffer import (
     SequentialSelector,
     ShuffleSelector,
@@ -22,12 +23,11 @@ from ding_llm.buffer import (
 from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.data import Problem
 from ding_llm.data.batch import as_batch
+from ding_llm.data.fingerprint import fingerprint
 from ding_llm.data.offline import OfflineDataset
 from ding_llm.data.problems import ProblemSource
 from ding_llm.errors import InputError
-from ding_llm.fingerprint import fingerprint
 from ding_llm.framework import Middleware, Role, task
-from ding_llm.log import logger
 from ding_llm.model.source import model_source
 
 from .held_out import tasksets_without_held_out

@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ding_llm._core.log import logger
 from ding_llm.buffer import Taskset, load_tasksets
-from ding_llm.buffer.task_pipeline import is_table
+from ding_llm.buffer.curriculum.task_pipeline import is_table
 from ding_llm.config import Config
 from ding_llm.config.schema import CurationConfig
 from ding_llm.data import Problem
@@ -16,9 +17,8 @@ from ding_llm.data.entries import entry_data, entry_problems, named_entries
 from ding_llm.data.layouts import read_examples, read_pairs
 from ding_llm.data.overlap import Item, problem_key, without
 from ding_llm.data.problems import ProblemSource, configured_rows, may_lack_prompts, to_problems
-from ding_llm.data.sources import Part, Rows
+from ding_llm.data.readers.sources import Part, Rows
 from ding_llm.errors import InputError
-from ding_llm.log import logger
 from ding_llm.policies.presets import preset_of
 
 # Training seeds count up from 0.

@@ -5,15 +5,15 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from ding_llm._core.kernel import in_kernel
+from ding_llm._core.log import logger, show_logs
 from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.data import Experience
 from ding_llm.data.records import episode_fields
 from ding_llm.errors import InputError
 from ding_llm.framework import Middleware, Role, task
 from ding_llm.framework.undo import uninterrupted
-from ding_llm.log import logger, show_logs
-from ding_llm.notebook import in_kernel
-from ding_llm.run_folder import RunFolder, to_json
+from ding_llm.storage.run_folder import RunFolder, to_json
 
 from .metrics import as_list, is_number, step_metrics, to_number
 from .session import Session, has_written

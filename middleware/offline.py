@@ -5,16 +5,16 @@ from dataclasses import replace
 from math import ceil
 from typing import Any
 
-from ding_llm.buffer.sql import table_items
-from ding_llm.buffer.task_pipeline import curated_rows, is_configured, is_table
+from ding_llm.buffer.curriculum.task_pipeline import curated_rows, is_configured, is_table
+from ding_llm.buffer.stores.sql import table_items
 from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.data import collate
 from ding_llm.data.batch import concatenate
+from ding_llm.data.chat.transcript import Transcriber
 from ding_llm.data.layouts import Sample, read_examples, read_pairs
 from ding_llm.data.offline import OfflineDataset, encode_samples
 from ding_llm.data.problems import ProblemSource, configured_rows
-from ding_llm.data.sources import Rows
-from ding_llm.data.transcript import Transcriber
+from ding_llm.data.readers.sources import Rows
 from ding_llm.errors import InputError
 from ding_llm.framework import Role
 from ding_llm.model.source import model_source

@@ -4,16 +4,16 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from ding_llm._core.log import Reminder
 from ding_llm.buffer import ExperienceOperator, PassRateCalculator
 from ding_llm.buffer.experience_pipeline import INPUT_TABLE, pipeline_metrics
 from ding_llm.buffer.factory import open_log
 from ding_llm.buffer.operators import run_operators
-from ding_llm.buffer.store import as_items
+from ding_llm.buffer.stores.store import as_items
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.data.episodes import last_rows
 from ding_llm.framework import Middleware, Role
 from ding_llm.framework.middleware import load_members_state, members_state
-from ding_llm.log import Reminder
 
 from .fetchers import problem_fetcher
 

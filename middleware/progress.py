@@ -11,10 +11,10 @@ from typing import Any
 
 from tqdm import tqdm
 
+from ding_llm._core.kernel import in_kernel
+from ding_llm._core.log import logger
 from ding_llm.display.curves import progress_html
 from ding_llm.framework import Middleware, Role, task
-from ding_llm.log import logger
-from ding_llm.notebook import in_kernel
 
 from .metrics import is_number, step_metrics, to_number
 

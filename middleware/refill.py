@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
+from ding_llm._core.failures import one_step
+from ding_llm._core.log import Reminder
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.data import Experience, Problem, group_experiences
 from ding_llm.data.episodes import last_rows
-from ding_llm.failures import one_step
 from ding_llm.framework import Middleware, Role, task
 from ding_llm.framework.chain import remaining
 from ding_llm.framework.halves import Step
 from ding_llm.framework.middleware import load_members_state, members_state
-from ding_llm.log import Reminder
 from ding_llm.policies.presets import max_refills
 
 from .rewards import reward_metrics

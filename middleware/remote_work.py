@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ding_llm._core.failures import withheld
 from ding_llm.config.schema import RolloutConfig
 from ding_llm.data import Experience
 from ding_llm.data.episodes import ENVIRONMENTS
 from ding_llm.distributed.verdicts import Report, reports
 from ding_llm.errors import InputError
-from ding_llm.failures import withheld
 from ding_llm.framework import OnlineRLContext, task
 from ding_llm.framework.halves import Stack, Step, push, unwind
 

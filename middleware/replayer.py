@@ -8,7 +8,7 @@ from typing import Any
 from ding_llm.buffer import StoredRollouts
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.data import Experience, Problem
-from ding_llm.data.reasoning import decode_reply, split_reasoning
+from ding_llm.data.chat.reasoning import decode_reply, split_reasoning
 from ding_llm.errors import InputError
 from ding_llm.framework import Role
 from ding_llm.model.source import model_source

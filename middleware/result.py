@@ -7,7 +7,7 @@ from typing import Any
 
 from ding_llm.config import Config
 from ding_llm.framework import Middleware, task
-from ding_llm.run_folder import check_unused, to_json
+from ding_llm.storage.run_folder import check_unused, to_json
 
 from .loggers import run_config
 from .session import Session, has_written

@@ -6,11 +6,11 @@ from functools import reduce
 from math import inf
 from typing import Any
 
+from ding_llm._core.log import logger
 from ding_llm.config import Config
 from ding_llm.config.changes import checked_changes, flat
 from ding_llm.config.environment import dumped
 from ding_llm.errors import InputError
-from ding_llm.log import logger
 
 
 class RunSettings:

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
+from ding_llm._core.kernel import Cell, cell
+from ding_llm._core.log import logger
 from ding_llm.config import Config
 from ding_llm.config.changes import flat
 from ding_llm.errors import InputError
@@ -17,10 +19,8 @@ from ding_llm.framework import Context, Middleware, Role, task
 from ding_llm.framework.chain import flatten
 from ding_llm.framework.lineup import kind_of
 from ding_llm.framework.undo import renewed
-from ding_llm.log import logger
-from ding_llm.notebook import Cell, cell
 from ding_llm.policies import LLMPolicy
-from ding_llm.run_folder import RunFolder, check_unused, dumped
+from ding_llm.storage.run_folder import RunFolder, check_unused, dumped
 
 # A policy reads these when it is made or loads, so changing them under it would have no effect, or half of one.
 _OF_THE_POLICY = (

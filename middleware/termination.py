@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from ding_llm._core.log import logger
 from ding_llm.framework import Middleware, task
-from ding_llm.log import logger
 
 
 class termination_checker(Middleware):

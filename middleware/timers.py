@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from statistics import fmean
 from typing import Any
 
+from ding_llm._core.log import logger
 from ding_llm.framework import Middleware, task
 from ding_llm.framework.halves import Step, around, name_of
-from ding_llm.log import logger
 
 
 class epoch_timer(Middleware):

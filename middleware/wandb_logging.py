@@ -7,15 +7,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ding_llm._core.failures import describe
+from ding_llm._core.log import Reminder, logger, printable
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.config.environment import dumped
 from ding_llm.data import Experience, group_experiences
 from ding_llm.data.episodes import last_rows
 from ding_llm.errors import InputError, first_line, import_extra
-from ding_llm.failures import describe
 from ding_llm.framework import Middleware, Role, task
-from ding_llm.log import Reminder, logger, printable
-from ding_llm.run_folder import to_json
+from ding_llm.storage.run_folder import to_json
 
 from .loggers import run_config
 from .metrics import is_number, step_metrics, to_number

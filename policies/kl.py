@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ding_llm.plugins import Registry
+from ding_llm._core.plugins import Registry
 
 from .masked import MAX_EXPONENT, aggregate_loss, metric, select
 

@@ -14,27 +14,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ding_llm._core.kernel import in_kernel
+from ding_llm._core.log import Reminder, logger
 from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.data import Experience, Problem, collate
 from ding_llm.display.objects import remember
 from ding_llm.framework import task
 from ding_llm.framework.undo import commit, interruptible, uninterrupted
-from ding_llm.log import Reminder, logger
 from ding_llm.model.language_model import LanguageModel
-from ding_llm.notebook import in_kernel
 from ding_llm.rollout import Engine, Workflows
 from ding_llm.rollout.engines import make_engine
-from ding_llm.storage import gathered, publishing
+from ding_llm.storage.state import gathered, publishing
 
 from .advantages import TokenAdvantageFn
-from .gradient import GradientPass
-from .guards import Guards
-from .microbatch import Splitter
-from .minibatch import minibatches
-from .models import Models
-from .objective import Objective
-from .optimizer import Stepper, check_schedule, schedule_factor
-from .preparation import Preparer, own_tokens
+from .learner.gradient import GradientPass
+from .learner.guards import Guards
+from .learner.microbatch import Splitter
+from .learner.minibatch import minibatches
+from .learner.models import Models
+from .learner.objective import Objective
+from .learner.optimizer import Stepper, check_schedule, schedule_factor
+from .learner.preparation import Preparer, own_tokens
 from .presets import build_loss
 
 _SETTABLE = "`loss`, `engine` and the keys of `cfg`"
@@ -379,6 +379,6 @@ class LLMPolicy:
 def _models(cfg: Config) -> Models:
     if cfg.distributed.learners == 1:
         return Models(cfg)
-    from .sharding.models import ShardedModels  # Imports FSDP, which takes a while.
+    from .learner.sharding.models import ShardedModels  # Imports FSDP, which takes a while.
 
     return ShardedModels(cfg)

@@ -8,7 +8,7 @@ from unittest import mock
 
 import psutil
 
-from ding_llm.cluster import local_only, private_home
+from ding_llm.cluster.connection import local_only, private_home
 
 
 @contextlib.contextmanager

@@ -10,8 +10,8 @@ import pytest
 import tiny
 import torch
 
+from ding_llm._core.log import logger
 from ding_llm.framework import task
-from ding_llm.log import logger
 from ding_llm.policies import LLMPolicy
 
 # Tiny models gain nothing from more threads, and lose much when the cores are busy.

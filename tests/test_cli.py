@@ -159,7 +159,7 @@ def test_damaged_weights_are_refused_and_leave_no_run(damage, message, arguments
 
 
 def test_folder_that_another_process_has_claimed_is_refused():
-    code = "import pathlib, ding_llm.run_folder as module; module.claim(pathlib.Path('run'))"
+    code = "import pathlib, ding_llm.storage.run_folder as module; module.claim(pathlib.Path('run'))"
 
     def attempt():
         return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
@@ -308,7 +308,7 @@ def test_help_and_mistakes_are_answered(line, status, message, capsys):
 @pytest.mark.slow
 def test_text_stays_text_in_the_console(disable_rich):
     code = (
-        "import sys; from ding_llm.log import logger, show_logs; sys.stderr.isatty = lambda: True\n"
+        "import sys; from ding_llm._core.log import logger, show_logs; sys.stderr.isatty = lambda: True\n"
         "show_logs(); logger.info('said %s', 'x[i] [/INST] [bold]')"
     )
     environment = {**os.environ, "DISABLE_RICH": disable_rich}

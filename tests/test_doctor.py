@@ -12,8 +12,8 @@ import torch
 from ding_llm import cli, recipes
 from ding_llm.doctor import diagnose
 from ding_llm.errors import InputError, Terminated
-from ding_llm.policies.models import Models
-from ding_llm.rollout.torch_engine import TorchEngine
+from ding_llm.policies.learner.models import Models
+from ding_llm.rollout.eager.engine import TorchEngine
 
 CODE = """
 import zlib

@@ -301,7 +301,7 @@ def run_report(folder: Path, *arguments: str) -> tuple[int, str]:
 
 @pytest.mark.slow
 def test_the_tiny_report_runs_to_its_end(tmp_path):
-    arguments = ["--workload", "context", "--tests", "tests/test_cuda.py", "--vllm-python", sys.executable]
+    arguments = ["--workload", "context", "--tests", "tests/gpu/test_cuda.py", "--vllm-python", sys.executable]
     status, text = run_report(tmp_path, *arguments)
     assert status == 0, text
     assert "No GPU was used" in text and "needs a GPU" in text

@@ -10,11 +10,12 @@ import pytest
 import tiny
 import yaml
 
-from ding_llm import InputError, run_lines
+from ding_llm import InputError
 from ding_llm import middleware as mw
-from ding_llm.log_files import rewind
+from ding_llm._core.log_files import rewind
 from ding_llm.policies import LLMPolicy
-from ding_llm.runs import Run, find_runs
+from ding_llm.runs import lines as run_lines
+from ding_llm.runs.run import Run, find_runs
 
 V1 = Path(__file__).parent / "fixtures" / "v1"
 

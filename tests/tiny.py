@@ -12,7 +12,7 @@ from ding_llm import middleware as mw
 from ding_llm.config import load_config
 from ding_llm.data import Experience, collate
 from ding_llm.framework import OnlineRLContext, task
-from ding_llm.policies.optimizer import Optimizer
+from ding_llm.policies.learner.optimizer import Optimizer
 
 SPECIAL = ["<pad>", "<s>", "</s>", "<unk>", "<user>", "<assistant>", "<system>"]
 VOCAB = [*SPECIAL, *"0123456789abcdefgh +=?\n"]

@@ -1,6 +1,7 @@
 """Stores for problems and experiences, the choice of the next problems, and operators on experiences."""
 
-from ..config.schema import OperatorConfig
+from ding_llm.config.schema import OperatorConfig
+
 from .access import BufferReader, BufferWriter
 from .config import (
     DataJuicerServiceConfig,
@@ -13,20 +14,21 @@ from .config import (
     TaskSelectorConfig,
     TasksetConfig,
 )
-from .estimators import BaseBetaPREstimator, InterpolationBetaPREstimator
+from .curriculum.estimators import BaseBetaPREstimator, InterpolationBetaPREstimator
+from .curriculum.scheduler import Taskset, TasksetScheduler, load_tasksets
+from .curriculum.selectors import (
+    SELECTORS,
+    BaseSelector,
+    DifficultyBasedSelector,
+    OfflineEasy2HardSelector,
+    RandomSelector,
+    SequentialSelector,
+    ShuffleSelector,
+)
+from .curriculum.task_pipeline import TaskPipeline, check_and_run_task_pipeline, difficulty_score, quality_score
 from .experience_pipeline import ExperiencePipeline, get_input_buffers
 from .factory import experience_buffer, get_buffer_reader, get_buffer_writer
-from .file import (
-    BaseFileReader,
-    DummyProgressBar,
-    ExperienceFileReader,
-    FileStorage,
-    JSONReader,
-    JSONWriter,
-    TaskFileReader,
-)
 from .formatters import DPOFormatter, ExperienceFormatter, SFTFormatter, TaskFormatter
-from .memory import AsyncPriorityQueue, AsyncQueue
 from .operators import (
     EXPERIENCE_OPERATORS,
     DataJuicerOperator,
@@ -37,26 +39,25 @@ from .operators import (
     RewardSTDFilter,
 )
 from .priority import PRIORITY_FUNC, LinearDecayPriority, LinearDecayUseCountControlPriority, PriorityFunction
-from .queue import QueueReader, QueueStorage, QueueWriter
-from .queue_base import QueueBuffer
-from .scheduler import Taskset, TasksetScheduler, load_tasksets
-from .selectors import (
-    SELECTORS,
-    BaseSelector,
-    DifficultyBasedSelector,
-    OfflineEasy2HardSelector,
-    RandomSelector,
-    SequentialSelector,
-    ShuffleSelector,
+from .stores.file import (
+    BaseFileReader,
+    DummyProgressBar,
+    ExperienceFileReader,
+    FileStorage,
+    JSONReader,
+    JSONWriter,
+    TaskFileReader,
 )
-from .sql import SQLExperienceStorage, SQLReader, SQLTaskStorage, SQLWriter
-from .sql_client import SQLStorage
-from .sql_engine import init_engine, retry_session
-from .sql_models import DPODataModel, ExperienceModel, SFTDataModel, TaskModel
-from .sql_rollouts import SQLRolloutStorage
-from .store import BufferedData, BufferShortage, Demand, Store, is_database_url, is_json_file
-from .stored import StoredRollouts
-from .task_pipeline import TaskPipeline, check_and_run_task_pipeline, difficulty_score, quality_score
+from .stores.memory import AsyncPriorityQueue, AsyncQueue
+from .stores.queue import QueueReader, QueueStorage, QueueWriter
+from .stores.queue_base import QueueBuffer
+from .stores.sql import SQLExperienceStorage, SQLReader, SQLTaskStorage, SQLWriter
+from .stores.sql_client import SQLStorage
+from .stores.sql_engine import init_engine, retry_session
+from .stores.sql_models import DPODataModel, ExperienceModel, SFTDataModel, TaskModel
+from .stores.sql_rollouts import SQLRolloutStorage
+from .stores.store import BufferedData, BufferShortage, Demand, Store, is_database_url, is_json_file
+from .stores.stored import StoredRollouts
 
 __all__ = [
     "EXPERIENCE_OPERATORS",

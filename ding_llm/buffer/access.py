@@ -7,9 +7,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
-from ..errors import InputError
+from ding_llm.errors import InputError
+
 from .config import StorageConfig
-from .store import BufferedData, Demand, Store, as_items
+from .stores.store import BufferedData, Demand, Store, as_items
 
 _T = TypeVar("_T")
 

@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeAlias
 
 from pydantic import Field
 
-from ..config.schema import (
+from ding_llm.config.schema import (
     Config,
     Count,
     CurationConfig,

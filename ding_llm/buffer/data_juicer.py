@@ -13,8 +13,8 @@ from typing import Any
 
 import yaml
 
-from ..errors import InputError, first_line, install_command
-from ..text_file import read_text
+from ding_llm._core.text_file import read_text
+from ding_llm.errors import InputError, first_line, install_command
 
 _TIMEOUT_SECONDS = 6 * 3600
 

@@ -7,16 +7,17 @@ from contextlib import ExitStack
 from numbers import Real
 from typing import Any
 
-from ..config import ConfigLike, load_config
-from ..data import Experience
-from ..errors import InputError
-from ..policies.advantages import TokenAdvantageFn
-from ..policies.presets import build_advantage
+from ding_llm.config import ConfigLike, load_config
+from ding_llm.data import Experience
+from ding_llm.errors import InputError
+from ding_llm.policies.advantages import TokenAdvantageFn
+from ding_llm.policies.presets import build_advantage
+
 from .access import BufferReader, StoreWriter
 from .config import ExperiencePipelineConfig, StorageConfig, buffer_config
 from .factory import get_buffer_reader, get_buffer_writer, open_log
 from .operators import Estimator, ExperienceOperator, run_operators
-from .store import Store, as_items
+from .stores.store import Store, as_items
 
 INPUT_TABLE = "pipeline_input"
 

@@ -1,15 +1,16 @@
 """From a config to its store, reader or writer."""
 
-from ..config import ConfigLike, load_config
-from ..errors import InputError
-from ..log import logger
+from ding_llm._core.log import logger
+from ding_llm.config import ConfigLike, load_config
+from ding_llm.errors import InputError
+
 from .access import BufferReader, BufferWriter
 from .config import ExperienceBufferConfig, StorageLike, buffer_config, storage_config
-from .file import ExperienceFileReader, FileStorage, JSONReader, JSONWriter, TaskFileReader
-from .queue import QueueReader, QueueStorage, QueueWriter
-from .sql import SQLReader, SQLWriter
-from .sql_run import RunStorage
-from .store import Store, is_json_file
+from .stores.file import ExperienceFileReader, FileStorage, JSONReader, JSONWriter, TaskFileReader
+from .stores.queue import QueueReader, QueueStorage, QueueWriter
+from .stores.sql import SQLReader, SQLWriter
+from .stores.sql_run import RunStorage
+from .stores.store import Store, is_json_file
 
 
 def get_buffer_reader(config: StorageLike) -> BufferReader:

@@ -4,19 +4,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from ..config.schema import DataConfig
-from ..data import Experience, Problem
-from ..data.chat import PromptEncoder
-from ..data.columns import CONVERSATION_KEYS, columns_of, find_column, matching
-from ..data.layouts import Sample, read_examples, read_pairs
-from ..data.offline import OfflineDataset, encode_samples
-from ..data.problems import to_problems
-from ..data.sources import Rows
-from ..data.transcript import Transcriber
-from ..errors import InputError, one_of
-from ..model.source import tokenizer_and_stop_ids
-from ..rewards import REWARD_FN
-from ..rollout.workflows import workflow_names
+from ding_llm.config.schema import DataConfig
+from ding_llm.data import Experience, Problem
+from ding_llm.data.chat.encoder import PromptEncoder
+from ding_llm.data.chat.transcript import Transcriber
+from ding_llm.data.columns import CONVERSATION_KEYS, columns_of, find_column, matching
+from ding_llm.data.layouts import Sample, read_examples, read_pairs
+from ding_llm.data.offline import OfflineDataset, encode_samples
+from ding_llm.data.problems import to_problems
+from ding_llm.data.readers.sources import Rows
+from ding_llm.errors import InputError, one_of
+from ding_llm.model.source import tokenizer_and_stop_ids
+from ding_llm.rewards import REWARD_FN
+from ding_llm.rollout.episodes.workflows import workflow_names
+
 from .config import FormatConfig, StorageConfig, StorageLike, storage_config
 
 _DEFAULTS = FormatConfig()

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..config.schema import OperatorConfig
-from ..data import Experience, group_experiences
-from ..data.episodes import last_rows, with_earlier_rows
-from ..errors import InputError, as_pair, one_of
-from ..plugins import Registry
-from ..policies.advantages.rows import estimate
+from ding_llm._core.plugins import Registry
+from ding_llm.config.schema import OperatorConfig
+from ding_llm.data import Experience, group_experiences
+from ding_llm.data.episodes import last_rows, with_earlier_rows
+from ding_llm.errors import InputError, as_pair, one_of
+from ding_llm.policies.advantages.rows import estimate
+
 from .config import DataJuicerServiceConfig
 from .data_juicer import DataJuicer
 

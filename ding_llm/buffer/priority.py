@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..data import Experience
-from ..plugins import Registry, constructor_defaults
+from ding_llm._core.plugins import Registry, constructor_defaults
+from ding_llm.data import Experience
 
 PRIORITY_FUNC = Registry("priority function")
 

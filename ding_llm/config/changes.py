@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError, suggest
-from ..scrub import HIDDEN, REFERENCE, scrubbed
+from ding_llm.errors import InputError, suggest
+from ding_llm.scrub import HIDDEN, REFERENCE, scrubbed
+
 from .places import STORES, absolute, relocated, with_absolute_paths
 from .schema import Config, all_keys
 

@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
-from ..errors import InputError
-from ..scrub import HIDDEN, REFERENCE, hide_forms, holds_args, is_secret, remember, scrub, scrubbed
+from ding_llm.errors import InputError
+from ding_llm.scrub import HIDDEN, REFERENCE, hide_forms, holds_args, is_secret, remember, scrub, scrubbed
+
 from .schema import Config
 
 Place: TypeAlias = tuple[str | int, ...]

@@ -11,10 +11,11 @@ from typing import Any, TypeAlias
 
 from pydantic import BaseModel, ValidationError
 
-from ..errors import InputError, suggest
-from ..scrub import hide_forms, scrub, scrubbed
-from ..text_file import read_text
-from ..yaml_text import InvalidYaml, read_run_config, read_yaml
+from ding_llm._core.text_file import read_text
+from ding_llm._core.yaml_text import InvalidYaml, read_run_config, read_yaml
+from ding_llm.errors import InputError, suggest
+from ding_llm.scrub import hide_forms, scrub, scrubbed
+
 from .environment import Place, expanded, leaves
 from .places import is_run_config, relocated, started_in
 from .schema import Config, OperatorConfig, RewardEntry, TasksetEntry, WorkflowEntry, all_keys

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..scrub import REFERENCE, holds_args
+from ding_llm.scrub import REFERENCE, holds_args
 
 STARTED_IN = ".started_in"
 """A file of the run folder. It names the directory from which the relative paths of `config.yaml` start."""

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, PrivateAttr, Tag
 
-from ..scrub import holds_args, remember, scrubbed
+from ding_llm.scrub import holds_args, remember, scrubbed
 
 
 def _not_a_flag(value: Any) -> Any:

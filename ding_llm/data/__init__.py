@@ -1,10 +1,10 @@
 """Problems in, experiences out, and the batches that are made of them."""
 
 from .batch import collate
+from .chat.reasoning import split_reasoning
 from .episodes import split_episodes
 from .experience import Experience, group_experiences
 from .problems import Problem, load_problems
-from .reasoning import split_reasoning
 
 __all__ = [
     "Experience",

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from math import isfinite
 from typing import Any
 
-from ..errors import InputError, one_of, suggest
+from ding_llm.errors import InputError, one_of, suggest
 
 PROMPT_KEYS = ("prompt", "question", "problem", "query", "instruction", "input")
 MESSAGE_KEYS = ("messages", "message")

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..config import Config
-from ..config.schema import DataConfig, TasksetEntry
-from ..errors import InputError
-from ..scrub import hide_forms
+from ding_llm.config import Config
+from ding_llm.config.schema import DataConfig, TasksetEntry
+from ding_llm.errors import InputError
+from ding_llm.scrub import hide_forms
+
 from .problems import Problem, may_lack_prompts, to_problems
-from .sources import Rows
+from .readers.sources import Rows
 
 
 def named_entries(entries: Sequence[TasksetEntry]) -> dict[str, TasksetEntry]:

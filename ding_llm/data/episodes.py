@@ -7,8 +7,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..config import Config
-from ..errors import InputError
+from ding_llm.config import Config
+from ding_llm.errors import InputError
+
 from .experience import ARRAYS, Experience
 
 ENVIRONMENTS: WeakKeyDictionary[Experience, Any] = WeakKeyDictionary()

@@ -9,8 +9,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..display.objects import experience_html, experience_text
-from ..scrub import scrubbed
+from ding_llm.display.objects import experience_html, experience_text
+from ding_llm.scrub import scrubbed
+
 from .problems import Problem
 
 

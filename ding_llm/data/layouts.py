@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from ..config.schema import DataConfig
-from ..errors import InputError
+from ding_llm.config.schema import DataConfig
+from ding_llm.errors import InputError
+
 from .columns import (
     CONVERSATION_KEYS,
     MESSAGE_KEYS,
@@ -21,7 +22,7 @@ from .columns import (
 )
 from .problems import Problem, system_of
 from .prompts import Alpaca, prompt_of
-from .sources import Rows
+from .readers.sources import Rows
 
 Turns: TypeAlias = str | list[dict[str, Any]]
 

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..errors import InputError
-from ..log import logger
+from ding_llm._core.log import logger
+from ding_llm.errors import InputError
+
+from .chat.transcript import Transcriber, Transcript, Unusable
 from .experience import Experience
 from .layouts import Sample
-from .transcript import Transcriber, Transcript, Unusable
 
 
 class OfflineDataset(list[list[Experience]]):

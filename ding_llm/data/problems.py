@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
-from ..config import Config, ConfigLike, load_config
-from ..config.schema import DataConfig, WorkflowEntry
-from ..errors import InputError
-from ..log import logger
+from ding_llm._core.log import logger
+from ding_llm.config import Config, ConfigLike, load_config
+from ding_llm.config.schema import DataConfig, WorkflowEntry
+from ding_llm.errors import InputError
+
 from .columns import (
     ANSWER_KEYS,
     CONVERSATION_KEYS,
@@ -23,9 +24,9 @@ from .columns import (
     matching,
     normal,
 )
-from .delimited import SemicolonRow
 from .prompts import Alpaca, prompt_of
-from .sources import Part, Rows, read_rows
+from .readers.delimited import SemicolonRow
+from .readers.sources import Part, Rows, read_rows
 
 _NO_PROMPTS = USUAL_NAMES - {*PROMPT_KEYS, *CONVERSATION_KEYS, "text"} | {"id", "index", "result", "reply", "score"}
 

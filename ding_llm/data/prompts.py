@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..config.schema import DataConfig
-from ..errors import InputError
+from ding_llm.config.schema import DataConfig
+from ding_llm.errors import InputError
+
 from .columns import MESSAGE_KEYS, PROMPT_KEYS, checked_messages, matching, normal
 
 _ROLES = ("user", "assistant")

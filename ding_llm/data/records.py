@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError
-from ..scrub import scrubbed
+from ding_llm.errors import InputError
+from ding_llm.scrub import scrubbed
+
 from .experience import ARRAYS, Experience
 from .problems import Problem
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
 
-from ..log import visible
+from ding_llm._core.log import visible
 
 # Text has the page's colour and all else is translucent, which suits any theme. `&` must outrank Jupyter's rules.
 _STYLE = """

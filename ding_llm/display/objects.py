@@ -5,7 +5,8 @@ from numbers import Real
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from ..notebook import shell
+from ding_llm._core.kernel import shell
+
 from .markup import clipped, code, counted, details, facts, number, page, pairs
 from .rollouts import Rollouts, cards
 

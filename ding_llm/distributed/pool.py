@@ -14,15 +14,16 @@ from typing import Any
 
 import torch
 
-from ..cluster import Failure, per_node, share_of_cores, spread
-from ..config import Config
-from ..errors import InputError, first_line
-from ..framework import Role
-from ..framework.mail import post, start_hub
-from ..log import logger
-from ..placement import learner_session, sampler_gpus
-from ..policies import LLMPolicy
-from ..shipping import pack
+from ding_llm._core.log import logger
+from ding_llm._core.shipping import pack
+from ding_llm.cluster.connection import Failure, per_node, share_of_cores, spread
+from ding_llm.cluster.placement import learner_session, sampler_gpus
+from ding_llm.config import Config
+from ding_llm.errors import InputError, first_line
+from ding_llm.framework import Role
+from ding_llm.framework.mail import post, start_hub
+from ding_llm.policies import LLMPolicy
+
 from .weights import Weights
 from .worker import WEIGHTS, Outcome, Worker, pack_work
 

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..cluster import Failure
-from ..failures import FailureWatch
+from ding_llm._core.failures import FailureWatch
+from ding_llm.cluster.connection import Failure
 
 
 class Report(NamedTuple):

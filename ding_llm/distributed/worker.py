@@ -8,17 +8,18 @@ from typing import Any, NamedTuple
 import cloudpickle
 import torch
 
-from ..cluster import Failure
-from ..config import Config
-from ..config.schema import DistributedConfig
-from ..errors import InputError
-from ..framework import Role, task
-from ..framework.mail import Link
-from ..log import logger
-from ..policies import LLMPolicy
-from ..rewards import REWARD_FN
-from ..rollout import WORKFLOW, Engine
-from ..shipping import Parcel, Pickler, pack
+from ding_llm._core.log import logger
+from ding_llm._core.shipping import Parcel, Pickler, pack
+from ding_llm.cluster.connection import Failure
+from ding_llm.config import Config
+from ding_llm.config.schema import DistributedConfig
+from ding_llm.errors import InputError
+from ding_llm.framework import Role, task
+from ding_llm.framework.mail import Link
+from ding_llm.policies import LLMPolicy
+from ding_llm.rewards import REWARD_FN
+from ding_llm.rollout import WORKFLOW, Engine
+
 from .weights import Weights
 
 WEIGHTS = "weights"

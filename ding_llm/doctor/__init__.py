@@ -1,6 +1,7 @@
 """A short trial of a config, which says what would spoil a long run."""
 
-from ..config import ConfigLike, load_config
+from ding_llm.config import ConfigLike, load_config
+
 from . import checks, replies
 from .memory import memory
 from .report import Diagnosis, Finding

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..errors import InputError, install_command, is_out_of_memory
-from ..model.gpu.parts import ON
-from ..policies.gap import ROUNDING_GAP
-from ..run_folder import check_unused
+from ding_llm.errors import InputError, install_command, is_out_of_memory
+from ding_llm.model.gpu.parts import ON
+from ding_llm.policies.learner.gap import ROUNDING_GAP
+from ding_llm.storage.run_folder import check_unused
+
 from .gap import ENOUGH
 from .memory import LESS_MEMORY
 from .record import Trial

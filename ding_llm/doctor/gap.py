@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..data import Experience, collate
-from ..policies import LLMPolicy
-from ..policies.microbatch import Splitter
+from ding_llm.data import Experience, collate
+from ding_llm.policies import LLMPolicy
+from ding_llm.policies.learner.microbatch import Splitter
+
 from .record import Gap
 
 ENOUGH = 0.5

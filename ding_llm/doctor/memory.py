@@ -11,10 +11,11 @@ from pathlib import Path
 import psutil
 import torch
 
-from ..model.gpu.parts import ON
-from ..model.head import _LOGITS_PER_CHUNK
-from ..model.memory import FP32, Footprint, slot_bytes
-from ..policies.sizes import footprints, resident_bytes
+from ding_llm.model.gpu.parts import ON
+from ding_llm.model.head import _LOGITS_PER_CHUNK
+from ding_llm.model.memory import FP32, Footprint, slot_bytes
+from ding_llm.policies.learner.sizes import footprints, resident_bytes
+
 from .record import Learner, Trial
 from .report import Finding
 from .sizes import Shape, real_shape, token_budget

@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from ..config import Config
-from ..data import Experience, group_experiences
-from ..data.episodes import last_rows
-from ..display.markup import counted
-from ..policies import LLMPolicy
-from ..policies.presets import preset_of
-from ..policies.sizes import Sizes
+from ding_llm.config import Config
+from ding_llm.data import Experience, group_experiences
+from ding_llm.data.episodes import last_rows
+from ding_llm.display.markup import counted
+from ding_llm.policies import LLMPolicy
+from ding_llm.policies.learner.sizes import Sizes
+from ding_llm.policies.presets import preset_of
 
 
 class Round(NamedTuple):

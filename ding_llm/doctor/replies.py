@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from itertools import groupby
 from statistics import fmean, pstdev
 
-from ..data import Experience
-from ..data.episodes import last_rows
-from ..failures import NoScoreError
+from ding_llm._core.failures import NoScoreError
+from ding_llm.data import Experience
+from ding_llm.data.episodes import last_rows
+
 from .record import Trial, longest_reply
 from .report import Example, Finding, Status
 from .traces import explain

@@ -11,7 +11,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from ..log import printable
+from ding_llm._core.log import printable
 
 Status: TypeAlias = Literal["ok", "info", "skip", "warn", "fail"]
 

@@ -6,8 +6,9 @@ from os.path import commonprefix
 from statistics import fmean
 from typing import Self
 
-from ..data import Experience
-from ..data.episodes import last_rows, split_episodes
+from ding_llm.data import Experience
+from ding_llm.data.episodes import last_rows, split_episodes
+
 from .record import Trial
 
 _MOST_GROUPS = 2000

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..config import Config
-from ..errors import Terminated
-from ..log import logger
+from ding_llm._core.log import logger
+from ding_llm.config import Config
+from ding_llm.errors import Terminated
 
 
 def redirect(cfg: Config, scratch: str) -> None:

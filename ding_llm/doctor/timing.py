@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from math import ceil
 from statistics import fmean
 
-from ..data import group_experiences
-from ..data.episodes import last_rows
-from ..model.gpu.parts import ON
-from ..policies.presets import max_refills
+from ding_llm.data import group_experiences
+from ding_llm.data.episodes import last_rows
+from ding_llm.model.gpu.parts import ON
+from ding_llm.policies.presets import max_refills
+
 from .record import Learner, Round, Trial
 from .report import Finding
 from .sizes import Shape, real_shape, token_budget

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from .. import middleware, policies
-from ..failures import describe
-from ..rewards.workers import WorkerError
+from ding_llm import middleware, policies
+from ding_llm._core.failures import describe
+from ding_llm.rewards.workers import WorkerError
 
 _FRAME = re.compile(r'^[ |]*File "(.+)", line (\d+),? in (.+)(?:\n[ |]{4,}(?!File ")(\S.*))?', re.MULTILINE)
 _NOT_THE_USERS = (

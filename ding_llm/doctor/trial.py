@@ -9,17 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from .. import middleware as mw
-from ..config import Config
-from ..data import Experience
-from ..data.episodes import last_rows
-from ..failures import withheld
-from ..framework import OfflineRLContext, OnlineRLContext, task
-from ..framework.halves import Step, name_of
-from ..middleware.metrics import as_list, step_metrics
-from ..policies.microbatch import Splitter
-from ..recipes import _Recipe, _recipe
-from ..rollout.engines import engine_name
+from ding_llm import middleware as mw
+from ding_llm._core.failures import withheld
+from ding_llm.config import Config
+from ding_llm.data import Experience
+from ding_llm.data.episodes import last_rows
+from ding_llm.framework import OfflineRLContext, OnlineRLContext, task
+from ding_llm.framework.halves import Step, name_of
+from ding_llm.middleware.metrics import as_list, step_metrics
+from ding_llm.policies.learner.microbatch import Splitter
+from ding_llm.recipes import _Recipe, _recipe
+from ding_llm.rollout.engines import engine_name
+
 from .gap import measure_gap, move_weights
 from .memory import held_bytes, peak_bytes
 from .record import Failures, Learner, Round, Trial

@@ -4,9 +4,10 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from ..data.reasoning import split_reasoning
-from ..errors import InputError
-from ..plugins import accepted
+from ding_llm._core.plugins import accepted
+from ding_llm.data.chat.reasoning import split_reasoning
+from ding_llm.errors import InputError
+
 from .text import Start, Step, TextEnv
 
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import gymnasium
 
-from ..data.reasoning import split_reasoning
-from ..errors import InputError, positive
+from ding_llm.data.chat.reasoning import split_reasoning
+from ding_llm.errors import InputError, positive
+
 from .text import Start, Step, TextEnv
 
 

@@ -9,9 +9,10 @@ from typing import Any
 
 import gymnasium
 
-from ..errors import InputError, first_line, import_extra, one_of, suggest
-from ..log import logger
-from ..plugins import Registry
+from ding_llm._core.log import logger
+from ding_llm._core.plugins import Registry
+from ding_llm.errors import InputError, first_line, import_extra, one_of, suggest
+
 from .adapters import DIEngineEnv, GemEnv, ReasoningGymEnv, TextArenaEnv, layers
 from .words import InWords
 

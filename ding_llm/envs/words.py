@@ -7,8 +7,9 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.toy_text.frozen_lake import FrozenLakeEnv
 
-from ..data.reasoning import split_reasoning
-from ..errors import InputError
+from ding_llm.data.chat.reasoning import split_reasoning
+from ding_llm.errors import InputError
+
 from .text import AnyText, Start, Step
 
 _LAKE_RULES = "You are P on a frozen lake. Reach the goal G. F and S are safe, and H is a hole."

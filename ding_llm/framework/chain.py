@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from ..errors import InputError
+from ding_llm.errors import InputError
+
 from .groups import Serial
 from .halves import Step, name_of
 

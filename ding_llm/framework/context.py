@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import TYPE_CHECKING, Any, Self
 
-from ..display.objects import context_html, context_text
+from ding_llm.display.objects import context_html, context_text
 
 
 @dataclass

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from ..cluster import Failure, check_gpus, per_node, ray_session, share_of_cores, spread
-from ..errors import InputError, one_of
-from ..log import logger
-from ..shipping import Parcel, pack
+from ding_llm._core.log import logger
+from ding_llm._core.shipping import Parcel, pack
+from ding_llm.cluster.connection import Failure, check_gpus, per_node, ray_session, share_of_cores, spread
+from ding_llm.errors import InputError, one_of
+
 from .mail import Link, start_hub
 from .router import Parallel
 

@@ -7,9 +7,10 @@ from functools import partial
 from math import inf
 from typing import Any, NamedTuple, TypeAlias
 
-from ..errors import InputError
-from ..log import logger
-from ..notebook import Cell, cell
+from ding_llm._core.kernel import Cell, cell
+from ding_llm._core.log import logger
+from ding_llm.errors import InputError
+
 from .chain import Declared, flatten
 from .halves import Step, around, name_of
 from .state import has_state

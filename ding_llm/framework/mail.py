@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ..cluster import on_this_node
+from ding_llm.cluster.connection import on_this_node
 
 _EVENT, _GONE = "event", "gone"
 _SEND_TIMEOUT_S = 600

@@ -6,7 +6,8 @@ from functools import partial
 from math import inf
 from typing import Any, ClassVar
 
-from ..errors import InputError
+from ding_llm.errors import InputError
+
 from .mail import Link
 
 

@@ -10,9 +10,10 @@ from functools import partial
 from math import inf
 from typing import Any, Self
 
-from ..errors import InputError
-from ..log import logger
-from ..notebook import cell
+from ding_llm._core.kernel import cell
+from ding_llm._core.log import logger
+from ding_llm.errors import InputError
+
 from . import groups, state, undo, waits
 from .chain import Declared, check_chain, declared_writes, flatten, remaining
 from .context import Context

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ..log import logger
+from ding_llm._core.log import logger
+
 from . import random_state
 from .context import Context
 from .halves import name_of

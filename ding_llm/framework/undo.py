@@ -19,9 +19,10 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import first_line
-from ..log import Reminder, logger
-from ..notebook import in_kernel
+from ding_llm._core.kernel import in_kernel
+from ding_llm._core.log import Reminder, logger
+from ding_llm.errors import first_line
+
 from . import random_state
 from .context import Context
 from .halves import name_of

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 
-from ..log import logger
+from ding_llm._core.log import logger
 
 _LONG_S = 30.0
 _POLL_S = 0.5

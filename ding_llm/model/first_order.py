@@ -2,7 +2,7 @@
 
 import torch
 
-from ..errors import InputError
+from ding_llm.errors import InputError
 
 
 def refuse_create_graph() -> None:

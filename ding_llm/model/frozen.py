@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ..errors import InputError, first_line
-from ..log import logger
+from ding_llm._core.log import logger
+from ding_llm.errors import InputError, first_line
+
 from .layers import expert_weights
 
 

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from ..log import logger
+from ding_llm._core.log import logger
+
 from .attention import Attend
+from .cpu.linear import Linear, by_rows, product
 from .language_model import LanguageModel
-from .linear import Linear, by_rows, product
 from .norm import rms_norm
 from .probe import agree, trial_tokens
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .cpu.linear import product, weight_gradient
 from .first_order import refuse_create_graph
 from .in_place import gradient_buffer
-from .linear import product, weight_gradient
 
 # On a CPU, small enough for the cache, and for the gaps that the layers have left in the heap.
 _LOGITS_PER_CHUNK = {"cpu": 1 << 20, "cuda": 1 << 26}

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..errors import InputError
+from ding_llm.errors import InputError
+
 from .attention import Attend, by_layer, tree_attend
-from .cpu_attention import tree_attend_in_c
+from .cpu.attention import tree_attend_in_c
 from .head import Head, log_softmax, logprobs_of_logits, rows_per_chunk
 from .held import HeldPrefix
 from .in_place import sparse_gradient

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..config.schema import Config, LoraConfig
-from ..errors import InputError, first_line, suggest
+from ding_llm.config.schema import Config, LoraConfig
+from ding_llm.errors import InputError, first_line, suggest
+
 from .source import ModelSource
 
 

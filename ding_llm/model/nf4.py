@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import import_extra
+from ding_llm.errors import import_extra
 
 bnb = import_extra("bitsandbytes", "nf4", "model.frozen_dtype=nf4")
 

@@ -7,15 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..config.schema import ModelConfig
-from ..errors import InputError, first_line
-from ..log import logger
+from ding_llm._core.log import logger
+from ding_llm.config.schema import ModelConfig
+from ding_llm.errors import InputError, first_line
+
 from . import attention
+from .cpu.heap import keep_freed_memory
+from .cpu.linear import use_fastest_linear
 from .gpu.parts import start_gpu_path
 from .head import Head
-from .heap import keep_freed_memory
 from .language_model import LanguageModel, Row
-from .linear import use_fastest_linear
 from .norm import use_fused_norms
 
 # A short trial cannot see what sets in only on long inputs, such as a window that a model applies through its mask

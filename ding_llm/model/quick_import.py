@@ -7,7 +7,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from .heap import gc_paused
+from .cpu.heap import gc_paused
 
 _METRICS = "sklearn.metrics"
 

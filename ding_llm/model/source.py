@@ -10,9 +10,10 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from ..config import Config
-from ..data.chat import PromptEncoder
-from ..errors import InputError, first_line
+from ding_llm.config import Config
+from ding_llm.data.chat.encoder import PromptEncoder
+from ding_llm.errors import InputError, first_line
+
 from .quick_import import import_transformers
 
 _ADAPTER = "adapter_config.json"

@@ -10,11 +10,12 @@ from itertools import groupby
 from types import SimpleNamespace
 from typing import Any
 
-from .. import background, math_threads
-from ..config import Config
-from ..errors import InputError
-from ..failures import FailureWatch
-from ..log import logger
+from ding_llm._core import background, math_threads
+from ding_llm._core.failures import FailureWatch
+from ding_llm._core.log import logger
+from ding_llm.config import Config
+from ding_llm.errors import InputError
+
 from .function import Function, Rows, Score
 from .model import RewardModel
 from .symbolic import load_math_verify, math_verify_reward

@@ -13,15 +13,16 @@ from typing import Any, TypeAlias
 
 import torch
 
-from ..config import Config
-from ..data import Experience, Problem
-from ..data.columns import ANSWER_KEYS, matching, normal
-from ..data.episodes import ENVIRONMENTS, joined
-from ..data.reasoning import split_reasoning
-from ..data.tool_text import with_calls_as_text
-from ..errors import InputError, suggest
-from ..plugins import Registry, accepted
-from ..scrub import scrub
+from ding_llm._core.plugins import Registry, accepted
+from ding_llm.config import Config
+from ding_llm.data import Experience, Problem
+from ding_llm.data.chat.reasoning import split_reasoning
+from ding_llm.data.chat.tool_text import with_calls_as_text
+from ding_llm.data.columns import ANSWER_KEYS, matching, normal
+from ding_llm.data.episodes import ENVIRONMENTS, joined
+from ding_llm.errors import InputError, suggest
+from ding_llm.scrub import scrub
+
 from .model import RewardModel
 from .numeric import check_separators, numeric_reward, reference_number, reference_of
 from .symbolic import math_verify_reward, reference_text

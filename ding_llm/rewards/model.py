@@ -7,11 +7,12 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from ..config.schema import ModelConfig
-from ..data.control_tokens import escaped, token_ids
-from ..errors import InputError, first_line, one_of, positive
-from ..model.probe import pick_device
-from ..model.source import without_progress_bars
+from ding_llm.config.schema import ModelConfig
+from ding_llm.data.chat.control_tokens import escaped, token_ids
+from ding_llm.errors import InputError, first_line, one_of, positive
+from ding_llm.model.probe import pick_device
+from ding_llm.model.source import without_progress_bars
+
 from .text import reply_text
 
 # Training, evaluation and baselines each build their rewards, and share the weights through this.

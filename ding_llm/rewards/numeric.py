@@ -6,8 +6,9 @@ from fractions import Fraction
 from numbers import Number as AnyNumber
 from typing import Any
 
-from ..data import Problem
-from ..errors import InputError
+from ding_llm.data import Problem
+from ding_llm.errors import InputError
+
 from .notation import plain_notation
 from .numbers import Number, find_numbers
 from .text import Box, answer_text, boxes, sole_value, stated_answer

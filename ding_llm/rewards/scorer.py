@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from ..config import Config
-from ..config.schema import RewardEntry
-from ..data import Experience, Problem
-from ..data.episodes import own_return, reward_after_truncation, split_episodes
-from ..errors import InputError, one_of
-from ..failures import NoScoreError, describe
-from ..framework.waits import waiting_for
+from ding_llm._core.failures import NoScoreError, describe
+from ding_llm.config import Config
+from ding_llm.config.schema import RewardEntry
+from ding_llm.data import Experience, Problem
+from ding_llm.data.episodes import own_return, reward_after_truncation, split_episodes
+from ding_llm.errors import InputError, one_of
+from ding_llm.framework.waits import waiting_for
+
 from .calling import Caller
 from .function import Function, RewardFn, Rows, Score
 from .workers import Workers

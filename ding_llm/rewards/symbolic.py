@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
-from ..errors import import_extra
+from ding_llm.errors import import_extra
+
 from .text import answer_text, sole_value, tagged_answer
 
 _SCIENTIFIC = re.compile(r"(?<![\w.])\d+(?:\.\d+)?[eE][-+]?\d{1,3}(?![\w^]|\.\d)")

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from ..data.reasoning import split_reasoning, with_think_tags
-from ..errors import InputError
+from ding_llm.data.chat.reasoning import split_reasoning, with_think_tags
+from ding_llm.errors import InputError
 
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")

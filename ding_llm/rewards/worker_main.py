@@ -21,7 +21,7 @@ class _Server:
     def serve(self) -> None:
         faulthandler.enable(self._dump)
         sys.path[:] = self._connection.recv()  # The package itself may be found only there.
-        from ding_llm import math_threads
+        from ding_llm._core import math_threads
 
         functions: dict[int, Any] = {}
         while True:
@@ -77,7 +77,7 @@ def _done(place: int, result: Any, logged: list[Any]) -> bytes:
 
 
 def _raised(place: int, error: BaseException) -> bytes:
-    from ding_llm.failures import describe
+    from ding_llm._core.failures import describe
 
     return pickle.dumps(("raised", place, (describe(error), "".join(traceback.format_exception(error)))))
 

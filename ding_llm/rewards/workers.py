@@ -14,8 +14,8 @@ from multiprocessing.connection import Pipe, wait
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError
-from ..shipping import Parcel, pack
+from ding_llm._core.shipping import Parcel, pack
+from ding_llm.errors import InputError
 
 _LOADING_S = 600.0
 # A worker ends itself at its deadline, and says where it was. This is how long it has for that.

@@ -1,7 +1,7 @@
 """Engines, which sample from a model, and the workflows that call them."""
 
 from .engine import Completion, Engine, Request, generate
-from .episode import Episode, Reply
-from .workflows import WORKFLOW, Workflows
+from .episodes.episode import Episode, Reply
+from .episodes.workflows import WORKFLOW, Workflows
 
 __all__ = ["WORKFLOW", "Completion", "Engine", "Episode", "Reply", "Request", "Workflows", "generate"]

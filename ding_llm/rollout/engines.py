@@ -7,16 +7,17 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ..config import Config
-from ..errors import InputError, install_command
-from ..framework import Parallel
-from ..model.gpu.parts import wants_triton
-from ..model.language_model import LanguageModel
-from ..model.probe import SHARING_TYPES, pick_device
-from ..model.source import ModelSource
+from ding_llm.config import Config
+from ding_llm.errors import InputError, install_command
+from ding_llm.framework import Parallel
+from ding_llm.model.gpu.parts import wants_triton
+from ding_llm.model.language_model import LanguageModel
+from ding_llm.model.probe import SHARING_TYPES, pick_device
+from ding_llm.model.source import ModelSource
+
+from .eager.engine import DEFAULT_ROWS, TorchEngine
 from .engine import Engine
-from .torch_engine import DEFAULT_ROWS, TorchEngine
-from .vllm_engine import VllmEngine
+from .vllm.engine import VllmEngine
 
 
 def engine_name(cfg: Config, source: ModelSource, device: torch.device) -> Literal["torch", "vllm"]:

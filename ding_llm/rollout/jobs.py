@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..errors import InputError
+from ding_llm.errors import InputError
+
 from .engine import Completion, Request
 
 NOT_FINITE = "The model's logits are not finite. If it has been trained, lower train.lr."

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..log import logger
-from ..model.c_build import build, vector_lanes
+from ding_llm._core.log import logger
+from ding_llm.model.cpu.c_build import build, vector_lanes
 
 _STRIP = 128
 _SOURCE = Path(__file__).with_suffix(".c")

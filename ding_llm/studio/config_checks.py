@@ -9,16 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..buffer.priority import PRIORITY_FUNC
-from ..config import Config
-from ..config.environment import leaves
-from ..errors import InputError, suggest
-from ..log import logger
-from ..middleware import advantage_estimator
-from ..policies.presets import PRESETS
-from ..run_folder import check_unused
-from ..scrub import HIDDEN
-from ..settings_check import check_settings
+from ding_llm._core.log import logger
+from ding_llm.buffer.priority import PRIORITY_FUNC
+from ding_llm.config import Config
+from ding_llm.config.environment import leaves
+from ding_llm.errors import InputError, suggest
+from ding_llm.middleware import advantage_estimator
+from ding_llm.policies.presets import PRESETS
+from ding_llm.scrub import HIDDEN
+from ding_llm.settings_check import check_settings
+from ding_llm.storage.run_folder import check_unused
+
 from .config_draft import Resolved
 from .config_fields import Setting, settings
 from .derived import get_train_batch_size, learners_that_fit

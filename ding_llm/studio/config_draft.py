@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..config import Config, ConfigLike, load_config
-from ..config.environment import as_typed
-from ..errors import InputError
-from ..scrub import scrubbed
-from ..yaml_text import InvalidYaml, as_yaml, read_yaml
+from ding_llm._core.yaml_text import InvalidYaml, as_yaml, read_yaml
+from ding_llm.config import Config, ConfigLike, load_config
+from ding_llm.config.environment import as_typed
+from ding_llm.errors import InputError
+from ding_llm.scrub import scrubbed
+
 from .config_fields import settings
 from .relevance import data_kind, hidden_keys
 

@@ -7,16 +7,16 @@ from typing import Any, Literal
 
 import gymnasium
 
-from ..buffer.operators import EXPERIENCE_OPERATORS
-from ..buffer.priority import PRIORITY_FUNC
-from ..buffer.selectors import SELECTORS
-from ..config import Config
-from ..policies.advantages import ADVANTAGE_FN
-from ..policies.kl import KL_FN
-from ..policies.losses import POLICY_LOSS_FN
-from ..policies.presets import PRESETS
-from ..rewards import REWARD_FN
-from ..rollout.workflows import workflow_names
+from ding_llm.buffer.curriculum.selectors import SELECTORS
+from ding_llm.buffer.operators import EXPERIENCE_OPERATORS
+from ding_llm.buffer.priority import PRIORITY_FUNC
+from ding_llm.config import Config
+from ding_llm.policies.advantages import ADVANTAGE_FN
+from ding_llm.policies.kl import KL_FN
+from ding_llm.policies.losses import POLICY_LOSS_FN
+from ding_llm.policies.presets import PRESETS
+from ding_llm.rewards import REWARD_FN
+from ding_llm.rollout.episodes.workflows import workflow_names
 
 Kind = Literal["flag", "option", "number", "text", "names", "entries", "reward", "yaml"]
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import streamlit as st
 
-from ..yaml_text import as_yaml
+from ding_llm._core.yaml_text import as_yaml
+
 from .config_draft import Draft, Unreadable, from_yaml
 from .config_fields import Setting
 

@@ -10,10 +10,11 @@ from urllib.parse import quote
 
 import streamlit as st
 
-from ..buffer.priority import PRIORITY_FUNC
-from ..errors import InputError
-from ..policies.presets import PRESETS
-from ..yaml_text import as_yaml
+from ding_llm._core.yaml_text import as_yaml
+from ding_llm.buffer.priority import PRIORITY_FUNC
+from ding_llm.errors import InputError
+from ding_llm.policies.presets import PRESETS
+
 from .config_checks import Finding, check
 from .config_draft import Draft, Resolved, save
 from .config_fields import Setting, covers, settings

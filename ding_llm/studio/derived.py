@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from ..config import Config, ConfigLike, load_config
-from ..errors import InputError
+from ding_llm.config import Config, ConfigLike, load_config
+from ding_llm.errors import InputError
 
 
 def get_train_batch_size(cfg: ConfigLike) -> int:
@@ -34,7 +34,7 @@ def parse_priority_fn_args(raw_data: str | None, priority_fn: str = "linear_deca
     if isinstance(stored, dict) and stored.get("priority_fn") == priority_fn:  # noqa: SIM102
         if isinstance(args := stored.get("fn_args"), dict):
             return args
-    from ..buffer.priority import PRIORITY_FUNC
+    from ding_llm.buffer.priority import PRIORITY_FUNC
 
     return dict(getattr(PRIORITY_FUNC.get(priority_fn), "default_config", dict)())
 
@@ -59,6 +59,6 @@ def learners_that_fit(cfg: Config, gpus: int) -> int:
 
 
 def _is_online(cfg: Config) -> bool:
-    from ..policies.presets import preset_of
+    from ding_llm.policies.presets import preset_of
 
     return preset_of(cfg).data == "problems"

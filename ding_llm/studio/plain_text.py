@@ -4,8 +4,8 @@ from typing import Literal
 
 import streamlit as st
 
-from ..display.markup import escape
-from ..scrub import scrub
+from ding_llm.display.markup import escape
+from ding_llm.scrub import scrub
 
 Tone = Literal["error", "warning", "success", "info"]
 _COLOURS: dict[Tone, str] = {"error": "#dc2626", "warning": "#d97706", "success": "#16a34a", "info": "#2563eb"}

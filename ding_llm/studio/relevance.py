@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from ..config import Config
-from ..errors import InputError
-from ..policies import LLMPolicy
-from ..policies.advantages import ADVANTAGE_FN
-from ..policies.kl import KL_FN
-from ..policies.losses import POLICY_LOSS_FN
-from ..policies.presets import PRESETS, corrects_importance
+from ding_llm.config import Config
+from ding_llm.errors import InputError
+from ding_llm.policies import LLMPolicy
+from ding_llm.policies.advantages import ADVANTAGE_FN
+from ding_llm.policies.kl import KL_FN
+from ding_llm.policies.losses import POLICY_LOSS_FN
+from ding_llm.policies.presets import PRESETS, corrects_importance
+
 from .config_fields import covers, settings
 
 

@@ -7,10 +7,11 @@ from typing import Any
 import pandas as pd
 import streamlit as st
 
-from ..display.curves import points
-from ..display.markup import counted
-from ..log import visible
-from ..runs import Run
+from ding_llm._core.log import visible
+from ding_llm.display.curves import points
+from ding_llm.display.markup import counted
+from ding_llm.runs.run import Run
+
 from .plain_text import notice
 from .run_summary import HEADINGS, Lines, figure, summary
 

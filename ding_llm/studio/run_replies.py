@@ -8,10 +8,11 @@ from typing import Any, TypeAlias
 import pandas as pd
 import streamlit as st
 
-from ..display import rollouts_html
-from ..display.markup import clipped, number
-from ..log import visible
-from ..runs import Run, _episodes, _texts
+from ding_llm._core.log import visible
+from ding_llm.display import rollouts_html
+from ding_llm.display.markup import clipped, number
+from ding_llm.runs.run import Run, _episodes, _texts
+
 from .plain_text import notice
 
 Episode: TypeAlias = list[dict[str, Any]]

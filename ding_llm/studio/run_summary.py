@@ -7,8 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from ..display.curves import points
-from ..display.markup import counted, escape, number
+from ding_llm.display.curves import points
+from ding_llm.display.markup import counted, escape, number
 
 HEADINGS = ("Run", "Algorithm", "Model", "Steps", "Training", "Held out")
 _FEWEST_STEPS = 8

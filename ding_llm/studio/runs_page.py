@@ -8,9 +8,10 @@ from typing import Any
 
 import streamlit as st
 
-from ..errors import InputError, first_line
-from ..log import visible
-from ..runs import Run, find_runs
+from ding_llm._core.log import visible
+from ding_llm.errors import InputError, first_line
+from ding_llm.runs.run import Run, find_runs
+
 from .plain_text import notice
 from .run_curves import show_curves
 from .run_replies import show_replies

@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 
-from ..config import load_config
-from ..errors import InputError, import_extra
+from ding_llm.config import load_config
+from ding_llm.errors import InputError, import_extra
 
 _ADDRESS = "127.0.0.1"
 _PROTECTIONS = {

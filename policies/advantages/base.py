@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ding_llm._core.plugins import Registry, constructor_defaults
 from ding_llm.data import Experience, group_experiences
-from ding_llm.plugins import Registry, constructor_defaults
-
-from ..masked import select
+from ding_llm.policies.masked import select
 
 AdvantageOutput: TypeAlias = tuple[list[Experience], dict[str, float]]
 TokenOutput: TypeAlias = tuple[dict[str, Tensor], dict[str, float]]

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ding_llm.errors import fraction, positive
+from ding_llm.policies.masked import MAX_EXPONENT, masked_sum
 
-from ..masked import MAX_EXPONENT, masked_sum
 from .base import ADVANTAGE_FN, TokenAdvantageFn, TokenOutput
 
 

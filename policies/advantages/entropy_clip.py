@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from ding_llm.errors import fraction, positive
+from ding_llm.policies.masked import masked_mean, masked_variance
 
-from ..masked import masked_mean, masked_variance
 from .base import ADVANTAGE_FN, TokenAdvantageFn, TokenOutput
 from .batched import GRPOAdvantageFn, by_group
 

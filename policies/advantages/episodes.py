@@ -10,15 +10,7 @@ import numpy as np
 from ding_llm.data import Experience, group_experiences
 from ding_llm.errors import fraction, one_of, positive
 
-from .base import (
-    ADVANTAGE_FN,
-    AdvantageFn,
-    AdvantageOutput,
-    assign,
-    baseline_and_std,
-    rewards_of,
-    summarise,
-)
+from .base import ADVANTAGE_FN, AdvantageFn, AdvantageOutput, assign, baseline_and_std, rewards_of, summarise
 
 
 def _episodes(experiences: Iterable[Experience]) -> list[list[list[Experience]]]:

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from ding_llm.errors import fraction
+from ding_llm.policies.masked import masked_whiten
 
-from ..masked import masked_whiten
 from .base import ADVANTAGE_FN, TokenAdvantageFn, TokenOutput
 
 

@@ -1,6 +1,7 @@
 """Policy losses: functions of the whole batch, `(logprob, ...) -> (loss, metrics)`."""
 
-from ..masked import aggregate_loss, log_ratio, masked_mean, masked_sum, masked_whiten
+from ding_llm.policies.masked import aggregate_loss, log_ratio, masked_mean, masked_sum, masked_whiten
+
 from .base import POLICY_LOSS_FN, PolicyLossFn, PolicyLossFnMeta
 from .check import check_loss
 from .dpo import DPOLossFn
@@ -11,13 +12,7 @@ from .rec import RECPolicyLossFn
 from .sapo import SAPOPolicyLossFn
 from .sft import SFTISLossFn, SFTLossFn, SFTPhiLossFn, phi_function
 from .value import value_loss
-from .weighted import (
-    CISPOPolicyLossFn,
-    ImportanceSamplingLossFn,
-    OPMDPolicyLossFn,
-    TOPRPolicyLossFn,
-    sPPOPolicyLossFn,
-)
+from .weighted import CISPOPolicyLossFn, ImportanceSamplingLossFn, OPMDPolicyLossFn, TOPRPolicyLossFn, sPPOPolicyLossFn
 
 __all__ = [
     "POLICY_LOSS_FN",

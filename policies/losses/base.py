@@ -8,11 +8,10 @@ from typing import Any, ClassVar, TypeAlias
 
 from torch import Tensor
 
+from ding_llm._core.plugins import Registry, constructor_defaults
 from ding_llm.errors import InputError, one_of
 from ding_llm.framework.halves import name_of
-from ding_llm.plugins import Registry, constructor_defaults
-
-from ..masked import aggregate_loss, check_agg_mode, masked_mean, metric
+from ding_llm.policies.masked import aggregate_loss, check_agg_mode, masked_mean, metric
 
 LossOutput: TypeAlias = tuple[Tensor, dict[str, float]]
 

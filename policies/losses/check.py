@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ding_llm._core.log import logger
 from ding_llm.errors import InputError
 from ding_llm.framework.halves import name_of
-from ding_llm.log import logger
 
 from .base import PolicyLossFn, call_loss, named_inputs
 

@@ -6,8 +6,8 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from ding_llm.errors import InputError
+from ding_llm.policies.masked import masked_sum, metric
 
-from ..masked import masked_sum, metric
 from .base import POLICY_LOSS_FN, BuiltinLoss, LossOutput
 
 

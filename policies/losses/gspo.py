@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ding_llm.log import logger
+from ding_llm._core.log import logger
+from ding_llm.policies.masked import MAX_EXPONENT, masked_mean, metric, select
 
-from ..masked import MAX_EXPONENT, masked_mean, metric, select
 from .base import POLICY_LOSS_FN, BuiltinLoss, LossOutput
 from .ppo import clip_bounds
 

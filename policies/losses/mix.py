@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
+from ding_llm._core.log import logger
 from ding_llm.errors import fraction
-from ding_llm.log import logger
+from ding_llm.policies.masked import metric
 
-from ..masked import metric
 from .base import POLICY_LOSS_FN, BuiltinLoss, LossOutput
 from .ppo import PPOPolicyLossFn
 from .sft import SFTLossFn, SFTPhiLossFn

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ding_llm._core.log import logger
 from ding_llm.errors import one_of
-from ding_llm.log import logger
+from ding_llm.policies.masked import MAX_EXPONENT, masked_mean, select
 
-from ..masked import MAX_EXPONENT, masked_mean, select
 from .base import POLICY_LOSS_FN, BuiltinLoss, LossOutput
 
 

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..masked import select
+from ding_llm.policies.masked import select
+
 from .base import POLICY_LOSS_FN, BuiltinLoss, LossOutput
 
 

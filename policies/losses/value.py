@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..masked import aggregate_loss, masked_mean, metric, select
+from ding_llm.policies.masked import aggregate_loss, masked_mean, metric, select
+
 from .base import LossOutput
 
 

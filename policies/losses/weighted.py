@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..masked import log_ratio, select
+from ding_llm.policies.masked import log_ratio, select
+
 from .base import POLICY_LOSS_FN, BuiltinLoss, LossOutput
 
 

@@ -15,8 +15,9 @@ from ding_llm.data import Experience, collate
 from ding_llm.model import probe
 from ding_llm.model.gpu import row_head
 from ding_llm.model.memory import FP32, USABLE_SHARE, sampling_bytes
-from ding_llm.policies import LLMPolicy, sizes
-from ding_llm.policies.sizes import Sizes, fit_sizes, footprints, resident_bytes, sizes_in
+from ding_llm.policies import LLMPolicy
+from ding_llm.policies.learner import sizes
+from ding_llm.policies.learner.sizes import Sizes, fit_sizes, footprints, resident_bytes, sizes_in
 from ding_llm.recipes import train
 from ding_llm.rollout import engines
 from ding_llm.storage import load_state, save_state

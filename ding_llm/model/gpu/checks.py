@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..attention import tree_attend
-from ..head import logprobs_of_logits
-from ..language_model import LanguageModel, Row
-from ..prefix_tree import PrefixTree
-from ..shapes import Shapes
-from ..upload import upload
+from ding_llm.model.attention import tree_attend
+from ding_llm.model.head import logprobs_of_logits
+from ding_llm.model.language_model import LanguageModel, Row
+from ding_llm.model.prefix_tree import PrefixTree
+from ding_llm.model.shapes import Shapes
+from ding_llm.model.upload import upload
+
 from .row_head import RowHead, finished_logits
 
 # The relative error that rounding alone stays under, in one operation.

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from ...config.schema import ModelConfig
-from ...errors import InputError, import_extra
-from ...log import logger
-from ..language_model import LanguageModel
-from ..layers import follow
+from ding_llm._core.log import logger
+from ding_llm.config.schema import ModelConfig
+from ding_llm.errors import InputError, import_extra
+from ding_llm.model.language_model import LanguageModel
+from ding_llm.model.layers import follow
+
 from . import checks
 from .row_head import RowHead
 

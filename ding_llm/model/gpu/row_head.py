@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..first_order import refuse_create_graph
-from ..head import Head
-from ..in_place import gradient_buffer
+from ding_llm.model.first_order import refuse_create_graph
+from ding_llm.model.head import Head
+from ding_llm.model.in_place import gradient_buffer
 
 # Uncompiled, the element-wise work holds several copies of a chunk.
 LOGITS_PER_CHUNK = {"compiled": 1 << 28, "eager": 1 << 26}

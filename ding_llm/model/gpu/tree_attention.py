@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..attention import Attend
-from ..first_order import refuse_create_graph
-from ..prefix_tree import PrefixTree
-from ..upload import upload
+from ding_llm.model.attention import Attend
+from ding_llm.model.first_order import refuse_create_graph
+from ding_llm.model.prefix_tree import PrefixTree
+from ding_llm.model.upload import upload
+
 from . import tree_kernels
 from .tiles import NO_WINDOW, pipeline_stages, tile_sizes
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..jobs import NOT_FINITE, Job
+from ding_llm.rollout.jobs import NOT_FINITE, Job
 
 
 class Burst(NamedTuple):

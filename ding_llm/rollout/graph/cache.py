@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...model.shapes import Shapes
+from ding_llm.model.shapes import Shapes
 
 
 class _Prefix(NamedTuple):

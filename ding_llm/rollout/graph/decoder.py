@@ -9,17 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...log import Reminder
-from ...model.gpu.paged_attention import addresses_of, paged_attention
-from ...model.gpu.parts import describe, turn_off
-from ...model.gpu.row_head import finished_logits, fp32_product
-from ...model.gpu.tree_attention import TreePlan, attend_to_cache
-from ...model.language_model import LanguageModel
-from ...model.layers import LayerMode
-from ...model.memory import PREFILL_TOKENS
-from ...model.prefix_tree import PrefixTree
-from ...model.upload import upload
-from ..sampler import sample
+from ding_llm._core.log import Reminder
+from ding_llm.model.gpu.paged_attention import addresses_of, paged_attention
+from ding_llm.model.gpu.parts import describe, turn_off
+from ding_llm.model.gpu.row_head import finished_logits, fp32_product
+from ding_llm.model.gpu.tree_attention import TreePlan, attend_to_cache
+from ding_llm.model.language_model import LanguageModel
+from ding_llm.model.layers import LayerMode
+from ding_llm.model.memory import PREFILL_TOKENS
+from ding_llm.model.prefix_tree import PrefixTree
+from ding_llm.model.upload import upload
+from ding_llm.rollout.sampler import sample
+
 from .batch import Burst
 from .graphs import Graphs
 from .sampling_model import SamplingModel
@@ -151,7 +152,7 @@ class Decoder:
     def _picker(self) -> Callable[..., tuple[Tensor, Tensor]]:
         if not self.mode.compiled:
             return _pick
-        from ...model.gpu.compiled import call_compiled
+        from ding_llm.model.gpu.compiled import call_compiled
 
         return partial(call_compiled, _pick)
 

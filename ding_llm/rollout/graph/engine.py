@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...errors import InputError
-from ...log import Reminder
-from ...model.memory import USABLE_SHARE, free_bytes, sampling_bytes, slot_bytes
-from ...model.prefix_tree import PrefixTree
-from ...model.shapes import Shapes
-from ..engine import Completion, Request
-from ..jobs import Job
+from ding_llm._core.log import Reminder
+from ding_llm.errors import InputError
+from ding_llm.model.memory import USABLE_SHARE, free_bytes, sampling_bytes, slot_bytes
+from ding_llm.model.prefix_tree import PrefixTree
+from ding_llm.model.shapes import Shapes
+from ding_llm.rollout.engine import Completion, Request
+from ding_llm.rollout.jobs import Job
+
 from .batch import Batch
 from .cache import PagedCache
 from .decoder import BURST_STEPS, Decoder

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from ...model.language_model import LanguageModel
-from ...model.layers import LayerMode, follow
+from ding_llm.model.language_model import LanguageModel
+from ding_llm.model.layers import LayerMode, follow
 
 
 class SamplingModel:

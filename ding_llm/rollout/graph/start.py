@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...model.gpu import checks
-from ...model.gpu.parts import try_part
-from ...model.language_model import LanguageModel
-from ..engine import Completion, Request, generate
+from ding_llm.model.gpu import checks
+from ding_llm.model.gpu.parts import try_part
+from ding_llm.model.language_model import LanguageModel
+from ding_llm.rollout.engine import Completion, Request, generate
+
 from . import graphs
 from .decoder import BURST_STEPS, Decoder
 from .engine import GraphEngine
@@ -31,7 +32,7 @@ def start_graph_engine(
         _check_samples(decoder)
 
     def check_compilation() -> None:
-        from ...model.gpu.compiled import raising_errors
+        from ding_llm.model.gpu.compiled import raising_errors
 
         with raising_errors():
             _check_samples(decoder, warm_up=True)

@@ -1,0 +1,136 @@
+"""Draws problems from several task sets, each through its own selector."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ding_llm.buffer.config import TaskSelectorConfig
+from ding_llm.config import ConfigLike, load_config
+from ding_llm.config.schema import DataConfig
+from ding_llm.data import Problem
+from ding_llm.data.entries import entry_data, entry_problems, named_entries
+from ding_llm.data.problems import ProblemSource, may_lack_prompts, to_problems
+from ding_llm.errors import InputError
+
+from .selectors import SELECTORS, BaseSelector
+from .task_pipeline import curated_rows
+
+_PLAIN_SELECTORS = ("sequential", "shuffle", "random")
+
+
+@dataclass
+class Taskset:
+    name: str
+    dataset: list[Problem]
+    task_selector: TaskSelectorConfig
+
+    @property
+    def dataset_size(self) -> int:
+        return len(self.dataset)
+
+
+def load_tasksets(cfg: ConfigLike, dataset: ProblemSource | None = None) -> list[Taskset]:
+    """The one task set of `dataset`, `data.path` or `data.seeds`, or those of `data.tasksets`."""
+    cfg = load_config(cfg)
+    if dataset is not None or not cfg.data.tasksets:
+        if dataset is None and cfg.data.path is None and cfg.env:
+            dataset = range(cfg.data.seeds)
+        problems = to_problems(cfg.data, *curated_rows(cfg.data, dataset), needs_prompts=not may_lack_prompts(cfg))
+        return [Taskset("train", problems, _selector_config(cfg.data, cfg.seed))]
+    if cfg.data.path:
+        raise InputError("data.path and data.tasksets are both set. Make the first an entry of the second.")
+    tasksets: list[Taskset] = []
+    for number, (name, entry) in enumerate(named_entries(cfg.data.tasksets).items()):
+        data = entry_data(cfg, entry)
+        problems = entry_problems(cfg, entry, *curated_rows(data, None if entry.path else range(data.seeds)))
+        # Far apart, as a selector adds its position to its seed.
+        tasksets.append(Taskset(name, problems, _selector_config(data, cfg.seed + (number << 40))))
+    return tasksets
+
+
+def _selector_config(data: DataConfig, seed: int) -> TaskSelectorConfig:
+    name, args = data.selector or ("shuffle" if data.shuffle else "sequential"), data.selector_args
+    if (name in _PLAIN_SELECTORS and (args or data.feature_keys)) or (name == "offline_easy2hard" and args):
+        raise InputError(
+            f"The selector {name} would ignore data.feature_keys or data.selector_args. Set data.selector."
+        )
+    return TaskSelectorConfig(selector_type=name, seed=seed, feature_keys=data.feature_keys, kwargs=args)
+
+
+class TasksetScheduler:
+    """Mixes task sets in proportion to their sizes. `explorer_state` is an earlier `state_dict()`, or empty."""
+
+    def __init__(
+        self, explorer_state: Mapping[str, Any] | None, config: ConfigLike, tasksets: Sequence[Taskset] | None = None
+    ) -> None:
+        self._cfg = load_config(config)
+        self.tasksets = list(load_tasksets(self._cfg) if tasksets is None else tasksets)
+        if not self.tasksets or not all(each.dataset_size for each in self.tasksets):
+            raise InputError("Every task set needs at least one problem.")
+        self.selectors: list[BaseSelector] = [
+            SELECTORS.get(each.task_selector.selector_type)(each, each.task_selector) for each in self.tasksets
+        ]
+        self.size = sum(each.dataset_size for each in self.tasksets)
+        self.step = self.position = 0
+        self._epoch, self._order = -1, list[int]()
+        if explorer_state:
+            self.load_state_dict(explorer_state)
+
+    def build_orders(self, epoch: int) -> list[int]:
+        """The task set that each position of an epoch draws from."""
+        order = np.repeat(np.arange(len(self.tasksets)), [each.dataset_size for each in self.tasksets])
+        np.random.default_rng(epoch).shuffle(order)
+        return list(order.tolist())
+
+    def read(self) -> list[Problem]:
+        """`rollout.prompts_per_step` problems, until `train.steps`, or else while `data.epochs` have a whole batch."""
+        size = self._cfg.rollout.prompts_per_step
+        if self.step >= (self._cfg.train.steps or (self._cfg.data.epochs or 1) * self.size // size):
+            raise StopIteration
+        return self.draw(size)
+
+    async def read_async(self) -> list[Problem]:
+        try:
+            return self.read()
+        except StopIteration:
+            raise StopAsyncIteration from None
+
+    def draw(self, count: int) -> list[Problem]:
+        """The next problems, without end."""
+        problems: list[Problem] = []
+        for number, wanted in Counter(map(self._taskset_at, range(self.position, self.position + count))).items():
+            # Where two epochs meet, a small task set's share can be more than its size.
+            most = self.tasksets[number].dataset_size if len(self.tasksets) > 1 else wanted
+            sizes = [min(most, wanted - done) for done in range(0, wanted, most)]
+            for index in (index for size in sizes for index in self.selectors[number].get_indices(size)):
+                source, draw = self.tasksets[number].dataset[index], self.position + len(problems)
+                problems.append(replace(source, index=index, taskset=number, draw=draw))
+        self.step, self.position = self.step + 1, self.position + count
+        return problems
+
+    def update(self, pipeline_metrics: dict[str, Any]) -> None:
+        """Take `selector_metric` out of the metrics, and give each selector its pass rates."""
+        for number, rates in pipeline_metrics.pop("selector_metric", {}).items():
+            self.selectors[int(number)].update(rates["indices"], rates["values"])
+
+    def state_dict(self) -> dict[str, Any]:
+        states = [each.state_dict() for each in self.selectors]
+        return {"taskset_states": states, "latest_iteration": self.step, "position": self.position}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        states = state.get("taskset_states", [])
+        if states and len(states) != len(self.selectors):
+            raise InputError(f"The state is of {len(states)} task sets, not {len(self.selectors)}. Use the same data.")
+        for selector, saved in zip(self.selectors, states, strict=False):
+            selector.load_state_dict(saved)
+        self.step = state.get("latest_iteration", 0)
+        self.position = state.get("position", self.step * self._cfg.rollout.prompts_per_step)
+
+    def _taskset_at(self, position: int) -> int:
+        epoch, offset = divmod(position, self.size)
+        if epoch != self._epoch:
+            self._epoch, self._order = epoch, self.build_orders(epoch)
+        return self._order[offset]

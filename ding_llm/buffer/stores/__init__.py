@@ -1,0 +1,1 @@
+"""Where groups wait between collector and learner: in memory, in a file or in SQL."""

@@ -1,0 +1,137 @@
+"""The four kinds of table."""
+
+import datetime
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+from uuid import uuid4
+
+from sqlalchemy import JSON, BigInteger, Integer, LargeBinary, String, func
+from sqlalchemy.orm import Mapped, mapped_column
+
+from ding_llm.data import Experience, Problem
+from ding_llm.data.records import from_bytes, to_bytes
+from ding_llm.storage.run_folder import to_json
+
+# SQLite counts up by itself only in a column that is declared INTEGER.
+ID = BigInteger().with_variant(Integer, "sqlite")
+
+
+class Model:
+    """`init_engine` makes a mapped subclass of a model for each table."""
+
+    id: Mapped[int] = mapped_column(ID, primary_key=True, autoincrement=True, sort_order=-1)
+
+    def __init__(self, **columns: Any) -> None:
+        for name, value in columns.items():
+            setattr(self, name, value)
+
+
+class TaskModel(Model):
+    raw_task: Mapped[Any] = mapped_column(JSON, nullable=False)
+
+    @classmethod
+    def from_dict(cls, row: Mapping[str, Any]) -> Self:
+        return cls(**cls.columns_for(row))
+
+    @staticmethod
+    def columns_for(row: Mapping[str, Any] | Problem) -> dict[str, Any]:
+        if isinstance(row, Problem):
+            row = row.row or {"prompt": row.prompt, "answer": row.answer}
+        return {"raw_task": to_json(row)}
+
+
+class ExperienceModel(Model):
+    """One row for each experience. `reward` and `model_version` count for more than what the blob says."""
+
+    timestamp: Mapped[datetime.datetime] = mapped_column(server_default=func.now())
+    task_id: Mapped[str] = mapped_column(String(64), index=True)
+    run_id: Mapped[int] = mapped_column(BigInteger, index=True)
+    msg_id: Mapped[str] = mapped_column(String(64), index=True)
+    model_version: Mapped[int] = mapped_column(BigInteger, index=True)
+    reward: Mapped[float | None]
+    consumed: Mapped[int] = mapped_column(server_default="0")
+    group_key: Mapped[str] = mapped_column(String(48), index=True)
+    """Unique to one written group, whereas `task_id` may come again."""
+    group_size: Mapped[int | None]
+    """Set on one row of each group, the oldest, which stands for the group when readers choose."""
+    experience_bytes: Mapped[bytes] = mapped_column(LargeBinary)
+
+    @classmethod
+    def from_experience(cls, experience: Experience) -> Self:
+        """A group of one."""
+        return cls(**cls.columns_for([experience], uuid4().hex)[0])
+
+    def to_experience(self) -> Experience:
+        return restore(self.experience_bytes, self.reward, self.model_version)
+
+    @staticmethod
+    def columns_for(group: Sequence[Experience], key: str) -> list[dict[str, Any]]:
+        versions = [each.model_version for each in group]
+        oldest = versions.index(min(versions))
+        return [
+            {
+                "task_id": ascii(str(each.group))[1:-1][:64],
+                "run_id": int(each.episode),
+                "msg_id": f"{key}-{place}",
+                "model_version": versions[place],
+                "reward": float(each.reward or 0) if each.scored else None,
+                "group_key": key,
+                "group_size": len(group) if place == oldest else None,
+                "experience_bytes": to_bytes([each]),
+            }
+            for place, each in enumerate(group)
+        ]
+
+
+def restore(blob: bytes, reward: float | None, model_version: int) -> Experience:
+    (experience,) = from_bytes(blob)
+    if reward != experience.reward:
+        experience.reward = reward
+        for earlier in ("raw_reward", "unshaped_reward"):
+            experience.info.pop(earlier, None)
+    if model_version != experience.model_version:
+        experience.info["model_version"] = model_version
+    return experience
+
+
+class SFTDataModel(Model):
+    message_list: Mapped[Any] = mapped_column(JSON, nullable=True)
+    experience_bytes: Mapped[bytes] = mapped_column(LargeBinary)
+
+    @classmethod
+    def from_experience(cls, experience: Experience) -> Self:
+        return cls(**cls.columns_for([experience]))
+
+    def to_experience(self) -> Experience:
+        return from_bytes(self.experience_bytes)[-1]
+
+    @staticmethod
+    def columns_for(rows: Sequence[Experience]) -> dict[str, Any]:
+        return {"message_list": to_json(rows[-1].info.get("messages")), "experience_bytes": to_bytes(rows)}
+
+
+class DPODataModel(Model):
+    chosen_message_list: Mapped[Any] = mapped_column(JSON, nullable=True)
+    rejected_message_list: Mapped[Any] = mapped_column(JSON, nullable=True)
+    experience_bytes: Mapped[bytes] = mapped_column(LargeBinary)
+
+    @classmethod
+    def from_experience(cls, pair: Sequence[Experience]) -> Self:
+        return cls(**cls.columns_for(pair))
+
+    def to_experience(self) -> list[Experience]:
+        """The chosen row and the rejected one."""
+        return from_bytes(self.experience_bytes)
+
+    @staticmethod
+    def columns_for(pair: Sequence[Experience]) -> dict[str, Any]:
+        chosen, rejected = (to_json(each.info.get("messages")) for each in pair)
+        return {"chosen_message_list": chosen, "rejected_message_list": rejected, "experience_bytes": to_bytes(pair)}
+
+
+MODELS: dict[str | None, type[Model]] = {
+    None: TaskModel,
+    "experience": ExperienceModel,
+    "sft": SFTDataModel,
+    "dpo": DPODataModel,
+}

@@ -1,0 +1,1 @@
+"""Conversations as token ids: templates, tool calls and reasoning."""

@@ -1,0 +1,141 @@
+"""Finds the header and the rows of a table, whether a CSV file or a sheet holds it. Every cell stays text."""
+
+import ast
+import json
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from ding_llm._core.log import logger
+from ding_llm.data.columns import ANSWER_KEYS, REPLY_KEYS, normal
+from ding_llm.errors import InputError
+
+from .limits import MAX_ROW_CHARS, check_row, too_large
+
+Record: TypeAlias = tuple[int, list[str]]
+"""The number of a line, and its cells."""
+
+LINES_TO_SNIFF = 200
+NO_VALUE = "#FORMULA"
+"""Stands for a formula whose value was never saved."""
+_ERRORS = frozenset({NO_VALUE, "#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!"})
+_NAME = re.compile(r"[\w .-]{0,40}")
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from|value)['"]""")
+_FIGURE = re.compile(r"[-\u2212+(]?[\d.,'\s%$€£¥]*\)?")
+_TOTAL = re.compile(
+    r"((grand |sub-?)?totals?|sum|average|mean|totale|totaal|totalt|total g[eé]n[eé]ral|(gesamt|zwischen)?summe|"
+    r"gesamt(ergebnis)?|suma|soma|razem|celkem|toplam|итого|всего|合计|总计|合計|總計|합계)"
+    r"\s*([:(]\s*(\d+ (rows|items|questions)\)?)?)?",
+    re.IGNORECASE,
+)
+
+
+class Header(NamedTuple):
+    rank: tuple[Any, ...]
+    """The higher, the more this looks like a table's header. It begins with the number of known names."""
+    line: int
+    cells: list[str]
+    rival_line: int | None
+    lines_above: int
+
+
+def find_header(sample: Iterable[Record], known: Collection[str]) -> Header | None:
+    """The likeliest header among a table's first lines. `known` are column names that give it away."""
+    records = [(line, used) for line, cells in sample if (used := trimmed(cells))]
+    if not records:
+        return None
+    width, count = max(Counter(len(cells) for _, cells in records).items(), key=lambda pair: pair[::-1])
+    hits = [sum(normal(cell) in known for cell in cells) for _, cells in records[:20]]
+    wide = [at for at, (_, cells) in enumerate(records[:20]) if len(cells) >= width]
+    named = [at for at, found in enumerate(hits) if found]
+    full = [at for at in wide if all(map(str.strip, records[at][1][1:]))]
+    chosen = ([at for at in named if at in wide] or named or full or [0])[0]
+    # A title may mention a column, as in "Question,set 1", and so may a row.
+    rivals = [
+        at for at in wide if at > chosen and hits[at] > hits[chosen] and all(map(_NAME.fullmatch, records[at][1]))
+    ]
+    line, cells = records[chosen]
+    rank = hits[chosen], len(cells) > 1, count, len(cells)
+    return Header(rank, line, cells, records[rivals[0]][0] if rivals else None, chosen)
+
+
+def accept_header(header: Header, name: str) -> list[str]:
+    """The names of the columns, unless the header is in doubt."""
+    if header.rival_line:
+        raise InputError(
+            f"{name}: line {header.line} and line {header.rival_line} could each be the header. "
+            "Remove what stands above the true one, or move that row further down."
+        )
+    columns = [normal(cell) or f"column_{at + 1}" for at, cell in enumerate(header.cells)]
+    for column, count in Counter(columns).items():
+        if count > 1:
+            raise InputError(f"{name}, line {header.line}: the header has {column!r} {count} times. Rename one.")
+    if header.lines_above:
+        logger.info(
+            "%s: the header is on line %d; the %d rows of text above it are no data.",
+            *(name, header.line, header.lines_above),
+        )
+    return columns
+
+
+def table_rows(
+    records: Iterable[Record], name: str, header: Header, known: Collection[str], too_wide: str
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row's place in words, and its cells. `too_wide` is the fix for a row with more cells than the header."""
+    columns, names = accept_header(header, name), list(map(normal, header.cells))
+    needed = [at for at, column in enumerate(columns) if column in known]
+    needed.sort(key=lambda at: columns[at] in ANSWER_KEYS + REPLY_KEYS)  # The prompt's column first.
+    for line, cells in records:
+        where, used = f"{name}, line {line}", trimmed(cells)
+        # Files that were joined end to end repeat their header.
+        if not used or (len(used[0]) <= len(header.cells[0]) + 8 and list(map(normal, used)) == names):
+            continue
+        if used == ["```"] and header.lines_above:  # The table was copied with its code fence.
+            continue
+        if len(used) > len(columns) or len(cells) < len(columns):
+            fix = too_wide if len(used) > len(columns) else "Complete or remove the line."
+            raise InputError(
+                f"{where}: {len(used)} cells, but the header has {len(columns)} ({', '.join(columns):.80}). {fix}"
+            )
+        if sum(map(len, cells)) > MAX_ROW_CHARS:
+            raise too_large(where)
+        if _holds_totals(cells, needed):
+            logger.info("%s holds the table's totals, and is no data.", where)
+            continue
+        for at in needed:
+            if cells[at] in _ERRORS:
+                cause = "a formula with no saved value" if cells[at] == NO_VALUE else f"the error {cells[at]}"
+                raise InputError(f"{where}: {columns[at]!r} is {cause}. Give the cell a value, or use JSONL for text.")
+        yield where, {column: _value(cell, where) for column, cell in zip(columns, cells, strict=False)}
+
+
+def trimmed(cells: list[str]) -> list[str]:
+    """Without the empty cells with which spreadsheets pad a line."""
+    end = len(cells)
+    while end and not cells[end - 1].strip():
+        end -= 1
+    return cells[:end]
+
+
+def _holds_totals(cells: list[str], needed: Sequence[int]) -> bool:
+    """Whether the row is a word such as "Total" among figures, where other rows have their prompt."""
+    texts = [at for at, cell in enumerate(cells) if cell not in _ERRORS and not _FIGURE.fullmatch(cell.strip())]
+    if len(texts) != 1 or not _TOTAL.fullmatch(cells[texts[0]].strip()):
+        return False
+    # Beside a prompt that is all figures, the word is a category or an answer.
+    return not needed or texts[0] == needed[0] or not cells[needed[0]].strip()
+
+
+def _value(cell: str, where: str) -> Any:
+    """The text, unless it spells a list of messages: as JSON, or as pandas writes one."""
+    if not _MESSAGES.match(cell):
+        return cell
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            value = parse(cell.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+        check_row(value, where)
+        return value
+    raise InputError(f"{where}: {cell!r:.40} begins like a list of messages, but is not valid JSON. Correct it.")

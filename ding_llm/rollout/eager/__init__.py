@@ -1,0 +1,1 @@
+"""The built-in engine that launches each operation from Python. It serves a CPU, and any model."""

@@ -1,0 +1,129 @@
+"""The keys and values of the rows that are decoding, laid out so that attention reads them in place."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ding_llm.model.attention import Attend, as_bias, attend_folded, fold, unfold
+from ding_llm.model.prefix_tree import sorted_with_overlap
+from ding_llm.model.upload import upload
+
+from .kv_pool import KVPool
+
+# Tokens that each row may add before the blocks are laid out anew.
+_TOKENS = 16
+_MOST_ROWS = 64
+# Layers whose copies would go beyond this read from the pool in each step.
+_MOST_BYTES = 1 << 30
+# Reading a key takes about as long as scoring it for so many rows.
+_READ_COST = 8
+
+
+class _View(NamedTuple):
+    """What the layers with one sliding window read."""
+
+    slots: Tensor
+    """[B, K]: the pool's slots, then a stand-in for each token to come."""
+    known: int
+    visible: Tensor
+    """[B, Q, K]"""
+    ages: Tensor | None
+    """[B, Q, K]: how far each key lies behind a row's first new token, if there is a window."""
+
+
+class RowBlocks:
+    """B blocks of Q rows that share prefixes. A block has its own copy of each key that any of its rows sees.
+
+    Row q of a block puts its t-th new key at column `known + t * Q + q`. A row that ends leaves its place idle.
+    """
+
+    def __init__(self, pool: KVPool, paths: Mapping[int, np.ndarray], device: torch.device) -> None:
+        self._pool, self._device, self._step = pool, device, -1
+        keys, values = list(paths), list(paths.values())
+        order = sorted_with_overlap(values)
+        self._size = _best_size([len(values[index]) for index, _ in order], [shared for _, shared in order])
+        self._places = {keys[index]: place for place, (index, _) in enumerate(order)}
+        self._paths = [values[index] for index, _ in order]
+        self._paths += self._paths[-1:] * (-len(order) % self._size)
+        self._views: dict[int | None, _View] = {}
+        self._pairs: dict[int, Tensor] = {}
+        self._bytes = 0
+
+    def serves(self, keys: Sequence[int]) -> bool:
+        return self._step + 1 < _TOKENS and all(key in self._places for key in keys)
+
+    def attend(self, keys: Sequence[int], new_slots: Tensor) -> Attend:
+        """Attention for the next token of these rows, which also goes into the pool."""
+        self._step += 1
+        own, rows = [self._places[key] for key in keys], np.zeros(len(self._paths), np.int64)
+        rows[own] = np.arange(len(keys))
+        places, rows_at = upload(own, self._device), upload(rows, self._device)
+        size, step, biases = self._size, self._step, {}
+
+        def attend(
+            layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+        ) -> Tensor:
+            view, heads, kv_heads = self._view(window), query.shape[1], key.shape[1]
+            end = view.known + (step + 1) * size
+            if window not in biases:
+                visible = view.visible if view.ages is None else view.visible & (view.ages < (window or 0) - step)
+                biases[window] = as_bias(visible[..., :end], heads // kv_heads, query.dtype)
+                view.slots[:, end - size : end] = new_slots[rows_at].view(-1, size)
+            new = torch.stack([key, value], 1)
+            self._pool.write(layer, new_slots, new)
+            if layer in self._pairs:
+                pairs = self._pairs[layer][:, :end]
+                pairs[:, -size:] = new.index_select(0, rows_at).unflatten(0, (-1, size))
+            else:
+                pairs = self._read(layer, view.slots, end, new[0].nbytes)
+            folded = fold(query.contiguous().index_select(0, rows_at).unflatten(0, (-1, size)), kv_heads)
+            output = attend_folded(folded, pairs[:, :, 0], pairs[:, :, 1], biases[window], scale)
+            return unfold(output, heads).flatten(0, 1).index_select(0, places)
+
+        return attend
+
+    def _read(self, layer: int, slots: Tensor, end: int, token_bytes: int) -> Tensor:
+        if self._bytes + slots.numel() * token_bytes > _MOST_BYTES:
+            return self._pool.read(layer, slots[:, :end])
+        self._bytes += slots.numel() * token_bytes
+        self._pairs[layer] = self._pool.read(layer, slots)
+        return self._pairs[layer][:, :end]
+
+    def _view(self, window: int | None) -> _View:
+        if window not in self._views:
+            size = self._size
+            seen = [path[-window:] for path in self._paths] if window else self._paths
+            unions = [np.unique(np.concatenate(seen[start : start + size])) for start in range(0, len(seen), size)]
+            known = max(map(len, unions))
+            # Filled up with a slot that has been written: a masked NaN from unused memory would still spread.
+            slots = np.full((len(unions), known + _TOKENS * size), seen[0][0])
+            unseen = np.iinfo(np.int32).max
+            ages = np.full((len(unions), size, slots.shape[1]), unseen, np.int32)
+            for place, path in enumerate(seen):
+                block, row = divmod(place, size)
+                slots[block, : len(unions[block])] = unions[block]
+                ages[block, row, np.searchsorted(unions[block], path)] = np.arange(len(path), 0, -1)
+                ages[block, row, known + row :: size] = -np.arange(_TOKENS)
+            self._views[window] = _View(
+                upload(slots, self._device),
+                known,
+                upload(ages != unseen, self._device, torch.bool),
+                upload(ages, self._device, torch.int32) if window else None,
+            )
+        return self._views[window]
+
+
+def _best_size(lengths: Sequence[int], overlaps: Sequence[int]) -> int:
+    """Large blocks read a shared prefix less often. Small ones score fewer keys that belong to other rows."""
+    repeated = np.array(overlaps)
+    added = np.array(lengths) - repeated
+
+    def cost(size: int) -> int:
+        starts = np.arange(0, len(added), size)
+        widest = int((np.add.reduceat(added, starts) + repeated[starts]).max()) + size * _TOKENS // 2
+        return len(starts) * widest * (size + _READ_COST)
+
+    return min(range(1, min(len(added), _MOST_ROWS) + 1), key=cost)

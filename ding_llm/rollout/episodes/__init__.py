@@ -1,0 +1,1 @@
+"""From problems to experiences: single replies, environments, tools and users' workflows."""

@@ -1,0 +1,90 @@
+"""Sampled replies as experiences."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ding_llm.config import Config
+from ding_llm.data import Experience, Problem
+from ding_llm.data.chat.reasoning import decode_reply, reasoning_opener
+from ding_llm.data.episodes import own_return, reward_after_truncation
+from ding_llm.rollout.engine import Completion, Request
+
+
+@dataclass
+class Turn:
+    request: Request
+    state: str = ""
+    completion: Completion | None = None
+    reward: float | None = None
+
+
+def shown_ids(completion: Completion) -> list[int]:
+    """A stop token is trained but not shown, also if the tokenizer does not count it as special."""
+    return completion.tokens[:-1] if completion.finish_reason == "stop" else completion.tokens
+
+
+def shown_text(tokenizer: Any, request: Request, completion: Completion, messages: Any = None) -> str:
+    """The reply for rewards, environments and people, with its reasoning marked. `messages` are those it follows."""
+    return decode_reply(tokenizer, shown_ids(completion), reasoning_opener(tokenizer, request.prompt, messages))
+
+
+def to_row(tokenizer: Any, problem: Problem, sample: int, replies: Sequence[tuple[Request, Completion]]) -> Experience:
+    """One sequence, from replies of which each has the one before it in its prompt."""
+    row = Experience(np.empty(0), np.empty(0), group=f"{problem.draw}/{problem.index}", episode=sample, problem=problem)
+    if replies:
+        request, last = replies[-1]
+        row.tokens, row.temperature = np.array([*request.prompt, *last.tokens], np.int32), request.temperature or 1.0
+        row.finish_reason = last.finish_reason
+        row.completion = shown_text(tokenizer, request, last, problem.prompt if len(replies) == 1 else None)
+    row.logprobs, row.versions = np.zeros(len(row.tokens), np.float32), np.full(len(row.tokens), -1, np.int32)
+    row.action_mask = np.zeros(len(row.tokens), bool)
+    for request, completion in replies:
+        span = slice(len(request.prompt), len(request.prompt) + len(completion.tokens))
+        row.action_mask[span], row.logprobs[span], row.versions[span] = True, completion.logprobs, completion.versions
+    return row
+
+
+def to_rows(
+    cfg: Config,
+    tokenizer: Any,
+    problem: Problem,
+    sample: int,
+    turns: Sequence[Turn],
+    finish_reason: str | None,
+    info: dict[str, Any],
+) -> list[Experience]:
+    """An episode's rows: a new one begins wherever a prompt does not continue the last reply. Never none."""
+    runs: list[list[tuple[Request, Completion]]] = [[]]
+    records: list[list[dict[str, Any]]] = [[]]
+    so_far: list[int] = []
+    for turn in turns:
+        if (completion := turn.completion) is None:
+            continue
+        if turn.request.prompt[: len(so_far)] != so_far:
+            runs.append([])
+            records.append([])
+        so_far = [*turn.request.prompt, *completion.tokens]
+        state = hashlib.blake2b(turn.state.encode(), digest_size=8).hexdigest()
+        runs[-1].append((turn.request, completion))
+        records[-1].append(
+            {"end": len(so_far), "finish_reason": completion.finish_reason, "reward": turn.reward, "state": state}
+        )
+    rows, step = [to_row(tokenizer, problem, sample, run) for run in runs], 0
+    reason = finish_reason or rows[-1].finish_reason
+    for row, own in zip(rows, records, strict=True):
+        row.turns, row.step, row.continued, row.finish_reason, row.info = (
+            own,
+            step,
+            row is not rows[-1],
+            reason,
+            dict(info),
+        )
+        step += len(own)
+    if (reward := own_return(rows)) is not None and not rows[-1].failed:
+        for row in rows:
+            row.reward = reward_after_truncation(cfg, row, reward)
+    return rows

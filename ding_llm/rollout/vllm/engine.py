@@ -1,0 +1,182 @@
+"""The engine that samples with vLLM."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ding_llm._core.log import logger
+from ding_llm.config import Config
+from ding_llm.errors import InputError
+from ding_llm.model.lora import check_lora
+from ding_llm.model.probe import pick_device
+from ding_llm.model.source import ModelSource
+from ding_llm.rollout.engine import Completion, Request
+from ding_llm.rollout.sampler import sample_seed
+
+from .process import VllmError, VllmProcess
+from .settings import engine_arguments, engine_devices, environment, sampling_fields, sleeps
+from .weights import AdapterSender, ModelSender
+
+# vLLM refuses a higher one. It raises a lower one, which the learner would not.
+_MIN_TEMPERATURE, _MAX_TEMPERATURE = 0.01, 2.0
+
+
+@dataclass
+class _Job:
+    request: Request
+    completion: Completion
+    max_tokens: int
+
+    def rest(self) -> tuple[list[int], dict[str, Any]]:
+        """The prompt and the sampling fields of what is left to do."""
+        request, done = self.request, self.completion.tokens
+        # With the first seed, a continuation would draw the same noise again.
+        seed = sample_seed(request.seed, len(done)) if done else request.seed
+        return [*map(int, request.prompt), *done], sampling_fields(request, self.max_tokens - len(done), seed)
+
+
+class VllmEngine:
+    """An `Engine`. The requests are kept here, so vLLM can lose them: to new weights, to sleep, or to a restart.
+
+    `weights` gives the current ones, or None while they are those of `source`. They are read in the next `step`.
+    """
+
+    def __init__(
+        self, cfg: Config, source: ModelSource, weights: Callable[[], Mapping[str, Tensor] | None], version: int = 0
+    ) -> None:
+        check_lora(cfg.lora, source)
+        self._cfg, self._source, self._pull, self._version = cfg, source, weights, version
+        self._devices = engine_devices(cfg, pick_device(cfg.model))
+        self._arguments = engine_arguments(cfg, source, self._devices[0])
+        lora = self._arguments["enable_lora"]
+        self._sender = AdapterSender(source, cfg.lora) if lora else ModelSender(source, self._devices)
+        self._given: Mapping[str, Tensor] | None = None
+        self._ids = itertools.count()
+        self._jobs: dict[int, _Job] = {}
+        self._sent: set[int] = set()
+        self._asleep = self._stale = False
+        self._start()
+        if self._context < min(cfg.vllm.max_context_tokens or math.inf, source.context_tokens or 0):
+            logger.warning("vLLM's cache cuts the context to %d tokens. Raise vllm.kv_cache_gb.", self._context)
+
+    def submit(self, request: Request) -> int:
+        size = len(request.prompt)
+        if size >= self._context:
+            limit = "max_context_tokens" if self._context == self._cfg.vllm.max_context_tokens else "kv_cache_gb"
+            fix = "" if self._context == self._source.context_tokens else f", or raise vllm.{limit}"
+            raise InputError(
+                f"A prompt of {size} tokens fills the engine's context of {self._context}. Shorten it{fix}."
+            )
+        vocabulary = self._source.config.get_text_config().vocab_size
+        if not 0 <= min(request.prompt) <= max(request.prompt) < vocabulary:
+            raise InputError(f"A prompt has ids beyond the model's {vocabulary}. Use the model's own tokenizer.")
+        if request.temperature and not _MIN_TEMPERATURE <= request.temperature <= _MAX_TEMPERATURE:
+            raise InputError(
+                f"vLLM samples at temperatures from {_MIN_TEMPERATURE} to {_MAX_TEMPERATURE}, not at "
+                f"{request.temperature}. Change rollout.temperature, or set rollout.engine=torch."
+            )
+        key = next(self._ids)
+        self._jobs[key] = _Job(request, Completion(key), min(request.max_new_tokens, self._context - size))
+        return key
+
+    def step(self) -> list[Completion]:
+        if not self._jobs:
+            return []
+        try:
+            self._get_ready()
+            new = {key: job.rest() for key, job in self._jobs.items() if key not in self._sent}
+            pieces = self._process.call("step", new, list(self._sent - self._jobs.keys()))
+            self._sent = set(self._jobs)
+            return [each for piece in pieces if (each := self._extend(*piece))]
+        except BaseException:
+            self._process.close()  # It may be half updated; the next step starts another.
+            raise
+
+    def abort(self, request_id: int) -> Completion | None:
+        if (job := self._jobs.pop(request_id, None)) is None:
+            return None
+        job.completion.finish_reason = "abort"
+        return job.completion
+
+    def release(self, session: int) -> None:
+        """Nothing is held for a session: its turns share vLLM's prefix cache, which makes room by itself."""
+
+    def pending(self) -> int:
+        return len(self._jobs)
+
+    def update_weights(self, version: int, weights: Mapping[str, Tensor] | None = None) -> None:
+        """`weights` are not copied, and must stay as they are until the next update."""
+        self._version, self._given, self._stale = version, weights, True
+
+    def sleep(self) -> None:
+        """Give the GPU's memory back until there is a request to work on, unless `vllm.sleep` is off."""
+        if not sleeps(self._cfg) or self._asleep or self._process.closed:
+            return
+        self._clear()
+        # Level 1 moves the weights to the CPU, and level 2 drops them.
+        drop = self._sender.sends_everything and self._weights() is not None
+        self._asleep, self._stale = True, self._stale or drop
+        self._process.call("sleep", 2 if drop else 1)
+
+    def close(self) -> None:
+        self._jobs.clear()
+        self._process.close()
+
+    def _start(self) -> None:
+        device = self._devices[0].type
+        logger.info("Starting vLLM with %s on %s in %s.", self._source.path, device, self._arguments["dtype"])
+        self._free_cached_memory()
+        self._process = VllmProcess(environment(self._devices), self._cfg.vllm.timeout_s)
+        self._asleep, self._stale = False, True
+        try:
+            self._context: int = self._process.call("start", self._arguments, device)
+        except VllmError as error:
+            raise InputError(
+                f"vLLM cannot start: {str(error)[:1000]}\n"
+                "Check the `vllm` keys, or set rollout.engine=torch. VLLM_LOGGING_LEVEL=INFO shows vLLM's log."
+            ) from error
+        self._arguments["max_model_len"] = self._context  # Requests count on it, also after a restart.
+
+    def _get_ready(self) -> None:
+        if self._process.closed:
+            self._start()
+        if self._asleep:
+            self._free_cached_memory()
+            self._process.call("wake", "weights")
+        elif self._stale:
+            self._clear()
+        if self._stale:
+            self._sender.send(self._process, self._weights())
+            self._free_cached_memory()
+        if self._asleep:  # Last, so that the update has had its room.
+            self._process.call("wake", "kv_cache")
+        self._asleep = self._stale = False
+
+    def _weights(self) -> Mapping[str, Tensor] | None:
+        return self._pull() if self._given is None else self._given
+
+    def _clear(self) -> None:
+        """Unfinished sequences are sent again, so nothing that the old weights computed is used."""
+        self._sent.clear()
+        self._process.call("clear")
+
+    def _free_cached_memory(self) -> None:
+        if self._devices[0].type == "cuda":
+            torch.cuda.empty_cache()
+
+    def _extend(self, key: int, tokens: list[int], logprobs: list[float], reason: str | None) -> Completion | None:
+        if not all(map(math.isfinite, logprobs)):
+            raise FloatingPointError("The model's logits are not finite. If it has been trained, lower train.lr.")
+        if reason not in (None, "stop", "length"):
+            raise VllmError(f"vLLM ended a request with the reason {reason!r}. VLLM_LOGGING_LEVEL=INFO shows its log.")
+        completion = self._jobs[key].completion
+        completion.tokens += tokens
+        completion.logprobs += logprobs
+        completion.versions += [self._version] * len(tokens)
+        completion.finish_reason = reason or ""
+        return self._jobs.pop(key).completion if reason else None

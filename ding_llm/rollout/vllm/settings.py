@@ -1,0 +1,142 @@
+"""Turns a config into vLLM's arguments and environment."""
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ding_llm.config import Config
+from ding_llm.errors import InputError
+from ding_llm.model.cpu.linear import users_environment
+from ding_llm.model.source import ModelSource
+from ding_llm.rollout.eager.engine import DEFAULT_ROWS
+from ding_llm.rollout.engine import Request
+
+# By default vLLM posts usage statistics, finds its address by way of a public DNS server's, and asks the Hub.
+_NO_CONTACT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+# In the order in which transformers and peft look for them.
+_WEIGHT_FILES = (
+    *("adapter_model.safetensors", "adapter_model.bin"),
+    *("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"),
+)
+
+
+def sleeps(cfg: Config) -> bool:
+    return not cfg.distributed.collectors if cfg.vllm.sleep is None else cfg.vllm.sleep
+
+
+def engine_devices(cfg: Config, device: torch.device) -> list[torch.device]:
+    """The model's GPU, and those after it."""
+    size, first = cfg.vllm.tensor_parallel_size, device.index or 0
+    if device.type != "cuda":
+        return [device] * size
+    if first + size > (found := torch.cuda.device_count()):
+        raise InputError(
+            f"vllm.tensor_parallel_size={size} from cuda:{first} is more than {found} GPUs hold. Lower it."
+        )
+    return [torch.device("cuda", first + offset) for offset in range(size)]
+
+
+def environment(devices: list[torch.device]) -> dict[str, str]:
+    # On Blackwell GPUs, vLLM would fetch kernels from this repository.
+    values = {"FLASHINFER_CUBINS_REPOSITORY": ""} | users_environment() | _NO_CONTACT
+    values["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # It then steps only when told to, so each token's version is known.
+    if devices[0].type == "cuda":
+        visible = values.get("CUDA_VISIBLE_DEVICES")
+        names = [visible.split(",")[each.index] if visible else str(each.index) for each in devices]
+        return values | {"CUDA_VISIBLE_DEVICES": ",".join(names), "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    threads = max(torch.get_num_threads() // len(devices), 1)
+    # Even in eager mode it would compile its sampler, at each start and with a C++ compiler.
+    defaults = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCH_COMPILE_DISABLE": "1"}
+    return defaults | values | {"OMP_NUM_THREADS": str(threads)}
+
+
+def engine_arguments(cfg: Config, source: ModelSource, device: torch.device) -> dict[str, Any]:
+    settings, on_gpu = cfg.vllm, device.type == "cuda"
+    rank = source.adapter_rank or cfg.lora.rank
+    context = settings.max_context_tokens
+    fixed: dict[str, Any] = {
+        "model": local_folder(source.base_path),
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",
+        "logprobs_mode": "processed_logprobs",  # The default leaves the temperature out.
+        "tensor_parallel_size": settings.tensor_parallel_size,
+        "distributed_executor_backend": "mp" if settings.tensor_parallel_size > 1 else "uni",
+        "max_model_len": min(context, source.context_tokens or context) if context else -1,  # -1: as much as fits.
+        "max_num_seqs": cfg.rollout.max_concurrent_samples or (None if on_gpu else DEFAULT_ROWS),
+        "gpu_memory_utilization": settings.gpu_memory_utilization or _memory_share(cfg),
+        "kv_cache_memory_bytes": int(size * 2**30) if (size := settings.kv_cache_gb or int(not on_gpu)) else None,
+        "enable_sleep_mode": on_gpu and sleeps(cfg),
+        "enable_lora": bool(rank),
+        "weight_transfer_config": {"backend": "ipc"} if on_gpu and not rank else None,
+    }
+    defaults: dict[str, Any] = {"dtype": _dtype(cfg, on_gpu, bool(rank)), "disable_log_stats": True}
+    if not on_gpu:  # Compiling takes minutes there, and prompts share only whole blocks.
+        defaults |= {"enforce_eager": True, "block_size": 32}
+        fixed["enable_chunked_prefill"] = False  # A seeded request fails there if its prompt is split.
+    if rank:
+        if rank > _LORA_RANKS[-1]:
+            raise InputError(f"vLLM takes LoRA ranks up to {_LORA_RANKS[-1]}. Lower it, or set rollout.engine=torch.")
+        defaults["max_lora_rank"] = min(each for each in _LORA_RANKS if each >= rank)
+    if taken := sorted(fixed.keys() & settings.args.keys()):
+        raise InputError(f"vllm.args.{taken[0]} is set by the engine, from other keys if at all. Remove it.")
+    return defaults | settings.args | fixed
+
+
+def sampling_fields(request: Request, max_tokens: int, seed: int) -> dict[str, Any]:
+    """All that shapes a sample is spelled out, so that no default of vLLM's or the model's can."""
+    return {
+        "n": 1,
+        "temperature": request.temperature,
+        "seed": seed % 2**63,
+        "top_p": 1.0,
+        "top_k": 0,
+        "min_p": 0.0,
+        "presence_penalty": 0.0,
+        "frequency_penalty": 0.0,
+        "repetition_penalty": 1.0,
+        "watermarking": False,
+        "min_tokens": 0,
+        "max_tokens": max_tokens,
+        "stop_token_ids": sorted(request.stop_ids),
+        "ignore_eos": True,
+        "logprobs": 0,
+        "detokenize": False,
+    }
+
+
+def local_folder(path: str) -> str:
+    """Where the weights of a folder or Hub id are. They are downloaded here, as vLLM runs offline."""
+    from transformers.utils import cached_file
+
+    for name in _WEIGHT_FILES:
+        with suppress(OSError):
+            file = Path(cached_file(path, name))
+            if file.suffix == ".json":
+                for shard in set(json.loads(file.read_text(encoding="utf-8"))["weight_map"].values()):
+                    cached_file(path, shard)
+            return os.path.abspath(file.parent)
+    raise InputError(f"Cannot get the weights of {path}. Name a model's folder, or a Hub id that this machine reaches.")
+
+
+def _memory_share(cfg: Config) -> float:
+    if not cfg.distributed.collectors:
+        return 0.3  # The learner's weights and moments stay, and take six times the room of the engine's weights.
+    return 0.85 * min(cfg.distributed.gpus_per_collector or 1, 1)
+
+
+def _dtype(cfg: Config, on_gpu: bool, lora: bool) -> str:
+    if on_gpu and cfg.model.autocast and torch.cuda.is_bf16_supported(including_emulation=False):
+        return "bfloat16"
+    return "float16" if on_gpu and lora else "float32"  # vLLM's LoRA kernels have no fp32.

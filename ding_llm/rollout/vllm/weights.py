@@ -1,0 +1,137 @@
+"""Gets the learner's weights into vLLM: a whole model's, or an adapter's."""
+
+import copy
+import itertools
+import json
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.multiprocessing.reductions import reduce_tensor
+
+from ding_llm.config.schema import LoraConfig
+from ding_llm.errors import InputError
+from ding_llm.model.source import ModelSource
+
+from .process import VllmProcess
+from .settings import local_folder
+
+
+class ModelSender:
+    """Sends a layer at a time, so that it needs little memory of its own."""
+
+    def __init__(self, source: ModelSource, devices: list[torch.device]) -> None:
+        self._source, self._devices = source, devices
+
+    @property
+    def sends_everything(self) -> bool:
+        """Whether vLLM can do without what it holds. Not if its checkpoint has buffers, which are never sent."""
+        return not self._skeleton.state_dict().keys() & dict(self._skeleton.named_buffers()).keys()
+
+    def send(self, process: VllmProcess, weights: Mapping[str, Tensor] | None) -> None:
+        if weights is None:
+            return
+        names = [name for name, _ in self._skeleton.named_parameters()]
+        if missing := [name for name in names if name not in weights]:
+            raise InputError(
+                f"vLLM needs all weights in an update, and {len(missing)} are missing, such as {missing[0]}. "
+                "To train with frozen layers, set lora.rank or rollout.engine=torch."
+            )
+        layers = self._layers(names, weights)
+        if self._devices[0].type == "cuda":
+            self._by_ipc(process, layers)
+        else:
+            self._by_files(process, layers)
+
+    @cached_property
+    def _skeleton(self) -> Any:
+        """The model's structure, with no weights."""
+        from transformers import AutoModelForCausalLM
+
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(copy.deepcopy(self._source.config))
+
+    def _layers(self, names: list[str], weights: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+        """As in a checkpoint, which is what vLLM reads. In memory, transformers renames some and fuses experts."""
+        from transformers.core_model_loading import revert_weight_conversion
+
+        for _, layer in itertools.groupby(names, lambda name: re.sub(r"(\.\d+)\..*", r"\1", name)):
+            yield revert_weight_conversion(self._skeleton, {name: weights[name].detach() for name in layer})
+
+    def _by_files(self, process: VllmProcess, layers: Iterator[dict[str, Tensor]]) -> None:
+        with tempfile.TemporaryDirectory(dir=process.folder) as folder:
+            files: list[str] = []
+            for layer in layers:
+                files.append(f"{folder}/{len(files)}.safetensors")
+                _save(layer, files[-1])
+            process.call("load_files", files)
+
+    def _by_ipc(self, process: VllmProcess, layers: Iterator[dict[str, Tensor]]) -> None:
+        """vLLM's IPC weight transfer. Its own sender serves one GPU, and would join the learner's process group."""
+        process.call("on_workers", "init_weight_transfer_engine", {"packed": False})
+        process.call("on_workers", "start_weight_update")
+        for layer in layers:
+            # Each worker opens the copy on its own GPU, and takes its shard. A tensor that is there is not copied.
+            copies = {device: [each.to(device).contiguous() for each in layer.values()] for device in self._devices}
+            for device in self._devices:
+                torch.cuda.synchronize(device)
+            by_uuid = {str(torch.cuda.get_device_properties(device).uuid): each for device, each in copies.items()}
+            process.call("on_workers", "update_weights", ipc_update(list(layer), by_uuid))
+        process.call("on_workers", "finish_weight_update")
+        torch.cuda.ipc_collect()
+
+
+def ipc_update(names: list[str], copies: Mapping[str, list[Tensor]]) -> dict[str, Any]:
+    """The fields of vLLM's `IPCWeightTransferUpdateInfo`, from the named tensors on each GPU, by its UUID."""
+    tensors = next(iter(copies.values()))
+    return {
+        "names": names,
+        "dtype_names": [str(each.dtype).removeprefix("torch.") for each in tensors],
+        "shapes": [list(each.shape) for each in tensors],
+        "ipc_handles": [{gpu: reduce_tensor(each[at])[1] for gpu, each in copies.items()} for at in range(len(names))],
+    }
+
+
+class AdapterSender:
+    """vLLM takes an adapter only as a folder in peft's format."""
+
+    sends_everything = False
+
+    def __init__(self, source: ModelSource, cfg: LoraConfig) -> None:
+        self._start = local_folder(source.adapter_path) if source.adapter_path else None
+        if self._start:
+            self._config = json.loads(Path(self._start, "adapter_config.json").read_text(encoding="utf-8"))
+        else:
+            assert cfg.rank
+            targets = cfg.target_modules or "all-linear"
+            self._config = {"r": cfg.rank, "lora_alpha": cfg.alpha or 2 * cfg.rank, "target_modules": targets}
+
+    def send(self, process: VllmProcess, weights: Mapping[str, Tensor] | None) -> None:
+        if weights is None:
+            if self._start:  # A new adapter starts out as no change.
+                process.call("load_adapter", self._start)
+            return
+        if any(".experts." in name for name in weights):
+            raise InputError(
+                "The vLLM engine takes no adapter on the experts of a mixture. "
+                "Name only attention layers in lora.target_modules, or set rollout.engine=torch."
+            )
+        folder = process.folder / "adapter"
+        folder.mkdir(exist_ok=True)
+        (folder / "adapter_config.json").write_text(json.dumps(self._config), encoding="utf-8")
+        # A saved adapter has the prefix of peft's wrapper, and lacks the name that it had in the model.
+        saved = {"base_model.model." + re.sub(r"\.default\b", "", name): each for name, each in weights.items()}
+        file = folder / "adapter_model.safetensors"
+        file.unlink(missing_ok=True)  # vLLM may still map the last one.
+        _save(saved, str(file))
+        process.call("load_adapter", str(folder))
+
+
+def _save(tensors: Mapping[str, Tensor], file: str) -> None:
+    save_file({name: each.detach().cpu().contiguous() for name, each in tensors.items()}, file)

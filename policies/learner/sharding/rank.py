@@ -1,0 +1,69 @@
+"""One rank: a Ray actor, or for rank 0 a thread of the policy's process."""
+
+import logging
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from ding_llm._core.log import logger
+from ding_llm._core.shipping import Parcel
+from ding_llm.cluster.connection import Failure
+from ding_llm.policies.learner.models import Role
+
+from . import group
+from .shard import Layout, Shard
+
+
+class Rank:
+    def __init__(self, number: int, device: torch.device) -> None:
+        self._number, self._device = number, device
+        self._shards: dict[int, Shard] = {}
+        self._mesh: Any = None
+        if number:
+            logger.setLevel(logging.ERROR)  # Rank 0 says all the same things.
+
+    def answer(self, *request: Any) -> Any:
+        try:
+            return self.call(*request)
+        except Exception as error:
+            return Failure.of(error, f"rank {self._number} of the learner")
+
+    def call(self, model: int | None, method: str, *arguments: Any) -> Any:
+        return getattr(self if model is None else self._shards[model], method)(*arguments)
+
+    def locate(self) -> tuple[str, str | None]:
+        """Its machine's address, and its GPU."""
+        import ray
+
+        gpu = None
+        if self._device.type == "cuda":
+            self._device = torch.device("cuda", self._device.index or 0)
+            torch.cuda.set_device(self._device)
+            gpu = str(torch.cuda.get_device_properties(self._device).uuid)
+        return ray.util.get_node_ip_address(), gpu
+
+    def join(self, threads: int, meeting: group.Meeting) -> None:
+        if self._device.type == "cpu":
+            torch.set_num_threads(threads)
+        group.join(meeting, self._number, self._device)
+        world: Any = dist.group.WORLD
+        self._mesh = DeviceMesh.from_group(world, self._device.type)
+
+    def load(self, model: int, role: Role, cfg: Parcel) -> Layout | None:
+        self._shards[model] = shard = Shard(cfg.open(), role, self._device, self._mesh)
+        return None if self._number else shard.layout
+
+    def leave(self) -> None:
+        if self._mesh is not None and dist.is_initialized():
+            dist.destroy_process_group()
+        self._mesh = None
+        self.drop(*self._shards)
+
+    def drop(self, *models: int) -> None:
+        for model in models:
+            if model in self._shards:
+                self._shards.pop(model).free()
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()

@@ -1,0 +1,226 @@
+"""Starts the ranks, gives them their calls, and ends them all when one fails."""
+
+import atexit
+import gc
+import itertools
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any, TypeAlias
+
+import torch
+import torch.distributed as dist
+
+from ding_llm._core.log import logger
+from ding_llm.cluster.connection import Failure
+from ding_llm.cluster.placement import learner_gpus, learner_session
+from ding_llm.config import Config
+from ding_llm.errors import InputError, first_line
+
+from . import group
+from .rank import Rank
+
+# Each rank's number, with its result or its exception.
+_Answers: TypeAlias = SimpleQueue[tuple[int, Any]]
+# For Ray to report a death that gloo has noticed, and for rank 0 to come out of its last call.
+_GRACE_S = 10.0
+
+_lock = threading.RLock()
+_team: "Team | None" = None
+
+
+def team_for(cfg: Config, device: torch.device) -> "Team":
+    """FSDP needs torch's default process group, so the policies of one process share one team."""
+    global _team
+    with _lock:
+        if _team and not _team.ended and _team.shape != _shape(cfg, device):
+            gc.collect()
+            if _team.models:
+                raise InputError(
+                    f"Another policy of this process is sharded over {_team.size} ranks on {_team.device}. "
+                    "close() it, or give both the same model.device and `distributed` keys."
+                )
+            _team.end()
+        if not _team or _team.ended:
+            _team = Team(cfg, device)
+        _team.timeout_s = cfg.distributed.timeout_s
+        return _team
+
+
+class Team:
+    """Rank 0 works in a thread, so that the caller never waits inside a collective, and sees Ctrl-C or a fault at once.
+
+    A call that the caller has stopped waiting for still runs to its end on all ranks, which keeps them in step.
+    """
+
+    def __init__(self, cfg: Config, device: torch.device) -> None:
+        if dist.is_initialized():
+            raise InputError(
+                "This process is in a torch.distributed group already. distributed.learners starts its own ranks: "
+                "run the script with plain `python`, not with torchrun."
+            )
+        self.shape, self.device = _shape(cfg, device), device
+        self.size, self.timeout_s = cfg.distributed.learners, cfg.distributed.timeout_s
+        self.models: set[int] = set()
+        self.ended: str | None = None
+        """Why, once it has."""
+        self._numbers = itertools.count()
+        self._jobs: SimpleQueue[tuple[list[tuple[Any, ...]], _Answers] | None] = SimpleQueue()
+        self._resources = ExitStack()
+        try:
+            self._start(cfg)
+        except BaseException:
+            self.end()
+            raise
+
+    def call(
+        self, model: int | None, method: str, *common: Any, each: Sequence[Any] | None = None, alone: bool = False
+    ) -> list[Any]:
+        """Every rank's result. Its first argument is its own of `each`, if given.
+
+        A failure ends the team, unless the ranks work `alone`: with no collective in which others would be left.
+        """
+        if self.ended:
+            raise RuntimeError(
+                f"The learner's ranks have ended, and their weights with them: {self.ended}\n"
+                "Load a checkpoint with load_state_dict, or make a new policy."
+            )
+        answers = self._submit([(model, method, *([each[at]] if each else []), *common) for at in range(self.size)])
+        results: dict[int, Any] = {}
+        deadline = time.monotonic() + self.timeout_s
+        while len(results) < self.size:
+            try:
+                rank, result = answers.get(timeout=max(deadline - time.monotonic(), 0))
+            except Empty:
+                late = ", ".join(str(at) for at in range(self.size) if at not in results)
+                message = (
+                    f"The learner got no answer in distributed.timeout_s={self.timeout_s:g} from these ranks: {late}. "
+                    "One of them hangs, or Ray has no free GPU for it. If it is only slow, raise that."
+                )
+                raise self._failed(TimeoutError(message)) from None
+            if isinstance(result, RankDiedError) or (isinstance(result, BaseException) and not alone):
+                raise self._failed(_cause(result, answers))
+            results[rank] = result
+        ordered = [results[at] for at in range(self.size)]
+        for result in ordered:
+            if isinstance(result, BaseException):
+                raise result
+        return ordered
+
+    def add(self) -> int:
+        """The number for a new model."""
+        self.models.add(number := next(self._numbers))
+        return number
+
+    def drop(self, model: int) -> None:
+        """Free a model, without waiting: the garbage collector may call this anywhere."""
+        self.models.discard(model)
+        if not self.ended:
+            self._submit([(None, "drop", model)] * self.size)
+
+    def end(self, reason: str = "They were closed.") -> None:
+        with _lock:
+            self.ended = self.ended or reason
+            self._resources.close()
+
+    def _start(self, cfg: Config) -> None:
+        settings, stack, on_gpus = cfg.distributed, self._resources, self.device.type == "cuda"
+        gpus = learner_gpus(settings, self.device)
+        if on_gpus and not gpus:
+            raise InputError("Ray hides all GPUs from a rank that has none. Set distributed.gpus_per_learner above 0.")
+        logger.info("Starting %d more rank(s) of the learner.", self.size - 1)
+        ray = stack.enter_context(learner_session(settings, cfg.vllm, self.device))
+        atexit.register(self.end)  # After Ray's own, so as to run before it.
+        stack.callback(atexit.unregister, self.end)
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ding-llm-ranks-"))
+        threads = torch.get_num_threads()
+
+        thread = threading.Thread(target=self._serve, args=(threads,), name="ding-rank-0", daemon=True)
+        self._own, self._actors = Rank(0, self.device), []
+        thread.start()
+        stack.callback(thread.join, _GRACE_S)
+        stack.callback(self._jobs.put, None)
+        for number in range(1, self.size):
+            # Ray shows each actor only its own GPU.
+            actor = ray.remote(num_cpus=0, num_gpus=gpus)(Rank).remote(number, torch.device(self.device.type))
+            self._actors.append(actor)
+            stack.callback(_kill, ray, actor)
+        stack.callback(group.abort)
+
+        hosts, cards = zip(*self.call(None, "locate"), strict=True)
+        apart = on_gpus and len(set(cards)) == self.size
+        if on_gpus and not apart:
+            logger.warning("Some ranks of the learner share a GPU, which NCCL refuses. They use gloo, which is slow.")
+        place: str | tuple[str, int] = f"{folder}/store"
+        if len(set(hosts)) > 1:
+            self._store = group.listen(hosts[0])
+            stack.callback(delattr, self, "_store")
+            place = hosts[0], self._store.port
+        meeting = group.Meeting(self.size, "nccl" if apart else "gloo", self.timeout_s, place)
+        self.call(None, "join", meeting, each=[max(threads // hosts.count(host), 1) for host in hosts])
+
+    def _submit(self, requests: list[tuple[Any, ...]]) -> _Answers:
+        answers: _Answers = SimpleQueue()
+        self._jobs.put((requests, answers))
+        return answers
+
+    def _serve(self, threads: int) -> None:
+        while self._run(self._jobs.get()):
+            pass
+        torch.set_num_threads(threads)  # This thread's share had become the default of new ones.
+        self._own.leave()
+
+    def _run(self, job: tuple[list[tuple[Any, ...]], _Answers] | None) -> bool:
+        if job is None:
+            return False
+        requests, answers = job
+        try:
+            if self.ended:  # A call to Ray would start it again.
+                raise RuntimeError(f"The learner's ranks have ended: {self.ended}")
+            for rank, actor in enumerate(self._actors, 1):
+                actor.answer.remote(*requests[rank]).future().add_done_callback(partial(_relay, rank, answers))
+            answers.put((0, self._own.call(*requests[0])))
+        except BaseException as error:
+            answers.put((0, error))
+        return True
+
+    def _failed(self, error: BaseException) -> BaseException:
+        self.end(first_line(error))
+        return error
+
+
+class RankDiedError(RuntimeError):
+    """A rank's process is gone."""
+
+
+def _shape(cfg: Config, device: torch.device) -> tuple[Any, ...]:
+    return device, cfg.distributed.learners, cfg.distributed.address, cfg.distributed.gpus_per_learner
+
+
+def _relay(rank: int, answers: _Answers, done: Future[Any]) -> None:
+    if error := done.exception():
+        answers.put((rank, RankDiedError(f"Rank {rank} of the learner died. Ray says:\n{error}")))
+    else:
+        result = done.result()
+        answers.put((rank, result.error() if isinstance(result, Failure) else result))
+
+
+def _cause(error: BaseException, answers: _Answers) -> BaseException:
+    """gloo may report a broken connection before Ray says whose death broke it."""
+    deadline = time.monotonic() + _GRACE_S
+    if not isinstance(error, RankDiedError) and any(word in str(error).lower() for word in ("gloo", "nccl")):
+        with suppress(Empty):
+            while not isinstance(other := answers.get(timeout=max(deadline - time.monotonic(), 0))[1], RankDiedError):
+                pass
+            return other
+    return error
+
+
+def _kill(ray: Any, actor: Any) -> None:
+    if ray.is_initialized():  # The program may have ended its own connection.
+        ray.kill(actor)

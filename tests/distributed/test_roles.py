@@ -1,0 +1,311 @@
+"""Collectors and the evaluator as Ray actors, on a cluster of two nodes."""
+
+import asyncio
+import os
+import signal
+import socket
+import threading
+from pathlib import Path
+
+import clusters
+import pytest
+import tiny
+import torch
+
+from ding_llm import InputError, recipes
+from ding_llm import middleware as mw
+from ding_llm.cluster.connection import ray_session
+from ding_llm.cluster.placement import learner_session
+from ding_llm.config import load_config
+from ding_llm.data import Problem
+from ding_llm.envs import RunningTotal
+from ding_llm.framework import OnlineRLContext, task
+from ding_llm.policies import LLMPolicy
+
+pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("roles")]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with clusters.two_nodes() as started:
+        yield started
+
+
+@pytest.fixture
+def spread(cluster, make_cfg):
+    return lambda *overrides: make_cfg(f"distributed.address={cluster.address}", "train.lr=1e-2", *overrides)
+
+
+class Broken(Exception):
+    pass
+
+
+def weights(policy):
+    return torch.cat([each.flatten() for each in policy.sampler_weights().values()])
+
+
+def run(cfg, reward, steps, rows=12):
+    policy, seen = LLMPolicy(cfg), []
+    history = tiny.run_loop(cfg, policy, reward, steps, tiny.rows(rows), [lambda ctx: seen.append(ctx.rollouts)])
+    return policy, history, seen
+
+
+def first_time(name):
+    with open(name, "a") as file:
+        file.write(".")
+        return file.tell() == 1
+
+
+def test_two_collectors_on_two_nodes_repeat_one_process_although_one_is_killed(spread, caplog):
+    def reward(prompts, completions, trainer_state, **kwargs):
+        import ray
+
+        if task.router.is_active:
+            Path(f"node-{ray.get_runtime_context().get_node_id()}").touch()
+            if trainer_state.global_step == 2 and first_time("killed"):
+                os.kill(os.getpid(), signal.SIGKILL)
+        if trainer_state.global_step == 0 and first in prompts:  # All of one collector's first share.
+            raise Broken
+        return [sum(each.encode()) % 7 for each in completions]
+
+    settings, first = ("rollout.prompts_per_step=3", "algorithm.kl_coef=0.01", "data.shuffle=false"), "0+0=?"
+    alone, expected, samples = run(spread(*settings), reward, 4)
+    policy, history, seen = run(spread(*settings, "distributed.collectors=2"), reward, 4)
+    for ours, theirs in zip(seen, samples, strict=True):
+        assert [(each.group, each.tokens.tolist(), each.versions.tolist(), each.reward) for each in ours] == [
+            (each.group, each.tokens.tolist(), each.versions.tolist(), each.reward) for each in theirs
+        ]
+    start = weights(LLMPolicy(alone.cfg))
+    tiny.assert_close(weights(policy) - start, weights(alone) - start, 1e-3)
+    for ours, theirs in zip(history, expected, strict=True):
+        untimed = {name: value for name, value in theirs.items() if "time" not in name}
+        assert {name: ours[name] for name in untimed} == pytest.approx(untimed, abs=1e-4)
+    assert history[0]["failed_rewards"] == 4
+    assert len(list(Path().glob("node-*"))) == 2
+    assert [each["collectors/restarts"] for each in history] == [0, 0, 1, 1]
+    assert "died, so a new one takes over" in caplog.text
+    assert "engine" not in vars(policy)
+
+
+def test_async_run_is_bounded_corrected_and_loses_no_problem(spread, model_dir):
+    """Through the recipe, with an evaluator of its own, a reward file and a limit in epochs."""
+    Path("mine.py").write_text("def count(completions, **kwargs):\n    return [c.count('a') for c in completions]\n")
+    data = f"data.path={tiny.write_jsonl('data.jsonl', tiny.rows(15))}", "eval.path=data.jsonl", "eval.every=2"
+    roles = "distributed.collectors=1", "distributed.max_staleness=2", "distributed.evaluator=true"
+    cfg = spread(*data, *roles, "reward=mine.py:count", "checkpoint.every=1", "eval.samples_per_prompt=2")
+    recipes.train(cfg)
+    metrics, rollouts, evals = (tiny.read_jsonl(f"run/{name}.jsonl") for name in ("metrics", "rollouts", "evals"))
+    assert len(metrics) == 8 and metrics[-1]["epoch"] == 1
+    assert sorted(each["prompt"] for each in rollouts) == sorted(each["prompt"] for each in tiny.rows(15) * 4)
+    assert 0 < max(each["staleness"] for each in metrics) <= 2
+    assert all(0.5 < each["importance/mean"] < 2 for each in metrics)
+    assert metrics[0]["collectors/weight_sync_time"] > 0
+    assert [each["train_iter"] for each in evals] == [0, 2, 4, 6, 8]
+    # What was kept as the best is what was scored, not what the learner had by then.
+    best = max(evals, key=lambda each: each["reward"])
+    again = recipes.evaluate(load_config(cfg, ["model.path=run/checkpoints/eval", "out=again"]))
+    assert again["reward"] == best["reward"]
+
+
+def test_weights_change_in_flight_and_collectors_run_only_so_far_ahead(spread):
+    """The second problem's episodes wait for the first training step, halfway through."""
+
+    async def workflow(episode):
+        Path(f"begun-{episode.problem.draw}").touch()
+        await episode.generate([1, 7])
+        if episode.problem.draw == 1:
+            await episode.call(clusters.until, Path("published").exists)
+            for _ in range(20):
+                await asyncio.sleep(0.02)
+                await episode.generate([1, 8])
+        return episode.sample
+
+    def note(ctx):
+        drawn.append(fetcher.scheduler.position)
+        versions.append({int(version) for each in ctx.rollouts for version in each.versions[each.action_mask]})
+        if ctx.total_step == 0:
+            assert clusters.until(Path("begun-1").exists)
+        yield
+        if ctx.total_step == 0:
+            threading.Timer(0.1, Path("published").touch).start()
+
+    sizes = "rollout.prompts_per_step=1", "rollout.max_turns=30", "rollout.max_new_tokens=2"
+    cfg = spread("distributed.collectors=1", "distributed.max_staleness=1", *sizes)
+    policy, buffer, drawn, versions = LLMPolicy(cfg), mw.experience_buffer(cfg), [], []
+    with task.start(ctx=OnlineRLContext()):
+        task.use(fetcher := mw.problem_fetcher(cfg, tiny.rows()))
+        task.use(mw.rollout_collector(cfg, policy, workflow=workflow))
+        task.use(note)
+        task.use(mw.advantage_estimator(cfg))
+        task.use(mw.data_pusher(cfg, buffer))
+        task.use(mw.offpolicy_data_fetcher(cfg, buffer))
+        task.use(mw.trainer(cfg, policy))
+        task.run(3)
+        assert drawn == [2, 3, 3] and versions[:2] == [{0}, {0, 1}]
+
+        # A second trainer doubles the lag, which nothing had announced.
+        task.use(mw.trainer(cfg, policy))
+        task.run(3)
+        assert task.ctx.info_for_logging["collectors/stale_samples"] > 0
+        assert min(versions[-1]) >= policy.version - 2 - 1
+
+
+def test_p25_an_error_in_a_collector_ends_the_run_with_its_type_and_traceback(spread):
+    def my_reward(completions, **kwargs):
+        raise Broken("no luck")
+
+    with pytest.raises(Broken, match="no luck") as caught:
+        run(spread("distributed.collectors=1", "distributed.max_staleness=1"), my_reward, 5)
+    assert "in my_reward" in "".join(caught.value.__notes__)
+
+
+def test_p25_a_collector_that_keeps_dying_ends_the_run(spread):
+    with pytest.raises(RuntimeError, match=r"collector 1 died, and distributed\.max_restarts=0"):
+        run(spread("distributed.collectors=1", "distributed.max_restarts=0"), lambda completions: os._exit(1), 5)
+
+
+def test_p25_a_wait_for_a_collector_has_an_end(spread):
+    with pytest.raises(TimeoutError, match=r"distributed\.timeout_s=0\.5"):
+        run(spread("distributed.collectors=1", "distributed.timeout_s=0.5"), tiny.share_of_a, 1)
+
+
+def test_what_cannot_be_sent_is_named(spread):
+    lock = threading.Lock()
+    with pytest.raises(InputError, match=r"cannot be sent to a worker process: .*lock"):
+        run(spread("distributed.collectors=1"), lambda completions: [lock.locked()] * len(completions), 1)
+
+
+def test_gpus_are_shared_out_by_ray(spread, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    cfg, device = spread("distributed.collectors=1"), torch.device("cuda:1")
+    with learner_session(cfg.distributed, cfg.vllm, device) as ray:
+        assert ray.get(ray.remote(num_cpus=0, num_gpus=1)(lambda: os.environ["CUDA_VISIBLE_DEVICES"]).remote()) == "0"
+    cfg.vllm.tensor_parallel_size = 2
+    with (
+        pytest.raises(InputError, match="needs 3 GPUs, and Ray has 2"),
+        learner_session(cfg.distributed, cfg.vllm, device),
+    ):
+        pass
+
+
+def test_a_wrong_token_is_refused(cluster, monkeypatch):
+    import ray
+
+    tokens = ray._raylet.AuthenticationTokenLoader.instance()
+    with monkeypatch.context() as changes:
+        changes.setenv("RAY_AUTH_TOKEN", "0" * 64)
+        tokens.reset_cache()
+        with pytest.raises(InputError, match="RAY_AUTH_TOKEN"), ray_session(cluster.address):
+            pass
+    tokens.reset_cache()
+
+
+def test_refills_and_rounds_of_seeds_run_ahead_too(spread):
+    cfg = spread("distributed.collectors=1", "distributed.max_staleness=1", "rollout.env_steps_per_collect=20")
+    policy, seen = LLMPolicy(cfg), []
+    with task.start(ctx=OnlineRLContext()):
+        task.use(mw.StepCollector(cfg, policy, lambda: RunningTotal(2)))
+        task.use(lambda ctx: seen.append([each.draw for each in ctx.problems]))
+        task.run(2)
+    assert seen == [[0, 1, 2, 3], [4, 5, 6, 7]] and task.ctx.env_step == 64
+    with task.start(ctx=OnlineRLContext()):
+        steps = mw.problem_fetcher(cfg, tiny.rows()), mw.rollout_collector(cfg, policy)
+        cfg.algorithm.max_refills = 2
+        refiller = mw.group_refiller(cfg, *steps, mw.reward_mapper(cfg, lambda completions: [0] * len(completions)))
+        refiller.close()  # As after an earlier task.
+        task.use(refiller).run(2)
+    assert [each.draw for each in task.ctx.problems] == [*range(6, 12)]
+    assert task.ctx.info_for_logging["dropped_groups"] == 6 and task.ctx.info_for_logging["unscored"] == 0
+
+
+class OwnTraining(LLMPolicy):
+    """Never counts a version."""
+
+    def forward(self, data):
+        self.model.lm_head.weight.data *= 2
+        return {"total_loss": 0.0}
+
+
+def test_a_users_own_parts_behave_as_in_one_process(spread):
+    def fetch(ctx):
+        ctx.keep("cursor")
+        ctx.cursor = getattr(ctx, "cursor", 0) + 1
+        ctx.problems = [Problem("1+1=?", index=ctx.cursor)]
+        yield
+        ended.append((ctx.total_step, ctx.rollouts[0].problem.index, ctx.train_output))
+
+    def feed(ctx):
+        ctx.train_data, cfg.rollout.temperature = "batch", 0.5
+        ctx.rollouts[0].action_mask[-1] = False  # Writable.
+
+    def reward(completions):
+        if not scale["now"]:
+            raise Broken
+        return [scale["now"]] * len(completions)
+
+    cfg, ended, scale = (
+        spread("distributed.collectors=1", "distributed.max_staleness=2", "max_failed_steps=1"),
+        [],
+        {"now": 1},
+    )
+    policy, timer = OwnTraining(cfg), mw.StepTimer()
+    with task.start(ctx=OnlineRLContext()):
+        task.use(fetch).use(collector := mw.rollout_collector(cfg, policy)).use(mw.reward_mapper(cfg, reward))
+        task.use(feed).use(mw.trainer(cfg, policy)).use_wrapper(timer).run(5)
+        assert ended == [(step, step + 1, {"total_loss": 0.0}) for step in range(5)] and "fetch" in timer.records
+
+        collector(by_hand := OnlineRLContext(problems=[Problem("2", index=99)]))
+        row = by_hand.rollouts[0]
+        assert (row.problem.index, row.temperature, row.reward) == (99, 0.5, None)
+        own = tiny.own_logprobs(policy.model, row, 0.5).detach().numpy()
+        assert row.logprobs[row.action_mask] == pytest.approx(own, abs=1e-3)
+
+        scale["now"] = 0
+        with pytest.raises(Broken):
+            task.run(2)
+        scale["now"] = 7
+        task.run(2)
+        assert task.ctx.rollouts[0].reward == 7 and [index for _, index, _ in ended] == [*range(1, 8)]
+
+
+def test_a_broken_environment_is_not_hidden_by_a_healthy_one(spread):
+    Path("envs.py").write_text(
+        "from ding_llm.envs import RunningTotal\n"
+        "class Bad(RunningTotal):\n    def step(self, action): raise KeyError('bad')\n"
+    )
+    cfg = load_config(
+        spread("distributed.collectors=1"),
+        [
+            "data.tasksets=[{name: a, env: 'envs.py:Bad', seeds: 2}, {name: b, env: 'envs.py:RunningTotal', seeds: 2}]",
+            "rollout.prompts_per_step=4",
+            "rollout.max_turns=1",
+        ],
+    )
+    with pytest.raises(KeyError, match="bad"), task.start(ctx=OnlineRLContext()):
+        task.use(mw.problem_fetcher(cfg)).use(mw.rollout_collector(cfg, LLMPolicy(cfg))).run(4)
+
+
+def test_a_reward_on_the_learner_cannot_mistake_an_environment_for_none(spread):
+    def reward(environments):
+        return [each.score if each else 0 for each in environments]
+
+    class Shop:
+        def reset(self):
+            self.score = 1
+
+        def buy(self) -> str:
+            """Buys."""
+            return "done"
+
+    cfg = spread("distributed.collectors=1", "rollout.max_turns=1")
+    with pytest.raises(InputError, match="which is in a collector"), task.start(ctx=OnlineRLContext()):
+        task.use(mw.problem_fetcher(cfg, tiny.rows())).use(mw.rollout_collector(cfg, LLMPolicy(cfg), Shop))
+        task.use(lambda ctx: None).use(mw.reward_mapper(cfg, reward)).run(1)
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1:{port}", "ray://127.0.0.1:{port}", "127.0.0.1"])
+def test_a_wrong_address_is_refused_at_once(address):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with pytest.raises(InputError, match="Cannot join"), ray_session(address.format(port=unused.getsockname()[1])):
+            pass

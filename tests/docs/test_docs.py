@@ -1,0 +1,243 @@
+"""Every fenced block of every page runs, and the pages' links, keys and commands exist."""
+
+import csv
+import itertools
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import agents
+import manual
+import pytest
+import tiny
+import yaml
+from manual import FILES, PAGES, check_command, extras, file_name
+
+from ding_llm import cli, recipes
+from ding_llm.config import load_config
+from ding_llm.config.schema import Config, all_keys
+from ding_llm.data import Problem, load_problems
+from ding_llm.framework import Parallel, task
+from ding_llm.rewards import Scorer
+
+EACH_PAGE = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+KINDS = ["lake", "calculator", "single_turn"]
+ROWS = [
+    {
+        "question": f"{n}+1?",
+        "answer": n + 1,
+        "kind": KINDS[n % 3],
+        "ease": n,
+        "weak_pass_rate": 0,
+        "strong_pass_rate": 1,
+    }
+    for n in range(4)
+]
+
+
+def shrink(cfg, model):
+    """Make a config's run take a moment, on a tiny model."""
+    if not cfg.model.path:
+        return cfg
+    if not Path(cfg.model.path).exists():
+        assert re.fullmatch(r"(?!runs/)[\w-]+/[\w.-]+", cfg.model.path), "Neither a folder nor a Hub id."
+        cfg.model.path = model
+    for key in ("prompts_per_step", "samples_per_prompt", "max_turns", "max_new_tokens"):
+        setattr(cfg.rollout, key, min(getattr(cfg.rollout, key), 2))
+    cfg.train.steps = min(cfg.train.steps or 2, 2)
+    if cfg.evaluates:
+        cfg.eval.max_problems = 2
+    if "math_verify" in repr(cfg.reward):
+        cfg.reward_workers = 0  # A worker takes seconds to start.
+    if re.match(r"runs/\d{8}-", cfg.out) and not cfg.resume:  # Two runs may begin within a second.
+        cfg.out = next(out for n in itertools.count() if not Path(out := cfg.out + "_" * n).exists())
+    return cfg
+
+
+def needs_more(cfg):
+    """Ray, vLLM and W&B take seconds to start, and have tests of their own."""
+    roles = cfg.distributed
+    return roles.collectors or roles.evaluator or roles.learners > 1 or cfg.rollout.engine == "vllm" or cfg.wandb.enable
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, text_model):
+    """What the pages take a reader to have: data, the files of other pages, and a finished run."""
+    root = tmp_path_factory.mktemp("reader")
+    for name in ("problems", "test", "math", "mixed", "held_out"):
+        tiny.write_jsonl(root / f"{name}.jsonl", ROWS)
+    with (root / "trivia.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([list(ROWS[0]), *(row.values() for row in ROWS)])
+    for name, code in FILES.items():
+        (root / name).write_text(code, encoding="utf-8")
+    paths = [f"data.path={root / 'problems.jsonl'}", f"eval.path={root / 'test.jsonl'}", f"out={root / 'runs/mine'}"]
+    recipes.train(shrink(load_config(root / "config.yaml", paths), text_model()))
+    return root
+
+
+@pytest.fixture
+def reader(folder, text_model, monkeypatch, tmp_path):
+    validate, train = Config.model_validate, recipes.train
+    monkeypatch.setattr(Config, "model_validate", lambda tree: shrink(validate(tree), text_model()))
+    monkeypatch.setattr(recipes, "train", lambda cfg: needs_more(cfg) or train(cfg))
+    # In one process, a task has the middleware of all roles.
+    monkeypatch.setattr(Parallel, "runner", lambda workers: lambda main, *args: main(*args))
+    monkeypatch.setattr("ding_llm.studio.launch", lambda paths, port: 0)
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    monkeypatch.syspath_prepend(tmp_path)
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    return Reader()
+
+
+class Reader:
+    """Follows a page from top to bottom, with a method for each language."""
+
+    def __init__(self):
+        self.names = {"__name__": "__main__"}
+
+    def follow(self, language, code):
+        assert language in ("python", "diff", "yaml", "json", "sh", "text"), f"Cannot run a {language!r} block."
+        if name := file_name(code):
+            Path(name).write_text(code, encoding="utf-8")
+        getattr(self, language)(code)
+
+    def python(self, code):
+        exec(re.sub(r"max_step=\d\d+", "max_step=2", code), self.names)
+
+    def diff(self, code):
+        self.python(patched(FILES["train.py"], code))
+        assert task.ctx.train_iter == 2
+
+    def yaml(self, code):
+        """It is trained, with the README's model and data unless it has its own."""
+        Path("block.yaml").write_text(code, encoding="utf-8")
+        own, base = load_config("block.yaml"), yaml.safe_load(FILES["config.yaml"])
+        has = {"model.path": own.model.path, "data.path": own.data.path or own.data.tasksets or own.env}
+        settings = [f"{key}={base[key]}" for key, value in has.items() if not value]
+        if "reward_std_filter" in code:  # A random model earns no `numeric`, so the filter would leave nothing.
+            Path("varied.py").write_text("def reward(completions):\n    return list(range(len(completions)))\n")
+            settings.append("reward=varied.py:reward")
+        self.sh(shlex.join(["ding-llm", "train", "block.yaml", *settings]))
+
+    def json(self, code):
+        assert load_problems(load_config(), [json.loads(line) for line in code.splitlines()])
+
+    def text(self, code):
+        assert not re.search(r"^(ding-llm (demo|train|eval|studio)|make \w+$|import )", code, re.MULTILINE), (
+            "Only output may be a text block."
+        )
+
+    def sh(self, code):
+        for words in filter(None, (shlex.split(line, comments=True) for line in code.replace("\\\n", "").splitlines())):
+            if Path(words[0]).name == "ding-llm":
+                # Nothing that a random model says is right, which the doctor may well object to.
+                assert cli.main(words[1:]) in ((0, 1) if words[1] == "doctor" else (0,)), words
+            else:
+                check_command(words)
+
+
+def patched(script, diff):
+    """Added lines follow the last line that the diff named, or else begin the script."""
+    lines, at = script.splitlines(), 0
+    for line in diff.splitlines():
+        if line[0] == "+":
+            lines.insert(at, line[1:])
+        else:
+            at = lines.index(line[1:], at)
+        if line[0] == "-":
+            del lines[at]
+        else:
+            at += 1
+    return "\n".join(lines)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if "```" in manual.read(page)], ids=lambda page: page.name)
+def test_examples_run(page, reader):
+    assert "```" not in manual.prose(page), "A fence is not closed."
+    for language, code in manual.blocks(page):
+        reader.follow(language, code)
+
+
+@pytest.mark.parametrize(
+    ("language", "code"),
+    [
+        ("bash", "ding-llm demo"),
+        ("", "ding-llm demo"),
+        ("python", "from ding_llm import nothing"),
+        ("diff", "-policy = Policy(cfg)"),
+        ("yaml", "train: {step: 1}"),
+        ("yaml", "reward: my_reward.py:nothing"),
+        ("sh", "ding-llm train config.yaml rollout.engine=vllm vllm.nothing=1"),
+        ("sh", "make nothing"),
+        ("sh", "make demo DEMO=nothing"),
+        ("sh", 'pip install ".[nothing]"'),
+        ("sh", "cargo build"),
+    ],
+)
+def test_a_broken_example_is_noticed(language, code, reader):
+    with pytest.raises((AssertionError, ImportError, ValueError)):
+        reader.follow(language, code)
+
+
+def test_examples_compute_what_their_pages_say(scripted):
+    names = {}
+    for name in ("my_reward", "verl_reward", "my_env", "my_workflow", "my_advantage", "my_operator"):
+        exec(FILES[f"{name}.py"], names)
+    echoes = scripted(lambda prompt: re.findall(r"number: (\d)", prompt)[-1])
+    assert agents.play(echoes, 1, env=names["Echo"])[0].reward == 3
+    policy = scripted(["3", "\\boxed{4}"])
+    rows = agents.play(policy, [Problem("Q", "4", {"answer": "4"})], workflow=names["draft_and_check"])
+    Scorer(policy.cfg, [names["closeness"], names["compute_score"]]).score(rows)
+    assert rows[0].reward == 3
+    assert names["closeness"](["54", "I give up", "900"], [56] * 3) == [0.8, 0, 0]
+    group = tiny.experiences((2, 2, 2))
+    for each, reward in zip(group, (0.0, 1.0, 5.0), strict=True):
+        each.reward = reward
+    assert [each.advantages.sum() for each in names["above_median"](group)[0]] == [-2, 0, 8]
+    assert [each.reward for each in names["shorter_is_better"](group, cost=0.5)[0]] == [-1, 0, 4]
+
+
+def test_configs_for_gpus_add_up():
+    configs = [
+        load_config(yaml.safe_load(code)) for kind, code in manual.blocks("docs/distributed.md") if kind == "yaml"
+    ]
+    gpus = [
+        (roles.collectors + roles.evaluator) * each.vllm.tensor_parallel_size + roles.learners
+        for each in configs
+        if (roles := each.distributed)
+    ]
+    assert gpus == [1, 8, 24]
+
+
+@EACH_PAGE
+def test_links_lead_somewhere(page):
+    broken = []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", manual.prose(page)):
+        target = page.parent / file if file else page
+        headings = re.findall(r"^#+ (.*)", manual.prose(target), re.MULTILINE) if anchor and target.exists() else []
+        anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+        broken += [] if target.exists() and anchor in ["", *anchors] else [f"{file}#{anchor}"]
+    assert broken == []
+
+
+@EACH_PAGE
+def test_keys_and_commands_in_the_text_exist(page):
+    keys, unknown = all_keys(), []
+    mappings = [key for key, field in keys.items() if "dict" in repr(field.annotation)]
+    sections = {key.partition(".")[0] for key in keys if "." in key}
+    for span in manual.spans(manual.prose(page)):
+        if span.startswith(("make ", "pip ")):
+            check_command(shlex.split(span))
+        for key in re.findall(rf"(?:^|\s)((?:{'|'.join(sections)})\.[a-z_.]*[a-z])", span):
+            known = any(f"{each}.".startswith(f"{key}.") for each in keys) or key.rpartition(".")[0] in mappings
+            is_other = key.endswith((".py", ".db", ".md")) or (page.name == "names.md" and key == "buffer.batch_size")
+            unknown += [] if known or is_other else [key]
+    assert unknown == []
+
+
+def test_the_readme_lists_every_page_and_the_install_page_every_extra():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in manual.read("README.md")] == []
+    table = manual.read("docs/install.md").partition("## Extras")[2].partition("## Testing")[0]
+    assert {row[0].strip("`") for row in manual.table_rows(table)} == extras()

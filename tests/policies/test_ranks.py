@@ -1,0 +1,381 @@
+"""A learner on several ranks, on real Ray, against the same learner in one process.
+
+The policies of a process share their ranks, so only the tests that end them, which come last, pay for a start.
+"""
+
+import copy
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import tiny
+import torch
+from tiny import assert_close
+from transformers import AutoModelForCausalLM
+
+from ding_llm import InputError
+from ding_llm.cli import main
+from ding_llm.cluster.connection import ray_session
+from ding_llm.config import load_config
+from ding_llm.data import collate
+from ding_llm.policies import LLMPolicy
+from ding_llm.policies.losses import masked_mean
+from ding_llm.storage.state import gathered, load_state, save_state
+
+pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("ranks")]
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+TWO = "distributed.learners=2"
+SMALL = "train.lr=1e-3", "train.tokens_per_microbatch=24", "distributed.timeout_s=120"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _ray():
+    with ray_session():
+        yield
+        from ding_llm.policies.learner.sharding import team
+
+        if team._team:
+            team._team.end()
+
+
+@pytest.fixture
+def pair(model_dir):
+    """`pair("key=value", ...)` is a policy in one process, and the same on two ranks."""
+
+    def make(*overrides, loss=None, architecture="llama"):
+        cfg = tiny.config(model_dir(architecture), *SMALL, *overrides)
+        return LLMPolicy(cfg, loss), LLMPolicy(load_config(cfg, [TWO]), loss)
+
+    return make
+
+
+def leaves(tree, path=()):
+    if not isinstance(tree, dict):
+        return {path: tree}
+    return {key: value for name, branch in tree.items() for key, value in leaves(branch, (*path, name)).items()}
+
+
+def assert_same_state(actual, expected, exact=False):
+    """AdamW turns the rounding of a gradient near 0 into a whole step, so the moments are the sharper test."""
+    actual, expected = leaves(gathered(actual)), leaves(gathered(expected))
+    assert actual.keys() == expected.keys()
+    for key, value in expected.items():
+        if isinstance(value, torch.Tensor):
+            size = value.abs().max().item()
+            tolerance = 0 if exact else 1e-4 * size + 1e-8 if "moments" in key else 1e-4
+            torch.testing.assert_close(
+                actual[key], value, rtol=0, atol=tolerance, msg=lambda text, k=key: f"{k}: {text}"
+            )
+        else:
+            assert actual[key] == pytest.approx(value)
+
+
+def assert_same_metrics(actual, expected):
+    for ours, theirs in zip(*(each if isinstance(each, list) else [each] for each in (actual, expected)), strict=True):
+        theirs = {key: value for key, value in theirs.items() if "time" not in key and value is not None}
+        # Only one process holds a prefix across micro-batches, and rounding decides whether a row's KL is exactly 0.
+        for work in ("trained_tokens", "microbatches", "skipped_rows"):
+            theirs.pop(work, None)
+        assert {key: ours[key] for key in theirs} == pytest.approx(theirs, rel=1e-3, abs=1e-5)
+
+
+def train_both(one, two, batch=None):
+    batch = collate(tiny.experiences()) if batch is None else batch
+    assert_same_metrics(metrics := two.forward(batch), one.forward(batch))
+    assert_same_state(two.state_dict(), one.state_dict())
+    return metrics
+
+
+def rank_processes():
+    return [each for each in psutil.Process().children(recursive=True) if each.name().startswith("ray::Rank")]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        ("llama", "algorithm.kl_coef=0.1 algorithm.entropy_coef=0.01 train.weight_decay=0.1 train.max_grad_norm=0.1"),
+        ("llama", "algorithm.kl_coef=0.1 model.fast_path=false train.minibatches=2 train.epochs_per_batch=2"),
+        ("qwen3", "algorithm.kl_coef=0.1 train.activation_checkpointing=true"),
+        ("qwen3", "algorithm.kl_coef=0.1 lora.rank=3 train.activation_checkpointing=true"),
+        ("llama", "algorithm.name=ppo algorithm.kl_penalty_coef=0.1 train.epochs_per_batch=2 critic.lr=1e-3"),
+        ("llama", "algorithm.name=ppo lora.rank=1 model.fast_path=false"),
+        ("llama", "algorithm.name=clipv"),
+        ("llama", "algorithm.name=jsd algorithm.teacher_path={teacher}"),
+        ("mixtral", ""),
+        ("gemma2", ""),
+    ],
+)
+def test_run_has_the_same_samples_metrics_and_weights(architecture, settings, pair, model_dir):
+    one, two = pair(*settings.format(teacher=model_dir(seed=1)).split(), architecture=architecture)
+    expected, actual = (tiny.run_loop(each.cfg, each, steps=3) for each in (one, two))
+    assert_same_metrics(actual, expected)
+    assert_same_state(two.state_dict(), one.state_dict())
+    assert max(each["microbatches"] for each in actual) > 1 and max(each["grad_norm"] for each in actual) > 0
+
+
+@pytest.mark.parametrize("name", ["sft", "dpo"])
+def test_offline_command_gives_the_same_run(name, model_dir):
+    rows = [
+        {"prompt": each["prompt"], "chosen": "abc"[: at % 3 + 1], "rejected": "h"}
+        for at, each in enumerate(tiny.rows())
+    ]
+    tiny.write_jsonl("rows.jsonl", rows if name == "dpo" else tiny.rows())
+    common = [f"model.path={model_dir()}", "model.device=cpu", f"algorithm.name={name}", *SMALL]
+    common += ["data.path=rows.jsonl", "eval.path=rows.jsonl", "train.rows_per_batch=4", "checkpoint.every=1"]
+    assert main(["train", *common, "out=one"]) == main(["train", *common, TWO, "out=two"]) == 0
+    for file in ("metrics.jsonl", "evals.jsonl"):
+        assert_same_metrics(tiny.read_jsonl(f"two/{file}"), tiny.read_jsonl(f"one/{file}"))
+    assert_same_state(load_state("two/checkpoints/final"), load_state("one/checkpoints/final"))
+    assert_same_state(*(AutoModelForCausalLM.from_pretrained(f"{out}/model").state_dict() for out in ("two", "one")))
+    assert sorted(os.listdir("two/checkpoints/final/shards")) == ["0-rank0.safetensors", "0-rank1.safetensors"]
+
+
+def test_run_with_a_collector_and_ranks_resumes_in_one_process_as_the_same_run(model_dir):
+    tiny.write_jsonl("rows.jsonl", tiny.rows())
+    common = [f"model.path={model_dir()}", "model.device=cpu", *SMALL, f"reward={tiny.__file__}:share_of_a"]
+    common += ["data.path=rows.jsonl", "rollout.prompts_per_step=3", "rollout.max_new_tokens=6", "resume=true"]
+    assert main(["train", *common, "out=one", "train.steps=3"]) == 0
+    assert main(["train", *common, "out=two", "train.steps=2", TWO, "distributed.collectors=1"]) == 0
+    assert main(["train", *common, "out=two", "train.steps=3"]) == 0
+    assert_same_metrics(tiny.read_jsonl("two/metrics.jsonl"), tiny.read_jsonl("one/metrics.jsonl"))
+    assert_same_state(load_state("two/checkpoints/final"), load_state("one/checkpoints/final"))
+
+
+def test_p01_gradient_and_loss_do_not_depend_on_the_cut(make_cfg):
+    batch, results = collate(tiny.experiences((2, 200, 17, 90, 5, 140, 60, 33), group_size=2)), []
+    for settings in (["train.tokens_per_microbatch=1000"], [], [TWO]):
+        policy = LLMPolicy(make_cfg("train.tokens_per_microbatch=210", "train.max_grad_norm=null", *settings))
+        metrics, moments = policy.forward(batch), gathered(policy.state_dict())["optimizer"]["moments"]
+        results.append((metrics, torch.cat([each["exp_avg"].flatten() for each in moments.values()])))
+    assert [metrics["microbatches"] for metrics, _ in results] == [1, 4, 4]
+    for metrics, gradient in results[1:]:
+        assert metrics["total_loss"] == pytest.approx(results[0][0]["total_loss"], rel=1e-5)
+        assert_close(gradient, results[0][1], 1e-5)
+
+
+@pytest.mark.parametrize("count", [3, 1, 0])
+def test_p24_ranks_with_fewer_microbatches_or_none_keep_step(count, pair):
+    one, two = pair("train.tokens_per_microbatch=1")
+    train_both(one, two)
+    rows = tiny.experiences()
+    for each in rows[count:]:
+        each.advantages = each.advantages * 0
+    assert train_both(one, two, collate(rows))["microbatches"] == count
+
+
+def test_loss_may_couple_rows_hold_anything_be_replaced_and_raise(pair):
+    lock = threading.Lock()  # No pickle takes it.
+
+    def coupled(logprob, action_mask):
+        with lock:
+            return -masked_mean(logprob, action_mask, axis=1).log_softmax(0)[0]
+
+    coupled.couples_rows = True
+    one, two = pair(loss=coupled)
+    train_both(one, two)
+    two.loss = lambda logprob: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        two.forward(collate(tiny.experiences()))
+    one.loss = two.loss = lambda logprob, entropy, action_mask: masked_mean(entropy, action_mask)
+    train_both(one, two)
+    one.loss = two.loss = lambda logprob, action_mask: masked_mean(logprob, action_mask) * torch.inf
+    before = copy.deepcopy(two.state_dict())
+    assert two.forward(collate(tiny.experiences()))["nonfinite_steps"] == 1
+    assert_same_state(two.state_dict()["model"], before["model"], exact=True)
+
+
+@pytest.mark.parametrize("lora", [[], ["lora.rank=2"]])
+def test_p22_tied_weights_are_published_saved_and_scored_alike(lora, pair):
+    one, two = pair(*lora, architecture="qwen3")
+    train_both(one, two)
+    rows, tokens = tiny.experiences(seed=1), torch.tensor([tiny.ids("1+2=3")])
+    assert_same_metrics(two.evaluate(collate(rows)), one.evaluate(collate(rows)))
+    np.testing.assert_allclose(*(np.concatenate(each.reference_logprobs(rows)) for each in (two, one)), atol=1e-5)
+    assert_same_state(two.sampler_weights(), one.sampler_weights())
+    follower = LLMPolicy(one.cfg)
+    follower.load_sampler_weights(1, two.sampler_weights())
+    two.save_model("saved")
+    two.save_model("merged", merged=True)
+    assert not two._models.loaded("_policy")
+    saved = [AutoModelForCausalLM.from_pretrained(name) for name in ("saved", "merged")]
+    for model in (follower.model, *saved, two.model):
+        assert_close(model(tokens).logits, one.model(tokens).logits)
+        assert model.lm_head.weight is model.get_input_embeddings().weight
+
+
+def test_each_rank_holds_only_its_share(pair):
+    one, two = pair("algorithm.kl_coef=0.1", architecture="qwen3")
+    train_both(one, two)
+    save_state(two.state_dict(), "state")
+    assert not two._models.loaded("_policy")
+    whole = 3 * 4 * one.model.num_parameters()
+    assert all(0.45 < file.stat().st_size / whole < 0.55 for file in Path("state/shards").iterdir())
+
+
+def test_changes_from_outside_reach_the_shards_or_are_refused(pair):
+    one, two = pair()
+    for _ in range(2):  # Before the shards exist, and after.
+        for policy in (one, two):
+            policy.model.lm_head.weight.data *= 1.5
+        train_both(one, two)
+    for policy in (one, two):
+        policy.load_sampler_weights(7, {"model.norm.weight": torch.full((32,), 0.5)})
+    train_both(one, two)
+    two.model.lm_head.requires_grad_(False)
+    with pytest.raises(InputError, match="cannot freeze"):
+        two.forward(collate(tiny.experiences()))
+
+
+@pytest.mark.parametrize("settings", ["", "algorithm.name=ppo lora.rank=2"])
+def test_checkpoint_goes_from_ranks_to_one_process_and_back(settings, pair):
+    one, two = pair(*settings.split(), architecture="qwen3")
+    tiny.run_loop(two.cfg, two)
+    for source, target in ((two, one), (one, pair(*settings.split(), architecture="qwen3")[1])):
+        save_state({"policy": source.state_dict(), "other": 1}, "state")  # Each replaces the other's.
+        target.load_state_dict(load_state("state")["policy"])
+        assert_same_state(target.state_dict(), two.state_dict(), exact=True)
+    target.load_state_dict(two.state_dict())
+    assert_same_metrics(tiny.run_loop(one.cfg, target), tiny.run_loop(one.cfg, one))
+    assert_same_state(target.state_dict(), one.state_dict())
+
+
+@pytest.mark.parametrize("folder", ["run/checkpoints/final", FIXTURES / "v2/checkpoint"])
+def test_stored_checkpoints_load_into_ranks(folder):
+    shutil.copytree(FIXTURES / "v1", ".", dirs_exist_ok=True)
+    cfg = load_config("run/config.yaml", ["buffer.storage_type=queue"])
+    one, two = LLMPolicy(cfg), LLMPolicy(load_config(cfg, [TWO]))
+    for policy in (one, two):
+        policy.load_state_dict(load_state(folder))
+    assert_same_state(two.state_dict(), one.state_dict(), exact=True)
+    assert_same_metrics(tiny.run_loop(cfg, two), tiny.run_loop(cfg, one))
+
+
+def test_bad_input_is_refused_and_leaves_the_ranks_running(pair, make_cfg):
+    one, two = pair()
+    train_both(one, two)
+    with pytest.raises(InputError, match="other weights than this model"):
+        two.load_state_dict(LLMPolicy(make_cfg("lora.rank=2")).state_dict())
+    with pytest.raises(InputError, match="no layer is named 'q_prj'"):
+        LLMPolicy(make_cfg(TWO, "lora.rank=2", "lora.target_modules=q_prj")).state_dict()
+    with pytest.raises(InputError, match="Another policy of this process is sharded over 2"):
+        LLMPolicy(make_cfg("distributed.learners=3")).state_dict()
+    train_both(one, two)
+
+
+def test_interrupt_leaves_the_policy_usable(pair):
+    one, two = pair()
+    train_both(one, two)
+    (rank,) = rank_processes()
+    rank.suspend()
+    threading.Timer(0.5, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            two.evaluate(collate(tiny.experiences()))
+    finally:
+        rank.resume()
+    train_both(one, two)
+
+
+def test_dead_rank_is_named_and_a_checkpoint_goes_on_with_three(pair):
+    one, two = pair("algorithm.name=ppo")
+    for policy in (one, two):
+        tiny.run_loop(policy.cfg, policy)
+    save_state(two.state_dict(), "state")
+    (rank,), loss = rank_processes(), two.loss
+
+    def fatal(logprob):  # Rank 0 then goes into the backward pass alone.
+        rank.kill()
+        return logprob.sum()
+
+    two.loss = fatal
+    for words in ("Rank 1 of the learner died", "ranks have ended.*died"):
+        with pytest.raises(RuntimeError, match=words):
+            tiny.run_loop(two.cfg, two)
+    two.close()
+
+    three = LLMPolicy(load_config(one.cfg, ["distributed.learners=3"]), loss)
+    three.load_state_dict(load_state("state"))
+    assert_same_metrics(tiny.run_loop(one.cfg, three), tiny.run_loop(one.cfg, one))
+    assert_same_state(three.state_dict(), one.state_dict())
+
+    ranks = rank_processes()
+    three.close()
+    assert len(ranks) == 2 and not still_running(ranks)
+    assert_same_state(three.sampler_weights(), one.sampler_weights())
+    with pytest.raises(InputError, match="optimizer's state"):
+        three.state_dict()
+
+
+SCRIPT = """
+import asyncio, itertools, sys
+import tiny
+from ding_llm.data import collate
+from ding_llm.policies import LLMPolicy
+
+async def cell(path, fate):  # As in a notebook, an event loop is running.
+    global policy
+    policy, batch = LLMPolicy(tiny.config(path, "distributed.learners=2")), collate(tiny.experiences())
+    policy.forward(batch)
+    print("trained", flush=True)
+    sys.stdin.readline()
+    if fate == "fails":
+        batch.tokens[0, 0] = 1000  # The only micro-batch goes to rank 1, for which rank 0 then waits.
+    for _ in itertools.count() if fate != "ends" else ():
+        policy.forward(batch)
+
+asyncio.new_event_loop().run_until_complete(cell(*sys.argv[1:]))
+"""
+
+
+def test_no_process_outlives_a_script(model_dir):
+    """Each starts a Ray of its own, and none calls close(). They run side by side, as starting is slow."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+    scripts, started, awaited = {}, [], []
+    try:
+        for fate in ("ends", "fails", "interrupted", "killed"):
+            with open(f"{fate}.log", "w") as log:
+                command = [sys.executable, "-c", SCRIPT, model_dir(), fate]
+                scripts[fate] = psutil.Popen(command, stderr=log, env=environment, **options)
+        for fate, script in scripts.items():
+            assert "trained\n" in script.stdout, Path(f"{fate}.log").read_text()
+            started += (family := script.children(recursive=True))
+            assert any(each.name().startswith("ray::Rank") for each in family)
+            # After a kill, two agents of Ray's spend a fixed minute on trying to report it.
+            awaited += [each for each in family if fate != "killed" or not each.name().endswith("Agent")]
+            print(file=script.stdin, flush=True)
+            if fate == "interrupted":
+                os.killpg(script.pid, signal.SIGINT)  # As a terminal does.
+            elif fate == "killed":
+                script.kill()
+        assert [fate for fate, script in scripts.items() if script.wait(60) == 0] == ["ends"]
+        assert not still_running(awaited)
+    finally:
+        for each in [*scripts.values(), *started]:
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+    log = Path("fails.log").read_text()
+    assert "IndexError" in log and "In rank 1 of the learner" in log
+    assert [Path(f"{fate}.log").read_text().count("Traceback") for fate in ("ends", "interrupted")] == [0, 1]
+
+
+def still_running(processes):
+    """After up to a minute. A container may leave orphans unreaped."""
+    for _ in range(120):
+        alive = []
+        for each in psutil.wait_procs(processes, 0.5)[1]:
+            with suppress(psutil.NoSuchProcess):
+                alive += [each.name()] * (each.status() != psutil.STATUS_ZOMBIE)
+        if not alive:
+            break
+    return alive

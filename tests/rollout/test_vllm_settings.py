@@ -1,0 +1,89 @@
+"""What is decided before vLLM starts. These tests need no vLLM."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from transformers import AutoModelForCausalLM
+
+from ding_llm import InputError
+from ding_llm.model.source import ModelSource
+from ding_llm.policies import LLMPolicy
+from ding_llm.rollout.eager.engine import TorchEngine
+from ding_llm.rollout.vllm.settings import engine_arguments, engine_devices, environment, local_folder
+from ding_llm.rollout.vllm.weights import AdapterSender, ModelSender
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+
+
+@pytest.fixture
+def arguments(make_cfg):
+    def make(*overrides, device=CPU):
+        cfg = make_cfg("model.autocast=false", *overrides)
+        return engine_arguments(cfg, ModelSource(cfg.model.path), device)
+
+    return make
+
+
+def test_auto_takes_the_built_in_engine_on_a_cpu(make_cfg):
+    assert isinstance(LLMPolicy(make_cfg("rollout.engine=auto")).engine, TorchEngine)
+
+
+@pytest.mark.skipif(find_spec("vllm") is not None, reason="vLLM is installed")
+def test_missing_vllm_names_the_install_command(make_cfg):
+    with pytest.raises(InputError, match=r'pip install "\.\[vllm\]"'):
+        LLMPolicy(make_cfg("rollout.engine=vllm")).rollout([])
+
+
+@pytest.mark.parametrize("device", [CPU, GPU])
+def test_outside_contacts_are_off_whatever_is_inherited(device, monkeypatch):
+    expected = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    for name in expected:
+        monkeypatch.setenv(name, "")
+    assert expected.items() <= environment([device]).items()
+
+
+def test_engine_sees_only_its_own_gpus(monkeypatch, make_cfg):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,7")
+    assert environment([torch.device("cuda", 1), torch.device("cuda", 2)])["CUDA_VISIBLE_DEVICES"] == "5,7"
+    with pytest.raises(InputError, match="tensor_parallel_size=64"):
+        engine_devices(make_cfg("vllm.tensor_parallel_size=64"), GPU)
+
+
+def test_engine_shares_a_gpu_with_the_learner_and_fills_a_collectors(arguments):
+    def plan(*overrides):
+        made = arguments(*overrides, device=GPU)
+        return made["gpu_memory_utilization"], made["enable_sleep_mode"]
+
+    assert plan() == (0.3, True) and plan("vllm.sleep=false", "vllm.gpu_memory_utilization=0.5") == (0.5, False)
+    assert plan("distributed.collectors=2") == (0.85, False)
+    assert plan("distributed.collectors=2", "distributed.gpus_per_collector=0.5") == (0.425, False)
+
+
+def test_arguments_pass_through_unless_the_engine_depends_on_them(arguments):
+    assert arguments("vllm.args={block_size: 64}")["block_size"] == 64
+    assert arguments("lora.rank=20")["max_lora_rank"] == 32
+    assert arguments("vllm.max_context_tokens=9999")["max_model_len"] == 512
+    with pytest.raises(InputError, match=r"vllm\.args\.logprobs_mode"):
+        arguments("vllm.args={logprobs_mode: raw_logprobs}")
+    with pytest.raises(InputError, match="ranks up to 512"):
+        arguments("lora.rank=600")
+
+
+def test_weights_that_vllm_cannot_take_are_refused_before_they_are_sent(model_dir):
+    policy = LLMPolicy(tiny.config(model_dir("qwen3_moe"), "lora.rank=4"))
+    source, weights = ModelSource(policy.cfg.model.path), policy.sampler_weights()
+    with pytest.raises(InputError, match=r"experts.*lora\.target_modules"):
+        AdapterSender(source, policy.cfg.lora).send(None, weights)
+    with pytest.raises(InputError, match=r"missing, such as model\.embed_tokens"):
+        ModelSender(source, [CPU]).send(None, weights)
+
+
+def test_checkpoint_needs_all_its_shards(model_dir):
+    AutoModelForCausalLM.from_pretrained(model_dir()).save_pretrained("model", max_shard_size="20KB")
+    assert local_folder("./model") == str(Path("model").absolute())
+    next(Path("model").glob("*.safetensors")).unlink()
+    with pytest.raises(InputError, match="Cannot get the weights"):
+        local_folder("./model")

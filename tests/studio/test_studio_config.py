@@ -1,0 +1,428 @@
+"""The config manager, through its plain functions and through the form."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from html import unescape
+from pathlib import Path
+
+import pytest
+import tiny
+import yaml
+from streamlit import config as streamlit_config
+from streamlit import net_util
+from streamlit.testing.v1 import AppTest
+
+from ding_llm import InputError, recipes, settings_check
+from ding_llm.buffer import experience_buffer
+from ding_llm.buffer.priority import PRIORITY_FUNC
+from ding_llm.config import Config, load_config
+from ding_llm.config.changes import flat
+from ding_llm.config.schema import DataConfig, TasksetEntry, all_keys
+from ding_llm.data.layouts import read_examples, read_pairs
+from ding_llm.policies.presets import PRESETS
+from ding_llm.rewards import REWARD_FN
+from ding_llm.studio import get_train_batch_size, get_train_batch_size_per_gpu, launch, parse_priority_fn_args
+from ding_llm.studio.config_checks import check
+from ding_llm.studio.config_draft import Draft, save
+from ding_llm.studio.config_fields import settings
+from ding_llm.studio.config_page import _SECTIONS
+from ding_llm.studio.serving import _isolate_streamlit
+
+BASE = {"model.path": "some/model", "data.path": "some/data"}
+
+
+def _page(config):
+    from ding_llm.studio import config_page
+
+    config_page.show(config)
+
+
+class Form:
+    """The page, on a file of `values`, with those sections unfolded whose titles begin with one of `opened`."""
+
+    def __init__(self, values=None, *opened):
+        self.opened = [title for title in _SECTIONS if title.startswith(opened)]
+        if values:
+            Path("start.yaml").write_text(yaml.safe_dump(values, default_style='"'))
+        self.app = AppTest.from_function(_page, args=("start.yaml" if values else None,), default_timeout=120)
+        self.run()
+
+    def run(self):
+        for title in self.opened:
+            self.app.session_state[f"section:{title}"] = True
+        assert not self.app.run().exception
+        kinds = ("text_input", "text_area", "selectbox", "checkbox", "number_input", "button")
+        self.widgets = {each.key: each for kind in kinds for each in getattr(self.app, kind)}
+
+    def enter(self, values):
+        for key, value in values.items():
+            self.widgets.get(f"set:{key}", self.widgets.get(key)).set_value(value)
+        self.run()
+
+    def click(self, key):
+        self.widgets[key].click()
+        self.run()
+
+    def shows(self, key):
+        return f"set:{key}" in self.widgets or f"add:{key}" in self.widgets
+
+    def notices(self, tone):
+        bodies = [each.proto.body for each in self.app.get("html")]
+        return "\n".join(unescape(each) for each in bodies if f'class="{tone}"' in each)
+
+    @property
+    def cfg(self):
+        Path("shown.yaml").write_text(self.app.code[-1].value)
+        return load_config("shown.yaml")
+
+
+def _values(cfg):
+    return flat(cfg.model_dump(mode="json"))
+
+
+def _findings(values, gpus=None):
+    draft = Draft(BASE)
+    for key, value in values.items():
+        draft.set(key, value)
+    return [(each.blocks, each.text) for each in check(draft.resolve(), gpus)]
+
+
+def test_batch_sizes():
+    assert get_train_batch_size({}) == get_train_batch_size_per_gpu({}) == 64
+    cfg = {"rollout": {"prompts_per_step": 96, "samples_per_prompt": 5}, "distributed": {"learners": 7}}
+    assert (get_train_batch_size(cfg), get_train_batch_size_per_gpu(cfg)) == (480, 68)
+    assert get_train_batch_size(cfg | {"train.groups_per_batch": 3}) == 15
+    offline = {"algorithm.name": "dpo", "train.rows_per_batch": 2, "distributed.learners": 4}
+    assert (get_train_batch_size(offline), get_train_batch_size_per_gpu(offline)) == (2, 1)
+    split = {"distributed.collectors": 2, "distributed.evaluator": True, "vllm.tensor_parallel_size": 2}
+    assert get_train_batch_size_per_gpu(split, gpus=8) == 32
+    for gpus in (6, 0):
+        with pytest.raises(InputError, match=f"No GPU is left to train on: sampling takes 6 of {gpus}"):
+            get_train_batch_size_per_gpu(split, gpus)
+
+
+def test_priority_arguments_count_only_for_their_own_function():
+    stored = json.dumps({"priority_fn": "linear_decay", "fn_args": {"decay": 0.5}})
+    assert parse_priority_fn_args(stored) == {"decay": 0.5}
+    other = parse_priority_fn_args(stored, "decay_limit_randomization")
+    assert other == {"decay": 2.0, "use_count_limit": 3, "sigma": 0.0}
+    for text in ("", None, "{", "[1]", "3", "null", '{"priority_fn": "linear_decay", "fn_args": [1]}'):
+        assert parse_priority_fn_args(text) == {"decay": 2.0}
+
+
+def test_the_package_needs_neither_streamlit_nor_torch_until_it_is_launched():
+    script = "import sys; sys.modules.update(streamlit=None, torch=None); import ding_llm.studio as s; s.launch([], 1)"
+    error = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120).stderr
+    assert "InputError: The studio cannot import streamlit" in error
+    assert '".[studio]"' in error
+
+
+def test_a_busy_port_and_bad_files_are_refused_before_serving():
+    Path("typo.yaml").write_text("train: {step: 1}")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        for paths, words in (
+            ([], f"port {port}: Address already in use. Choose another with --port"),
+            (["absent.yaml"], "absent.yaml does not exist"),
+            (["typo.yaml"], "Did you mean 'train.steps'"),
+            (["typo.yaml", "absent.yaml"], "opens one config"),
+        ):
+            with pytest.raises(InputError, match=words):
+                launch(paths, port)
+
+
+@pytest.mark.parametrize("lost", ["get_config_files", "get_external_ip", "get_internal_ip", "server.allowedHosts"])
+def test_a_streamlit_that_cannot_be_kept_to_this_machine_is_refused(monkeypatch, lost):
+    places = vars(streamlit_config), vars(net_util), streamlit_config._config_options_template
+    for place in places:
+        for name in place.keys() & {"get_config_files", "get_external_ip", "get_internal_ip", "_config_options"}:
+            monkeypatch.setitem(place, name, place[name])  # To be restored.
+        monkeypatch.delitem(place, lost, raising=False)
+    with pytest.raises(InputError, match=f"cannot keep Streamlit .* to this machine: .*{lost}.* Run: pip install"):
+        _isolate_streamlit(8501)
+
+
+# Between them, every key applies. Each lists what makes keys appear, which is therefore not entered again.
+SCENES = [
+    {"algorithm.name": "dpo", "distributed.learners": 2, "eval.path": "held", "lora.rank": 2, "wandb.enable": True}
+    | {"data.path": "rows", "eval.split": "dev"},
+    {"data.rollouts_path": "old", "buffer.storage_type": "sql", "buffer.replay.enable": True}
+    | {"buffer.replay.priority_fn": "decay_limit_randomization"},
+    {"algorithm.loss": "mine.py:loss", "env": "Mine-v0", "data.workflow_key": "how", "eval.seeds": 2}
+    | {"distributed.collectors": 1, "distributed.max_staleness": 1, "algorithm.kl_coef": 1.0}
+    | {"algorithm.kl_penalty_coef": 1.0, "rollout.engine": "vllm"},
+]
+
+
+def _another_value(setting):
+    """What to enter, and the value that it stands for. None where a list needs clicks, or there is one value only."""
+    if setting.kind == "flag":
+        return not setting.default, not setting.default
+    if choices := setting.options or setting.registered():
+        return next(((each, each) for each in choices if each != setting.default), None)
+    if setting.kind == "entries":
+        return None
+    tries = {
+        "number": [("7", 7), ("2.5e-1", 0.25)],
+        "text": [("1e-5", "1e-5"), ("cpu", "cpu")],
+        "names": [("a, b", ["a", "b"])],
+        "yaml": [("a: 1e-5", {"a": 1e-5}), ("[0.5, 0.6]", [0.5, 0.6]), ("a: {}", {"a": {}})],
+    }
+    for text, value in tries[setting.kind]:
+        try:
+            load_config({setting.key: value})
+        except InputError:
+            continue
+        return text, value
+    raise AssertionError(f"The form takes no known value for {setting.key}.")
+
+
+def test_every_key_can_be_set_in_the_form_and_comes_back_from_its_file():
+    assert list(settings()) == list(all_keys())
+    switches, reached = {key for scene in SCENES for key in scene}, set()
+    for scene in SCENES:
+        form = Form({"out": "run"} | scene, "")
+        shown = {key for key in all_keys() if form.shows(key)}
+        assert scene.keys() <= shown
+        entered = {key: pair for key in sorted(shown - switches) if (pair := _another_value(settings()[key]))}
+        form.enter({key: text for key, (text, _) in entered.items()})
+        expected = _values(load_config(scene | {key: value for key, (_, value) in entered.items()}))
+        assert _values(form.cfg) == expected
+        assert Draft("shown.yaml").resolve().as_yaml().strip() == form.app.code[0].value
+        reached |= shown
+    assert reached == set(all_keys())
+
+
+def test_a_file_loses_nothing_on_its_way_through():
+    texts = ["1e-5", "no", "007", "null", " two\n  \nlines \r\n", "a\x85b\u2028", "é😀", "", "# x: [y]"]
+    entry = {"path": "a.jsonl", "system_prompt": "", "reward": ["numeric", {"name": "length", "weight": -1}]}
+    values = {
+        "env_args": {"texts": texts, "none": None},
+        "data": {"tasksets": [entry], "pipeline": {"operators": [{"name": "x", "args": {"y": [1]}}]}},
+        "train": {"max_grad_norm": None, "lr": 1.2345678901234e-7, "rows_per_batch": 3},
+        "critic.lr": 0.5,
+        "seed": 2**70,
+        "out": "run",
+    }
+    form = Form(values, "Algorithm")
+    assert form.cfg == load_config(values)
+    assert form.shows("critic.lr")  # It does not apply, but the file has it.
+    assert not form.shows("critic.path")
+    for run in Path(__file__).parents[1].glob("fixtures/**/config.yaml"):
+        Path("again.yaml").write_text(Draft(run).resolve().as_yaml())
+        assert load_config("again.yaml") == load_config(run)
+
+
+def test_an_empty_form_names_what_it_needs_and_saves_nothing(monkeypatch):
+    for registry in (REWARD_FN, PRIORITY_FUNC):
+        monkeypatch.setitem(registry._entries, "late", len)
+    form = Form(None, "Algorithm", "Buffer")
+    assert [each.key for each in form.app.text_input][:2] == ["set:model.path", "set:data.path"]
+    assert "out" not in form.cfg.model_fields_set
+    assert _values(form.cfg) | {"out": ""} == _values(Config()) | {"out": ""}
+    form.enter({"train.lr": "fast", "algorithm.loss_args": "{a: ", "buffer.replay.enable": True})
+    form.click("save")
+    for words in ("Set model.path", "Set data.path", "train.lr='fast'", "loss_args is not valid YAML", "Nothing was"):
+        assert words in form.notices("error")
+    assert not Path("config.yaml").exists()
+    assert form.widgets["set:algorithm.name"].options == list(PRESETS)
+    assert form.widgets["set:reward"].options == list(REWARD_FN)
+    assert form.widgets["set:buffer.replay.priority_fn"].options == list(PRIORITY_FUNC)
+    assert form.widgets["set:buffer.replay.priority_fn_args"].placeholder == "{decay: 2.0}"
+    form.enter({"find": "critic"})
+    assert "do not apply to this config: critic.path" in form.notices("info")
+
+
+def test_what_is_hidden_skips_its_check_and_is_remembered():
+    form = Form(BASE | {"buffer.replay.enable": True, "reward": "exact_match"}, "Buffer", "Data", "Sampling")
+    form.enter({"buffer.replay.reuse_cooldown_time": "-1"})
+    assert "reuse_cooldown_time='-1'" in form.notices("error")
+    form.enter({"algorithm.name": "sft"})
+    assert not form.notices("error")
+    assert not form.shows("reward") and not form.shows("rollout.temperature") and form.shows("train.rows_per_batch")
+    assert "reward, buffer.replay.enable, buffer.replay.reuse_cooldown_time" in form.notices("info")
+    assert (form.cfg.reward, form.cfg.data.path) == (None, "some/data")
+    form.enter({"data.path": "sqlite:///examples.db"})
+    assert not form.shows("data.split")
+    form.enter({"algorithm.name": "grpo"})
+    assert form.widgets["set:data.path"].value == form.cfg.data.path == "some/data"
+    assert form.widgets["set:buffer.replay.reuse_cooldown_time"].value == "-1"
+    form.enter({"buffer.replay.reuse_cooldown_time": "null"})
+    assert (form.cfg.reward, form.cfg.buffer.replay.reuse_cooldown_time) == ("exact_match", None)
+
+
+def test_entries_are_added_and_removed():
+    form = Form(BASE, "Evaluation")
+    for _ in range(3):
+        form.click("add:eval.sets")
+    assert all(form.shows(f"eval.sets.0.{name}") for name in TasksetEntry.model_fields)
+    assert [form.widgets[f"set:eval.sets.0.{name}"].placeholder for name in ("split", "answer_key")] == [
+        "test",
+        "as data.answer_key",
+    ]
+    form.enter({"eval.sets.0.path": "first", "eval.sets.2.path": "third", "eval.sets.2.split": "dev"})
+    assert [each.path for each in form.cfg.eval.sets] == ["first", "third"]
+    assert "eval.sets.1 (no path)" in form.notices("info")
+    form.click("remove:eval.sets.0")
+    assert [form.widgets[f"set:eval.sets.{place}.path"].value for place in (0, 1)] == ["", "third"]
+    assert form.cfg.eval.sets == [TasksetEntry(path="third", split="dev")]
+    form.click("add:reward")
+    assert "reward.1.name is missing" in form.notices("error")
+    form.enter({"reward.1.name": "length", "reward.1.weight": "-0.5"})
+    assert [(each.name, each.weight) for each in form.cfg.reward] == [("numeric", 1), ("length", -0.5)]
+
+
+def test_a_set_batch_keeps_its_size_per_learner():
+    form = Form(BASE | {"algorithm.name": "sft", "train.rows_per_batch": 12, "distributed.learners": 2}, "Res")
+    form.enter({"distributed.learners": "4"})
+    assert form.widgets["set:train.rows_per_batch"].value == "24"
+    assert [each.value for each in form.app.metric] == ["24", "6", "4"]
+    form.enter({"scales_field": False})
+    form.enter({"distributed.learners": "5", "gpus_field": 4})
+    assert "24 rows is not divisible by 5" in form.notices("warning")
+    assert "4 GPUs have room for distributed.learners=4" in form.notices("error")
+
+
+def test_a_batch_goes_on_scaling_after_it_has_passed_through_the_default():
+    draft = Draft({"algorithm.name": "sft", "train.rows_per_batch": 16})
+    for learners in (2, 4, 1):
+        draft.set("distributed.learners", learners)
+        assert draft.resolve().cfg.train.rows_per_batch == 16 * learners
+
+
+def test_each_priority_function_has_its_own_arguments():
+    draft = Draft({"buffer.replay": {"enable": True, "priority_fn_args": {"decay": 1}}})
+    draft.set("buffer.replay.priority_fn", "decay_limit_randomization")
+    assert draft.resolve().cfg.buffer.replay.priority_fn_args == {}
+    draft.set("buffer.replay.priority_fn", "linear_decay")
+    assert draft.resolve().cfg.buffer.replay.priority_fn_args == {"decay": 1}
+
+
+@pytest.mark.parametrize(
+    ("values", "blocks", "words"),
+    [
+        ({"data.epochs": "0"}, True, "data.epochs='0'"),
+        ({"rollout.prompts_per_step": "0"}, True, "greater than or equal to 1"),
+        ({"buffer.storage_type": "sql", "buffer.max_retry_times": "0"}, True, "buffer.max_retry_times"),
+        ({"rollout.temperature": "0"}, True, "greater than 0"),
+        ({"rollout.temperature": "2.5"}, False, "mostly noise"),
+        ({"algorithm.name": "dpo", "data.path": None}, True, "Hub id of pairs"),
+        ({"algorithm.name": "grpoo"}, True, "Did you mean 'grpo'"),
+        ({"reward": "numerc"}, True, "Did you mean 'numeric'"),
+        ({"reward": "absent.py:score"}, False, "absent.py does not exist"),
+        ({"data.path": "absent.jsonl"}, False, "absent.jsonl does not exist"),
+        ({"eval.sets": [{"path": "x", "workflow": "tool"}]}, True, "Did you mean 'tools'"),
+        ({"algorithm.loss_args": {"clip_rang": 1}}, True, "has no argument 'clip_rang'"),
+        ({"algorithm.name": "on_policy_distill"}, True, "needs a teacher"),
+        ({"algorithm.name": "mix"}, True, "data.expert_path"),
+        ({"train.groups_per_batch": "2"}, True, "data would pile up"),
+        ({"buffer.replay.enable": True, "buffer.replay.priority_fn_args": {"sigma": 1}}, True, "no argument 'sigma'"),
+        ({"eval.path": "x", "eval.sets": [{"path": "y"}]}, True, "Make those an entry"),
+        ({"resume": True}, True, "Set out"),
+    ],
+)
+def test_checks(values, blocks, words):
+    ((found_blocks, text),) = _findings(values)
+    assert found_blocks == blocks
+    assert words in text
+
+
+def test_gpus_are_counted_and_own_code_is_not_run():
+    assert _findings({"distributed.collectors": "2", "distributed.learners": "2", "model.device": "cuda:3"}, 4) == []
+    assert "No GPU is left" in _findings({"distributed.collectors": "2"}, 2)[0][1]
+    Path("mine.py").write_text("open('ran', 'w')")
+    assert _findings(dict.fromkeys(["algorithm.loss", "algorithm.advantage", "reward", "env"], "mine.py:f")) == []
+    assert not Path("ran").exists()
+
+
+def test_the_form_offers_nothing_that_training_would_refuse_as_unused(monkeypatch):
+    refused = []
+    monkeypatch.setattr(settings_check, "_set_but_unused", lambda cfg, uses: refused.append(uses) or [])
+    for name in PRESETS:
+        refused.clear()
+        resolved = Draft(BASE | {"algorithm.name": name}).resolve()
+        check(resolved)
+        unused = {key for keys, used in refused[0].items() if not used for key in keys.split()}
+        assert unused
+        # A distillation needs no reward, and is offered these all the same. The page's checks then refuse them.
+        shaping = {"algorithm.implicit_kl_coef", "algorithm.overlong_buffer_tokens", "algorithm.max_refills"}
+        assert unused & settings().keys() <= resolved.hidden | (
+            shaping if name in ("on_policy_distill", "jsd") else set()
+        )
+
+
+def test_a_file_is_replaced_only_on_request():
+    form = Form(BASE)
+    before = Path("start.yaml").read_text()
+    form.click("save")
+    assert "start.yaml exists" in form.notices("warning")
+    Path("other.yaml").write_text("seed: 1")
+    form.widgets["file_field"].set_value("other.yaml")
+    form.click("replace")
+    assert (Path("start.yaml").read_text(), Path("other.yaml").read_text()) == (before, "seed: 1")
+    form.click("save")
+    form.click("replace")
+    assert load_config("other.yaml").model.path == "some/model"
+    assert form.app.code[0].value == "ding-llm train other.yaml"
+    Path("bad.yaml").write_text("rollout: {top_p: 0.9}\n'**<b>': 1")
+    form.enter({"open_path": "bad.yaml"})
+    form.click("load")
+    assert "rollout.top_p is refused" in form.notices("error")
+    assert any("**&lt;b&gt;" in each.proto.body for each in form.app.get("html"))
+    assert form.cfg.model.path == "some/model"
+    Path("good.yaml").write_text("model.path: another")
+    form.widgets["open_path"].set_value("good.yaml")
+    form.click("load")
+    fields = [form.widgets[key].value for key in ("set:model.path", "set:data.path", "file_field")]
+    assert fields == ["another", "", "good.yaml"]
+
+
+def test_saving_keeps_links_and_modes_and_the_record_of_a_run():
+    Path("real.yaml").touch(0o600)
+    Path("link.yaml").symlink_to("real.yaml")
+    assert save("seed: 1\n", "link.yaml", replace=True)
+    assert (Path("real.yaml").read_text(), Path("real.yaml").stat().st_mode & 0o777) == ("seed: 1\n", 0o600)
+    Path("metrics.jsonl").touch()
+    for name, words in (
+        ("config.yaml", "record of a run"),
+        ("a.py", "End it in"),
+        ("real.yaml/a.yaml", "Cannot write"),
+    ):
+        with pytest.raises(InputError, match=words):
+            save("seed: 2\n", name, replace=True)
+    assert not save("seed: 2\n", "real.yaml", saved_before="seed: 0\n")
+    assert save("seed: 2\n", "real.yaml", saved_before="seed: 1\n")
+    assert Path("real.yaml").read_text() == "seed: 2\n"
+    assert sorted(os.listdir()) == ["link.yaml", "metrics.jsonl", "real.yaml"]
+
+
+def test_pairs_in_other_columns_train_from_the_form(model_dir):
+    tiny.write_jsonl("pairs.jsonl", [{"prompt": "1+1=?", "good": "2", "bad": "3", "chosen": "", "rejected": ""}] * 2)
+    form = Form({"model.path": model_dir(), "data.path": "pairs.jsonl", "out": "run"}, "Data")
+    form.enter({"algorithm.name": "dpo", "file_field": "dpo.yaml"})
+    form.enter({"data.chosen_key": "good", "data.rejected_key": "bad", "train.rows_per_batch": "2"})
+    form.click("save")
+    assert recipes.train("dpo.yaml").train_iter == 1
+    rows = [("line 1", {"prompt": "?", "chosen": "a", "rejected": "b"})]
+    swapped = DataConfig(chosen_key="rejected", rejected_key="chosen")
+    assert read_pairs(swapped, "pairs", rows)[0].replies == ["b", "a"]
+    for name, words in (("god", "no column 'god', which data.chosen_key names"), ("rejected", "Both replies")):
+        with pytest.raises(InputError, match=words):
+            read_pairs(DataConfig(chosen_key=name), "pairs", rows)
+
+
+def test_conversations_may_be_in_a_column_of_any_name():
+    turns = [{"role": "user", "content": "1+1=?"}, {"role": "assistant", "content": "2"}]
+    assert read_examples(DataConfig(prompt_key="chat"), "rows", [("line 1", {"chat": turns})])[0].replies == [turns]
+    for prompt in (turns[:1], "1+1=?"):
+        with pytest.raises(InputError, match="cannot tell what to train on"):
+            read_examples(DataConfig(prompt_key="chat"), "rows", [("line 1", {"chat": prompt})])
+
+
+def test_the_retry_settings_reach_the_store():
+    cfg = {"buffer": {"storage_type": "sql", "max_retry_times": 7, "max_retry_interval": 0.5}}
+    config = experience_buffer(cfg).config
+    assert (config.max_retry_times, config.max_retry_interval) == (7, 0.5)

@@ -1,0 +1,183 @@
+"""The studio's page of runs."""
+
+import json
+import re
+import shutil
+from html import unescape
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+from streamlit.dataframe_util import convert_arrow_bytes_to_pandas_df
+from streamlit.testing.v1 import AppTest
+
+from ding_llm.studio.run_summary import summary, trend
+
+NASTY = "**x** <img src=x>"
+
+
+def _page():
+    from ding_llm.studio import runs_page
+
+    runs_page.show(["runs"])
+
+
+def _run(app=None):
+    app = (app or AppTest.from_function(_page, default_timeout=120)).run()
+    assert not app.exception
+    return app
+
+
+def _reply(step, group, text, reward, logprob=-1.0, **more):
+    tokens = {"tokens": tiny.ids("1+ab"), "action_mask": [0, 0, 1, 1], "logprobs": [0, 0, logprob, -0.5]}
+    said = {"prompt": "1+", "completion": text, "reward": reward, "finish_reason": "stop"}
+    return {"step": step, "group": group} | said | tokens | more
+
+
+def _write(name, **files):
+    (folder := Path("runs", name)).mkdir(parents=True)
+    for file, lines in files.items():
+        tiny.write_jsonl(folder / f"{file}.jsonl", lines)
+    return folder
+
+
+def _html(app):
+    return "".join(each.proto.body for each in app.get("html"))
+
+
+def _replies(app):
+    return [unescape(each) for each in re.findall(r'"d-score.*?<code>(.*?)</code>', _html(app))]
+
+
+def _charts(app):
+    found = app.get("vega_lite_chart")
+    return {
+        json.loads(x.proto.spec)["title"]["text"]: convert_arrow_bytes_to_pandas_df(x.proto.data.data) for x in found
+    }
+
+
+def test_a_trend_is_claimed_only_beyond_the_noise():
+    rng = np.random.default_rng(0)
+    assert 3 <= sum(trend(rng.normal(size=size).tolist())[2] != "no clear change" for size in [8, 40] * 100) <= 18
+    climb = np.linspace(0, 1, 40) + rng.normal(0, 0.1, 40)
+    assert (trend(climb.tolist())[2], trend((-climb).tolist())[2]) == ("rising", "falling")
+    collapsed = np.r_[np.linspace(0, 1, 190), np.zeros(10)] + rng.normal(0, 0.05, 200)
+    assert trend(collapsed.tolist()) == (pytest.approx(1, abs=0.1), pytest.approx(0, abs=0.1), "down from its peak")
+    assert trend((-collapsed).tolist(), lower_is_better=True)[2] == "up from its low"
+    assert trend([0.1] * 9)[2] == "no clear change"
+    assert trend([0, 1]) == (0, 1, "too early to tell")
+
+
+def test_no_verdict_rests_on_figures_that_cannot_bear_it():
+    def cells(lines, config=None, evals=()):
+        return summary("run", "", config or {}, [{"step": at} | each for at, each in enumerate(lines)], evals)[-2:]
+
+    falling = [{"reward": None, "loss": 9 - at} for at in range(9)]  # As an offline run logs them.
+    assert cells(falling)[0] == "loss 8.5 → 1.5, <b>falling</b>"
+    assert cells([*falling, {"loss": None}])[0] == "loss 8.5 → 1.5, <b>missing now</b>; none in 1 step"
+    assert cells([each | {"unscored": 8} for each in falling])[0] == "nothing to judge by"
+    assert cells(falling, {"data": {"rollouts_path": "old"}})[0] == "on stored rollouts"
+    evals = [{"train_iter": at, "loss": each} for at, each in enumerate([2, 1, None])]
+    assert cells([], evals=evals) == ("", "loss 2 → none")
+
+
+def test_curves_stand_side_by_side_and_follow_a_run_that_is_being_written():
+    app = _run()
+    assert "There is no run in" in _html(app)
+    rewards = [0.0] * 5000
+    rewards[1234] = 9.0
+    _write("long", metrics=[{"step": at, "reward": each} for at, each in enumerate(rewards, 1)])
+    _write("sft", metrics=[{"step": 1, "reward": None, "loss": 2.0}])
+    lines = [{"step": at, "reward": at / 10 if at != 3 else None, NASTY: 1} for at in range(1, 10)]
+    live = _write(NASTY, metrics=lines, evals=[{"train_iter": 0, "reward": 0.25}, {"train_iter": 9, "reward": 0.75}])
+    with (live / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 10, "rew')
+    charts = _charts(_run(app))
+    reward = "reward (1 value missing)"
+    assert list(charts) == [reward, "held-out reward", "loss"]
+    curves = dict(list(charts[reward].groupby("run")))
+    assert curves[NASTY]["step"].tolist() == [1, 2, 4, 5, 6, 7, 8, 9]
+    assert curves[NASTY]["average"].iloc[-1] == pytest.approx(0.7)
+    assert len(curves["long"]) < 700 and curves["long"]["value"].max() == 9
+    assert "reward 0.15 → 0.85, <b>rising</b>; none in 1 step</td><td>reward 0.25 → 0.75" in _html(app)
+    assert "damaged" not in _html(app)
+
+    with (live / "metrics.jsonl").open("a") as file:
+        file.write('ard": 1.0}\nnonsense\n')
+    app.multiselect("metrics").set_value([NASTY, "reward"])
+    charts = _charts(_run(app))
+    assert list(charts) == [NASTY, reward]
+    assert charts[reward].groupby("run")["step"].max().to_dict() == {NASTY: 10, "long": 5000}
+    assert "Left out 1 damaged line of metrics.jsonl" in _html(app)
+    assert "**x** &lt;img src=x&gt;" in _html(app) and "<img" not in _html(app)
+    read_as_markdown = [each.value for each in (*app.markdown, *app.caption, *app.subheader, *app.warning, *app.error)]
+    assert not any(NASTY in each for each in read_as_markdown)
+
+    shutil.rmtree(live)
+    assert _run(app).multiselect("runs").value == ["long", "sft"]
+
+
+def test_rollouts_by_step_and_group_sorted_and_searched():
+    first = [_reply(1, "a", "Early needle", 0)]
+    third = [_reply(3, "a", "low", 0, -9.0), _reply(3, "a", "none", None), _reply(3, "b", NASTY + " needle", 1)]
+    folder = _write("mine", rollouts=first + third)
+    tiny.make_tokenizer().save_pretrained(folder / "model")
+    app = _run()
+    assert _replies(app) == ["low", "none", NASTY + " needle"]
+    assert "<img" not in _html(app)
+    for order, expected in (("Highest reward", NASTY + " needle"), ("Least likely", "low")):
+        app.selectbox("order").set_value(order)
+        assert _replies(_run(app))[0] == expected
+    app.selectbox("group").set_value("a")
+    app.toggle("table").set_value(True)
+    assert _replies(_run(app)) == ["low", "none"]
+    assert app.dataframe[0].value["token"].tolist() == ["'a'", "'b'"]
+    app.checkbox("with_prompt").check()
+    table = _run(app).dataframe[0].value
+    assert (table["token"].tolist(), table["mask"].tolist()) == (["'1'", "'+'", "'a'", "'b'"], [0, 0, 1, 1])
+    assert table["log-prob"].dropna().to_dict() == {2: -9.0, 3: -0.5}
+
+    app.selectbox("group").set_value(None)
+    app.number_input("step").set_value(2)
+    assert _replies(_run(app)) == ["Early needle"]
+    with (folder / "rollouts.jsonl").open("a") as file:
+        file.write(
+            "".join(json.dumps(_reply(4, group, f"new {group}", group)) + "\n" for group in range(6)) + '{"step": 5'
+        )
+    assert _replies(_run(app)) == ["Early needle"]  # A chosen step stays while the run goes on.
+    app.checkbox("follows").check()
+    assert _replies(_run(app)) == ["new 0", "new 1", "new 2", "new 3"]
+    app.session_state["page"] = 2
+    assert _replies(_run(app)) == ["new 4", "new 5"]
+    assert app.caption[0].value == "All pages: 6 groups, mean reward 2.5"
+
+    app.text_input("search").set_value("NEEDLE")
+    assert "Nothing matches" in _html(_run(app))
+    app.checkbox("everywhere").check()
+    assert _replies(_run(app)) == [NASTY + " needle", "Early needle"]
+
+
+def test_episodes_stay_whole_and_evaluations_can_be_read():
+    rows = [_reply(1, "a", "begun", 1, continued=True, episode=0), _reply(1, "a", "ended", 1, episode=0)]
+    held_out = {"train_iter": 0} | _reply(None, "h", "held out", 1)
+    _write("mine", rollouts=rows, evals=[{"train_iter": 0, "reward": 1}], eval_rollouts=[held_out])
+    app = _run()
+    app.text_input("search").set_value("begun")
+    app.toggle("table").set_value(True)
+    assert (_replies(_run(app)), len(app.dataframe)) == (["ended"], 2)
+    assert "tokens are shown by their ids" in _html(app)
+    app.text_input("search").set_value("")
+    app.selectbox("source").set_value("Evaluation")
+    assert _replies(_run(app)) == ["held out"]
+
+
+def test_the_runs_of_earlier_releases_open():
+    app = _run()
+    app.text_input("folder_field").set_value(str(Path(__file__).parents[1] / "fixtures"))
+    assert {"v1/run", "v2/loop/replay"} <= set(_run(app).multiselect("runs").options)
+    app.multiselect("runs").set_value(["v2/loop/replay", "v1/run"])
+    assert len(_replies(_run(app))) == 4
+    assert set(_charts(app)["reward"]["run"]) == {"v1/run", "v2/loop/replay"}
+    _write("elsewhere", metrics=[{"step": 1}])  # The labels get longer, and the choice stays.
+    assert [Path(each).name for each in _run(app).multiselect("runs").value] == ["replay", "run"]
