@@ -13,7 +13,7 @@ from ding_llm.settings_check import check_settings, checked
 
 
 def check_script(policy: LLMPolicy, chain: Sequence[Any]) -> None:
-    """Refuses settings that no step of the chain would follow. A function of the user's might, so it then warns."""
+    """Refuses settings that no step of the chain would follow. A step of the user's might, so it then warns."""
     if policy in checked:
         return
     steps, cfg = _with_members(chain), policy.cfg
@@ -30,9 +30,9 @@ def check_script(policy: LLMPolicy, chain: Sequence[Any]) -> None:
             _check_steps(cfg, kinds)
         check_settings(cfg, policy, online and needs_rewards, "reward_mapper" in kinds, plays, evaluates)
     except InputError as error:
-        if all(isinstance(step, Declared) for step in steps):
+        if all(type(step).__module__.startswith("ding_llm.") for step in steps):
             raise
-        logger.warning("Unless a function of your own sees to it: %s", error)
+        logger.warning("Unless a step of your own sees to it: %s", error)
     checked.add(policy)
     unserved = {
         "eval.* (interaction_evaluator or offline_evaluator)": cfg.evaluates and not evaluates,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ding_llm._core.log import Reminder
+from ding_llm._core.log import Reminder, logger
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.data import Experience, group_experiences
 from ding_llm.data.episodes import joined, last_rows, split_episodes
@@ -38,6 +38,8 @@ class reward_mapper(Middleware):
         self._cfg, self._policy = load_config(cfg), policy
         if self._cfg.algorithm.implicit_kl_coef and policy is None:
             raise InputError("algorithm.implicit_kl_coef needs the reference model. Pass policy= to reward_mapper.")
+        if reward is not None and self._cfg.reward and reward != self._cfg.reward:
+            logger.warning("%s scores with the reward that it was given, not the config's.", type(self).__name__)
         self._scorer = Scorer(self._cfg, reward)
         self._buffer_tokens = overlong_buffer_tokens(self._cfg)
         self._reminder = Reminder()

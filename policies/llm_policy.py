@@ -26,6 +26,7 @@ from ding_llm.rollout import Engine, Workflows
 from ding_llm.rollout.engines import make_engine
 from ding_llm.storage.state import gathered, publishing
 
+from . import fixed_keys
 from .advantages import TokenAdvantageFn
 from .learner.gradient import GradientPass
 from .learner.guards import Guards
@@ -37,7 +38,7 @@ from .learner.optimizer import Stepper, check_schedule, schedule_factor
 from .learner.preparation import Preparer, own_tokens
 from .presets import build_loss
 
-_SETTABLE = "`loss`, `engine` and the keys of `cfg`"
+_SETTABLE = "`loss`, `engine`, and keys such as `cfg.train.lr`"
 
 
 class LLMPolicy:
@@ -55,6 +56,7 @@ class LLMPolicy:
         self.cfg = load_config(cfg)
         if loss is not None and (self.cfg.algorithm.loss or self.cfg.algorithm.loss_args):
             logger.warning("algorithm.loss and algorithm.loss_args have no effect, as the policy was given its loss.")
+        self._fixed_keys = fixed_keys.FixedKeys(self.cfg)
         self.loss = build_loss(self.cfg) if loss is None else loss
         self.version = 0
         """How many batches the weights have been trained on."""
@@ -62,6 +64,8 @@ class LLMPolicy:
         self._received: Mapping[str, Tensor] | None = None
         self._models = _models(self.cfg)
         self._prepare = Preparer(self.cfg, self._models, advantage_fn)
+        self._fixed_keys.note(fixed_keys.OF_THE_ADVANTAGES)
+        self._models.on_load = partial(self._fixed_keys.note, fixed_keys.OF_THE_MODEL)
         self._models.helpers = self._helpers()
         self._device = self._models.device
         self._guards = Guards(self.cfg, self._models)
@@ -86,6 +90,7 @@ class LLMPolicy:
     @loss.setter
     def loss(self, loss: Callable[..., Any]) -> None:
         self._objective = Objective(self.cfg, loss)
+        self._fixed_keys.note(fixed_keys.OF_THE_LOSS)
 
     @property
     def inputs(self) -> set[str]:
@@ -165,6 +170,7 @@ class LLMPolicy:
 
     def forward(self, data: Mapping[str, Tensor]) -> Any:
         """Train on a batch from `collate`. Returns the metrics: a dict, or with several updates a list of them."""
+        self._fixed_keys.check()
         settings = self.cfg.train
         updates = settings.epochs_per_batch * settings.minibatches
         outputs: list[dict[str, Any]] = []
@@ -322,6 +328,7 @@ class LLMPolicy:
 
     @cached_property
     def _optimizer(self) -> Stepper:
+        self._fixed_keys.note(fixed_keys.OF_THE_OPTIMIZER)
         return self._models.optimizer()
 
     def _drawn(self, problems: Sequence[Problem]) -> list[Problem]:

@@ -1,4 +1,4 @@
-"""Turns SIGTERM and Ctrl-C into a stop with a checkpoint.
+"""Turns SIGTERM, SIGHUP and Ctrl-C into a stop with a checkpoint.
 
 After SIGTERM, a step has a few seconds to end. Then it is aborted, and the step before it is saved. If even that does
 not bring the main thread back, as from a call into C, another thread saves and ends the process.
@@ -45,6 +45,7 @@ def deferred() -> Iterator[None]:
                     stack.callback(signal.signal, number, signal.signal(number, _receive))
                     if number == signal.SIGTERM:
                         stack.enter_context(_watching_for_sigterm())
+                        stack.enter_context(_hangup_as_sigterm())
         try:
             yield
         except KeyboardInterrupt:  # SIGTERM aborts a step as this, since an exit would count as a reward's failure.
@@ -69,6 +70,26 @@ def _receive(number: int, frame: Any) -> None:
         _abort_is_due.clear()
         if undo.is_aborted():
             raise KeyboardInterrupt
+
+
+@contextmanager
+def _hangup_as_sigterm() -> Iterator[None]:
+    """A closed terminal stops the run as SIGTERM does. Under nohup the signal is ignored, and stays so."""
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_DFL:
+        yield
+        return
+    terminals = [descriptor for descriptor in (1, 2) if os.isatty(descriptor)]
+
+    def hang_up(number: int, frame: Any) -> None:
+        for descriptor in terminals:  # Writing to them would raise, also while the run is saved.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+        signal.raise_signal(signal.SIGTERM)
+
+    signal.signal(signal.SIGHUP, hang_up)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @contextmanager

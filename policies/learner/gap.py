@@ -50,7 +50,8 @@ class GapWatch:
 
         gap, rounding = masked_mean(gaps, recent).item(), ROUNDING_GAP[precision]
         tolerates = is_corrected or allowed_lag or self._cfg.algorithm.importance_correction is False
-        self._streak = self._streak + 1 if gap > (LARGE_GAP if tolerates else rounding) else 0
+        # The engine may compute in bf16 where the learner does not.
+        self._streak = self._streak + 1 if gap > (LARGE_GAP if tolerates else ROUNDING_GAP[torch.bfloat16]) else 0
         causes = "Lower distributed.max_staleness or train.lr, or look" if allowed_lag else "Look"
         message = (
             f"The sampler's and the learner's log-probs differ by %.3g per token%s. {causes} for edited tokens, "

@@ -1,6 +1,6 @@
 """The models of a run. Each loads when it is first needed."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -34,6 +34,8 @@ class Models:
         self.device = device or pick_device(cfg.model)
         self.helpers: Collection[str] = ()
         """The roles beside the policy that the run is going to load, which the sizes leave room for."""
+        self.on_load: Callable[[], None] = lambda: None
+        """Called when the policy's model is loaded."""
         self._set_in_config = set(sizes_in(cfg))
         self._recorded_sizes: dict[str, Any] = {}
         self._whole: list[LanguageModel] = []
@@ -197,6 +199,7 @@ class Models:
     @cached_property
     def _policy(self) -> tuple[LanguageModel, Adapter | None]:
         self.check()
+        self.on_load()
         return self.load("policy")
 
     @cached_property

@@ -65,9 +65,6 @@ class Preparer:
         staleness = None
         if "version" in batch and (sampled := batch["version"][batch["version"] >= 0]).numel():
             staleness = int((version - sampled).abs().max())
-        if staleness != 0 and "sampler_logprob" in batch and not objective.corrects:
-            batch.setdefault("old_logprob", batch["sampler_logprob"])
-
         later = {
             "old_logprob",
             "entropy",
@@ -77,6 +74,13 @@ class Preparer:
         }
         _require(f"The loss {objective.name}", objective.required - later - {"returns"}, batch)
         splitter = Splitter(batch, self._cfg.train.tokens_per_microbatch, objective.rows_per_unit)
+        if staleness != 0 and "sampler_logprob" in batch and not objective.corrects and "old_logprob" not in batch:
+            batch["old_logprob"] = batch["sampler_logprob"]
+            # Fresh tokens among replayed ones are still weighed from the sampler to the learner.
+            if objective.weighs and staleness and (fresh := batch["version"] == version).any():
+                # NaN stands for the log-prob of the pass itself, which is the old one if there is only one update.
+                learner = splitter.logprobs(self._models.learner) if updates > 1 else torch.nan
+                batch["old_logprob"] = torch.where(fresh, learner, batch["sampler_logprob"])
         if "old_logprob" not in batch:
             # Unlike a sampler's, the learner's own log-probs differ from later ones, or from the reference's, by
             # nothing but the weights. Rounding would look like a drift, or like a KL worth penalising.

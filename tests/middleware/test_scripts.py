@@ -9,6 +9,7 @@ import tiny
 
 from ding_llm import InputError
 from ding_llm import middleware as mw
+from ding_llm.data import collate
 from ding_llm.framework import EventLoop, OnlineRLContext, task
 from ding_llm.policies import LLMPolicy
 
@@ -57,6 +58,24 @@ def test_a_function_of_the_users_may_stand_in_for_a_middleware(make_cfg, caplog)
 def test_what_a_policy_would_ignore_cannot_be_set(name, make_cfg):
     with pytest.raises(AttributeError, match=name):
         setattr(LLMPolicy(make_cfg()), name, object())
+
+
+@pytest.mark.parametrize(
+    ("section", "key", "value"), [("algorithm", "kl_coef", 1), ("lora", "rank", 2), ("train", "weight_decay", 0.1)]
+)
+def test_a_change_to_a_key_that_the_policy_has_read_is_refused(section, key, value, make_cfg):
+    policy, batch = LLMPolicy(make_cfg()), collate(tiny.experiences())
+    policy.forward(batch)
+    policy.cfg.train.lr = 0.5
+    assert policy.forward(batch)["lr"] == 0.5
+    setattr(getattr(policy.cfg, section), key, value)
+    with pytest.raises(InputError, match=f"{section}.{key} changed"):
+        policy.forward(batch)
+
+
+def test_a_reward_that_takes_the_place_of_the_configs_is_said(make_cfg, caplog):
+    run_script(make_cfg("reward=exact_match"))
+    assert "not the config's" in caplog.text
 
 
 @pytest.mark.parametrize("policy", [Mock(), SimpleNamespace(version="v2")])

@@ -75,3 +75,19 @@ def test_replayed_rows_may_be_far_off(make_cfg):
     policy.version = 5
     gaps = [policy.forward(collate(sampled_rows(policy, 1.0, lag=5)))["logprob_gap"] for _ in range(4)]
     assert gaps == pytest.approx([1.0] * 4, rel=1e-3)
+
+
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_fresh_rows_among_replayed_ones_are_weighed(epochs, make_cfg):
+    policy = LLMPolicy(make_cfg(f"train.epochs_per_batch={epochs}", "train.lr=0"))
+    policy.version = 5
+    fresh, stale = sampled_rows(policy, 0.4), sampled_rows(policy, 0, lag=1)
+    expected = tiny.gradient_of(policy, fresh[:3] + sampled_rows(policy, 0)[3:])[0]
+    tiny.assert_close(tiny.gradient_of(policy, fresh[:3] + stale[3:])[0], expected)
+
+
+def test_an_engine_in_bf16_does_not_stop_a_loss_that_no_weight_reaches(make_cfg):
+    policy = LLMPolicy(make_cfg(), by_reward)
+    for _ in range(4):
+        policy.forward(collate(sampled_rows(policy, 0.03)))
+    assert policy.version == 4
