@@ -1,77 +1,126 @@
 """Keeps secrets out of whatever is stored, sent or printed. It knows them by their name or by their form."""
 
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 HIDDEN = "<hidden-secret>"
 REFERENCE = re.compile(r"\$\{env:([A-Za-z_]\w*)\}")
 
-_SECRET_NAME = re.compile(
-    r"(^|_)(auth|authorization|bearer|cookies?|creds|headers|pwd|sig|webhook)(_|$)"
-    r"|secret|passw|passphrase|credential|(api|access|private|license|subscription)_?(key|token)|(^|_)(pass|pat)$"
+# A strong name holds a secret whatever its value. A weak one does if the value looks random.
+_STRONG_NAME = re.compile(
+    r"passw(or)?d|passphrase|passcode|api_?key|^token$|^(db_?)?pass$"
+    r"|(^|_)(auth|authorization|bearer|credentials?|creds|jwt|pwd?|secrets?)$"
+    r"|(^|_)(access|api|auth|bearer|hf|license|private|refresh|secret|subscription)_?(key|token)s?$"
 )
-# Such a name tells of a secret and holds none: `api_key_env`, `credentials_file`, a game's `secret_word`.
-_ABOUT_A_SECRET = re.compile(r"(^|_)(path|file|dir|env|var|name|type|mode|length|number|word|accept|agent)$")
-_SPECIAL_TOKEN = re.compile(r"(^|_)(bos|eos|pad|unk|sep|mask|start|stop|end|special|answer)_token$")
-_COLUMN = re.compile(r"(^|_)(prompt|answer|response|chosen|rejected|workflow|feature|image|text|reward)_keys?$")
-# In each, the group `secret` is what goes.
+_WEAK_NAME = re.compile(
+    r"(key|token|secret|pass|cookie|header|credential)s?(_|$)|(^|_)(auth|bearer|jwt|pat|sig|signature|webhook)(_|$)"
+)
+# Such a name tells of a secret and holds none: `api_key_env`, `credentials_file`.
+_ABOUT_A_SECRET = re.compile(r"(^|_)(path|file|dir|env|var|name|type|mode|length|policy|agent|min|max)$")
+_SERVICE = r"(sk-|[sr]k_(live|test)_|gsk_|xai-|nvapi-|gh[pousr]_|github_pat_|glpat-|xox[abps]-)"
+# In each form, the group `secret` is what goes. The group `maybe` goes if it looks random.
 _FORMS = [
-    re.compile(r"://[^:/@\s]*:(?!\d+/)(?P<secret>\S+)@"),
-    re.compile(r"https?://(?P<secret>[^:/@\s]+)@"),
-    re.compile(r"\b(Bearer|Basic) (?P<secret>(?![A-Za-z][a-z]*\b(?![-_]))[\w.~+/=-]{6,})"),
-    re.compile(r"\b(?P<secret>(sk-|hf_|gh[pousr]_|github_pat_|xox[abps]-|AKIA|AIza|eyJ)(?=[\w.-]*\d)[\w.-]{16,})"),
+    re.compile(r"://[^:/@\s]*:(?!\d+[/?])(?P<secret>\S+)@"),
+    re.compile(r"(https?|rediss?)://(?P<secret>[^:/@\s]+)@"),
+    re.compile(r"://(?P<maybe>[^:/@\s]+)@"),
+    re.compile(r"://\S*?(hooks?\b\S*/|/bot\d+:)(?P<maybe>[\w-]{16,})"),
+    re.compile(r"\bBearer (?P<secret>(?![A-Za-z][a-z]*\b(?![-_]))[\w.~+/=-]{6,})"),
+    re.compile(rf"(?<![\w-])(?P<secret>{_SERVICE}(?=[\w-]*[A-Za-z0-9]{{20}})[\w-]+)"),
+    re.compile(r"\b(?P<secret>hf_[A-Za-z0-9]{30,}|AKIA[A-Z0-9]{16}|AIza[\w-]{35}|eyJ[\w-]{8,}\.[\w.-]{8,})"),
+    re.compile(r"(?s)(?P<secret>-----BEGIN [A-Z ]*PRIVATE KEY.*?(-----END [A-Z ]*-----|\Z))"),
 ]
-_ASSIGNMENT = re.compile(r"""(?<![\w.-])(?P<name>[\w.-]+=|--[\w-]+ )(?=(?P<secret>[^\s&;,'"`]+)(?<!\.))""")
+# These could mistake a path or a prompt, so in a config they apply to `args` alone.
+_FORMS_IN_ARGS = [
+    re.compile(r"(?i)\b(bearer|basic) (?P<maybe>[\w.~+/=-]+)"),
+    re.compile(rf"(?<![\w/-])(?P<maybe>{_SERVICE}[\w-]{{12,}})"),
+    re.compile(r"""(?<![^\s"'=])[\w.-]+:(?P<secret>[^\s/]{1,256})@[\w.(-]+(:\d+\b|/)"""),
+    re.compile(r"""(?<![^\s"'=])[\w.-]+:(?P<maybe>[^\s/]{1,256})@[\w.-]+(?![\w.:-])"""),
+    re.compile(r"""\bcurl\b.*? (-u|--user)[ =]?["']?[^\s:]*:(?P<secret>[^\s"']+)"""),
+]
+_PATH = re.compile(r"[~.]*/[\w.-]*(/[\w.-]*)*$")
+_URL = re.compile(r"""://[^\s"']+""")
+_PARAMETER = re.compile(r"[?&;](?P<name>[\w.-]+)=(?P<value>[^&;#,`]+)(?<![.)])")
+_ASSIGNMENT = re.compile(
+    r"""(?<![\w.-])(?P<option>--)?(?P<name>[\w.-]+)(?P<sign>(\\?["'])? ?[=:] ?|(?(option) (?!-)|(?!)))"""
+)
+_VALUE = re.compile(
+    r"""(\\?(?P<quote>["']))?(?P<scheme>(?i:bearer|basic|token|bot|api-?key) )?"""
+    r"""(?P<value>(?(quote)(?!(?P=quote)).+?(?=\\?(?P=quote))|[^\s&;,'"`]+(?<!\.)))"""
+)
 _known: set[str] = set()
+_variables: set[str] = set()
+_set_by_variables: set[tuple[str, str]] = set()
 
 
 def is_secret(name: str, value: Any) -> bool:
     """Whether the value of an argument of this name is a secret."""
-    name = _snake_case(name)
-    if _ABOUT_A_SECRET.search(name):
-        return False
-    if _SECRET_NAME.search(name):
-        return True
-    if not isinstance(value, str) or _SPECIAL_TOKEN.search(name) or _COLUMN.search(name):
-        return False
-    if name.endswith("token"):
-        return re.fullmatch(r"[\w.:~+/=-]+", value) is not None
-    # A key that is a plain word names a column or a field.
-    return name.endswith(("key", "keys")) and re.fullmatch(r"[A-Z]?[a-z_/ ]{0,19}", value) is None
+    return _conceals(_strength(name), value)
+
+
+def looks_random(text: str) -> bool:
+    """Whether some stretch of letters and digits is more than words and numbers, as `gsm8k` and `rougeL` are."""
+    for stretch in re.findall(r"[A-Za-z0-9]{6,}", text) if len(text) >= 8 else []:
+        pieces = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", stretch)
+        is_choppy = len(pieces) >= 4 and len(stretch) < 3.5 * len(pieces)
+        if is_choppy or max(map(len, pieces)) >= 16 or (len(stretch) >= 12 and not stretch.isalpha()):
+            return True
+    return False
 
 
 def remember(secret: str) -> None:
-    """Have `scrub` hide this wherever it appears. A short word or number is left, as any text may hold it."""
-    if len(secret) >= (10 if secret.isalpha() or secret.isdigit() else 6) and HIDDEN not in secret:
+    """Have `scrub` hide this wherever it appears."""
+    if _is_distinct(secret):
         _known.add(secret)
+
+
+def holds_secret(place: tuple[Any, ...], typed: str, value: str) -> bool:
+    """Whether text with `${env:NAME}` gave a secret, by the variable's name, its place in a config or the value."""
+    in_args = any(map(holds_args, place))
+    names = [*filter(_is_secret_variable, REFERENCE.findall(typed)), *map(str, place if in_args else ())]
+    return (
+        any(is_secret(name, value) for name in names)
+        or _without(_known, hide_forms(value, in_args=in_args)) != value
+        or (in_args and looks_random(value) and not _PATH.match(value))
+    )
+
+
+def learn_variable(place: tuple[Any, ...], typed: str, value: str) -> None:
+    """Any variable in `args` may hold a secret. It is hidden in messages and under its own name, and nowhere else."""
+    in_args = any(map(holds_args, place))
+    hide_forms(value, learn=True, in_args=in_args)
+    for name in REFERENCE.findall(typed):
+        own = os.environ.get(name, "")
+        if _is_secret_variable(name):
+            remember(own)
+        elif in_args and _is_distinct(own) and not _PATH.match(own):
+            _variables.add(own)
+    if in_args and _is_distinct(value) and not _PATH.match(value):
+        _variables.add(value)
+        _set_by_variables.add((next(key for key in reversed(place) if isinstance(key, str)), value))
 
 
 def scrub(text: str) -> str:
     """The text without the secrets of the configs that this process has seen, and without what has a secret's form."""
-    text = hide_forms(text)
-    for secret in sorted(_known, key=len, reverse=True):
-        text = text.replace(secret, HIDDEN).replace(repr(secret)[1:-1], HIDDEN)
-    return text
+    return _without(_known | _variables, hide_forms(text, in_args=True))
 
 
-def hide_forms(text: str, learn: bool = False) -> str:
-    """Hides a URL's password, `Bearer ...`, `api_key=...` and the keys of well-known services."""
-    matches = [match for form in _FORMS for match in form.finditer(text)]
-    matches += [match for match in _ASSIGNMENT.finditer(text) if _assigns_secret(match)]
+def hide_forms(text: str, learn: bool = False, in_args: bool = False) -> str:
+    """Hides the secrets of a URL and the keys of well-known services. With `in_args`, also `api_key=...` and such."""
     parts, done = [], 0
-    for start, end in sorted(match.span("secret") for match in matches):
-        if start >= done and _is_literal(text[start:end]):
+    for start, end in sorted(_spans(text, in_args), key=lambda span: (span[0], -span[1])):
+        if end > done and _is_literal(text[start:end]):
             if learn:
                 remember(text[start:end])
-            parts += [text[done:start], HIDDEN]
+            parts += [text[done:start], HIDDEN] if start >= done else []
             done = end
     return "".join(parts) + text[done:]
 
 
 def scrubbed(tree: Any) -> Any:
     """A config or a problem's settings, as plain containers without secrets. `scrub` knows those from then on."""
-    return _without_known(_walk(tree, "", in_args=False, hides=False), in_args=False)
+    return _without_known(_walk(tree, "", in_args=False, strength=0), "", in_args=False)
 
 
 def holds_args(name: Any) -> bool:
@@ -79,46 +128,102 @@ def holds_args(name: Any) -> bool:
     return isinstance(name, str) and (name == "args" or name.endswith("_args"))
 
 
-def _walk(value: Any, name: str, in_args: bool, hides: bool) -> Any:
-    """`hides` is set within a secret container, such as `headers`."""
-    hides = in_args and (is_secret(name, value) or (hides and not _ABOUT_A_SECRET.search(_snake_case(name))))
+def _is_secret_variable(name: str) -> bool:
+    """The shell's `PWD` is a folder."""
+    return name != "PWD" and is_secret(name, os.environ.get(name, ""))
+
+
+def _strength(name: str, inherited: int = 0) -> int:
+    """2 for a strong name, 1 for a weak one, else 0. What lies within `auth` or `headers` inherits theirs."""
+    name = "_".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)).lower()
+    if _ABOUT_A_SECRET.search(name):
+        return 0
+    return max(inherited, 2 if _STRONG_NAME.search(name) else 1 if _WEAK_NAME.search(name) else 0)
+
+
+def _conceals(strength: int, value: Any) -> bool:
+    if strength == 2:
+        return _is_literal(value) if isinstance(value, str) else type(value) in (int, float, bytes)
+    if strength == 1 and isinstance(value, str):
+        return _is_literal(value) and (looks_random(value) or re.match(_SERVICE, value) is not None)
+    return False
+
+
+def _walk(value: Any, name: str, in_args: bool, strength: int) -> Any:
+    strength = _strength(name, strength) if in_args else 0
     if isinstance(value, Mapping):
-        return {key: _walk(item, str(key), in_args or holds_args(name), hides) for key, item in value.items()}
+        # In `{name: API_KEY, value: ...}`, one entry names the other.
+        names = {key: str(value.get("name", key) if key == "value" else key) for key in value}
+        return {key: _walk(item, names[key], in_args or holds_args(name), strength) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        # In a command line, an option names the item after it.
-        names = [item if isinstance(item, str) and item.startswith("--") else name for item in ["", *value]]
-        return [_walk(item, own, in_args, hides) for item, own in zip(value, names, strict=False)]
-    is_pin = type(value) is int and value >= 1000
-    if hides and (is_pin or (isinstance(value, str) and _is_literal(value))):
-        hide_forms(str(value), learn=True)
+        options = [_option_name(item, value) or name for item in ["", *value]]
+        return [_walk(item, option, in_args, strength) for item, option in zip(value, options, strict=False)]
+    if _conceals(strength, value):
+        hide_forms(str(value), learn=True, in_args=True)
         remember(str(value))
         return HIDDEN
-    return hide_forms(value, learn=True) if isinstance(value, str) else value
+    return hide_forms(value, learn=True, in_args=in_args) if isinstance(value, str) else value
 
 
-def _without_known(value: Any, in_args: bool) -> Any:
+def _option_name(item: Any, command: list[Any] | tuple[Any, ...]) -> str | None:
+    """In a command line, an option names the item after it."""
+    if not isinstance(item, str):
+        return None
+    if item in ("-u", "--user") and str(command[0]).endswith("curl"):
+        return "password"
+    return item if item.startswith("--") and "=" not in item else None
+
+
+def _without_known(value: Any, name: str, in_args: bool) -> Any:
     """A secret may stand a second time, under a harmless name."""
     if isinstance(value, dict):
-        return {key: _without_known(item, in_args or holds_args(key)) for key, item in value.items()}
+        return {key: _without_known(item, str(key), in_args or holds_args(key)) for key, item in value.items()}
     if isinstance(value, list):
-        return [_without_known(item, in_args) for item in value]
-    return scrub(value) if in_args and isinstance(value, str) and not REFERENCE.search(value) else value
+        return [_without_known(item, name, in_args) for item in value]
+    if not in_args or not isinstance(value, str) or REFERENCE.search(value):
+        return value
+    return HIDDEN if (name, value) in _set_by_variables else _without(_known, value)
 
 
-def _assigns_secret(match: re.Match[str]) -> bool:
-    name, value = match["name"].strip("=- ").rpartition(".")[2], match["secret"]
-    if value.startswith(("{", "[")) or re.fullmatch(r"-?\d{1,3}(\.\d*)?", value):
-        return False
-    # In a URL's query, any name may stand for a key.
-    in_query = match.string.endswith(("?", "&"), 0, match.start()) and not re.search("version|model", name)
-    looks_random = re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])[\w%+/=-]{6,}", value) is not None
-    return is_secret(name, value) or (in_query and looks_random)
+def _without(secrets: set[str], text: str) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, HIDDEN).replace(repr(secret)[1:-1], HIDDEN)
+    return text
+
+
+def _spans(text: str, in_args: bool) -> Iterator[tuple[int, int]]:
+    for form in _FORMS + _FORMS_IN_ARGS if in_args else _FORMS:
+        group = "secret" if "secret" in form.groupindex else "maybe"
+        yield from (hit.span(group) for hit in form.finditer(text) if group == "secret" or looks_random(hit[group]))
+    for url in _URL.finditer(text):
+        for match in _PARAMETER.finditer(text, *url.span()):
+            # In a query, any name may stand for a key.
+            inherited = 0 if re.search("version|model|rev|commit", match["name"]) else 1
+            if _conceals(_strength(match["name"], inherited), match["value"]):
+                yield match.span("value")
+    for start in _ASSIGNMENT.finditer(text) if in_args else []:
+        name = start["name"].rpartition(".")[2]
+        assigned = _VALUE.match(text, start.end()) if _strength(name) else None
+        if assigned and not _is_ordinary(start, assigned) and is_secret(name, assigned["value"]):
+            yield assigned.span("value")
+
+
+def _is_ordinary(start: re.Match[str], match: re.Match[str]) -> bool:
+    """Such as `pass=1`, "Guess the secret: apple" or "args.api_key: Field required"."""
+    if not match["quote"] and re.fullmatch(r"[{[].*|-?\d{1,3}(\.\d*)?|None", match["value"]):
+        return True
+    may_be_prose = (start["name"].isalpha() or "." in start["name"]) and start["sign"] in (":", ": ", " = ")
+    return may_be_prose and not match["scheme"] and not _is_distinct(match["value"])
+
+
+def _is_distinct(text: str) -> bool:
+    """False for a short word, a number or a tag such as `<think>`, as any text may hold those."""
+    shortest = 10 if text.isalpha() or text.isdigit() else 6
+    return len(text) >= shortest and HIDDEN not in text and not re.fullmatch(r"<[\w|/]+>", text)
 
 
 def _is_literal(text: str) -> bool:
     """False for what only stands for a secret: `HIDDEN`, `${env:NAME}` or `...`."""
-    return bool(text.strip(". ")) and not text.startswith(HIDDEN) and not REFERENCE.search(text)
-
-
-def _snake_case(name: str) -> str:
-    return "_".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)).lower()
+    if REFERENCE.search(text):
+        return looks_random(REFERENCE.sub(" ", text))
+    return bool(text.strip(". ")) and not text.startswith(HIDDEN)

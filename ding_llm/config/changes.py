@@ -9,6 +9,7 @@ from typing import Any
 from ding_llm.errors import InputError, suggest
 from ding_llm.scrub import HIDDEN, REFERENCE, scrubbed
 
+from .environment import CHECKSUM, checksum
 from .places import STORES, absolute, relocated, with_absolute_paths
 from .schema import Config, all_keys
 
@@ -42,7 +43,7 @@ def checked_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[s
 
     Another secret is no change, and neither is another spelling of a path.
     """
-    before = scrubbed(before)  # Release 0.1.0 stored them.
+    before, now = scrubbed(before), scrubbed(now)  # Release 0.1.0 stored them.
     old, new = flat(before), flat(now)
     for key in (allowed := new["checkpoint.allow_changes"]):
         if not any(_covers(key, known) for known in new):
@@ -99,19 +100,30 @@ def _differences(key: str, old: Any, new: Any) -> Iterator[str]:
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         for index, pair in enumerate(zip(old, new, strict=True)):
             yield from _differences(f"{key}.{index}", *pair)
-    elif old != new and not (_stands_for(old, new) or _stands_for(new, old)):
+    elif old != new and not _is_same(old, new):
         yield f"{key} from {_shown(old)} to {_shown(new)}"
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    """A variable with a checksum is the same as its value, or as a secret."""
+    marks = [CHECKSUM.search(str(value)) for value in (old, new)]
+    if any(marks):
+        sums = [mark[1] if mark else checksum(value) for mark, value in zip(marks, (old, new), strict=True)]
+        return sums[0] == sums[1] or any(re.fullmatch(_STAND_IN, str(value)) for value in (old, new))
+    return _stands_for(old, new) or _stands_for(new, old)
 
 
 def _stands_for(text: Any, other: Any) -> bool:
     """Whether the two are the same but for secrets, which the other may also lack."""
     if not isinstance(text, str) or not (HIDDEN in text or REFERENCE.search(text)):
         return False
-    if re.fullmatch(_STAND_IN, text):
+    if REFERENCE.fullmatch(text) or (text == HIDDEN and other is None):
         return True
     # Release 0.1.0 left a database's password out of its URL, and the driver can take one from elsewhere.
     without = re.sub(rf":{_STAND_IN}(?=@)|(?<=[?&])password={_STAND_IN}&?", "", text)
-    pattern = ".*".join(map(re.escape, re.split(_STAND_IN, text)))
+    # Only another secret takes the place of a hidden one. A variable may also replace one that was not recognized.
+    parts = [".*".join(map(re.escape, re.split(r"\$\{env:\w+\}", part))) for part in text.split(HIDDEN)]
+    pattern = f".*{_STAND_IN}.*".join(parts)
     return isinstance(other, str) and (other == without or re.fullmatch(pattern, other) is not None)
 
 

@@ -1,15 +1,18 @@
 """Secrets on their way into a config, from `${env:NAME}`, and the config on its way out without them."""
 
 import os
+import re
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 from ding_llm.errors import InputError
-from ding_llm.scrub import HIDDEN, REFERENCE, hide_forms, holds_args, is_secret, remember, scrub, scrubbed
+from ding_llm.scrub import HIDDEN, REFERENCE, holds_args, holds_secret, learn_variable, scrubbed
 
 from .schema import Config
 
 Place: TypeAlias = tuple[str | int, ...]
+CHECKSUM = re.compile(r" \(checksum (\d+)\)$")
 
 
 def leaves(tree: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
@@ -45,8 +48,7 @@ def expanded(tree: dict[str, Any], complete: bool) -> tuple[dict[str, Any], dict
             missing.append(f"{key} needs the environment variable {unset[0]}, which is not set. Export it.")
         elif names:
             typed[place], values[place] = text, REFERENCE.sub(lambda match: os.environ[match[1]], text)
-            _remember_variables(place, names)
-            hide_forms(values[place], learn=True)
+            learn_variable(place, text, values[place])
     if missing and complete:
         raise InputError("\n".join(missing))
     return replaced(tree, values), typed
@@ -55,30 +57,30 @@ def expanded(tree: dict[str, Any], complete: bool) -> tuple[dict[str, Any], dict
 def as_typed(cfg: Config, tree: dict[str, Any], only_secrets: bool = False) -> dict[str, Any]:
     """A dump of the config, with `${env:NAME}` back in each place that still has the value which it gave."""
     now = dict(leaves(tree))
-    typed = {
-        place: text
-        for place, (text, value) in cfg._references.items()
-        if place in now and now[place] == value and (not only_secrets or _is_private(place, value))
-    }
+    typed = {place: text for place, (text, value) in cfg._references.items() if place in now and now[place] == value}
+    if only_secrets:
+        typed = {place: _comparable(place, text, now[place]) for place, text in typed.items()}
     return dict(replaced(tree, typed))
 
 
 def dumped(cfg: Config, only_secrets: bool = False) -> dict[str, Any]:
     """The config as it is stored or sent. Running that never continues a run unasked.
 
-    With `only_secrets`, a variable that holds no secret is replaced by its value, so that a change of it shows.
+    With `only_secrets`, a variable that holds no secret shows a change of its value: see `_comparable`.
     """
     return dict(scrubbed(as_typed(cfg, cfg.model_dump(mode="json"), only_secrets))) | {"resume": False}
 
 
-def _remember_variables(place: Place, names: list[str]) -> None:
-    for name in names:
-        if any(map(holds_args, place)) or is_secret(name, os.environ[name]):
-            remember(os.environ[name])
+def checksum(value: Any) -> str:
+    """It is short, so that a great many passwords share each one."""
+    return str(zlib.crc32(str(value).encode(errors="backslashreplace")) % 65521)
 
 
-def _is_private(place: Place, value: Any) -> bool:
-    return any(map(holds_args, place)) or (isinstance(value, str) and scrub(value) != value)
+def _comparable(place: Place, text: str, value: Any) -> Any:
+    """In `args`, any variable may hold a secret that nothing gives away, so a checksum stands for its value."""
+    if holds_secret(place, text, str(value)):
+        return text
+    return f"{text} (checksum {checksum(value)})" if any(map(holds_args, place)) else value
 
 
 def _with_variable(text: str) -> str:

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 from ding_llm._core.text_file import read_text
 from ding_llm._core.yaml_text import InvalidYaml, read_run_config, read_yaml
 from ding_llm.errors import InputError, suggest
-from ding_llm.scrub import hide_forms, scrub, scrubbed
+from ding_llm.scrub import scrub, scrubbed
 
 from .environment import Place, expanded, leaves
 from .places import is_run_config, relocated, started_in
@@ -114,7 +114,7 @@ def _parse_override(override: str) -> dict[str, Any]:
     key, equals, text = override.partition("=")
     if not equals:
         # What follows a colon may be a secret, typed as in a file.
-        shown = re.sub(r"(?s)(_args\.[^: ]*|\.args\.[^: ]*)[: ].*", r"\1 ...", hide_forms(override))
+        shown = re.sub(r"(?s)(_args\.[^: ]*|\.args\.[^: ]*)[: ].*", r"\1 ...", scrub(override))
         raise InputError(f"{shown!r} is not key=value. Write, for example, train.steps=100.")
     return dict(_nest({key.strip(): _parse_value(key.strip(), text)}))
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, PrivateAttr, Tag
 
-from ding_llm.scrub import holds_args, remember, scrubbed
+from ding_llm.scrub import holds_args, learn_variable, scrubbed
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -498,9 +498,8 @@ class Config(WorkflowEntry):
         """A worker that is sent the config learns its secrets, and keeps them out of its own output."""
         super().__setstate__(state)
         scrubbed(self.model_dump(warnings=False))
-        for place, (_, value) in self._references.items():
-            if any(map(holds_args, place)):
-                remember(str(value))
+        for place, (text, value) in self._references.items():
+            learn_variable(place, text, str(value))
 
     @property
     def evaluates(self) -> bool:

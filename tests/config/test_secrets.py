@@ -30,7 +30,8 @@ def judge(completions, trainer_state, api_key=None, url=None, login=None):
 
 @pytest.fixture(autouse=True)
 def _nothing_known(monkeypatch):
-    monkeypatch.setattr(scrub, "_known", set())
+    for name in ("_known", "_variables", "_set_by_variables"):
+        monkeypatch.setattr(scrub, name, set())
 
 
 @pytest.fixture
@@ -62,6 +63,22 @@ def files_with(secret):
         {"command": f"judge --token {OLD}"},
         {"header": f"Authorization: Bearer {OLD}"},
         {"judge": f"sk-proj-{OLD}"},
+        *[{name: OLD} for name in ("jwt", "pw", "passcode", "key_openai", "token_github")],
+        *[{"header": f"{start} {OLD}"} for start in ("X-Api-Key:", "Authorization: Token")],
+        *[{"judge": f"{start}{OLD}"} for start in ("bearer ", "gsk_", "xai-", "sk_live_")],
+        {"judge": f"-----BEGIN RSA PRIVATE KEY-----\n{OLD}\n-----END RSA PRIVATE KEY-----"},
+        {"dsn": f"host=h password='a {OLD}'"},
+        {"token": f"12|{OLD}"},
+        {"keys": {"openai": OLD}},
+        {"config": f'{{"api_key": "{OLD}"}}'},
+        {"command": f'API_KEY="{OLD}" judge'},
+        {"command": f"judge --api-key='{OLD}'"},
+        {"command": f"curl -u me:{OLD} http://host"},
+        {"command": ["curl", "-u", f"me:{OLD}"]},
+        {"env": [{"name": "API_KEY", "value": OLD}]},
+        {"url": f"redis://{OLD}@host"},
+        {"url": f"me:{OLD}@host:5432/db"},
+        {"url": f"https://hooks.slack.com/services/T0/B0/{OLD}abc"},
         {"api_key": OLD, "again": f"it is {OLD}"},
     ],
 )
@@ -72,11 +89,72 @@ def test_a_secret_is_neither_dumped_nor_shown(args):
 
 
 def test_what_only_looks_like_a_secret_is_kept():
-    args = {"max_tokens": 5000, "stop_token": "END", "token": "<think>", "key": "answer", "answer_key": "Answer2"}
+    args = {"max_tokens": 5000, "stop_token": "END", "key": "answer", "answer_key": "Answer2"}
     args |= {"author": "me", "auth": False, "api_key": None, "api_key_env": "MY_KEY", "secret_word": "elephant"}
-    args |= {"secret": 42, "url": "https://host:80/a@b?api-version=2024-02-preview", "text": "Basic arithmetic, pass=1"}
+    args |= {"url": "https://host:80/a@b?api-version=2024-02-preview", "text": "Basic arithmetic, pass=1"}
     tree = {"env_args": args, "data": {"prompt_key": "Q1", "path": "postgresql://me@host/db"}}
     assert scrubbed(tree) == tree
+
+
+@pytest.mark.parametrize("name", ["api_key", "password", "token", "secret", "authorization"])
+@pytest.mark.parametrize("value", ["a", "two words", "<think>", 42])
+def test_a_strong_name_hides_any_value_and_no_other(name, value):
+    args = {name: value, "prompt": "a <think> 42"}
+    assert scrubbed({"args": args}) == {"args": args | {name: HIDDEN}}
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "other"),
+    [
+        ("model.path", "hf_model_step_1000_merged", "hf_model_step_2000_merged"),
+        ("data.path", "hf_gsm8k_train_clean.jsonl", "sk-ablation-3f9a2c1b7d.jsonl"),
+        ("data.system_prompt", "Use sorted(xs, key=str.lower)", "Write Basic SQL-92, with token=next"),
+        ("env_args.prompt", "Use sorted(xs, key=str.lower)", "Guess the secret: apple"),
+        ("env_args.metric_key", "f1", "rougeL"),
+        ("env_args.gold_key", "meta.answer", "groundTruthAnswerText"),
+        ("env_args.yes_token", "Yes", "Oui"),
+        ("env_args.answer_pat", r"\d+", "[A-Za-z0-9]+"),
+        ("env_args.required_headers", ["## Summary"], ["## Answer"]),
+        ("env_args.secret_max", 10000, 9999),
+        ("env_args.url", "http://h/score?dataset=math500", "http://h:80?dataset=gsm8k_v2&to=a@b.c"),
+    ],
+)
+def test_an_ordinary_value_is_stored_and_may_not_change(key, value, other):
+    configs = [load_config({"out": "run", key: own}) for own in (value, other)]
+    for cfg in configs:
+        assert load_config(dumped(cfg)).model_dump() == cfg.model_dump()
+    with pytest.raises(InputError, match=f"would change {key}"):
+        checked_changes(configs[0].model_dump(mode="json"), dumped(configs[1], only_secrets=True))
+
+
+def test_only_a_secret_takes_the_place_of_a_hidden_value():
+    old, new = (dumped(load_config({"out": "run", "env_args.cache_key": key})) for key in (OLD, "v2"))
+    for pair in ((old, new), (new, old)):
+        with pytest.raises(InputError, match=r"env_args\.cache_key from"):
+            checked_changes(*pair)
+
+
+@pytest.mark.parametrize(("old", "new"), [("4", "9"), ("/data/tasks", "/data/other"), ("hunter2", "hunter3")])
+def test_a_variable_in_args_may_not_change_and_hides_no_other_value(old, new, monkeypatch):
+    def stored(size):
+        return dumped(load_config({"out": "run", "env_args": {"size": size, "file": f"{old}/a.txt"}}), True)
+
+    literal = stored(old)
+    monkeypatch.setenv("A", old)
+    before = stored("${env:A}")
+    assert before["env_args"]["file"] == f"{old}/a.txt" and "hunter" not in before["env_args"]["size"]
+    assert checked_changes(before, stored("${env:A}")) == checked_changes(literal, before) == {}
+    monkeypatch.setenv("A", new)
+    with pytest.raises(InputError, match=r"would change env_args\.size") as refusal:
+        checked_changes(before, stored("${env:A}"))
+    assert "hunter" not in f"{refusal.value} {scrubbed({'env_args': {'size': new}})} {scrub.scrub(new)}"
+
+
+def test_the_working_directory_is_no_password(monkeypatch):
+    monkeypatch.setenv("PWD", "/home/me")
+    cfg = load_config({"out": "${env:PWD}/run", "env_args.file": "/home/me/a.txt"})
+    stored = dumped(cfg, only_secrets=True)
+    assert (stored["out"], stored["env_args"]) == ("/home/me/run", {"file": "/home/me/a.txt"})
 
 
 def test_a_variable_is_read_and_stored_as_typed(monkeypatch):
