@@ -6,6 +6,8 @@ from fractions import Fraction
 from itertools import islice
 from typing import NamedTuple
 
+from .notation import UNCLEAR
+
 _DIGITS = r"(?:\d+(?:[.,'_]\d+| \d{3}(?![\d/]))*|(?<![\w.])\.\d+)"
 _SCALES = {"thousand": 10**3, "million": 10**6, "mn": 10**6, "billion": 10**9, "bn": 10**9, "trillion": 10**12}
 _NUMBER = re.compile(
@@ -30,7 +32,7 @@ _PART_BEFORE = re.compile(
         (?:{_OPERAND}\ *[-+*/<>] | [\^÷±∓√∛π≤≥≠<] | [<>!]= | \+/-? | --) [\ ({{]*
         | [\w)}}][-/] | \d[_:]\{{? | \d\ :\ | [\w}}\]]\{{\ * | [A-Za-z]\( | -\ *[({{] | \\[A-Za-z]+[\ ({{\[]*
         | \b(?:sqrt|log|ln|sin|cos|tan|(?:root|half|third|quarter)\ of|power(?:\ of)?|mod|twice)\ +
-        | \b(?:is|be|equals)\ +-\ +
+        | \b(?:is|be|equals)\ +-\ + | (?<![\w)}}-])-[^\W\d]{{1,4}}\.?\ ?  # -kr 5
     )\Z""",
     re.VERBOSE,
 )
@@ -38,30 +40,39 @@ _SPACED_SIGN = re.compile(r"(?:\A|[=:]) *- +\Z")
 # Letters that may touch a number. Others, as in 2x or 5k, may change its value.
 _UNIT = (
     r"(?:[kcmnμ]?[gmlsLVWJNA]|[kMG]?(?:Hz|Wh?|Pa)|[kKMGT][Bb]|[CFhp]|st|nd|rd|th|[ap]m|ft|in|mi|lb|oz|hr|yd"
-    r"|[a-z]{3,}|x(?=\ [a-z]{3}))"
+    r"|[mk]ph|rpm|mol|deg|(?:min|sec|hr|lb|yr|day|hour|week|year|mile|cent)s?|feet|[a-z]{5,}"
+    r"|x(?=\ (?:as\ (?:many|much|\w+\ as)|more|less|the|[a-z]{3,}er)\b))"
 )
 _PART_AFTER = re.compile(
     rf"""
-    \ *(?:[\^√π±÷‰≤≥≠]|[<>]=?\ *[-.\d]|\\(?![{{}}])[A-Za-z]|_\{{?\d)
-    | \.?\\overline | \.\(\d | \(\w\) | -\s*\Z | \)+\ *[\^/*]
+    \ *(?:[\^√π±÷‰≤≥≠{UNCLEAR}]|[<>]=?\ *[-.\d]|\\(?![{{}}])[A-Za-z]|_\{{?\d)
+    | \.?\\overline | \.\(\d | \(\w\) | -\s*\Z | \ *[)}}]+\ *[\^/*]
     | \ *[-+*/]\ *-?(?:\.\d|[\d(\\π√]|[a-cefi-knp-rt-z]\b(?!\ [a-z]{{2}})) | :\d | \ :\ \d
-    | (?!{_UNIT}\d?\b)[A-Za-z] | \ +[beijknqruvwxyzBM](?![\w'&-]|\.\w|\ [a-z]{{2}}) | \ *[十百千万萬亿億]
-    | [\ -]*(?i:pi|sqrt|squared|cubed|factorial|dozens?|hundreds?|grand|lakhs?|crores?|halves|thirds|fourths|fifths
-        |(?:six|seven|eigh|nin|ten|hundred|thousand)ths|thousand|(?:[mb]|tr|quadr)illi?(?:[oó]n|ard)\w*|mi[ol]|mille
-        |m(?:ln|rd)|[bt]r?n|bln|bil|млн|млрд|тыс\w*|and\ (?:a|one|two|three)[\ -](?:half|third|quarter)s?)\b
+    | (?!{_UNIT}\d?\b)[A-Za-z] | \ +[beijknqruvwxyzBM](?![\w'&-]|\.\w|\ [a-z]{{2}}) | \ *(?:[十百千万萬亿億]|MM\b)
+    | (?![\ -]*grand[\ -]?(?:child|kid|son|daughter|parent|mother|father|piano))
+    [\ -]*(?i:pi|sqrt|squared|cubed|factorial|dozens?|hundreds?|grand|lakhs?|crores?|halves|thirds|fourths|fifths
+        |(?:six|seven|eigh|nin|ten|hundred|thousand)ths|thousand|(?:[mb]|tr|quadr)illi?(?:[oó]n|ard)\w*|mi[ol]|mille?
+        |m(?:l?n|rd)|[bt]r?n|bln|bil|tsd|млн|млрд|тыс\w*|and\ (?:a|one|two|three)[\ -](?:half|third|quarter)s?)\b
     """,
     re.VERBOSE,
 )
 # Between two numbers: a range, a choice, or a calculation in words.
 _JOINED = re.compile(
-    r"[ %°]*(?:,? *(?:or|and|to|or maybe|out of|over|plus|times|divided by|point|x|&|\.\.\.?))? *"
+    r"[ %°]*(?:,? *(?:or|and|to|or maybe|out of|of|in|in every|per|分之"
+    r"|over|plus|times|divided by|point|x|&|\.\.\.?))? *"
     r"| *[a-z/%°]* *(?:[-+*<>^±]|\\pm) *"
 )
 # With another unit, the second restates the first: "120 minutes or 2 hours".
 _SAME_UNIT = re.compile(r" *([A-Za-z/]+),? +(?:or|to) +\0 *\1\b")
 _LISTED = re.compile(r"[ %°]*[,;] *")
+# The second is a result, and no end of a range: "fell from 50 to 42".
+_CHANGE = re.compile(
+    r"\b(?:fell|falls|rose|rises|grew|grows|drop(?:s|ped)|(?:increas|decreas|reduc|chang)e[sd]|up|down) from +\Z"
+)
 _MEASURE = (
-    r" ?(?:(?:year|month|week|day|hour|hr|minute|second|dollar|cent|lb)s?|h|min|feet|foot|ft|inch(?:es)?|oz|['\"°])"
+    r" ?(?:(?:year|month|week|day|hour|hr|minute|min|second|sec|dollar|euro|cent|pound|ounce|lb|stone|yard"
+    r"|(?:kilo|centi|milli)?(?:gram|met(?:er|re)|lit(?:er|re)))s?|[kcm]?[gmlL]|[hs]|pence|feet|foot|ft|inch(?:es)?|oz"
+    r"|['\"°])"
 )
 _FIRST_MEASURE, _SECOND_MEASURE = re.compile(rf"{_MEASURE},? ?(?:and )?"), re.compile(rf"(?:{_MEASURE}| in)(?![a-z])")
 
@@ -86,9 +97,21 @@ def find_numbers(text: str, last: int | None = None) -> list[Number]:
         first, second = matches[index - 1], matches[index]
         earlier = values[index - 1]
         restated = earlier is not None and values[index] in (earlier, earlier * 100 if _is_percent(second) else earlier)
-        if _belong_together(first, second, restated):
+        if _is_change(first, second):
+            numbers[index - 1] = Number(None, first)
+        elif _belong_together(first, second, restated):
             numbers[index - 1 : index + 1] = Number(None, first), Number(None, second)
     return numbers
+
+
+def changes_value(before: str, after: str) -> bool:
+    """Whether the `plain_notation` on either side of a number signs it, scales it, or makes it part of a formula."""
+    signed = before.endswith("-") or re.search(r"= *- +\Z", before)
+    return bool(signed or _is_part(before[-_CONTEXT:], after[:_CONTEXT]) or re.match(r" *\d+/\d", after))
+
+
+def _is_part(before: str, after: str) -> bool:
+    return bool(_PART_BEFORE.search(before) or _PART_AFTER.match(after))
 
 
 def _before(match: re.Match[str]) -> str:
@@ -103,6 +126,11 @@ def _is_percent(match: re.Match[str]) -> bool:
     return _after(match).lstrip().startswith("%")
 
 
+def _is_change(first: re.Match[str], second: re.Match[str]) -> bool:
+    between = first.string[first.end() : second.start()]
+    return bool(_CHANGE.search(_before(first)) and re.fullmatch(r" ?[\w/%°]{0,12} +to +", between))
+
+
 def _belong_together(first: re.Match[str], second: re.Match[str], restated: bool) -> bool:
     """`restated`: the second has the value of the first, as in "1/2 or 50%"."""
     between = first.string[first.end() : second.start()]
@@ -111,22 +139,34 @@ def _belong_together(first: re.Match[str], second: re.Match[str], restated: bool
     if _LISTED.fullmatch(between):  # Unless a sentence goes on, as in "In 2020, 42 people came".
         could_be_one = len(first["digits"]) <= 3 and len(second["digits"]) == 3
         return could_be_one or not re.match(r"%? ?[^\W\d]", _after(second))
-    if _FIRST_MEASURE.fullmatch(between) and _SECOND_MEASURE.match(_after(second)):  # "2 hours 30 minutes"
-        return True
-    return bool(_JOINED.fullmatch(between) or _SAME_UNIT.match(f"{between}\0{_after(second)}"))
+    if _FIRST_MEASURE.fullmatch(between):  # "2 hours 30 minutes" and "5 ft 11", but not "In 3 days 42 people came".
+        unit_left_out = re.search(r"f(?:ee|oo)?t ?\Z", between) or not re.match(r" ?[^\W\d]", _after(second))
+        if _SECOND_MEASURE.match(_after(second)) or (unit_left_out and "," not in between):
+            return True
+    return bool(_JOINED.fullmatch(between) or _SAME_UNIT.match(f"{between}\0{_after(second)}".replace(UNCLEAR, "")))
 
 
 def _value_in_context(match: re.Match[str]) -> Fraction | None:
     before, after, value = _before(match), _after(match), _value(match)
-    if value is None or _PART_BEFORE.search(before) or _PART_AFTER.match(after):
+    if value is None or _is_part(before, after) or _brackets_leave_doubt(match):
         return None
     if value.denominator > 1 and after.startswith("..."):
-        return None
-    if not match["sign"] and re.search(r"\( *\Z", before) and re.match(r" *\)", after):  # A loss, to an accountant.
         return None
     if spaced := _SPACED_SIGN.search(before):  # Only in an equation is it surely no dash or bullet.
         return -value if "=" in spaced[0] and not match["sign"] else None
     return value
+
+
+def _brackets_leave_doubt(match: re.Match[str]) -> bool:
+    """`[1,100]` may be a pair, and `(7)` is a loss to an accountant."""
+    before, after = _before(match), _after(match)
+    if "," in match["digits"] and re.search(r"(?:[(\[\]]|\\\{) *\Z", before) and re.match(r" *(?:[)\[\]]|\\\})", after):
+        return True
+    if match["sign"] or not re.search(r"\( *\Z", before) or not re.match(r" *(?:%|[A-Z]{3})? *\)", after):
+        return False
+    if _is_percent(match):
+        return not re.search(r"\d *\( *\Z", before)  # "1/4 (25%)"
+    return not (match[0].isdecimal() and after.startswith(")") and re.search(r"(?i)\banswer(?: is|:) +\(\Z", before))
 
 
 def _value(match: re.Match[str]) -> Fraction | None:

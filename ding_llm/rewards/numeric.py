@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from fractions import Fraction
+from itertools import pairwise
 from numbers import Number as AnyNumber
 from typing import Any
 
@@ -10,17 +11,20 @@ from ding_llm.data import Problem
 from ding_llm.errors import InputError
 
 from .notation import plain_notation
-from .numbers import Number, find_numbers
+from .numbers import Number, changes_value, find_numbers
 from .text import Box, answer_text, boxes, sole_value, stated_answer
 
 _HEADING = re.compile(r"[.):][ \t]+\S")
 _ALTERNATIVES = re.compile(r"[,;] |,[A-Za-z]|\b(?:or|and)\b")
-_SIGN_BEFORE_BOX, _FACTOR_AFTER_BOX = re.compile(r"(?<!-)-\Z"), re.compile(r" ?(?:\^ ?\{?\d|\\(?:sqrt|pi)(?![a-z]))")
-_BETWEEN_CHOICES = re.compile(r" *(?:,|,? *(?:or|and)) *")
+_BETWEEN_CHOICES = re.compile(
+    r"(?is) *(?:[,;]|,? *and) *|.{0,20}\b(?:or|maybe|perhaps|possibly|alternatively)\b.{0,20}"
+)
+_AROUND_BOX = 200
 # What may surround the number in a box: words, and the punctuation of sentences and units.
 _DECORATION = re.compile(r"(?:[^\W\d]|[\s.,:=*'\"()\[\]{}%°¢/~。-]|(?<=[A-Za-z])\d)*")
 _BOUND = re.compile(
-    r"\b(?:than|at (?:least|most)|or|under|over|above|below|up to|half|minus|negative)\b", re.IGNORECASE
+    r"\b(?:than|at (?:least|most)|or|(?:under|over)(?!-[a-z]{3})|above|below|up to|half|minus|negative)\b",
+    re.IGNORECASE,
 )
 _LIST_OR_DECIMAL = re.compile(r"(?!0,)\d+,\d+")
 _THOUSANDS_OR_DECIMAL = re.compile(r"(?!0)\d{1,3}[.,]\d{3}")
@@ -58,7 +62,7 @@ def final_number(text: str) -> Fraction | None:
 def reference_number(answer: Any) -> Fraction:
     """The number that a dataset gives as its answer. Anything that could be read in two ways is an error."""
     number = _reference(answer)
-    if number.has_decimal_comma and _LIST_OR_DECIMAL.fullmatch(number.match["digits"]):
+    if _may_be_list(number):
         raise ValueError(
             f"the answer {answer!r:.60} is not one number for certain: write a decimal point for its comma"
         )
@@ -96,22 +100,47 @@ def _reference(answer: Any) -> Number:
     if found := boxes(text):
         text = "" if _boxed_value(text, found) is None else found[-1].content or ""
     number = _sole_number(text)
-    # "5 million" may be the 5 of a question that asks for millions.
-    if number is None or number.value is None or number.match["scale"]:
+    # "5 million" may be the 5 of a question that asks for millions, and "5 K" may be kelvins or thousands.
+    if number is None or number.value is None or number.match["scale"] or _is_in_k(number):
         raise ValueError(f"the answer {answer!r:.60} is not one number, and marks none with `####` or `\\boxed{{}}`")
     return number
 
 
+def _is_in_k(number: Number) -> bool:
+    return bool(re.match(r" *K\b", number.match.string[number.match.end() :]))
+
+
+def _may_be_list(number: Number) -> bool:
+    return number.has_decimal_comma and bool(_LIST_OR_DECIMAL.fullmatch(number.match["digits"]))
+
+
 def _boxed_value(text: str, found: Sequence[Box]) -> Fraction | None:
     """The number in the last box, unless that is part of a formula, or is offered beside another."""
-    if _SIGN_BEFORE_BOX.search(text[: found[-1].start][-2:]) or _FACTOR_AFTER_BOX.match(text, found[-1].end):
+    value = _value_in(found[-1])
+    if value is None or changes_value(*_around(text, found[-1])):
         return None
-    numbers = [_sole_number(box.content or "") for box in found]
-    values = [number.value if number else None for number in numbers]
-    hedged = values[0] != values[-1] and _BETWEEN_CHOICES.fullmatch(
-        plain_notation(text[found[0].end : found[-1].start])
-    )
-    return None if hedged else values[-1]
+    for later, earlier in pairwise(reversed(found)):
+        if not _BETWEEN_CHOICES.fullmatch(plain_notation(text[earlier.end : later.start])):
+            break
+        if _value_in(earlier) != value:
+            return None
+    return value
+
+
+def _value_in(box: Box) -> Fraction | None:
+    content = box.content or ""
+    number = _sole_number(content)
+    # In LaTeX, `2,5` is a list, and the decimal comma is `2{,}5`.
+    return None if number is None or (_may_be_list(number) and "{,}" not in content) else number.value
+
+
+def _around(text: str, box: Box) -> tuple[str, str]:
+    """What stands before and after a box, in plain notation."""
+    before = re.sub(r"\\(?:boxed|fbox)\s*\{\s*\Z", "{", text[: box.start][-_AROUND_BOX:])
+    after = text[box.end : box.end + _AROUND_BOX]
+    # First as one text, for commands that enclose the box. Then beside a digit, for the rules that need one.
+    before, _, after = plain_notation(f"{before}\1{after}").partition("\1")
+    return plain_notation(f"{before}1")[:-1], plain_notation(f"1 {after}")[1:]
 
 
 def _sole_number(text: str) -> Number | None:

@@ -47,9 +47,9 @@ def stated_answer(text: str) -> str:
 
 
 def boxes(text: str) -> list[Box]:
-    """The last two `\\boxed{}` of a text. An empty one only speaks of boxes, and is left out."""
+    """The last few `\\boxed{}` of a text. An empty one only speaks of boxes, and is left out."""
     openings = [box for box in _BOX.finditer(text) if not text.startswith("}", box.end())]
-    return [_box(opening) for opening in openings[-2:]]
+    return [_box(opening) for opening in openings[-8:]]
 
 
 def _box(opening: re.Match[str]) -> Box:

@@ -1,6 +1,7 @@
 """The numeric reward reads the number that a reader sees."""
 
 import random
+import re
 from fractions import Fraction
 
 import pytest
@@ -17,7 +18,8 @@ MINUS, EN_DASH, EM_DASH, NARROW_SPACE, TIMES = "\u2212", "\u2013", "\u2014", "\u
 
 CLEAR = {
     "1234": [
-        r"\boxed{1\,234}", "1 234", "1'234", "1_234", r"$1{,}234$", r"\boxed{1\;234}", "\uff11\uff12\uff13\uff14",
+        r"\boxed{1\,234}", "1 234", "1'234", "1_234", "1&nbsp;234", r"1\hspace{1pt}234",
+        r"$1{,}234$", r"\boxed{1\;234}", "\uff11\uff12\uff13\uff14",
     ],
     "10000": [r"\boxed{10,\!000}", r"\boxed{10,\! 000}", r"10\text{,}000", "10 thousand", "1e4", f"1 {TIMES} 10⁴"],
     "100000": ["Rs. 1,00,000", "₹1,00,000", "$100k"],
@@ -31,7 +33,12 @@ CLEAR = {
     "-1.5": ["-1 1/2", r"-\frac{3}{2}", r"\frac{-3}{2}", r"\frac{3}{-2}", r"\boxed{- \frac32}"],
     "-5": [
         f"{EN_DASH}5", "-€5", "€-5", "-US$ 5", "-**5**", "minus 5", "negative 5", "x = - 5", "(-5)", "答案是-5",
-        r"-\$5",
+        r"-\$5", r"\boxed{{-}5}", "&minus;5", "负5",
+    ],
+    "2.5": [r"\boxed{2{,}5}", "$2.5$ mm", "2.5 mm"],
+    "3": [
+        "3x as many", "3x faster", "3 grand children", "3mph", "The answer is (3)", "0.03 (3%)", "In 2 days 3 came",
+        "The price fell from 50 to 3.", "It rose from 2 kg to 3 kg.", r"\boxed{3 \text{ over-ripe apples}}",
     ],
     "25": [
         "25 m^2", "25 m²", "25m2", r"25 \text{ cm}^{2}", r"\boxed{25\,\mathrm{m/s^2}}", "25 g of CO2", "25 m s^{-1}",
@@ -61,6 +68,12 @@ UNCLEAR = [
     r"7 so \boxed{\text{none}}", r"\boxed{12", r"\boxed{2^{10}}", r"\boxed{2\mathrm{e}}", r"\boxed{|-5|}",
     "#### 3 or 4", "#### 3+4", "no idea", "",
     "--5", r"-\boxed{5}", r"\boxed{5}\sqrt{2}", "2 to the power 3",
+    r"\boxed{5} million", r"\boxed{5}/7", r"2^{\boxed{5}}", r"\frac{1}{\boxed{5}}", r"\frac{\boxed{5}}{7}",
+    r"minus $\boxed{5}$", r"-\$\boxed{5}", r"\boxed{5} \times 10^3", r"\boxed{5}\frac12", r"\sqrt{\boxed{5}}",
+    "-kr 5", "-zł 5", "5 mill", "5 MM", "5 grand", "5 grand each", "10<sup>3</sup>", r"\boxed{2abc}", "3x dollars",
+    r"\boxed{[1,100]}", "[1,100]", r"\boxed{(2,5]}", r"\boxed{2,5}", r"\boxed{\{1,100\}}", "(7%)", "€ 1.000", "1.000 €",
+    "2 kg 500 g", "1 m 80 cm", "5 ft 11", "5 euros and 50 cents", "5 euros 50", "1 in 6", "It ranges from 4 to 5.",
+    r"$\boxed{41}$ or maybe $\boxed{42}$", r"\boxed{1}, \boxed{2}, \boxed{2}", "The answer is ($42)", "Profit is (42)",
 ]  # fmt: skip
 
 
@@ -76,7 +89,21 @@ def test_unclear_text_matches_no_part_of_itself_and_is_no_answer(text):
         reference_number(text)
 
 
-@pytest.mark.parametrize("answer", ["$2.5 bn", "$2.5m", "2.5 M", "5 million", "1,5", "less than 5", "5 or more", "5-"])
+@pytest.mark.parametrize(
+    "frame",
+    [
+        r"\(@\)", "\\[\n@\n\\]", "$$@$$", "**@**", r"\mathbf{@}", r"\Large @", r"x \Longrightarrow @", r"\$@", "is@",
+        r"$@ \text{ m}.$", r"@\text{m}^2", r"@^\circ", r"@\%", "@ dollars", "= 42 @", "In step 3, @.", "6 * 7 = @",
+        r"\begin{align}x &= @ \end{align}", r"\text{Answer: } @", "Answer:\n- @\n- 3 steps", "(so @)", "@<|im_end|>",
+    ],
+)  # fmt: skip
+def test_box_is_paid_amid_what_leaves_its_value_alone(frame):
+    assert final_number(frame.replace("@", r"\boxed{42}")) == 42
+
+
+@pytest.mark.parametrize(
+    "answer", ["5 K", "$2.5 mm", "$2.5 bn", "$2.5m", "2.5 M", "5 million", "1,5", "less than 5", "5 or more", "5-"]
+)
 def test_answer_that_could_mean_two_things_is_refused(answer):
     with pytest.raises(ValueError, match="not one number"):
         reference_number(answer)
@@ -121,6 +148,8 @@ def written_number(rng, with_unit=True):
     )
     unit = rng.choice(units) if with_unit else ""
     text = rng.choice([sign + text, sign + currency + text, currency + sign + text, sign + text + unit])
+    if "€" in text or "R$" in text:  # "€1.000" is unclear, and "€1.0000" is not.
+        text = re.sub(r"(?<![\d.,])\d{1,3}\.\d{3}(?= €|$)", r"\g<0>0", text)
     return Fraction(value) * (-1 if sign else 1), text, latex
 
 

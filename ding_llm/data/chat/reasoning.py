@@ -5,20 +5,21 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 # Tags that a prompt can ask for, and the marks of model families: Mistral, Kimi, Cohere, OpenThinker, Apertus,
-# Gemma, gpt-oss, Inkling and Muse.
-_TAG = r"(?:\w{1,8}:)?think|thinking|thought|reasoning"
+# Gemma, gpt-oss, Inkling, Muse and Unsloth's notebooks.
+_TAG = r"(?i:(?:\w{1,12}[:_])?(?:think(?:ing)?|thoughts?|reasoning)|scratchpad|analysis)\|? ?>"
 _FAMILY_OPEN = (
     r"\[THINK\]|◁think▷|<\|START_THINKING\|>|<\|begin_of_thought\|>|<\|inner_prefix\|>|<\|channel>thought\n?"
-    r"|<\|channel\|>analysis<\|message\|>|<\|content_thinking\|>| ?to=self<\|message\|>"
+    r"|<\|channel\|>analysis<\|message\|>|<\|content_thinking\|>| ?to=self<\|message\|>|<start_working_out>"
 )
 _FAMILY_CLOSE = (
     r"\[/THINK\]|◁/think▷|<\|END_THINKING\|>|<\|end_of_thought\|>|<\|inner_suffix\|>|<channel\|>"
     r"|<\|end\|><\|start\|>assistant(?:<\|channel\|>final<\|message\|>)?|<\|channel\|>final<\|message\|>"
     r"|<\|end_message\|><\|message_model\|>(?:<\|content_text\|>)?"
-    r"|<\|eom\|><\|start\|>assistant(?: to=user<\|message\|>)?| ?to=user<\|message\|>"
+    r"|<\|eom\|><\|start\|>assistant(?: to=user<\|message\|>)?| ?to=user<\|message\|>|<end_working_out>"
 )
-_OPEN = re.compile(rf"(?<![`\"'])<(?:{_TAG})>|{_FAMILY_OPEN}")  # A tag in quotes is only spoken of.
-_CLOSE = re.compile(rf"</(?:{_TAG})>(?!`)|{_FAMILY_CLOSE}")
+# A tag in quotes is only spoken of. A code fence beside it is no quote.
+_OPEN = re.compile(rf"(?:(?<![`\"'])|(?<=```))<\|?{_TAG}|{_FAMILY_OPEN}")
+_CLOSE = re.compile(rf"(?:(?<!`)|(?<=```))<\|?/{_TAG}|<\|?/{_TAG}(?!`)|{_FAMILY_CLOSE}")
 _MARK = re.compile(f"{_OPEN.pattern}|{_CLOSE.pattern}")
 _OPEN_AT_END = re.compile(rf"(?:{_OPEN.pattern})\s*\Z")
 _PROMPT_TAIL_TOKENS = 24
@@ -28,7 +29,7 @@ class SplitReply(NamedTuple):
     reasoning: str
     """Without its marks. Empty if there is none."""
     answer: str
-    """What follows the reasoning. Empty if the reasoning never ends."""
+    """The last text outside the reasoning. Empty if there is none."""
 
 
 def split_reasoning(text: str) -> SplitReply:
@@ -38,12 +39,29 @@ def split_reasoning(text: str) -> SplitReply:
 
 
 def answer_span(text: str) -> tuple[int, int]:
-    """Where the answer lies: after the last mark that closes reasoning, and before any that opens it again."""
-    start = max((mark.end() for mark in _CLOSE.finditer(text)), default=0)
-    if start and not text[start:].strip() and (first := _MARK.search(text)) and _OPEN.fullmatch(first[0]):
-        return 0, first.start()  # The answer came first.
-    unclosed = _OPEN.search(text, start)
-    return start, unclosed.start() if unclosed else len(text)
+    """Where the answer lies: in the last stretch of text that is outside the reasoning, and not blank."""
+    return _scan(text)[0]
+
+
+def _scan(text: str) -> tuple[tuple[int, int], list[str]]:
+    """The answer's span, and the marks that are still open at the end, outermost first."""
+    span, start = (0, 0), 0
+    opened: dict[str, str] = {}
+    for mark in _MARK.finditer(text):
+        name = with_think_tags(mark[0]).strip("<|/ >").lower()
+        if _OPEN.fullmatch(mark[0]):
+            if not opened and text[start : mark.start()].strip():
+                span = start, mark.start()
+            opened.setdefault(name, mark[0])
+            continue
+        if not opened:  # The prompt opened the reasoning, so all of this was part of it.
+            span = (0, 0)
+        while opened and opened.popitem()[0] != name:
+            pass
+        start = mark.end()
+    if not opened and (text[start:].strip() or span == (0, 0)):
+        span = start, len(text)
+    return span, list(opened.values())
 
 
 def with_think_tags(text: str) -> str:
@@ -60,8 +78,7 @@ def reasoning_opener(tokenizer: Any, prompt: Sequence[int], messages: Any = None
         return with_think_tags(mark[0])
     if isinstance(messages, list) and messages and messages[-1]["role"] == "assistant":
         prefill = str(messages[-1].get("content") or "")
-        if mark := _OPEN.search(prefill, answer_span(prefill)[0]):
-            return with_think_tags(mark[0])
+        return with_think_tags("".join(_scan(prefill)[1]))
     return ""
 
 
