@@ -21,7 +21,7 @@ from .columns import (
     matching,
 )
 from .problems import Problem, system_of
-from .prompts import Alpaca, prompt_of
+from .prompts import JoinedPrompt, prompt_of
 from .readers.sources import Rows
 
 Turns: TypeAlias = str | list[dict[str, Any]]
@@ -55,8 +55,8 @@ def read_examples(data: DataConfig, name: str, rows: Rows, keys_bind: bool = Tru
         data = data if data.system_prompt_key in columns else data.model_copy(update={"system_prompt_key": None})
         guessable = len(matching(columns, REPLY_KEYS)) == 1 or matching(columns, CONVERSATION_KEYS)
         named_reply = named_reply if named_reply in columns and not guessable else None
-    alpaca = Alpaca.find(columns, data, named_prompt)
-    prompt_key = _prompt_column(name, columns, named_prompt, alpaca)
+    joined = JoinedPrompt.find(columns, data, named_prompt)
+    prompt_key = _prompt_column(name, columns, named_prompt, joined)
     reply_key = find_column(name, columns, "data.answer_key", named_reply, REPLY_KEYS)
     conversation_key, text_key = _first(columns, MESSAGE_KEYS), _first(columns, ("text",))
     if not (reply_key and matching(columns, PROMPT_KEYS)):
@@ -81,7 +81,7 @@ def read_examples(data: DataConfig, name: str, rows: Rows, keys_bind: bool = Tru
         if isinstance(whole, list) and whole[-1]["role"] == "assistant" and not named_reply:
             prompt, reply = [], whole
         elif prompt_key and reply_key:
-            prompt, reply = _prompt(row, prompt_key, where, alpaca), _turns(row, reply_key, where)
+            prompt, reply = _prompt(row, prompt_key, where, joined), _turns(row, reply_key, where)
         elif conversation_key:
             prompt, reply = [], _messages(row, conversation_key, where)
         else:
@@ -109,8 +109,8 @@ def read_pairs(data: DataConfig, name: str, rows: Rows) -> list[Sample]:
         )
     if keys[0] == keys[1]:
         raise InputError(f"Both replies of a pair would be {keys[0]!r}. Change data.chosen_key or data.rejected_key.")
-    alpaca = Alpaca.find(columns, data, data.prompt_key)
-    prompt_key = _prompt_column(name, columns, data.prompt_key, alpaca)
+    joined = JoinedPrompt.find(columns, data, data.prompt_key)
+    prompt_key = _prompt_column(name, columns, data.prompt_key, joined)
     if prompt_key is None and matching(columns, PROMPT_KEYS):
         raise InputError(f"{name}: cannot tell which of {columns} holds the prompts. Set data.prompt_key.")
     system_key = find_column(name, columns, "data.system_prompt_key", data.system_prompt_key, SYSTEM_KEYS)
@@ -122,7 +122,7 @@ def read_pairs(data: DataConfig, name: str, rows: Rows) -> list[Sample]:
         if conversations or not prompt_key:
             prompt = _shared_opening(replies, where)
         else:
-            prompt = _prompt(row, prompt_key, where, alpaca)
+            prompt = _prompt(row, prompt_key, where, joined)
         replies = [each[len(prompt) :] for each in replies] if implicit else replies
         samples.append(
             Sample(
@@ -134,18 +134,18 @@ def read_pairs(data: DataConfig, name: str, rows: Rows) -> list[Sample]:
     return samples
 
 
-def _prompt_column(name: str, columns: list[str], given: str | None, alpaca: Alpaca | None) -> str | None:
+def _prompt_column(name: str, columns: list[str], given: str | None, joined: JoinedPrompt | None) -> str | None:
     found = find_column(name, columns, "data.prompt_key", given, PROMPT_KEYS)
-    return alpaca.instruction if alpaca else found or _first(columns, MESSAGE_KEYS) or _first(columns, SHAREGPT_KEYS)
+    return joined.column if joined else found or _first(columns, MESSAGE_KEYS) or _first(columns, SHAREGPT_KEYS)
 
 
 def _first(columns: list[str], usual: tuple[str, ...]) -> str | None:
     return next(iter(matching(columns, usual)), None)
 
 
-def _prompt(row: Mapping[str, Any], key: str, where: str, alpaca: Alpaca | None) -> Any:
-    if alpaca:
-        return alpaca.prompt(row, where)
+def _prompt(row: Mapping[str, Any], key: str, where: str, joined: JoinedPrompt | None) -> Any:
+    if joined:
+        return joined.prompt(row, where)
     return _messages(row, key, where) if matching([key], CONVERSATION_KEYS) else prompt_of(row, key, where)
 
 

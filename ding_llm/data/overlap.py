@@ -1,6 +1,7 @@
 """Tells when two rows pose the same problem, so that what is held out is not trained on."""
 
 import json
+import re
 import unicodedata
 from collections.abc import Collection, Sequence
 from typing import Any, TypeVar
@@ -11,30 +12,93 @@ from .problems import Problem
 Item = TypeVar("Item", Problem, Sample)
 
 
-def problem_key(item: Problem | Sample) -> str:
-    """What the model is asked, regardless of spacing, system messages and the answer. Without a prompt, the row."""
-    problem = item.problem if isinstance(item, Sample) else item
-    prompt = problem.prompt
-    if isinstance(item, Sample) and not prompt:  # A whole conversation, or plain text.
+class HeldOut:
+    """A set of rows that is evaluated on. `plays` is whether an environment or workflow gets rows that name none."""
+
+    def __init__(self, items: Sequence[Problem | Sample], plays: bool = False) -> None:
+        self._items = items
+        self._questions = list(map(_question, items))
+        settings = (_problem(item).settings or {} for item in items)
+        self._plays = plays or any(own.get("env") or own.get("workflow") for own in settings)
+
+    def found_in(self, items: Sequence[Problem | Sample]) -> set[int]:
+        """The positions of the held-out rows whose problem is among the training `items`."""
+        held_out, training = self._keys(items)
+        trained = set(training)
+        return {at for at, key in enumerate(held_out) if key in trained}
+
+    def taken_from(self, items: Sequence[Item]) -> list[Item]:
+        """The items that pose other problems. If none does, those that are other rows; if none is, all of them."""
+        for whole_rows in (False, True):
+            held_out, training = self._keys(items, whole_rows)
+            taken = set(held_out)
+            if kept := [item for item, key in zip(items, training, strict=True) if key not in taken]:
+                return kept
+        return list(items)
+
+    def _keys(self, items: Sequence[Problem | Sample], whole_rows: bool = False) -> tuple[list[Any], list[Any]]:
+        """What tells problems apart, for each held-out row and for each of `items`."""
+        questions, own_columns, columns = list(map(_question, items)), _columns(self._items), _columns(items)
+        same_source = own_columns == columns and not _sources(self._items).isdisjoint(_sources(items))
+        compared = own_columns & columns
+        if not (whole_rows or len({*questions, *self._questions}) == 1 or (same_source and self._plays)):
+            compared &= {"seed"} if self._plays else set()
+
+        def key(item: Problem | Sample, question: str) -> Any:
+            return question, same_source and _system(item), _cells(item, compared)
+
+        return list(map(key, self._items, self._questions)), list(map(key, items, questions))
+
+
+def without(items: Sequence[Item], held_out: Sequence[HeldOut]) -> list[Item]:
+    kept = list(items)
+    for rows in held_out:
+        kept = rows.taken_from(kept)
+    return kept
+
+
+def _problem(item: Problem | Sample) -> Problem:
+    return item.problem if isinstance(item, Sample) else item
+
+
+def _prompt(item: Problem | Sample) -> str | list[dict[str, Any]]:
+    if isinstance(item, Sample) and not item.problem.prompt:  # A whole conversation, or plain text.
         whole = item.replies[0]
-        prompt = whole if isinstance(whole, str) else whole[:-1]
-    if not prompt:
-        cells = {column: str(value) for column, value in problem.row.items() if value not in (None, "")}
-        return json.dumps(sorted(cells.items(), key=str))
+        return whole if isinstance(whole, str) else whole[:-1]
+    return _problem(item).prompt
+
+
+def _question(item: Problem | Sample) -> str:
+    """What the model is asked, regardless of spacing, system messages and the answer. Without a prompt, the row."""
+    if not (prompt := _prompt(item)):
+        return _cells(item, _problem(item).row)
     if isinstance(prompt, list):
         asked = [message for message in prompt if message["role"] != "system"] or prompt
         prompt = " ".join(map(_text, asked))
-    text = " ".join(unicodedata.normalize("NFC", prompt).split())
-    seed = problem.row.get("seed")
-    return text if seed in (None, "") else f"{text}\n{seed}"  # An environment makes another problem of each seed.
+    return " ".join(unicodedata.normalize("NFC", prompt).split())
 
 
-def without(items: Sequence[Item], held_out: Sequence[Collection[str]]) -> list[Item]:
-    """The items that are in none of the sets of keys. A set that has them all is the training data, and takes none."""
-    kept = [(item, problem_key(item)) for item in items]
-    for keys in held_out:
-        kept = [(item, key) for item, key in kept if key not in keys] or kept
-    return [item for item, _ in kept]
+def _system(item: Problem | Sample) -> str:
+    """The row's own system message, unlike one that its set gives to all rows."""
+    prompt, problem = _prompt(item), _problem(item)
+    if isinstance(prompt, list) and prompt and prompt[0]["role"] == "system":
+        return _text(prompt[0])
+    return next((cell for cell in problem.row.values() if isinstance(cell, str) and cell == problem.system_prompt), "")
+
+
+def _cells(item: Problem | Sample, columns: Collection[str]) -> str:
+    row = _problem(item).row
+    cells = [(str(column), str(row[column])) for column in columns if row.get(column) not in (None, "")]
+    return json.dumps(sorted(cells))
+
+
+def _columns(items: Sequence[Problem | Sample]) -> set[str]:
+    """Without the one that `data.pipeline` adds."""
+    return {column for item in items for column in _problem(item).row} - {"priority"}
+
+
+def _sources(items: Sequence[Problem | Sample]) -> set[str]:
+    return {place[1] for item in items if (place := re.fullmatch(r"(.*), (line|row) \d+", _problem(item).where))}
 
 
 def _text(message: dict[str, Any]) -> str:

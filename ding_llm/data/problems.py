@@ -18,17 +18,17 @@ from .columns import (
     PROMPT_KEYS,
     SHAREGPT_KEYS,
     SYSTEM_KEYS,
-    USUAL_NAMES,
     columns_of,
     find_column,
     matching,
     normal,
 )
-from .prompts import Alpaca, prompt_of
+from .prompts import JoinedPrompt, prompt_of
 from .readers.delimited import SemicolonRow
 from .readers.sources import Part, Rows, read_rows
 
-_NO_PROMPTS = USUAL_NAMES - {*PROMPT_KEYS, *CONVERSATION_KEYS, "text"} | {"id", "index", "result", "reply", "score"}
+_LONE_PROMPTS = (*PROMPT_KEYS, "message", "conversation", "text", "task", "sentence", "word")
+"""A file's only column holds prompts if it has such a name, or its plural."""
 
 
 @dataclass(slots=True)
@@ -85,8 +85,8 @@ def to_problems(data: DataConfig, name: str, rows: Rows, needs_prompts: bool = T
     columns = columns_of(rows)
     usual = PROMPT_KEYS + MESSAGE_KEYS if matching(columns, PROMPT_KEYS + MESSAGE_KEYS) else SHAREGPT_KEYS
     prompt_key = find_column(name, columns, "data.prompt_key", data.prompt_key, usual)
-    if alpaca := Alpaca.find(columns, data, data.prompt_key):
-        prompt_key = alpaca.instruction
+    if joined := JoinedPrompt.find(columns, data, data.prompt_key):
+        prompt_key = joined.column
     find_column(name, columns, "data.workflow_key", data.workflow_key)
     needs_prompts &= prompt_key is not None or "seed" not in columns
     if prompt_key is None and (needs_prompts or matching(columns, PROMPT_KEYS + CONVERSATION_KEYS)):
@@ -94,14 +94,14 @@ def to_problems(data: DataConfig, name: str, rows: Rows, needs_prompts: bool = T
         if len(columns) != 1 or not re.fullmatch(r"[^\W\d]\w{0,11}", str(columns[0])):
             raise InputError(f"{name}: cannot tell which of {columns!s:.200} holds the prompts. Set data.prompt_key.")
         prompt_key = columns[0]
-        if normal(prompt_key).removesuffix("s") in _NO_PROMPTS or matching(columns, [normal(data.answer_key)]):
+        if normal(prompt_key).removesuffix("s") not in _LONE_PROMPTS or matching(columns, [normal(data.answer_key)]):
             raise InputError(
                 f"{name} has no prompts, only the column {prompt_key!r}. Add a column `prompt`, "
                 f"or set data.prompt_key={prompt_key} if these are the prompts."
             )
     # Only a reward that needs the answers can say that they are missing.
     answer_key, inner_key = _answer_column(name, columns, data.answer_key)
-    if alpaca and not matching(columns, ANSWER_KEYS) and not answer_key:
+    if joined and joined.is_alpaca and not matching(columns, ANSWER_KEYS) and not answer_key:
         answer_key = find_column(name, columns, "data.answer_key", None, ("output", "response"))
     system_key = find_column(name, columns, "data.system_prompt_key", data.system_prompt_key, SYSTEM_KEYS)
     guessed_conversation = data.prompt_key is None and matching([prompt_key or ""], CONVERSATION_KEYS)
@@ -109,7 +109,7 @@ def to_problems(data: DataConfig, name: str, rows: Rows, needs_prompts: bool = T
     for index, (where, row) in enumerate(rows):
         prompt: Any = ""
         if prompt_key and (needs_prompts or row.get(prompt_key)):
-            prompt = alpaca.prompt(row, where) if alpaca else prompt_of(row, prompt_key, where)
+            prompt = joined.prompt(row, where) if joined else prompt_of(row, prompt_key, where)
         answer = row.get(answer_key)
         if inner_key:
             answer = answer.get(inner_key) if isinstance(answer, Mapping) else None

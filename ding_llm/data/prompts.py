@@ -10,42 +10,64 @@ from ding_llm.errors import InputError
 from .columns import MESSAGE_KEYS, PROMPT_KEYS, checked_messages, matching, normal
 
 _ROLES = ("user", "assistant")
+_CONTEXT_KEYS = ("context", "contexts", "passage", "paragraph", "article", "story", "body")
 
 
 @dataclass(frozen=True)
-class Alpaca:
-    """The columns of a prompt that is an instruction, and what it works on: Alpaca's `input`, or Dolly's `context`."""
+class JoinedPrompt:
+    """The columns of a prompt in parts: Alpaca's instruction and then its input, or a passage and then a question."""
 
-    instruction: str
+    column: str
     inputs: list[str]
-    history: str | None
+    history: str | None = None
+
+    @property
+    def is_alpaca(self) -> bool:
+        return normal(self.column) == "instruction"
 
     @classmethod
-    def find(cls, columns: Sequence[str], data: DataConfig, prompt_key: str | None) -> "Alpaca | None":
-        """None if another column holds the prompts. A column that the config names for another use is no part."""
+    def find(cls, columns: Sequence[str], data: DataConfig, prompt_key: str | None) -> "JoinedPrompt | None":
+        """None if one column holds the prompts. A column that the config names for another use is no part."""
         taken = {
             normal(key) for key in (data.answer_key, data.system_prompt_key, data.chosen_key, data.rejected_key) if key
         }
         free = [column for column in columns if normal(column) not in taken]
         named = [prompt_key] if prompt_key else matching(free, PROMPT_KEYS + MESSAGE_KEYS)
+        contexts = () if prompt_key else _CONTEXT_KEYS
         instructions = matching(free, ("instruction",))
-        if len(instructions) != 1 or not {normal(column) for column in named} <= {"instruction", "input"}:
-            return None
-        history = matching(free, ("history",))
-        return cls(instructions[0], matching(free, ("input", "context")), history[0] if history else None)
+        if len(instructions) == 1 and {normal(column) for column in named} <= {"instruction", "input"}:
+            history = next(iter(matching(free, ("history",))), None)
+            return cls(instructions[0], matching(free, ("input", "context", *contexts)), history)
+        if len(named) == 1 and matching(named, PROMPT_KEYS) and (passages := matching(free, contexts)):
+            return cls(named[0], passages)
+        return None
 
     def prompt(self, row: Mapping[str, Any], where: str) -> Any:
         inputs = {column: row[column] for column in self.inputs if not _is_blank(row.get(column))}
+        return self._instruction(row, inputs, where) if self.is_alpaca else self._question(row, inputs, where)
+
+    def _question(self, row: Mapping[str, Any], passages: dict[str, Any], where: str) -> Any:
+        question = prompt_of(row, self.column, where)
+        asked = question if isinstance(question, str) else "\n".join(str(turn.get("content")) for turn in question)
+        missing = {column: part for column, part in passages.items() if not (isinstance(part, str) and part in asked)}
+        for column, part in missing.items():
+            # A column called `prompt` may well be whole, with a context that is meant for the reward.
+            if normal(self.column) == "prompt" or not isinstance(question, str) or not isinstance(part, str):
+                raise InputError(
+                    f"{where}: cannot tell whether or how {column!r} belongs in the prompt. Write it into "
+                    f"{self.column!r}, or set data.prompt_key={self.column} to leave it out."
+                )
+        return "\n\n".join([*missing.values(), question]) if missing else question
+
+    def _instruction(self, row: Mapping[str, Any], inputs: dict[str, Any], where: str) -> Any:
         if inputs:
-            parts = (
-                inputs if _is_blank(row.get(self.instruction)) else {self.instruction: row[self.instruction]} | inputs
-            )
+            parts = inputs if _is_blank(row.get(self.column)) else {self.column: row[self.column]} | inputs
             for column, part in parts.items():
                 if not isinstance(part, str | int | float):
                     raise InputError(f"{where}: {column!r} is {part!r:.40}. As a part of the prompt, it must be text.")
             prompt = "\n\n".join(map(str, parts.values()))
         else:
-            prompt = prompt_of(row, self.instruction, where)
+            prompt = prompt_of(row, self.column, where)
         history = row.get(self.history) if self.history else None
         if _is_blank(history) or history in ([], "[]"):
             return prompt

@@ -77,7 +77,7 @@ def test_bad_file_names_the_line_and_the_cause(content, message):
 
 def test_named_columns_win_and_a_wrong_name_gets_a_suggestion():
     assert load(TEXT, "data.prompt_key=answer", "data.answer_key=question")[1].prompt == "NA"
-    assert load('{"anything": "a"}')[0].prompt == "a"
+    assert load('{"anything": "a"}', "data.prompt_key=anything")[0].prompt == "a"
     with pytest.raises(InputError, match=r"no column 'answr'.*Did you mean 'answer'"):
         load(TEXT, "data.answer_key=answr")
 

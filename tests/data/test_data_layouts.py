@@ -118,6 +118,48 @@ def test_totals_are_no_problems(text, caplog):
     assert "holds the table's totals" in caplog.text
 
 
+@pytest.mark.parametrize(
+    "row", ["Total score,7", "TOTAL (3),7", "Overall,7", "Avg,3.5", "Total,7 pts", "Total,=SUM(B2:B3)", "**Sum**,R$ 7"]
+)
+def test_last_row_that_adds_up_is_skipped(row):
+    assert load_csv(f"question,answer\na,3\nb,4\n{row}\n") == [("a", "3"), ("b", "4")]
+    assert load_csv("id,question,answer\n1,a,3\n2,b,4\nTotal,2,7\n") == [("a", "3"), ("b", "4")]
+
+
+@pytest.mark.parametrize("row", ["Total,n/a", "Total,8", "mean,5", "Count,2"])
+def test_last_row_in_doubt_is_refused(row):
+    with pytest.raises(InputError, match=r"line 4: .* like a row of totals"):
+        load_csv(f"question,answer\na,3\nb,4\n{row}\n")
+
+
+def test_words_for_totals_can_be_prompts():
+    rows = [("cat", "1"), ("mean", "2"), ("sum", "3"), ("average", "4"), ("total", "5"), ("Sum of 7 and 8", "15")]
+    assert load_csv("prompt,answer\n" + "\n".join(map(",".join, rows))) == rows
+    assert load_csv("word\nmean\ncat\ntotal\n") == [("mean", None), ("cat", None), ("total", None)]
+
+
+def test_stray_quotes_do_not_join_rows():
+    with pytest.raises(InputError, match="lines 2 to 3: quotes join"):
+        load_csv('question\tanswer\n"Hi she said\t1\nHe is 5"\t2\nok\t3\n')
+    assert load_csv('question\tanswer\n"a\nb"\t1\nc\t"if d:\n\te"\n') == [("a\nb", "1"), ("c", "if d:\n\te")]
+
+
+@pytest.mark.parametrize("column", ["context", "passage", "Body"])
+def test_question_comes_with_its_passage(column):
+    rows = [{column: "Tom has 3.", "Question": "How many?", "Answer": "3"}]
+    path = tiny.write_jsonl("a.jsonl", rows)
+    assert load(path) == [("Tom has 3.\n\nHow many?", "3")]
+    assert load(path, "data.prompt_key=Question") == [("How many?", "3")]
+    assert conversations(read_examples, rows) == [[("user", "Tom has 3.\n\nHow many?"), ("assistant", "3")]]
+
+
+def test_passage_in_doubt_is_refused():
+    for row in ({"question": "q", "context": {"title": "t"}}, {"prompt": "q", "context": "c"}):
+        with pytest.raises(InputError, match=r"'context' belongs in the prompt.*data\.prompt_key"):
+            load_problems({}, [row])
+    assert load_problems({}, [{"prompt": "c, so q", "context": "c"}])[0].prompt == "c, so q"
+
+
 def test_code_fence_is_no_problem():
     assert load_csv("```csv\nprompt\na\n```\n") == [("a", None)]
 
@@ -133,7 +175,10 @@ def test_problems_that_only_mention_a_total_stay():
     assert load_csv("kind,question,answer\nsum,3 4,7\nword,Total,Summe\n") == [("3 4", "7"), ("Total", "Summe")]
 
 
-@pytest.mark.parametrize(("column", "settings"), [("answer", []), ("Outputs", []), ("gold", ["data.answer_key=gold"])])
+@pytest.mark.parametrize(
+    ("column", "settings"),
+    [*((name, []) for name in ("answer", "Outputs", "gold", "gt")), ("text", ["data.answer_key=text"])],
+)
 def test_answers_are_never_taken_for_prompts(column, settings):
     with pytest.raises(InputError, match="has no prompts, only the column"):
         load_csv(f"{column}\n4\n", *settings)

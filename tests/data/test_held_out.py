@@ -9,6 +9,8 @@ import tiny
 from ding_llm import InputError, recipes
 from ding_llm import middleware as mw
 from ding_llm.config import load_config
+from ding_llm.data import load_problems
+from ding_llm.data.overlap import HeldOut
 from ding_llm.display.eval_table import as_table
 from ding_llm.framework import OnlineRLContext, task
 from ding_llm.policies import LLMPolicy
@@ -51,6 +53,30 @@ def test_examples_and_pairs_are_taken_out(cfg_of, algorithm):
     tiny.write_jsonl("b.jsonl", [pairs[0] | {"chosen": "c", "response": "c"}])
     dataset = mw.offline_dataset(cfg_of(f"algorithm.name={algorithm}", "eval.path=b.jsonl"))
     assert (len(dataset), dataset.held_out) == (7, 1) and dataset[0][0].problem.index == 1
+
+
+def test_seed_counts_only_for_environments_and_workflows(cfg_of):
+    rows = [row | {"seed": seed} for seed, row in enumerate(ROWS)]
+    tiny.write_jsonl("a.jsonl", rows)
+    for held_out in (ROWS[0], rows[0] | {"seed": 99}):
+        tiny.write_jsonl("b.jsonl", [held_out])
+        assert prompts_of(cfg_of("eval.path=b.jsonl")) == PROMPTS[1:]
+    played = HeldOut(load_problems({}, [rows[0] | {"seed": 99}, rows[1]]), plays=True)
+    assert played.found_in(load_problems({}, rows)) == {1}
+
+
+@pytest.mark.parametrize(("column", "prompts"), [("level", 1), ("system", 1), ("system", 2)])
+def test_slice_of_rows_that_share_prompts_takes_only_its_own(cfg_of, column, prompts):
+    rows = [ROWS[number % prompts] | {column: "a" * (number + 1)} for number in range(6)]
+    tiny.write_jsonl("a.jsonl", rows)
+    cfg = cfg_of("eval.split=train[-2:]", "train.steps=1")
+    assert [problem.row for problem in mw.problem_fetcher(cfg).scheduler.tasksets[0].dataset] == rows[:-2]
+    assert recipes.train(cfg).eval_output["in_training_data"] == 0
+
+
+def test_repeat_of_a_held_out_problem_under_another_id_is_taken_out(cfg_of):
+    tiny.write_jsonl("a.jsonl", [row | {"id": number} for number, row in enumerate([*ROWS, ROWS[0]])])
+    assert prompts_of(cfg_of("eval.split=train[-1:]")) == PROMPTS[1:]
 
 
 def test_score_on_the_training_data_is_labelled(cfg_of, caplog):

@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, islice, tee
 from typing import IO, Any
 
 from ding_llm._core.log import logger
@@ -75,14 +75,24 @@ def _records(text: Iterable[str], name: str, header: Header, delimiter: str, quo
     first = next(rest)
     # Someone who types "a, b" in the header does so in the rows too.
     spaced = first.count(delimiter + " ") >= len(header.cells) - 1 > 0 and not first.startswith(" ")
-    reader = csv.reader(
-        chain([first], rest), delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=spaced
-    )
+    parsed, raw = tee(chain([first], rest))
+    reader = csv.reader(parsed, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=spaced)
     line = header.line
     try:
         for cells in reader:
+            spanned = list(islice(raw, header.line + reader.line_num - line))
+            if delimiter == "\t" and len(spanned) > 1 and _are_rows(spanned, len(cells)):
+                raise InputError(
+                    f"{name}, lines {line} to {line + len(spanned) - 1}: quotes join these into one row, but each "
+                    'could be a row with a stray quote. Put such a cell in "" and double its own, or use CSV or JSONL.'
+                )
             yield line, cells
             line = header.line + reader.line_num
     except csv.Error as error:
         where = f"{name}, line {line}"
         raise (too_large(where) if "field limit" in str(error) else _BadQuote(where)) from None
+
+
+def _are_rows(spanned: list[str], width: int) -> bool:
+    """Whether each line of a TSV file's row has all cells by itself. An indented line continues a cell."""
+    return width > 1 and all(line.count("\t") == width - 1 and line[0] != "\t" for line in spanned if line.strip())

@@ -4,7 +4,7 @@ import ast
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from ding_llm._core.log import logger
@@ -12,6 +12,7 @@ from ding_llm.data.columns import ANSWER_KEYS, REPLY_KEYS, normal
 from ding_llm.errors import InputError
 
 from .limits import MAX_ROW_CHARS, check_row, too_large
+from .totals import Line, without_totals
 
 Record: TypeAlias = tuple[int, list[str]]
 """The number of a line, and its cells."""
@@ -22,13 +23,6 @@ NO_VALUE = "#FORMULA"
 _ERRORS = frozenset({NO_VALUE, "#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!"})
 _NAME = re.compile(r"[\w .-]{0,40}")
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from|value)['"]""")
-_FIGURE = re.compile(r"[-\u2212+(]?[\d.,'\s%$€£¥]*\)?")
-_TOTAL = re.compile(
-    r"((grand |sub-?)?totals?|sum|average|mean|totale|totaal|totalt|total g[eé]n[eé]ral|(gesamt|zwischen)?summe|"
-    r"gesamt(ergebnis)?|suma|soma|razem|celkem|toplam|итого|всего|合计|总计|合計|總計|합계)"
-    r"\s*([:(]\s*(\d+ (rows|items|questions)\)?)?)?",
-    re.IGNORECASE,
-)
 
 
 class Header(NamedTuple):
@@ -83,9 +77,21 @@ def table_rows(
     records: Iterable[Record], name: str, header: Header, known: Collection[str], too_wide: str
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each row's place in words, and its cells. `too_wide` is the fix for a row with more cells than the header."""
-    columns, names = accept_header(header, name), list(map(normal, header.cells))
+    columns = accept_header(header, name)
     needed = [at for at, column in enumerate(columns) if column in known]
-    needed.sort(key=lambda at: columns[at] in ANSWER_KEYS + REPLY_KEYS)  # The prompt's column first.
+    answers = [at for at in needed if columns[at] in ANSWER_KEYS + REPLY_KEYS]
+    prompt = next((at for at in needed if at not in answers), None)
+    for where, cells in without_totals(_lines(records, name, header, columns, too_wide), prompt, answers):
+        for at in needed:
+            if cells[at] in _ERRORS:
+                cause = "a formula with no saved value" if cells[at] == NO_VALUE else f"the error {cells[at]}"
+                raise InputError(f"{where}: {columns[at]!r} is {cause}. Give the cell a value, or use JSONL for text.")
+        yield where, {column: _value(cell, where) for column, cell in zip(columns, cells, strict=True)}
+
+
+def _lines(records: Iterable[Record], name: str, header: Header, columns: list[str], too_wide: str) -> Iterator[Line]:
+    """The rows that hold something, each with one cell for each column."""
+    names = list(map(normal, header.cells))
     for line, cells in records:
         where, used = f"{name}, line {line}", trimmed(cells)
         # Files that were joined end to end repeat their header.
@@ -100,14 +106,7 @@ def table_rows(
             )
         if sum(map(len, cells)) > MAX_ROW_CHARS:
             raise too_large(where)
-        if _holds_totals(cells, needed):
-            logger.info("%s holds the table's totals, and is no data.", where)
-            continue
-        for at in needed:
-            if cells[at] in _ERRORS:
-                cause = "a formula with no saved value" if cells[at] == NO_VALUE else f"the error {cells[at]}"
-                raise InputError(f"{where}: {columns[at]!r} is {cause}. Give the cell a value, or use JSONL for text.")
-        yield where, {column: _value(cell, where) for column, cell in zip(columns, cells, strict=False)}
+        yield where, cells[: len(columns)]
 
 
 def trimmed(cells: list[str]) -> list[str]:
@@ -116,15 +115,6 @@ def trimmed(cells: list[str]) -> list[str]:
     while end and not cells[end - 1].strip():
         end -= 1
     return cells[:end]
-
-
-def _holds_totals(cells: list[str], needed: Sequence[int]) -> bool:
-    """Whether the row is a word such as "Total" among figures, where other rows have their prompt."""
-    texts = [at for at, cell in enumerate(cells) if cell not in _ERRORS and not _FIGURE.fullmatch(cell.strip())]
-    if len(texts) != 1 or not _TOTAL.fullmatch(cells[texts[0]].strip()):
-        return False
-    # Beside a prompt that is all figures, the word is a category or an answer.
-    return not needed or texts[0] == needed[0] or not cells[needed[0]].strip()
 
 
 def _value(cell: str, where: str) -> Any:
