@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ding_llm._core.log import logger
+from ding_llm._core.waits import waiting_for
 from ding_llm.buffer import Store, load_tasksets
 from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.config.schema import DistributedConfig, TasksetEntry
 from ding_llm.errors import InputError, RunError
 from ding_llm.framework import OfflineRLContext, OnlineRLContext, task
 from ding_llm.framework.halves import Step
-from ding_llm.framework.waits import waiting_for
 from ding_llm.middleware.held_out import training_data
 from ding_llm.middleware.metrics import step_metrics
 from ding_llm.policies import LLMPolicy

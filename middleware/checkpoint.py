@@ -7,6 +7,8 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
+from ding_llm._core import signals
+from ding_llm._core.current_run import current_run
 from ding_llm._core.log import Reminder, logger
 from ding_llm.config import Config
 from ding_llm.errors import InputError, Terminated, first_line, positive
@@ -17,7 +19,6 @@ from ding_llm.storage.run_folder import LOCK, NO_CHECKPOINT, check_unused, claim
 from ding_llm.storage.state import OccupiedError
 
 from .evaluator import ranking_score
-from .loggers import run_config
 from .run_settings import RunSettings
 from .session import Session, has_written
 
@@ -113,7 +114,7 @@ class CkptSaver(Middleware):
                 if not self._begun:
                     self._begin(ctx)
                     self._begun, self._awaits_restore = True, False
-                with interrupts.deferred(), undo.saving_on_interrupt():
+                with interrupts.deferred(), signals.saving_on_interrupt():
                     yield
         finally:
             self._clear_if_unused(made)
@@ -145,10 +146,10 @@ class CkptSaver(Middleware):
             logger.error("The last finished step could not be saved: %s", first_line(error))
 
     def on_evaluation(self, ctx: Any) -> None:
-        if self._awaits_restore or task.is_skipping or ctx.eval_value is None:
+        if self._awaits_restore or task.status.is_skipping or ctx.eval_value is None:
             return
         if (score := ranking_score(ctx)) > self._best:
-            with undo.unabortable():
+            with signals.unabortable():
                 self._make_way_for_best(score)
                 if hasattr(self._policy, "save_model"):
                     self._save_model(getattr(ctx, "eval_policy", self._policy), self._root / "checkpoints" / "eval")
@@ -162,7 +163,7 @@ class CkptSaver(Middleware):
             return
         self._finish_work(ctx)
         self._saved_time, self._has_unsaved_steps = task.rest_time, False
-        with undo.unabortable():
+        with signals.unabortable():
             self._save("final", ctx, with_loop=self._begun)  # First, as the model can be made from it.
             self._checkpoints.remove(START)
             if hasattr(self._policy, "save_model"):
@@ -298,7 +299,7 @@ class CkptSaver(Middleware):
         if not self._begun:  # Only the policy is saved.
             return
         try:
-            with undo.abortable():
+            with signals.abortable():
                 task.notify("on_checkpoint", ctx)
         except KeyboardInterrupt:  # SIGTERM does not wait for an evaluation that is under way.
             if not isinstance(interrupts.pending(), Terminated):
@@ -332,11 +333,11 @@ class CkptSaver(Middleware):
 
 
 def _pending_stop() -> BaseException | None:
-    return interrupts.pending() or undo.pending()
+    return interrupts.pending() or signals.pending()
 
 
 def _config_of(policy: Any, root: Path) -> Config | None:
     if isinstance(own := getattr(policy, "cfg", None), Config):
         return own
-    cfg = run_config()
+    cfg = current_run.config
     return cfg if cfg and Path(cfg.out).expanduser().absolute() == root else None

@@ -10,6 +10,7 @@ from typing import Any
 
 from ding_llm._core.failures import one_step
 from ding_llm._core.log import logger
+from ding_llm._core.signals import interruptible
 from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.data import Experience, Problem, group_experiences
 from ding_llm.data.batch import as_batch
@@ -17,13 +18,12 @@ from ding_llm.data.episodes import last_rows
 from ding_llm.data.fingerprint import fingerprint
 from ding_llm.data.layouts import Sample
 from ding_llm.data.offline import OfflineDataset
-from ding_llm.data.overlap import problem_key
-from ding_llm.data.problems import ProblemSource
+from ding_llm.data.overlap import HeldOut
+from ding_llm.data.problems import ProblemSource, may_lack_prompts
 from ding_llm.display.eval_table import training_data_note
 from ding_llm.envs.making import is_env
 from ding_llm.errors import InputError
 from ding_llm.framework import Middleware, OfflineRLContext, Role, task
-from ding_llm.framework.undo import interruptible
 from ding_llm.policies import LLMPolicy
 from ding_llm.rewards.scorer import Reward, Scorer
 from ding_llm.rollout import Workflows
@@ -43,11 +43,12 @@ class _Evaluator(Middleware):
     writes = ("eval_value", "eval_output")
     _cfg: Config
     _remote: RemoteEvaluation | None = None
-    _keys: dict[str, list[str]]
-    """What tells each problem from others, by the name of its set."""
+    _held_out: dict[str, HeldOut]
+    """The rows of each set, by its name."""
     _fingerprint: str
     _is_new_state = True
-    _trained: frozenset[str] = frozenset()
+    _trained: frozenset[tuple[str, int]] = frozenset()
+    """The set and the position of each row that is training data."""
     _compared: frozenset[int] = frozenset()
 
     def compare_with(self, training_data: Iterable[Any]) -> None:
@@ -56,9 +57,8 @@ class _Evaluator(Middleware):
             return
         self._compared |= {id(training_data)}
         items = training_data.samples if isinstance(training_data, OfflineDataset) else training_data
-        evaluated = {key for keys in self._keys.values() for key in keys}
-        trained = (problem_key(item) for item in items if isinstance(item, Problem | Sample))
-        self._trained |= evaluated.intersection(trained)
+        trained = [item for item in items if isinstance(item, Problem | Sample)]
+        self._trained |= {(name, at) for name, rows in self._held_out.items() for at in rows.found_in(trained)}
 
     def __call__(self, ctx: Any) -> None:
         self._receive(ctx, wait=False)
@@ -69,7 +69,7 @@ class _Evaluator(Middleware):
         if ctx.train_iter != ctx.last_eval_iter:
             self._run(ctx)
         self._receive(ctx, wait=True)
-        if task.resumed and not ctx.eval_output:  # It is logged already, but what follows the run may read it.
+        if task.status.resumed and not ctx.eval_output:  # It is logged already, but what follows the run may read it.
             ctx.eval_value = self._evaluate(ctx)
             self._label(ctx.eval_output)
 
@@ -122,7 +122,7 @@ class _Evaluator(Middleware):
 
     def _label(self, output: dict[str, Any]) -> None:
         task.notify("on_held_out", self)
-        counts = {name: sum(key in self._trained for key in keys) for name, keys in self._keys.items()}
+        counts = {name: sum(name == found for found, _ in self._trained) for name in self._held_out}
         output["in_training_data"] = sum(counts.values())
         output.update({f"{name}/in_training_data": count for name, count in counts.items() if name})
 
@@ -155,7 +155,7 @@ class offline_evaluator(_Evaluator):
     ) -> None:
         self._cfg, self._policy, self._reference = load_config(cfg), policy, reference
         self._rows = encode_rows(self._cfg, *held_out_rows(self._cfg, dataset))
-        self._keys = {"": list(map(problem_key, self._rows.samples[: self._cfg.eval.max_problems]))}
+        self._held_out = {"": HeldOut(self._rows.samples[: self._cfg.eval.max_problems])}
         self._fingerprint = fingerprint(self._rows[: self._cfg.eval.max_problems])
 
     def _evaluate(self, ctx: Any) -> float:
@@ -205,7 +205,8 @@ class interaction_evaluator(_Evaluator):
             problems = problems[: settings.max_problems]
             self._scorer.check(problems, self._workflows.check(problems))
             self._sets[name] = [replace(each, draw=0) for each in fitting_problems(self._cfg, problems)]
-        self._keys = {name: list(map(problem_key, problems)) for name, problems in self._sets.items()}
+        reads_rows = plays or workflow is not None or may_lack_prompts(self._cfg)
+        self._held_out = {name: HeldOut(problems, reads_rows) for name, problems in self._sets.items()}
         self._fingerprint = fingerprint(self._sets.values())
         if self._cfg.distributed.evaluator:
             # A copy that has no remote of its own goes to the other process.

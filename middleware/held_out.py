@@ -15,7 +15,7 @@ from ding_llm.config.schema import CurationConfig
 from ding_llm.data import Problem
 from ding_llm.data.entries import entry_data, entry_problems, named_entries
 from ding_llm.data.layouts import read_examples, read_pairs
-from ding_llm.data.overlap import Item, problem_key, without
+from ding_llm.data.overlap import HeldOut, Item, without
 from ding_llm.data.problems import ProblemSource, configured_rows, may_lack_prompts, to_problems
 from ding_llm.data.readers.sources import Part, Rows
 from ding_llm.errors import InputError
@@ -64,11 +64,11 @@ def held_out_sets(cfg: Config, sources: Mapping[str, ProblemSource], has_env: bo
 
 def without_held_out(cfg: Config, items: list[Item]) -> list[Item]:
     """The problems, examples or pairs that `eval.*` does not hold out."""
-    return _taken_out(items, _held_out_keys(cfg))
+    return _taken_out(items, _configured_sets(cfg))
 
 
 def tasksets_without_held_out(cfg: Config, tasksets: Sequence[Taskset]) -> list[Taskset]:
-    held_out = _held_out_keys(cfg)
+    held_out = _configured_sets(cfg)
     return [replace(taskset, dataset=_taken_out(taskset.dataset, held_out)) for taskset in tasksets]
 
 
@@ -85,32 +85,32 @@ def training_data(run: Config) -> list[Any]:
             sets = [_items(run, *configured_rows(run.data, None))]
     except InputError as error:
         logger.info("The training data cannot be compared with what is evaluated. %s", error)
-    held_out = _held_out_keys(run)
+    held_out = _configured_sets(run)
     return [item for items in sets for item in without(items, held_out)]
 
 
-def _taken_out(items: list[Item], held_out: list[set[str]]) -> list[Item]:
+def _taken_out(items: list[Item], held_out: list[HeldOut]) -> list[Item]:
     kept = without(items, held_out) if held_out else items
     if count := len(items) - len(kept):
         logger.info("%d of %d training rows are held out for evaluation, and are not trained on.", count, len(items))
     return kept
 
 
-def _held_out_keys(cfg: Config) -> list[set[str]]:
-    """The keys of each set of rows that the config evaluates on."""
+def _configured_sets(cfg: Config) -> list[HeldOut]:
+    """Each set of rows that the config evaluates on."""
     if cfg.resume and _began_with_all_rows(cfg):
         return []
-    keys = []
+    sets, plays = [], may_lack_prompts(cfg)
     # The evaluator reports a set that cannot be read, unless a script gives it other problems.
     if cfg.eval.path or cfg.eval.split:
         with suppress(InputError):
-            keys.append(set(map(problem_key, _items(cfg, *held_out_rows(cfg, None)))))
+            sets.append(HeldOut(_items(cfg, *held_out_rows(cfg, None)), plays))
     for entry in cfg.eval.sets:
         if entry.path:
             with suppress(InputError):
                 rows = configured_rows(entry_data(cfg, entry), entry.path, Part(entry.split, entry.subset, "test"))
-                keys.append(set(map(problem_key, entry_problems(cfg, entry, *rows))))
-    return keys
+                sets.append(HeldOut(entry_problems(cfg, entry, *rows), plays))
+    return sets
 
 
 def _items(cfg: Config, name: str, rows: Rows) -> list[Any]:

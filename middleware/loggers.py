@@ -5,14 +5,15 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from ding_llm._core.current_run import current_run
 from ding_llm._core.kernel import in_kernel
 from ding_llm._core.log import logger, show_logs
+from ding_llm._core.signals import uninterrupted
 from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.data import Experience
 from ding_llm.data.records import episode_fields
 from ding_llm.errors import InputError
 from ding_llm.framework import Middleware, Role, task
-from ding_llm.framework.undo import uninterrupted
 from ding_llm.storage.run_folder import RunFolder, to_json
 
 from .metrics import as_list, is_number, step_metrics, to_number
@@ -21,7 +22,6 @@ from .session import Session, has_written
 _LOGS = ("metrics.jsonl", "rollouts.jsonl", "evals.jsonl", "eval_rollouts.jsonl")
 _EVENTS = "tensorboard/events.*"
 _LARGE_LOG_BYTES = 10**9
-_folder: RunFolder | Config | None = None
 
 
 def ding_init(cfg: ConfigLike) -> Config:
@@ -29,34 +29,29 @@ def ding_init(cfg: ConfigLike) -> Config:
 
     In a notebook, calling it again for the same folder keeps the run, and a used folder gives way to a new one.
     """
-    global _folder
     if in_kernel() and not task.router.is_active:
         cfg = load_config(cfg)
         show_logs()
         if not (task._session and task._session.takes(cfg)):
             task._session = Session(cfg)
         session: Session = task._session
-        _folder = session.folder
+        current_run.config, current_run.folder = session.cfg, session.folder
         return session.cfg
-    _folder = None
+    current_run.config = current_run.folder = None
     cfg = load_config(cfg)
     show_logs()
-    _folder = cfg if task.router.is_active else RunFolder(cfg)  # Among peers, only the one that logs may claim it.
+    if not task.router.is_active:  # Among peers, only the one that logs may claim the folder.
+        current_run.folder = RunFolder(cfg)
+    current_run.config = cfg
     return cfg
 
 
-def run_config() -> Config | None:
-    """What `ding_init` was given."""
-    return _folder.cfg if isinstance(_folder, RunFolder) else _folder
-
-
 def _run_folder(user: Middleware) -> RunFolder:
-    global _folder
-    if isinstance(_folder, Config):
-        _folder = RunFolder(_folder)
-    if _folder is None:
+    if current_run.config is None:
         raise RuntimeError(f"{type(user).__name__} has no run folder. Call ding_init(cfg) before it.")
-    return _folder
+    folder: RunFolder = current_run.folder or RunFolder(current_run.config)
+    current_run.folder = folder
+    return folder
 
 
 class _Logger(Middleware):

@@ -11,6 +11,7 @@ from math import ceil, inf
 from typing import Any
 
 from ding_llm._core.log import Reminder, logger
+from ding_llm._core.names import name_of
 from ding_llm.config import Config
 from ding_llm.data import Problem
 from ding_llm.data.episodes import ENVIRONMENTS
@@ -18,7 +19,7 @@ from ding_llm.distributed.pool import Pool
 from ding_llm.distributed.verdicts import Judge
 from ding_llm.framework import Role, task
 from ding_llm.framework.chain import Declared, declared_writes
-from ding_llm.framework.halves import Stack, Step, current_stack, discard, name_of, push
+from ding_llm.framework.halves import Stack, Step, current_stack, discard, push
 from ding_llm.policies import LLMPolicy
 
 from .remote_work import Elsewhere, Job, Result, Work

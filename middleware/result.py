@@ -5,11 +5,11 @@ import os
 from pathlib import Path
 from typing import Any
 
+from ding_llm._core.current_run import current_run
 from ding_llm.config import Config
 from ding_llm.framework import Middleware, task
 from ding_llm.storage.run_folder import check_unused, to_json
 
-from .loggers import run_config
 from .session import Session, has_written
 
 
@@ -20,7 +20,7 @@ class final_ctx_saver(Middleware):
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
         self._folder = Path(name).expanduser().absolute()
-        self._outputs = [] if (run_config() or Config()).resume else ["result.json"]
+        self._outputs = [] if (current_run.config or Config()).resume else ["result.json"]
         self._is_rebuilt = has_written(self._folder, self._outputs)
         check_unused(self._folder, [] if self._is_rebuilt else self._outputs)
 

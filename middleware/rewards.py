@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from ding_llm._core.log import Reminder, logger
+from ding_llm._core.signals import interruptible
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.data import Experience, group_experiences
 from ding_llm.data.episodes import joined, last_rows, split_episodes
 from ding_llm.errors import InputError
 from ding_llm.framework import Middleware, Role
 from ding_llm.framework.middleware import load_members_state, members_state
-from ding_llm.framework.undo import interruptible
 from ding_llm.policies import LLMPolicy
 from ding_llm.policies.presets import overlong_buffer_tokens
 from ding_llm.rewards.scorer import Reward, Scorer

@@ -8,8 +8,9 @@ from statistics import fmean
 from typing import Any
 
 from ding_llm._core.log import logger
+from ding_llm._core.names import name_of
 from ding_llm.framework import Middleware, task
-from ding_llm.framework.halves import Step, around, name_of
+from ding_llm.framework.halves import Step, around
 
 
 class epoch_timer(Middleware):

@@ -7,12 +7,13 @@ from statistics import fmean
 from typing import Any
 
 from ding_llm._core.log import logger
+from ding_llm._core.signals import commit
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.errors import InputError
 from ding_llm.framework import Middleware, OfflineRLContext, OnlineRLContext, Role, task
 from ding_llm.framework.halves import Step
 from ding_llm.framework.middleware import load_members_state, members_state
-from ding_llm.framework.undo import commit, in_memory
+from ding_llm.framework.undo import in_memory
 from ding_llm.policies import LLMPolicy
 from ding_llm.script_check import check_script
 

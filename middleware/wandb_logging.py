@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ding_llm._core.current_run import current_run
 from ding_llm._core.failures import describe
 from ding_llm._core.log import Reminder, logger, printable
 from ding_llm.config import ConfigLike, load_config
@@ -17,7 +18,6 @@ from ding_llm.errors import InputError, first_line, import_extra
 from ding_llm.framework import Middleware, Role, task
 from ding_llm.storage.run_folder import to_json
 
-from .loggers import run_config
 from .metrics import is_number, step_metrics, to_number
 from .session import Session
 
@@ -45,7 +45,7 @@ class wandb_logger(Middleware):
     writes = ("wandb_url",)
 
     def __init__(self, cfg: ConfigLike = None) -> None:
-        if (cfg := run_config() if cfg is None else cfg) is None:
+        if (cfg := current_run.config if cfg is None else cfg) is None:
             raise InputError("wandb_logger has no config. Pass it one, or call ding_init(cfg) before it.")
         self._cfg = load_config(cfg)
         self._folder = Path(self._cfg.out).expanduser().absolute()

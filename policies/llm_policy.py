@@ -14,13 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ding_llm._core.current_run import current_run
 from ding_llm._core.kernel import in_kernel
 from ding_llm._core.log import Reminder, logger
+from ding_llm._core.signals import commit, interruptible, uninterrupted
 from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.data import Experience, Problem, collate
 from ding_llm.display.objects import remember
-from ding_llm.framework import task
-from ding_llm.framework.undo import commit, interruptible, uninterrupted
 from ding_llm.model.language_model import LanguageModel
 from ding_llm.rollout import Engine, Workflows
 from ding_llm.rollout.engines import make_engine
@@ -227,7 +227,7 @@ class LLMPolicy:
 
         With LoRA, `merged` picks a whole model or the adapter alone; by default, `lora.save` does.
         """
-        if task.is_skipping:
+        if current_run.is_skipping:
             logger.warning("%s is left as it is: the resumed policy is from later in the script.", folder)
             return
         merged = self.cfg.lora.save == "merged" if merged is None else merged

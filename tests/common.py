@@ -10,6 +10,7 @@ import pytest
 import tiny
 import torch
 
+from ding_llm._core.current_run import current_run
 from ding_llm._core.log import logger
 from ding_llm.framework import task
 from ding_llm.policies import LLMPolicy
@@ -29,7 +30,8 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("ding_llm.middleware.loggers._folder", None)
+    monkeypatch.setattr(current_run, "config", None)
+    monkeypatch.setattr(current_run, "folder", None)
     caplog.set_level(logging.INFO, logger.name)
     yield
     task.stop()

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from ding_llm.errors import InputError, first_line
-from ding_llm.framework import task
 from ding_llm.scrub import scrub
 
+from .current_run import current_run
 from .log import Reminder
 
 _Record = tuple[list[BaseException], int, bool]
@@ -58,7 +58,7 @@ class FailureWatch:
             earlier, count, whole = records.get(self, ([], 0, False))
             records[self] = [*earlier, *errors], count + attempts, whole or whole_step
             return
-        self._has_worked |= len(errors) < attempts or task.resumed
+        self._has_worked |= len(errors) < attempts or current_run.resumed
         self._streak = self._streak + 1 if 10 * len(errors) >= 9 * attempts else 0
         if not errors:
             return

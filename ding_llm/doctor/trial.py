@@ -11,11 +11,12 @@ import numpy as np
 
 from ding_llm import middleware as mw
 from ding_llm._core.failures import withheld
+from ding_llm._core.names import name_of
 from ding_llm.config import Config
 from ding_llm.data import Experience
 from ding_llm.data.episodes import last_rows
 from ding_llm.framework import OfflineRLContext, OnlineRLContext, task
-from ding_llm.framework.halves import Step, name_of
+from ding_llm.framework.halves import Step
 from ding_llm.middleware.metrics import as_list, step_metrics
 from ding_llm.policies.learner.microbatch import Splitter
 from ding_llm.recipes import _Recipe, _recipe

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from ding_llm._core.names import name_of
 from ding_llm.errors import InputError
 
 from .groups import Serial
-from .halves import Step, name_of
+from .halves import Step
 
 
 class Declared:

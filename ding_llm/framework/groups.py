@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from .halves import Half, Stack, Step, discard, name_of, push, unwind
+from ding_llm._core.names import name_of
+
+from .halves import Half, Stack, Step, discard, push, unwind
 
 
 class Serial:

@@ -6,7 +6,8 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
-from .waits import waiting_for
+from ding_llm._core.names import name_of
+from ding_llm._core.waits import waiting_for
 
 Step: TypeAlias = Callable[[Any], Any]
 Half: TypeAlias = Generator[Any, None, Any]
@@ -14,10 +15,6 @@ Half: TypeAlias = Generator[Any, None, Any]
 Stack: TypeAlias = list["Half | Stack"]
 
 current_stack: ContextVar[Stack] = ContextVar("current_stack")
-
-
-def name_of(fn: Any) -> str:
-    return getattr(fn, "__name__", type(fn).__name__)
 
 
 def begin(fn: Step, ctx: Any) -> Half | None:

@@ -12,9 +12,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+from ding_llm._core import signals
 from ding_llm.errors import Terminated
-
-from . import undo
 
 _GRACE_S = 3.0
 _TERMINATED = 128 + signal.SIGTERM
@@ -57,18 +56,18 @@ def deferred() -> Iterator[None]:
 
 
 def _receive(number: int, frame: Any) -> None:
-    undo.wait_if_rescued()
+    signals.wait_if_rescued()
     is_repeated = bool(_received)
     _received.append(number)
     if not is_repeated:
         with suppress(OSError):  # The reader of a pipe may have got the signal too.
             os.write(2, _NOTICES[number])  # Not through logging, which the signal may have interrupted.
     if number == signal.SIGINT and is_repeated:
-        undo.abort()
+        signals.abort()
         raise KeyboardInterrupt
     if _abort_is_due.is_set():
         _abort_is_due.clear()
-        if undo.is_aborted():
+        if signals.is_aborted():
             raise KeyboardInterrupt
 
 
@@ -122,15 +121,15 @@ def _watch(reader: socket.socket, run_ended: threading.Event) -> None:
             if signal.SIGTERM in reader.recv(64):
                 break
     while not run_ended.wait(_GRACE_S):
-        if undo.is_aborted():
-            with undo.rescuing() as save:
+        if signals.is_aborted():
+            with signals.rescuing() as save:
                 if save:
                     _signal_main_thread()  # Should it come back after all, the handler holds it.
                     try:
                         save()
                     finally:
                         os._exit(_TERMINATED)
-        elif undo.abort():
+        elif signals.abort():
             _abort_is_due.set()
             _signal_main_thread()
 

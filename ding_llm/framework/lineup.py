@@ -9,10 +9,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ding_llm._core.kernel import Cell, cell
 from ding_llm._core.log import logger
+from ding_llm._core.names import name_of
 from ding_llm.errors import InputError
 
 from .chain import Declared, flatten
-from .halves import Step, around, name_of
+from .halves import Step, around
 from .state import has_state
 
 Lock: TypeAlias = AbstractContextManager[Any]

@@ -6,6 +6,7 @@ from functools import partial
 from math import inf
 from typing import Any, ClassVar
 
+from ding_llm._core.current_run import current_run
 from ding_llm.errors import InputError
 
 from .mail import Link
@@ -22,7 +23,6 @@ class Parallel:
     """The process-wide router. It is active in the processes that `runner` starts, and in collectors."""
 
     _instance: ClassVar["Parallel | None"] = None
-    is_active: bool
     node_id: int | None
     labels: set[str]
     link: Link | None
@@ -30,8 +30,16 @@ class Parallel:
     def __new__(cls) -> "Parallel":
         if cls._instance is None:
             cls._instance = router = super().__new__(cls)
-            router.is_active, router.node_id, router.labels, router.link = False, None, set(), None
+            router.node_id, router.labels, router.link = None, set(), None
         return cls._instance
+
+    @property
+    def is_active(self) -> bool:
+        return current_run.is_among_peers
+
+    @is_active.setter
+    def is_active(self, value: bool) -> None:
+        current_run.is_among_peers = value
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Parallel, ()

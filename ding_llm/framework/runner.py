@@ -10,15 +10,18 @@ from functools import partial
 from math import inf
 from typing import Any, Self
 
+from ding_llm._core import signals, waits
+from ding_llm._core.current_run import RunStatus, current_run
 from ding_llm._core.kernel import cell
 from ding_llm._core.log import logger
+from ding_llm._core.names import name_of
 from ding_llm.errors import InputError
 
-from . import groups, state, undo, waits
+from . import groups, state, undo
 from .chain import Declared, check_chain, declared_writes, flatten, remaining
 from .context import Context
 from .events import Events, Payload
-from .halves import Half, Stack, Step, current_stack, discard, name_of, push, resume, unwind
+from .halves import Half, Stack, Step, current_stack, discard, push, resume, unwind
 from .lineup import Entry, Lineup, Lock, VoidMiddleware, locked
 from .router import Parallel, Role
 from .workers import Workers
@@ -31,7 +34,8 @@ class Task:
 
     role = Role
 
-    def __init__(self) -> None:
+    def __init__(self, status: RunStatus | None = None) -> None:
+        self.status = status or RunStatus()
         self.router = Parallel()
         self.running = False
         self.finish = False
@@ -61,8 +65,7 @@ class Task:
         self._lineup = Lineup()
         self._cell = cell()
         self.progress = state.Progress()
-        self.resumed = False
-        """Whether the loop has gone on from a state that has steps behind it."""
+        self.status.resumed = self.status.is_skipping = False
         self._resuming: Mapping[str, Any] | None = None
         self._stack: Stack = []
         self._events = Events()
@@ -203,7 +206,7 @@ class Task:
             self.rest_time = time.monotonic()
             entries = [self._lineup.entries[at] for at in remaining(chain)]
             with ExitStack() as hooks:
-                hooks.enter_context(undo.holding_interrupts())
+                hooks.enter_context(signals.holding_interrupts())
                 if session:
                     hooks.callback(session.after_run)
                 for middleware in list(self._lineup.hooked.values()):
@@ -222,7 +225,8 @@ class Task:
             return False
         saved, self._resuming, self.finish = self._resuming, None, False
         self.progress = state.restore(saved, self.ctx, self._lineup.stateful.values())
-        self.resumed = bool(self.progress.steps or self.progress.runs)
+        self.status.is_skipping = False
+        self.status.resumed = bool(self.progress.steps or self.progress.runs)
         return True
 
     def _run(self, entries: list[Entry], steps: int) -> None:
@@ -237,7 +241,7 @@ class Task:
                     self.renew()
                 self.last_step = self.ctx.total_step + steps - self.progress.steps - 1
                 self._loop(entries, steps)
-            with self._saving_on_error(), undo.abortable(rescue=partial(self.notify, "on_stop", self.ctx)):
+            with self._saving_on_error(), signals.abortable(rescue=partial(self.notify, "on_stop", self.ctx)):
                 self.notify("on_finish", self.ctx)  # A last evaluation may hang.
         except BaseException:
             self._abandon_iteration()
@@ -256,7 +260,7 @@ class Task:
                     for entry in entries:
                         push(self._stack, entry.step, self.ctx)
                 self._join()
-                undo.commit()  # Backward halves write the logs.
+                signals.commit()  # Backward halves write the logs.
                 ended = self.finish
                 if step == steps:
                     self.finish = True
@@ -269,7 +273,7 @@ class Task:
                 self.notify("at_rest", self.ctx)
             if self.finish or not self.running:
                 return
-            undo.stop_if_interrupted()
+            signals.stop_if_interrupted()
             self._note_kept_fields()
             self.renew()
 
@@ -315,7 +319,7 @@ class Task:
         current_stack.get(self._stack).append(place)
 
         def forward() -> None:
-            undo.wait_if_rescued()
+            signals.wait_if_rescued()
             push(place, fn, ctx)
 
         return self._pool().submit(forward, list(after))
@@ -419,12 +423,7 @@ class Task:
         """Takes effect in `run`, which leaves out the steps that the state has behind it."""
         if self._resuming and self._resuming["progress"] != saved["progress"]:
             raise InputError("Two checkpoints of this chain are of different steps. Give its savers one train_freq.")
-        self._resuming = saved
-
-    @property
-    def is_skipping(self) -> bool:
-        """True between the calls of `run` that a checkpoint has behind it. The policy is already the checkpoint's."""
-        return self._resuming is not None
+        self._resuming, self.status.is_skipping = saved, True
 
     # Events
 
@@ -483,4 +482,4 @@ def _call_hook(middleware: Declared, hook: str, ctx: Any) -> None:
         getattr(middleware, hook)(ctx)
 
 
-task = Task()
+task = Task(current_run)

@@ -6,10 +6,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from ding_llm._core.log import logger
+from ding_llm._core.names import name_of
 
 from . import random_state
 from .context import Context
-from .halves import name_of
 
 
 @dataclass

@@ -7,12 +7,12 @@ from statistics import fmean
 from typing import Any
 
 from ding_llm._core.failures import NoScoreError, describe
+from ding_llm._core.waits import waiting_for
 from ding_llm.config import Config
 from ding_llm.config.schema import RewardEntry
 from ding_llm.data import Experience, Problem
 from ding_llm.data.episodes import own_return, reward_after_truncation, split_episodes
 from ding_llm.errors import InputError, one_of
-from ding_llm.framework.waits import waiting_for
 
 from .calling import Caller
 from .function import Function, RewardFn, Rows, Score

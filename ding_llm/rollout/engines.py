@@ -7,9 +7,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from ding_llm._core.current_run import current_run
 from ding_llm.config import Config
 from ding_llm.errors import InputError, install_command
-from ding_llm.framework import Parallel
 from ding_llm.model.gpu.parts import wants_triton
 from ding_llm.model.language_model import LanguageModel
 from ding_llm.model.probe import SHARING_TYPES, pick_device
@@ -47,7 +47,7 @@ def make_engine(
     name = engine_name(cfg, source, pick_device(cfg.model))
     if name == "vllm" and find_spec("vllm") is None:
         raise InputError(f"rollout.engine=vllm needs vLLM, which is not installed. Run: {install_command('vllm')}")
-    if cfg.distributed.collectors and not Parallel().is_active:
+    if cfg.distributed.collectors and not current_run.is_among_peers:
         name = "torch"  # The learner only evaluates, and has no room for a second copy of the model.
     if name == "vllm":
         return VllmEngine(cfg, source, weights, version)

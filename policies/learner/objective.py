@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ding_llm._core.names import name_of
 from ding_llm.config import Config
 from ding_llm.errors import InputError
-from ding_llm.framework.halves import name_of
 from ding_llm.policies.entropy import MixEntropyLossFn
 from ding_llm.policies.kl import KL_FN
 from ding_llm.policies.losses.base import LossOutput, PolicyLossFn, call_loss, named_inputs

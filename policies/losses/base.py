@@ -8,9 +8,9 @@ from typing import Any, ClassVar, TypeAlias
 
 from torch import Tensor
 
+from ding_llm._core.names import name_of
 from ding_llm._core.plugins import Registry, constructor_defaults
 from ding_llm.errors import InputError, one_of
-from ding_llm.framework.halves import name_of
 from ding_llm.policies.masked import aggregate_loss, check_agg_mode, masked_mean, metric
 
 LossOutput: TypeAlias = tuple[Tensor, dict[str, float]]

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ding_llm._core.log import logger
+from ding_llm._core.names import name_of
 from ding_llm.errors import InputError
-from ding_llm.framework.halves import name_of
 
 from .base import PolicyLossFn, call_loss, named_inputs
 

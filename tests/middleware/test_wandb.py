@@ -86,8 +86,8 @@ def history():
 
 
 def test_it_gets_the_metrics_the_evaluations_some_replies_and_no_secret(cfg_of):
-    client = dict.fromkeys(["openai_key", "accessToken", "pwd", "headers"], "hunter2") | {"max_tokens": 5}
-    args = {"api_key": "hunter2", "judge": "https://me:hunter2@j/v1?k=hunter2", "client": client}
+    client = dict.fromkeys(["openai_key", "accessToken", "pwd", "headers"], "hunter2-7f3a91") | {"max_tokens": 5}
+    args = {"api_key": "hunter2", "judge": "https://me:hunter2@j/v1?k=hunter2-7f3a91", "client": client}
     reward = f"reward=[{{name: 'reward.py:score', args: {json.dumps(args)}}}]"
     recipes.train(cfg_of(reward, "train.steps=3", "eval.path=data.jsonl", "wandb.replies_every=3", "wandb.project=p"))
 

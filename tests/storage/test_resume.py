@@ -22,11 +22,12 @@ from easydict import EasyDict
 
 from ding_llm import InputError
 from ding_llm import middleware as mw
+from ding_llm._core import signals
 from ding_llm.cli import main
 from ding_llm.config import load_config
 from ding_llm.data import collate
 from ding_llm.errors import Terminated
-from ding_llm.framework import Middleware, OnlineRLContext, task, undo
+from ding_llm.framework import Middleware, OnlineRLContext, task
 from ding_llm.policies import LLMPolicy
 from ding_llm.storage import load_state, loop_format
 
@@ -74,7 +75,7 @@ def crash():
 
 def kill():
     """Leaves no checkpoint, as SIGKILL does."""
-    undo.commit()
+    signals.commit()
     crash()
 
 

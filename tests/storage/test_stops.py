@@ -18,10 +18,11 @@ from test_resume import Feeder, Walker, crash, kill, losses, saved, walk
 
 from ding_llm import InputError, recipes
 from ding_llm import middleware as mw
+from ding_llm._core import waits
 from ding_llm.cli import main
 from ding_llm.config import load_config
 from ding_llm.errors import RunError, Terminated
-from ding_llm.framework import Middleware, OnlineRLContext, interrupts, task, waits
+from ding_llm.framework import Middleware, OnlineRLContext, interrupts, task
 
 NO_EVERY = "checkpoint.every=null"
 
@@ -47,7 +48,7 @@ def slow_steps(monkeypatch):
 def short_grace(monkeypatch):
     """A step is aborted at once, and this process is never ended."""
     monkeypatch.setattr(interrupts, "_GRACE_S", 0.02)
-    monkeypatch.setattr("ding_llm.framework.undo.rescuing", nullcontext)
+    monkeypatch.setattr("ding_llm._core.signals.rescuing", nullcontext)
 
 
 def test_by_default_the_newest_two_half_hourly_checkpoints_are_kept(unbroken, slow_steps):

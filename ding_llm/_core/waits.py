@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 
-from ding_llm._core.log import logger
+from .log import logger
 
 _LONG_S = 30.0
 _POLL_S = 0.5
@@ -85,7 +85,7 @@ def _user_code(thread: int) -> str:
 def _innermost_user_line(innermost: FrameType) -> str:
     for frame, line in traceback.walk_stack(innermost):
         file = frame.f_code.co_filename
-        if file.startswith(f"{Path(__file__).parent}{os.sep}"):  # Further out is only the script that runs the task.
+        if file.startswith(f"{_PACKAGE / 'framework'}{os.sep}"):  # Further out is only the script that runs the task.
             break
         if not file.startswith((*_LIBRARY_FOLDERS, "<frozen")):
             return f"{frame.f_code.co_qualname} ({file}, line {line})"
