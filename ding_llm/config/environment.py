@@ -4,14 +4,13 @@ import os
 import re
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 from ding_llm.errors import InputError
 from ding_llm.scrub import HIDDEN, REFERENCE, holds_args, holds_secret, learn_variable, scrubbed
 
-from .schema import Config
+from .schema import Config, Place
 
-Place: TypeAlias = tuple[str | int, ...]
 CHECKSUM = re.compile(r" \(checksum (\d+)\)$")
 
 
@@ -57,7 +56,7 @@ def expanded(tree: dict[str, Any], complete: bool) -> tuple[dict[str, Any], dict
 def as_typed(cfg: Config, tree: dict[str, Any], only_secrets: bool = False) -> dict[str, Any]:
     """A dump of the config, with `${env:NAME}` back in each place that still has the value which it gave."""
     now = dict(leaves(tree))
-    typed = {place: text for place, (text, value) in cfg._references.items() if place in now and now[place] == value}
+    typed = {place: text for place, (text, value) in cfg.references.items() if place in now and now[place] == value}
     if only_secrets:
         typed = {place: _comparable(place, text, now[place]) for place, text in typed.items()}
     return dict(replaced(tree, typed))

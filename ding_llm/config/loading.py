@@ -16,9 +16,9 @@ from ding_llm._core.yaml_text import InvalidYaml, read_run_config, read_yaml
 from ding_llm.errors import InputError, suggest
 from ding_llm.scrub import scrub, scrubbed
 
-from .environment import Place, expanded, leaves
+from .environment import expanded, leaves
 from .places import is_run_config, relocated, started_in
-from .schema import Config, OperatorConfig, RewardEntry, TasksetEntry, WorkflowEntry, all_keys
+from .schema import Config, OperatorConfig, Place, Reference, RewardEntry, TasksetEntry, WorkflowEntry, all_keys
 
 ConfigLike: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 
@@ -48,7 +48,7 @@ def load_config(source: ConfigLike = None, overrides: Iterable[str] = (), *, com
     changes = [_parse_override(override) for override in overrides]
     if isinstance(source, Config) and not changes:
         return source
-    kept = source._references if isinstance(source, Config) else {}
+    kept = source.references if isinstance(source, Config) else {}
     if isinstance(source, str | os.PathLike):
         out = next((change["out"] for change in reversed(changes) if change.get("out")), None)
         source = _read_file(source, out if isinstance(out, str) else None)
@@ -61,17 +61,17 @@ def load_config(source: ConfigLike = None, overrides: Iterable[str] = (), *, com
         cfg = Config.model_validate(tree)
     except ValidationError as error:
         raise InputError(scrub("\n".join(_explain(fault, typed) for fault in error.errors()))) from None
-    cfg._references = kept | _references(cfg, typed)
+    cfg.references.update(kept | _references(cfg, typed))
     return cfg
 
 
-def _references(cfg: Config, typed: dict[Place, str]) -> dict[Place, tuple[str, Any]]:
+def _references(cfg: Config, typed: dict[Place, str]) -> dict[Place, Reference]:
     """Validation makes a list of one name, and an entry of a reward's name, so a value may lie deeper than its text."""
     found = {}
     for place, text in typed.items():
         values = [pair for pair in leaves(cfg.model_dump(exclude_unset=True)) if pair[0][: len(place)] == place]
         if len(values) == 1:
-            found[values[0][0]] = text, values[0][1]
+            found[values[0][0]] = Reference(text, values[0][1])
     return found
 
 

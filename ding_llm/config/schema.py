@@ -1,9 +1,11 @@
 """Every config key, with its type, default and meaning."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from operator import attrgetter
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, PrivateAttr, Tag
 
@@ -34,6 +36,18 @@ _Names = Annotated[list[str], BeforeValidator(_names)]
 PathText = Annotated[
     str, Field(min_length=1), BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)
 ]
+
+
+Place: TypeAlias = tuple[str | int, ...]
+"""The keys and list indices that lead to a value in a config."""
+
+
+class Reference(NamedTuple):
+    """A value that was given through `${env:NAME}`."""
+
+    text: str
+    """As it was typed."""
+    value: Any
 
 
 class Section(BaseModel):
@@ -491,8 +505,7 @@ class Config(WorkflowEntry):
     """The run folder. Unless it is resumed, an earlier run there is refused. Unset: `runs/<date>-<time>-<process>`."""
     version: Literal[1] = 1
     """Format version of the config, and of the run folder that holds it."""
-    # For each place where `${env:NAME}` was typed: that text, and the value that it gave.
-    _references: dict[tuple[str | int, ...], tuple[str, Any]] = PrivateAttr(default_factory=dict)
+    _references: dict[Place, Reference] = PrivateAttr(default_factory=dict)
 
     def __setstate__(self, state: dict[Any, Any]) -> None:
         """A worker that is sent the config learns its secrets, and keeps them out of its own output."""
@@ -500,6 +513,30 @@ class Config(WorkflowEntry):
         scrubbed(self.model_dump(warnings=False))
         for place, (text, value) in self._references.items():
             learn_variable(place, text, str(value))
+
+    def replace(self, changes: Mapping[str, Any]) -> "Config":
+        """A deep copy with other values for some dotted keys: `cfg.replace({"train.steps": 5})`.
+
+        The values are validated. The copy keeps the `references`, and the record of which keys were set.
+        """
+        copy = self.model_copy(deep=True)
+        for key, value in changes.items():
+            *parents, name = key.split(".")
+            section = copy
+            for parent in parents:
+                section.model_fields_set.add(parent)
+                section = getattr(section, parent)
+            setattr(section, name, deepcopy(value))
+        return copy
+
+    def value_of(self, key: str) -> Any:
+        """The value, or the section, that a dotted key names."""
+        return attrgetter(key)(self)
+
+    @property
+    def references(self) -> dict[Place, Reference]:
+        """Each place where `${env:NAME}` was typed. A config is stored with that text, and not with its value."""
+        return self._references
 
     @property
     def evaluates(self) -> bool:

@@ -152,3 +152,22 @@ def test_a_number_in_a_key_picks_an_entry():
     assert tree["reward"][1]["args"] == {"x": 1}
     with pytest.raises(InputError, match="reward has no entry 2"):
         load_config(tree, ["reward.2.weight=2"])
+
+
+def test_replace_gives_a_changed_copy_and_leaves_the_original(monkeypatch):
+    monkeypatch.setenv("PROMPT", "Be brief.")
+    cfg = load_config({"data.system_prompt": "${env:PROMPT}", "train.lr": 0.1})
+    before = cfg.model_copy(deep=True)
+    changed = cfg.replace({"train.steps": 5, "buffer.replay.enable": True, "seed": 3})
+    assert cfg == before
+    assert changed.references == cfg.references != {}
+    assert changed.model_dump(exclude_unset=True) == {
+        "data": {"system_prompt": "Be brief."},
+        "train": {"lr": 0.1, "steps": 5},
+        "buffer": {"replay": {"enable": True}},
+        "seed": 3,
+    }
+    assert changed.data is not cfg.data
+    for bad in ({"train.steps": 0}, {"train.stepz": 1}):
+        with pytest.raises(ValueError, match=r"step"):
+            cfg.replace(bad)
