@@ -28,6 +28,7 @@ from ding_llm.storage.state import gathered, publishing
 
 from . import fixed_keys
 from .advantages import TokenAdvantageFn
+from .counters import Counters
 from .learner.gradient import GradientPass
 from .learner.guards import Guards
 from .learner.microbatch import Splitter
@@ -58,17 +59,15 @@ class LLMPolicy:
             logger.warning("algorithm.loss and algorithm.loss_args have no effect, as the policy was given its loss.")
         self._fixed_keys = fixed_keys.FixedKeys(self.cfg)
         self.loss = build_loss(self.cfg) if loss is None else loss
-        self.version = 0
-        """How many batches the weights have been trained on."""
-        self._draws = 0
         self._received: Mapping[str, Tensor] | None = None
-        self._models = _models(self.cfg)
-        self._prepare = Preparer(self.cfg, self._models, advantage_fn)
+        self.models = _make_models(self.cfg)
+        self._prepare = Preparer(self.cfg, self.models, advantage_fn)
+        self.counters = Counters(self._prepare.penalty, self._update_engine)
         self._fixed_keys.note(fixed_keys.OF_THE_ADVANTAGES)
-        self._models.on_load = partial(self._fixed_keys.note, fixed_keys.OF_THE_MODEL)
-        self._models.helpers = self._helpers()
-        self._device = self._models.device
-        self._guards = Guards(self.cfg, self._models)
+        self.models.fixed_keys = self._fixed_keys
+        self.models.helpers = self._helpers()
+        self._device = self.models.device
+        self._guards = Guards(self.cfg, self.models)
         self._lock = threading.RLock()
         self._reminder = Reminder()
         check_schedule(self.cfg.train)
@@ -92,6 +91,25 @@ class LLMPolicy:
         self._objective = Objective(self.cfg, loss)
         self._fixed_keys.note(fixed_keys.OF_THE_LOSS)
 
+    @staticmethod
+    def newest() -> "LLMPolicy | None":
+        """The policy that this process made last, unless it has been freed."""
+        return LLMPolicy._newest()
+
+    @property
+    def version(self) -> int:
+        """How many batches the weights have been trained on."""
+        return self.counters.version
+
+    @version.setter
+    def version(self, version: int) -> None:
+        self.counters.version = version
+
+    @property
+    def stateful_parts(self) -> list[Any]:
+        """The loss, the advantage function and the guards. Trainers save their state, which `state_dict` leaves out."""
+        return [self.loss, self._prepare.advantage, self._guards]
+
     @property
     def inputs(self) -> set[str]:
         """The fields of a batch that the loss and the policy's advantage function read."""
@@ -105,7 +123,7 @@ class LLMPolicy:
 
     @property
     def tokenizer(self) -> Any:
-        return self._models.source.tokenizer
+        return self.models.source.tokenizer
 
     @property
     def device(self) -> torch.device:
@@ -114,13 +132,13 @@ class LLMPolicy:
     @property
     def frozen_dtype(self) -> Any:
         """What `model.frozen_dtype` has come to in this run."""
-        return self._models.sizes.frozen_dtype
+        return self.models.sizes.frozen_dtype
 
     @property
     def gpu_parts(self) -> dict[str, str]:
         """Each part of the GPU's path, with `on`, or `off: ` and why. The engine's parts appear once it has started."""
-        own = self._models.policy.gpu_parts if self._models.loaded("_policy") else {}
-        return own | self._models.learner.gpu_parts
+        own = self.models.policy.gpu_parts if self.models.loaded("policy") else {}
+        return own | self.models.learner.gpu_parts
 
     @property
     def learn_mode(self) -> Self:
@@ -133,12 +151,17 @@ class LLMPolicy:
     def engine(self) -> Engine:
         return make_engine(
             self.cfg,
-            self._models.source,
+            self.models.source,
             lambda: self._lm,
             self._changed_weights,
             self.version,
-            lambda: self._models.sizes.max_concurrent_samples,
+            lambda: self.models.sizes.max_concurrent_samples,
         )
+
+    @property
+    def has_engine(self) -> bool:
+        """Whether the engine has started. Asking does not start it."""
+        return "engine" in vars(self)
 
     def rollout(
         self,
@@ -154,12 +177,12 @@ class LLMPolicy:
         temperature = settings.temperature if temperature is None else temperature
         limit = settings.max_new_tokens if max_new_tokens is None else max_new_tokens
         with self._lock:
-            self._models.sync()
-            play, source, engine = (workflows or self._workflows).run, self._models.source, self.engine
+            self.models.sync()
+            play, source, engine = (workflows or self._workflows).run, self.models.source, self.engine
             was_idle = not engine.pending()
             try:
                 with interruptible():
-                    rows = play(source, engine, self._drawn(problems), samples, temperature, limit)
+                    rows = play(source, engine, self.numbered(problems), samples, temperature, limit)
             except KeyboardInterrupt:
                 if was_idle and engine.pending():  # It came before a request could be noted, or aborted.
                     vars(self).pop("engine").close()
@@ -192,16 +215,16 @@ class LLMPolicy:
                     with uninterrupted():
                         if self.cfg.distributed.learners > 1:  # In this process, AdamW's step commits by itself.
                             commit()
-                        outputs.append(shared | metrics | self._optimizer.step(settings.lr * factor))
+                        outputs.append(shared | metrics | self.models.optimizer.step(settings.lr * factor))
                         if trains_critic:
                             own, lr = part | {"action_mask": own_tokens(part)}, self.cfg.critic.lr * factor
-                            outputs[-1] |= fitted(own, partial(self._models.critic.update, own, lr))
+                            outputs[-1] |= fitted(own, partial(self.models.critic.update, own, lr))
                     outputs[-1] |= self._guards.metrics()
                     self._guards.check_finite(outputs[-1], part, gradient)
             finally:
                 if outputs:
-                    self._set_version(self.version + 1)
-            self._models.sync()
+                    self.counters.set_version(self.version + 1)
+            self.models.sync()
         return outputs if updates > 1 else outputs[0]
 
     def evaluate(self, data: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -209,13 +232,13 @@ class LLMPolicy:
         with self._lock:
             self._apply_received()
             batch = self._prepare(data, self._objective, self.version, updates=0).batch
-            return GradientPass(self.cfg, self._models.learner, self._objective, batch).evaluate()
+            return GradientPass(self.cfg, self.models.learner, self._objective, batch).evaluate()
 
     def reference_logprobs(self, experiences: Sequence[Experience]) -> list[np.ndarray]:
         """For each experience, the starting model's log-prob of each action token, and 0 at the other tokens."""
         batch = dict(collate(experiences).items())
         batch["temperature"] = batch["temperature"].nan_to_num(self.cfg.rollout.temperature)
-        with self._lock, self._models.reference() as reference:
+        with self._lock, self.models.reference() as reference:
             scores = Splitter(batch, self.cfg.train.tokens_per_microbatch).logprobs(reference).cpu()
         results = [np.zeros(len(each.tokens), np.float32) for each in experiences]
         for result, each, row, mask in zip(results, experiences, scores, batch["action_mask"].bool(), strict=True):
@@ -233,19 +256,19 @@ class LLMPolicy:
         merged = self.cfg.lora.save == "merged" if merged is None else merged
         with self._lock, publishing(Path(folder)) as unfinished:
             self._apply_received()
-            self._models.save(unfinished, merged)
+            self.models.save(unfinished, merged)
 
     def sampler_weights(self) -> Mapping[str, Tensor]:
         """What training changes, by name: each whole parameter once, or with LoRA the adapter. Not always copies."""
-        return self._models.trained_weights() if self._received is None else self._received
+        return self.models.trained_weights() if self._received is None else self._received
 
     def load_sampler_weights(self, version: int, weights: Mapping[str, Tensor]) -> None:
         """Take on another policy's `sampler_weights`, also in replies under way. This loads no model."""
         with self._lock:
             self._received = weights
-            if self._models.holds_weights:
+            if self.models.holds_weights:
                 self._apply_received()
-            self._set_version(version)
+            self.counters.set_version(version)
 
     def close(self) -> None:
         """Free the engine and end any other ranks. Both start again if needed, but the ranks' optimizer is lost."""
@@ -256,52 +279,55 @@ class LLMPolicy:
                 if self._device.type == "cuda":  # The sampler's layers refer to themselves.
                     gc.collect()
         finally:
-            self._models.close()
+            self.models.close()
 
     def state_dict(self) -> dict[str, Any]:
         """With LoRA, `model` holds only the adapter. With several ranks, the large leaves are `ShardedTensor`s."""
         self._apply_received()
         return {
-            "model": self._models.weights_state(),
-            "optimizer": self._optimizer.state_dict(),
-            "critic": self._models.critic.state_dict() if self._models.loaded("critic") else None,
+            "model": self.models.weights_state(),
+            "optimizer": self.models.optimizer.state_dict(),
+            "critic": self.models.critic.state_dict() if self.models.loaded("critic") else None,
             "kl_penalty_coef": self._prepare.penalty.kl_coef,
             "version": self.version,
-            "draws": self._draws,
+            "draws": self.counters.draws,
             "coupled_loss": self._objective.name if self._objective.couples_rows else None,
-            "sizes": self._models.sizes_state(),
+            "sizes": self.models.sizes_state(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         with self._lock:
             state = gathered(dict(state))
-            self._models.load_sizes_state(state.get("sizes"))
-            self._models.load_weights_state(state["model"])
+            self.models.load_sizes_state(state.get("sizes"))
+            self.models.load_weights_state(state["model"])
             self._received = None
-            self._optimizer.load_state_dict(state["optimizer"])
+            self.models.optimizer.load_state_dict(state["optimizer"])
             if state["critic"] is not None:
-                self._models.critic.load_state_dict(state["critic"])
+                self.models.critic.load_state_dict(state["critic"])
             if self._prepare.penalty.adaptive and state["kl_penalty_coef"]:
                 self._prepare.penalty.kl_coef = state["kl_penalty_coef"]
-            self._set_version(state["version"])
-            self._draws = state["draws"]
+            self.counters.set_version(state["version"])
+            self.counters.draws = state["draws"]
             self._objective.couples_rows |= state.get("coupled_loss") == self._objective.name
 
     def _undo_point(self) -> Callable[[], None]:
         """What a step changes before it changes the weights."""
-        draws, kl_coef, version = self._draws, self._prepare.penalty.kl_coef, self.version
+        return partial(self.counters.load_state_dict, self.counters.state_dict())
 
-        def undo() -> None:
-            self._draws, self._prepare.penalty.kl_coef = draws, kl_coef
-            if self.version != version:  # Its update was skipped.
-                self._set_version(version)
+    @property
+    def _models(self) -> Models:
+        return self.models
 
-        return undo
+    def _drawn(self, problems: Sequence[Problem]) -> list[Problem]:
+        return self.numbered(problems)
+
+    def _set_version(self, version: int) -> None:
+        self.counters.set_version(version)
 
     @property
     def _lm(self) -> LanguageModel:
         self._apply_received()
-        return self._models.policy
+        return self.models.policy
 
     def _helpers(self) -> tuple[str, ...]:
         """The models beside the policy that its loss and advantages need."""
@@ -315,28 +341,31 @@ class LLMPolicy:
 
     def _apply_received(self) -> None:
         if self._received is not None:
-            self._models.load_trained_weights(self._received)
+            self.models.load_trained_weights(self._received)
             self._received = None
-        self._models.sync()
+        self.models.sync()
 
     def _changed_weights(self) -> Mapping[str, Tensor] | None:
-        return self.sampler_weights() if self._received is not None or self._models.holds_weights else None
+        return self.sampler_weights() if self._received is not None or self.models.holds_weights else None
 
     @cached_property
     def _workflows(self) -> Workflows:
         return Workflows(self.cfg)
 
-    @cached_property
+    @property
     def _optimizer(self) -> Stepper:
-        self._fixed_keys.note(fixed_keys.OF_THE_OPTIMIZER)
-        return self._models.optimizer()
+        return self.models.optimizer
 
-    def _drawn(self, problems: Sequence[Problem]) -> list[Problem]:
+    @_optimizer.setter
+    def _optimizer(self, optimizer: Stepper) -> None:
+        self.models.optimizer = optimizer
+
+    def numbered(self, problems: Sequence[Problem]) -> list[Problem]:
         """Number those that no fetcher drew, or that come twice, so that each has its own group and seeds."""
         drawn: dict[tuple[int, int], Problem] = {}
         for problem in problems:
             while problem.draw is None or (problem.draw, problem.index) in drawn:
-                problem, self._draws = replace(problem, draw=self._draws), self._draws + 1
+                problem, self.counters.draws = replace(problem, draw=self.counters.draws), self.counters.draws + 1
             drawn[problem.draw, problem.index] = problem
         return list(drawn.values())
 
@@ -356,8 +385,8 @@ class LLMPolicy:
                 yield {name: values[rows] for name, values in batch.items()}
 
     def _gradient(self, batch: dict[str, Tensor]) -> tuple[GradientPass, dict[str, Any]]:
-        self._optimizer.zero_grad()
-        gradient = GradientPass(self.cfg, self._models.learner, self._objective, batch)
+        self.models.optimizer.zero_grad()
+        gradient = GradientPass(self.cfg, self.models.learner, self._objective, batch)
         metrics = gradient.run()
         if not gradient.misled:
             return gradient, metrics
@@ -369,13 +398,12 @@ class LLMPolicy:
         self._objective.couples_rows = True
         return self._gradient(batch)
 
-    def _set_version(self, version: int) -> None:
-        self.version = version
+    def _update_engine(self, version: int) -> None:
         if "engine" in vars(self):
             self.engine.update_weights(version)
 
     def _gap(self, batch: Mapping[str, Tensor], gradient: GradientPass, staleness: int | None) -> dict[str, float]:
-        objective, precision = self._objective, self._models.learner.precision
+        objective, precision = self._objective, self.models.learner.precision
         is_corrected = objective.weighs or "sampler_logprob" in objective.inputs
         metrics = self._guards.gap.check(
             batch, gradient.logprob, gradient.measured, self.version, precision, is_corrected
@@ -383,7 +411,7 @@ class LLMPolicy:
         return metrics | ({"staleness": staleness} if metrics and staleness is not None else {})
 
 
-def _models(cfg: Config) -> Models:
+def _make_models(cfg: Config) -> Models:
     if cfg.distributed.learners == 1:
         return Models(cfg)
     from .learner.sharding.models import ShardedModels  # Imports FSDP, which takes a while.

@@ -1,6 +1,6 @@
 """The models of a run. Each loads when it is first needed."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -18,6 +18,7 @@ from ding_llm.model.language_model import LanguageModel, Runner
 from ding_llm.model.lora import Adapter, check_lora
 from ding_llm.model.probe import pick_device, prepare
 from ding_llm.model.source import ModelSource, model_source
+from ding_llm.policies.fixed_keys import OF_THE_MODEL, OF_THE_OPTIMIZER, FixedKeys
 
 from .critic import Critic, ValueModel
 from .optimizer import Optimizer, Stepper
@@ -34,8 +35,8 @@ class Models:
         self.device = device or pick_device(cfg.model)
         self.helpers: Collection[str] = ()
         """The roles beside the policy that the run is going to load, which the sizes leave room for."""
-        self.on_load: Callable[[], None] = lambda: None
-        """Called when the policy's model is loaded."""
+        self.fixed_keys = FixedKeys(cfg)
+        """Told which keys of the config have been used, as the model and its optimizer are made."""
         self._set_in_config = set(sizes_in(cfg))
         self._recorded_sizes: dict[str, Any] = {}
         self._whole: list[LanguageModel] = []
@@ -49,7 +50,7 @@ class Models:
         self._helper_source("critic.path", self._cfg.critic.path)
 
     def loaded(self, name: str) -> bool:
-        return name in vars(self)
+        return name in vars(self) or (name != "optimizer" and f"_{name}" in vars(self))
 
     @cached_property
     def source(self) -> ModelSource:
@@ -134,7 +135,13 @@ class Models:
         assert isinstance(model, ValueModel)
         return Critic(self._cfg, model)
 
+    @cached_property
     def optimizer(self) -> Stepper:
+        """The policy's optimizer."""
+        self.fixed_keys.note(OF_THE_OPTIMIZER)
+        return self._make_optimizer()
+
+    def _make_optimizer(self) -> Stepper:
         return Optimizer(self._cfg.train, self.policy.module.parameters())
 
     def trained_weights(self) -> Mapping[str, Tensor]:
@@ -199,7 +206,7 @@ class Models:
     @cached_property
     def _policy(self) -> tuple[LanguageModel, Adapter | None]:
         self.check()
-        self.on_load()
+        self.fixed_keys.note(OF_THE_MODEL)
         return self.load("policy")
 
     @cached_property

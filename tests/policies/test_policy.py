@@ -40,7 +40,7 @@ def test_nothing_loads_until_it_is_needed(make_cfg):
     assert LLMPolicy({"model": {"path": "./nowhere"}}).version == 0
     policy = LLMPolicy(make_cfg())
     policy.rollout([Problem("a")])
-    assert "_optimizer" not in vars(policy)
+    assert not policy.models.loaded("optimizer")
     assert "kl" not in run_loop(policy.cfg, policy)[0]
     assert not any(map(policy._models.loaded, ["_reference", "critic", "teacher"]))
 

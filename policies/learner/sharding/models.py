@@ -67,7 +67,7 @@ class ShardedModels(Models):
     def critic(self) -> Critic:
         return _ShardedCritic(self._cfg, self._shard("critic"))
 
-    def optimizer(self) -> Stepper:
+    def _make_optimizer(self) -> Stepper:
         return self._optimizer
 
     def trained_weights(self) -> Mapping[str, Tensor]:
