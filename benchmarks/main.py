@@ -1,4 +1,4 @@
-"""Times ding_llm beside TRL and vLLM, and prints the tables of docs/speed.md or docs/gpu-benchmarks.md."""
+"""Times ding_llm beside TRL and vLLM, and prints the tables of docs/reference/benchmarks.md."""
 
 import argparse
 import os

@@ -14,7 +14,7 @@ from statistics import median
 
 import torch
 
-from ding_llm.model.cpu.linear import users_environment
+from ding_llm.model.cpu.onednn_cache import users_environment
 from ding_llm.rollout.vllm.settings import environment
 
 OURS = "ding_llm"

@@ -1,1 +1,1 @@
-"""The GPU workloads of `make bench` and `make gpu-report`. docs/gpu-benchmarks.md has the method."""
+"""The GPU workloads of `make bench` and `make gpu-report`. docs/reference/benchmarks.md has the method."""

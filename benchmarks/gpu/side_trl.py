@@ -18,7 +18,7 @@ def main(job: dict[str, Any], events: Events) -> None:
     needed = ["trl", "vllm"] if job["sampler"] == "vllm" else ["trl"]
     for package in needed:
         if find_spec(package) is None:
-            events.write("missing", text=f"{package} is not installed. See docs/gpu-benchmarks.md.")
+            events.write("missing", text=f"{package} is not installed. See docs/reference/benchmarks.md.")
             sys.exit(1)
     _train(job, events)
 

@@ -11,7 +11,8 @@ from .first_order import refuse_create_graph
 from .in_place import gradient_buffer
 
 # On a CPU, small enough for the cache, and for the gaps that the layers have left in the heap.
-_LOGITS_PER_CHUNK = {"cpu": 1 << 20, "cuda": 1 << 26}
+LOGITS_PER_CHUNK = {"cpu": 1 << 20, "cuda": 1 << 26}
+_LOGITS_PER_CHUNK = LOGITS_PER_CHUNK
 # With fewer rows or columns, a product would mostly wait for memory.
 _NARROWEST = 64
 
@@ -49,7 +50,7 @@ def log_softmax(logits: Tensor, temperature: Tensor) -> Tensor:
 
 
 def rows_per_chunk(weight: Tensor) -> int:
-    return max(_LOGITS_PER_CHUNK[weight.device.type] // len(weight), _NARROWEST)
+    return max(LOGITS_PER_CHUNK[weight.device.type] // len(weight), _NARROWEST)
 
 
 def logprobs_of_logits(logits: Tensor, targets: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
@@ -76,7 +77,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Head, temperature: Tensor
     ) -> tuple[Tensor, Tensor]:
-        width = max(_LOGITS_PER_CHUNK[hidden.device.type] // len(hidden) // _NARROWEST, 1) * _NARROWEST
+        width = max(LOGITS_PER_CHUNK[hidden.device.type] // len(hidden) // _NARROWEST, 1) * _NARROWEST
         spans = [slice(start, start + width) for start in range(0, len(weight), width)]
         peaks, totals, moments, chosen = hidden.new_empty((4, len(spans), len(hidden), 1), dtype=torch.float32)
         for index, span in enumerate(spans):

@@ -13,7 +13,8 @@ from ding_llm.errors import InputError, first_line
 
 from . import attention
 from .cpu.heap import keep_freed_memory
-from .cpu.linear import use_fastest_linear
+from .cpu.linear import use_fastest_linear, uses_onednn
+from .cpu.onednn_cache import limit_onednn_caches
 from .gpu.parts import start_gpu_path
 from .head import Head
 from .language_model import LanguageModel, Row
@@ -53,6 +54,8 @@ def prepare(module: Any, cfg: ModelConfig, device: torch.device | None = None) -
 
     `device` is where it is going to run, if the caller has yet to move it there.
     """
+    if cfg.fast_path and (device or module.device).type == "cpu" and uses_onednn():
+        limit_onednn_caches()
     model = LanguageModel(module, module.device)
     name = type(module).__name__
     tokens = trial_tokens(model)

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -14,7 +15,7 @@ from ding_llm.config import Config
 from ding_llm.data.chat.encoder import PromptEncoder
 from ding_llm.errors import InputError, first_line
 
-from .quick_import import import_transformers
+from .cpu.heap import gc_paused
 
 _ADAPTER = "adapter_config.json"
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
@@ -29,7 +30,7 @@ class ModelSource:
         self.adapter_rank: int | None = None
         self._key = key
         _check_folder(self.path, key)
-        import_transformers()  # Takes seconds, which a mistyped path should not cost.
+        _import_transformers()  # Takes seconds, which a mistyped path should not cost.
         import transformers
 
         with self._explained("config"):
@@ -155,6 +156,13 @@ def tokenizer_and_stop_ids(path: str) -> tuple[Any, frozenset[int]]:
     return tokenizer, _stop_ids(os.path.expanduser(path), tokenizer)
 
 
+def _import_transformers() -> None:
+    """Imports the parts that loading needs, which is faster without garbage collection."""
+    with gc_paused():
+        for name in ("modeling_utils", "models.auto.modeling_auto", "models.auto.tokenization_auto"):
+            import_module(f"transformers.{name}")
+
+
 def _stop_ids(path: str, *holders: Any) -> frozenset[int]:
     """Chat models often end a turn on an id that only one of their files lists."""
     from transformers import GenerationConfig
@@ -186,11 +194,11 @@ def _find_file(path: str, name: str) -> str | None:
 
 @contextmanager
 def without_progress_bars() -> Iterator[None]:
-    from transformers.utils import logging
+    """Hides transformers' own bars. The Hub client's stay, as they are all that shows a long download."""
+    from transformers.utils.logging import set_tqdm_hook
 
-    # Only transformers' own: the Hub client's bar is all that shows a long download.
-    active, logging._tqdm_active = logging._tqdm_active, False
+    previous = set_tqdm_hook(lambda make_bar, args, kwargs: make_bar(*args, **kwargs | {"disable": True}))
     try:
         yield
     finally:
-        logging._tqdm_active = active
+        set_tqdm_hook(previous)

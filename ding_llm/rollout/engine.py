@@ -39,10 +39,7 @@ class Completion:
 
 
 class Engine(Protocol):
-    """Takes requests at any time and works on all of them together. The caller drives it, so it needs no event loop.
-
-    One that holds memory of its own may also have `sleep()`, which the policy calls before it trains.
-    """
+    """Takes requests at any time and works on all of them together. The caller drives it, so it needs no event loop."""
 
     def submit(self, request: Request) -> int:
         """Queue a request and return its id."""
@@ -61,6 +58,9 @@ class Engine(Protocol):
 
     def update_weights(self, version: int, weights: Mapping[str, Tensor] | None = None) -> None:
         """Sample from new weights, also in unfinished requests. None: a shared model has changed in place."""
+
+    def sleep(self) -> None:
+        """Give back the memory that the learner needs, as it is about to train. The engine wakes by itself."""
 
     def close(self) -> None:
         """Drop all requests and free the caches."""

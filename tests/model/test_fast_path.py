@@ -31,7 +31,7 @@ sequence_lists = st.lists(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max
 def small_chunks(monkeypatch):
     """So that short inputs cross every kind of boundary."""
     monkeypatch.setitem(attention._BLOCK, "cpu", 7)
-    monkeypatch.setitem(head._LOGITS_PER_CHUNK, "cpu", 5 * len(tiny.VOCAB))
+    monkeypatch.setitem(head.LOGITS_PER_CHUNK, "cpu", 5 * len(tiny.VOCAB))
     monkeypatch.setattr(shared_decoder, "_PREFILL_TOKENS", 11)
     monkeypatch.setattr(row_blocks, "_TOKENS", 3)
     monkeypatch.setattr(row_blocks, "_MOST_BYTES", 16_000)

@@ -145,6 +145,12 @@ def test_abort_returns_what_was_sampled_and_spares_the_rest(policy):
     assert [each.tokens for each in drain(engine)] == [alone.tokens]
 
 
+def test_sleep_changes_no_reply(policy):
+    expected = generate(policy.engine, [Request(PROMPT, 5)])[0].tokens
+    policy.engine.sleep()
+    assert generate(policy.engine, [Request(PROMPT, 5)])[0].tokens == expected
+
+
 def test_weights_can_change_in_flight(policy, model_dir):
     engine, other = policy.engine, load(model_dir(seed=1))
     engine.submit(Request(PROMPT, 30))

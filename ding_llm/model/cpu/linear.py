@@ -1,6 +1,5 @@
 """fp32 matrix products through oneDNN, on the CPUs where torch's default library is much slower."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ding_llm.model.first_order import refuse_create_graph
+
+from .onednn_cache import users_environment  # noqa: F401
 
 _FEW_ROWS = 128
 _FEW_WEIGHTS = 4096  # Up to here, a call of oneDNN costs more than it saves.
@@ -24,16 +25,9 @@ def _amd_has(feature: str) -> bool:
     return torch.backends.mkldnn.is_available() and "AMD" in cpu.get("cpu_name", "") and cpu.get(feature, False)
 
 
-# oneDNN and torch's wrapper of it each keep 1,024 kernels of about 0.7 MB, and nearly every pass has new shapes.
-# Both read their limit at torch's first parallel operation, so this cannot wait for a model.
-_LIMITS = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
-_OWN_LIMITS = {name: "32" for name in _LIMITS if name not in os.environ and _amd_has("avx2")}
-os.environ.update(_OWN_LIMITS)
-
-
-def users_environment() -> dict[str, str]:
-    """For another program, whose needs may differ."""
-    return {name: value for name, value in os.environ.items() if value != _OWN_LIMITS.get(name)}
+def uses_onednn() -> bool:
+    """Whether any product on this CPU goes through oneDNN."""
+    return _amd_has("avx2")
 
 
 def _takes_onednn(x: Tensor, weights: int, feature: str = "avx512_f") -> bool:

@@ -119,6 +119,9 @@ class TorchEngine:
         # Unfinished sequences are read again, so nothing that the old weights computed is used.
         self._decoder.reset()
 
+    def sleep(self) -> None:
+        """Does nothing: the weights are the learner's own, and the cache is freed whenever the engine is idle."""
+
     def close(self) -> None:
         self._waiting.clear()
         self._running.clear()
