@@ -11,10 +11,11 @@ from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.data import collate
 from ding_llm.data.batch import concatenate
 from ding_llm.data.chat.transcript import Transcriber
-from ding_llm.data.layouts import Sample, read_examples, read_pairs
+from ding_llm.data.layouts import Sample, read_examples
+from ding_llm.data.loading import to_samples
 from ding_llm.data.offline import OfflineDataset, encode_samples
-from ding_llm.data.problems import ProblemSource, configured_rows
-from ding_llm.data.readers.sources import Rows
+from ding_llm.data.problems import ProblemSource
+from ding_llm.data.readers import Rows, read_rows
 from ding_llm.errors import InputError
 from ding_llm.framework import Role
 from ding_llm.model.source import model_source
@@ -30,25 +31,28 @@ def offline_dataset(cfg: ConfigLike, source: ProblemSource | None = None) -> Off
     What `eval.*` holds out is left out.
     """
     cfg = load_config(cfg)
+    preset = preset_of(cfg)
+    pairs = preset.data == "pairs"
     url: Any = cfg.data.path if source is None else source
     if is_table(cfg.data, url):
         if is_configured(cfg.data.pipeline):
             raise InputError(
                 "data.pipeline needs text, but this table holds tokens. Unset it, or name the source file."
             )
-        return OfflineDataset(table_items(url, cfg.data.subset, "dpo" if preset_of(cfg).data == "pairs" else "sft")[1])
-    return _for_training(cfg, _samples(cfg, *curated_rows(cfg.data, source)), preset_of(cfg).all_tokens)
+        _, groups = table_items(url, cfg.data.subset, "dpo" if pairs else "sft")
+        return OfflineDataset(groups)
+    name, rows = curated_rows(cfg.data, source)
+    return _for_training(cfg, to_samples(cfg, name, rows, pairs), preset.all_tokens)
 
 
 def encode_rows(cfg: Config, name: str, rows: Rows) -> OfflineDataset:
-    return _encoded(cfg, _samples(cfg, name, rows), preset_of(cfg).all_tokens)
-
-
-def _samples(cfg: Config, name: str, rows: Rows) -> list[Sample]:
-    return (read_pairs if preset_of(cfg).data == "pairs" else read_examples)(cfg.data, name, rows)
+    """Tokenise the rows as `offline_dataset` does, but leave none out. This is for evaluation."""
+    preset = preset_of(cfg)
+    return _encoded(cfg, to_samples(cfg, name, rows, pairs=preset.data == "pairs"), preset.all_tokens)
 
 
 def _for_training(cfg: Config, samples: list[Sample], all_tokens: bool) -> OfflineDataset:
+    """Tokenise the samples that are not held out."""
     kept = without_held_out(cfg, samples)
     dataset = _encoded(cfg, kept, all_tokens)
     dataset.held_out = len(samples) - len(kept)
@@ -75,9 +79,8 @@ class expert_mixer(Fetcher):
         source = cfg.data.expert_path if dataset is None else dataset
         if source is None:
             raise InputError("There are no expert rows to mix in. Set data.expert_path to a file of examples.")
-        self._examples = _for_training(
-            cfg, read_examples(cfg.data, *configured_rows(cfg.data, source), keys_bind=False), all_tokens=False
-        )
+        name, rows = read_rows(source, data=cfg.data)
+        self._examples = _for_training(cfg, read_examples(cfg.data, name, rows, keys_bind=False), all_tokens=False)
         self._ratio = cfg.algorithm.expert_data_ratio
         self._cursor = Cursor(cfg, len(self._examples))
 
@@ -93,9 +96,9 @@ class expert_mixer(Fetcher):
             return
         count = ceil(len(batch["start"]) * self._ratio / (1 - self._ratio) - 1e-9)
         rows = [
-            replace(each, group=number, extras={"expert_mask": True})
+            replace(row, group=number, extras={"expert_mask": True})
             for number in range(count)
-            for each in self._examples[self._cursor.take()]
+            for row in self._examples[self._cursor.take()]
         ]
         if rows:
             ctx.train_data = concatenate(batch, collate(rows, ctx.total_step if "step" in batch else None))

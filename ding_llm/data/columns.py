@@ -1,13 +1,12 @@
-"""The columns of a user's dataset, whatever it is for."""
+"""The usual names of a dataset's columns, and how to find a column among them."""
 
-import json
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from math import isfinite
 from typing import Any
 
-from ding_llm.errors import InputError, one_of, suggest
+from ding_llm.errors import InputError, suggest
 
 PROMPT_KEYS = ("prompt", "question", "problem", "query", "instruction", "input")
 MESSAGE_KEYS = ("messages", "message")
@@ -18,12 +17,6 @@ REPLY_KEYS = ("completion", "response", "answer", "output", "solution", "target"
 SYSTEM_KEYS = ("system", "system_prompt")
 USUAL_NAMES = frozenset({*PROMPT_KEYS, *CONVERSATION_KEYS, *ANSWER_KEYS, *REPLY_KEYS, "text", "chosen", "rejected"})
 _MEDIA_KEYS = ("image", "images", "video", "videos", "audio", "audios")
-_SHAREGPT_ROLES = {
-    **dict.fromkeys(["human", "user"], "user"),
-    **dict.fromkeys(["gpt", "chatgpt", "assistant", "bot", "bing", "bard", "model", "function_call"], "assistant"),
-    **dict.fromkeys(["observation", "tool", "function_response"], "tool"),
-    "system": "system",
-}
 
 
 def normal(name: Any) -> str:
@@ -32,19 +25,22 @@ def normal(name: Any) -> str:
 
 
 def columns_of(rows: Sequence[tuple[str, Any]]) -> list[str]:
+    """The keys of all rows, in order of appearance. Refuses a row that is no mapping, or that holds media."""
     found: dict[str, Any] = {}
     for where, row in rows:
         if not isinstance(row, dict | Mapping):
             raise InputError(f'{where}: a row must be an object such as {{"prompt": ...}}, not {row!r:.40}.')
         found.update(row)
-    refuse_media(rows, matching(list(found), _MEDIA_KEYS))
+    _refuse_media(rows, matching(list(found), _MEDIA_KEYS))
     return list(found)
 
 
-def refuse_media(rows: Sequence[tuple[str, Any]], columns: Sequence[str]) -> None:
+def _refuse_media(rows: Sequence[tuple[str, Any]], columns: Sequence[str]) -> None:
     for column in columns:
         for where, row in rows:
-            if (value := row.get(column)) is not None and not (isinstance(value, str | list) and not value):
+            value = row.get(column)
+            is_empty = value is None or (isinstance(value, str | list) and not value)
+            if not is_empty:
                 raise InputError(
                     f"{where}: {column!r} holds media, but only text is supported for now. "
                     "If the text is enough by itself, remove or rename the column."
@@ -52,6 +48,7 @@ def refuse_media(rows: Sequence[tuple[str, Any]], columns: Sequence[str]) -> Non
 
 
 def matching(columns: Sequence[str], usual: Sequence[str]) -> list[str]:
+    """The columns that have one of the `usual` names, in any case and spacing."""
     return [column for column in columns if normal(column) in usual]
 
 
@@ -82,50 +79,6 @@ def as_number(value: Any, where: str, column: str) -> float:
 
 
 def checked_messages(messages: list[Any], where: str) -> list[dict[str, Any]]:
-    """The messages, with those of ShareGPT's layout as `role` and `content`."""
-    messages = [_from_sharegpt(message, where) for message in messages]
-    for message in messages:
-        if not _is_message(message):
-            parts = message.get("content") if isinstance(message, Mapping) else None
-            if isinstance(parts, list) and any(
-                re.match("image|video|audio", str(dict(each).get("type")))
-                for each in parts
-                if isinstance(each, Mapping)
-            ):
-                raise InputError(f"{where}: a message holds media, but only text is supported for now. Remove it.")
-            raise InputError(f"{where}: each message needs a `role` and text as `content`, unlike {message!r:.60}.")
-    return messages
+    from .chat.messages import checked_messages
 
-
-def _from_sharegpt(message: Any, where: str) -> Any:
-    if not isinstance(message, Mapping):
-        return message
-    if message.get("role") in ("human", "gpt"):
-        return {**message, "role": _SHAREGPT_ROLES[message["role"]]}
-    if "role" in message or "from" not in message:
-        return message
-    speaker = one_of(f"speaker in {where}:", normal(message["from"]), list(_SHAREGPT_ROLES))
-    if speaker != "function_call":
-        return {"role": _SHAREGPT_ROLES[speaker], "content": message.get("value")}
-    try:
-        calls = json.loads(message["value"])
-        functions = [
-            {"name": call["name"], "arguments": call["arguments"]}
-            for call in (calls if isinstance(calls, list) else [calls])
-        ]
-    except (ValueError, TypeError, KeyError, RecursionError):
-        raise InputError(f"{where}: a function_call is not JSON with a `name` and `arguments`. Correct it.") from None
-    return {
-        "role": "assistant",
-        "content": "",
-        "tool_calls": [{"type": "function", "function": call} for call in functions],
-    }
-
-
-def _is_message(message: Any) -> bool:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        return False
-    content = message.get("content")
-    if isinstance(content, list):
-        return all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content)
-    return isinstance(content, str) or (content is None and bool(message.get("tool_calls")))
+    return checked_messages(messages, where)

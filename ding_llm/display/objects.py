@@ -15,6 +15,12 @@ _tokenizers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 _shells: WeakSet[Any] = WeakSet()
 
 
+def attach_tokenizer(experiences: Iterable[Any], tokenizer: Any) -> None:
+    """Say which tokenizer decodes these rows, in case they are shown. Whoever makes rows calls it."""
+    if shell() is not None:
+        remember(experiences, tokenizer)
+
+
 def remember(experiences: Iterable[Any], tokenizer: Any) -> None:
     """Note whose tokens these are, and have this kernel show plain lists of experiences as groups."""
     _tokenizers.update(dict.fromkeys(experiences, tokenizer))

@@ -12,7 +12,7 @@ from ding_llm.data.chat.encoder import PromptEncoder
 from ding_llm.data.chat.transcript import Transcriber
 from ding_llm.data.layouts import read_examples, read_pairs
 from ding_llm.data.offline import encode_samples
-from ding_llm.data.readers.sources import read_rows
+from ding_llm.data.readers import read_rows
 from ding_llm.rollout.episodes.history import History
 
 TEMPLATE = (

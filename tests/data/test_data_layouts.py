@@ -14,7 +14,7 @@ from ding_llm import InputError
 from ding_llm.config import load_config
 from ding_llm.data import load_problems
 from ding_llm.data.layouts import read_examples, read_pairs
-from ding_llm.data.readers.sources import read_rows
+from ding_llm.data.readers import read_rows
 
 
 def load(path, *settings):

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from ding_llm.data.layouts import Sample, Turns, shared_length
+from ding_llm.data.layouts.examples import Sample, Turns, shared_length
 from ding_llm.data.problems import Problem
 from ding_llm.errors import InputError
 

@@ -1,13 +1,13 @@
-"""Finds the prompt in a row."""
+"""Finds the prompt and the system prompt in a row."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ding_llm.config.schema import DataConfig
+from ding_llm.data.chat.messages import checked_messages
+from ding_llm.data.columns import MESSAGE_KEYS, PROMPT_KEYS, matching, normal
 from ding_llm.errors import InputError
-
-from .columns import MESSAGE_KEYS, PROMPT_KEYS, checked_messages, matching, normal
 
 _ROLES = ("user", "assistant")
 _CONTEXT_KEYS = ("context", "contexts", "passage", "paragraph", "article", "story", "body")
@@ -27,7 +27,10 @@ class JoinedPrompt:
 
     @classmethod
     def find(cls, columns: Sequence[str], data: DataConfig, prompt_key: str | None) -> "JoinedPrompt | None":
-        """None if one column holds the prompts. A column that the config names for another use is no part."""
+        """The parts among the columns, or None if one column holds the whole prompt.
+
+        A column that the config names for another use is no part.
+        """
         taken = {
             normal(key) for key in (data.answer_key, data.system_prompt_key, data.chosen_key, data.rejected_key) if key
         }
@@ -38,7 +41,8 @@ class JoinedPrompt:
         if len(instructions) == 1 and {normal(column) for column in named} <= {"instruction", "input"}:
             history = next(iter(matching(free, ("history",))), None)
             return cls(instructions[0], matching(free, ("input", "context", *contexts)), history)
-        if len(named) == 1 and matching(named, PROMPT_KEYS) and (passages := matching(free, contexts)):
+        passages = matching(free, contexts)
+        if len(named) == 1 and matching(named, PROMPT_KEYS) and passages:
             return cls(named[0], passages)
         return None
 
@@ -47,6 +51,7 @@ class JoinedPrompt:
         return self._instruction(row, inputs, where) if self.is_alpaca else self._question(row, inputs, where)
 
     def _question(self, row: Mapping[str, Any], passages: dict[str, Any], where: str) -> Any:
+        """The question, after those of the passages that it does not hold already."""
         question = prompt_of(row, self.column, where)
         asked = question if isinstance(question, str) else "\n".join(str(turn.get("content")) for turn in question)
         missing = {column: part for column, part in passages.items() if not (isinstance(part, str) and part in asked)}
@@ -60,6 +65,7 @@ class JoinedPrompt:
         return "\n\n".join([*missing.values(), question]) if missing else question
 
     def _instruction(self, row: Mapping[str, Any], inputs: dict[str, Any], where: str) -> Any:
+        """The instruction and then its inputs, after the turns of any history."""
         if inputs:
             parts = inputs if _is_blank(row.get(self.column)) else {self.column: row[self.column]} | inputs
             for column, part in parts.items():
@@ -89,5 +95,13 @@ def prompt_of(row: Mapping[str, Any], key: str, where: str) -> Any:
     raise InputError(f"{where}: {key!r} {found}. A prompt is some text or a list of messages.")
 
 
+def system_prompt_of(row: Mapping[str, Any], key: str | None, where: str) -> str | None:
+    system = row.get(key) if key else None
+    if system is not None and not isinstance(system, str):
+        raise InputError(f"{where}: {key!r} is {system!r:.40}. A system prompt is text.")
+    return system or None
+
+
 def _is_blank(value: Any) -> bool:
-    return value is None or value != value or (isinstance(value, str) and not value.strip())
+    is_nan = value != value
+    return value is None or is_nan or (isinstance(value, str) and not value.strip())

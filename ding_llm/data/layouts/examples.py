@@ -6,23 +6,23 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from ding_llm.config.schema import DataConfig
-from ding_llm.errors import InputError
-
-from .columns import (
+from ding_llm.data.chat.messages import checked_messages
+from ding_llm.data.columns import (
     CONVERSATION_KEYS,
     MESSAGE_KEYS,
     PROMPT_KEYS,
     REPLY_KEYS,
     SHAREGPT_KEYS,
     SYSTEM_KEYS,
-    checked_messages,
     columns_of,
     find_column,
     matching,
 )
-from .problems import Problem, system_of
-from .prompts import JoinedPrompt, prompt_of
-from .readers.sources import Rows
+from ding_llm.data.problems import Problem
+from ding_llm.data.readers import Rows
+from ding_llm.errors import InputError
+
+from .prompts import JoinedPrompt, prompt_of, system_prompt_of
 
 Turns: TypeAlias = str | list[dict[str, Any]]
 
@@ -38,65 +38,69 @@ class Sample:
 
     def messages(self, reply: Turns) -> list[dict[str, Any]]:
         """The prompt and one of the replies as a conversation."""
-        parts = (("user", self.problem.prompt), ("assistant", reply))
-        return [
-            each
-            for role, part in parts
-            for each in ([{"role": role, "content": part}] if isinstance(part, str) else part)
-        ]
+        prompt = self.problem.prompt
+        asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        answered = [{"role": "assistant", "content": reply}] if isinstance(reply, str) else reply
+        return [*asked, *answered]
 
 
 def read_examples(data: DataConfig, name: str, rows: Rows, keys_bind: bool = True) -> list[Sample]:
-    """Unless `keys_bind`, the config's column names are for another file, and count only where no guess works."""
+    """One example for each row: a whole conversation, a prompt and its reply, or plain text.
+
+    Unless `keys_bind`, the config's column names are for another file, and count only where no guess works.
+    """
     columns = columns_of(rows)
     named_prompt, named_reply = data.prompt_key, data.answer_key
     if not keys_bind:
-        named_prompt = named_prompt if named_prompt in columns else None
-        data = data if data.system_prompt_key in columns else data.model_copy(update={"system_prompt_key": None})
-        guessable = len(matching(columns, REPLY_KEYS)) == 1 or matching(columns, CONVERSATION_KEYS)
-        named_reply = named_reply if named_reply in columns and not guessable else None
+        can_guess_reply = len(matching(columns, REPLY_KEYS)) == 1 or matching(columns, CONVERSATION_KEYS)
+        if can_guess_reply or named_reply not in columns:
+            named_reply = None
+        if named_prompt not in columns:
+            named_prompt = None
+        if data.system_prompt_key not in columns:
+            data = data.model_copy(update={"system_prompt_key": None})
     joined = JoinedPrompt.find(columns, data, named_prompt)
     prompt_key = _prompt_column(name, columns, named_prompt, joined)
     reply_key = find_column(name, columns, "data.answer_key", named_reply, REPLY_KEYS)
-    conversation_key, text_key = _first(columns, MESSAGE_KEYS), _first(columns, ("text",))
+    text_key = _first(columns, ("text",))
+    conversation_key = _first(columns, MESSAGE_KEYS)
     if not (reply_key and matching(columns, PROMPT_KEYS)):
         conversation_key = conversation_key or _first(columns, SHAREGPT_KEYS)
     if named_prompt and not (reply_key or conversation_key or text_key):  # It may hold whole conversations.
-        opening = _turns(rows[0][1], prompt_key, rows[0][0])
-        conversation_key = prompt_key if isinstance(opening, list) and opening[-1]["role"] == "assistant" else None
-    if not (prompt_key and reply_key) and not conversation_key and (not text_key or matching(columns, REPLY_KEYS)):
+        where, row = rows[0]
+        if _ends_on_reply(_turns(row, prompt_key, where)):
+            conversation_key = prompt_key
+    is_plain_text = text_key and not matching(columns, REPLY_KEYS)
+    if not ((prompt_key and reply_key) or conversation_key or is_plain_text):
         pairs = " For pairs, set algorithm.name=dpo." if matching(columns, ("chosen",)) else ""
         raise InputError(
             f"{name}: cannot tell what to train on in {columns}. Give it `messages`, `text`, or a prompt and a reply, "
             f"whose columns data.prompt_key and data.answer_key can name.{pairs}"
         )
     system_key = find_column(name, columns, "data.system_prompt_key", data.system_prompt_key, SYSTEM_KEYS)
+
     samples = []
     for index, (where, row) in enumerate(rows):
         if str(row.get("label")).lower() == "false":
             raise InputError(f"{where}: `label` is false, so this is no reply to imitate. Remove such rows.")
-        prompt: Turns
-        reply: Turns
-        whole = _turns(row, conversation_key, where) if conversation_key and row.get(conversation_key) else None
-        if isinstance(whole, list) and whole[-1]["role"] == "assistant" and not named_reply:
-            prompt, reply = [], whole
+        prompt: Turns = []
+        conversation = _turns(row, conversation_key, where) if conversation_key and row.get(conversation_key) else ""
+        if _ends_on_reply(conversation) and not named_reply:
+            reply = conversation
         elif prompt_key and reply_key:
-            prompt, reply = _prompt(row, prompt_key, where, joined), _turns(row, reply_key, where)
+            prompt = _prompt(row, prompt_key, where, joined)
+            reply = _turns(row, reply_key, where)
         elif conversation_key:
-            prompt, reply = [], _messages(row, conversation_key, where)
+            reply = _messages(row, conversation_key, where)
         else:
-            prompt, reply = [], _turns(row, text_key, where)
-        samples.append(
-            Sample(
-                Problem(prompt, None, dict(row), index, where, system_prompt=system_of(row, system_key, where)),
-                [reply],
-                not prompt and isinstance(reply, str),
-            )
-        )
+            reply = _turns(row, text_key, where)
+        problem = Problem(prompt, None, dict(row), index, where, system_prompt=system_prompt_of(row, system_key, where))
+        samples.append(Sample(problem, [reply], plain=not prompt and isinstance(reply, str)))
     return samples
 
 
 def read_pairs(data: DataConfig, name: str, rows: Rows) -> list[Sample]:
+    """One pair for each row. Its prompt is in a column of its own, or is what both replies begin with."""
     columns = columns_of(rows)
     keys = [
         find_column(name, columns, f"data.{side}_key", given) or _first(columns, (side,))
@@ -114,24 +118,23 @@ def read_pairs(data: DataConfig, name: str, rows: Rows) -> list[Sample]:
     if prompt_key is None and matching(columns, PROMPT_KEYS):
         raise InputError(f"{name}: cannot tell which of {columns} holds the prompts. Set data.prompt_key.")
     system_key = find_column(name, columns, "data.system_prompt_key", data.system_prompt_key, SYSTEM_KEYS)
+
     samples = []
     for index, (where, row) in enumerate(rows):
         replies: list[Any] = [_turns(row, key, where) for key in keys]
-        conversations = all(isinstance(each, list) and each[0]["role"] != "assistant" for each in replies)
-        implicit = conversations or prompt_key is None
-        if conversations or not prompt_key:
+        are_conversations = all(isinstance(reply, list) and reply[0]["role"] != "assistant" for reply in replies)
+        if are_conversations or prompt_key is None:
             prompt = _shared_opening(replies, where)
+            replies = [reply[len(prompt) :] for reply in replies]
         else:
             prompt = _prompt(row, prompt_key, where, joined)
-        replies = [each[len(prompt) :] for each in replies] if implicit else replies
-        samples.append(
-            Sample(
-                Problem(prompt, None, dict(row), index, where, system_prompt=system_of(row, system_key, where)),
-                replies,
-                implicit and not conversations,
-            )
-        )
+        problem = Problem(prompt, None, dict(row), index, where, system_prompt=system_prompt_of(row, system_key, where))
+        samples.append(Sample(problem, replies, plain=prompt_key is None and not are_conversations))
     return samples
+
+
+def _ends_on_reply(turns: Turns) -> bool:
+    return isinstance(turns, list) and turns[-1]["role"] == "assistant"
 
 
 def _prompt_column(name: str, columns: list[str], given: str | None, joined: JoinedPrompt | None) -> str | None:
@@ -156,6 +159,7 @@ def _messages(row: Mapping[str, Any], key: str, where: str) -> Turns:
 
 
 def _turns(row: Mapping[str, Any], key: Any, where: str) -> Turns:
+    """The cell as text, or as a list of messages."""
     value = row.get(key)
     if isinstance(value, str) and matching([key], CONVERSATION_KEYS):
         try:
@@ -171,8 +175,9 @@ def _turns(row: Mapping[str, Any], key: Any, where: str) -> Turns:
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """The length of the prefix that the two have in common."""
     size = min(len(first), len(second))
-    return next((at for at in range(size) if first[at] != second[at]), size)
+    return next((index for index in range(size) if first[index] != second[index]), size)
 
 
 def _shared_opening(replies: list[Any], where: str) -> Any:
