@@ -1,7 +1,7 @@
 """Every config key, with its type, default and meaning."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
 from datetime import datetime
 from operator import attrgetter
@@ -552,3 +552,8 @@ def all_keys(section: type[Section] = Config, prefix: str = "") -> dict[str, Any
         else:
             keys[prefix + name] = field
     return keys
+
+
+def covers(prefixes: Iterable[str], key: str) -> bool:
+    """Whether a dotted key is one of `prefixes`, or lies in a section that is."""
+    return any(f"{key}.".startswith(f"{prefix}.") for prefix in prefixes)

@@ -12,10 +12,11 @@ import streamlit as st
 
 from ding_llm._core.yaml_text import as_yaml
 from ding_llm.buffer.priority import PRIORITY_FUNC
+from ding_llm.config.checks import Finding
 from ding_llm.errors import InputError
 from ding_llm.policies.presets import PRESETS
 
-from .config_checks import Finding, check
+from .config_checks import check
 from .config_draft import Draft, Resolved, save
 from .config_fields import Setting, covers, settings
 from .config_form import in_grid, refresh, show_setting

@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 import tiny
 
-from ding_llm import InputError
+from ding_llm import InputError, recipes
 from ding_llm import middleware as mw
 from ding_llm.data import collate
 from ding_llm.framework import EventLoop, OnlineRLContext, task
@@ -46,6 +46,40 @@ def test_a_setting_that_the_chain_would_ignore_is_refused(setting, message, make
 def test_a_chain_that_follows_its_settings_runs_and_is_told_what_it_leaves_out(make_cfg, caplog):
     assert run_script(make_cfg("algorithm.name=dapo", "checkpoint.every=1", "critic.lr=1"), refills=True).version == 1
     assert "no middleware for checkpoint.every" in caplog.text and "settings of critic have no effect" in caplog.text
+
+
+def test_a_step_collector_is_not_told_that_its_own_setting_has_no_effect(make_cfg, caplog):
+    tiny.write_jsonl("rows.jsonl", tiny.rows())
+    cfg = make_cfg("data.path=rows.jsonl", "rollout.env_steps_per_collect=2")
+    policy, buffer = LLMPolicy(cfg), mw.experience_buffer(cfg)
+    with task.start(ctx=OnlineRLContext()):
+        task.use(mw.StepCollector(cfg, policy)).use(mw.reward_mapper(cfg, tiny.share_of_a))
+        task.use(mw.advantage_estimator(cfg)).use(mw.data_pusher(cfg, buffer))
+        task.use(mw.OffPolicyLearner(cfg, policy, buffer))
+        task.run(max_step=1)
+    assert policy.version == 1
+    assert "no effect" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("run", "settings"),
+    [
+        (recipes.train, ["data.path=rows.jsonl", "eval.sets=[{path: held_out.jsonl}]"]),
+        (recipes.train, ["data.path=rows.jsonl", "algorithm.name=sft"]),
+        (recipes.train, ["data.tasksets=[{path: rows.jsonl, reward: length}]", "eval.sets=[{path: held_out.jsonl}]"]),
+        (recipes.evaluate, ["data.path=rows.jsonl", "distributed.collectors=1"]),
+        (run_script, []),
+    ],
+)
+def test_a_run_leaves_the_users_config_as_it_was(run, settings, make_cfg):
+    rows = tiny.rows(4)
+    tiny.write_jsonl("rows.jsonl", rows[:2])
+    tiny.write_jsonl("held_out.jsonl", rows[2:])
+    cfg = make_cfg(*settings)
+    before = cfg.model_copy(deep=True)
+    run(cfg)
+    assert cfg == before
+    assert cfg.model_dump(exclude_unset=True) == before.model_dump(exclude_unset=True)
 
 
 def test_a_function_of_the_users_may_stand_in_for_a_middleware(make_cfg, caplog):

@@ -15,10 +15,11 @@ from streamlit import config as streamlit_config
 from streamlit import net_util
 from streamlit.testing.v1 import AppTest
 
-from ding_llm import InputError, recipes, settings_check
+from ding_llm import InputError, recipes
 from ding_llm.buffer import experience_buffer
 from ding_llm.buffer.priority import PRIORITY_FUNC
 from ding_llm.config import Config, load_config
+from ding_llm.config.applicability import training_rules
 from ding_llm.config.changes import flat
 from ding_llm.config.schema import DataConfig, TasksetEntry, all_keys
 from ding_llm.data.layouts import read_examples, read_pairs
@@ -29,6 +30,7 @@ from ding_llm.studio.config_checks import check
 from ding_llm.studio.config_draft import Draft, save
 from ding_llm.studio.config_fields import settings
 from ding_llm.studio.config_page import _SECTIONS
+from ding_llm.studio.relevance import recipe_facts
 from ding_llm.studio.serving import _isolate_streamlit
 
 BASE = {"model.path": "some/model", "data.path": "some/data"}
@@ -322,6 +324,8 @@ def test_each_priority_function_has_its_own_arguments():
         ({"buffer.replay.enable": True, "buffer.replay.priority_fn_args": {"sigma": 1}}, True, "no argument 'sigma'"),
         ({"eval.path": "x", "eval.sets": [{"path": "y"}]}, True, "Make those an entry"),
         ({"resume": True}, True, "Set out"),
+        ({"algorithm.name": "dapo", "train.schedule": "linear"}, True, "set only train.steps"),
+        ({"algorithm.name": "jsd", "algorithm.teacher_path": "t", "buffer.input_save_path": "a"}, True, "Set reward"),
     ],
 )
 def test_checks(values, blocks, words):
@@ -338,20 +342,21 @@ def test_gpus_are_counted_and_own_code_is_not_run():
     assert not Path("ran").exists()
 
 
-def test_the_form_offers_nothing_that_training_would_refuse_as_unused(monkeypatch):
-    refused = []
-    monkeypatch.setattr(settings_check, "_set_but_unused", lambda cfg, uses: refused.append(uses) or [])
-    for name in PRESETS:
-        refused.clear()
-        resolved = Draft(BASE | {"algorithm.name": name}).resolve()
-        check(resolved)
-        unused = {key for keys, used in refused[0].items() if not used for key in keys.split()}
-        assert unused
-        # A distillation needs no reward, and is offered these all the same. The page's checks then refuse them.
-        shaping = {"algorithm.implicit_kl_coef", "algorithm.overlong_buffer_tokens", "algorithm.max_refills"}
-        assert unused & settings().keys() <= resolved.hidden | (
-            shaping if name in ("on_policy_distill", "jsd") else set()
-        )
+@pytest.mark.parametrize("name", PRESETS)
+def test_the_form_offers_nothing_that_training_would_refuse_as_unused(name):
+    resolved = Draft(BASE | {"algorithm.name": name}).resolve()
+    rules = training_rules(resolved.cfg, recipe_facts(resolved.cfg))
+    refused = {key for rule in rules if rule.if_set == "refuse" and not rule.applies for key in rule.keys}
+    assert refused
+    assert refused & settings().keys() <= resolved.hidden
+
+
+def test_the_form_keeps_the_importance_cap_of_a_run_in_one_process():
+    draft = Draft(BASE)
+    draft.set("algorithm.importance_cap", "3")
+    assert draft.resolve().cfg.algorithm.importance_cap == 3
+    draft.set("algorithm.importance_correction", False)
+    assert draft.resolve().left_out == ["algorithm.importance_cap"]
 
 
 def test_a_file_is_replaced_only_on_request():

@@ -1,0 +1,102 @@
+"""The evaluator that a config asks for, and `ding-llm eval`, which runs it once."""
+
+from typing import Any
+
+from ding_llm._core.log import logger
+from ding_llm._core.waits import waiting_for
+from ding_llm.config import Config, ConfigLike, load_config
+from ding_llm.config.checks import enforce, evaluation_findings
+from ding_llm.config.schema import DistributedConfig, RewardEntry, TasksetEntry
+from ding_llm.errors import InputError, RunError
+from ding_llm.framework import OfflineRLContext, OnlineRLContext, task
+from ding_llm.middleware.held_out import training_data
+from ding_llm.policies import LLMPolicy
+from ding_llm.policies.presets import preset_of
+
+from . import middleware as mw
+
+
+def evaluate(cfg: ConfigLike, run: ConfigLike = None) -> dict[str, Any]:
+    """Score the model once on what `eval.*` names, or else on `data.*`, and return the evaluation's output.
+
+    `run` is the config that the model was trained with. Its `model.path` is the reference, for a loss that has one.
+    """
+    if load_config(cfg).resume:
+        raise InputError("An evaluation has nothing to resume. Unset resume.")
+    cfg = mw.ding_init(cfg)
+    run = load_config(run)
+    online = preset_of(cfg).data == "problems"
+    enforce(evaluation_findings(cfg, run, online))
+    trained_on = training_data(run if run.model.path else cfg)
+    cfg = _for_evaluation_alone(cfg)
+    with task.start(ctx=OnlineRLContext() if online else OfflineRLContext()):
+        policy = LLMPolicy(cfg)
+        evaluator = build_evaluator(cfg, policy, reference=None if online else _reference_policy(policy, run))
+        evaluator.compare_with(trained_on)
+        task.use(evaluator)
+        task.use(mw.jsonl_logger(eval_replies=True))
+        with waiting_for("the evaluation"):
+            evaluator(task.ctx)
+    policy.close()
+    if online and task.ctx.eval_output["reward"] is None:
+        raise RunError("The reward gave no score to any reply of a set, so there is no result. Check what it returns.")
+    return dict(task.ctx.eval_output)
+
+
+def build_evaluator(
+    cfg: Config, policy: LLMPolicy, reference: LLMPolicy | None = None
+) -> mw.interaction_evaluator | mw.offline_evaluator:
+    """The middleware that scores `eval.*`: offline by the loss, online by the rewards of sampled replies.
+
+    Without a `reward`, held-out problems are scored as the task sets are, unless they bring their own way.
+    """
+    if preset_of(cfg).data != "problems":
+        return mw.offline_evaluator(cfg, policy, reference=reference)
+    if not cfg.eval.sets:
+        return mw.interaction_evaluator(cfg, policy, reward=cfg.reward or _tasksets_reward(cfg))
+    sets = [_with_reward(cfg, entry) for entry in cfg.eval.sets]
+    return mw.interaction_evaluator(cfg.replace({"eval.sets": sets}), policy)
+
+
+def _for_evaluation_alone(cfg: Config) -> Config:
+    changes: dict[str, Any] = {
+        "distributed": DistributedConfig(),  # A training run's roles have nothing to do here.
+        "train.steps": cfg.train.steps or 1,  # A reward may divide by its trainer_state.max_steps.
+    }
+    if not cfg.evaluates:
+        changes |= {
+            "eval.path": cfg.data.path,
+            "eval.split": cfg.data.split if cfg.data.path else None,
+            "eval.subset": cfg.data.subset,
+            "eval.sets": cfg.data.tasksets,
+        }
+    return cfg.replace(changes)
+
+
+def _reference_policy(policy: LLMPolicy, run: Config) -> LLMPolicy | None:
+    """The model that `run` started from, if the loss compares with one."""
+    if "ref_logprob" not in policy.inputs:
+        return None
+    if run.model.path is None:
+        logger.warning(
+            "The model is its own reference, so its loss cannot show what it has learned. "
+            "Name the run that trained it: ding-llm eval RUN_FOLDER."
+        )
+        return None
+    return LLMPolicy(policy.cfg.replace({"model.path": run.model.path}))
+
+
+def _with_reward(cfg: Config, entry: TasksetEntry) -> TasksetEntry:
+    """The held-out set, with the task sets' reward if nothing else would score it."""
+    may_score_itself = entry.env or entry.workflow not in (None, "single_turn", "tools")
+    if cfg.reward or entry.reward or may_score_itself or entry in cfg.data.tasksets:
+        return entry
+    return entry.model_copy(update={"reward": _tasksets_reward(cfg)})
+
+
+def _tasksets_reward(cfg: Config) -> str | list[RewardEntry] | None:
+    """The reward that the task sets share. That of a set with an `env` only adds to its return, and is left out."""
+    rewards = [taskset.reward for taskset in cfg.data.tasksets if not taskset.env]
+    if any(reward != rewards[0] for reward in rewards):
+        raise InputError("The task sets have different rewards. Set reward to the one for evaluation, or eval.sets.")
+    return rewards[0] if rewards else None
