@@ -84,14 +84,12 @@ def _samples(cfg: Config, facts: RunFacts) -> bool:
 
 
 def recipe_findings(cfg: Config, facts: RunFacts) -> Iterator[Finding]:
-    """What `ding-llm train` needs of its config. A script may pass rewards and examples to its middleware instead."""
+    """What `ding-llm train` needs of its config. A script may pass a reward to its middleware instead."""
     yield from training_findings(cfg, facts)
     name = cfg.algorithm.name
     reads_rewards = facts.adaptive_selector or cfg.buffer.operators or cfg.buffer.input_save_path
     if reads_rewards and _samples(cfg, facts) and not facts.rewarded:
         yield Finding(f"The curriculum and operators need rewards, which {name} lacks. Set reward.")
-    if facts.online and "expert_mask" in facts.inputs and not cfg.data.expert_path:
-        yield Finding(f"{name} mixes examples into each batch. Set data.expert_path to a file of them.")
 
 
 def schedule_findings(cfg: Config, refills: bool) -> Iterator[Finding]:
@@ -109,6 +107,12 @@ def data_source_findings(cfg: Config) -> Iterator[Finding]:
 def eval_source_findings(cfg: Config) -> Iterator[Finding]:
     if cfg.eval.sets and (cfg.eval.path or cfg.eval.split):
         yield Finding("eval.sets is set beside eval.path or eval.split. Make those an entry of the list.", "eval.sets")
+
+
+def expert_source_findings(cfg: Config) -> Iterator[Finding]:
+    """For an algorithm that mixes examples into its batches."""
+    if not cfg.data.expert_path:
+        yield Finding("There are no expert rows to mix in. Set data.expert_path to a file of examples.")
 
 
 def chain_findings(cfg: Config, facts: RunFacts, middleware: Collection[str]) -> Iterator[Finding]:

@@ -15,6 +15,7 @@ from ding_llm.config.checks import (
     Finding,
     data_source_findings,
     eval_source_findings,
+    expert_source_findings,
     recipe_findings,
     schedule_findings,
 )
@@ -138,6 +139,8 @@ def _training_findings(cfg: Config) -> Iterator[Finding]:
     else:
         yield from schedule_findings(cfg, refills=facts.online and facts.max_refills > 0 and not cfg.data.rollouts_path)
         yield from recipe_findings(cfg, facts)
+        if facts.online and "expert_mask" in facts.inputs:
+            yield from expert_source_findings(cfg)
     for text in warnings:
         yield Finding(text, blocks=False)
 
