@@ -3,10 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 from weakref import WeakValueDictionary
 
-from ding_llm._core.kernel import in_kernel
 from ding_llm._core.log import Reminder, logger
 from ding_llm.buffer import BufferedData, BufferShortage, Store
 from ding_llm.buffer.stores.queue import QueueStorage
@@ -15,7 +14,7 @@ from ding_llm.data import group_experiences
 from ding_llm.data.batch import as_batch
 from ding_llm.data.experience import is_group
 from ding_llm.errors import InputError
-from ding_llm.framework import Middleware, Role
+from ding_llm.framework import Middleware, Role, task
 from ding_llm.framework.middleware import load_members_state, members_state
 
 # The fetcher of each buffer, by the buffer's id.
@@ -130,10 +129,11 @@ class offpolicy_data_fetcher(Middleware):
         try:
             yield
         finally:  # A step that a notebook did not undo has trained on its batch, which must not be offered again.
-            for store in self._stores if in_kernel() else ():
-                store.acknowledge()
+            if task.host.is_interactive:
+                for store in self._stores:
+                    store.acknowledge()
 
-    def _go_on_from(self, earlier: "offpolicy_data_fetcher") -> None:
+    def go_on_from(self, earlier: Self) -> None:
         """A new queue gets the groups that wait in the last one."""
         for new, old in zip(self._stores, earlier._stores, strict=False):
             if new is old or not isinstance(old, QueueStorage):

@@ -23,7 +23,7 @@ from ding_llm.data.problems import ProblemSource, may_lack_prompts
 from ding_llm.display.eval_table import training_data_note
 from ding_llm.envs.making import is_env
 from ding_llm.errors import InputError
-from ding_llm.framework import Middleware, OfflineRLContext, Role, task
+from ding_llm.framework import Context, Middleware, OfflineRLContext, RLContext, Role, task
 from ding_llm.policies import LLMPolicy
 from ding_llm.rewards.scorer import Reward, Scorer
 from ding_llm.rollout import Workflows
@@ -46,7 +46,7 @@ class _Evaluator(Middleware):
     _held_out: dict[str, HeldOut]
     """The rows of each set, by its name."""
     _fingerprint: str
-    _is_new_state = True
+    state_is_optional = True
     _trained: frozenset[tuple[str, int]] = frozenset()
     """The set and the position of each row that is training data."""
     _compared: frozenset[int] = frozenset()
@@ -58,27 +58,27 @@ class _Evaluator(Middleware):
         self._compared |= {id(training_data)}
         items = training_data.samples if isinstance(training_data, OfflineDataset) else training_data
         trained = [item for item in items if isinstance(item, Problem | Sample)]
-        self._trained |= {(name, at) for name, rows in self._held_out.items() for at in rows.found_in(trained)}
+        self._trained |= {(name, index) for name, rows in self._held_out.items() for index in rows.found_in(trained)}
 
-    def __call__(self, ctx: Any) -> None:
+    def __call__(self, ctx: RLContext) -> None:
         self._receive(ctx, wait=False)
         if ctx.last_eval_iter < 0 or ctx.train_iter - ctx.last_eval_iter >= (self._cfg.eval.every or inf):
             self._run(ctx)
 
-    def on_finish(self, ctx: Any) -> None:
+    def on_finish(self, ctx: Context) -> None:
         if ctx.train_iter != ctx.last_eval_iter:
             self._run(ctx)
         self._receive(ctx, wait=True)
         if task.status.resumed and not ctx.eval_output:  # It is logged already, but what follows the run may read it.
-            ctx.eval_value = self._evaluate(ctx)
+            ctx.eval_value = self.evaluate(ctx)
             self._label(ctx.eval_output)
 
-    def around_run(self, ctx: Any) -> AbstractContextManager[Any]:
+    def around_run(self, ctx: Context) -> AbstractContextManager[Any]:
         if self._remote:
             self._remote.refresh()
         return super().around_run(ctx)
 
-    def on_checkpoint(self, ctx: Any) -> None:
+    def on_checkpoint(self, ctx: Context) -> None:
         try:
             self._receive(ctx, wait=True)
         except BaseException:
@@ -95,29 +95,29 @@ class _Evaluator(Middleware):
                 "earlier ones. Use the same data, or begin a new run."
             )
 
-    def _run(self, ctx: Any) -> None:
+    def _run(self, ctx: Context) -> None:
         if self._remote:
             self._receive(ctx, wait=True)
             self._remote.start(ctx)
             ctx.last_eval_iter = ctx.train_iter
         else:
-            ctx.eval_value = self._evaluate(ctx)
+            ctx.eval_value = self.evaluate(ctx)
             ctx.last_eval_iter = ctx.train_iter
             self._announce(ctx, ctx)
 
-    def _receive(self, ctx: Any, wait: bool) -> None:
-        if self._remote and (then := self._remote.finished(ctx, wait)):
-            self._announce(ctx, then)
+    def _receive(self, ctx: Context, wait: bool) -> None:
+        if self._remote and (at_start := self._remote.finished(ctx, wait)):
+            self._announce(ctx, at_start)
 
-    def _announce(self, ctx: Any, then: Any) -> None:
-        """`then` has the counters of when the evaluation began."""
-        self._label(then.eval_output)
+    def _announce(self, ctx: Context, at_start: Context) -> None:
+        """Log an evaluation and call the hooks. `at_start` has the counters of when it began."""
+        self._label(at_start.eval_output)
         if ctx.eval_value > -inf:
-            ctx.last_eval_value = then.last_eval_value = ctx.eval_value
-            _log(then)
-        task.notify("on_evaluation", then)
+            ctx.last_eval_value = at_start.last_eval_value = ctx.eval_value
+            _log(at_start)
+        task.notify("on_evaluation", at_start)
         stop_value = self._cfg.eval.stop_value
-        if stop_value is not None and ranking_score(then) >= stop_value and then.train_iter > 0:
+        if stop_value is not None and ranking_score(at_start) >= stop_value and at_start.train_iter > 0:
             task.finish = True
 
     def _label(self, output: dict[str, Any]) -> None:
@@ -126,12 +126,12 @@ class _Evaluator(Middleware):
         output["in_training_data"] = sum(counts.values())
         output.update({f"{name}/in_training_data": count for name, count in counts.items() if name})
 
-    def _evaluate(self, ctx: Any) -> float:
+    def evaluate(self, ctx: Context) -> float:
         """Set `ctx.eval_output` and return the score, of which more is better; -inf if there is none."""
         raise NotImplementedError
 
 
-def ranking_score(ctx: Any) -> float:
+def ranking_score(ctx: Context) -> float:
     """The score by which evaluations are compared. A model must not gain from replies that cannot be scored."""
     output = getattr(ctx, "eval_output", None)
     floor = output.get("reward_floor") if isinstance(output, Mapping) and output.get("unscored") else None
@@ -153,19 +153,21 @@ class offline_evaluator(_Evaluator):
         *,
         reference: LLMPolicy | None = None,
     ) -> None:
-        self._cfg, self._policy, self._reference = load_config(cfg), policy, reference
+        self._cfg = load_config(cfg)
+        self.policy = policy
+        self._reference = reference
         self._rows = encode_rows(self._cfg, *held_out_rows(self._cfg, dataset))
         self._held_out = {"": HeldOut(self._rows.samples[: self._cfg.eval.max_problems])}
         self._fingerprint = fingerprint(self._rows[: self._cfg.eval.max_problems])
 
-    def _evaluate(self, ctx: Any) -> float:
+    def evaluate(self, ctx: Context) -> float:
         rows = self._rows[: self._cfg.eval.max_problems]
         if self._reference is not None:
-            flat = [each for group in rows for each in group]
-            for each, logprobs in zip(flat, self._reference.reference_logprobs(flat), strict=True):
-                each.extras["ref_logprob"] = logprobs
+            experiences = [experience for row in rows for experience in row]
+            for experience, logprobs in zip(experiences, self._reference.reference_logprobs(experiences), strict=True):
+                experience.extras["ref_logprob"] = logprobs
             self._reference = None
-        metrics = self._policy.evaluate(as_batch(rows, ctx.total_step))
+        metrics = self.policy.evaluate(as_batch(rows, ctx.total_step))
         loss: float = metrics.pop("total_loss")
         counts = {"rows": len(rows), "dropped_rows": self._rows.dropped, "truncated_rows": self._rows.truncated}
         ctx.eval_output = metrics | {"loss": loss} | counts
@@ -191,8 +193,10 @@ class interaction_evaluator(_Evaluator):
         tools: Sequence[Callable[..., Any] | str] | None = None,
         workflow: Callable[..., Any] | str | None = None,
     ) -> None:
-        self._cfg, self._policy = load_config(cfg), policy
-        settings, plays = self._cfg.eval, env is not None and is_env(env)
+        self._cfg = load_config(cfg)
+        self.policy = policy
+        settings = self._cfg.eval
+        plays = env is not None and is_env(env)
         if not settings.samples_per_prompt and not settings.greedy:
             raise InputError("An evaluation needs replies. Set eval.samples_per_prompt above 0, or eval.greedy=true.")
         if env is not None and not plays and sets:
@@ -204,21 +208,21 @@ class interaction_evaluator(_Evaluator):
         for name, problems in held_out_sets(self._cfg, sources, plays or bool(self._cfg.env)).items():
             problems = problems[: settings.max_problems]
             self._scorer.check(problems, self._workflows.check(problems))
-            self._sets[name] = [replace(each, draw=0) for each in fitting_problems(self._cfg, problems)]
+            self._sets[name] = [replace(problem, draw=0) for problem in fitting_problems(self._cfg, problems)]
         reads_rows = plays or workflow is not None or may_lack_prompts(self._cfg)
         self._held_out = {name: HeldOut(problems, reads_rows) for name, problems in self._sets.items()}
         self._fingerprint = fingerprint(self._sets.values())
         if self._cfg.distributed.evaluator:
             # A copy that has no remote of its own goes to the other process.
             local = copy.copy(self)
-            self._remote = RemoteEvaluation(self._cfg, policy, local._evaluate, local.close)
+            self._remote = RemoteEvaluation(self._cfg, policy, local.evaluate, local.close)
 
     def close(self) -> None:
         self._scorer.close()
         if self._remote:
             self._remote.close()
 
-    def _evaluate(self, ctx: Any) -> float:
+    def evaluate(self, ctx: Context) -> float:
         with one_step():
             outputs = {name: self._evaluate_set(ctx, problems) for name, problems in self._sets.items()}
         ctx.eval_output = next(iter(outputs.values())) if len(outputs) == 1 else _overall(list(outputs.values()))
@@ -231,14 +235,18 @@ class interaction_evaluator(_Evaluator):
         if ctx.eval_output["reward"] is None:
             return -inf
         returns = ctx.eval_output["episode_return"]
-        ctx.eval_value_min, ctx.eval_value_max, ctx.eval_value_std = min(returns), max(returns), pstdev(returns)
+        ctx.eval_value_min = min(returns)
+        ctx.eval_value_max = max(returns)
+        ctx.eval_value_std = pstdev(returns)
         return float(ctx.eval_output["reward"])
 
-    def _evaluate_set(self, ctx: Any, problems: list[Problem]) -> dict[str, Any]:
+    def _evaluate_set(self, ctx: Context, problems: list[Problem]) -> dict[str, Any]:
         settings = self._cfg.eval
         sampled, logged = self._scored(ctx, problems, settings.samples_per_prompt, self._cfg.rollout.temperature)
         greedy, greedy_logged = self._scored(ctx, problems, int(settings.greedy), 0.0)
-        main, both, greedy_returns = last_rows(sampled or greedy), last_rows(sampled + greedy), _returns(greedy)
+        main = last_rows(sampled or greedy)
+        both = last_rows(sampled + greedy)
+        greedy_returns = _returns(greedy)
         estimates = summarise(
             list(map(_returns, group_experiences(main))), settings.samples_per_prompt or 1, settings.pass_threshold
         )
@@ -249,36 +257,40 @@ class interaction_evaluator(_Evaluator):
             "episode_return": _returns(main),
             "greedy_reward": fmean(greedy_returns) if greedy_returns else None,
             **{
-                name + end: value
-                for name, each in estimates.items()
-                for end, value in zip(("", "_low", "_high"), each, strict=True)
+                name + suffix: value
+                for name, estimate in estimates.items()
+                for suffix, value in zip(("", "_low", "_high"), estimate, strict=True)
             },
             "problems": len(problems),
             "samples": len(both),
-            "unscored": sum(not each.scored for each in both),
-            "failed_rewards": sum("reward_error" in each.info for each in both),
-            "truncated": sum(each.truncated for each in both),
+            "unscored": sum(not row.scored for row in both),
+            "failed_rewards": sum("reward_error" in row.info for row in both),
+            "truncated": sum(row.truncated for row in both),
             "sampled": sampled,
             "greedy": greedy,
         }
 
     def _scored(
-        self, ctx: Any, problems: list[Problem], samples: int, temperature: float
+        self, ctx: Context, problems: list[Problem], samples: int, temperature: float
     ) -> tuple[list[Experience], dict[str, float]]:
-        limit, workflows = self._cfg.rollout.max_new_tokens, self._workflows.as_argument()
-        experiences = self._policy.rollout(problems, samples, temperature, limit, **workflows) if samples else []
+        limit = self._cfg.rollout.max_new_tokens
+        workflows = self._workflows.as_argument()
+        experiences = self.policy.rollout(problems, samples, temperature, limit, **workflows) if samples else []
         with interruptible():
             return experiences, self._scorer.score(experiences, ctx.train_iter)
 
 
 def _overall(outputs: list[dict[str, Any]]) -> dict[str, Any]:
-    """Each set weighs the same. One without any score leaves no mean, which could not be compared with others."""
-    means = {name: [each[name] for each in outputs] for name in ("reward", "reward_floor", "greedy_reward")}
+    """The result over all sets, which weigh the same. A set without any score leaves no mean that could be compared."""
+    means = {name: [output[name] for output in outputs] for name in ("reward", "reward_floor", "greedy_reward")}
     counts = ("problems", "samples", "unscored", "failed_rewards", "truncated")
     return {
         **{name: None if None in values else fmean(values) for name, values in means.items()},
-        **{name: sum(each[name] for each in outputs) for name in counts},
-        **{name: [item for each in outputs for item in each[name]] for name in ("episode_return", "sampled", "greedy")},
+        **{name: sum(output[name] for output in outputs) for name in counts},
+        **{
+            name: [item for output in outputs for item in output[name]]
+            for name in ("episode_return", "sampled", "greedy")
+        },
     }
 
 
@@ -290,10 +302,10 @@ def _floor(episodes: list[Experience]) -> float | None:
 
 
 def _returns(experiences: list[Experience]) -> list[float]:
-    return [each.reward for each in last_rows(experiences) if each.reward is not None]
+    return [row.reward for row in last_rows(experiences) if row.reward is not None]
 
 
-def _log(ctx: Any) -> None:
+def _log(ctx: Context) -> None:
     if isinstance(ctx, OfflineRLContext):
         line = f"Train Iter({ctx.train_iter}) Eval Return({ctx.eval_value:.3f})"
     else:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from math import ceil
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -90,7 +90,7 @@ class Fetcher(Middleware):
     def _fingerprint(self) -> str:
         return fingerprint(self._rows())
 
-    def _go_on_from(self, earlier: "Fetcher") -> None:
+    def go_on_from(self, earlier: Self) -> None:
         if self._order() == earlier._order():
             self.load_state_dict(earlier.state_dict())
         else:

@@ -6,18 +6,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ding_llm._core.current_run import current_run
-from ding_llm._core.kernel import in_kernel
 from ding_llm._core.log import logger, show_logs
 from ding_llm._core.signals import uninterrupted
 from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.data import Experience
 from ding_llm.data.records import episode_fields
 from ding_llm.errors import InputError
-from ding_llm.framework import Middleware, Role, task
+from ding_llm.framework import Context, Middleware, RLContext, Role, task
+from ding_llm.notebook import RunWriter, Session, kernel_host
 from ding_llm.storage.run_folder import RunFolder, to_json
 
 from .metrics import as_list, is_number, step_metrics, to_number
-from .session import Session, has_written
 
 _LOGS = ("metrics.jsonl", "rollouts.jsonl", "evals.jsonl", "eval_rollouts.jsonl")
 _EVENTS = "tensorboard/events.*"
@@ -29,13 +28,12 @@ def ding_init(cfg: ConfigLike) -> Config:
 
     In a notebook, calling it again for the same folder keeps the run, and a used folder gives way to a new one.
     """
-    if in_kernel() and not task.router.is_active:
+    if task.host.is_interactive and not task.router.is_active:
         cfg = load_config(cfg)
         show_logs()
-        if not (task._session and task._session.takes(cfg)):
-            task._session = Session(cfg)
-        session: Session = task._session
-        current_run.config, current_run.folder = session.cfg, session.folder
+        session = kernel_host.session_for(cfg)
+        current_run.config = session.cfg
+        current_run.folder = session.folder
         return session.cfg
     current_run.config = current_run.folder = None
     cfg = load_config(cfg)
@@ -54,18 +52,20 @@ def _run_folder(user: Middleware) -> RunFolder:
     return folder
 
 
-class _Logger(Middleware):
+class _Logger(RunWriter):
     roles = (Role.LEARNER,)
     writes = ()
-    _undoes = False
 
     def __init__(self, output: str) -> None:
         self._folder = _run_folder(self)
-        self._is_rebuilt = has_written(self._folder.location, ["config.yaml"])
-        if not self._is_rebuilt:
+        self.is_rebuilt = kernel_host.has_written(self._folder.location, ["config.yaml"])
+        if not self.is_rebuilt:
             self._folder.check_unused(output)
 
-    def _join(self, session: Session, goes_on: bool) -> None:
+    def undo_parts(self) -> Sequence[Any]:
+        return []  # All that a failed step has logged is an evaluation, which still holds.
+
+    def join(self, session: Session, goes_on: bool) -> None:
         if self._folder is not session.folder:
             raise InputError("ding_init has begun another run since this chain was built. Build it again.")
         session.place(self._folder.location, ())
@@ -80,17 +80,18 @@ class jsonl_logger(_Logger):
 
     def __init__(self, eval_replies: bool = False, *, steps: int | None = None) -> None:
         super().__init__("metrics.jsonl")
-        self._eval_replies, self._steps = eval_replies, steps
+        self._eval_replies = eval_replies
+        self._steps = steps
         self._has_told_size = False
 
-    def __call__(self, ctx: Any) -> Iterator[None]:
+    def __call__(self, ctx: RLContext) -> Iterator[None]:
         yield
         with uninterrupted():
             self._write_step(ctx)
 
-    def _write_step(self, ctx: Any) -> None:
+    def _write_step(self, ctx: Context) -> None:
         step = ctx.total_step + 1
-        if self._is_rebuilt and step <= self._folder.last_step:  # Only task.run carries a run on.
+        if self.is_rebuilt and step <= self._folder.last_step:  # Only task.run carries a run on.
             raise InputError(f"The log has step {step} already. Use task.run, or call ding_init with another `out`.")
         self._folder.last_step = step
         if rollouts := getattr(ctx, "rollouts", None):
@@ -109,7 +110,7 @@ class jsonl_logger(_Logger):
             self._tell_size_if_large(rollouts, every)
 
     def _tell_size_if_large(self, rollouts: Sequence[Experience], every: int) -> None:
-        """Look at every step, as replies may grow. A few of them give the bytes for each token."""
+        """Warn if the file will grow large, going by the bytes for each token of a few replies."""
         sample = rollouts[:: math.ceil(len(rollouts) / 4)]
         sample_bytes = sum(len(json.dumps(to_json(_rollout_record(row)))) for row in sample)
         step_bytes = sample_bytes * sum(len(row.tokens) for row in rollouts) / sum(len(row.tokens) for row in sample)
@@ -124,8 +125,8 @@ class jsonl_logger(_Logger):
                 math.ceil(step_bytes * steps / _LARGE_LOG_BYTES),
             )
 
-    def on_evaluation(self, ctx: Any) -> None:
-        if self._folder.awaits_restore and not task._looping:  # A baseline, which the log has already.
+    def on_evaluation(self, ctx: Context) -> None:
+        if self._folder.awaits_restore and not task.is_looping:  # A baseline, which the log has already.
             return
         scalars = {name: value for name, value in ctx.eval_output.items() if value is None or is_number(value)}
         with uninterrupted():
@@ -142,11 +143,13 @@ class jsonl_logger(_Logger):
                 logger.warning("The steps after the checkpoint are made again. Their lines are in %s.abandoned.", name)
 
 
-def _eval_records(ctx: Any) -> Iterator[dict[str, Any]]:
-    lists = [key.rpartition("/") for key in ctx.eval_output if key.rpartition("/")[2] in ("sampled", "greedy")]
-    for name, slash, kind in [each for each in lists if each[0]] or lists:
-        for each in ctx.eval_output[name + slash + kind]:
-            yield {"train_iter": ctx.train_iter, "set": name, "greedy": kind == "greedy", **_rollout_record(each)}
+def _eval_records(ctx: Context) -> Iterator[dict[str, Any]]:
+    keys = [key for key in ctx.eval_output if key.rpartition("/")[2] in ("sampled", "greedy")]
+    # With named sets, the keys without a name hold the same replies again.
+    for key in [key for key in keys if key.rpartition("/")[0]] or keys:
+        name, _, kind = key.rpartition("/")
+        for reply in ctx.eval_output[key]:
+            yield {"train_iter": ctx.train_iter, "set": name, "greedy": kind == "greedy", **_rollout_record(reply)}
 
 
 def _rollout_record(experience: Experience) -> dict[str, Any]:
@@ -171,12 +174,13 @@ class _TensorBoardLogger(_Logger):
     def __init__(self, axes: Mapping[str, str], train_show_freq: int) -> None:
         """`axes` maps the suffix of a tag to the context's counter that it is plotted against."""
         super().__init__("tensorboard")
-        self._axes, self._freq = axes, train_show_freq
+        self._axes = axes
+        self._freq = train_show_freq
         self._last_shown = -1
         self._last_evaluation: tuple[int, float] | None = None
         self._writer: Any = None
 
-    def __call__(self, ctx: Any) -> Iterator[None]:
+    def __call__(self, ctx: RLContext) -> Iterator[None]:
         yield
         self.on_evaluation(ctx)
         updates = as_list(ctx.train_output)
@@ -191,8 +195,8 @@ class _TensorBoardLogger(_Logger):
             elif is_number(value) and name not in ("priority", "td_error_priority"):
                 self._scalar(ctx, f"basic/train_{name}", to_number(value))
 
-    def on_evaluation(self, ctx: Any) -> None:
-        if self._folder.awaits_restore and not task._looping:
+    def on_evaluation(self, ctx: Context) -> None:
+        if self._folder.awaits_restore and not task.is_looping:
             return
         # A user's own evaluator only sets eval_value; ours calls this hook as well.
         moment = (ctx.total_step, ctx.eval_value)
@@ -203,7 +207,7 @@ class _TensorBoardLogger(_Logger):
                 if "@" in str(name) and is_number(value):
                     self._scalar(ctx, f"eval/{name}", to_number(value))
 
-    def on_finish(self, ctx: Any) -> None:
+    def on_finish(self, ctx: Context) -> None:
         self.close()
 
     def close(self) -> None:
@@ -220,13 +224,13 @@ class _TensorBoardLogger(_Logger):
             self.close()
             self._folder.rewind(_EVENTS, state["sizes"], keep_rest=False)
 
-    def _scalar(self, ctx: Any, tag: str, value: float) -> None:
+    def _scalar(self, ctx: Context, tag: str, value: float) -> None:
         for suffix, axis in self._axes.items():
             self._open().add_scalar(tag + suffix, value, getattr(ctx, axis))
 
     def _open(self) -> Any:
         if self._writer is None:
-            from .event_file import EventFile  # Slow to import.
+            from ding_llm.storage.event_file import EventFile  # Slow to import.
 
             self._writer = EventFile(self._folder.path("tensorboard"))
         return self._writer

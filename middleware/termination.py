@@ -1,9 +1,7 @@
 """Middleware that ends a run at a limit."""
 
-from typing import Any
-
 from ding_llm._core.log import logger
-from ding_llm.framework import Middleware, task
+from ding_llm.framework import Context, Middleware, task
 
 
 class termination_checker(Middleware):
@@ -14,7 +12,7 @@ class termination_checker(Middleware):
     def __init__(self, max_env_step: int | None = None, max_train_iter: int | None = None) -> None:
         self._limits = {"env_step": max_env_step, "train_iter": max_train_iter}
 
-    def __call__(self, ctx: Any) -> None:
+    def __call__(self, ctx: Context) -> None:
         for name, limit in self._limits.items():
             if limit is not None and hasattr(ctx, name) and getattr(ctx, name) > limit:
                 logger.info("Exceeded maximum number of %s(%d), program is terminated", name, getattr(ctx, name))
@@ -32,7 +30,7 @@ class ddp_termination_checker(termination_checker):
         super().__init__(max_env_step, max_train_iter)
         self._rank = rank
 
-    def __call__(self, ctx: Any) -> None:
+    def __call__(self, ctx: Context) -> None:
         if task.router.node_id in (None, self._rank):
             super().__call__(ctx)
             if task.finish:

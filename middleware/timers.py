@@ -5,11 +5,10 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import fmean
-from typing import Any
 
 from ding_llm._core.log import logger
 from ding_llm._core.names import name_of
-from ding_llm.framework import Middleware, task
+from ding_llm.framework import Context, Middleware, task
 from ding_llm.framework.halves import Step, around
 
 
@@ -22,7 +21,7 @@ class epoch_timer(Middleware):
         self._print_per = print_per
         self._records: deque[float] = deque(maxlen=print_per * smooth_window)
 
-    def __call__(self, ctx: Any) -> Iterator[None]:
+    def __call__(self, ctx: Context) -> Iterator[None]:
         began = time.perf_counter()
         yield
         self._records.append(time.perf_counter() - began)
@@ -40,7 +39,7 @@ class StepTimer:
     def __call__(self, fn: Step) -> Step:
         name = name_of(fn)
 
-        def timed(ctx: Any) -> Iterator[None]:
+        def timed(ctx: Context) -> Iterator[None]:
             halves = []
 
             @contextmanager

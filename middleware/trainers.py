@@ -10,10 +10,9 @@ from ding_llm._core.log import logger
 from ding_llm._core.signals import commit
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.errors import InputError
-from ding_llm.framework import Middleware, OfflineRLContext, OnlineRLContext, Role, task
+from ding_llm.framework import Composite, Context, Middleware, OfflineRLContext, RLContext, Role, task
 from ding_llm.framework.halves import Step
 from ding_llm.framework.middleware import load_members_state, members_state
-from ding_llm.framework.undo import in_memory
 from ding_llm.policies import LLMPolicy
 from ding_llm.script_check import check_script
 
@@ -21,85 +20,101 @@ from .buffers import offpolicy_data_fetcher
 from .metrics import as_list, to_number
 
 
-class trainer(Middleware):
-    """Calls `policy.forward(ctx.train_data)`, and counts that as one training iteration."""
+class _Trainer(Middleware):
+    """Its state is that of the policy's loss, advantage function and guards. `CkptSaver` saves the policy itself."""
 
     roles = (Role.LEARNER,)
     reads = ("train_data",)
     writes = ("train_output",)
-    _trains = True
+    trains = True
+
+    def around_run(self, ctx: Context) -> AbstractContextManager[Any]:
+        _check_chain(self.policy)
+        return super().around_run(ctx)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"helpers": members_state(self._helpers())}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        load_members_state(self._helpers(), state.get("helpers", {}))
+
+    def undo_parts(self) -> Sequence[Any]:
+        return [self, self.policy.counters] if isinstance(self.policy, LLMPolicy) else [self]
+
+    def _helpers(self) -> list[Any]:
+        return self.policy.stateful_parts if isinstance(self.policy, LLMPolicy) else []
+
+    def _forward(self, data: Any) -> Any:
+        if not isinstance(self.policy, LLMPolicy):  # An LLMPolicy commits when its weights begin to change.
+            commit()
+        return self.policy.forward(data)
+
+    def _publish(self, ctx: RLContext, output: Any) -> None:
+        ctx.train_output = output
+        version = getattr(self.policy, "version", None)
+        ctx.policy_version = int(version) if isinstance(version, Integral) else getattr(ctx, "policy_version", 0) + 1
+
+
+class trainer(_Trainer):
+    """Calls `policy.forward(ctx.train_data)`, and counts that as one training iteration."""
 
     def __init__(self, cfg: ConfigLike, policy: Any, log_freq: int = 100) -> None:
         if log_freq < 1:
             raise InputError(f"log_freq must be at least 1, not {log_freq}.")
-        self._policy, self._log_freq = policy, log_freq
+        self.policy = policy
+        self._log_freq = log_freq
 
-    def __call__(self, ctx: Any) -> None:
+    def __call__(self, ctx: RLContext) -> None:
         if ctx.train_data is None:
             return
-        output = _forward(self._policy, ctx.train_data)
+        output = self._forward(ctx.train_data)
         if ctx.train_iter % self._log_freq == 0:
-            if not isinstance(ctx, OnlineRLContext | OfflineRLContext):
+            if not isinstance(ctx, RLContext):
                 raise TypeError(f"trainer needs an OnlineRLContext or an OfflineRLContext, not {type(ctx).__name__}.")
             _log(ctx, as_list(output))
         ctx.train_iter += 1
-        ctx.train_output, ctx.policy_version = output, _version(ctx, self._policy)
-
-    def around_run(self, ctx: Any) -> AbstractContextManager[Any]:
-        _check_chain(self._policy)
-        return super().around_run(ctx)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"helpers": members_state(_helpers(self._policy))}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        load_members_state(_helpers(self._policy), state["helpers"])
+        self._publish(ctx, output)
 
 
-class multistep_trainer(Middleware):
+class multistep_trainer(_Trainer):
     """Moves `ctx.train_data` to the policy's device, and counts every optimizer step that `forward` reports."""
 
-    roles = (Role.LEARNER,)
-    reads = ("train_data",)
-    writes = ("train_output",)
-    _trains = True
-
     def __init__(self, policy: Any, log_freq: int = 100) -> None:
-        self._policy, self._log_freq = policy, log_freq
+        self.policy = policy
+        self._log_freq = log_freq
         self._last_logged = -1
 
-    def __call__(self, ctx: Any) -> None:
-        if ctx.train_data is None:
+    def __call__(self, ctx: RLContext) -> None:
+        data = ctx.train_data
+        if data is None:
             return
-        data, device = ctx.train_data, self._device()
-        output = _forward(self._policy, data.to(device) if hasattr(data, "to") else data)
-        steps = as_list(output)
-        if steps and ctx.train_iter - self._last_logged >= self._log_freq:
-            _log(ctx, steps)
+        device = self._device()
+        output = self._forward(data.to(device) if hasattr(data, "to") else data)
+        updates = as_list(output)
+        if updates and ctx.train_iter - self._last_logged >= self._log_freq:
+            _log(ctx, updates)
             self._last_logged = ctx.train_iter
-        ctx.train_iter += len(steps)
-        ctx.train_output, ctx.policy_version = output, _version(ctx, self._policy)
-
-    def around_run(self, ctx: Any) -> AbstractContextManager[Any]:
-        _check_chain(self._policy)
-        return super().around_run(ctx)
-
-    def _device(self) -> Any:
-        if hasattr(self._policy, "_device"):
-            return self._policy._device
-        if hasattr(self._policy, "get_attribute"):
-            return self._policy.get_attribute("device")
-        raise AttributeError("multistep_trainer needs the policy's device: give it `_device` or `get_attribute`.")
+        ctx.train_iter += len(updates)
+        self._publish(ctx, output)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"last_logged": self._last_logged, "helpers": members_state(_helpers(self._policy))}
+        return {"last_logged": self._last_logged} | super().state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._last_logged = state["last_logged"]
-        load_members_state(_helpers(self._policy), state.get("helpers", {}))
+        super().load_state_dict(state)
+
+    def _device(self) -> Any:
+        if isinstance(self.policy, LLMPolicy):
+            return self.policy.device
+        if hasattr(self.policy, "_device"):
+            return self.policy._device  # DI-engine's policies have it under this name.
+        if hasattr(self.policy, "get_attribute"):
+            return self.policy.get_attribute("device")
+        raise AttributeError("multistep_trainer needs the policy's device: give it `_device` or `get_attribute`.")
 
 
-class OffPolicyLearner(Middleware):
+class OffPolicyLearner(Composite):
     """Fetches and trains up to `train.batches_per_step` times. `reward_model.estimate(batch)` may edit each batch.
 
     `steps` run on each batch in place of `trainer`.
@@ -119,11 +134,14 @@ class OffPolicyLearner(Middleware):
         steps: Sequence[Step] | None = None,
     ) -> None:
         cfg = load_config(cfg)
-        self._rounds, self._reward_model = cfg.train.batches_per_step, reward_model
-        self._fetch, self._steps = offpolicy_data_fetcher(cfg, buffer_), steps or [trainer(cfg, policy, log_freq)]
-        self._policy, self._inner = policy, [self._fetch, *self._steps]
+        self.policy = policy
+        self._rounds = cfg.train.batches_per_step
+        self._reward_model = reward_model
+        self._fetch = offpolicy_data_fetcher(cfg, buffer_)
+        self._steps = steps or [trainer(cfg, policy, log_freq)]
+        self.children = [self._fetch, *self._steps]
 
-    def __call__(self, ctx: Any) -> None:
+    def __call__(self, ctx: RLContext) -> None:
         outputs = []
         for _ in range(self._rounds):
             self._fetch(ctx)
@@ -136,51 +154,20 @@ class OffPolicyLearner(Middleware):
             outputs.append(ctx.train_output)
         ctx.train_output = outputs
 
-    def around_run(self, ctx: Any) -> AbstractContextManager[Any]:
-        _check_chain(self._policy)
-        return self._fetch.around_run(ctx)
-
-    def on_finish(self, ctx: Any) -> None:
-        self._fetch.on_finish(ctx)
-
-    def close(self) -> None:
-        self._fetch.close()
-
-    def state_dict(self) -> dict[str, Any]:
-        return members_state([self._fetch, *self._steps])
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        load_members_state([self._fetch, *self._steps], state)
+    def around_run(self, ctx: Context) -> AbstractContextManager[Any]:
+        _check_chain(self.policy)
+        return super().around_run(ctx)
 
 
 def _check_chain(policy: Any) -> None:
     if isinstance(policy, LLMPolicy) and not task.router.is_active:  # Among peers, each has only a part of the chain.
-        check_script(policy, task._lineup.given)
+        check_script(policy, task.chain)
 
 
-def _forward(policy: Any, data: Any) -> Any:
-    if not isinstance(policy, LLMPolicy):  # Which tells by itself when its weights begin to change.
-        commit()
-    return policy.forward(data)
-
-
-def _helpers(policy: Any) -> list[Any]:
-    """What has state beside the policy's own: a user's loss or advantage function, and the guards."""
-    if not isinstance(policy, LLMPolicy):
-        return []
-    return [policy.loss, policy._prepare.advantage, policy._guards, *[policy] * in_memory.get()]
-
-
-def _version(ctx: Any, policy: Any) -> int:
-    """How many batches the weights have been trained on."""
-    version = getattr(policy, "version", None)
-    return int(version if isinstance(version, Integral) else getattr(ctx, "policy_version", 0) + 1)
-
-
-def _log(ctx: Any, steps: list[Mapping[str, Any]]) -> None:
-    if not steps:
+def _log(ctx: RLContext, updates: list[Mapping[str, Any]]) -> None:
+    if not updates:
         return
-    loss = fmean(to_number(each["total_loss"]) for each in steps)
+    loss = fmean(to_number(update["total_loss"]) for update in updates)
     if isinstance(ctx, OfflineRLContext):
         logger.info("Training: Train Iter(%d)\tLoss(%.3f)", ctx.train_iter, loss)
     else:

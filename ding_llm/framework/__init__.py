@@ -3,19 +3,22 @@
 from typing import Any
 
 from . import di_engine
-from .context import Context, OfflineRLContext, OnlineRLContext
+from .context import Context, OfflineRLContext, OnlineRLContext, RLContext
 from .event_loop import EventLoop
-from .middleware import Middleware
+from .middleware import Composite, Middleware
+from .registry import VoidMiddleware
 from .router import Parallel, Role
-from .runner import Task, VoidMiddleware, task
+from .runner import Task, task
 
 __all__ = [
+    "Composite",
     "Context",
     "EventLoop",
     "Middleware",
     "OfflineRLContext",
     "OnlineRLContext",
     "Parallel",
+    "RLContext",
     "Role",
     "Task",
     "VoidMiddleware",

@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from ding_llm.display.objects import context_html, context_text
 
+if TYPE_CHECKING:
+    from ding_llm.data import Experience, Problem
+
 
 @dataclass
 class Context:
@@ -18,7 +21,7 @@ class Context:
 
     def keep(self, *keys: str) -> None:
         """Carry these attributes into every later iteration."""
-        self._kept.update(keys)
+        self.kept_keys.update(keys)
 
     def has_attr(self, key: str) -> bool:
         return hasattr(self, key)
@@ -26,8 +29,8 @@ class Context:
     def renew(self) -> Self:
         """The context of the next iteration."""
         new = type(self)()
-        new.keep(*self._kept)
-        for key in self._kept:
+        new.keep(*self.kept_keys)
+        for key in self.kept_keys:
             if self.has_attr(key):
                 setattr(new, key, getattr(self, key))
         new.total_step = self.total_step + 1
@@ -40,10 +43,13 @@ class Context:
         return {"text/plain": context_text(self)}
 
     @property
-    def _kept(self) -> set[str]:
+    def kept_keys(self) -> set[str]:
+        """The names of the fields that are carried into the next iteration."""
         # Made on first use, so that a subclass need not call super().__post_init__().
         kept: set[str] = vars(self).setdefault("_kept_keys", set())
         return kept
+
+    _kept = kept_keys  # TEMP
 
     if TYPE_CHECKING:
 
@@ -53,7 +59,9 @@ class Context:
 
 
 @dataclass
-class _RLContext(Context):
+class RLContext(Context):
+    """What online and offline loops have in common."""
+
     train_iter: int = 0
     policy_version: int = 0
     train_data: Any = None
@@ -70,7 +78,7 @@ class _RLContext(Context):
 
 
 @dataclass
-class OnlineRLContext(_RLContext):
+class OnlineRLContext(RLContext):
     """For loops that collect their own data."""
 
     env_step: int = 0
@@ -80,11 +88,11 @@ class OnlineRLContext(_RLContext):
     obs: Any = None
     action: Any = None
     inference_output: Any = None
-    problems: Any = None
-    trajectories: Any = None
+    problems: "list[Problem] | None" = None
+    trajectories: "list[Experience] | None" = None
     episodes: Any = None
-    # All that was collected in this iteration. Unlike `trajectories`, no filter or pusher takes from it.
-    rollouts: Any = None
+    rollouts: "list[Experience] | None" = None
+    """All that was collected in this iteration. Unlike `trajectories`, no filter or pusher takes from it."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -92,7 +100,7 @@ class OnlineRLContext(_RLContext):
 
 
 @dataclass
-class OfflineRLContext(_RLContext):
+class OfflineRLContext(RLContext):
     """For loops over a fixed dataset."""
 
     trained_env_step: int = 0

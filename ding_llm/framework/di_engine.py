@@ -18,7 +18,7 @@ def step_named(name: str) -> Any:
     """Looks a public name up in ding_llm.middleware, which is imported only now: the framework does not need it."""
     if not name.startswith("_") and name in (steps := import_module(_STEPS)).__all__:
         return getattr(steps, name)
-    raise AttributeError(f"{name!r} is not in {_STEPS}. docs/names.md says what takes the place of DI-engine's names.")
+    raise AttributeError(f"{name!r} is not in {_STEPS}. docs/reference/names.md has its counterpart.")
 
 
 def add_module_paths(package: str) -> None:

@@ -34,9 +34,11 @@ class Events:
     def off(self, pattern: str, fn: Callable[..., Any] | None = None) -> None:
         with self._lock:
             self._listeners = [
-                each
-                for each in self._listeners
-                if not ((each.event == pattern or fnmatchcase(each.event, pattern)) and fn in (None, each.fn))
+                listener
+                for listener in self._listeners
+                if not (
+                    (listener.event == pattern or fnmatchcase(listener.event, pattern)) and fn in (None, listener.fn)
+                )
             ]
 
     def has_listener(self, event: str) -> bool:
@@ -45,8 +47,10 @@ class Events:
     def emit(self, event: str, payload: Payload) -> None:
         # The audience is fixed now, so a later listener never hears this event.
         with self._lock:
-            listeners = [each.fn for each in self._listeners if each.event == event]
-            self._listeners = [each for each in self._listeners if not (each.once and each.event == event)]
+            listeners = [listener.fn for listener in self._listeners if listener.event == event]
+            self._listeners = [
+                listener for listener in self._listeners if not (listener.once and listener.event == event)
+            ]
             waiters = [waiter for waiter, awaited in self._waiters.items() if awaited == event]
             if listeners or waiters:
                 self._last = self._thread.submit(self._deliver, listeners, waiters, payload)

@@ -2,19 +2,38 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from ding_llm._core.names import name_of
 
-from .halves import Half, Stack, Step, discard, push, unwind
+from .halves import Half, Stack, Step, discard, push, resume, unwind
 
 
-class Serial:
+class Group:
+    """Only says how its children are run. Checks, hooks and checkpoints see the children, and not the group."""
+
+    children: Sequence[Step]
+
+
+class Nest(Group):
+    """Runs a forward half, and returns a function that runs the backward half. Else the task runs that."""
+
+    def __init__(self, child: Step, run_forward: Callable[[Any], Half | None]) -> None:
+        self.children = (child,)
+        self._run_forward = run_forward
+        self.__name__ = name_of(child)
+
+    def __call__(self, ctx: Any) -> Callable[[], None]:
+        return partial(resume, self._run_forward(ctx))
+
+
+class Serial(Group):
     """Forward halves in order on one thread, backward halves in reverse."""
 
-    def __init__(self, members: Sequence[Step]) -> None:
-        self.members = tuple(members)
-        self.__name__ = f"{type(self).__name__.lower()}<{','.join(map(name_of, members))}>"
+    def __init__(self, children: Sequence[Step]) -> None:
+        self.children = tuple(children)
+        self.__name__ = f"{type(self).__name__.lower()}<{','.join(map(name_of, children))}>"
 
     def __call__(self, ctx: Any) -> Half:
         stack: Stack = []
@@ -26,34 +45,34 @@ class Serial:
             discard(stack)
 
     def _forward(self, stack: Stack, ctx: Any) -> None:
-        for member in self.members:
-            push(stack, member, ctx)
+        for child in self.children:
+            push(stack, child, ctx)
 
 
 class Parallel(Serial):
     """Forward halves at the same time, joined before the group returns."""
 
-    def __init__(self, members: Sequence[Step], on_error: Callable[[], None]) -> None:
-        super().__init__(members)
+    def __init__(self, children: Sequence[Step], on_error: Callable[[], None]) -> None:
+        super().__init__(children)
         self._on_error = on_error
 
     def _forward(self, stack: Stack, ctx: Any) -> None:
         errors: list[BaseException] = []
 
-        def run(place: Stack, member: Step) -> None:
+        def run(place: Stack, child: Step) -> None:
             try:
-                push(place, member, ctx)
+                push(place, child, ctx)
             except BaseException as error:
                 errors.append(error)
                 self._on_error()
 
         # Threads of its own: on the task's pool, a group could wait for the very worker that it occupies.
-        threads = ThreadPoolExecutor(max(len(self.members), 1))
+        threads = ThreadPoolExecutor(max(len(self.children), 1))
         try:
-            for member in self.members:
+            for child in self.children:
                 place: Stack = []
                 stack.append(place)
-                threads.submit(run, place, member)
+                threads.submit(run, place, child)
             threads.shutdown()
         except BaseException:
             self._on_error()

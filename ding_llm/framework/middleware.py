@@ -1,4 +1,4 @@
-"""The optional base class of middleware."""
+"""The optional base classes of middleware."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ from .chain import Declared
 from .di_engine import step_named
 from .router import Role
 from .runner import task
-from .undo import UndoPoint, in_memory
+from .state import has_state
 
 __getattr__ = step_named  # DI-engine has its middleware in this module.
 
@@ -20,6 +20,8 @@ class Middleware(Declared):
     """
 
     roles: tuple[Role, ...] = ()
+    trains = False
+    """It updates the weights of its `policy`."""
     per_group = False
     """It can work on any share of a step's groups and keeps no state, so that each collector may run a copy."""
 
@@ -29,16 +31,24 @@ class Middleware(Declared):
         return super().__new__(cls)
 
 
+class Composite(Middleware):
+    """A middleware that runs its `children`, and has no state but theirs."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return members_state(self.children)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        load_members_state(self.children, state)
+
+    def undo_parts(self) -> Sequence[Any]:
+        return []  # Each child names its own.
+
+
 def members_state(members: Sequence[Any]) -> dict[str, Any]:
-    """The state of a middleware that is made of others."""
-    if in_memory.get():
-        return {str(at): UndoPoint(each) for at, each in enumerate(members)}
-    return {str(at): each.state_dict() for at, each in enumerate(members) if hasattr(each, "state_dict")}
+    """The states of those that have one, by their index."""
+    return {str(index): member.state_dict() for index, member in enumerate(members) if has_state(member)}
 
 
 def load_members_state(members: Sequence[Any], state: Mapping[str, Any]) -> None:
-    for at, saved in state.items():
-        if isinstance(saved, UndoPoint):
-            saved.go_back()
-        else:
-            members[int(at)].load_state_dict(saved)
+    for index, saved in state.items():
+        members[int(index)].load_state_dict(saved)

@@ -9,11 +9,12 @@ import numpy as np
 
 
 def capture() -> dict[str, Any]:
-    (version, words, gauss), torch = random.getstate(), sys.modules.get("torch")
+    version, words, gauss = random.getstate()
+    torch = sys.modules.get("torch")
     return {
         "python": (version, np.array(words, np.uint32), gauss),
         "numpy": np.random.get_state(legacy=False),
-        "torch": torch and torch.get_rng_state(),
+        "torch": torch.get_rng_state() if torch else None,
         "cuda": torch.cuda.get_rng_state() if torch and torch.cuda.is_initialized() else None,
     }
 

@@ -4,7 +4,9 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
 from math import inf
@@ -12,7 +14,6 @@ from typing import Any, Self
 
 from ding_llm._core import signals, waits
 from ding_llm._core.current_run import RunStatus, current_run
-from ding_llm._core.kernel import cell
 from ding_llm._core.log import logger
 from ding_llm._core.names import name_of
 from ding_llm.errors import InputError
@@ -21,12 +22,23 @@ from . import groups, state, undo
 from .chain import Declared, check_chain, declared_writes, flatten, remaining
 from .context import Context
 from .events import Events, Payload
-from .halves import Half, Stack, Step, current_stack, discard, push, resume, unwind
-from .lineup import Entry, Lineup, Lock, VoidMiddleware, locked
+from .halves import Half, Stack, Step, current_stack, discard, push, unwind
+from .host import Host, current_host
+from .registry import Entry, Lock, Registry, VoidMiddleware, locked
 from .router import Parallel, Role
 from .workers import Workers
 
 _ENDLESS = 10**12
+
+
+@dataclass
+class LookAhead:
+    """Stands for the task while middleware run early, for a later step."""
+
+    finish: bool = False
+
+
+_look_ahead: ContextVar[LookAhead | None] = ContextVar("look_ahead", default=None)
 
 
 class Task:
@@ -38,7 +50,7 @@ class Task:
         self.status = status or RunStatus()
         self.router = Parallel()
         self.running = False
-        self.finish = False
+        self._finish = False
         self.async_mode = False
         self.ctx: Any = Context()
         self.labels: set[str] = set()
@@ -48,8 +60,6 @@ class Task:
         self._n_workers = 3
         self._lock = threading.RLock()
         self._began = time.perf_counter()
-        self._session: Any = None
-        """In a notebook, what carries a run from one chain to the next."""
         self._clear()
 
     def __reduce__(self) -> str:
@@ -57,20 +67,66 @@ class Task:
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """A cell that ends on `task.use` shows the chain."""
-        chain = " → ".join(map(name_of, self._lineup.given)) or "no middleware"
+        chain = " → ".join(map(name_of, self.chain)) or "no middleware"
         printer.text(f"Task: {chain}" if self.running else "Task: not started")
+
+    @property
+    def finish(self) -> bool:
+        """Set it to end the run after this step."""
+        ahead = _look_ahead.get()
+        return ahead.finish if ahead else self._finish
+
+    @finish.setter
+    def finish(self, value: bool) -> None:
+        if ahead := _look_ahead.get():
+            ahead.finish = value
+        else:
+            self._finish = value
+
+    @contextmanager
+    def looking_ahead(self) -> Iterator[LookAhead]:
+        """Run middleware for a later step: if they set `finish`, that only marks the yielded object."""
+        ahead = LookAhead()
+        token = _look_ahead.set(ahead)
+        try:
+            yield ahead
+        finally:
+            _look_ahead.reset(token)
+
+    @property
+    def chain(self) -> list[Step]:
+        """The middleware as they were given to `use`."""
+        return self._registry.chain
+
+    @property
+    def has_run(self) -> bool:
+        """Whether `run` has begun a loop since `start`."""
+        return self._last_run_ctx is not None
+
+    @property
+    def host(self) -> Host:
+        return current_host()
+
+    @property
+    def _looping(self) -> bool:  # TEMP
+        return self.is_looping
+
+    def _as_used(self, fn: Step) -> Step:  # TEMP
+        return self.as_used(fn)
 
     def _clear(self) -> None:
         self.roles: set[Role] = set()
-        self._lineup = Lineup()
-        self._cell = cell()
+        self._registry = Registry()
+        self.origin: Any = None
+        """Where `start` was called, as the host tells it."""
         self.progress = state.Progress()
         self.status.resumed = self.status.is_skipping = False
         self._resuming: Mapping[str, Any] | None = None
         self._stack: Stack = []
         self._events = Events()
         self._workers: Workers | None = None
-        self._looping = False
+        self.is_looping = False
+        """Whether `run` is under way, as opposed to middleware being called by hand."""
         self._last_run_ctx: Any = None
         self._kept_at_rest: dict[str, Any] = {}
         self.rest_time = time.monotonic()
@@ -87,7 +143,11 @@ class Task:
         """Begin afresh. Leaving the `with` block calls `stop`."""
         self.stop()
         self._clear()
-        self.running, self.finish, self.async_mode, self._n_workers = True, False, async_mode, n_async_workers
+        self.running = True
+        self.finish = False
+        self.async_mode = async_mode
+        self._n_workers = n_async_workers
+        self.origin = self.host.origin()
         self.ctx = Context() if ctx is None else ctx
         self.labels = {labels} if isinstance(labels, str) else set(labels or ())
         if self.router.is_active:
@@ -112,9 +172,9 @@ class Task:
         with ExitStack() as steps:  # Runs bottom to top, and goes on after an error.
             steps.callback(self._clear)
             steps.callback(setattr, self, "running", False)
-            for middleware in self._lineup.hooked.values():
+            for middleware in self._registry.hooked.values():
                 steps.callback(middleware.close)
-            steps.callback(self._lineup.close_dismissed)
+            steps.callback(self._registry.close_removed)
             steps.callback(discard, self._stack)
             steps.callback(self._events.close)
             if self._workers:
@@ -138,32 +198,26 @@ class Task:
         In a notebook, a cell that is run again replaces what it added before.
         """
         if self._admit([fn]):
-            self._lineup.add(fn, self._lock_for(lock))
+            self._registry.add(fn, self._lock_for(lock))
         return self
 
     def replace(self, fn: Step, old: Step | None = None) -> Self:
         """Between runs, put `fn` in the place of `old`, by default of the one middleware of its name."""
-        if self._looping:
+        if self.is_looping:
             raise RuntimeError("task.replace() cannot change a chain that is running. Call it between two runs.")
-        self._lineup.replace(fn, old)
+        self._registry.replace(fn, old)
         return self
 
     def use_wrapper(self, wrapper: Callable[[Step], Step]) -> Self:
         """Apply `wrapper(middleware) -> middleware` to present and future middleware."""
-        self._lineup.add_wrapper(wrapper)
+        self._registry.add_wrapper(wrapper)
         return self
 
     def wrap(self, fn: Step, lock: bool | Lock = False) -> Callable[[Any], Callable[[], None]]:
         """For nesting: `back = f(ctx)` runs the forward half, and `back()`, or else the task, the backward half."""
         self._admit([fn])
         step = locked(fn, self._lock_for(lock))
-
-        def nest(ctx: Any) -> Callable[[], None]:
-            return partial(resume, push(current_stack.get(self._stack), step, ctx))
-
-        nest.__name__ = name_of(fn)
-        vars(nest)["_nested"] = fn
-        return nest
+        return groups.Nest(fn, lambda ctx: push(current_stack.get(self._stack), step, ctx))
 
     def serial(self, *fns: Step) -> Step:
         """One middleware that runs these in order, even in async mode."""
@@ -178,14 +232,16 @@ class Task:
         return VoidMiddleware()
 
     def _admit(self, fns: Iterable[Step]) -> list[Step]:
-        return self._lineup.admit(fns, self._looping)
+        return self._registry.admit(fns, self.is_looping)
 
-    def _as_used(self, fn: Step) -> Step:
-        """With its wrappers and lock, if it is in the chain."""
-        return next((each.step for each in self._lineup.entries if each.given is fn), fn)
+    def as_used(self, fn: Step) -> Step:
+        """The middleware with its wrappers and lock, if it is in the chain."""
+        return next((entry.step for entry in self._registry.entries if entry.given is fn), fn)
 
     def _lock_for(self, lock: bool | Lock) -> Lock | None:
-        return self._lock if lock is True else lock or None
+        if lock is True:
+            return self._lock
+        return lock or None
 
     # Running it
 
@@ -193,28 +249,28 @@ class Task:
         """Iterate until `finish` is set, at most `max_step` times. Calling it again carries on."""
         self._require_running("run")
         steps = _ENDLESS if max_step is None else max_step
-        if (chain := self._lineup.given) and steps > 0:
-            self._lineup.close_dismissed()
-            if self._last_run_ctx is not None:
+        if self.chain and steps > 0:
+            self._registry.close_removed()
+            if self.has_run:
                 self.finish = False
                 if self._last_run_ctx is self.ctx:
                     self.renew()
-            check_chain(chain, self.ctx)
-            session = self._session if self._session and self._session.before_run(chain) else None
-            self.max_step = steps if steps < _ENDLESS else None
-            self.progress = state.Progress(self.progress.runs)
-            self.rest_time = time.monotonic()
-            entries = [self._lineup.entries[at] for at in remaining(chain)]
-            with ExitStack() as hooks:
-                hooks.enter_context(signals.holding_interrupts())
-                if session:
-                    hooks.callback(session.after_run)
-                for middleware in list(self._lineup.hooked.values()):
-                    hooks.enter_context(middleware.around_run(self.ctx))
-                if self._catch_up():
-                    self._run(entries, steps)
-                self.progress.runs += 1
+            check_chain(self.chain, self.ctx)
+            with self.host.around_run(self.chain):
+                self._run_with_hooks(steps)
         self.finish = True
+
+    def _run_with_hooks(self, steps: int) -> None:
+        self.max_step = steps if steps < _ENDLESS else None
+        self.progress = state.Progress(self.progress.runs)
+        self.rest_time = time.monotonic()
+        entries = [self._registry.entries[index] for index in remaining(self.chain)]
+        with ExitStack() as hooks:
+            for middleware in list(self._registry.hooked.values()):
+                hooks.enter_context(middleware.around_run(self.ctx))
+            if self._catch_up():
+                self._run(entries, steps)
+            self.progress.runs += 1
 
     def _catch_up(self) -> bool:
         """Take on the state that was loaded, if it is of this call of `run`. False if it is of a later one."""
@@ -223,14 +279,16 @@ class Task:
         if self._resuming["progress"]["runs"] > self.progress.runs:
             logger.info("The checkpoint has this call of task.run behind it, so it is skipped.")
             return False
-        saved, self._resuming, self.finish = self._resuming, None, False
-        self.progress = state.restore(saved, self.ctx, self._lineup.stateful.values())
+        saved = self._resuming
+        self._resuming = None
+        self.finish = False
+        self.progress = state.restore(saved, self.ctx, self._registry.stateful.values())
         self.status.is_skipping = False
         self.status.resumed = bool(self.progress.steps or self.progress.runs)
         return True
 
     def _run(self, entries: list[Entry], steps: int) -> None:
-        self._looping = True
+        self.is_looping = True
         try:
             if self.progress.ended or self.progress.steps >= steps:
                 self.finish = True
@@ -247,26 +305,16 @@ class Task:
             self._abandon_iteration()
             raise
         finally:
-            self._looping, self._last_run_ctx = False, self.ctx
+            self.is_looping = False
+            self._last_run_ctx = self.ctx
 
     def _loop(self, entries: list[Entry], steps: int) -> None:
         for step in range(self.progress.steps + 1, steps + 1):
             self._began = time.perf_counter()
-            save = self._save_last_step if self._saves_on_stop else None
-            with undo.whole_step(self.ctx, self._lineup.stateful.values(), self._abandon_iteration, save):
-                if self.async_mode:
-                    self._submit_chain(entries)
-                else:
-                    for entry in entries:
-                        push(self._stack, entry.step, self.ctx)
-                self._join()
-                signals.commit()  # Backward halves write the logs.
-                ended = self.finish
-                if step == steps:
-                    self.finish = True
-                unwind(self._stack)
-                self._join()
-            self.progress.steps, self.progress.ended = step, ended if step == steps else self.finish
+            with self._undoable():
+                ended = self._step(entries, is_last=step == steps)
+            self.progress.steps = step
+            self.progress.ended = ended
             self.notify("on_step_end", self.ctx)
             self.rest_time = time.monotonic()
             with self._saving_on_error():
@@ -277,13 +325,37 @@ class Task:
             self._note_kept_fields()
             self.renew()
 
+    def _step(self, entries: list[Entry], is_last: bool) -> bool:
+        """Run the forward halves, and then the backward halves. Returns whether a middleware has set `finish`."""
+        if self.async_mode:
+            self._submit_chain(entries)
+        else:
+            for entry in entries:
+                push(self._stack, entry.step, self.ctx)
+        self._join()
+        signals.commit()  # Backward halves write the logs.
+        ended = self.finish
+        if is_last:
+            self.finish = True  # For the backward halves to see.
+        unwind(self._stack)
+        self._join()
+        return ended if is_last else self.finish
+
+    def _undoable(self) -> AbstractContextManager[None]:
+        """Guard a step, if a saver or the host has a use for undoing it."""
+        save = self._save_last_step if self._saves_on_stop else None
+        will_retry = self.host.is_interactive
+        if not (save or will_retry):
+            return nullcontext()
+        return undo.whole_step(self.ctx, self._registry.undo_parts(), self._abandon_iteration, save, will_retry)
+
     @property
     def _saves_on_stop(self) -> bool:
-        return any(middleware.saves_on_stop for middleware in self._lineup.hooked.values())
+        return any(middleware.saves_on_stop for middleware in self._registry.hooked.values())
 
     @contextmanager
     def _saving_on_error(self) -> Iterator[None]:
-        """Around work between two steps."""
+        """Guard work between two steps, when the state can be saved as it is."""
         try:
             yield
         except BaseException:
@@ -295,7 +367,8 @@ class Task:
 
     def _save_last_step(self) -> None:
         """Show the savers the context as the last step left it, as a resumed run renews it first."""
-        undone, self.ctx = self.ctx, undo.as_before(self.ctx, self._kept_at_rest)
+        undone = self.ctx
+        self.ctx = undo.with_fields(undone, self._kept_at_rest)
         try:
             self.notify("on_stop", self.ctx)
         finally:
@@ -306,7 +379,7 @@ class Task:
         latest: dict[Any, Future[None]] = {}
         for entry in entries:
             queues: list[Any] = [] if entry.lock is None else [entry.lock]
-            if any(declared_writes(each) is not None for each in flatten([entry.given])):
+            if any(declared_writes(step) is not None for step in flatten([entry.given])):
                 queues.append("declared")
             after = [latest[queue] for queue in [*queues, "parallel"] if queue in latest]
             if isinstance(entry.given, groups.Parallel):
@@ -337,7 +410,7 @@ class Task:
         self._require_running("forward")
         self._admit([fn])
         ctx = self.ctx if ctx is None else ctx
-        if self.async_mode if async_mode is None else async_mode:
+        if self._is_async(async_mode):
             self._submit(fn, ctx)
             return self
         return push(current_stack.get(self._stack), fn, ctx)
@@ -350,11 +423,14 @@ class Task:
             backward_stack.clear()
         else:
             stack = current_stack.get(self._stack) if backward_stack is None else backward_stack
-        if self.async_mode if async_mode is None else async_mode:
+        if self._is_async(async_mode):
             self._pool().submit(partial(unwind, stack), self._pool().pending())
         else:
             unwind(stack)
         return self
+
+    def _is_async(self, override: bool | None) -> bool:
+        return self.async_mode if override is None else override
 
     def renew(self) -> Self:
         self._require_running("renew")
@@ -383,13 +459,13 @@ class Task:
     def notify(self, hook: str, ctx: Any) -> None:
         """Call a hook of every `Middleware` that the task knows, now and in order of use."""
         with ExitStack() as hooks:  # Goes on after an error: a failed last evaluation must not cost the last save.
-            for middleware in reversed(self._lineup.hooked.values()):
+            for middleware in reversed(self._registry.hooked.values()):
                 hooks.callback(_call_hook, middleware, hook, ctx)
 
     def ensure_finish(self, middleware: Declared, ctx: Any) -> None:
         """Make sure of `on_finish` for a middleware that may have been called by hand rather than through `use`."""
-        if self._looping:
-            self._lineup.hooked.setdefault(id(middleware), middleware)
+        if self.is_looping:
+            self._registry.hooked.setdefault(id(middleware), middleware)
         elif self.finish:
             middleware.on_finish(ctx)
 
@@ -413,17 +489,15 @@ class Task:
 
     def state_dict(self) -> dict[str, Any]:
         """The loop's place, the context's kept fields, and the state of each middleware that has a `state_dict`."""
-        for key, name in self._lineup.unsaved.items():
-            if name:
-                logger.warning("%s is run by another middleware, so it is saved only if that one's state has it.", name)
-                self._lineup.unsaved[key] = None
-        return state.collect(self.progress, self.ctx, self._lineup.stateful.values())
+        self._registry.warn_of_unsaved()
+        return state.collect(self.progress, self.ctx, self._registry.stateful.values())
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Takes effect in `run`, which leaves out the steps that the state has behind it."""
         if self._resuming and self._resuming["progress"] != saved["progress"]:
             raise InputError("Two checkpoints of this chain are of different steps. Give its savers one train_freq.")
-        self._resuming, self.status.is_skipping = saved, True
+        self._resuming = saved
+        self.status.is_skipping = True
 
     # Events
 

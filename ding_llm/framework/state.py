@@ -9,6 +9,7 @@ from ding_llm._core.log import logger
 from ding_llm._core.names import name_of
 
 from . import random_state
+from .chain import Declared
 from .context import Context
 
 
@@ -23,8 +24,8 @@ class Progress:
 
 
 def collect(progress: Progress, ctx: Context, members: Iterable[Any]) -> dict[str, Any]:
-    kept = {name: getattr(ctx, name) for name in sorted(ctx._kept | {"total_step"}) if ctx.has_attr(name)}
-    states = {name: each.state_dict() for name, each in _named(members).items()}
+    kept = {name: getattr(ctx, name) for name in sorted(ctx.kept_keys | {"total_step"}) if ctx.has_attr(name)}
+    states = {name: member.state_dict() for name, member in _by_name(members).items()}
     return {"progress": asdict(progress), "context": kept, "middleware": states, "random": random_state.capture()}
 
 
@@ -32,11 +33,12 @@ def restore(state: Mapping[str, Any], ctx: Context, members: Iterable[Any]) -> P
     for name, value in state["context"].items():
         setattr(ctx, name, value)
     ctx.keep(*state["context"])
-    named, saved = _named(members), state["middleware"]
-    for name, each in named.items():
+    named = _by_name(members)
+    saved = state["middleware"]
+    for name, member in named.items():
         if name in saved:
-            each.load_state_dict(saved[name])
-        elif not getattr(each, "_is_new_state", False):  # Older checkpoints lack it, and lose nothing by that.
+            member.load_state_dict(saved[name])
+        elif not (isinstance(member, Declared) and member.state_is_optional):
             logger.warning("The checkpoint has no state of %s, which starts afresh.", name)
     for name in saved.keys() - named.keys():
         logger.warning("The checkpoint holds the state of %s, which is not in this chain.", name)
@@ -48,10 +50,12 @@ def has_state(member: Any) -> bool:
     return hasattr(member, "state_dict")
 
 
-def _named(members: Iterable[Any]) -> dict[str, Any]:
-    """By name rather than place, so that a middleware can be added without shifting the others."""
-    named, seen = {}, Counter[str]()
-    for each in members:
-        seen[name := name_of(each)] += 1
-        named[name if seen[name] == 1 else f"{name}#{seen[name]}"] = each
+def _by_name(members: Iterable[Any]) -> dict[str, Any]:
+    """State is stored by name rather than place, so that a middleware can be added without shifting the others."""
+    named = {}
+    counts: Counter[str] = Counter()
+    for member in members:
+        name = name_of(member)
+        counts[name] += 1
+        named[name if counts[name] == 1 else f"{name}#{counts[name]}"] = member
     return named

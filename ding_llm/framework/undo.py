@@ -1,6 +1,6 @@
-"""A step happens whole or not at all: until it changes any weights, it can be undone.
+"""Makes a step happen whole or not at all: until it changes any weights, it can be undone.
 
-That lets a notebook make the step again, and a saver keep the step before it.
+That lets a saver keep the step before a failed one, and a notebook make the failed one again.
 """
 
 import random
@@ -8,75 +8,52 @@ import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
 from copy import copy, deepcopy
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from ding_llm._core.kernel import in_kernel
+from ding_llm._core import signals
 from ding_llm._core.log import Reminder, logger
 from ding_llm._core.names import name_of
-from ding_llm._core.signals import abortable, commit, uninterrupted
 from ding_llm.errors import first_line
 
 from . import random_state
 from .context import Context
 
-in_memory: ContextVar[bool] = ContextVar("in_memory", default=False)
-"""The state that is asked for is only for undoing, so a member may give its cheaper `_undo_point()`."""
+_ContextT = TypeVar("_ContextT", bound=Context)
 # An evaluation holds for as long as the weights do, and is logged already.
 _NEVER_UNDONE = {"last_eval_iter", "last_eval_value", "wandb_url"}
-_MOST_COPIED_ELEMENTS = 1 << 18
-
-
-@dataclass
-class _Copies:
-    """What tells whether undoing a step gives the very state that it began with."""
-
-    failed: bool = False
-    shared_tensors: list[tuple[Any, int]] = field(default_factory=list)
-    """Each with the count of its changes."""
-
-    def shared_have_changed(self) -> bool:
-        return any(tensor._version != version for tensor, version in self.shared_tensors)
-
-
-_copies = _Copies()
+_MAX_COPIED_ELEMENTS = 1 << 18
 _reminders: defaultdict[str, Reminder] = defaultdict(Reminder)
 
 
 @contextmanager
 def whole_step(
-    ctx: Context, members: Iterable[Any], abandon: Callable[[], None], save: Callable[[], None] | None
+    ctx: Context,
+    parts: Iterable[Any],
+    abandon: Callable[[], None],
+    save: Callable[[], None] | None,
+    will_retry: bool,
 ) -> Iterator[None]:
-    """Undo a step that fails, and then `save`. `abandon` ends the step's work on other threads."""
-    global _copies
-    if not (save or in_kernel()):
-        yield
-        return
-    undo, step, is_abandoned = _undo_point(ctx, members), ctx.total_step + 1, False
-    copies, _copies = _copies, _Copies()
+    """Undo the step if it fails, and then `save`. `abandon` ends the step's work on other threads."""
+    snapshot = Snapshot(ctx, parts)
+    step = ctx.total_step + 1
+    is_abandoned = False
 
     def undo_and_save() -> None:
-        copies.failed |= copies.shared_have_changed()
-        with uninterrupted():
-            undo()
-        if in_kernel():
+        with signals.uninterrupted():
+            is_exact = snapshot.restore()
+        if will_retry:
             logger.info("Step %d is undone. The next task.run begins with it.", step)
-        if save and not copies.failed:
+        if save and is_exact:
             save()
         elif save:
             logger.warning("Step %d cannot be undone in full, so a resumed run starts from the last checkpoint.", step)
 
-    with ExitStack() as stack:
-        if sys.modules.get("torch"):
-            from torch.optim.optimizer import register_optimizer_step_pre_hook
-
-            stack.enter_context(register_optimizer_step_pre_hook(commit))  # For optimizers of the user's own.
+    with _optimizers_commit():
         try:
-            with abortable(undo_and_save) as work:
+            with signals.abortable(rescue=undo_and_save) as work:
                 try:
                     yield
                 except BaseException:
@@ -84,97 +61,110 @@ def whole_step(
                     is_abandoned = True
                     raise
         except BaseException:
-            if is_abandoned and not work.committed:
+            if not is_abandoned:  # Other threads may still be changing the state.
+                raise
+            if not work.committed:
                 undo_and_save()
-            elif is_abandoned and in_kernel():
+            elif will_retry:
                 logger.warning("Step %d stopped after its training, so it counts. The logs may lack it.", step)
-            elif is_abandoned:
+            else:
                 logger.warning(
                     "Step %d stopped after its update, so a resumed run starts from the last checkpoint.", step
                 )
             raise
 
 
-def kept_fields(ctx: Context) -> dict[str, Any]:
-    """A copy of what `ctx` carries into the next step, for `as_before`."""
-    names = (ctx._kept | {"total_step", "_kept_keys"}) - _NEVER_UNDONE
-    return {name: _copied(value) for name, value in vars(ctx).items() if name in names}
+class Snapshot:
+    """The context, the random streams and the `state_dict` of each part, as a step begins."""
 
+    def __init__(self, ctx: Context, parts: Iterable[Any]) -> None:
+        self._ctx = ctx
+        self._copier = _Copier()
+        self._has_failed = False
+        fields = {name: value for name, value in vars(ctx).items() if name != "_kept_keys"}
+        self._kept = {name: value for name, value in fields.items() if name in ctx.kept_keys - _NEVER_UNDONE}
+        self._others = {name: self._copier.copy(value) for name, value in fields.items() if name not in ctx.kept_keys}
+        self._rng_state = random_state.capture()
+        self._states = []
+        for part in parts:
+            if hasattr(part, "state_dict") and hasattr(part, "load_state_dict"):
+                with self._tolerating_errors(part):
+                    self._states.append((part, self._copier.copy(part.state_dict())))
 
-def as_before(ctx: Context, kept: Mapping[str, Any]) -> Context:
-    earlier = copy(ctx)
-    vars(earlier).update(kept)
-    return earlier
-
-
-def renewed(ctx: Any) -> Any:
-    """The next step's context. After an undone step, that is the one it began with, whatever `renew` has changed."""
-    new = ctx.renew()
-    if (start := vars(ctx).get("_undone")) is not None:
-        kept = {name: value for name, value in vars(ctx).items() if name in ctx._kept}
-        vars(new).update(start | kept)
-    return new
-
-
-def _undo_point(ctx: Context, members: Iterable[Any]) -> Callable[[], None]:
-    kept = {name: value for name, value in vars(ctx).items() if name in ctx._kept - _NEVER_UNDONE}
-    start = {name: _copied(value) for name, value in vars(ctx).items() if name not in {*ctx._kept, "_kept_keys"}}
-    chance, points = random_state.capture(), [UndoPoint(each) for each in members if getattr(each, "_undoes", True)]
-
-    def undo() -> None:
-        for each in points:
-            each.go_back()
-        random_state.restore(chance)
-        vars(ctx).update(kept, _undone=start)
-
-    return undo
-
-
-class UndoPoint:
-    """A member's state. A failure to give or take it costs the checkpoint at a stop, but not the run."""
-
-    def __init__(self, member: Any) -> None:
-        self._member, self._copies = member, _copies
-        self._undo: Callable[[], None] = lambda: None
-        with self._tolerating():
-            if hasattr(member, "_undo_point"):
-                self._undo = member._undo_point()
-            elif hasattr(member, "state_dict") and hasattr(member, "load_state_dict"):
-                state = _copied(_state_of(member))
-                self._undo = lambda: _load_if_changed(member, state)
-
-    def go_back(self) -> None:
-        with self._tolerating():
-            self._undo()
+    def restore(self) -> bool:
+        """Returns whether all is now exactly as it was. The context keeps the step's other fields, for a look."""
+        shared_have_changed = self._copier.shared_have_changed()
+        for part, state in self._states:
+            with self._tolerating_errors(part):
+                if not _is_equal(state, part.state_dict()):  # Loading may have side effects.
+                    part.load_state_dict(state)
+        random_state.restore(self._rng_state)
+        vars(self._ctx).update(self._kept, _before_undone_step=self._others)
+        return not (self._has_failed or shared_have_changed)
 
     @contextmanager
-    def _tolerating(self) -> Iterator[None]:
+    def _tolerating_errors(self, part: Any) -> Iterator[None]:
+        """A failure to give or take a state costs the checkpoint at a stop, but not the run."""
         try:
             yield
         except Exception as error:
-            self._copies.failed = True
-            name, cause = name_of(self._member), f"{type(error).__name__}: {first_line(error)}"
+            self._has_failed = True
+            name = name_of(part)
+            cause = f"{type(error).__name__}: {first_line(error)}"
             _reminders[name].warn("A step that fails is not undone for %s, as its state raises %s", name, cause)
 
 
-def _state_of(member: Any) -> Any:
-    with ExitStack() as stack:
-        stack.callback(in_memory.reset, in_memory.set(True))
-        return member.state_dict()
+def renewed(ctx: _ContextT) -> _ContextT:
+    """The next step's context. After an undone step, that is the one it began with, whatever `renew` has changed."""
+    new = ctx.renew()
+    if (before := vars(ctx).get("_before_undone_step")) is not None:
+        vars(new).update(before | {name: value for name, value in vars(ctx).items() if name in ctx.kept_keys})
+    return new
 
 
-def _load_if_changed(member: Any, state: Any) -> None:
-    """Loading may have side effects. So may taking a buffer's undo point again."""
-    if _holds_points(state) or not _same(state, _state_of(member)):
-        member.load_state_dict(state)
+def kept_fields(ctx: Context) -> dict[str, Any]:
+    """A copy of what `ctx` carries into the next step, for `with_fields`."""
+    names = (ctx.kept_keys | {"total_step", "_kept_keys"}) - _NEVER_UNDONE
+    return {name: _Copier().copy(value) for name, value in vars(ctx).items() if name in names}
 
 
-def _holds_points(state: Any) -> bool:
-    inside = state.values() if isinstance(state, dict) else state if isinstance(state, list | tuple) else ()
-    return isinstance(state, UndoPoint) or any(map(_holds_points, inside))
+def with_fields(ctx: _ContextT, fields: Mapping[str, Any]) -> _ContextT:
+    changed = copy(ctx)
+    vars(changed).update(fields)
+    return changed
 
 
-def _same(before: Any, now: Any) -> bool:
+class _Copier:
+    """Copies containers and arrays. Large or trained tensors are shared: weights do not change before a commit."""
+
+    def __init__(self) -> None:
+        self._shared_tensors: list[tuple[Any, int]] = []
+
+    def copy(self, state: Any) -> Any:
+        if type(state) in (dict, OrderedDict, defaultdict):
+            duplicate = copy(state)
+            duplicate.update({key: self.copy(item) for key, item in state.items()})
+            return duplicate
+        if type(state) in (list, tuple):
+            return type(state)(map(self.copy, state))
+        if (torch := sys.modules.get("torch")) and isinstance(state, torch.Tensor):
+            if state.is_inference() or (state.numel() <= _MAX_COPIED_ELEMENTS and not state.requires_grad):
+                return state.clone()
+            self._shared_tensors.append((state, _changes_of(state)))
+        if type(state) in (np.random.Generator, random.Random):
+            return deepcopy(state)
+        return copy(state) if isinstance(state, dict | list | set | deque | np.ndarray) else state
+
+    def shared_have_changed(self) -> bool:
+        return any(_changes_of(tensor) != changes for tensor, changes in self._shared_tensors)
+
+
+def _changes_of(tensor: Any) -> int:
+    """How often a tensor has been changed in place."""
+    return int(tensor._version)
+
+
+def _is_equal(before: Any, now: Any) -> bool:
     """False also where that cannot be told, as for arrays."""
     try:
         return bool(before == now)
@@ -182,18 +172,12 @@ def _same(before: Any, now: Any) -> bool:
         return False
 
 
-def _copied(state: Any) -> Any:
-    """Large or trained tensors are shared: they may be weights, which do not change before a step commits."""
-    if type(state) in (dict, OrderedDict, defaultdict):
-        duplicate = copy(state)
-        duplicate.update({key: _copied(item) for key, item in state.items()})
-        return duplicate
-    if type(state) in (list, tuple):
-        return type(state)(map(_copied, state))
-    if (torch := sys.modules.get("torch")) and isinstance(state, torch.Tensor):
-        if state.is_inference() or (state.numel() <= _MOST_COPIED_ELEMENTS and not state.requires_grad):
-            return state.clone()
-        _copies.shared_tensors.append((state, state._version))
-    if type(state) in (np.random.Generator, random.Random):
-        return deepcopy(state)
-    return copy(state) if isinstance(state, dict | list | set | deque | np.ndarray) else state
+@contextmanager
+def _optimizers_commit() -> Iterator[None]:
+    """Have the step of any torch optimizer count as an update, also that of a user's own."""
+    with ExitStack() as stack:
+        if sys.modules.get("torch"):
+            from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+            stack.enter_context(register_optimizer_step_pre_hook(signals.commit))
+        yield

@@ -136,8 +136,8 @@ def test_a_resumed_run_is_the_same_run_and_may_turn_it_on_and_off(cfg_of, caplog
 
 
 def test_in_a_notebook_a_rebuilt_chain_keeps_its_run_and_a_new_policy_gets_another(cfg_of, monkeypatch):
-    monkeypatch.setattr("ding_llm.middleware.loggers.in_kernel", lambda: True)
-    monkeypatch.setattr(task, "_session", None)
+    monkeypatch.setattr("ding_llm.framework.host.in_kernel", lambda: True)
+    monkeypatch.setattr("ding_llm.notebook.kernel_host.session", None)
     cfg = mw.ding_init(cfg_of("wandb.replies_every=0"))
     first = LLMPolicy(cfg)
     for policy in (first, first, LLMPolicy(cfg)):

@@ -22,7 +22,7 @@ from ding_llm._core import waits
 from ding_llm.cli import main
 from ding_llm.config import load_config
 from ding_llm.errors import RunError, Terminated
-from ding_llm.framework import Middleware, OnlineRLContext, interrupts, task
+from ding_llm.framework import Middleware, OnlineRLContext, task
 
 NO_EVERY = "checkpoint.every=null"
 
@@ -47,8 +47,8 @@ def slow_steps(monkeypatch):
 @pytest.fixture
 def short_grace(monkeypatch):
     """A step is aborted at once, and this process is never ended."""
-    monkeypatch.setattr(interrupts, "_GRACE_S", 0.02)
-    monkeypatch.setattr("ding_llm._core.signals.rescuing", nullcontext)
+    monkeypatch.setattr("ding_llm._core.signals.watchdog._GRACE_S", 0.02)
+    monkeypatch.setattr("ding_llm._core.signals.work.rescuing", nullcontext)
 
 
 def test_by_default_the_newest_two_half_hourly_checkpoints_are_kept(unbroken, slow_steps):

@@ -34,7 +34,8 @@ class EventFile:
         self._write(summary=summary.histogram(_encodable(tag), values, _BINS), step=int(step))
 
     def close(self) -> None:
-        file, self._file = self._file, None
+        file = self._file
+        self._file = None
         if file:
             file.close()
 
@@ -58,7 +59,7 @@ def _encodable(tag: str) -> str:
 
 def _next_path(folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
-    names = [re.match(re.escape(_PREFIX) + r"(\d{10})", each.name) for each in folder.iterdir()]
-    second = max([int(time.time()), *(int(each[1]) + 1 for each in names if each)])
+    matches = [re.match(re.escape(_PREFIX) + r"(\d{10})", path.name) for path in folder.iterdir()]
+    second = max([int(time.time()), *(int(match[1]) + 1 for match in matches if match)])
     # An open TensorBoard would not read a new file under the name of one that a resume has removed.
     return folder / f"{_PREFIX}{second:010d}.{uuid4().hex[:8]}"
