@@ -17,9 +17,10 @@ from ding_llm.data.batch import as_batch
 from ding_llm.data.episodes import last_rows
 from ding_llm.data.fingerprint import fingerprint
 from ding_llm.data.layouts import Sample
+from ding_llm.data.loading import may_lack_prompts
 from ding_llm.data.offline import OfflineDataset
 from ding_llm.data.overlap import HeldOut
-from ding_llm.data.problems import ProblemSource, may_lack_prompts
+from ding_llm.data.problems import ProblemSource
 from ding_llm.display.eval_table import training_data_note
 from ding_llm.envs.making import is_env
 from ding_llm.errors import InputError
@@ -281,7 +282,7 @@ class interaction_evaluator(_Evaluator):
 
 
 def _overall(outputs: list[dict[str, Any]]) -> dict[str, Any]:
-    """The result over all sets, which weigh the same. A set without any score leaves no mean that could be compared."""
+    """The result over all sets, which weigh the same. If one has no score, there is no mean."""
     means = {name: [output[name] for output in outputs] for name in ("reward", "reward_floor", "greedy_reward")}
     counts = ("problems", "samples", "unscored", "failed_rewards", "truncated")
     return {

@@ -8,13 +8,13 @@ from typing import Any
 
 from ding_llm._core.log import logger
 from ding_llm._core.signals import commit
+from ding_llm.checks import check_script
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.errors import InputError
 from ding_llm.framework import Composite, Context, Middleware, OfflineRLContext, RLContext, Role, task
 from ding_llm.framework.halves import Step
 from ding_llm.framework.middleware import load_members_state, members_state
 from ding_llm.policies import LLMPolicy
-from ding_llm.script_check import check_script
 
 from .buffers import offpolicy_data_fetcher
 from .metrics import as_list, to_number

@@ -45,6 +45,7 @@ class Task:
     """Use the process-wide `task`: `with task.start(ctx=...):`, then `use` for each middleware, then `run`."""
 
     role = Role
+    _session = None  # TEMP
 
     def __init__(self, status: RunStatus | None = None) -> None:
         self.status = status or RunStatus()

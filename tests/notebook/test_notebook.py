@@ -84,7 +84,7 @@ task.use(mw.CkptSaver(policy, cfg.out))
 task.use(mw.final_ctx_saver(cfg.out))
 task.use(mw.online_logger())
 """
-RESTART = "task.stop()\ntask._session = None"
+RESTART = "task.stop()\nfrom ding_llm.notebook import kernel_host\nkernel_host.session = None"
 
 
 @pytest.fixture(scope="module")
