@@ -1,4 +1,4 @@
-"""The error for input that the user can correct."""
+"""The errors that users see without a traceback, and helpers that word them."""
 
 import difflib
 import importlib
@@ -32,7 +32,7 @@ class Terminated(SystemExit):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # By name, as torch need not be imported. On a CPU it raises a plain RuntimeError.
+    """Whether Python or torch ran out of memory. It goes by names, so that torch need not be imported."""
     on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
     return on_cpu or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
 
@@ -45,6 +45,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def one_of(name: str, value: str, choices: Collection[str]) -> str:
+    """The value, if it is among the choices. `name` says what it is, for the error."""
     if value not in choices:
         raise InputError(f"Unknown {name} {value!r}. {suggest(str(value), choices)}")
     return value
@@ -79,7 +80,7 @@ def install_command(extra: str) -> str:
 
     in_checkout = f'pip install ".[{extra}]"'
     try:
-        lines = [each.partition(";") for each in metadata.requires("ding-llm") or ()]
+        lines = [requirement.partition(";") for requirement in metadata.requires("ding-llm") or ()]
     except metadata.PackageNotFoundError:
         lines = []
     packages = " ".join(f'"{package.strip()}"' for package, _, marker in lines if marker.endswith(f'"{extra}"'))
@@ -87,7 +88,7 @@ def install_command(extra: str) -> str:
 
 
 def import_extra(module: str, package: str, needed_by: str) -> Any:
-    """`package` is one of this project's extras, or else a name on PyPI."""
+    """Import an optional module, or say how to install it. `package` is one of our extras, or a name on PyPI."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -1,4 +1,7 @@
-"""Keeps secrets out of whatever is stored, sent or printed. It knows them by their name or by their form."""
+"""Keeps secrets out of whatever is stored, sent or printed. It knows them by their name or by their form.
+
+`scrubbed` cleans a config, and remembers the secrets that it finds. `scrub` then cleans any text of them.
+"""
 
 import os
 import re
@@ -9,6 +12,7 @@ HIDDEN = "<hidden-secret>"
 REFERENCE = re.compile(r"\$\{env:([A-Za-z_]\w*)\}")
 
 # A strong name holds a secret whatever its value. A weak one does if the value looks random.
+_PLAIN, _WEAK, _STRONG = 0, 1, 2
 _STRONG_NAME = re.compile(
     r"passw(or)?d|passphrase|passcode|api_?key|^token$|^(db_?)?pass$"
     r"|(^|_)(auth|authorization|bearer|credentials?|creds|jwt|pwd?|secrets?)$"
@@ -49,9 +53,13 @@ _VALUE = re.compile(
     r"""(\\?(?P<quote>["']))?(?P<scheme>(?i:bearer|basic|token|bot|api-?key) )?"""
     r"""(?P<value>(?(quote)(?!(?P=quote)).+?(?=\\?(?P=quote))|[^\s&;,'"`]+(?<!\.)))"""
 )
+
 _known: set[str] = set()
+"""The secrets that this process has seen."""
 _variables: set[str] = set()
+"""Values that environment variables gave to `args`, which may be secrets."""
 _set_by_variables: set[tuple[str, str]] = set()
+"""The same, each with the name of its argument."""
 
 
 def is_secret(name: str, value: Any) -> bool:
@@ -61,7 +69,9 @@ def is_secret(name: str, value: Any) -> bool:
 
 def looks_random(text: str) -> bool:
     """Whether some stretch of letters and digits is more than words and numbers, as `gsm8k` and `rougeL` are."""
-    for stretch in re.findall(r"[A-Za-z0-9]{6,}", text) if len(text) >= 8 else []:
+    if len(text) < 8:
+        return False
+    for stretch in re.findall(r"[A-Za-z0-9]{6,}", text):
         pieces = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", stretch)
         is_choppy = len(pieces) >= 4 and len(stretch) < 3.5 * len(pieces)
         if is_choppy or max(map(len, pieces)) >= 16 or (len(stretch) >= 12 and not stretch.isalpha()):
@@ -78,7 +88,9 @@ def remember(secret: str) -> None:
 def holds_secret(place: tuple[Any, ...], typed: str, value: str) -> bool:
     """Whether text with `${env:NAME}` gave a secret, by the variable's name, its place in a config or the value."""
     in_args = any(map(holds_args, place))
-    names = [*filter(_is_secret_variable, REFERENCE.findall(typed)), *map(str, place if in_args else ())]
+    names = list(filter(_is_secret_variable, REFERENCE.findall(typed)))
+    if in_args:
+        names += map(str, place)
     return (
         any(is_secret(name, value) for name in names)
         or _without(_known, hide_forms(value, in_args=in_args)) != value
@@ -87,7 +99,10 @@ def holds_secret(place: tuple[Any, ...], typed: str, value: str) -> bool:
 
 
 def learn_variable(place: tuple[Any, ...], typed: str, value: str) -> None:
-    """Any variable in `args` may hold a secret. It is hidden in messages and under its own name, and nowhere else."""
+    """Note what `${env:NAME}` gave at this place in a config.
+
+    Any variable in `args` may hold a secret. It is hidden in messages and under its own name, and nowhere else.
+    """
     in_args = any(map(holds_args, place))
     hide_forms(value, learn=True, in_args=in_args)
     for name in REFERENCE.findall(typed):
@@ -108,19 +123,21 @@ def scrub(text: str) -> str:
 
 def hide_forms(text: str, learn: bool = False, in_args: bool = False) -> str:
     """Hides the secrets of a URL and the keys of well-known services. With `in_args`, also `api_key=...` and such."""
-    parts, done = [], 0
+    parts = []
+    done = 0
     for start, end in sorted(_spans(text, in_args), key=lambda span: (span[0], -span[1])):
         if end > done and _is_literal(text[start:end]):
             if learn:
                 remember(text[start:end])
-            parts += [text[done:start], HIDDEN] if start >= done else []
+            if start >= done:  # Otherwise it only extends the secret before it.
+                parts += [text[done:start], HIDDEN]
             done = end
     return "".join(parts) + text[done:]
 
 
 def scrubbed(tree: Any) -> Any:
     """A config or a problem's settings, as plain containers without secrets. `scrub` knows those from then on."""
-    return _without_known(_walk(tree, "", in_args=False, strength=0), "", in_args=False)
+    return _without_known(_walk(tree, "", in_args=False, strength=_PLAIN), "", in_args=False)
 
 
 def holds_args(name: Any) -> bool:
@@ -129,28 +146,32 @@ def holds_args(name: Any) -> bool:
 
 
 def _is_secret_variable(name: str) -> bool:
-    """The shell's `PWD` is a folder."""
+    """Whether an environment variable holds a secret. The shell's `PWD` is only a folder."""
     return name != "PWD" and is_secret(name, os.environ.get(name, ""))
 
 
-def _strength(name: str, inherited: int = 0) -> int:
-    """2 for a strong name, 1 for a weak one, else 0. What lies within `auth` or `headers` inherits theirs."""
+def _strength(name: str, inherited: int = _PLAIN) -> int:
+    """How surely the name is that of a secret. What lies within `auth` or `headers` inherits their strength."""
     name = "_".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)).lower()
     if _ABOUT_A_SECRET.search(name):
-        return 0
-    return max(inherited, 2 if _STRONG_NAME.search(name) else 1 if _WEAK_NAME.search(name) else 0)
+        return _PLAIN
+    if _STRONG_NAME.search(name):
+        return _STRONG
+    return max(inherited, _WEAK if _WEAK_NAME.search(name) else _PLAIN)
 
 
 def _conceals(strength: int, value: Any) -> bool:
-    if strength == 2:
+    """Whether a value is a secret, under a name of this strength."""
+    if strength == _STRONG:
         return _is_literal(value) if isinstance(value, str) else type(value) in (int, float, bytes)
-    if strength == 1 and isinstance(value, str):
+    if strength == _WEAK and isinstance(value, str):
         return _is_literal(value) and (looks_random(value) or re.match(_SERVICE, value) is not None)
     return False
 
 
 def _walk(value: Any, name: str, in_args: bool, strength: int) -> Any:
-    strength = _strength(name, strength) if in_args else 0
+    """A copy of the value, with the secrets that names and forms give away hidden and remembered."""
+    strength = _strength(name, strength) if in_args else _PLAIN
     if isinstance(value, Mapping):
         # In `{name: API_KEY, value: ...}`, one entry names the other.
         names = {key: str(value.get("name", key) if key == "value" else key) for key in value}
@@ -166,7 +187,7 @@ def _walk(value: Any, name: str, in_args: bool, strength: int) -> Any:
 
 
 def _option_name(item: Any, command: list[Any] | tuple[Any, ...]) -> str | None:
-    """In a command line, an option names the item after it."""
+    """The name that an item of a command line gives to the item after it, if it is an option."""
     if not isinstance(item, str):
         return None
     if item in ("-u", "--user") and str(command[0]).endswith("curl"):
@@ -175,7 +196,7 @@ def _option_name(item: Any, command: list[Any] | tuple[Any, ...]) -> str | None:
 
 
 def _without_known(value: Any, name: str, in_args: bool) -> Any:
-    """A secret may stand a second time, under a harmless name."""
+    """A copy of the value without the known secrets, which may stand a second time under a harmless name."""
     if isinstance(value, dict):
         return {key: _without_known(item, str(key), in_args or holds_args(key)) for key, item in value.items()}
     if isinstance(value, list):
@@ -192,24 +213,31 @@ def _without(secrets: set[str], text: str) -> str:
 
 
 def _spans(text: str, in_args: bool) -> Iterator[tuple[int, int]]:
-    for form in _FORMS + _FORMS_IN_ARGS if in_args else _FORMS:
-        group = "secret" if "secret" in form.groupindex else "maybe"
-        yield from (hit.span(group) for hit in form.finditer(text) if group == "secret" or looks_random(hit[group]))
+    """Where the text has something of a secret's form. The spans may overlap."""
+    forms = _FORMS + _FORMS_IN_ARGS if in_args else _FORMS
+    for form in forms:
+        for match in form.finditer(text):
+            if "secret" in form.groupindex:
+                yield match.span("secret")
+            elif looks_random(match["maybe"]):
+                yield match.span("maybe")
     for url in _URL.finditer(text):
         for match in _PARAMETER.finditer(text, *url.span()):
             # In a query, any name may stand for a key.
-            inherited = 0 if re.search("version|model|rev|commit", match["name"]) else 1
+            inherited = _PLAIN if re.search("version|model|rev|commit", match["name"]) else _WEAK
             if _conceals(_strength(match["name"], inherited), match["value"]):
                 yield match.span("value")
-    for start in _ASSIGNMENT.finditer(text) if in_args else []:
+    if not in_args:
+        return
+    for start in _ASSIGNMENT.finditer(text):
         name = start["name"].rpartition(".")[2]
-        assigned = _VALUE.match(text, start.end()) if _strength(name) else None
+        assigned = _VALUE.match(text, start.end()) if _strength(name) != _PLAIN else None
         if assigned and not _is_ordinary(start, assigned) and is_secret(name, assigned["value"]):
             yield assigned.span("value")
 
 
 def _is_ordinary(start: re.Match[str], match: re.Match[str]) -> bool:
-    """Such as `pass=1`, "Guess the secret: apple" or "args.api_key: Field required"."""
+    """Whether an assignment is harmless, such as `pass=1`, "Guess the secret: apple" or "api_key: Field required"."""
     if not match["quote"] and re.fullmatch(r"[{[].*|-?\d{1,3}(\.\d*)?|None", match["value"]):
         return True
     may_be_prose = (start["name"].isalpha() or "." in start["name"]) and start["sign"] in (":", ": ", " = ")
@@ -217,13 +245,13 @@ def _is_ordinary(start: re.Match[str], match: re.Match[str]) -> bool:
 
 
 def _is_distinct(text: str) -> bool:
-    """False for a short word, a number or a tag such as `<think>`, as any text may hold those."""
+    """Whether the text can be hidden everywhere. Any text may hold a short word, a number or a tag like `<think>`."""
     shortest = 10 if text.isalpha() or text.isdigit() else 6
     return len(text) >= shortest and HIDDEN not in text and not re.fullmatch(r"<[\w|/]+>", text)
 
 
 def _is_literal(text: str) -> bool:
-    """False for what only stands for a secret: `HIDDEN`, `${env:NAME}` or `...`."""
+    """Whether the text is a value, and does not only stand for one, as `HIDDEN`, `${env:NAME}` and `...` do."""
     if REFERENCE.search(text):
         return looks_random(REFERENCE.sub(" ", text))
     return bool(text.strip(". ")) and not text.startswith(HIDDEN)

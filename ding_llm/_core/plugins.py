@@ -24,7 +24,7 @@ _importing = threading.RLock()
 
 
 class Registry:
-    """Names for config files. Python callers pass the object itself."""
+    """The things of one kind that a config file can name. Python callers pass the object itself."""
 
     def __init__(self, what: str) -> None:
         self._what = what
@@ -53,17 +53,19 @@ class Registry:
         """The named class built with `args` over its `default_args()`, or the named function with `args` bound."""
         found = self.get(name)
         known = inspect.signature(found).parameters
-        if not any(each.kind is each.VAR_KEYWORD for each in known.values()):
-            for key in args.keys() - known.keys():
-                raise InputError(f"The {self._what} {name!r} has no argument {key!r}. {suggest(key, known)}")
+        unknown = [key for key in args if key not in known]
+        if unknown and not _takes_any_keyword(known):
+            raise InputError(f"The {self._what} {name!r} has no argument {unknown[0]!r}. {suggest(unknown[0], known)}")
         try:
             typed = {key: _converted(known.get(key), value) for key, value in args.items()}
             if isinstance(found, type):
-                return found(**{**getattr(found, "default_args", dict)(), **typed})
+                defaults = found.default_args() if hasattr(found, "default_args") else {}
+                return found(**{**defaults, **typed})
             if not typed:
                 return found
             bound = partial(found, **typed)
-            vars(bound).update(vars(found), __name__=name.rpartition(":")[2])
+            # Not `update_wrapper`, which would give it the signature of the function before binding.
+            bound.__dict__.update(found.__dict__, __name__=name.rpartition(":")[2])
             return bound
         except (TypeError, ValueError) as error:
             raise InputError(f"Bad arguments {dict(args)} for the {self._what} {name!r}: {error}") from error
@@ -76,15 +78,24 @@ class Registry:
 
 
 def constructor_defaults(cls: type, *, without: str | None = None) -> dict[str, Any]:
-    parameters = inspect.signature(cls).parameters.values()
-    return {each.name: each.default for each in parameters if each.default is not each.empty and each.name != without}
+    """The default of each argument of the constructor that has one."""
+    return {
+        name: parameter.default
+        for name, parameter in inspect.signature(cls).parameters.items()
+        if parameter.default is not parameter.empty and name != without
+    }
 
 
 def accepted(fn: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Those of the keyword arguments that a function takes."""
     parameters = inspect.signature(fn).parameters
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return {key: value for key, value in arguments.items() if takes_any or key in parameters}
+    if _takes_any_keyword(parameters):
+        return dict(arguments)
+    return {key: value for key, value in arguments.items() if key in parameters}
+
+
+def _takes_any_keyword(parameters: Mapping[str, inspect.Parameter]) -> bool:
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
 
 def _converted(parameter: inspect.Parameter | None, value: Any) -> Any:
@@ -99,6 +110,7 @@ def _converted(parameter: inspect.Parameter | None, value: Any) -> Any:
 
 
 def _import_object(path: str, what: str) -> Any:
+    """What a `file.py:name`, `module:name` or `module.name` names."""
     if path.endswith(".py"):
         raise InputError(f"Say which {what} in {path} to use: {path}:name.")
     source, _, name = path.rpartition(":" if ":" in path else ".")
@@ -107,12 +119,13 @@ def _import_object(path: str, what: str) -> Any:
     except InputError:
         raise
     except (Exception, SystemExit) as error:
-        frames = [each for each in traceback.extract_tb(error.__traceback__) if each.name == "<module>"]
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
         line = f", line {frames[0].lineno}" if frames else ""
         raise InputError(
             f"Cannot load the {what} from {source}{line}: {type(error).__name__}: {first_line(error)}"
         ) from error
-    if not callable(found := getattr(module, name, None)):
+    found = getattr(module, name, None)
+    if not callable(found):
         public = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise InputError(f"{source} defines no {what} {name!r}. {suggest(name, public) if public else ''}".strip())
     return found
@@ -133,7 +146,8 @@ def import_file(source: str, what: str) -> Any:
         if name not in sys.modules or _sources.get(name) != text:
             spec = importlib.util.spec_from_file_location(name, file)
             assert spec
-            sys.modules[name], _sources[name] = importlib.util.module_from_spec(spec), text
+            sys.modules[name] = importlib.util.module_from_spec(spec)
+            _sources[name] = text
             try:
                 # Not by the loader, whose cached bytecode misses an edit within the same second.
                 exec(compile(text, file, "exec", dont_inherit=True), vars(sys.modules[name]))

@@ -12,7 +12,7 @@ from typing import IO, Any
 from ding_llm.errors import InputError, first_line
 
 # UTF-32 comes first, as its little-endian mark begins with that of UTF-16.
-_MARKS = {
+_BYTE_ORDER_MARKS = {
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
     "utf-8-sig": (codecs.BOM_UTF8,),
@@ -33,10 +33,11 @@ def open_text(path: str | Path, what: str, encoding: str | None = None) -> Itera
             raw = opened if opened.seekable() else io.BytesIO(opened.read())  # A pipe can be read only once.
             head = raw.read(4)
             raw.seek(0)
-            encoding = next((name for name, marks in _MARKS.items() if head.startswith(marks)), encoding or "utf-8")
+            marked = [name for name, marks in _BYTE_ORDER_MARKS.items() if head.startswith(marks)]
+            encoding = marked[0] if marked else encoding or "utf-8"
             if encoding == "utf-8" and b"\0" in head:  # Valid UTF-8, but no text.
                 raise _not_text(f"{path}, line 1", what, encoding)
-            text = io.TextIOWrapper(raw, _known(encoding))
+            text = io.TextIOWrapper(raw, _checked_encoding(encoding))
             try:
                 yield text
             except UnicodeError:
@@ -54,14 +55,13 @@ def read_text(path: str | Path, what: str) -> str:
 
 
 def _not_text(where: str, what: str, encoding: str) -> InputError:
-    option = ", or set data.encoding to the one that it has, such as cp1252, cp1251, gbk or utf-16-le"
-    return InputError(
-        f"{where}: this is not {encoding.removesuffix('-sig').upper()} text. "
-        f"Save the {what} as UTF-8{option if what == DATA_FILE else ''}."
-    )
+    fix = f"Save the {what} as UTF-8"
+    if what == DATA_FILE:
+        fix += ", or set data.encoding to the one that it has, such as cp1252, cp1251, gbk or utf-16-le"
+    return InputError(f"{where}: this is not {encoding.removesuffix('-sig').upper()} text. {fix}.")
 
 
-def _known(encoding: str) -> str:
+def _checked_encoding(encoding: str) -> str:
     try:
         "a".encode(encoding)
     except (LookupError, ValueError):
@@ -70,6 +70,7 @@ def _known(encoding: str) -> str:
 
 
 def _bad_line(raw: IO[bytes], encoding: str) -> int:
+    """The number of the first line that cannot be decoded."""
     raw.seek(0)
     try:
         raw.read().decode(encoding)

@@ -13,7 +13,7 @@ from ding_llm.errors import first_line
 
 
 class InvalidYaml(ValueError):
-    """Its message quotes no value, as that may be a secret."""
+    """Text that is not valid YAML. The message quotes no value, as that may be a secret."""
 
     def __init__(self, cause: str, line: int | None = None) -> None:
         super().__init__(cause)
@@ -21,7 +21,7 @@ class InvalidYaml(ValueError):
 
 
 class _Constructor(SafeConstructor):
-    pass
+    """A subclass, so that what is added below does not change the library's own."""
 
 
 # The library keeps these two types of YAML 1.1. In 1.2, a date and `=` are text.
@@ -30,7 +30,7 @@ for _tag in ("timestamp", "value"):
 
 
 class _Dumper(yaml.SafeDumper):
-    pass
+    """A subclass, so that what is added below does not change the library's own."""
 
 
 # PyYAML writes 1.1, and would leave text such as 089 or 1e5 without the quotes that it needs in 1.2.
@@ -41,12 +41,13 @@ def read_yaml(text: str) -> Any:
     reader = YAML(typ="safe", pure=True)
     reader.Constructor = _Constructor
     try:
-        with warnings.catch_warnings(action="ignore"):  # They quote the line.
+        with warnings.catch_warnings(action="ignore"):  # Its warnings quote the line, which may hold a secret.
             return reader.load(text)
     except MarkedYAMLError as error:
         cause = str(error.problem)
         if isinstance(error, DuplicateKeyError):
-            cause = f"{cause.split(chr(34))[1]!r} is given twice"
+            key = cause.split('"')[1]
+            cause = f"{key!r} is given twice"
         elif "\\t" in cause:
             cause += ". Indent with spaces, not tabs"
         elif "${env:" in text and "'{'" in cause:

@@ -31,34 +31,34 @@ def collate(experiences: Sequence[Experience], step: int | None = None) -> Any:
     of row i belongs to `tokens[i, start[i] + t]`. A field that no experience has is left out; where only some
     lack it, they hold NaN. `step` is how many steps the run has made, which schedules follow.
     """
-    masks = [each.per_token("action_mask").astype(bool) for each in experiences]
-    spans = [slice(at[0], at[-1] + 1) if len(at) else slice(0, 0) for at in map(np.flatnonzero, masks)]
+    masks = [row.per_token("action_mask").astype(bool) for row in experiences]
+    spans = [_response_span(mask) for mask in masks]
     groups: dict[int | str, int] = {}
     fields = {
-        "tokens": _pad([each.tokens for each in experiences], np.int64, 0),
+        "tokens": _pad([row.tokens for row in experiences], np.int64, 0),
         "start": np.array([span.start for span in spans], np.int64),
         "action_mask": _pad([mask[span] for mask, span in zip(masks, spans, strict=True)], np.float32, 0),
-        "reward": np.array([each.reward if each.scored else np.nan for each in experiences], np.float32),
-        "temperature": np.array([each.temperature or np.nan for each in experiences], np.float64),
-        "group": np.array([groups.setdefault(each.group, len(groups)) for each in experiences], np.int64),
+        "reward": np.array([row.reward if row.scored else np.nan for row in experiences], np.float32),
+        "temperature": np.array([row.temperature or np.nan for row in experiences], np.float64),
+        "group": np.array([groups.setdefault(row.group, len(groups)) for row in experiences], np.int64),
     }
     if step is not None:
         fields["step"] = np.full(len(experiences), step, np.int64)
     for attribute, (name, dtype, blank, unknown) in _PER_TOKEN.items():
-        if not experiences or any(getattr(each, attribute) is not None for each in experiences):
-            rows = [
-                np.where(mask, unknown if getattr(each, attribute) is None else each.per_token(attribute), blank)[span]
-                for each, mask, span in zip(experiences, masks, spans, strict=True)
+        if not experiences or any(getattr(row, attribute) is not None for row in experiences):
+            values = [
+                np.where(mask, unknown if getattr(row, attribute) is None else row.per_token(attribute), blank)[span]
+                for row, mask, span in zip(experiences, masks, spans, strict=True)
             ]
-            fields[name] = _pad(rows, dtype, blank)
-    if any(each.turns for each in experiences):
+            fields[name] = _pad(values, dtype, blank)
+    if any(row.turns for row in experiences):
         fields["step_rewards"] = _extra("step_rewards", list(map(_step_rewards, experiences)), masks, spans)
-        fields["continued"] = np.array([each.continued for each in experiences])
+        fields["continued"] = np.array([row.continued for row in experiences])
         split_episodes(experiences)  # The learner relies on the order that this checks.
-    for name in dict.fromkeys(name for each in experiences for name in each.extras):
+    for name in dict.fromkeys(name for row in experiences for name in row.extras):
         if name in fields:
             raise ValueError(f"A batch already has a field {name!r}. Give the extra another name.")
-        fields[name] = _extra(name, [each.extras.get(name) for each in experiences], masks, spans)
+        fields[name] = _extra(name, [row.extras.get(name) for row in experiences], masks, spans)
     return to_tree({name: torch.from_numpy(array) for name, array in fields.items()})
 
 
@@ -66,7 +66,7 @@ def as_batch(items: list[Any], step: int) -> Any:
     """One batch, if the items are groups of experiences; anything else as it is."""
     if not items or not all(map(is_group, items)):
         return items
-    batch = collate([each for group in items for each in group], step)
+    batch = collate([row for group in items for row in group], step)
     # Two items may have one id: they were written at different times, or by different runs.
     batch.group = torch.from_numpy(np.repeat(np.arange(len(items)), list(map(len, items))))
     return batch
@@ -77,20 +77,28 @@ def concatenate(first: Any, second: Any) -> Any:
     parts = [dict(first.items()), dict(second.items())]
     parts[1]["group"] = parts[1]["group"] + len(parts[0]["group"])
     joined = {}
-    for name, like in (parts[1] | parts[0]).items():
+    for name, example in (parts[1] | parts[0]).items():
         blank = -1 if name == "version" else 0
-        unknown = torch.nan if like.is_floating_point() else blank
+        unknown = torch.nan if example.is_floating_point() else blank
         pieces = []
         for part in parts:
-            filler = part["action_mask"] if like.ndim > 1 else torch.ones_like(part["start"])
-            pieces.append(part[name] if name in part else torch.where(filler.bool(), unknown, blank).to(like))
-        width = max(each.shape[-1] for each in pieces)
-        padded = [pad(each, (0, width - each.shape[1]), value=blank) if like.ndim > 1 else each for each in pieces]
-        joined[name] = torch.cat(padded)
+            filler = part["action_mask"] if example.ndim > 1 else torch.ones_like(part["start"])
+            pieces.append(part[name] if name in part else torch.where(filler.bool(), unknown, blank).to(example))
+        if example.ndim > 1:
+            width = max(piece.shape[1] for piece in pieces)
+            pieces = [pad(piece, (0, width - piece.shape[1]), value=blank) for piece in pieces]
+        joined[name] = torch.cat(pieces)
     return to_tree(joined)
 
 
+def _response_span(mask: np.ndarray) -> slice:
+    """From the first action to the last."""
+    actions = np.flatnonzero(mask)
+    return slice(actions[0], actions[-1] + 1) if len(actions) else slice(0, 0)
+
+
 def _step_rewards(experience: Experience) -> np.ndarray:
+    """Each turn's reward, at its last token."""
     rewards = np.zeros(len(experience.tokens))
     for turn in experience.turns:
         rewards[turn["end"] - 1] = turn["reward"] or 0
@@ -98,10 +106,11 @@ def _step_rewards(experience: Experience) -> np.ndarray:
 
 
 def _extra(name: str, values: list[Any], masks: list[np.ndarray], spans: list[slice]) -> np.ndarray:
-    given = [each for each in values if each is not None]
-    if given and all(isinstance(each, bool | np.bool_) for each in given):
-        return np.array([bool(each) for each in values])
-    values = [np.nan if each is None else each for each in values]
+    """One of `Experience.extras` as a field: a flag or a number for each row, or a value for each token."""
+    given = [value for value in values if value is not None]
+    if given and all(isinstance(value, bool | np.bool_) for value in given):
+        return np.array([bool(value) for value in values])
+    values = [np.nan if value is None else value for value in values]
     if not any(map(np.ndim, given)):
         return np.array(values, np.float32)
     for value, mask in zip(values, masks, strict=True):
@@ -113,7 +122,7 @@ def _extra(name: str, values: list[Any], masks: list[np.ndarray], spans: list[sl
 
 
 def to_tree(tensors: Mapping[str, torch.Tensor]) -> Any:
-    # Building from a dict would call repr() on every tensor.
+    """A treetensor of these tensors. It is built from a storage, as from a dict it would call repr() on each."""
     return ttorch.Tensor(create_storage(dict(tensors)))
 
 

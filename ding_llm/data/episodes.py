@@ -20,11 +20,11 @@ def split_episodes(experiences: Iterable[Experience]) -> list[list[Experience]]:
     """The rows of each episode. A single reply is an episode of one row."""
     episodes: list[list[Experience]] = []
     rows: list[Experience] = []
-    for each in experiences:
-        if rows and (rows[-1].group, rows[-1].episode) != (each.group, each.episode):
+    for row in experiences:
+        if rows and (rows[-1].group, rows[-1].episode) != (row.group, row.episode):
             break
-        rows.append(each)
-        if not each.continued:
+        rows.append(row)
+        if not row.continued:
             episodes.append(rows)
             rows = []
     if rows:
@@ -37,7 +37,7 @@ def split_episodes(experiences: Iterable[Experience]) -> list[list[Experience]]:
 
 def last_rows(experiences: Iterable[Experience]) -> list[Experience]:
     """One row for each episode, for counts and means."""
-    return [each for each in experiences if not each.continued]
+    return [row for row in experiences if not row.continued]
 
 
 def own_return(rows: Sequence[Experience]) -> float | None:
@@ -72,19 +72,25 @@ def as_steps(rows: Sequence[Experience]) -> list[list[Experience]]:
 
     Whatever the episode's reward has beyond the rewards of its steps counts for the last one.
     """
-    rest, steps = (rows[-1].reward or 0) - (own_return(rows) or 0), []
+    steps = []
     for row in rows:
-        places, start, own = np.arange(len(row.tokens)), 0, []
+        positions = np.arange(len(row.tokens))
+        start = 0
+        copies = []
         for number, turn in enumerate(row.turns):
-            mask, start = row.action_mask & (start <= places) & (places < turn["end"]), turn["end"]
+            mask = row.action_mask & (start <= positions) & (positions < turn["end"])
             info = row.info | {"step_reward": turn["reward"] or 0.0, "env_state_hash": turn["state"]}
-            own.append(replace(row, action_mask=mask, step=row.step + number, info=info, turns=[turn], continued=False))
-        steps.append(own)
-    steps[-1][-1].info["step_reward"] += rest
+            copies.append(
+                replace(row, action_mask=mask, step=row.step + number, info=info, turns=[turn], continued=False)
+            )
+            start = turn["end"]
+        steps.append(copies)
+    steps[-1][-1].info["step_reward"] += (rows[-1].reward or 0) - (own_return(rows) or 0)
     return steps
 
 
 def reward_after_truncation(cfg: Config, experience: Experience, reward: float | None) -> float | None:
+    """The reward as `rollout.on_truncation` leaves it: kept, 0, or None."""
     if not experience.truncated:
         return reward
     return {"score": reward, "zero": 0.0, "drop": None}[cfg.rollout.on_truncation]
@@ -92,11 +98,12 @@ def reward_after_truncation(cfg: Config, experience: Experience, reward: float |
 
 def with_earlier_rows(kept: Iterable[Experience], original: Iterable[Experience]) -> list[Experience]:
     """The whole episodes of some last rows, whose rewards the earlier rows take on."""
-    earlier = {(rows[0].group, rows[0].episode): rows[:-1] for rows in split_episodes(original) if rows[:-1]}
+    earlier = {(rows[0].group, rows[0].episode): rows[:-1] for rows in split_episodes(original) if len(rows) > 1}
     whole = []
     for last in kept:
         for row in earlier.get((last.group, last.episode), []):
-            row.reward, row.info = last.reward, dict(last.info)
+            row.reward = last.reward
+            row.info = dict(last.info)
             whole.append(row)
         whole.append(last)
     return whole

@@ -13,10 +13,12 @@ from uuid import UUID
 import numpy as np
 import torch
 
-from . import Experience, Problem
+from .experience import Experience
+from .problems import Problem
 
 
 def fingerprint(rows: Iterable[Any]) -> str:
+    """A SHA-256 of the rows, by which a resumed run tells that its data is unchanged."""
     digest = hashlib.sha256()
     for row in rows:
         digest.update(json.dumps(_content(row)).encode())

@@ -24,20 +24,29 @@ class OfflineDataset(list[list[Experience]]):
 
 
 def encode_samples(samples: Sequence[Sample], transcriber: Transcriber, all_tokens: bool = False) -> OfflineDataset:
+    """Tokenise the samples, cut them to the limit, and drop those with nothing to train on.
+
+    With `all_tokens`, the prompt is trained on too.
+    """
     encoder = transcriber.encoder
     limit = min(filter(None, (encoder.data.max_tokens, encoder.context_tokens)), default=None)
-    dataset, reasons, first = OfflineDataset(), Counter[str](), dict[str, str]()
+    dataset = OfflineDataset()
     usable = []
+    reasons: Counter[str] = Counter()
+    first: dict[str, str] = {}  # For each reason, where it was first met.
     for sample in samples:
         try:
             transcripts = _transcribe(sample, transcriber, all_tokens)
             dataset.append(_cut(sample, transcripts, limit))
-            usable.append(sample)
-            dataset.truncated += limit is not None and any(len(each.tokens) > limit for each in transcripts)
         except Unusable as reason:
             reasons[str(reason)] += 1
             first.setdefault(str(reason), sample.problem.where)
-    dataset.dropped, dataset.samples = reasons.total(), usable
+            continue
+        usable.append(sample)
+        if limit is not None and any(len(transcript.tokens) > limit for transcript in transcripts):
+            dataset.truncated += 1
+    dataset.dropped = reasons.total()
+    dataset.samples = usable
     why = "; ".join(f"{count} because {reason} (first: {first[reason]})" for reason, count in reasons.items())
     if not dataset:
         raise InputError(f"No row is left to train on. Dropped {why}.")
@@ -49,7 +58,7 @@ def encode_samples(samples: Sequence[Sample], transcriber: Transcriber, all_toke
 
 
 def _transcribe(sample: Sample, transcriber: Transcriber, all_tokens: bool) -> list[Transcript]:
-    transcripts = [each for reply in sample.replies for each in transcriber(sample, reply)]
+    transcripts = [transcript for reply in sample.replies for transcript in transcriber(sample, reply)]
     if len(transcripts) > len(sample.replies) > 1:
         raise Unusable("the template rewrites earlier turns, so a reply is not one row: set data.train_on=last_reply")
     limit = transcriber.encoder.data.max_prompt_tokens
@@ -57,25 +66,27 @@ def _transcribe(sample: Sample, transcriber: Transcriber, all_tokens: bool) -> l
         raise Unusable("the prompt is longer than data.max_prompt_tokens")
     if all_tokens:
         tokens = transcripts[-1].tokens
-        return [Transcript(tokens, [at > 0 for at in range(len(tokens))])]
+        return [Transcript(tokens, [index > 0 for index in range(len(tokens))])]
     return transcripts
 
 
 def _cut(sample: Sample, transcripts: list[Transcript], limit: int | None) -> list[Experience]:
+    """The transcripts as experiences of at most `limit` tokens."""
     rows = [
         Experience(
-            np.array(each.tokens[:limit]),
-            np.array(each.mask[:limit]),
+            np.array(transcript.tokens[:limit]),
+            np.array(transcript.mask[:limit]),
             group=sample.problem.index,
-            finish_reason="stop" if len(each.tokens[:limit]) == len(each.tokens) else "length",
+            finish_reason="stop" if len(transcript.tokens[:limit]) == len(transcript.tokens) else "length",
             problem=sample.problem,
             temperature=1.0,
         )
-        for each in transcripts
-        if any(each.mask[:limit])
+        for transcript in transcripts
+        if any(transcript.mask[:limit])
     ]
     if len(rows) < len(sample.replies):
         raise Unusable(f"the limit of {limit} tokens cuts off the whole reply: raise data.max_tokens if you can")
     if len(sample.replies) > 1 and np.array_equal(rows[0].tokens, rows[1].tokens):
-        raise Unusable("the chosen and the rejected reply are the same" + " up to the limit" * rows[0].truncated)
+        extent = " up to the limit" if rows[0].truncated else ""
+        raise Unusable(f"the chosen and the rejected reply are the same{extent}")
     return rows

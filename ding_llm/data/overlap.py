@@ -25,7 +25,7 @@ class HeldOut:
         """The positions of the held-out rows whose problem is among the training `items`."""
         held_out, training = self._keys(items)
         trained = set(training)
-        return {at for at, key in enumerate(held_out) if key in trained}
+        return {index for index, key in enumerate(held_out) if key in trained}
 
     def taken_from(self, items: Sequence[Item]) -> list[Item]:
         """The items that pose other problems. If none does, those that are other rows; if none is, all of them."""
@@ -38,11 +38,16 @@ class HeldOut:
 
     def _keys(self, items: Sequence[Problem | Sample], whole_rows: bool = False) -> tuple[list[Any], list[Any]]:
         """What tells problems apart, for each held-out row and for each of `items`."""
-        questions, own_columns, columns = list(map(_question, items)), _columns(self._items), _columns(items)
+        questions = list(map(_question, items))
+        own_columns, columns = _columns(self._items), _columns(items)
         same_source = own_columns == columns and not _sources(self._items).isdisjoint(_sources(items))
-        compared = own_columns & columns
-        if not (whole_rows or len({*questions, *self._questions}) == 1 or (same_source and self._plays)):
-            compared &= {"seed"} if self._plays else set()
+        one_question = len({*questions, *self._questions}) == 1
+        if whole_rows or one_question or (same_source and self._plays):
+            compared = own_columns & columns
+        elif self._plays:
+            compared = own_columns & columns & {"seed"}
+        else:
+            compared = set()
 
         def key(item: Problem | Sample, question: str) -> Any:
             return question, same_source and _system(item), _cells(item, compared)
@@ -51,6 +56,7 @@ class HeldOut:
 
 
 def without(items: Sequence[Item], held_out: Sequence[HeldOut]) -> list[Item]:
+    """The items that are in none of the held-out sets."""
     kept = list(items)
     for rows in held_out:
         kept = rows.taken_from(kept)
@@ -70,7 +76,8 @@ def _prompt(item: Problem | Sample) -> str | list[dict[str, Any]]:
 
 def _question(item: Problem | Sample) -> str:
     """What the model is asked, regardless of spacing, system messages and the answer. Without a prompt, the row."""
-    if not (prompt := _prompt(item)):
+    prompt = _prompt(item)
+    if not prompt:
         return _cells(item, _problem(item).row)
     if isinstance(prompt, list):
         asked = [message for message in prompt if message["role"] != "system"] or prompt
@@ -93,11 +100,12 @@ def _cells(item: Problem | Sample, columns: Collection[str]) -> str:
 
 
 def _columns(items: Sequence[Problem | Sample]) -> set[str]:
-    """Without the one that `data.pipeline` adds."""
+    """The columns of the items' rows, without the one that `data.pipeline` adds."""
     return {column for item in items for column in _problem(item).row} - {"priority"}
 
 
 def _sources(items: Sequence[Problem | Sample]) -> set[str]:
+    """The names of the files that the items came from."""
     return {place[1] for item in items if (place := re.fullmatch(r"(.*), (line|row) \d+", _problem(item).where))}
 
 

@@ -31,21 +31,32 @@ def escaped(tokenizer: Any, value: Any) -> Any:
 def token_ids(tokenizer: Any, text: str) -> list[int]:
     """The ids of a text that may hold marks, with no BOS or EOS added."""
     first, *others = text.split(_MARK)
-    ids: list[int] = tokenizer.encode(first, add_special_tokens=False, verbose=False)
+    ids = _encode(tokenizer, first)
     for piece in others:
         # After a line feed, as SentencePiece would put a space before the start of a text.
-        lead, led, alone = (
-            tokenizer.encode(part, add_special_tokens=False, verbose=False) for part in ("\n", "\n" + piece, piece)
-        )
-        ids += led[len(lead) :] if led[: len(lead)] == lead else alone
+        newline = _encode(tokenizer, "\n")
+        after_newline = _encode(tokenizer, "\n" + piece)
+        if after_newline[: len(newline)] == newline:
+            ids += after_newline[len(newline) :]
+        else:
+            ids += _encode(tokenizer, piece)
+    return ids
+
+
+def _encode(tokenizer: Any, text: str) -> list[int]:
+    ids: list[int] = tokenizer.encode(text, add_special_tokens=False, verbose=False)
     return ids
 
 
 def leading_ids(tokenizer: Any, text: str) -> list[int]:
     """What the tokenizer puts before a text, such as a BOS."""
     first = text.partition(_MARK)[0]
-    ids, wrapped = token_ids(tokenizer, first), tokenizer.encode(first, verbose=False)
-    return list(wrapped[: next((at for at in range(len(wrapped)) if wrapped[at : at + len(ids)] == ids), 0)])
+    ids = token_ids(tokenizer, first)
+    wrapped = tokenizer.encode(first, verbose=False)
+    for start in range(len(wrapped)):
+        if wrapped[start : start + len(ids)] == ids:
+            return list(wrapped[:start])
+    return []
 
 
 @lru_cache(32)

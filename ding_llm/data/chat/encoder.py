@@ -18,6 +18,8 @@ from .tool_text import with_calls_as_text, with_tools_described
 
 @dataclass
 class PromptEncoder:
+    """Renders prompts with the chat template and the config's system prompt, and tokenises them."""
+
     tokenizer: Any
     data: DataConfig
     context_tokens: int | None
@@ -28,6 +30,7 @@ class PromptEncoder:
         return bool(self.data.use_chat_template and self.tokenizer.chat_template)
 
     def encode(self, problem: Problem) -> list[int]:
+        """The ids from which the model is to go on. It continues a last message that is the assistant's."""
         prompt = problem.prompt
         if isinstance(prompt, str) and not self.uses_template:
             system = problem.system_prompt or self.data.system_prompt
@@ -39,7 +42,8 @@ class PromptEncoder:
 
     def fitting(self, problems: list[Problem]) -> list[Problem]:
         """The problems within `data.max_prompt_tokens`. Any other that leaves no room for a reply is an error."""
-        limit, kept = self.data.max_prompt_tokens, []
+        limit = self.data.max_prompt_tokens
+        kept = []
         room = min(filter(None, (limit, self.context_tokens)), default=inf)
         overheads: dict[Any, int] = {}
         for problem in problems:
@@ -76,39 +80,46 @@ class PromptEncoder:
                 "Use an instruct model, or string prompts."
             )
         try:
-            return self._render([_for_templates(each, parse_arguments=True) for each in messages], problem, ending)
+            return self._render(
+                [_for_templates(message, parse_arguments=True) for message in messages], problem, ending
+            )
         except InputError:
-            if not any(each.get("tool_calls") for each in messages):
+            if not any(message.get("tool_calls") for message in messages):
                 raise
-            return self._render([_for_templates(each, parse_arguments=False) for each in messages], problem, ending)
+            return self._render(
+                [_for_templates(message, parse_arguments=False) for message in messages], problem, ending
+            )
 
     def _render(self, messages: list[dict[str, Any]], problem: Problem, ending: dict[str, bool]) -> str:
-        if (system := problem.system_prompt or self.data.system_prompt) and messages[0]["role"] != "system":
+        system = problem.system_prompt or self.data.system_prompt
+        if system and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
         messages = [
             message if message["role"] == "assistant" else escaped(self.tokenizer, message) for message in messages
         ]
-        tools, options = (problem.row.get(name) or None for name in ("tools", "chat_template_kwargs"))
         try:
-            tools, options = escaped(self.tokenizer, _parsed(tools)) or None, _parsed(options) or {}
-            if tools or any(each["role"] == "tool" or each.get("tool_calls") for each in messages):
-                messages, tools = self._within_reach(messages, tools, options)
+            tools = escaped(self.tokenizer, _parsed(problem.row.get("tools") or None)) or None
+            options = _parsed(problem.row.get("chat_template_kwargs") or None) or {}
+            if tools or any(message["role"] == "tool" or message.get("tool_calls") for message in messages):
+                messages, tools = self._supported_by_template(messages, tools, options)
             text: str = self.tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **ending, **options)
         except Exception as error:  # A template is a program, and raises whatever it likes.
             raise InputError(f"{problem.where}: the chat template refuses this row: {first_line(error)}") from error
         return text
 
-    def _within_reach(
+    def _supported_by_template(
         self, messages: list[dict[str, Any]], tools: Any, options: dict[str, Any]
     ) -> tuple[list[dict[str, Any]], Any]:
         """The messages and tools, with what the template would refuse, or leave out without a word, as text."""
-        template, has_system = str(self.tokenizer.chat_template), messages[0]["role"] == "system"
+        template = str(self.tokenizer.chat_template)
+        has_system = messages[0]["role"] == "system"
         probe = TemplateProbe(self.tokenizer, template, json.dumps(options, default=str), has_system, bool(tools))
         if tools and not probe.shows_tools():  # The calls too, so that they have the form which the model is told.
             return with_calls_as_text(with_tools_described(messages, tools)), None
         return with_calls_as_text(messages, keep=probe.shows_calls), tools
 
     def tokenize(self, text: str, problem: Problem, plain: bool) -> list[int]:
+        """The ids of a text from `render`; or, if `plain`, of one that no template made."""
         try:
             text.encode()
         except UnicodeEncodeError:
@@ -127,13 +138,15 @@ def _shape(problem: Problem) -> tuple[Any, int]:
     """What decides the tokens that a template adds, and the bytes of the text. None: only encoding it tells."""
     prompt = problem.prompt
     messages = [{"role": "", "content": prompt}] if isinstance(prompt, str) else prompt
-    if problem.row.get("tools") or problem.row.get("chat_template_kwargs") or any(len(each) != 2 for each in messages):
+    has_more_fields = any(len(message) != 2 for message in messages)
+    if has_more_fields or problem.row.get("tools") or problem.row.get("chat_template_kwargs"):
         return None, 0
     try:
-        size = sum(len(each["content"].encode()) + 2 for each in messages) + len((problem.system_prompt or "").encode())
+        size = sum(len(message["content"].encode()) + 2 for message in messages)
+        size += len((problem.system_prompt or "").encode())
     except (AttributeError, KeyError, UnicodeEncodeError):
         return None, 0
-    return (bool(problem.system_prompt), *(each["role"] for each in messages)), size
+    return (bool(problem.system_prompt), *(message["role"] for message in messages)), size
 
 
 def _parsed(value: Any) -> Any:
@@ -141,24 +154,28 @@ def _parsed(value: Any) -> Any:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives each object the keys of all the others, as nulls, and they outlive an export to JSON."""
+    """The value without its null entries. Arrow gives each object the keys of all the others, as nulls."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _for_templates(message: dict[str, Any], parse_arguments: bool) -> dict[str, Any]:
-    message = ({"content": None} if "content" in message else {}) | _without_nulls(dict(message))
-    # Templates of text models would print a list of parts as Python source.
-    if isinstance(content := message.get("content"), list):
-        message["content"] = "".join(part["text"] for part in content)
-    # Most encode arguments as JSON, and would encode a string of it twice. Some need the string.
-    if isinstance(calls := message.get("tool_calls"), list):
-        for call in calls:
+    """A copy of the message in the form that templates take.
+
+    Most encode a call's arguments as JSON, and would encode a string of it twice. Some need the string.
+    """
+    null_content = {"content": None} if "content" in message else {}
+    message = null_content | _without_nulls(dict(message))
+    if isinstance(message.get("content"), list):  # Templates of text models would print the list as Python source.
+        message["content"] = "".join(part["text"] for part in message["content"])
+    if isinstance(message.get("tool_calls"), list):
+        for call in message["tool_calls"]:
             with suppress(KeyError, TypeError, ValueError):
-                given = call["function"]["arguments"]
-                if isinstance(given, str) == parse_arguments:
-                    call["function"]["arguments"] = (
-                        json.loads(given) if parse_arguments else json.dumps(given, ensure_ascii=False)
-                    )
+                function = call["function"]
+                is_text = isinstance(function["arguments"], str)
+                if parse_arguments and is_text:
+                    function["arguments"] = json.loads(function["arguments"])
+                elif not parse_arguments and not is_text:
+                    function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
     return message

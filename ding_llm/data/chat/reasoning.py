@@ -45,7 +45,8 @@ def answer_span(text: str) -> tuple[int, int]:
 
 def _scan(text: str) -> tuple[tuple[int, int], list[str]]:
     """The answer's span, and the marks that are still open at the end, outermost first."""
-    span, start = (0, 0), 0
+    span = (0, 0)
+    start = 0
     opened: dict[str, str] = {}
     for mark in _MARK.finditer(text):
         name = with_think_tags(mark[0]).strip("<|/ >").lower()
@@ -56,8 +57,10 @@ def _scan(text: str) -> tuple[tuple[int, int], list[str]]:
             continue
         if not opened:  # The prompt opened the reasoning, so all of this was part of it.
             span = (0, 0)
-        while opened and opened.popitem()[0] != name:
-            pass
+        while opened:  # It also closes whatever was opened inside it.
+            innermost, _ = opened.popitem()
+            if innermost == name:
+                break
         start = mark.end()
     if not opened and (text[start:].strip() or span == (0, 0)):
         span = start, len(text)

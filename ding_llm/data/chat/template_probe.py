@@ -18,7 +18,7 @@ _TOOL = {"type": "function", "function": _FUNCTION, **_FUNCTION}  # Templates re
 
 @dataclass(frozen=True)
 class TemplateProbe:
-    """The fields are all that the answers depend on."""
+    """Asks one template what it shows. The fields are all that the answers depend on, and so key their cache."""
 
     tokenizer: Any
     template: str
@@ -33,10 +33,14 @@ class TemplateProbe:
     def shows_calls(self, message: dict[str, Any]) -> bool:
         """Whether it shows the calls of an assistant's turn that is shaped like this one, and their results."""
         content = message.get("content")
-        return _shows_calls(self, "Well." if content else content, 2 if len(message.get("tool_calls") or ()) > 1 else 1)
+        count = 2 if len(message.get("tool_calls") or ()) > 1 else 1
+        return _shows_calls(self, "Well." if content else content, count)
 
     def render(self, *later: dict[str, Any]) -> str:
-        opening = [{"role": "system", "content": "Help."}] * self.has_system + [{"role": "user", "content": "Go."}]
+        """A small conversation that ends on the `later` messages; empty if the template refuses it."""
+        opening = [{"role": "user", "content": "Go."}]
+        if self.has_system:
+            opening.insert(0, {"role": "system", "content": "Help."})
         options = {"tools": [_TOOL] if self.has_tools else None, "add_generation_prompt": True, "tokenize": False}
         try:
             return str(self.tokenizer.apply_chat_template([*opening, *later], **json.loads(self.options) | options))
@@ -55,7 +59,7 @@ def _shows_calls(probe: TemplateProbe, content: str | None, count: int) -> bool:
     results = [{"role": "tool", "tool_call_id": key, "name": "probed_tool", "content": f"got_{key}"} for key in ids]
     for form in (dict, json.dumps):  # Some templates need the arguments as a string.
         functions = {key: {"name": "probed_tool", "arguments": form({"x": f"gave_{key}"})} for key in ids}
-        calls = [{"id": key, "type": "function", "function": each} for key, each in functions.items()]
+        calls = [{"id": key, "type": "function", "function": function} for key, function in functions.items()]
         text = probe.render({"role": "assistant", "content": content, "tool_calls": calls}, *results)
         if all(f"gave_{key}" in text and f"got_{key}" in text for key in ids):
             return True

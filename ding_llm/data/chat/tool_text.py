@@ -15,11 +15,13 @@ _MARKERS = re.compile(r"^\s*(<\|python_tag\|>|\[TOOL_CALLS\])")
 
 
 def with_tools_described(messages: list[dict[str, Any]], tools: Sequence[Any]) -> list[dict[str, Any]]:
-    """In the first message, as not every template takes a system message."""
-    listed = "\n".join(_json(each.get("function", each)) for each in tools)
-    text = f"To call one of these tools, write {CALL_FORMAT}\n{listed}"
-    first, own = messages[0], messages[0].get("content") or ""
-    return [first | {"content": f"{own}\n\n{text}" if first["role"] == "system" else f"{text}\n\n{own}"}, *messages[1:]]
+    """The messages with the tools listed in the first, as not every template takes a system message."""
+    listed = "\n".join(_json(tool.get("function", tool)) for tool in tools)
+    description = f"To call one of these tools, write {CALL_FORMAT}\n{listed}"
+    first = messages[0]
+    content = first.get("content") or ""
+    content = f"{content}\n\n{description}" if first["role"] == "system" else f"{description}\n\n{content}"
+    return [first | {"content": content}, *messages[1:]]
 
 
 def with_calls_as_text(
@@ -28,25 +30,26 @@ def with_calls_as_text(
     """Calls become part of the assistant's text, and their results one user message; but not for a turn to `keep`."""
     plain: list[dict[str, Any]] = []
     turn: dict[str, Any] = {}
-    for at, message in enumerate(messages):
-        turn = turn if message["role"] == "tool" else message
+    for index, message in enumerate(messages):
+        is_result = message["role"] == "tool"
+        if not is_result:
+            turn = message  # Results belong to the turn that called for them.
         content = message.get("content") or ""
-        if (message["role"] != "tool" and not message.get("tool_calls")) or keep(turn):
+        if not (is_result or message.get("tool_calls")) or keep(turn):
             plain.append(message)
         elif message.get("tool_calls"):
-            calls = (each.get("function", each) for each in message["tool_calls"])
-            written = [_json({"name": each.get("name"), "arguments": each.get("arguments")}) for each in calls]
-            plain.append(
-                {
-                    "role": "assistant",
-                    "content": content + "".join(f"<tool_call>{each}</tool_call>" for each in written),
-                }
-            )
-        elif at and messages[at - 1]["role"] == "tool":
+            plain.append({"role": "assistant", "content": content + "".join(map(_as_text, message["tool_calls"]))})
+        elif index > 0 and messages[index - 1]["role"] == "tool":
             plain[-1]["content"] += f"\n<tool_response>{content}</tool_response>"
         else:
             plain.append({"role": "user", "content": f"<tool_response>{content}</tool_response>"})
     return plain
+
+
+def _as_text(call: dict[str, Any]) -> str:
+    function = call.get("function", call)
+    body = _json({"name": function.get("name"), "arguments": function.get("arguments")})
+    return f"<tool_call>{body}</tool_call>"
 
 
 def read_calls(text: str) -> tuple[str, list[dict[str, Any]]]:
@@ -57,11 +60,11 @@ def read_calls(text: str) -> tuple[str, list[dict[str, Any]]]:
     start, end = answer_span(text)  # A call that the model only thinks about is none.
     thought, said = text[:start], text[start:end]
     if tagged := _TAGGED.findall(said):
-        return thought + _TAGGED.sub("", said).rstrip(), [_tagged(each) for each in tagged]
+        return thought + _TAGGED.sub("", said).rstrip(), [_tagged(body) for body in tagged]
     try:
         value = json.loads(_MARKERS.sub("", said))
         calls = value if isinstance(value, list) else [value]
-        if calls and all(each.keys() & {"arguments", "parameters"} for each in calls):
+        if calls and all(call.keys() & {"arguments", "parameters"} for call in calls):
             return thought, list(map(_call, calls))
     except (ValueError, AttributeError, RecursionError):
         if _MARKERS.match(said):

@@ -31,8 +31,10 @@ def read_delimited(
     file: IO[str], name: str, known: Collection[str], limit: int | None = None
 ) -> list[tuple[str, dict[str, Any]]]:
     """The place in words and the cells of each row, up to `limit`. `known` are column names."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
-    if not (layout := _find_layout(list(islice(lines(file, name), LINES_TO_SNIFF)), name, known)):
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))  # The module has no limit per reader.
+    sample = list(islice(lines(file, name), LINES_TO_SNIFF))
+    layout = _find_layout(sample, name, known)
+    if not layout:
         return []
     header, delimiter = layout
 
@@ -54,16 +56,24 @@ def read_delimited(
 
 
 def _find_layout(sample: list[str], name: str, known: Collection[str]) -> tuple[Header, str] | None:
-    """The header and the delimiter."""
+    """The header and the delimiter: the one that a `sep=` line declares, or that gives the likeliest header."""
     declared = re.fullmatch(r'"?sep=(.)"?\s*', sample[0], re.IGNORECASE) if sample else None
-    delimiters = declared[1] if declared else "\t" + _DELIMITERS if ".tsv" in name.lower() else _DELIMITERS
-    headers = {delimiter: find_header(_sniffed(sample, delimiter, bool(declared)), known) for delimiter in delimiters}
+    if declared:
+        delimiters = declared[1]
+    elif ".tsv" in name.lower():
+        delimiters = "\t" + _DELIMITERS  # The first wins a tie.
+    else:
+        delimiters = _DELIMITERS
+    skip = 1 if declared else 0
+    headers = {delimiter: find_header(_sniffed(sample, delimiter, skip), known) for delimiter in delimiters}
     layouts = [(header, delimiter) for delimiter, header in headers.items() if header]
     return max(layouts, key=lambda layout: layout[0].rank, default=None)
 
 
 def _sniffed(sample: list[str], delimiter: str, skip: int) -> Iterator[Record]:
-    reader, line = csv.reader(sample[skip:], delimiter=delimiter, skipinitialspace=True), skip + 1
+    """The records of the sample after `skip` lines, read leniently, as far as this delimiter makes sense."""
+    reader = csv.reader(sample[skip:], delimiter=delimiter, skipinitialspace=True)
+    line = skip + 1
     with suppress(csv.Error):
         for cells in reader:
             yield line, cells
@@ -71,6 +81,7 @@ def _sniffed(sample: list[str], delimiter: str, skip: int) -> Iterator[Record]:
 
 
 def _records(text: Iterable[str], name: str, header: Header, delimiter: str, quoting: Any) -> Iterator[Record]:
+    """The records from the header on, read strictly."""
     rest = islice(text, header.line - 1, None)
     first = next(rest)
     # Someone who types "a, b" in the header does so in the rows too.

@@ -15,6 +15,7 @@ _NOT_SPACE = re.compile(r"\S")
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A JSON object as a dict. A key that is given twice is an error."""
     row = {sys.intern(key): value for key, value in pairs}  # A million rows then share one copy of each key.
     if len(row) < len(pairs):
         seen: set[str] = set()
@@ -32,19 +33,22 @@ def read_json(file: IO[str], name: str) -> Iterator[tuple[str, Any]]:
     """Each row's place in words, and its value."""
     opening = file.read(4096).lstrip()
     file.seek(0)
-    # An array, an indented object, or in a .json file any object that may hold all the rows.
-    whole = opening.startswith("[") or re.match(r"\{[ \t]*\n", opening)
-    if not whole and not (".json" in Path(name.lower()).suffixes and opening.startswith("{")):
+    is_array = opening.startswith("[")
+    is_indented = re.match(r"\{[ \t]*\n", opening)
+    may_hold_all_rows = opening.startswith("{") and ".json" in Path(name.lower()).suffixes
+    if not (is_array or is_indented or may_hold_all_rows):
         yield from json_lines(file, name)
         return
     values = list(_values(file.read(), name))
     rows = _rows_inside(values[0], name) if len(values) == 1 else None
     for number, row in enumerate(values if rows is None else rows, 1):
-        check_row(row, where := f"{name}, row {number}")
+        where = f"{name}, row {number}"
+        check_row(row, where)
         yield where, row
 
 
 def json_lines(file: IO[str], name: str) -> Iterator[tuple[str, Any]]:
+    """Each line's place in words, and its value. Blank lines are skipped."""
     for number, line in enumerate(lines(file, name), 1):
         if line := line.strip():
             where = f"{name}, line {number}"
@@ -85,13 +89,19 @@ def _rows_inside(document: Any, name: str) -> list[Any] | None:
         raise InputError(f"{name} holds several lists of rows: {tables}. Save the one that you want as its own file.")
     if tables:
         return list(document[tables[0]])
-    columns = list(document.values())
-    if columns and all(isinstance(each, dict) and each.keys() == columns[0].keys() for each in columns):
-        if all(key.isdigit() for key in columns[0]):  # pandas writes its index as the keys.
-            return [{key: values[index] for key, values in document.items()} for index in columns[0]]
-    elif columns and all(isinstance(each, list) and len(each) == len(columns[0]) for each in columns):  # noqa: SIM102
-        if not any(isinstance(item, dict) for each in columns for item in each[:1]):
-            return [dict(zip(document, values, strict=True)) for values in zip(*columns, strict=True)]
+    return _rows_of_columns(document) if document else None
+
+
+def _rows_of_columns(table: dict[str, Any]) -> list[Any] | None:
+    """The rows of `{column: [values]}`, or of pandas' `{column: {index: value}}`. None if it is neither."""
+    columns = list(table.values())
+    first = columns[0]
+    same_keys = all(isinstance(column, dict) and column.keys() == first.keys() for column in columns)
+    if same_keys and all(key.isdigit() for key in first):
+        return [{name: column[index] for name, column in table.items()} for index in first]
+    same_length = all(isinstance(column, list) and len(column) == len(first) for column in columns)
+    if same_length and not any(column and isinstance(column[0], dict) for column in columns):
+        return [dict(zip(table, values, strict=True)) for values in zip(*columns, strict=True)]
     return None
 
 

@@ -20,6 +20,7 @@ def too_deep(where: str) -> InputError:
 
 
 def lines(file: IO[str], path: str) -> Iterator[str]:
+    """The file's lines. One that is too long or holds NUL is refused before more of it is read."""
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 2), ""), 1):
         if len(line) > MAX_ROW_CHARS + 1:
             raise too_large(f"{path}, line {number}")
@@ -32,7 +33,9 @@ def lines(file: IO[str], path: str) -> Iterator[str]:
 
 
 def check_row(row: Any, where: str) -> None:
-    level, size = [row], 0
+    """Refuse a row that is too large or nested too deeply."""
+    level = [row]
+    size = 0
     for _ in range(MAX_DEPTH + 1):
         deeper: list[Any] = []
         for value in level:
@@ -43,6 +46,7 @@ def check_row(row: Any, where: str) -> None:
                 deeper += value.values() if isinstance(value, Mapping) else value
             if size > MAX_ROW_CHARS:
                 raise too_large(where)
-        if not (level := deeper):
+        if not deeper:
             return
+        level = deeper
     raise too_deep(where)

@@ -26,17 +26,20 @@ def read_sheet(
             closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as values,
             closing(openpyxl.load_workbook(file, read_only=True)) as formulas,
         ):
-            titles = [tab.title for tab in values.worksheets if tab.sheet_state == "visible"]
-            titles = [one_of(f"sheet of {name}:", sheet, values.sheetnames)] if sheet else titles
+            if sheet:
+                titles = [one_of(f"sheet of {name}:", sheet, values.sheetnames)]
+            else:
+                titles = [tab.title for tab in values.worksheets if tab.sheet_state == "visible"]
             samples = {title: islice(_records(values[title], formulas[title]), LINES_TO_SNIFF) for title in titles}
             headers = {title: header for title in titles if (header := find_header(samples[title], known))}
-            likely = [title for title, header in headers.items() if header.rank[0]] or list(headers)
+            likely = [title for title, header in headers.items() if header.rank.known_names] or list(headers)
             if len(likely) > 1:
                 raise InputError(f"{name} has the sheets {likely}. Name one in data.subset, or in eval.subset.")
             if not likely:
                 return []
             title = likely[0]
-            header, padding = headers[title], [""] * len(headers[title].cells)
+            header = headers[title]
+            padding = [""] * len(header.cells)
             records = _records(values[title], formulas[title])
             below = ((line, cells + padding) for line, cells in records if line > header.line)
             name = f"{name}, sheet {title}" if len(values.sheetnames) > 1 else name
@@ -48,6 +51,7 @@ def read_sheet(
 
 
 def _records(values: Any, formulas: Any) -> Iterator[Record]:
+    """The lines of a sheet, which is opened twice: for its saved values, and to see which are formulas."""
     values.reset_dimensions()  # Some programs state too small a size, which would cut the table.
     formulas.reset_dimensions()
     for line, rows in enumerate(zip(values.iter_rows(), formulas.iter_rows(), strict=True), 1):
@@ -72,7 +76,7 @@ def _text(cell: Any, is_formula: bool) -> str:
 
 
 def _number(value: float, number_format: str) -> str:
-    """To the 15 digits that Excel has, with the percent sign or the leading zeros that it shows."""
+    """A number as text, to the 15 digits that Excel has, with the percent sign or leading zeros that it shows."""
     number = Decimal(value if isinstance(value, int) else f"{value:.15g}")
     if "%" in re.sub(r'"[^"]*"|\\.', "", number_format):
         return f"{(number * 100).normalize():f}%"

@@ -18,6 +18,7 @@ Record: TypeAlias = tuple[int, list[str]]
 """The number of a line, and its cells."""
 
 LINES_TO_SNIFF = 200
+_HEADER_WITHIN = 20
 NO_VALUE = "#FORMULA"
 """Stands for a formula whose value was never saved."""
 _ERRORS = frozenset({NO_VALUE, "#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!"})
@@ -25,12 +26,21 @@ _NAME = re.compile(r"[\w .-]{0,40}")
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from|value)['"]""")
 
 
+class Rank(NamedTuple):
+    """How much a line looks like a table's header. The fields count in this order."""
+
+    known_names: int
+    has_several_cells: bool
+    lines_of_usual_width: int
+    width: int
+
+
 class Header(NamedTuple):
-    rank: tuple[Any, ...]
-    """The higher, the more this looks like a table's header. It begins with the number of known names."""
+    rank: Rank
     line: int
     cells: list[str]
     rival_line: int | None
+    """A later line that could be the header too."""
     lines_above: int
 
 
@@ -39,19 +49,24 @@ def find_header(sample: Iterable[Record], known: Collection[str]) -> Header | No
     records = [(line, used) for line, cells in sample if (used := trimmed(cells))]
     if not records:
         return None
-    width, count = max(Counter(len(cells) for _, cells in records).items(), key=lambda pair: pair[::-1])
-    hits = [sum(normal(cell) in known for cell in cells) for _, cells in records[:20]]
-    wide = [at for at, (_, cells) in enumerate(records[:20]) if len(cells) >= width]
-    named = [at for at, found in enumerate(hits) if found]
-    full = [at for at in wide if all(map(str.strip, records[at][1][1:]))]
-    chosen = ([at for at in named if at in wide] or named or full or [0])[0]
+    widths = Counter(len(cells) for _, cells in records)
+    usual_width = max(widths, key=lambda width: (widths[width], width))
+    candidates = [cells for _, cells in records[:_HEADER_WITHIN]]
+    hits = [sum(normal(cell) in known for cell in cells) for cells in candidates]
+    wide = [index for index, cells in enumerate(candidates) if len(cells) >= usual_width]
+    named = [index for index, count in enumerate(hits) if count]
+    named_and_wide = [index for index in named if index in wide]
+    full = [index for index in wide if all(map(str.strip, candidates[index][1:]))]
+    chosen = (named_and_wide or named or full or [0])[0]
     # A title may mention a column, as in "Question,set 1", and so may a row.
     rivals = [
-        at for at in wide if at > chosen and hits[at] > hits[chosen] and all(map(_NAME.fullmatch, records[at][1]))
+        records[index][0]
+        for index in wide
+        if index > chosen and hits[index] > hits[chosen] and all(map(_NAME.fullmatch, candidates[index]))
     ]
     line, cells = records[chosen]
-    rank = hits[chosen], len(cells) > 1, count, len(cells)
-    return Header(rank, line, cells, records[rivals[0]][0] if rivals else None, chosen)
+    rank = Rank(hits[chosen], len(cells) > 1, widths[usual_width], len(cells))
+    return Header(rank, line, cells, rivals[0] if rivals else None, lines_above=chosen)
 
 
 def accept_header(header: Header, name: str) -> list[str]:
@@ -61,7 +76,7 @@ def accept_header(header: Header, name: str) -> list[str]:
             f"{name}: line {header.line} and line {header.rival_line} could each be the header. "
             "Remove what stands above the true one, or move that row further down."
         )
-    columns = [normal(cell) or f"column_{at + 1}" for at, cell in enumerate(header.cells)]
+    columns = [normal(cell) or f"column_{index + 1}" for index, cell in enumerate(header.cells)]
     for column, count in Counter(columns).items():
         if count > 1:
             raise InputError(f"{name}, line {header.line}: the header has {column!r} {count} times. Rename one.")
@@ -78,14 +93,16 @@ def table_rows(
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each row's place in words, and its cells. `too_wide` is the fix for a row with more cells than the header."""
     columns = accept_header(header, name)
-    needed = [at for at, column in enumerate(columns) if column in known]
-    answers = [at for at in needed if columns[at] in ANSWER_KEYS + REPLY_KEYS]
-    prompt = next((at for at in needed if at not in answers), None)
+    needed = [index for index, column in enumerate(columns) if column in known]
+    answers = [index for index in needed if columns[index] in ANSWER_KEYS + REPLY_KEYS]
+    prompt = next((index for index in needed if index not in answers), None)
     for where, cells in without_totals(_lines(records, name, header, columns, too_wide), prompt, answers):
-        for at in needed:
-            if cells[at] in _ERRORS:
-                cause = "a formula with no saved value" if cells[at] == NO_VALUE else f"the error {cells[at]}"
-                raise InputError(f"{where}: {columns[at]!r} is {cause}. Give the cell a value, or use JSONL for text.")
+        for index in needed:
+            if cells[index] in _ERRORS:
+                cause = "a formula with no saved value" if cells[index] == NO_VALUE else f"the error {cells[index]}"
+                raise InputError(
+                    f"{where}: {columns[index]!r} is {cause}. Give the cell a value, or use JSONL for text."
+                )
         yield where, {column: _value(cell, where) for column, cell in zip(columns, cells, strict=True)}
 
 
@@ -93,7 +110,8 @@ def _lines(records: Iterable[Record], name: str, header: Header, columns: list[s
     """The rows that hold something, each with one cell for each column."""
     names = list(map(normal, header.cells))
     for line, cells in records:
-        where, used = f"{name}, line {line}", trimmed(cells)
+        where = f"{name}, line {line}"
+        used = trimmed(cells)
         # Files that were joined end to end repeat their header.
         if not used or (len(used[0]) <= len(header.cells[0]) + 8 and list(map(normal, used)) == names):
             continue
@@ -110,7 +128,7 @@ def _lines(records: Iterable[Record], name: str, header: Header, columns: list[s
 
 
 def trimmed(cells: list[str]) -> list[str]:
-    """Without the empty cells with which spreadsheets pad a line."""
+    """The cells, without the empty ones with which spreadsheets pad a line."""
     end = len(cells)
     while end and not cells[end - 1].strip():
         end -= 1

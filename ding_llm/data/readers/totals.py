@@ -38,43 +38,49 @@ class _Table:
     """The sums of the rows so far. `prompt` and `answers` are the positions of those columns."""
 
     def __init__(self, prompt: int | None, answers: Sequence[int]) -> None:
-        self._prompt, self._answers = prompt, answers
-        self._whole, self._section = defaultdict[int, _Sum](_Sum), defaultdict[int, _Sum](_Sum)
+        self._prompt = prompt
+        self._answers = answers
+        self._whole: dict[int, _Sum] = defaultdict(_Sum)
+        self._section: dict[int, _Sum] = defaultdict(_Sum)  # Since the last subtotal.
 
     def label(self, cells: list[str]) -> str | None:
         """The row's word such as "Total", if all of its other cells are figures or empty."""
-        at = next((at for at, cell in enumerate(cells) if len(cell) < 60 and _LABEL.fullmatch(cell.strip())), None)
-        if at is None or len(cells) == 1:
+        column = next(
+            (column for column, cell in enumerate(cells) if len(cell) < 60 and _LABEL.fullmatch(cell.strip())), None
+        )
+        if column is None or len(cells) == 1:
             return None
-        others = [cell.strip() for cell in cells[:at] + cells[at + 1 :]]
+        others = [cell.strip() for cell in cells[:column] + cells[column + 1 :]]
         if not all(_FIGURE.fullmatch(cell) or _NO_FIGURE.fullmatch(cell) for cell in others):
             return None
-        beside_prompt = self._prompt is not None and self._prompt != at and cells[self._prompt].strip()
+        beside_prompt = self._prompt is not None and self._prompt != column and cells[self._prompt].strip()
         # Where prompts are figures, the word is a category or an answer.
-        if beside_prompt and (at in self._answers or (self._prompt in self._whole and at not in self._whole)):
+        if beside_prompt and (column in self._answers or (self._prompt in self._whole and column not in self._whole)):
             return None
-        return cells[at]
+        return cells[column]
 
     def adds_up(self, cells: list[str]) -> bool:
         """Whether the answer, or else any figure, is a formula, or the sum or the mean of those above it."""
-        answers = [at for at in self._answers if _number(cells[at]) is not None]
-        return any(self._is_total(at, cells[at]) for at in answers or range(len(cells)))
+        answers = [column for column in self._answers if _number(cells[column]) is not None]
+        columns = answers or range(len(cells))
+        return any(self._is_total(column, cells[column]) for column in columns)
 
-    def _is_total(self, at: int, cell: str) -> bool:
+    def _is_total(self, column: int, cell: str) -> bool:
         if not (number := _number(cell)):
             return cell.startswith(("=", "#FORMULA"))
         decimals = re.search(r"[.,](\d+)\D*$", cell)
         rounding = 0.51 * 10 ** -len(decimals[1]) if decimals else 0.0
-        sums = [sums[at] for sums in (self._whole, self._section) if at in sums]
+        sums = [sums[column] for sums in (self._whole, self._section) if column in sums]
         values = [value for above in sums for value in (above.total, above.total / above.count)]
         return any(isclose(number, value, abs_tol=rounding) for value in values)
 
     def keep(self, line: Line) -> Line:
-        for at, cell in enumerate(line[1]):
+        """Add the line's figures to the sums, and return it."""
+        for column, cell in enumerate(line[1]):
             if (number := _number(cell)) is not None:
                 for sums in (self._whole, self._section):
-                    sums[at].total += number
-                    sums[at].count += 1
+                    sums[column].total += number
+                    sums[column].count += 1
         return line
 
     def skip(self, where: str) -> None:
@@ -83,8 +89,12 @@ class _Table:
 
 
 def without_totals(lines: Iterable[Line], prompt: int | None, answers: Sequence[int]) -> Iterator[Line]:
-    """Labelled rows at the end must add up, and are skipped. Further up, only a plain "Total" that adds up is."""
-    table, waiting = _Table(prompt, answers), list[tuple[str, Line]]()
+    """The lines without those of totals.
+
+    Labelled rows at the end must add up, and are skipped. Further up, only a plain "Total" that adds up is.
+    """
+    table = _Table(prompt, answers)
+    waiting: list[tuple[str, Line]] = []  # Labelled rows, until it is known whether they end the table.
     for line in lines:
         if label := table.label(line[1]):
             waiting.append((label, line))
