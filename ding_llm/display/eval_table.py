@@ -15,20 +15,23 @@ def training_data_note(output: Mapping[str, Any]) -> str:
 
 
 def as_table(output: Mapping[str, Any]) -> str:
+    """An evaluation's output as text, with a block for each of its sets."""
     names = [key.removesuffix("/problems") for key in output if key.endswith("/problems")]
-    blocks = []
-    for name in names or [""]:
-        prefix = f"{name}/" * bool(name)
-        own = {key.removeprefix(prefix): value for key, value in output.items() if key.startswith(prefix)}
-        counts = ", ".join(f"{own[key]} {key.replace('_', ' ')}" for key in _COUNTS if key in own)
-        lines = [f"{name or 'Evaluation'}: {counts}{training_data_note(own)}"]
-        for key, value in own.items():
-            if value is not None and re.fullmatch(r"(mean|pass)@\d+|greedy_reward|loss|rewards/.*", key):
-                low, high = own.get(f"{key}_low"), own.get(f"{key}_high")
-                lines.append(
-                    f"  {key:<24}{value:7.3f}" + ("" if low is None else f"   95% interval {low:.3f} to {high:.3f}")
-                )
-        blocks.append("\n".join(lines))
+    blocks = [_block(name, output) for name in names or [""]]
     if len(names) > 1 and output["reward"] is not None:
         blocks.append(f"Mean of the sets: {output['reward']:.3f}{training_data_note(output)}")
     return "\n\n".join(blocks)
+
+
+def _block(name: str, output: Mapping[str, Any]) -> str:
+    """The counts and scores of one set. A lone set has no name."""
+    prefix = f"{name}/" if name else ""
+    figures = {key.removeprefix(prefix): value for key, value in output.items() if key.startswith(prefix)}
+    counts = ", ".join(f"{figures[key]} {key.replace('_', ' ')}" for key in _COUNTS if key in figures)
+    lines = [f"{name or 'Evaluation'}: {counts}{training_data_note(figures)}"]
+    for key, value in figures.items():
+        if value is not None and re.fullmatch(r"(mean|pass)@\d+|greedy_reward|loss|rewards/.*", key):
+            low, high = figures.get(f"{key}_low"), figures.get(f"{key}_high")
+            interval = "" if low is None else f"   95% interval {low:.3f} to {high:.3f}"
+            lines.append(f"  {key:<24}{value:7.3f}{interval}")
+    return "\n".join(lines)

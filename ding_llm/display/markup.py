@@ -38,17 +38,17 @@ overflow-wrap:anywhere;unicode-bidi:isolate}
 
 
 def page(*parts: str) -> str:
-    """The two other classes keep MathJax 2 and 3 away."""
+    """The parts in one styled block. Its two other classes keep MathJax 2 and 3 away."""
     return f'<div class="ding-llm tex2jax_ignore mathjax_ignore"><style>{_STYLE}</style>{"".join(parts)}</div>'
 
 
 def escape(value: Any) -> str:
-    """Without line breaks, after which a Markdown host would read on as Markdown."""
+    """The value as HTML text, without line breaks, after which a Markdown host would read on as Markdown."""
     return html.escape(visible(str(value))).replace("\n", "&#10;")
 
 
 def code(value: Any) -> str:
-    """Typesetters of mathematics pass over this tag."""
+    """The value in a `<code>` tag, which typesetters of mathematics pass over."""
     return f"<code>{escape(value)}</code>"
 
 
@@ -57,7 +57,7 @@ def dim(text: Any) -> str:
 
 
 def details(title: str, body: str, is_open: bool = False) -> str:
-    return f"<details{' open' * is_open}><summary>{escape(title)}</summary>{body}</details>"
+    return f"<details{' open' if is_open else ''}><summary>{escape(title)}</summary>{body}</details>"
 
 
 def pairs(rows: Iterable[tuple[Any, str]]) -> str:
@@ -71,12 +71,14 @@ def facts(values: Iterable[tuple[str, Any]]) -> str:
 
 
 def number(value: Any) -> str:
+    """A float to three digits, or in full from a thousand up. Anything else as `str` gives it."""
     if not isinstance(value, Real) or isinstance(value, Integral):
         return str(value)
     return f"{float(value):.0f}" if 999 < abs(float(value)) < 1e7 else f"{float(value) + 0.0:.3g}"
 
 
 def counted(count: int, one: str, many: str = "") -> str:
+    """Such as "1 step" or "2 steps"."""
     return f"{count} {one if count == 1 else many or one + 's'}"
 
 

@@ -1,6 +1,7 @@
 """How a notebook shows experiences, lists of them, and the context."""
 
 from collections.abc import Iterable, Mapping
+from math import inf
 from numbers import Real
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -8,45 +9,60 @@ from weakref import WeakKeyDictionary, WeakSet
 from ding_llm._core.kernel import shell
 
 from .markup import clipped, code, counted, details, facts, number, page, pairs
-from .rollouts import Rollouts, cards
+from .rollouts import Rollouts, cards, summary
 
 _COUNTERS = ("total_step", "train_iter", "policy_version", "env_step", "env_episode")
+_STARTING_VALUES = {"eval_value": -inf, "last_eval_value": -inf, "last_eval_iter": -1}
 _tokenizers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 _shells: WeakSet[Any] = WeakSet()
 
 
 def attach_tokenizer(experiences: Iterable[Any], tokenizer: Any) -> None:
     """Say which tokenizer decodes these rows, in case they are shown. Whoever makes rows calls it."""
-    if shell() is not None:
-        remember(experiences, tokenizer)
-
-
-def remember(experiences: Iterable[Any], tokenizer: Any) -> None:
-    """Note whose tokens these are, and have this kernel show plain lists of experiences as groups."""
+    notebook = shell()
+    if notebook is None:
+        return
     _tokenizers.update(dict.fromkeys(experiences, tokenizer))
-    if shell() not in _shells:
-        _shells.add(shell())
-        # ctx.rollouts must stay a plain list, as a checkpoint holds no subclass of one.
-        earlier = shell().display_formatter.formatters["text/html"].for_type(list, lambda value: html(value))
-
-        def html(value: Any) -> Any:
-            if hasattr(value, "_repr_html_"):
-                return value._repr_html_()
-            if found := _experiences(value):
-                return found._repr_html_()
-            return earlier and earlier(value)
+    if notebook not in _shells:
+        _shells.add(notebook)
+        _show_lists_as_groups(notebook.display_formatter.formatters["text/html"])
 
 
-def _experiences(value: Any) -> Rollouts | None:
-    """Of a list of experiences, or of groups of them."""
+remember = attach_tokenizer
+
+
+def _show_lists_as_groups(formatter: Any) -> None:
+    """Have IPython show a plain list of experiences as `Rollouts`, and any other list as it did before.
+
+    `ctx.rollouts` cannot be a `Rollouts` itself, as a checkpoint holds no subclass of a list.
+    """
+
+    def html(value: Any) -> Any:
+        if hasattr(value, "_repr_html_"):  # A formatter for a type would outrank IPython's own protocol.
+            return value._repr_html_()
+        if rollouts := _as_rollouts(value):
+            return rollouts._repr_html_()
+        return earlier(value) if earlier else None
+
+    earlier = formatter.for_type(list, html)
+
+
+def _as_rollouts(value: Any) -> Rollouts | None:
+    """A list of experiences, or of groups of them, as `Rollouts`. None for anything else."""
     if not isinstance(value, list):
         return None
-    found = []
-    for row in (row for item in value for row in (item if isinstance(item, list) else [item])):
-        if not hasattr(type(row), "completion_ids"):
+    rows = []
+    for item in value:
+        group = item if isinstance(item, list) else [item]
+        if not all(map(_is_experience, group)):
             return None
-        found.append(row)
-    return Rollouts(found, _tokenizers.get(found[0])) if found else None
+        rows += group
+    return Rollouts(rows, _tokenizers.get(rows[0])) if rows else None
+
+
+def _is_experience(value: Any) -> bool:
+    """It goes by a property of the class, which imports this module and so cannot be imported here."""
+    return hasattr(type(value), "completion_ids")
 
 
 def experience_html(experience: Any) -> str:
@@ -62,10 +78,10 @@ def experience_text(experience: Any) -> str:
 def context_html(ctx: Any) -> str:
     rows = []
     for name, value in _fields(ctx).items():
-        if found := _experiences(value):
-            rows.append((name, details(_brief(value), cards(found, found.tokenizer, 2))))
+        if rollouts := _as_rollouts(value):
+            rows.append((name, details(_brief(value), cards(rollouts, rollouts.tokenizer, 2))))
         elif _is_table(value) and len(value) > 1:
-            rows.append((name, details(_brief(value), pairs((key, code(_brief(each))) for key, each in value.items()))))
+            rows.append((name, details(_brief(value), pairs((key, code(_brief(item))) for key, item in value.items()))))
         else:
             rows.append((name, code(_brief(value))))
     counters = [(name, getattr(ctx, name)) for name in _COUNTERS if hasattr(ctx, name)]
@@ -79,15 +95,18 @@ def context_text(ctx: Any) -> str:
 
 
 def _fields(ctx: Any) -> dict[str, Any]:
-    """Without those that nothing has set."""
-    unset = {"eval_value": -float("inf"), "last_eval_value": -float("inf"), "last_eval_iter": -1}
+    """The context's public fields, without its counters and those that nothing has set."""
     return {
         name: value
         for name, value in vars(ctx).items()
-        if not name.startswith("_") and name not in (*_COUNTERS, "workflows") and value is not None
-        if not (isinstance(value, Real) and value == unset.get(name))
-        if not (isinstance(value, str | list | dict) and not value)
+        if not name.startswith("_") and name not in (*_COUNTERS, "workflows") and not _is_unset(name, value)
     }
+
+
+def _is_unset(name: str, value: Any) -> bool:
+    if isinstance(value, Real):
+        return value == _STARTING_VALUES.get(name)
+    return value is None or (isinstance(value, str | list | dict) and not value)
 
 
 def _is_table(value: Any) -> bool:
@@ -95,16 +114,19 @@ def _is_table(value: Any) -> bool:
 
 
 def _brief(value: Any) -> str:
+    """The value in a few words."""
     if _is_table(value):
         main = [key for key in ("reward", "total_loss", "grad_norm") if key in value and isinstance(value[key], Real)]
         keys = main or list(value.keys())[:4]
         shown = [f"{key} {number(value[key])}" if isinstance(value[key], Real) else str(key) for key in keys]
-        return clipped(", ".join(shown), 100) + f" and {len(value) - len(keys)} more" * (len(value) > len(keys))
-    if found := _experiences(value):
-        return repr(found).partition("\n")[0].removeprefix("Rollouts: ")
+        more = f" and {len(value) - len(keys)} more" if len(value) > len(keys) else ""
+        return clipped(", ".join(shown), 100) + more
+    if rollouts := _as_rollouts(value):
+        return summary(rollouts)
     if isinstance(value, list | tuple) and len(value):
         first = getattr(value[0], "prompt", value[0])
         return f"{counted(len(value), type(value[0]).__name__)}, first {_brief(first)}"
-    if isinstance(shape := getattr(value, "shape", None), tuple) and shape:
+    shape = getattr(value, "shape", None)
+    if isinstance(shape, tuple) and shape:
         return f"{str(getattr(value, 'dtype', '')).removeprefix('torch.')} {list(shape)}"
     return number(value) if isinstance(value, Real) else clipped(repr(value), 100)

@@ -30,12 +30,14 @@ class Rollouts(list[Any]):
 
     def __repr__(self) -> str:
         groups = _groups(self)
-        episodes = [each for group in groups for each in group]
-        lines = [f"Rollouts: {counted(len(groups), 'group')}, {_summary(episodes)}"]
+        episodes = [episode for group in groups for episode in group]
+        lines = [f"Rollouts: {_overview(groups)}"]
         for *_, last in episodes[:_REPLIES_AS_TEXT]:
             reply = clipped(repr(last.get("completion")), 80)
             lines.append(f"  {last.get('group')!s:<8} {_score(last):>8}  {last.get('finish_reason')!s:<7} {reply}")
-        return "\n".join(lines + [f"  and {len(episodes) - _REPLIES_AS_TEXT} more"] * (len(episodes) >= len(lines)))
+        if len(episodes) > _REPLIES_AS_TEXT:
+            lines.append(f"  and {len(episodes) - _REPLIES_AS_TEXT} more")
+        return "\n".join(lines)
 
     def _repr_html_(self) -> str:
         return rollouts_html(self, self.tokenizer, max_groups=_GROUPS_IN_A_CELL)
@@ -52,23 +54,37 @@ def rollouts_html(
 
 
 def cards(rollouts: Iterable[Any], tokenizer: Any, max_groups: int | None, open_tokens: bool = False) -> str:
-    if not (groups := _groups(rollouts)):
+    """The body of `rollouts_html`, for use within another view."""
+    groups = _groups(rollouts)
+    if not groups:
         return dim("No rollouts.")
-    shown, lead = groups[:max_groups], ""
-    if len(groups) > 1:
-        lead = f"{counted(len(groups), 'group')}, {_summary([each for group in groups for each in group])}."
+    shown = groups[:max_groups]
+    lead = f"{_overview(groups)}." if len(groups) > 1 else ""
     if len(shown) < len(groups):
         lead += f" Showing {counted(len(shown), 'group')}; slice the rollouts to see others."
-    return f"<div>{dim(lead)}</div>{''.join(_card(each, tokenizer, open_tokens) for each in shown)}{legend(tokenizer)}"
+    body = "".join(_card(group, tokenizer, open_tokens) for group in shown)
+    return f"<div>{dim(lead)}</div>{body}{legend(tokenizer)}"
+
+
+def summary(rollouts: Iterable[Any]) -> str:
+    """Such as "2 groups, 8 replies, mean reward 0.5"."""
+    return _overview(_groups(rollouts))
+
+
+def _overview(groups: list[list[_Episode]]) -> str:
+    episodes = [episode for group in groups for episode in group]
+    return f"{counted(len(groups), 'group')}, {_outcome(episodes)}"
 
 
 def _record(rollout: Any) -> _Record:
+    """An `Experience` in the form of a line of `rollouts.jsonl`."""
     if isinstance(rollout, Mapping):
         return rollout
     return vars(rollout) | {"prompt": rollout.prompt, "step": None}  # An Experience's `step` is its episode's.
 
 
 def _groups(rollouts: Iterable[Any]) -> list[list[_Episode]]:
+    """The episodes of each group, in order of first appearance."""
     groups: dict[str, list[_Episode]] = {}
     for row in map(_record, rollouts):
         episodes = groups.setdefault(_title(row), [])
@@ -81,7 +97,9 @@ def _groups(rollouts: Iterable[Any]) -> list[list[_Episode]]:
 
 def _title(row: _Record) -> str:
     place = [f"{key} {row[key]}" for key in ("step", "train_iter", "set", "group") if row.get(key) not in (None, "")]
-    return ", ".join(place + ["greedy"] * bool(row.get("greedy")))
+    if row.get("greedy"):
+        place.append("greedy")
+    return ", ".join(place)
 
 
 def _reward(row: _Record) -> float | None:
@@ -97,8 +115,9 @@ def _score(row: _Record) -> str:
     return "unscored" if _reward(row) is None else number(_reward(row))
 
 
-def _summary(episodes: Sequence[_Episode]) -> str:
-    rewards, played = _rewards(episodes), any(rows[-1].get("turns") for rows in episodes)
+def _outcome(episodes: Sequence[_Episode]) -> str:
+    rewards = _rewards(episodes)
+    played = any(rows[-1].get("turns") for rows in episodes)
     parts = [counted(len(episodes), "episode") if played else counted(len(episodes), "reply", "replies")]
     if rewards:
         parts.append(f"mean reward {number(fmean(rewards))}")
@@ -108,17 +127,21 @@ def _summary(episodes: Sequence[_Episode]) -> str:
 
 
 def _card(group: list[_Episode], tokenizer: Any, open_tokens: bool) -> str:
-    first, rewards = group[0][-1], _rewards(group)
-    opening = list(takewhile(lambda each: each.get("role") != "assistant", first.get("messages") or []))
-    prompt, mean = opening or first.get("prompt") or "", fmean(rewards) if rewards else 0.0
+    first = group[0][-1]
+    rewards = _rewards(group)
+    mean = fmean(rewards) if rewards else 0.0
+    opening = list(takewhile(lambda message: message.get("role") != "assistant", first.get("messages") or []))
+    prompt = opening or first.get("prompt") or ""
     asked = _conversation(prompt) if isinstance(prompt, list) else code(prompt)
-    head = f'<b>{escape(_title(first))}</b> &nbsp;{dim(_summary(group))}<div class="d-body">{asked}</div>'
-    rows = (_reply(each, opening, mean, tokenizer, open_tokens) for each in group)
+    head = f'<b>{escape(_title(first))}</b> &nbsp;{dim(_outcome(group))}<div class="d-body">{asked}</div>'
+    rows = (_reply(episode, opening, mean, tokenizer, open_tokens) for episode in group)
     return f'<div class="d-card"><div class="d-head">{head}</div>{"".join(rows)}</div>'
 
 
 def _reply(rows: _Episode, opening: list[Any], mean: float, tokenizer: Any, open_tokens: bool) -> str:
-    last, reward = rows[-1], _reward(rows[-1])
+    """One reply or episode of a card. `opening` are the messages that the card's head shows already."""
+    last = rows[-1]
+    reward = _reward(last)
     if messages := last.get("messages"):
         rest = messages[len(opening) :] if messages[: len(opening)] == opening else messages
         body = _conversation(rest, [turn for row in rows for turn in row.get("turns") or []])
@@ -126,8 +149,12 @@ def _reply(rows: _Episode, opening: list[Any], mean: float, tokenizer: Any, open
         body = code(last["completion"]) if last.get("completion") else dim("(no text)")
     info = last.get("info") or {}
     body += pairs((key, code(info[key])) for key in ("error", "reward_error") if key in info)
-    tone = "" if reward is None or isclose(reward, mean, abs_tol=1e-12) else "d-up" if reward > mean else "d-down"
-    hint = {"": "reward", "d-up": "reward above the group's mean", "d-down": "reward below the group's mean"}[tone]
+    if reward is None or isclose(reward, mean, abs_tol=1e-12):
+        tone, hint = "", "reward"
+    elif reward > mean:
+        tone, hint = "d-up", "reward above the group's mean"
+    else:
+        tone, hint = "d-down", "reward below the group's mean"
     reason = last.get("finish_reason", "")
     ending = f'<span class="d-{"dim" if reason == "stop" else "flag"}" title="finish reason">{escape(reason)}</span>'
     sampled = sum(int(sum(row.get("action_mask", ()))) for row in rows)
@@ -141,11 +168,12 @@ def _reply(rows: _Episode, opening: list[Any], mean: float, tokenizer: Any, open
 
 def _conversation(messages: Sequence[Any], turns: Sequence[_Record] = ()) -> str:
     # A workflow that rewrites its history may keep fewer replies than it had turns, and then none can be matched.
-    matched = len(turns) == sum(each.get("role") == "assistant" for each in messages)
-    left, rows = iter(turns if matched else ()), []
+    matched = len(turns) == sum(message.get("role") == "assistant" for message in messages)
+    remaining_turns = iter(turns if matched else ())
+    rows = []
     for message in messages:
         body = code(_content(message))
-        turn = next(left, {}) if message.get("role") == "assistant" else {}
+        turn = next(remaining_turns, {}) if message.get("role") == "assistant" else {}
         if _reward(turn) is not None:
             body += f" &nbsp;{dim(f'reward {_score(turn)}')}"
         if turn.get("finish_reason", "stop") != "stop":
@@ -158,5 +186,5 @@ def _content(message: _Record) -> str:
     content = message.get("content") or ""
     if isinstance(content, list):
         content = "".join(str(part.get("text", part) if isinstance(part, Mapping) else part) for part in content)
-    calls = [json.dumps(each, ensure_ascii=False, default=str) for each in message.get("tool_calls") or []]
+    calls = [json.dumps(call, ensure_ascii=False, default=str) for call in message.get("tool_calls") or []]
     return "\n".join(filter(None, [str(content), *calls]))

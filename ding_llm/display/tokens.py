@@ -14,7 +14,7 @@ _LEGEND = (
 
 
 def tokens_html(rollout: Any, tokenizer: Any = None) -> str:
-    """`rollout` is an `Experience` or a line of `rollouts.jsonl`; `tokenizer` has `decode`, as `Run.tokenizer` has."""
+    """Each token of an `Experience` or a line of `rollouts.jsonl`. `tokenizer` has `decode`, as `Run.tokenizer` has."""
     return page(token_strip(rollout if isinstance(rollout, Mapping) else vars(rollout), tokenizer), legend(tokenizer))
 
 
@@ -26,12 +26,13 @@ def token_texts(ids: Sequence[int], tokenizer: Any) -> list[str]:
     """What each token adds to the text. A character of several tokens goes to the last, and the others are empty."""
 
     def decode(start: int, end: int) -> str:
-        return str(tokenizer.decode([int(each) for each in ids[start:end]], skip_special_tokens=False))
+        return str(tokenizer.decode([int(token) for token in ids[start:end]], skip_special_tokens=False))
 
     if tokenizer is None:
-        return [f"[{each}]" for each in ids]
+        return [f"[{token}]" for token in ids]
     # A token is decoded after the one before it, as some tokenizers drop the space that a text begins with.
-    texts, start, done = [], 0, 0
+    texts = []
+    start = done = 0
     for end in range(1, len(ids) + 1):
         before, text = decode(start, done), decode(start, end)
         if text.endswith("\ufffd") and end - done < 4 and end < len(ids):
@@ -52,14 +53,18 @@ def token_strip(record: Mapping[str, Any], tokenizer: Any) -> str:
 
 
 def _token(token: int, text: str, trained: bool, logprob: float | None) -> str:
-    title, shade = f"id {token}, mask {int(trained)}", ""
+    title = f"id {token}, mask {int(trained)}"
+    shade = ""
     if trained and logprob is not None and isfinite(logprob):
-        chance = exp(min(logprob, 0.0))
-        title += f", log-prob {logprob:.3f} ({chance:.1%})"
-        shade = f' style="background:rgba(240,136,62,{0.55 * (1 - chance):.2f})"'
+        probability = exp(min(logprob, 0.0))
+        title += f", log-prob {logprob:.3f} ({probability:.1%})"
+        shade = f' style="background:rgba(240,136,62,{0.55 * (1 - probability):.2f})"'
     shown = escape(text.replace("\n", "↵\n") or "·")
     return f'<span class="d-{"action" if trained else "given"}" title="{escape(title)}"{shade}>{shown}</span>'
 
 
 def _listed(values: Any) -> list[Any]:
-    return [] if values is None else values.tolist() if hasattr(values, "tolist") else list(values)
+    """An array or a sequence as a list of Python's own numbers."""
+    if values is None:
+        return []
+    return values.tolist() if hasattr(values, "tolist") else list(values)

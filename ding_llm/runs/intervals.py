@@ -17,49 +17,62 @@ def summarise(groups: Sequence[Sequence[float]], samples: int, threshold: float)
 
     A problem counts for `pass@k` if it has k rewards.
     """
-    if not (groups := [each for each in groups if each]):
+    groups = [rewards for rewards in groups if rewards]
+    if not groups:
         return {}
-    binary = all(reward in (0, 1) for each in groups for reward in each)
+    binary = all(reward in (0, 1) for rewards in groups for reward in rewards)
     means = list(map(fmean, groups))
-    estimates = {f"mean@{samples}": _share(means, samples) if binary else _mean(means)}
+    estimates = {f"mean@{samples}": _wilson_interval(means, samples) if binary else _student_interval(means)}
     for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
-        chances = [pass_at(k, len(each), sum(r >= threshold for r in each)) for each in groups if len(each) >= k]
-        if chances:
-            estimates[f"pass@{k}"] = _share(chances, samples / k)
+        pass_rates = [
+            pass_at(k, len(rewards), right=sum(reward >= threshold for reward in rewards))
+            for rewards in groups
+            if len(rewards) >= k
+        ]
+        if pass_rates:
+            estimates[f"pass@{k}"] = _wilson_interval(pass_rates, samples / k)
     return estimates
 
 
 def pass_at(k: int, samples: int, right: int) -> float:
-    """The chance that k of the samples, drawn without replacement, hold a right one."""
+    """The probability that k of the samples, drawn without replacement, hold a right one."""
     return 1 - comb(samples - right, k) / comb(samples, k)
 
 
-def _quantile(problems: int) -> float:
+def _t_quantile(problems: int) -> float:
     from scipy.special import stdtrit
 
     return float(stdtrit(problems - 1, 0.975))
 
 
-def _mean(values: list[float]) -> Estimate:
-    """Student's interval."""
+def _student_interval(values: list[float]) -> Estimate:
+    """The mean, with Student's t interval."""
     mean = fmean(values)
     if len(values) < 2:
         return Estimate(mean, None, None)
-    half = _quantile(len(values)) * sqrt(variance(values) / len(values))
+    half = _t_quantile(len(values)) * sqrt(variance(values) / len(values))
     return Estimate(mean, mean - half, mean + half)
 
 
-def _share(values: list[float], draws: float) -> Estimate:
-    """Wilson's interval, which stays within [0, 1] and keeps a width at either end.
+def _wilson_interval(values: list[float], draws: float) -> Estimate:
+    """A mean of shares, with Wilson's interval, which stays within [0, 1] and keeps a width at either end.
 
     A problem is worth between 1 and `draws` independent trials, by how little the problems differ.
     """
     share, count = fmean(values), len(values)
     if count < 2:
         return Estimate(share, None, None)
-    spread, most = variance(values), share * (1 - share)
-    trials = count * (min(max(most / spread if spread else draws, 1), draws) if most else 1)
-    z = _quantile(count)
-    middle, scale = share + z * z / (2 * trials), 1 + z * z / trials
-    half = z * sqrt(most / trials + (z / (2 * trials)) ** 2)
+    observed_variance = variance(values)
+    bernoulli_variance = share * (1 - share)
+    if not bernoulli_variance:
+        trials_per_problem: float = 1
+    elif not observed_variance:
+        trials_per_problem = draws
+    else:
+        trials_per_problem = min(max(bernoulli_variance / observed_variance, 1), draws)
+    trials = count * trials_per_problem
+    z = _t_quantile(count)
+    middle = share + z * z / (2 * trials)
+    scale = 1 + z * z / trials
+    half = z * sqrt(bernoulli_variance / trials + (z / (2 * trials)) ** 2)
     return Estimate(share, max((middle - half) / scale, 0.0), min((middle + half) / scale, 1.0))

@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+from abc import ABC, abstractmethod
 from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,6 +14,7 @@ _TAIL_BYTES = 1 << 16
 
 
 def parse(line: bytes) -> dict[str, Any] | None:
+    """The line's object; None if it holds none."""
     try:
         record = json.loads(line)
     except (ValueError, RecursionError):
@@ -20,8 +22,8 @@ def parse(line: bytes) -> dict[str, Any] | None:
     return record if isinstance(record, dict) else None
 
 
-class _Growing:
-    """Looks at each line once, unless what it has read is no longer there."""
+class _GrowingFile(ABC):
+    """Reads each line of a file once, and starts over if what it has read is no longer there."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -31,10 +33,12 @@ class _Growing:
     def _forget(self) -> None:
         self.damaged: set[int] = set()
         """Where the lines begin that cannot be read."""
-        self._end, self._tail = 0, b""
+        self._end = 0
+        self._tail = b""  # The last bytes before `_end`, which show whether the file is still the same.
 
+    @abstractmethod
     def _take(self, line: bytes, start: int) -> bool:
-        raise NotImplementedError
+        """Take note of the line that begins at byte `start`. Return False if it is damaged."""
 
     def _catch_up(self) -> None:
         try:
@@ -49,38 +53,41 @@ class _Growing:
 
     def _read_on(self, file: BinaryIO) -> None:
         file.seek(self._end)
-        for line in (each for chunk in file for each in chunk.splitlines(keepends=True)):  # Also at a lone CR.
+        for line in (line for chunk in file for line in chunk.splitlines(keepends=True)):  # Also at a lone CR.
             if not line.endswith((b"\n", b"\r")) and parse(line) is None:  # It is being written.
                 return
             if line.removeprefix(BOM_UTF8).strip() and not self._take(line, self._end):
                 self.damaged.add(self._end)
-            self._end, self._tail = self._end + len(line), (self._tail + line)[-_TAIL_BYTES:]
+            self._end += len(line)
+            self._tail = (self._tail + line)[-_TAIL_BYTES:]
 
 
-class Records(_Growing):
+class Records(_GrowingFile):
     """A small file, held whole."""
 
     def read(self) -> list[dict[str, Any]]:
         with self._lock:
             self._catch_up()
-            return [dict(each) for each in self._records]
+            return [dict(record) for record in self._records]
 
     def _forget(self) -> None:
         super()._forget()
         self._records: list[dict[str, Any]] = []
 
     def _take(self, line: bytes, start: int) -> bool:
-        if (record := parse(line)) is not None:
+        record = parse(line)
+        if record is not None:
             self._records.append(record)
         return record is not None
 
 
-class Indexed(_Growing):
+class Indexed(_GrowingFile):
     """A file of any size, of which only the byte ranges of each value of `key` are held."""
 
     def __init__(self, path: Path, key: str) -> None:
         super().__init__(path)
-        self._key, self._opening = key, re.compile(rb'\{"%b": (\d+),' % key.encode())
+        self._key = key
+        self._opening = re.compile(rb'\{"%b": (\d+),' % key.encode())
 
     def values(self) -> list[int]:
         with self._lock:
@@ -92,7 +99,7 @@ class Indexed(_Growing):
         with self._lock:
             self._catch_up()
             wanted = sorted(self._ranges, reverse=True) if value is None else [value]
-            ranges = [(each, *span) for each in wanted for span in self._ranges.get(each, ())]
+            ranges = [(number, *span) for number in wanted for span in self._ranges.get(number, ())]
         with suppress(FileNotFoundError), self.path.open("rb") as file:
             for number, start, end in ranges:
                 file.seek(start)
@@ -113,7 +120,8 @@ class Indexed(_Growing):
         value = int(opening[1]) if opening else (parse(line) or {}).get(self._key)
         if not isinstance(value, int):
             return False
-        ranges, end = self._ranges.setdefault(value, []), start + len(line)
+        ranges = self._ranges.setdefault(value, [])
+        end = start + len(line)
         if ranges and ranges[-1][1] == start:
             start = ranges.pop()[0]
         ranges.append((start, end))

@@ -8,7 +8,7 @@ from typing import Any
 
 
 def find_tokenizer(folder: Path, model: str | None) -> Any:
-    """The one that the run saved, or else that of its `model`, or of the base under that adapter; or None."""
+    """The tokenizer that the run saved, or else that of its `model`, or of the base under that adapter; or None."""
     from tokenizers import Tokenizer
 
     for file in _candidates(folder, model):
@@ -27,6 +27,7 @@ def _candidates(folder: Path, model: str | None) -> Iterator[Path]:
 
 
 def _files(folder: Path, model: str, name: str) -> Iterator[Path]:
+    """The places where a file of the model may lie."""
     # A relative path is from where the run was started, which is mostly above its folder.
     for start in (*folder.parents, Path.cwd()):
         yield start / Path(model).expanduser() / name

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from math import ceil, inf, isfinite
 from statistics import fmean
-from typing import Any, TypeAlias
 
 import pandas as pd
 import streamlit as st
@@ -11,22 +10,22 @@ import streamlit as st
 from ding_llm._core.log import visible
 from ding_llm.display import rollouts_html
 from ding_llm.display.markup import clipped, number
-from ding_llm.runs.run import Run, _episodes, _texts
+from ding_llm.runs import Run
+from ding_llm.runs.episodes import Episode, episodes_of, mentions
 
 from .plain_text import notice
 
-Episode: TypeAlias = list[dict[str, Any]]
-"""The rows of an episode; a single reply has one."""
-
-_GROUPS_ON_A_PAGE, _MOST_MATCHES = 4, 100
+_GROUPS_ON_A_PAGE = 4
+_MOST_MATCHES = 100
 
 
 def _reward(rows: Episode, sign: int) -> float:
+    """The episode's reward times `sign`, for sorting. It is infinite if there is none, so that those come last."""
     reward = rows[-1].get("reward")
     return sign * reward if isinstance(reward, int | float) and isfinite(reward) else inf
 
 
-def _sampled(rows: Episode) -> list[float]:
+def _sampled_logprobs(rows: Episode) -> list[float]:
     pairs = (pair for row in rows for pair in zip(row.get("action_mask", ()), row.get("logprobs") or (), strict=False))
     return [logprob for trained, logprob in pairs if trained and logprob is not None]
 
@@ -37,7 +36,7 @@ _ORDERS: dict[str, Callable[[Episode], float]] = {
     "Highest reward": lambda rows: _reward(rows, -1),
     "Lowest reward": lambda rows: _reward(rows, 1),
     "Longest": lambda rows: -sum(sum(row.get("action_mask", ())) for row in rows),
-    "Least likely": lambda rows: fmean(_sampled(rows) or [inf]),
+    "Least likely": lambda rows: fmean(_sampled_logprobs(rows) or [inf]),
 }
 
 
@@ -46,8 +45,9 @@ def show_replies(runs: Mapping[str, Run]) -> None:
         run = runs[st.selectbox("Run", list(runs), key="run", width=240)]
         steps = {"Training": run.steps}
         if (run.folder / "eval_rollouts.jsonl").exists():
-            steps["Evaluation"] = [each["train_iter"] for each in run.evals if isinstance(each.get("train_iter"), int)]
-        if not (sources := [name for name, each in steps.items() if each]):
+            steps["Evaluation"] = [line["train_iter"] for line in run.evals if isinstance(line.get("train_iter"), int)]
+        sources = [name for name in steps if steps[name]]
+        if not sources:
             notice(
                 "info",
                 "It has no rollouts. Offline training makes none, and other runs log them by log.rollouts_every.",
@@ -55,19 +55,20 @@ def show_replies(runs: Mapping[str, Run]) -> None:
             return
         source = st.selectbox("From", sources, key="source", width=130) if sources != ["Training"] else "Training"
         step = _chosen_step(steps[source])
-        episodes = list(_episodes(iter(run.rollouts(step) if source == "Training" else run.eval_rollouts(step))))
+        episodes = list(episodes_of(run.rollouts(step) if source == "Training" else run.eval_rollouts(step)))
         names = list(dict.fromkeys(visible(str(rows[0].get("group"))) for rows in episodes))
         group = st.selectbox("Group", names, None, key="group", placeholder="All", width=130)
         order = st.selectbox("Order", list(_ORDERS), key="order", width=170)
         text = st.text_input("Search", key="search", placeholder="In prompts and replies", autocomplete="off")
         everywhere = source == "Training" and st.checkbox("In all steps", key="everywhere")
-    if st.session_state.get("view") != (view := (run.folder, source, group, order, text, everywhere)):
+    view = run.folder, source, group, order, text, everywhere
+    if st.session_state.get("view") != view:
         st.session_state.update(view=view, page=1)
     if text and everywhere:
         episodes = _found_anywhere(run, text)
     else:
         episodes = [rows for rows in episodes if group in (None, visible(str(rows[0].get("group"))))]
-        episodes = [rows for rows in episodes if any(text.lower() in each.lower() for each in ["", *_texts(rows)])]
+        episodes = [rows for rows in episodes if mentions(rows, text)]
     if episodes:
         _show_page(run, _sorted_groups(episodes, _ORDERS[order]))
     else:
@@ -75,14 +76,15 @@ def show_replies(runs: Mapping[str, Run]) -> None:
 
 
 def _chosen_step(steps: Sequence[int]) -> int:
+    """Draw the step's field, and return the nearest step that has rollouts."""
     state = st.session_state
     state.setdefault("follows", True)
     wanted = steps[-1] if state["follows"] else state.get("step", steps[-1])
     # Steps without rollouts are passed over, in the direction that the user moved.
     if wanted < state.get("shown_step", wanted):
-        step = max((each for each in steps if each <= wanted), default=steps[0])
+        step = max((logged for logged in steps if logged <= wanted), default=steps[0])
     else:
-        step = min((each for each in steps if each >= wanted), default=steps[-1])
+        step = min((logged for logged in steps if logged >= wanted), default=steps[-1])
     if state.get("step") != step:
         state["step"] = step
     state["shown_step"] = step
@@ -92,12 +94,14 @@ def _chosen_step(steps: Sequence[int]) -> int:
 
 
 def _found_anywhere(run: Run, text: str) -> list[Episode]:
-    """It reads the whole file, so it is not repeated each time that a live run grows."""
-    state, query = st.session_state, (run.folder, text)
+    """The matches in all steps. That reads the whole file, so it is not repeated each time that a live run grows."""
+    state = st.session_state
+    query = run.folder, text
     if state.get("query") != query:
         with st.spinner("Searching all steps"):
-            latest, rows = run.steps[-1], run.search(text, limit=_MOST_MATCHES + 1)
-        state.update(query=query, matches=list(_episodes(iter(rows))), searched=latest)
+            latest = run.steps[-1]
+            rows = run.search(text, limit=_MOST_MATCHES + 1)
+        state.update(query=query, matches=list(episodes_of(rows)), searched=latest)
     found: list[Episode] = state["matches"]
     if len(found) > _MOST_MATCHES:
         notice("info", f"More than {_MOST_MATCHES} match. These are the latest.")
@@ -107,10 +111,10 @@ def _found_anywhere(run: Run, text: str) -> list[Episode]:
 
 
 def _sorted_groups(episodes: Sequence[Episode], key: Callable[[Episode], float]) -> list[list[Episode]]:
-    """The replies in each group are sorted, and the groups by their first."""
+    """The episodes by group: sorted within each, and the groups by their first."""
     groups: dict[str, list[Episode]] = {}
     for rows in sorted(episodes, key=key):
-        groups.setdefault(repr([rows[0].get(each) for each in ("step", "set", "group", "greedy")]), []).append(rows)
+        groups.setdefault(repr([rows[0].get(name) for name in ("step", "set", "group", "greedy")]), []).append(rows)
     return list(groups.values())
 
 
@@ -127,7 +131,8 @@ def _show_page(run: Run, groups: Sequence[list[Episode]]) -> None:
             mean = f", mean reward {number(fmean(rewards))}" if rewards else ""
             st.caption(f"All pages: {len(groups)} groups{mean}", width="content")
             page = st.pagination(pages, key="page", width=min(pages + 2, 9) * 48 + 40)
-    episodes = [each for group in groups[(page - 1) * _GROUPS_ON_A_PAGE :][:_GROUPS_ON_A_PAGE] for each in group]
+    start = (page - 1) * _GROUPS_ON_A_PAGE
+    episodes = [rows for group in groups[start : start + _GROUPS_ON_A_PAGE] for rows in group]
     if as_table:
         _show_table(run, episodes)
     st.html(rollouts_html([row for rows in episodes for row in rows], run.tokenizer, open_tokens=unfolded))
@@ -148,7 +153,7 @@ def _show_table(run: Run, episodes: Sequence[Episode]) -> None:
             "mask": row.get("action_mask") or [],
             "log-prob": row.get("logprobs") or [None] * len(ids),
         }
-        if any(len(each) != len(ids) for each in columns.values()):
+        if any(len(values) != len(ids) for values in columns.values()):
             notice("warning", "Its tokens, action_mask and logprobs differ in length.")
             continue
         table = pd.DataFrame({"token": list(map(repr, run.token_texts(ids))), **columns})

@@ -18,7 +18,8 @@ Lines = Sequence[Mapping[str, Any]]
 
 def trend(values: Sequence[float], lower_is_better: bool = False) -> tuple[float, float, str]:
     """The means of the first and last quarter, and whether they differ by more than noise does in 19 of 20 runs."""
-    series, size = pd.Series(values, dtype=float), max(len(values) // 4, 1)
+    series = pd.Series(values, dtype=float)
+    size = max(len(values) // 4, 1)
     first, last = float(series[:size].mean()), float(series[-size:].mean())
     if len(values) < _FEWEST_STEPS:
         return first, last, "too early to tell"
@@ -47,7 +48,8 @@ def summary(label: str, colour: str, config: Mapping[str, Any], metrics: Lines, 
     """HTML for each of `HEADINGS`."""
 
     def setting(section: str, key: str) -> str:
-        return str(values.get(key) or "") if isinstance(values := config.get(section), dict) else ""
+        values = config.get(section)
+        return str(values.get(key) or "") if isinstance(values, dict) else ""
 
     return (
         f'<span style="color:{colour}">●</span> <b>{escape(label)}</b>',
@@ -60,27 +62,31 @@ def summary(label: str, colour: str, config: Mapping[str, Any], metrics: Lines, 
     )
 
 
-def figure(lines: Lines, axis: str = "step") -> str | None:
-    """The one to judge by. Where replies went unscored, the loss is no stand-in for the reward."""
-    names = ["reward", "greedy_reward"] + ["loss"] * (not any(each.get("unscored") for each in lines))
+def main_metric(lines: Lines, axis: str = "step") -> str | None:
+    """The metric to judge a run by. Where replies went unscored, the loss is no stand-in for the reward."""
+    names = ["reward", "greedy_reward"]
+    if not any(line.get("unscored") for line in lines):
+        names.append("loss")
     return next((name for name in names if points(lines, name, axis)), None)
 
 
 def _training(metrics: Lines) -> str:
-    if not (name := figure(metrics)):
+    name = main_metric(metrics)
+    if not name:
         return "nothing to judge by" if metrics else ""
     values = [value for _, value in points(metrics, name)]
     first, last, verdict = trend(values, lower_is_better=name == "loss")
     if not points(metrics[-1:], name):  # A log has null for NaN, and for a step without the figure.
         verdict = "missing now"
     missing = len(metrics) - len(values)
-    return f"{name} {number(first)} → {number(last)}, <b>{verdict}</b>" + (
-        f"; none in {counted(missing, 'step')}" if missing else ""
-    )
+    gaps = f"; none in {counted(missing, 'step')}" if missing else ""
+    return f"{name} {number(first)} → {number(last)}, <b>{verdict}</b>{gaps}"
 
 
 def _held_out(evals: Lines) -> str:
-    if not (name := figure(evals, "train_iter")):
+    name = main_metric(evals, "train_iter")
+    if not name:
         return ""
-    ends = [points([each], name, "train_iter") for each in (*evals[:1], *evals[1:][-1:])]
-    return f"{name} {' → '.join(number(each[0][1]) if each else 'none' for each in ends)}"
+    ends = evals if len(evals) == 1 else [evals[0], evals[-1]]
+    scores = [number(line[name]) if points([line], name, "train_iter") else "none" for line in ends]
+    return f"{name} {' → '.join(scores)}"

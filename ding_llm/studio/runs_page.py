@@ -10,13 +10,14 @@ import streamlit as st
 
 from ding_llm._core.log import visible
 from ding_llm.errors import InputError, first_line
-from ding_llm.runs.run import Run, find_runs
+from ding_llm.runs import Run, find_runs
 
 from .plain_text import notice
 from .run_curves import show_curves
 from .run_replies import show_replies
 
-_POLL_S, _FIRST_SHOWN = 2, 3
+_POLL_S = 2
+_FIRST_SHOWN = 3
 
 
 def show(folders: Sequence[str]) -> None:
@@ -25,25 +26,25 @@ def show(folders: Sequence[str]) -> None:
     state.setdefault("folder_field", state.get("folder", ""))
     state["folder"] = finder.text_input("Also look in", key="folder_field", placeholder="Another folder").strip()
     draft = state.get("draft")
-    roots = [each for each in (*folders, state["folder"], draft and draft.get("out")) if each]
+    roots = [root for root in (*folders, state["folder"], draft and draft.get("out")) if root]
     found = _find(roots)
     # Until the user chooses, the latest runs are shown. They are sorted by name, so that they keep their colours.
     labels = {folder: label for label, folder in found.items()}
     chosen = state.get("chosen_runs", sorted(list(labels)[:_FIRST_SHOWN]))
-    state["runs"] = [labels[each] for each in chosen if each in labels]
+    state["runs"] = [labels[folder] for folder in chosen if folder in labels]
 
     def choose() -> None:  # By folder, as a run that appears elsewhere lengthens the labels.
-        state["chosen_runs"] = [found[each] for each in state["runs"] if each in found]
+        state["chosen_runs"] = [found[label] for label in state["runs"] if label in found]
 
     chooser.multiselect("Runs", sorted(found), key="runs", on_change=choose)
-    shown = [found[each] for each in state["runs"]]
+    shown = [found[label] for label in state["runs"]]
     seen = _progress(found.values(), shown)
     live = switch.toggle("Live", True, key="live")
 
     if state["folder"] and not _find([state["folder"]]):
         notice("warning", f"There is no run in {state['folder']}.")
     if not found:
-        places = " or ".join(os.path.abspath(os.path.expanduser(each)) for each in roots)
+        places = " or ".join(os.path.abspath(os.path.expanduser(root)) for root in roots)
         notice("info", f"There is no run in {places} yet. One shows up here after its first step.")
     elif shown:
         _show_runs(dict(zip(state["runs"], shown, strict=True)))
@@ -59,7 +60,8 @@ def show(folders: Sequence[str]) -> None:
 
 
 def _show_runs(folders: dict[str, Path]) -> None:
-    runs, notes = {}, st.container()  # Its place is fixed, so that what comes and goes in it redraws nothing else.
+    runs = {}
+    notes = st.container()  # Its place is fixed, so that what comes and goes in it redraws nothing else.
     for label, folder in folders.items():
         try:
             run = _reader(folder)
@@ -82,7 +84,7 @@ def _show_runs(folders: dict[str, Path]) -> None:
 
 @st.cache_resource(max_entries=32, show_spinner=False)
 def _reader(folder: Path) -> Run:
-    """It is kept, as it then reads only what is new."""
+    """The folder's `Run`. It is cached, as it then reads only what is new."""
     return Run(folder)
 
 
@@ -95,15 +97,18 @@ def _find(roots: Iterable[str]) -> dict[str, Path]:
                 written[run.folder] = max((time for _, time, _ in _logs(run.folder)), default=0)
     if not written:
         return {}
-    shared = os.path.commonpath([each.parent for each in written])
-    return {visible(os.path.relpath(each, shared)): each for each in sorted(written, key=lambda x: -written[x])}
+    shared = os.path.commonpath([folder.parent for folder in written])
+    latest_first = sorted(written, key=lambda folder: -written[folder])
+    return {visible(os.path.relpath(folder, shared)): folder for folder in latest_first}
 
 
 def _logs(folder: Path) -> list[tuple[str, int, int]]:
+    """The name, time and size of each log in the folder."""
     with suppress(OSError):
-        return [(each.name, each.stat().st_mtime_ns, each.stat().st_size) for each in sorted(folder.glob("*.jsonl"))]
+        return [(file.name, file.stat().st_mtime_ns, file.stat().st_size) for file in sorted(folder.glob("*.jsonl"))]
     return []
 
 
 def _progress(found: Iterable[Path], shown: Sequence[Path]) -> Any:
+    """A value that changes when a run appears, or when one that is shown writes something."""
     return set(found), list(map(_logs, shown))

@@ -83,7 +83,7 @@ def test_named_columns_win_and_a_wrong_name_gets_a_suggestion():
 
 
 @pytest.mark.parametrize("wrapping", ["<s> $A", "<s> $A </s>"])
-def test_p14_there_is_one_bos(wrapping):
+def test_there_is_one_bos(wrapping):
     assert render("ab", wrapping=wrapping) == "<s><user>ab</s><assistant>"
     assert render("ab", "data.use_chat_template=false", wrapping=wrapping) == "<s>ab"
     assert render("ab", template=None, wrapping=wrapping) == "<s>ab"

@@ -144,7 +144,7 @@ def test_tool_calls_are_trained_and_their_results_are_not(load):
     )
 
 
-def test_p16_rows_without_a_reply_are_dropped_and_counted(load, caplog):
+def test_rows_without_a_reply_are_dropped_and_counted(load, caplog):
     replies = [("a", "b"), ("a", "bbbbbb"), ("aaaaaaaaa", "b"), ("a", " ")]
     dataset = load([{"prompt": prompt, "completion": reply} for prompt, reply in replies], "data.max_tokens=8")
     assert [shown(each[0])[-8:] for each in dataset] == [">[b</s>]", "nt>[bbb]"]
@@ -175,7 +175,7 @@ def test_p16_rows_without_a_reply_are_dropped_and_counted(load, caplog):
     ],
     ids=range(6),
 )
-def test_p16_no_usable_row_is_an_error(row, settings, template, words, load):
+def test_no_usable_row_is_an_error(row, settings, template, words, load):
     with pytest.raises(InputError, match=f"No row is left.*{words}"):
         load([row], *settings, template=template)
 

@@ -258,7 +258,7 @@ def test_verl_layout():
     assert (problem.prompt, problem.answer, problem.row["data_source"]) == (row["prompt"], "072", "gsm8k")
 
 
-def test_p17_null_keys_of_arrow_never_reach_the_prompt():
+def test_null_keys_of_arrow_never_reach_the_prompt():
     def row(argument, **message):
         tool = {
             "type": "function",

@@ -80,17 +80,16 @@ class PromptEncoder:
                 "Use an instruct model, or string prompts."
             )
         try:
-            return self._render(
-                [_for_templates(message, parse_arguments=True) for message in messages], problem, ending
-            )
+            return self._render(messages, problem, ending, parse_arguments=True)
         except InputError:
             if not any(message.get("tool_calls") for message in messages):
                 raise
-            return self._render(
-                [_for_templates(message, parse_arguments=False) for message in messages], problem, ending
-            )
+            return self._render(messages, problem, ending, parse_arguments=False)
 
-    def _render(self, messages: list[dict[str, Any]], problem: Problem, ending: dict[str, bool]) -> str:
+    def _render(
+        self, messages: list[dict[str, Any]], problem: Problem, ending: dict[str, bool], parse_arguments: bool
+    ) -> str:
+        messages = [_for_templates(message, parse_arguments) for message in messages]
         system = problem.system_prompt or self.data.system_prompt
         if system and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})

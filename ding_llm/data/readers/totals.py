@@ -45,9 +45,8 @@ class _Table:
 
     def label(self, cells: list[str]) -> str | None:
         """The row's word such as "Total", if all of its other cells are figures or empty."""
-        column = next(
-            (column for column, cell in enumerate(cells) if len(cell) < 60 and _LABEL.fullmatch(cell.strip())), None
-        )
+        labelled = (column for column, cell in enumerate(cells) if len(cell) < 60 and _LABEL.fullmatch(cell.strip()))
+        column = next(labelled, None)
         if column is None or len(cells) == 1:
             return None
         others = [cell.strip() for cell in cells[:column] + cells[column + 1 :]]
@@ -55,7 +54,8 @@ class _Table:
             return None
         beside_prompt = self._prompt is not None and self._prompt != column and cells[self._prompt].strip()
         # Where prompts are figures, the word is a category or an answer.
-        if beside_prompt and (column in self._answers or (self._prompt in self._whole and column not in self._whole)):
+        is_category = self._prompt in self._whole and column not in self._whole
+        if beside_prompt and (column in self._answers or is_category):
             return None
         return cells[column]
 
