@@ -56,7 +56,7 @@ def run(model, seconds, steps, warm_up, collectors=1, staleness=0, groups=8):
         task.use(record)
         task.use(mw.trainer(cfg, policy))
         task.run(warm_up + steps + staleness)
-    return {name: [each[name] for each in history[warm_up : warm_up + steps]] for name in history[0]}
+    return {name: [step[name] for step in history[warm_up : warm_up + steps]] for name in history[0]}
 
 
 def overlap(model, steps):
@@ -70,9 +70,9 @@ def overlap(model, steps):
     del os.environ["OMP_NUM_THREADS"]
     torch.set_num_threads(cores)
     results["sync, all cores"] = run(model, seconds, steps, 2)
-    for name, each in results.items():
-        collect, train, step = (fmean(each[f"{part}_time"]) for part in ("rollout", "train", "step"))
-        print(f"{name:<16}{collect:7.2f}{train:7.2f}{step:7.2f}{median(each['collectors/weight_sync_time']):13.2f}")
+    for name, series in results.items():
+        collect, train, step = (fmean(series[f"{part}_time"]) for part in ("rollout", "train", "step"))
+        print(f"{name:<16}{collect:7.2f}{train:7.2f}{step:7.2f}{median(series['collectors/weight_sync_time']):13.2f}")
     print(f"Async is {fmean(results['sync']['step_time']) / fmean(results['async']['step_time']):.2f}x as fast.\n")
 
 
@@ -83,9 +83,11 @@ def scaling(model, seconds):
         AutoTokenizer.from_pretrained(model).save_pretrained(folder)
         print(f"A 2-layer model, and episodes of {seconds:g} s.\ncollectors  episodes/s  learner waits")
         for count in (1, 2, 4, 8):
-            each = run(folder, seconds, 4 * count, 3 * count, count, staleness=8, groups=2)
-            total = sum(each["step_time"])
-            print(f"{count:10}{sum(each['samples']) / total:12.1f}{sum(each['collectors/wait_time']) / total:15.0%}")
+            series = run(folder, seconds, 4 * count, 3 * count, count, staleness=8, groups=2)
+            total = sum(series["step_time"])
+            print(
+                f"{count:10}{sum(series['samples']) / total:12.1f}{sum(series['collectors/wait_time']) / total:15.0%}"
+            )
 
 
 def main():

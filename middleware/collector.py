@@ -1,22 +1,20 @@
 """Middleware that sample replies and play episodes."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
-from ding_llm._core.kernel import in_kernel
 from ding_llm.config import ConfigLike, load_config
-from ding_llm.display.objects import remember
+from ding_llm.display.objects import attach_tokenizer
+from ding_llm.distributed.collect_ahead import CollectAhead
 from ding_llm.errors import InputError
-from ding_llm.framework import Middleware, Role, task
+from ding_llm.framework import Middleware, OnlineRLContext, Role, task
 from ding_llm.framework.halves import Step
 from ding_llm.policies import LLMPolicy
 from ding_llm.rollout import Workflows
+from ding_llm.rollout.collection import Collection, GroupSampler
+from ding_llm.rollout.metrics import count_replies, episode_ends
 
 from .fetchers import problem_fetcher
-from .remote import RemoteCollection
-from .sampler import Sampler
-from .share import Share, episode_ends, replies
 
 
 class rollout_collector(Middleware):
@@ -24,7 +22,7 @@ class rollout_collector(Middleware):
 
     `env`, `tools` and `workflow` take the place of the config's keys, and may be the objects themselves.
     `ctx.collect_kwargs` go to `policy.rollout`. With `distributed.collectors`, the work is done in other processes,
-    and so is that of the `per_group` middleware right after it.
+    and so is that of the `per_group` middleware right after it: see `CollectAhead`, which this then builds.
     """
 
     roles = (Role.COLLECTOR,)
@@ -40,19 +38,26 @@ class rollout_collector(Middleware):
         tools: Sequence[Callable[..., Any] | str] | None = None,
         workflow: Callable[..., Any] | str | None = None,
     ) -> None:
-        self._cfg, self._policy = load_config(cfg), policy
-        self._workflows = Workflows(self._cfg, env, tools, workflow)
+        self._cfg = load_config(cfg)
+        self.policy = policy
         self.plays_episodes = bool(env is not None or tools or workflow)
+        self._workflows = Workflows(self._cfg, env, tools, workflow)
         if self._workflows.may_score:
             self.writes += ("trajectories.reward",)
-        if self._cfg.distributed.max_staleness and not self._cfg.distributed.collectors:
+        self._sampler = GroupSampler(self._cfg, policy, self._workflows)
+        self._remote: CollectAhead | None = None
+        if self._cfg.distributed.collectors:
+            self._remote = CollectAhead(self._cfg, policy, self._sampler)
+            self.children = [self._remote]
+        elif self._cfg.distributed.max_staleness:
             raise InputError("distributed.max_staleness has no effect in one process. Set distributed.collectors too.")
-        sampler = Sampler(self._cfg, policy, self._workflows)
-        self._remote = RemoteCollection(self._cfg, policy, sampler) if self._cfg.distributed.collectors else None
-        self._collect = self._remote or sampler
 
-    def __call__(self, ctx: Any) -> None:
-        self._publish(ctx, self._collect(ctx))
+    def __call__(self, ctx: OnlineRLContext) -> None:
+        if self._remote and self._remote.fetches_ahead:
+            task.forward(self._remote, ctx, async_mode=False)  # The task runs its backward half.
+        else:
+            self._collect_now(ctx).write_to(ctx)
+        self._count(ctx)
 
     def take_over(self, before: Sequence[Step], after: Sequence[Step]) -> Sequence[Step]:
         return self._remote.take_over(before, after) if self._remote else ()
@@ -61,29 +66,33 @@ class rollout_collector(Middleware):
         return {"remote": self._remote.state_dict()} if self._remote else {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state.get("remote", {}).get("orders") and not (self._remote and self._remote.ahead):
+        if "remote" not in state:
+            return
+        if state["remote"]["orders"] and not (self._remote and self._remote.steps_ahead):
             raise InputError("The checkpoint holds problems that were drawn ahead. Keep its distributed.max_staleness.")
-        if self._remote and "remote" in state:
-            self._remote.load_state_dict(state["remote"])
-
-    def around_run(self, ctx: Any) -> AbstractContextManager[Any]:
         if self._remote:
-            self._remote.refresh()
-        return super().around_run(ctx)
+            self._remote.load_state_dict(state["remote"])
 
     def close(self) -> None:
         if self._remote:
             self._remote.close()
 
-    def _publish(self, ctx: Any, share: Share) -> None:
-        ctx.policy_version = getattr(self._policy, "version", ctx.policy_version)
-        ctx.trajectories, ctx.rollouts, ctx.workflows = share.trajectories, share.rollouts, self._workflows
-        if self._remote and in_kernel():
-            remember(share.rollouts, self._policy.tokenizer)
-        ctx.trajectory_end_idx = episode_ends(share.trajectories)
-        ctx.env_step += replies(share.rollouts)
-        ctx.env_episode += len(episode_ends(share.rollouts))
-        ctx.info_for_logging |= share.metrics | (self._remote.metrics() if self._remote else {})
+    def _collect_now(self, ctx: OnlineRLContext) -> Collection:
+        if self._remote:
+            return self._remote.collect_now(ctx)
+        return self._sampler.sample(ctx.problems or [], ctx.collect_kwargs)
+
+    def _count(self, ctx: OnlineRLContext) -> None:
+        """Add what was collected to the counters, and set the fields that describe it."""
+        rollouts = ctx.rollouts or []
+        ctx.policy_version = getattr(self.policy, "version", ctx.policy_version)
+        ctx.workflows = self._workflows
+        ctx.trajectory_end_idx = episode_ends(ctx.trajectories or [])
+        ctx.env_step += count_replies(rollouts)
+        ctx.env_episode += len(episode_ends(rollouts))
+        if self._remote:
+            ctx.info_for_logging |= self._remote.metrics()
+            attach_tokenizer(rollouts, self.policy.tokenizer)
 
 
 class StepCollector(rollout_collector):
@@ -101,20 +110,22 @@ class StepCollector(rollout_collector):
         super().__init__(cfg, policy, env)
         data = self._cfg.data
         self._fetcher = problem_fetcher(self._cfg, None if data.path or data.tasksets else range(data.seeds))
-        self._inner = [self._fetcher]
+        self.children = [self._fetcher, *self.children]
 
-    def __call__(self, ctx: Any) -> None:
-        problems, shares, missing = [], [], self._cfg.rollout.env_steps_per_collect or 0
+    def __call__(self, ctx: OnlineRLContext) -> None:
+        missing_steps = self._cfg.rollout.env_steps_per_collect or 0
+        problems = []
+        rounds = []
         while True:
-            if not (self._remote and self._remote.runs_ahead):
-                self._fetcher(ctx)
-            shares.append(self._collect(ctx))
-            problems += ctx.problems
-            missing -= (new := replies(shares[-1].rollouts))
-            if missing <= 0 or task.finish or not new:
+            rounds.append(self._play_round(ctx))
+            problems += ctx.problems or []
+            new_steps = count_replies(rounds[-1].rollouts)
+            missing_steps -= new_steps
+            if missing_steps <= 0 or task.finish or not new_steps:
                 break
         ctx.problems = problems
-        self._publish(ctx, Share.joined(shares, side_by_side=False))
+        Collection.join(rounds, concurrent=False).write_to(ctx)
+        self._count(ctx)
 
     def take_over(self, before: Sequence[Step], after: Sequence[Step]) -> Sequence[Step]:
         return super().take_over([self._fetcher], after)
@@ -125,3 +136,10 @@ class StepCollector(rollout_collector):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._fetcher.load_state_dict(state)
         super().load_state_dict(state)
+
+    def _play_round(self, ctx: OnlineRLContext) -> Collection:
+        if self._remote and self._remote.fetches_ahead:
+            _, collection = self._remote.next_step(ctx)  # Its own fetcher has no backward half to finish.
+            return collection
+        self._fetcher(ctx)
+        return self._collect_now(ctx)

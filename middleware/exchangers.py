@@ -1,28 +1,25 @@
-"""DI-engine's middleware for the processes of `Parallel.runner`, which pass data and weights to each other."""
+"""DI-engine's middleware for the processes of `Parallel.runner`: thin names over `distributed/channels`."""
 
-import pickle
 import time
 from collections.abc import Iterator
 from math import inf
 from typing import Any, Literal
 
-import cloudpickle
-
 from ding_llm._core.log import logger
-from ding_llm.distributed.weights import Weights
+from ding_llm.distributed.channels import EXPERIENCES, FEEDBACK, WEIGHTS
+from ding_llm.distributed.channels.experiences import Experiences, join
+from ding_llm.distributed.channels.feedback import Feedback
+from ding_llm.distributed.channels.link import Channel, Link
+from ding_llm.distributed.channels.weights import Weights
 from ding_llm.errors import one_of, positive
-from ding_llm.framework import Middleware, Role, task
-from ding_llm.framework.mail import Link
+from ding_llm.framework import Context, Middleware, Role, task
 
-from .share import Share
-
-_PATIENCE_S = 60
-_FETCH_TIMEOUT_S = 3600
-_DATA, _COUNTERS = ("trajectories", "episodes", "rollouts"), ("env_step", "env_episode")
+_WAIT_TIMEOUT_S = 60
+_LOAD_TIMEOUT_S = 3600
 
 
-class _Linked(Middleware):
-    """Void in a process without peers."""
+class _PeerMiddleware(Middleware):
+    """A middleware that talks to the process's peers. In a process without any, it is void."""
 
     writes: tuple[str, ...] | None = ()
     _needs_role = False
@@ -39,19 +36,22 @@ class _Linked(Middleware):
 
     @property
     def _link(self) -> Link:
-        assert task.router.link
+        assert isinstance(task.router.link, Link)
         return task.router.link
 
-    def _take(self, channel: str, timeout: float) -> list[Any]:
-        news = self._link.take(channel, timeout, lambda: task.finish)
-        if not news and timeout and self._link.alone:
+    def _receive(self, channel: Channel, timeout: float) -> list[Any]:
+        """The messages in a channel. If it waits for some and all peers have ended, the run finishes."""
+        messages = self._link.take(channel, timeout, give_up=lambda: task.finish)
+        if messages or not timeout:
+            return messages
+        if self._link.is_alone:
             task.finish = True
-        elif not news and timeout and not task.finish:
+        elif not task.finish:
             logger.warning("%s got nothing from its peers in %g s, and goes on.", type(self).__name__, timeout)
-        return news
+        return []
 
 
-class ContextExchanger(_Linked):
+class ContextExchanger(_PeerMiddleware):
     """Use it first. Collectors send their data and counters to the learner, which sends `train_iter` back.
 
     A learner waits for news in each step, and the others from `skip_n_iter` on. Ray's object store carries large
@@ -62,47 +62,54 @@ class ContextExchanger(_Linked):
     _needs_role = True
 
     def __init__(self, skip_n_iter: int = 1, storage_loader: Any = None) -> None:
-        self._skip, self._counted = skip_n_iter, dict.fromkeys(_COUNTERS, 0)
+        self._skip_n_iter = skip_n_iter
+        self._sent_counts = {"env_step": 0, "env_episode": 0}
 
-    def __call__(self, ctx: Any) -> Iterator[None]:
-        learns, collects = task.has_role(Role.LEARNER), task.has_role(Role.COLLECTOR)
-        if not collects:
-            self._merge(ctx, list(map(pickle.loads, self._take("collected", inf if learns else 0))), learns)
-        if not learns:
-            for train_iter in self._take("trained", _PATIENCE_S * (ctx.total_step >= self._skip)):
-                ctx.train_iter = train_iter
-        for channel in ["trained"] * learns + ["collected"] * collects:
-            self._link.take(channel)  # From its own kind, and of no use to it.
+    def __call__(self, ctx: Context) -> Iterator[None]:
+        is_learner = task.has_role(Role.LEARNER)
+        is_collector = task.has_role(Role.COLLECTOR)
+        if is_collector:
+            self._link.take(EXPERIENCES)  # Drops those of other collectors.
+        else:
+            self._receive_experiences(ctx, is_learner)
+        if not is_learner:
+            self._receive_feedback(ctx)
         yield
-        if collects:
-            now = {name: getattr(ctx, name, 0) for name in _COUNTERS}
-            growth, self._counted = {name: now[name] - self._counted[name] for name in _COUNTERS}, now
-            fields = (*_DATA, "trajectory_end_idx", "info_for_logging")
-            # As bytes, since Ray would hand arrays over read-only.
-            self._link.send(
-                "collected", cloudpickle.dumps(growth | {name: getattr(ctx, name, None) for name in fields})
-            )
-        if learns:
-            self._link.send("trained", ctx.train_iter, replaces=True)
+        if is_collector:
+            self._send_experiences(ctx)
+        if is_learner:
+            self._link.send(FEEDBACK, Feedback.of(ctx))
 
-    def _merge(self, ctx: Any, messages: list[dict[str, Any]], with_data: bool) -> None:
-        if with_data and not messages:  # The run is ending, and what follows expects a list.
-            ctx.trajectories = []
-        if with_data and hasattr(ctx, "info_for_logging"):
-            shares = [Share(each["rollouts"] or [], [], each["info_for_logging"] or {}) for each in messages]
-            ctx.info_for_logging |= Share.joined(shares, side_by_side=True).metrics
+    def _send_experiences(self, ctx: Context) -> None:
+        message = Experiences.of(ctx)
+        for name, sent in self._sent_counts.items():
+            total = getattr(ctx, name, 0)
+            message.counts[name] = total - sent
+            self._sent_counts[name] = total
+        self._link.send(EXPERIENCES, message.to_bytes())
+
+    def _receive_experiences(self, ctx: Context, is_learner: bool) -> None:
+        """The learner waits for them and takes all. Any other role takes only the counts."""
+        received = self._receive(EXPERIENCES, timeout=inf if is_learner else 0)
+        messages = [Experiences.from_bytes(pickled) for pickled in received]
         for message in messages:
-            for name in _COUNTERS:
-                setattr(ctx, name, getattr(ctx, name, 0) + message[name])
-            if with_data:
-                offset = len(getattr(ctx, "trajectories", None) or [])
-                ends = [offset + each for each in message["trajectory_end_idx"] or []]
-                ctx.trajectory_end_idx = [*getattr(ctx, "trajectory_end_idx", []), *ends]
-                for name in (name for name in _DATA if message[name] is not None):
-                    setattr(ctx, name, [*(getattr(ctx, name, None) or []), *message[name]])
+            message.add_counts_to(ctx)
+        if not is_learner:
+            return
+        if not messages:  # The run is ending, and what follows expects a list.
+            ctx.trajectories = []
+        for message in messages:
+            message.add_data_to(ctx)
+        if hasattr(ctx, "info_for_logging"):
+            ctx.info_for_logging |= join(messages).metrics
+
+    def _receive_feedback(self, ctx: Context) -> None:
+        timeout = _WAIT_TIMEOUT_S if ctx.total_step >= self._skip_n_iter else 0
+        for feedback in self._receive(FEEDBACK, timeout):
+            ctx.train_iter = feedback.train_iter
 
 
-class PeriodicalModelExchanger(_Linked):
+class PeriodicalModelExchanger(_PeerMiddleware):
     """`send`s a module's or an `LLMPolicy`'s weights every `period` steps, or `receive`s them.
 
     A receiver uses one version for at most `stale_toleration` steps, and takes none that was sent over
@@ -119,34 +126,31 @@ class PeriodicalModelExchanger(_Linked):
         event_name: str = "model_exchanger",
         model_loader: Any = None,
     ) -> None:
-        self._model, self._sends = model, one_of("mode", mode, ("send", "receive")) == "send"
-        self._period, self._delay = int(positive("period", period)), delay_toleration
-        self._most_uses, self._channel, self._uses = (
-            positive("stale_toleration", stale_toleration),
-            f"model/{event_name}",
-            0,
-        )
+        self._model = model
+        self._sends = one_of("mode", mode, ("send", "receive")) == "send"
+        self._period = int(positive("period", period))
+        self._max_delay = delay_toleration
+        self._max_uses = positive("stale_toleration", stale_toleration)
+        self._channel = WEIGHTS._replace(name=f"{WEIGHTS.name}/{event_name}")  # A chain may exchange several models.
+        self._uses = 0
 
-    def __call__(self, ctx: Any) -> Iterator[None]:
+    def __call__(self, ctx: Context) -> Iterator[None]:
         if not self._sends:
-            self._receive()
+            self._load_newest()
+            self._uses += 1
         yield
         if self._sends and ctx.total_step % self._period == 0:
-            state = getattr(self._model, "sampler_weights", self._model.state_dict)()
-            weights = Weights.put(getattr(self._model, "version", 0), state)
-            self._link.send(self._channel, (time.time(), weights), replaces=True)
+            self._link.send(self._channel, Weights.of(self._model))
 
-    def _receive(self) -> None:
-        while news := self._take(self._channel, _PATIENCE_S * (self._uses >= self._most_uses)):
-            sent, weights = news[-1]
-            if time.time() - sent <= self._delay:
-                if hasattr(self._model, "load_sampler_weights"):
-                    self._model.load_sampler_weights(weights.version, weights.get(_FETCH_TIMEOUT_S))
-                else:
-                    self._model.load_state_dict(weights.get(_FETCH_TIMEOUT_S))
+    def _load_newest(self) -> None:
+        """Load weights that have arrived in time. If the present ones are used up, wait for some."""
+        timeout = _WAIT_TIMEOUT_S if self._uses >= self._max_uses else 0
+        while received := self._receive(self._channel, timeout):
+            weights: Weights = received[-1]
+            if time.time() - weights.published_at <= self._max_delay:
+                weights.load_into(self._model, _LOAD_TIMEOUT_S)
                 self._uses = 0
-                break
-        self._uses += 1
+                return
 
 
 class ModelExchanger(PeriodicalModelExchanger):
@@ -158,23 +162,26 @@ class ModelExchanger(PeriodicalModelExchanger):
         super().__init__(model, "send" if task.has_role(Role.LEARNER) else "receive")
 
 
-class Barrier(_Linked):
+class Barrier(_PeerMiddleware):
     """Meets its peers in both halves: those that this node attaches to, and `attch_from_nums` that attach to it."""
 
     def __init__(self, attch_from_nums: int, timeout: float = 60) -> None:
-        self._peers, self._timeout = self._link.attached + attch_from_nums, timeout
+        self._peers = self._link.attached + attch_from_nums
+        self._timeout = timeout
 
-    def __call__(self, ctx: Any) -> Iterator[None]:
-        self._meet(f"barrier/{ctx.total_step}/forward")
+    def __call__(self, ctx: Context) -> Iterator[None]:
+        self._meet(Channel(f"barrier/{ctx.total_step}/forward"))
         yield
-        self._meet(f"barrier/{ctx.total_step}/backward")
+        self._meet(Channel(f"barrier/{ctx.total_step}/backward"))
 
-    def _meet(self, channel: str) -> None:
+    def _meet(self, channel: Channel) -> None:
         self._link.send(channel, None)
-        deadline, came = time.monotonic() + self._timeout, 0
-        while came < self._peers:
-            if not (news := self._link.take(channel, deadline - time.monotonic())):
+        deadline = time.monotonic() + self._timeout
+        arrived = 0
+        while arrived < self._peers:
+            arrivals = self._link.take(channel, deadline - time.monotonic())
+            if not arrivals:
                 raise TimeoutError(
-                    f"Only {came} of {self._peers} peers came to the barrier within {self._timeout:g} s."
+                    f"Only {arrived} of {self._peers} peers came to the barrier within {self._timeout:g} s."
                 )
-            came += len(news)
+            arrived += len(arrivals)

@@ -35,8 +35,8 @@ def until(condition, seconds=120):
 
 
 def living(processes):
-    def lives(each):
+    def lives(process):
         with contextlib.suppress(psutil.NoSuchProcess):
-            return each.is_running() and each.status() != psutil.STATUS_ZOMBIE
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
     return list(filter(lives, processes))

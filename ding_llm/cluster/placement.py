@@ -10,63 +10,80 @@ import torch
 from ding_llm.config.schema import DistributedConfig, VllmConfig
 from ding_llm.errors import InputError
 
-from .connection import check_gpus, on_this_node, ray_session
+from .connection import ray_session
+from .scheduling import check_gpus, on_this_node
 
-_WAIT_S = 60
-_users = 0
-_held = ExitStack()
+_RESERVE_TIMEOUT_S = 60
+
+# The learner's GPU is reserved once, for as long as any session is open.
+_open_sessions = 0
+_reservation = ExitStack()
 
 
 def learner_gpus(settings: DistributedConfig, device: torch.device) -> float:
-    return float(device.type == "cuda") if settings.gpus_per_learner is None else settings.gpus_per_learner
+    """The GPUs that each rank of the learner reserves."""
+    if settings.gpus_per_learner is not None:
+        return settings.gpus_per_learner
+    return 1.0 if device.type == "cuda" else 0.0
 
 
 def sampler_gpus(settings: DistributedConfig, vllm: VllmConfig, device: torch.device) -> float:
-    usual = vllm.tensor_parallel_size * (device.type == "cuda")
-    return usual if settings.gpus_per_collector is None else settings.gpus_per_collector
+    """The GPUs that each collector reserves, and the evaluator."""
+    if settings.gpus_per_collector is not None:
+        return settings.gpus_per_collector
+    return vllm.tensor_parallel_size if device.type == "cuda" else 0
+
+
+def sampler_count(settings: DistributedConfig) -> int:
+    """The processes that have an engine of their own: the collectors and the evaluator."""
+    return settings.collectors + 1 if settings.evaluator else settings.collectors
 
 
 @contextmanager
 def learner_session(settings: DistributedConfig, vllm: VllmConfig, device: torch.device) -> Iterator[Any]:
-    """Yields `ray`, which has the GPUs for the whole run and knows that this process uses `device`."""
-    global _users
+    """Yield `ray`, once it is known to have the GPUs for the whole run, and `device` is reserved for this process."""
+    global _open_sessions
     with ray_session(settings.address) as ray:
-        own, samplers = learner_gpus(settings, device), settings.collectors + settings.evaluator
-        check_gpus(ray, own * settings.learners + sampler_gpus(settings, vllm, device) * samplers)
-        if own and not _users:
-            _held.callback(ray.kill, _hold(ray, device.index or 0, own))
-        _users += 1
+        per_learner = learner_gpus(settings, device)
+        per_sampler = sampler_gpus(settings, vllm, device)
+        check_gpus(ray, per_learner * settings.learners + per_sampler * sampler_count(settings))
+        if per_learner and not _open_sessions:
+            placeholder = _reserve_gpu(ray, device.index or 0, per_learner)
+            _reservation.callback(ray.kill, placeholder)
+        _open_sessions += 1
         try:
             yield ray
         finally:
-            _users -= 1
-            if not _users:
-                _held.close()
+            _open_sessions -= 1
+            if not _open_sessions:
+                _reservation.close()
 
 
 class _Placeholder:
+    """An idle actor, which keeps others off its GPU."""
+
     def gpus(self) -> list[str]:
         import ray
 
         return list(ray.get_runtime_context().get_accelerator_ids()["GPU"])
 
 
-def _hold(ray: Any, index: int, share: float) -> Any:
-    """An idle actor on the GPU. Ray cannot be asked for a certain one, so those that it offers first are held too."""
+def _reserve_gpu(ray: Any, index: int, share: float) -> Any:
+    """Put a placeholder on a GPU. Ray cannot be asked for a certain one, so they are started until one lands there."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     wanted = visible.split(",")[index].strip() if visible else str(index)
-    kind = ray.remote(num_cpus=0, num_gpus=share, scheduling_strategy=on_this_node(ray))(_Placeholder)
-    others = []
+    actor_class = ray.remote(num_cpus=0, num_gpus=share, scheduling_strategy=on_this_node(ray))(_Placeholder)
+    placeholders = []
     try:
         while True:
-            others.append(kind.remote())
-            if wanted in ray.get(others[-1].gpus.remote(), timeout=_WAIT_S):
-                return others.pop()
+            placeholders.append(actor_class.remote())
+            if wanted in ray.get(placeholders[-1].gpus.remote(), timeout=_RESERVE_TIMEOUT_S):
+                return placeholders.pop()
     except ray.exceptions.RayError as error:
         raise InputError(
             f"Ray cannot give the learner GPU {wanted} of this machine. Start the run on a node of the cluster, "
             "and set model.device to a GPU that is free there."
         ) from error
     finally:
-        for each in others:
-            ray.kill(each)
+        for placeholder in placeholders:
+            ray.kill(placeholder)

@@ -1,140 +1,196 @@
-"""The process of a collector or of the evaluator."""
+"""The process of a collector or of the evaluator, and what it is sent when it starts."""
 
 import logging
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import cloudpickle
 import torch
 
 from ding_llm._core.log import logger
 from ding_llm._core.shipping import Parcel, Pickler, pack
-from ding_llm.cluster.connection import Failure
+from ding_llm.cluster.failure import Failure
+from ding_llm.cluster.scheduling import cores_per_process
 from ding_llm.config import Config
-from ding_llm.config.schema import DistributedConfig
+from ding_llm.config.schema import AlgorithmConfig, DistributedConfig
 from ding_llm.errors import InputError
 from ding_llm.framework import Role, task
-from ding_llm.framework.mail import Link
 from ding_llm.policies import LLMPolicy
 from ding_llm.rewards import REWARD_FN
 from ding_llm.rollout import WORKFLOW, Engine
 
-from .weights import Weights
+from .channels import WEIGHTS
+from .channels.link import Hub, Link
+from .channels.weights import Weights
 
-WEIGHTS = "weights"
+# What a user has registered in the learner's process is registered in each worker too.
+_REGISTRIES = (REWARD_FN, WORKFLOW)
+
+
+class JobHandler(Protocol):
+    """What a worker does with each job. Every worker has its own copy."""
+
+    def run(self, job: Any) -> Any: ...
+
+    def close(self) -> None: ...
 
 
 class Outcome(NamedTuple):
-    value: Any
-    """A `Failure`, or what the work returned. That is pickled, as Ray would hand arrays over read-only."""
+    """A worker's answer to a call."""
+
+    value: bytes | Failure
+    """What the handler returned is pickled, as Ray would hand arrays over read-only."""
     logs: list[tuple[int, str]]
+    """The levels and messages that were logged meanwhile, to appear in the learner's log."""
     load_seconds: float
+    """How long the last weights took to load."""
 
 
-def pack_work(policy: LLMPolicy, settings: DistributedConfig, work: Callable[[Any], Any]) -> Parcel:
-    """Wherever `work` refers to the policy, the worker has a new one that has loaded nothing."""
+class CpuThreads(NamedTuple):
+    """How many threads a process may compute with."""
 
-    cfg = sampling_config(policy.cfg, settings)
-    cfg.model.frozen_dtype = policy.frozen_dtype  # Left to itself, a worker might choose another than the learner.
-    if "rollout" in vars(policy):
-        raise InputError("A collector cannot use a policy.rollout that was assigned. Override it in a subclass.")
+    fixed: int | None
+    """The user's choice, if there is one."""
+    processes_per_node: int
 
-    class WithNewPolicy(Pickler):
-        def reducer_override(self, value: Any) -> Any:
-            if value is not policy:
-                return super().reducer_override(value)
-            usual = vars(LLMPolicy(cfg)).keys() | set(dir(LLMPolicy))
-            added = {name: each for name, each in vars(policy).items() if name not in usual}
-            return _new_policy, (type(policy), cfg, policy.tokenizer.chat_template), added or None
-
-    registered = [{name: registry.get(name) for name in registry} for registry in (REWARD_FN, WORKFLOW)]
-    fix = "Define it in a module or a file of its own, or let it open such things when it is first called."
-    return pack((policy, work, registered), "An environment, tool, reward or middleware", fix, WithNewPolicy)
+    def on_this_machine(self) -> int:
+        return self.fixed or cores_per_process(self.processes_per_node)
 
 
-def sampling_config(cfg: Config, settings: DistributedConfig) -> Config:
-    """For a policy that only takes on another's weights."""
-    own = cfg.model_copy(deep=True)
-    own.distributed, own.train.schedule = settings.model_copy(update={"learners": 1}), "constant"
-    own.algorithm = type(own.algorithm)()  # The learner's loss may be registered only there.
-    own.model.device = own.model.device.partition(":")[0]  # Ray shows each process only its own GPUs.
-    return own
+class Worker:
+    """A Ray actor with a policy of its own, which takes on the learner's weights."""
+
+    def start(self, setup: Parcel, hub: Hub, node: int, role: Role, threads: CpuThreads) -> Outcome:
+        """Unpack the policy and the handler that `pack_setup` has packed."""
+        self._name = f"{role} {node}"
+        self._link = Link(hub, node)
+        self._loaded_serial = -1
+        self._load_seconds = 0.0
+        self._log = _LogBuffer()
+        logger.addHandler(self._log)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+        torch.set_num_threads(threads.on_this_machine())
+        return self._outcome_of(self._unpack, setup, node, role)
+
+    def run(self, job: Parcel, weights: Weights) -> Outcome:
+        """Do a job with `weights`, or with newer ones if they have arrived."""
+        return self._outcome_of(self._run, job, weights)
+
+    def close(self) -> None:
+        self._handler.close()
+        self._policy.close()
+
+    def _unpack(self, setup: Parcel, node: int, role: Role) -> None:
+        self._policy, self._handler, registered = setup.open()
+        for registry, entries in zip(_REGISTRIES, registered, strict=True):
+            for name, entry in entries.items():
+                registry.register_module(name, force=True)(entry)
+        task.router.is_active = True
+        task.router.node_id = node
+        task.start().add_role(role)
+
+    def _run(self, job: Parcel, weights: Weights) -> Any:
+        self._load_newest(weights)
+        if task.has_role(Role.COLLECTOR) and not isinstance(self._policy.engine, _UpdatingEngine):
+            self._policy.engine = _UpdatingEngine(self._policy.engine, self._load_newest)
+        return self._handler.run(job.open())
+
+    def _load_newest(self, *given: Weights) -> None:
+        """Load the newest of the given weights and those in the channel, unless the policy has them."""
+        candidates = [*given, *self._link.take(WEIGHTS)]
+        newest = max(candidates, key=lambda weights: weights.serial, default=None)
+        if newest is None or newest.serial <= self._loaded_serial:
+            return
+        began = time.perf_counter()
+        newest.load_into(self._policy, self._policy.cfg.distributed.timeout_s)
+        self._loaded_serial = newest.serial
+        self._load_seconds = time.perf_counter() - began
+
+    def _outcome_of(self, method: Callable[..., Any], *arguments: Any) -> Outcome:
+        value: bytes | Failure
+        try:
+            value = cloudpickle.dumps(method(*arguments))
+        except (Exception, SystemExit) as error:
+            value = Failure.of(error, self._name)
+        return Outcome(value, self._log.take(), self._load_seconds)
 
 
-def _new_policy(kind: type[LLMPolicy], cfg: Config, template: Any) -> LLMPolicy:
-    LLMPolicy.__init__(policy := object.__new__(kind), cfg)
-    policy.tokenizer.chat_template = template
-    return policy
+class _UpdatingEngine:
+    """An engine that looks for new weights before each of its steps, so they change between two tokens of a reply."""
 
-
-class _Following:
-    """An engine that looks for new weights before each of its steps."""
-
-    def __init__(self, engine: Engine, look: Callable[[], None]) -> None:
-        self._engine, self._look = engine, look
+    def __init__(self, engine: Engine, load_new_weights: Callable[[], None]) -> None:
+        self._engine = engine
+        self._load_new_weights = load_new_weights
 
     def step(self) -> Any:
-        self._look()
+        self._load_new_weights()
         return self._engine.step()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
 
 
-class _Recorder(logging.Handler):
+class _LogBuffer(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
-        self.records: list[tuple[int, str]] = []
+        self._records: list[tuple[int, str]] = []
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.records.append((record.levelno, record.getMessage()))
+        self._records.append((record.levelno, record.getMessage()))
+
+    def take(self) -> list[tuple[int, str]]:
+        records = self._records
+        self._records = []
+        return records
 
 
-class Worker:
-    """A Ray actor. Its messages go back with each result, to appear in the learner's log."""
+def pack_setup(policy: LLMPolicy, settings: DistributedConfig, handler: JobHandler) -> Parcel:
+    """Pickle what a worker needs. Wherever `handler` refers to the policy, the worker gets an unloaded one."""
+    if "rollout" in vars(policy):
+        raise InputError("A collector cannot use a policy.rollout that was assigned. Override it in a subclass.")
+    # Left to itself, a worker might choose another dtype than the learner.
+    cfg = sampling_config(policy.cfg, settings).replace({"model.frozen_dtype": policy.frozen_dtype})
 
-    def start(self, parcel: Parcel, hub: Any, node: int, role: Role, cores: Callable[[], int]) -> Outcome:
-        self._name, self._recorder = f"{role} {node}", _Recorder()
-        logger.addHandler(self._recorder)
-        logger.setLevel(logging.INFO)
-        logger.propagate = False
-        self._link, self._serial, self._load_seconds = Link(hub, node), -1, 0.0
-        torch.set_num_threads(cores())
-        return self._outcome(self._open, parcel, node, role)
+    class WithUnloadedPolicy(Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            if value is not policy:
+                return super().reducer_override(value)
+            arguments = type(policy), cfg, policy.tokenizer.chat_template
+            return _unloaded_policy, arguments, _subclass_attributes(policy, cfg) or None
 
-    def run(self, job: Parcel, weights: Weights) -> Outcome:
-        return self._outcome(self._run, job, weights)
+    registered = [{name: registry.get(name) for name in registry} for registry in _REGISTRIES]
+    return pack(
+        (policy, handler, registered),
+        "An environment, tool, reward or middleware",
+        "Define it in a module or a file of its own, or let it open such things when it is first called.",
+        WithUnloadedPolicy,
+    )
 
-    def close(self) -> None:
-        getattr(self._work, "close", bool)()
-        self._policy.close()
 
-    def _open(self, parcel: Parcel, node: int, role: Role) -> None:
-        self._policy, self._work, registered = parcel.open()
-        for registry, entries in zip((REWARD_FN, WORKFLOW), registered, strict=True):
-            for name, entry in entries.items():
-                registry.register_module(name, force=True)(entry)
-        task.router.is_active, task.router.node_id = True, node
-        task.start().add_role(role)
+def sampling_config(cfg: Config, settings: DistributedConfig) -> Config:
+    """The config of a policy that never trains, and only takes on another's weights."""
+    return cfg.replace(
+        {
+            "distributed": settings,
+            "distributed.learners": 1,
+            "train.schedule": "constant",
+            "algorithm": AlgorithmConfig(),  # The learner's loss may be registered only there.
+            "model.device": cfg.model.device.partition(":")[0],  # Ray shows each process only its own GPUs.
+        }
+    )
 
-    def _run(self, job: Parcel, weights: Weights) -> Any:
-        self._load([weights])
-        if task.has_role(Role.COLLECTOR) and not isinstance(self._policy.engine, _Following):
-            self._policy.engine = _Following(self._policy.engine, self._load)
-        return self._work(job.open())
 
-    def _load(self, given: list[Weights] | None = None) -> None:
-        newest = max([*(given or []), *self._link.take(WEIGHTS)], key=lambda each: each.serial, default=None)
-        if newest and newest.serial > self._serial:
-            began = time.perf_counter()
-            self._policy.load_sampler_weights(newest.version, newest.get(self._policy.cfg.distributed.timeout_s))
-            self._serial, self._load_seconds = newest.serial, time.perf_counter() - began
+def _subclass_attributes(policy: LLMPolicy, cfg: Config) -> dict[str, Any]:
+    """The attributes of `policy` that a plain `LLMPolicy` does not have."""
+    plain = set(dir(LLMPolicy(cfg)))
+    return {name: value for name, value in vars(policy).items() if name not in plain}
 
-    def _outcome(self, call: Callable[..., Any], *arguments: Any) -> Outcome:
-        try:
-            value: Any = cloudpickle.dumps(call(*arguments))
-        except (Exception, SystemExit) as error:
-            value = Failure.of(error, self._name)
-        logs, self._recorder.records = self._recorder.records, []
-        return Outcome(value, logs, self._load_seconds)
+
+def _unloaded_policy(cls: type[LLMPolicy], cfg: Config, chat_template: Any) -> LLMPolicy:
+    """A policy of a subclass, made without that subclass's constructor, whose arguments are not known."""
+    policy = object.__new__(cls)
+    LLMPolicy.__init__(policy, cfg)
+    policy.tokenizer.chat_template = chat_template
+    return policy

@@ -20,7 +20,7 @@ import os
 def count(completions, **kwargs):
     if os.path.exists("break"):
         raise KeyError("my mistake")
-    return [each.count("a") for each in completions]
+    return [text.count("a") for text in completions]
 """
 KILLER = """
 import pathlib, time
@@ -46,8 +46,13 @@ def test_no_process_outlives_the_run(model_dir, ending):
         assert clusters.until(lambda: Path("run/metrics.jsonl").exists() or run.poll() is not None)
         assert run.poll() is None, Path("log").read_text()
         family = run.children(recursive=True)
-        sockets = [each for member in [run, *clusters.living(family)] for each in member.net_connections()]
-        hosts = {end.ip.removeprefix("::ffff:") for each in sockets for end in (each.laddr, each.raddr) if end}
+        sockets = [connection for member in [run, *clusters.living(family)] for connection in member.net_connections()]
+        hosts = {
+            end.ip.removeprefix("::ffff:")
+            for connection in sockets
+            for end in (connection.laddr, connection.raddr)
+            if end
+        }
         assert hosts == {"127.0.0.1"}
         if ending == "ctrl-c":
             os.killpg(run.pid, signal.SIGINT)
@@ -58,15 +63,17 @@ def test_no_process_outlives_the_run(model_dir, ending):
         status, words = {"ctrl-c": (130, "interrupted"), "kill": (-9, ""), "error": (1, "my mistake")}[ending]
         assert run.wait(60) == status and words in Path("log").read_text()
         # After a kill, Ray's two agents try for a minute to tell its dead server.
-        ours = [each for each in clusters.living(family) if ending != "kill" or not each.name().endswith("Agent")]
+        ours = [
+            process for process in clusters.living(family) if ending != "kill" or not process.name().endswith("Agent")
+        ]
         assert any(Path("run/checkpoints").glob("iteration_*")) == (ending != "kill")
         assert clusters.until(lambda: not clusters.living(ours), 30), clusters.living(ours)
     finally:
-        for each in clusters.living([run, *family]):
-            each.kill()
+        for process in clusters.living([run, *family]):
+            process.kill()
 
 
-def test_p27_an_async_run_that_is_killed_and_resumed_trains_on_every_problem_once(model_dir):
+def test_an_async_run_that_is_killed_and_resumed_trains_on_every_problem_once(model_dir):
     """At the checkpoint, two steps are with the collector. Groups wait in the buffer after every other step."""
     kills.write_inputs(Path.cwd())
     tiny.write_jsonl("problems.jsonl", tiny.rows(40))
@@ -82,9 +89,9 @@ def test_p27_an_async_run_that_is_killed_and_resumed_trains_on_every_problem_onc
     kills.finish(kills.start(here, command), here)
     metrics, rollouts = (tiny.read_jsonl(here / f"run/{name}.jsonl") for name in ("metrics", "rollouts"))
     assert "Resuming after step 6" in (here / "log").read_text()
-    assert [each["step"] for each in metrics] == [*range(1, 21)] and metrics[-1]["train_iter"] == 10
-    assert sorted(each["prompt"] for each in rollouts) == sorted(each["prompt"] for each in tiny.rows(40) * 2)
-    assert max(each.get("staleness", 0) for each in metrics) <= 2
+    assert [step["step"] for step in metrics] == [*range(1, 21)] and metrics[-1]["train_iter"] == 10
+    assert sorted(row["prompt"] for row in rollouts) == sorted(row["prompt"] for row in tiny.rows(40) * 2)
+    assert max(step.get("staleness", 0) for step in metrics) <= 2
 
 
 def test_ray_outlives_the_thread_that_first_needed_it():

@@ -41,7 +41,7 @@ class Broken(Exception):
 
 
 def weights(policy):
-    return torch.cat([each.flatten() for each in policy.sampler_weights().values()])
+    return torch.cat([tensor.flatten() for tensor in policy.sampler_weights().values()])
 
 
 def run(cfg, reward, steps, rows=12):
@@ -66,14 +66,14 @@ def test_two_collectors_on_two_nodes_repeat_one_process_although_one_is_killed(s
                 os.kill(os.getpid(), signal.SIGKILL)
         if trainer_state.global_step == 0 and first in prompts:  # All of one collector's first share.
             raise Broken
-        return [sum(each.encode()) % 7 for each in completions]
+        return [sum(text.encode()) % 7 for text in completions]
 
     settings, first = ("rollout.prompts_per_step=3", "algorithm.kl_coef=0.01", "data.shuffle=false"), "0+0=?"
     alone, expected, samples = run(spread(*settings), reward, 4)
     policy, history, seen = run(spread(*settings, "distributed.collectors=2"), reward, 4)
     for ours, theirs in zip(seen, samples, strict=True):
-        assert [(each.group, each.tokens.tolist(), each.versions.tolist(), each.reward) for each in ours] == [
-            (each.group, each.tokens.tolist(), each.versions.tolist(), each.reward) for each in theirs
+        assert [(row.group, row.tokens.tolist(), row.versions.tolist(), row.reward) for row in ours] == [
+            (row.group, row.tokens.tolist(), row.versions.tolist(), row.reward) for row in theirs
         ]
     start = weights(LLMPolicy(alone.cfg))
     tiny.assert_close(weights(policy) - start, weights(alone) - start, 1e-3)
@@ -82,9 +82,9 @@ def test_two_collectors_on_two_nodes_repeat_one_process_although_one_is_killed(s
         assert {name: ours[name] for name in untimed} == pytest.approx(untimed, abs=1e-4)
     assert history[0]["failed_rewards"] == 4
     assert len(list(Path().glob("node-*"))) == 2
-    assert [each["collectors/restarts"] for each in history] == [0, 0, 1, 1]
+    assert [step["collectors/restarts"] for step in history] == [0, 0, 1, 1]
     assert "died, so a new one takes over" in caplog.text
-    assert "engine" not in vars(policy)
+    assert not policy.has_engine
 
 
 def test_async_run_is_bounded_corrected_and_loses_no_problem(spread, model_dir):
@@ -96,13 +96,13 @@ def test_async_run_is_bounded_corrected_and_loses_no_problem(spread, model_dir):
     recipes.train(cfg)
     metrics, rollouts, evals = (tiny.read_jsonl(f"run/{name}.jsonl") for name in ("metrics", "rollouts", "evals"))
     assert len(metrics) == 8 and metrics[-1]["epoch"] == 1
-    assert sorted(each["prompt"] for each in rollouts) == sorted(each["prompt"] for each in tiny.rows(15) * 4)
-    assert 0 < max(each["staleness"] for each in metrics) <= 2
-    assert all(0.5 < each["importance/mean"] < 2 for each in metrics)
+    assert sorted(row["prompt"] for row in rollouts) == sorted(row["prompt"] for row in tiny.rows(15) * 4)
+    assert 0 < max(step["staleness"] for step in metrics) <= 2
+    assert all(0.5 < step["importance/mean"] < 2 for step in metrics)
     assert metrics[0]["collectors/weight_sync_time"] > 0
-    assert [each["train_iter"] for each in evals] == [0, 2, 4, 6, 8]
+    assert [result["train_iter"] for result in evals] == [0, 2, 4, 6, 8]
     # What was kept as the best is what was scored, not what the learner had by then.
-    best = max(evals, key=lambda each: each["reward"])
+    best = max(evals, key=lambda result: result["reward"])
     again = recipes.evaluate(load_config(cfg, ["model.path=run/checkpoints/eval", "out=again"]))
     assert again["reward"] == best["reward"]
 
@@ -122,7 +122,7 @@ def test_weights_change_in_flight_and_collectors_run_only_so_far_ahead(spread):
 
     def note(ctx):
         drawn.append(fetcher.scheduler.position)
-        versions.append({int(version) for each in ctx.rollouts for version in each.versions[each.action_mask]})
+        versions.append({int(version) for row in ctx.rollouts for version in row.versions[row.action_mask]})
         if ctx.total_step == 0:
             assert clusters.until(Path("begun-1").exists)
         yield
@@ -150,7 +150,7 @@ def test_weights_change_in_flight_and_collectors_run_only_so_far_ahead(spread):
         assert min(versions[-1]) >= policy.version - 2 - 1
 
 
-def test_p25_an_error_in_a_collector_ends_the_run_with_its_type_and_traceback(spread):
+def test_an_error_in_a_collector_ends_the_run_with_its_type_and_traceback(spread):
     def my_reward(completions, **kwargs):
         raise Broken("no luck")
 
@@ -159,12 +159,12 @@ def test_p25_an_error_in_a_collector_ends_the_run_with_its_type_and_traceback(sp
     assert "in my_reward" in "".join(caught.value.__notes__)
 
 
-def test_p25_a_collector_that_keeps_dying_ends_the_run(spread):
+def test_a_collector_that_keeps_dying_ends_the_run(spread):
     with pytest.raises(RuntimeError, match=r"collector 1 died, and distributed\.max_restarts=0"):
         run(spread("distributed.collectors=1", "distributed.max_restarts=0"), lambda completions: os._exit(1), 5)
 
 
-def test_p25_a_wait_for_a_collector_has_an_end(spread):
+def test_a_wait_for_a_collector_has_an_end(spread):
     with pytest.raises(TimeoutError, match=r"distributed\.timeout_s=0\.5"):
         run(spread("distributed.collectors=1", "distributed.timeout_s=0.5"), tiny.share_of_a, 1)
 
@@ -205,7 +205,7 @@ def test_refills_and_rounds_of_seeds_run_ahead_too(spread):
     policy, seen = LLMPolicy(cfg), []
     with task.start(ctx=OnlineRLContext()):
         task.use(mw.StepCollector(cfg, policy, lambda: RunningTotal(2)))
-        task.use(lambda ctx: seen.append([each.draw for each in ctx.problems]))
+        task.use(lambda ctx: seen.append([problem.draw for problem in ctx.problems]))
         task.run(2)
     assert seen == [[0, 1, 2, 3], [4, 5, 6, 7]] and task.ctx.env_step == 64
     with task.start(ctx=OnlineRLContext()):
@@ -214,7 +214,7 @@ def test_refills_and_rounds_of_seeds_run_ahead_too(spread):
         refiller = mw.group_refiller(cfg, *steps, mw.reward_mapper(cfg, lambda completions: [0] * len(completions)))
         refiller.close()  # As after an earlier task.
         task.use(refiller).run(2)
-    assert [each.draw for each in task.ctx.problems] == [*range(6, 12)]
+    assert [problem.draw for problem in task.ctx.problems] == [*range(6, 12)]
     assert task.ctx.info_for_logging["dropped_groups"] == 6 and task.ctx.info_for_logging["unscored"] == 0
 
 
@@ -287,7 +287,7 @@ def test_a_broken_environment_is_not_hidden_by_a_healthy_one(spread):
 
 def test_a_reward_on_the_learner_cannot_mistake_an_environment_for_none(spread):
     def reward(environments):
-        return [each.score if each else 0 for each in environments]
+        return [env.score if env else 0 for env in environments]
 
     class Shop:
         def reset(self):

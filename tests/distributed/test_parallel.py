@@ -10,6 +10,7 @@ import pytest
 
 from ding_llm import InputError
 from ding_llm.cluster.connection import ray_session
+from ding_llm.distributed.channels.link import Channel
 from ding_llm.framework import Parallel, task
 
 pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("parallel")]
@@ -39,22 +40,22 @@ def test_events_reach_the_peers_of_a_topology(how, heard):
                 time.sleep(0.01)
             task.emit("hello", -1, only_local=True)
             task.emit("hello", me, only_remote=True)
-            task.router.link.send("done", None)  # Arrives after the events.
+            task.router.link.send(Channel("done"), None)  # Arrives after the events.
             came = 0
             while came < len(heard[me]):
-                came += len(task.router.link.take("done", 30))
+                came += len(task.router.link.take(Channel("done"), 30))
             task.sync()
             return sorted(got), task.labels
 
     results = Parallel.runner(3, labels={"mine"}, **how)(main, Path.cwd())
-    assert results == [([-1, *each], {"distributed", "mine", f"node.{at}"}) for at, each in enumerate(heard)]
+    assert results == [([-1, *peers], {"distributed", "mine", f"node.{node}"}) for node, peers in enumerate(heard)]
     assert not task.router.is_active
 
 
 def test_stopping_finishes_the_peers():
     def main():
         if task.router.node_id == 7:  # Begins only once the first has left.
-            while 5 not in task.router.link._gone:
+            while 5 not in task.router.link.departed:
                 time.sleep(0.01)
         with task.start():
             task.use(lambda ctx: None)
@@ -64,7 +65,7 @@ def test_stopping_finishes_the_peers():
     assert Parallel.runner(3, node_ids=5)(main) == [True] * 3
 
 
-def test_p25_a_failure_or_a_death_ends_all_nodes():
+def test_a_failure_or_a_death_ends_all_nodes():
     def main(fail):
         if task.router.node_id == 1:
             fail()
@@ -122,7 +123,7 @@ def test_one_script_serves_a_learner_and_two_collectors(make_cfg):
             task.use(mw.CkptSaver(policy, cfg.out))
             task.use(mw.jsonl_logger())
             task.run()
-        return task.ctx.env_step, policy.version, "_optimizer" in vars(policy), "engine" in vars(policy)
+        return task.ctx.env_step, policy.version, policy.models.loaded("optimizer"), policy.has_engine
 
     def main(cfg):
         import torch
@@ -140,9 +141,9 @@ def test_one_script_serves_a_learner_and_two_collectors(make_cfg):
     metrics, rollouts = tiny.read_jsonl("run/metrics.jsonl"), tiny.read_jsonl("run/rollouts.jsonl")
     assert learner == (len(rollouts), 6, True, False)
     assert all(version > 0 and rest == [False, True] for _, version, *rest in collectors)
-    assert len({each["group"] for each in rollouts}) * 4 == len(rollouts)
-    assert sum(each["samples"] for each in metrics) == len(rollouts)
-    assert all(each["reward"] is not None for each in metrics) and Path("run/model/config.json").exists()
+    assert len({row["group"] for row in rollouts}) * 4 == len(rollouts)
+    assert sum(step["samples"] for step in metrics) == len(rollouts)
+    assert all(step["reward"] is not None for step in metrics) and Path("run/model/config.json").exists()
 
 
 def test_barrier_and_periodical_exchanger():
