@@ -7,8 +7,7 @@ from typing import Any, Self
 from weakref import WeakValueDictionary
 
 from ding_llm._core.log import Reminder, logger
-from ding_llm.buffer import BufferedData, BufferShortage, Store
-from ding_llm.buffer.stores.queue import QueueStorage
+from ding_llm.buffer.stores.store import BufferedData, BufferShortage, Store
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.data import group_experiences
 from ding_llm.data.batch import as_batch
@@ -136,13 +135,8 @@ class offpolicy_data_fetcher(Middleware):
     def go_on_from(self, earlier: Self) -> None:
         """A new queue gets the groups that wait in the last one."""
         for new, old in zip(self._stores, earlier._stores, strict=False):
-            if new is old or not isinstance(old, QueueStorage):
-                continue
-            if isinstance(new, QueueStorage) and type(new.queue) is type(old.queue) and not new.count():
-                new.queue.load_state_dict(old.queue.state_dict())
+            if new is not old and old.hand_over(new):
                 self._stale = earlier._stale
-            elif left := old.count():
-                logger.warning("%d groups are left behind in the earlier buffer, which is of another kind.", left)
 
     def _take(self, bound: dict[str, int]) -> list[list[Any]]:
         # All are checked first: what was taken from one buffer would be lost if the next fell short.

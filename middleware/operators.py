@@ -5,10 +5,8 @@ from contextlib import ExitStack
 from typing import Any
 
 from ding_llm._core.log import Reminder
-from ding_llm.buffer import ExperienceOperator, PassRateCalculator
-from ding_llm.buffer.experience_pipeline import INPUT_TABLE, pipeline_metrics
-from ding_llm.buffer.factory import open_log
-from ding_llm.buffer.operators import run_operators
+from ding_llm.buffer.factory import INPUT_TABLE, open_log
+from ding_llm.buffer.operators import ExperienceOperator, PassRateCalculator, pipeline_metrics, run_operators
 from ding_llm.buffer.stores.store import as_items
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.data.episodes import last_rows

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from ding_llm.buffer import StoredRollouts
+from ding_llm.buffer.stores.stored import StoredRollouts
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.data import Experience, Problem
 from ding_llm.data.chat.reasoning import decode_reply, split_reasoning

@@ -1,19 +1,13 @@
-"""Stores for problems and experiences, the choice of the next problems, and operators on experiences."""
+"""Stores for problems and experiences, the choice of the next problems, and operators on experiences.
+
+`stores/` holds groups between collector and learner, and `curriculum/` chooses problems. `trinity/` has the same under
+Trinity-RFT's names, which are imported only when one of them is asked for.
+"""
+
+from typing import TYPE_CHECKING, Any
 
 from ding_llm.config.schema import OperatorConfig
 
-from .access import BufferReader, BufferWriter
-from .config import (
-    DataJuicerServiceConfig,
-    ExperienceBufferConfig,
-    ExperiencePipelineConfig,
-    FormatConfig,
-    ReplayBufferConfig,
-    StorageConfig,
-    TaskPipelineConfig,
-    TaskSelectorConfig,
-    TasksetConfig,
-)
 from .curriculum.estimators import BaseBetaPREstimator, InterpolationBetaPREstimator
 from .curriculum.scheduler import Taskset, TasksetScheduler, load_tasksets
 from .curriculum.selectors import (
@@ -25,10 +19,8 @@ from .curriculum.selectors import (
     SequentialSelector,
     ShuffleSelector,
 )
-from .curriculum.task_pipeline import TaskPipeline, check_and_run_task_pipeline, difficulty_score, quality_score
-from .experience_pipeline import ExperiencePipeline, get_input_buffers
-from .factory import experience_buffer, get_buffer_reader, get_buffer_writer
-from .formatters import DPOFormatter, ExperienceFormatter, SFTFormatter, TaskFormatter
+from .curriculum.task_pipeline import difficulty_score, quality_score
+from .factory import experience_buffer
 from .operators import (
     EXPERIENCE_OPERATORS,
     DataJuicerOperator,
@@ -39,25 +31,55 @@ from .operators import (
     RewardSTDFilter,
 )
 from .priority import PRIORITY_FUNC, LinearDecayPriority, LinearDecayUseCountControlPriority, PriorityFunction
-from .stores.file import (
-    BaseFileReader,
-    DummyProgressBar,
-    ExperienceFileReader,
-    FileStorage,
-    JSONReader,
-    JSONWriter,
-    TaskFileReader,
-)
-from .stores.memory import AsyncPriorityQueue, AsyncQueue
-from .stores.queue import QueueReader, QueueStorage, QueueWriter
-from .stores.queue_base import QueueBuffer
-from .stores.sql import SQLExperienceStorage, SQLReader, SQLTaskStorage, SQLWriter
-from .stores.sql_client import SQLStorage
-from .stores.sql_engine import init_engine, retry_session
+from .stores.sql_engine import init_engine
 from .stores.sql_models import DPODataModel, ExperienceModel, SFTDataModel, TaskModel
-from .stores.sql_rollouts import SQLRolloutStorage
 from .stores.store import BufferedData, BufferShortage, Demand, Store, is_database_url, is_json_file
 from .stores.stored import StoredRollouts
+
+if TYPE_CHECKING:
+    from .trinity import (
+        AsyncPriorityQueue,
+        AsyncQueue,
+        BaseFileReader,
+        BufferReader,
+        BufferWriter,
+        DataJuicerServiceConfig,
+        DPOFormatter,
+        DummyProgressBar,
+        ExperienceBufferConfig,
+        ExperienceFileReader,
+        ExperienceFormatter,
+        ExperiencePipeline,
+        ExperiencePipelineConfig,
+        FileStorage,
+        FormatConfig,
+        JSONReader,
+        JSONWriter,
+        QueueBuffer,
+        QueueReader,
+        QueueStorage,
+        QueueWriter,
+        ReplayBufferConfig,
+        SFTFormatter,
+        SQLExperienceStorage,
+        SQLReader,
+        SQLRolloutStorage,
+        SQLStorage,
+        SQLTaskStorage,
+        SQLWriter,
+        StorageConfig,
+        TaskFileReader,
+        TaskFormatter,
+        TaskPipeline,
+        TaskPipelineConfig,
+        TaskSelectorConfig,
+        TasksetConfig,
+        check_and_run_task_pipeline,
+        get_buffer_reader,
+        get_buffer_writer,
+        get_input_buffers,
+        retry_session,
+    )
 
 __all__ = [
     "EXPERIENCE_OPERATORS",
@@ -141,3 +163,15 @@ __all__ = [
     "quality_score",
     "retry_session",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from . import trinity
+
+    return getattr(trinity, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

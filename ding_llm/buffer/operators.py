@@ -1,13 +1,14 @@
 """Operators filter and reshape scored experiences."""
 
-import operator
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from math import isfinite
+from numbers import Real
+from operator import add, mul, sub, truediv
 from statistics import fmean
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,18 +17,21 @@ from ding_llm.config.schema import OperatorConfig
 from ding_llm.data import Experience, group_experiences
 from ding_llm.data.episodes import last_rows, with_earlier_rows
 from ding_llm.errors import InputError, as_pair, one_of
-from ding_llm.policies.advantages.rows import estimate
 
-from .config import DataJuicerServiceConfig
 from .data_juicer import DataJuicer
 
 Processed: TypeAlias = tuple[list[Experience], dict[str, Any]]
 
 EXPERIENCE_OPERATORS = Registry("operator")
-_ARITHMETIC = {"ADD": operator.add, "SUB": operator.sub, "MUL": operator.mul, "DIV": operator.truediv}
+_ARITHMETIC = {"ADD": add, "SUB": sub, "MUL": mul, "DIV": truediv}
 
 
 class ExperienceOperator(ABC):
+    """A filter or mapper of scored experiences. Of an episode it gets the last row, and the others follow that one."""
+
+    takes_all_rows = False
+    """If true, it gets every row of an episode instead."""
+
     @abstractmethod
     def process(self, exps: list[Experience]) -> Processed:
         """The experiences that go on, and metrics."""
@@ -37,8 +41,8 @@ class ExperienceOperator(ABC):
 
     @classmethod
     def create_operators(cls, configs: Iterable[OperatorConfig | Mapping[str, Any]]) -> list["ExperienceOperator"]:
-        settings = [OperatorConfig.model_validate(each) for each in configs]
-        return [EXPERIENCE_OPERATORS.build(each.name, each.args) for each in settings]
+        validated = [OperatorConfig.model_validate(config) for config in configs]
+        return [EXPERIENCE_OPERATORS.build(config.name, config.args) for config in validated]
 
 
 @EXPERIENCE_OPERATORS.register_module("reward_filter")
@@ -49,7 +53,7 @@ class RewardFilter(ExperienceOperator):
         self.threshold = threshold
 
     def process(self, exps: list[Experience]) -> Processed:
-        kept = [each for each in exps if each.scored and (each.reward or 0) >= self.threshold]
+        kept = [row for row in exps if row.scored and (row.reward or 0) >= self.threshold]
         return kept, {"filtered_count": len(exps) - len(kept)}
 
 
@@ -63,7 +67,7 @@ class RewardSTDFilter(ExperienceOperator):
     def process(self, exps: list[Experience]) -> Processed:
         kept = []
         for group in group_experiences(exps):
-            rewards = np.array([each.reward for each in group if each.scored], float)
+            rewards = np.array([row.reward for row in group if row.scored], float)
             # Shifted, so that equal rewards give exactly 0.
             if len(rewards) > 1 and (rewards - rewards[0]).std() > self.threshold:
                 kept += group
@@ -76,32 +80,38 @@ class RewardShapingMapper(ExperienceOperator):
 
     def __init__(self, reward_shaping_configs: list[dict[str, Any]] | None = None) -> None:
         self._steps = []
-        for each in reward_shaping_configs or []:
-            for key in each:
+        for config in reward_shaping_configs or []:
+            for key in config:
                 one_of("key of a reward shaping config:", key, ("stats_key", "op_type", "weight"))
-            if "stats_key" not in each:
+            if "stats_key" not in config:
                 raise InputError("Each reward shaping config needs a stats_key, which names an entry of `info`.")
-            combine = _ARITHMETIC[one_of("op_type", str(each.get("op_type", "ADD")).upper(), _ARITHMETIC)]
-            self._steps.append((each["stats_key"], combine, float(each.get("weight", 1.0))))
+            op_type = one_of("op_type", str(config.get("op_type", "ADD")).upper(), _ARITHMETIC)
+            self._steps.append((config["stats_key"], _ARITHMETIC[op_type], float(config.get("weight", 1.0))))
 
     def process(self, exps: list[Experience]) -> Processed:
-        changes, skipped = [], 0
-        for each in (each for each in exps if each.scored):
-            reward = before = each.reward or 0.0
+        changes = []
+        skipped = 0
+        for row in exps:
+            if not row.scored:
+                continue
+            reward = before = row.reward or 0.0
             for key, combine, weight in self._steps:
-                value = each.info.get(key)
+                value = row.info.get(key)
                 if value is not None and not isinstance(value, int | float | np.number):
                     raise InputError(f"Cannot shape a reward by info[{key!r}], which is {value!r:.40}. Name a number.")
-                if value is None or not isfinite(value) or (combine is operator.truediv and weight * value == 0):
+                if value is None or not isfinite(value) or (combine is truediv and weight * value == 0):
                     skipped += 1
                 else:
                     reward = combine(reward, weight * float(value))
-            each.info = {"raw_reward": before, "unshaped_reward": before} | each.info
-            each.reward = reward
+            row.info = {"raw_reward": before, "unshaped_reward": before} | row.info
+            row.reward = reward
             changes.append(reward - before)
-        summary = {name: reduce(changes or [0.0]) for name, reduce in (("mean", fmean), ("min", min), ("max", max))}
-        return exps, {f"reward_diff/{name}": value for name, value in summary.items()} | {
-            "shaping_skipped_count": skipped
+        changes = changes or [0.0]
+        return exps, {
+            "reward_diff/mean": fmean(changes),
+            "reward_diff/min": min(changes),
+            "reward_diff/max": max(changes),
+            "shaping_skipped_count": skipped,
         }
 
 
@@ -111,15 +121,10 @@ class PassRateCalculator(ExperienceOperator):
 
     def process(self, exps: list[Experience]) -> Processed:
         rewards = defaultdict(list)
-        for each in exps:
-            named = each.info.get("task_index")
-            problem = (
-                (named["taskset_id"], named["index"])
-                if named
-                else each.problem and (each.problem.taskset, each.problem.index)
-            )
-            if problem and each.scored:
-                rewards[problem].append(each.raw_reward or 0.0)
+        for row in exps:
+            problem = _taskset_and_index(row)
+            if problem and row.scored:
+                rewards[problem].append(row.raw_reward or 0.0)
         feedback: dict[int, dict[str, list[Any]]] = {}
         for (taskset, index), values in rewards.items():
             entry = feedback.setdefault(taskset, {"indices": [], "values": []})
@@ -139,26 +144,37 @@ class PassRateCalculator(ExperienceOperator):
         return exps, {"selector_metric": feedback, **metrics}
 
 
+def _taskset_and_index(experience: Experience) -> tuple[int, int] | None:
+    if task_index := experience.info.get("task_index"):
+        return task_index["taskset_id"], task_index["index"]
+    if experience.problem:
+        return experience.problem.taskset, experience.problem.index
+    return None
+
+
 @EXPERIENCE_OPERATORS.register_module("data_juicer")
 class DataJuicerOperator(ExperienceOperator):
     """Runs Data-Juicer's filters on each reply's text, and copies their statistics to its `info`."""
 
     def __init__(
         self,
-        service_config: DataJuicerServiceConfig | None = None,
+        service_config: Any = None,
         operators: list[dict[str, Any]] | None = None,
         config_path: str | None = None,
         np: int = 4,
     ) -> None:
-        DataJuicerServiceConfig.model_validate(service_config or {})
+        for key, value in dict(service_config or {}).items():
+            one_of("key of service_config:", key, ("server_url", "auto_start", "port"))
+            if key != "auto_start" and value is not None:
+                raise InputError(f"Data-Juicer runs in a child process, not on a server. Unset service_config.{key}.")
         self._juicer = DataJuicer(operators, config_path, np, edits_allowed=False)
 
     def process(self, exps: list[Experience]) -> Processed:
-        began, kept = time.perf_counter(), []
-        columns = [
-            {"prompt": as_text(each.problem.prompt) if each.problem else "", "reward": each.reward} for each in exps
-        ]
-        for index, _, statistics in self._juicer.run([{"text": each.completion} for each in exps], columns):
+        began = time.perf_counter()
+        texts = [{"text": row.completion} for row in exps]
+        columns = [{"prompt": as_text(row.problem.prompt) if row.problem else "", "reward": row.reward} for row in exps]
+        kept = []
+        for index, _, statistics in self._juicer.run(texts, columns):
             exps[index].info |= statistics
             kept.append(exps[index])
         return kept, {
@@ -171,34 +187,39 @@ class DataJuicerOperator(ExperienceOperator):
 
 
 def as_text(prompt: Any) -> str:
-    return "\n".join(str(each.get("content") or "") for each in prompt) if isinstance(prompt, list) else str(prompt)
+    """A prompt as one string, with a line for each message."""
+    if isinstance(prompt, list):
+        return "\n".join(str(message.get("content") or "") for message in prompt)
+    return str(prompt)
 
 
-class Estimator(NamedTuple):
-    """Marks the advantage function among a pipeline's operators."""
-
-    fn: Callable[..., Any]
-
-
-def _unscored(exps: list[Experience]) -> int:
-    return sum(not each.scored for each in last_rows(exps))
+def operator_name(operator: Any) -> str:
+    return getattr(operator, "__name__", type(operator).__name__)
 
 
 def run_operators(operators: Sequence[Any], exps: list[Experience]) -> Processed:
-    """Their metrics are merged, with counts added up, and each one's seconds are under `time/`."""
+    """Run operators or plain functions in turn. Their metrics are merged, with counts added up and each one's time."""
     metrics: dict[str, Any] = {}
-    for number, each in enumerate(operators):
+    for number, operator in enumerate(operators):
         began = time.perf_counter()
-        if isinstance(each, Estimator):
-            unscored = _unscored(exps)
-            exps, own = estimate(each.fn, exps)
-            own = own | {"unscored_count": unscored - _unscored(exps)}
-        else:  # An operator keeps, drops or reshapes a whole episode by its last row.
-            kept, own = as_pair(getattr(each, "process", each)(last_rows(exps)), "An operator", "experiences, metrics")
-            exps = with_earlier_rows(kept, exps)
-        for name, value in own.items():
+        exps, operator_metrics = _run_operator(operator, exps)
+        for name, value in operator_metrics.items():
             metrics[name] = metrics.get(name, 0) + value if name.endswith("_count") else value
-        each = each.fn if isinstance(each, Estimator) else each
-        name = getattr(each, "__name__", type(each).__name__)
-        metrics[f"time/experience_pipeline/operator/{number}_{name}"] = time.perf_counter() - began
+        metrics[f"time/experience_pipeline/operator/{number}_{operator_name(operator)}"] = time.perf_counter() - began
     return exps, metrics
+
+
+def _run_operator(operator: Any, exps: list[Experience]) -> Processed:
+    if isinstance(operator, ExperienceOperator) and operator.takes_all_rows:
+        return operator.process(exps)
+    process = operator.process if hasattr(operator, "process") else operator
+    kept, metrics = as_pair(process(last_rows(exps)), "An operator", "experiences, metrics")
+    return with_earlier_rows(kept, exps), metrics
+
+
+def pipeline_metrics(metrics: dict[str, Any]) -> dict[str, Any]:
+    """Those metrics of the operators that are numbers, under the names that they are logged by."""
+    numbers = {name: value for name, value in metrics.items() if isinstance(value, Real)}
+    return {
+        name if name.startswith("time/") else f"experience_pipeline/{name}": value for name, value in numbers.items()
+    }

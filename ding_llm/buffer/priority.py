@@ -28,7 +28,7 @@ class PriorityFunction(ABC):
 
 @PRIORITY_FUNC.register_module("linear_decay")
 class LinearDecayPriority(PriorityFunction):
-    """The version that sampled it, less `decay` for each use."""
+    """The policy version that sampled the group, less `decay` for each use."""
 
     def __init__(self, decay: float = 2.0) -> None:
         self.decay = decay
@@ -39,16 +39,19 @@ class LinearDecayPriority(PriorityFunction):
 
 @PRIORITY_FUNC.register_module("decay_limit_randomization")
 class LinearDecayUseCountControlPriority(LinearDecayPriority):
-    """The same with noise, for at most `use_count_limit` uses; 0 is no limit."""
+    """Linear decay plus Gaussian noise, for at most `use_count_limit` uses; 0 is no limit."""
 
     def __init__(self, decay: float = 2.0, use_count_limit: int = 3, sigma: float = 0.0, seed: int = 0) -> None:
         super().__init__(decay)
-        self.use_count_limit, self.sigma = use_count_limit, sigma
+        self.use_count_limit = use_count_limit
+        self.sigma = sigma
         self._rng = np.random.default_rng(seed)
 
     def __call__(self, item: Sequence[Experience]) -> tuple[float, bool]:
-        priority = super().__call__(item)[0] + self.sigma * self._rng.standard_normal()
-        return priority, self.use_count_limit <= 0 or item[0].info.get("use_count", 0) < self.use_count_limit
+        priority, _ = super().__call__(item)
+        noise = self.sigma * self._rng.standard_normal()
+        has_uses_left = self.use_count_limit <= 0 or item[0].info.get("use_count", 0) < self.use_count_limit
+        return priority + noise, has_uses_left
 
     def state_dict(self) -> dict[str, Any]:
         return {"rng": self._rng.bit_generator.state}

@@ -1,8 +1,8 @@
 """The record of what the model did."""
 
 from collections.abc import Iterable, Sequence
-from copy import deepcopy
-from dataclasses import asdict, dataclass, field, replace
+from copy import copy, deepcopy
+from dataclasses import asdict, dataclass, field, fields, replace
 from itertools import takewhile
 from math import isfinite
 from typing import Any, Self
@@ -85,8 +85,8 @@ class Experience:
 
     @property
     def prompt(self) -> str | list[dict[str, Any]] | None:
-        """The problem's; for one that is only a seed, the messages that opened the episode."""
-        opening = list(takewhile(lambda each: each["role"] != "assistant", self.messages or []))
+        """The problem's prompt; for a problem that is only a seed, the messages that opened the episode."""
+        opening = list(takewhile(lambda message: message["role"] != "assistant", self.messages or []))
         return (self.problem and self.problem.prompt) or opening or None
 
     @property
@@ -96,15 +96,16 @@ class Experience:
 
     @property
     def model_version(self) -> int:
-        """That of its oldest token, unless `info` has a `model_version`; 0 if neither says."""
+        """The version of its oldest token, unless `info` has a `model_version`; 0 if neither says."""
         if "model_version" in self.info:
             return int(self.info["model_version"])
-        if self.versions is None or not len(known := self.versions[self.versions >= 0]):
+        if self.versions is None:
             return 0
-        return int(known[known.argmin()])
+        known = self.versions[self.versions >= 0]
+        return int(known[known.argmin()]) if len(known) else 0  # On short arrays, argmin is faster than min.
 
     def copy(self) -> Self:
-        """One that shares nothing with this, except its problem."""
+        """A deep copy, which shares only the problem."""
         arrays = {name: values.copy() for name in ARRAYS if (values := getattr(self, name)) is not None}
         nested = {name: deepcopy(value) for name in ("turns", "messages") if (value := getattr(self, name)) is not None}
         return replace(self, **arrays, **nested, info=deepcopy(self.info), extras=deepcopy(self.extras))
@@ -116,17 +117,31 @@ class Experience:
         printer.text(experience_text(self))
 
     def state_dict(self) -> dict[str, Any]:
-        state = asdict(self)
-        if self.problem:  # Its settings may hold the keys of a reward or an environment.
-            state["problem"]["settings"] = scrubbed(self.problem.settings)
-        return state
+        """A deep copy of its `stored_fields`, in which dataclasses such as the problem are dicts."""
+        stored = copy(self)
+        if self.problem:
+            stored.problem = Problem(**stored_fields(self.problem))
+        return asdict(stored)
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> Self:
-        return cls(**{**state, "problem": state["problem"] and Problem(**state["problem"])})
+        """The experience of a checkpoint, a JSON record or a SQL blob. Absent fields get their defaults."""
+        problem = state.get("problem")
+        return cls(**{**state, "problem": Problem(**problem) if problem else None})
 
 
 ARRAYS = {"tokens": np.int32, "action_mask": bool, "logprobs": np.float32, "versions": np.int32, "advantages": float}
+_FIELD_NAMES = {kind: [entry.name for entry in fields(kind)] for kind in (Experience, Problem)}
+
+
+def stored_fields(record: Experience | Problem) -> dict[str, Any]:
+    """What every format stores of an experience or a problem, by name. The values are not copied."""
+    if isinstance(record, Experience):
+        return {name: getattr(record, name) for name in _FIELD_NAMES[Experience]}
+    values = {name: getattr(record, name) for name in _FIELD_NAMES[Problem]}
+    if record.settings:  # They may hold the API keys of a reward or an environment.
+        values["settings"] = scrubbed(record.settings)
+    return values
 
 
 def group_experiences(experiences: Iterable[Experience]) -> list[list[Experience]]:
@@ -138,4 +153,5 @@ def group_experiences(experiences: Iterable[Experience]) -> list[list[Experience
 
 
 def is_group(item: Any) -> bool:
-    return isinstance(item, Sequence) and len(item) > 0 and all(isinstance(each, Experience) for each in item)
+    """Whether it is a sequence of one or more experiences."""
+    return isinstance(item, Sequence) and len(item) > 0 and all(isinstance(row, Experience) for row in item)

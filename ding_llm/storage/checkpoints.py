@@ -15,17 +15,19 @@ from safetensors import SafetensorError
 from ding_llm._core.log import logger
 from ding_llm.errors import InputError, SaveError, first_line
 
-from . import loop_format
-from .state import load_state, publishing, recover, save_state
+from . import loop_format, state
+from .publish import publishing, recover
+from .state import load_state, save_state
 
 START = ".start"
 """The loop before its first step, without the policy. It stands in until there is a checkpoint."""
 _TEMPORARY_KEPT = 2
 _SUMS = "SHA256SUMS"
-_POLICY, _LOOP = {"state.json", "tensors.safetensors"}, {loop_format.TREE, loop_format.BYTES}
+_POLICY = state.FILES
+_LOOP = {loop_format.TREE, loop_format.BYTES}
+# The file names that a checkpoint may have: with or without a policy, its shards, and the loop.
 _LAYOUTS = [
-    set().union(*parts)
-    for parts in itertools.product([_POLICY, _POLICY | {"shards"}, set()], [_LOOP | {_SUMS}, set[str]()])
+    policy | loop for policy in (_POLICY, _POLICY | {"shards"}, set()) for loop in (_LOOP | {_SUMS}, set[str]())
 ]
 
 
@@ -40,10 +42,13 @@ class _Damaged(Exception):
 
 
 class Checkpoints:
+    """Saves, prunes and finds the checkpoints in one folder."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     def save(self, name: str, policy: Any, loop: loop_format.Encoded | None) -> None:
+        """Write a checkpoint. One without the loop's state never replaces one that can be resumed."""
         if loop is None and _is_resumable(self._folder / name):
             if name != "final":  # It holds the same training iteration, and the loop too.
                 return
@@ -53,15 +58,14 @@ class Checkpoints:
                 save_state(policy, partial)
             if loop:
                 loop.write(partial)
-                names = sorted(each.relative_to(partial).as_posix() for each in partial.rglob("*.*"))
-                sums = zip(_digests(partial, names), names, strict=True)
-                (partial / _SUMS).write_text("".join(f"{digest}  {file}\n" for digest, file in sums))
+                _write_sums(partial)
 
     def prune(self, keep: int | None, temporary: Collection[str]) -> None:
         """Leave the newest two of the `temporary` ones, and `keep` of the others. The last resumable one stays too."""
         names = [name for _, name in self._iterations()]
         old = [name for name in names if name in temporary][_TEMPORARY_KEPT:]
-        old += [name for name in names if name not in temporary][keep:] if keep else []
+        if keep:
+            old += [name for name in names if name not in temporary][keep:]
         last_resumable = next((name for name in names if _is_resumable(self._folder / name)), None)
         for name in old:
             if name != last_resumable:
@@ -71,19 +75,21 @@ class Checkpoints:
         return (self._folder / name).exists()
 
     def remove(self, name: str) -> None:
-        if (folder := self._folder / name).exists():
+        folder = self._folder / name
+        if folder.exists():
             # Renamed first, so that what a kill leaves of it cannot pass for a checkpoint.
-            shutil.rmtree(doomed := self._folder / f".{name}.partial", ignore_errors=True)
-            shutil.rmtree(folder.rename(doomed))
+            hidden = self._folder / f".{name}.partial"
+            shutil.rmtree(hidden, ignore_errors=True)
+            shutil.rmtree(folder.rename(hidden))
 
     def latest(self) -> Checkpoint | None:
         """The newest that is whole. Damaged ones are reported, and set aside once an older one has been found."""
         recover(self._folder)
         damaged: list[Path] = []
-        loopless: list[Path] = []
+        policy_only: list[Path] = []
         for folder in self._newest_first():
             if not _is_resumable(folder):
-                loopless.append(folder)
+                policy_only.append(folder)
                 continue
             try:
                 _verify(folder)
@@ -91,29 +97,30 @@ class Checkpoints:
                 logger.warning("The checkpoint %s is damaged: %s.", folder, error)
                 damaged.append(folder)
                 continue
-            for each in damaged:
-                set_aside(each, "damaged")
-            for each in loopless:
-                logger.warning("%s holds only the policy, so an earlier checkpoint is used.", each)
+            for newer in damaged:
+                set_aside(newer, "damaged")
+            for newer in policy_only:
+                logger.warning("%s holds only the policy, so an earlier checkpoint is used.", newer)
             return Checkpoint(folder, loop_format.read(folder), None if folder.name == START else load_state(folder))
         if damaged:
             raise InputError(f"{self._folder} holds no whole checkpoint. Restore one, or choose another `out`.")
-        if loopless:
+        if policy_only:
             raise InputError(
-                f"{loopless[0]} holds the policy but not the loop, so the run cannot resume. "
+                f"{policy_only[0]} holds the policy but not the loop, so the run cannot resume. "
                 "Begin a new run from its model, or load it with policy.load_state_dict."
             )
         return None
 
     def _keep_final(self) -> None:
-        """Move it out of the way of a `final` that cannot be resumed."""
+        """Rename `final` after its iteration, to make way for a `final` that cannot be resumed."""
         name = f"iteration_{loop_format.read(self._folder / 'final')['train_iter']}"
         self.remove(name)
         (self._folder / "final").rename(self._folder / name)
 
     def _iterations(self) -> list[tuple[float, str]]:
-        matches = (re.fullmatch(r"iteration_(\d+)", each.name) for each in self._folder.glob("iteration_*"))
-        return sorted(((int(each[1]), each[0]) for each in matches if each), reverse=True)
+        """The number and name of each `iteration_<n>`, the newest first."""
+        matches = (re.fullmatch(r"iteration_(\d+)", path.name) for path in self._folder.glob("iteration_*"))
+        return sorted(((int(match[1]), match[0]) for match in matches if match), reverse=True)
 
     def _newest_first(self) -> list[Path]:
         places = [*self._iterations(), (-1, START)]
@@ -121,11 +128,13 @@ class Checkpoints:
             places.append((loop_format.read(self._folder / "final")["train_iter"] + 0.5, "final"))
         except Exception:  # Absent, or damaged in any way, which is reported in its turn.
             places.append((float("inf"), "final"))
-        return [folder for _, name in sorted(places, reverse=True) if (folder := self._folder / name).is_dir()]
+        folders = [self._folder / name for _, name in sorted(places, reverse=True)]
+        return [folder for folder in folders if folder.is_dir()]
 
 
 @contextmanager
 def saving(folder: Path) -> Iterator[None]:
+    """Turn a failure of the disk into a `SaveError` that says how to go on."""
     try:
         yield
     except (OSError, SafetensorError) as error:
@@ -136,6 +145,7 @@ def saving(folder: Path) -> Iterator[None]:
 
 
 def set_aside(folder: Path, why: str) -> None:
+    """Rename a folder to `<name>.<why>`, with a number if that is taken."""
     names = (folder.with_name(f"{folder.name}.{why}{number or ''}") for number in itertools.count())
     kept = folder.rename(next(name for name in names if not name.exists()))
     logger.warning("The earlier %s is kept as %s.", folder.name, kept)
@@ -146,13 +156,19 @@ def _is_resumable(folder: Path) -> bool:
     return any((folder / name).exists() for name in (*_LOOP, _SUMS))
 
 
+def _write_sums(folder: Path) -> None:
+    names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*.*"))
+    sums = zip(_digests(folder, names), names, strict=True)
+    (folder / _SUMS).write_text("".join(f"{digest}  {name}\n" for digest, name in sums))
+
+
 def _verify(folder: Path) -> None:
     try:
         sums = {line[66:]: line[:64] for line in (folder / _SUMS).read_text().splitlines()}
         needed = _LOOP | (set() if folder.name == START else _POLICY)
-        needed |= {each.relative_to(folder).as_posix() for each in folder.glob("shards/*.safetensors")}
-        for name in needed - sums.keys():
-            raise _Damaged(f"{_SUMS} does not list {name}")
+        needed |= {path.relative_to(folder).as_posix() for path in folder.glob("shards/*.safetensors")}
+        if unlisted := needed - sums.keys():
+            raise _Damaged(f"{_SUMS} does not list {min(unlisted)}")
         for (name, expected), digest in zip(sums.items(), _digests(folder, sums), strict=True):
             if digest != expected:
                 raise _Damaged(f"{name} does not match its checksum")

@@ -353,7 +353,7 @@ def test_replay_decays_retires_and_hands_out_copies():
 
 def test_cooldown_holds_a_group_back_and_ends_with_the_queue(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(buffer.stores.memory, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    monkeypatch.setattr(buffer.stores.replay, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
     queue = AsyncPriorityQueue(9, reuse_cooldown_time=5)
     queue.push(group("a"))
     for later, waiting in ((4.9, 0), (5, 1)):

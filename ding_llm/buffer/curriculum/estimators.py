@@ -13,10 +13,16 @@ _MIN_GAP = 1e-3
 
 
 class BaseBetaPREstimator(ABC):
-    """`m` is the weight of one observation, `lamb` the rate of forgetting, `rho` the weight of an inferred one."""
+    """A Beta posterior for each of `n` problems.
+
+    `m` is the weight of one observation, `lamb` the rate of forgetting, and `rho` the share of `m` for an inferred one.
+    """
 
     def __init__(self, n: int, m: int = 16, lamb: float = 0.2, rho: float = 0.2) -> None:
-        self.n, self.m, self.lamb, self.rho = n, positive("m", m), fraction("lamb", lamb), fraction("rho", rho)
+        self.n = n
+        self.m = positive("m", m)
+        self.lamb = fraction("lamb", lamb)
+        self.rho = fraction("rho", rho)
         self.alphas, self.betas = np.ones(n), np.ones(n)
 
     def set(self, alphas: Any, betas: Any) -> None:
@@ -38,7 +44,9 @@ class BaseBetaPREstimator(ABC):
         return (rng or np.random.default_rng()).beta(alphas, betas) if do_sample else alphas / (alphas + betas)
 
     def equivalent_count(self, indices: Sequence[int] | None = None) -> np.ndarray:
-        return (self.alphas + self.betas)[slice(None) if indices is None else np.asarray(indices, int)]
+        """The number of observations that each posterior is worth."""
+        counts: np.ndarray = self.alphas + self.betas
+        return counts if indices is None else counts[np.asarray(indices, int)]
 
     def state_dict(self) -> dict[str, Any]:
         return {"alphas": self.alphas.copy(), "betas": self.betas.copy(), "rho": self.rho}
@@ -70,6 +78,7 @@ class InterpolationBetaPREstimator(BaseBetaPREstimator):
         self.cap_coef_update_discount = fraction("cap_coef_update_discount", cap_coef_update_discount)
         self.adaptive_rho = adaptive_rho
         self.cap_coef: float | None = None
+        """The model's capability, as a moving average: 0 is the weak model's, and 1 the strong one's."""
 
     def update(self, ref_indices: Sequence[int], ref_pass_rates: Sequence[float]) -> None:
         seen, rates = np.asarray(ref_indices, int), np.asarray(ref_pass_rates, float)
@@ -80,16 +89,21 @@ class InterpolationBetaPREstimator(BaseBetaPREstimator):
                 f"Pass rates lie between 0 and 1, unlike {rates.tolist()!s:.60}. Use a reward in that range."
             )
         weak, strong = self.features.T
-        if abs(gap := strong[seen].mean() - weak[seen].mean()) >= _MIN_GAP:
-            place, keep = (rates.mean() - weak[seen].mean()) / (gap + 1e-6), self.cap_coef_update_discount
-            self.cap_coef = float(place if self.cap_coef is None else keep * self.cap_coef + (1 - keep) * place)
-        guess = np.clip(weak + (self.cap_coef or 0.0) * (strong - weak), 0, 1)
-        if self.adaptive_rho and np.abs(guess[seen] - rates).mean() >= 0.25:
+        gap = strong[seen].mean() - weak[seen].mean()
+        if abs(gap) >= _MIN_GAP:
+            capability = (rates.mean() - weak[seen].mean()) / (gap + 1e-6)
+            if self.cap_coef is not None:
+                discount = self.cap_coef_update_discount
+                capability = discount * self.cap_coef + (1 - discount) * capability
+            self.cap_coef = float(capability)
+        estimate = np.clip(weak + (self.cap_coef or 0.0) * (strong - weak), 0, 1)
+        if self.adaptive_rho and np.abs(estimate[seen] - rates).mean() >= 0.25:
             self.rho /= 2
         weight = np.full(self.n, self.m * self.rho, float)
-        guess[seen], weight[seen] = rates, self.m
-        self.alphas = (1 - self.lamb) * self.alphas + self.lamb + weight * guess
-        self.betas = (1 - self.lamb) * self.betas + self.lamb + weight * (1 - guess)
+        estimate[seen] = rates
+        weight[seen] = self.m
+        self.alphas = (1 - self.lamb) * self.alphas + self.lamb + weight * estimate
+        self.betas = (1 - self.lamb) * self.betas + self.lamb + weight * (1 - estimate)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"cap_coef": self.cap_coef}

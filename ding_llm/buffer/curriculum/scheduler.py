@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from ding_llm.buffer.config import TaskSelectorConfig
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.config.schema import DataConfig
 from ding_llm.data import Problem
-from ding_llm.data.entries import entry_data, entry_problems, named_entries
-from ding_llm.data.problems import ProblemSource, may_lack_prompts, to_problems
+from ding_llm.data.loading import entry_data, named_entries, to_problems
+from ding_llm.data.problems import ProblemSource
 from ding_llm.errors import InputError
 
-from .selectors import SELECTORS, BaseSelector
+from .selectors import SELECTORS, BaseSelector, SelectorConfig
 from .task_pipeline import curated_rows
 
 _PLAIN_SELECTORS = ("sequential", "shuffle", "random")
@@ -23,9 +22,11 @@ _PLAIN_SELECTORS = ("sequential", "shuffle", "random")
 
 @dataclass
 class Taskset:
+    """A named list of problems, and how to draw from it."""
+
     name: str
     dataset: list[Problem]
-    task_selector: TaskSelectorConfig
+    task_selector: SelectorConfig
 
     @property
     def dataset_size(self) -> int:
@@ -38,26 +39,28 @@ def load_tasksets(cfg: ConfigLike, dataset: ProblemSource | None = None) -> list
     if dataset is not None or not cfg.data.tasksets:
         if dataset is None and cfg.data.path is None and cfg.env:
             dataset = range(cfg.data.seeds)
-        problems = to_problems(cfg.data, *curated_rows(cfg.data, dataset), needs_prompts=not may_lack_prompts(cfg))
+        problems = to_problems(cfg, *curated_rows(cfg.data, dataset))
         return [Taskset("train", problems, _selector_config(cfg.data, cfg.seed))]
     if cfg.data.path:
         raise InputError("data.path and data.tasksets are both set. Make the first an entry of the second.")
     tasksets: list[Taskset] = []
     for number, (name, entry) in enumerate(named_entries(cfg.data.tasksets).items()):
         data = entry_data(cfg, entry)
-        problems = entry_problems(cfg, entry, *curated_rows(data, None if entry.path else range(data.seeds)))
-        # Far apart, as a selector adds its position to its seed.
+        source = None if entry.path else range(data.seeds)
+        problems = to_problems(cfg, *curated_rows(data, source), entry)
+        # The seeds are far apart, as a selector adds its position to its seed.
         tasksets.append(Taskset(name, problems, _selector_config(data, cfg.seed + (number << 40))))
     return tasksets
 
 
-def _selector_config(data: DataConfig, seed: int) -> TaskSelectorConfig:
-    name, args = data.selector or ("shuffle" if data.shuffle else "sequential"), data.selector_args
+def _selector_config(data: DataConfig, seed: int) -> SelectorConfig:
+    name = data.selector or ("shuffle" if data.shuffle else "sequential")
+    args = data.selector_args
     if (name in _PLAIN_SELECTORS and (args or data.feature_keys)) or (name == "offline_easy2hard" and args):
         raise InputError(
             f"The selector {name} would ignore data.feature_keys or data.selector_args. Set data.selector."
         )
-    return TaskSelectorConfig(selector_type=name, seed=seed, feature_keys=data.feature_keys, kwargs=args)
+    return SelectorConfig(selector_type=name, seed=seed, feature_keys=data.feature_keys, kwargs=args)
 
 
 class TasksetScheduler:
@@ -68,27 +71,30 @@ class TasksetScheduler:
     ) -> None:
         self._cfg = load_config(config)
         self.tasksets = list(load_tasksets(self._cfg) if tasksets is None else tasksets)
-        if not self.tasksets or not all(each.dataset_size for each in self.tasksets):
+        if not self.tasksets or not all(taskset.dataset_size for taskset in self.tasksets):
             raise InputError("Every task set needs at least one problem.")
         self.selectors: list[BaseSelector] = [
-            SELECTORS.get(each.task_selector.selector_type)(each, each.task_selector) for each in self.tasksets
+            SELECTORS.get(taskset.task_selector.selector_type)(taskset, taskset.task_selector)
+            for taskset in self.tasksets
         ]
-        self.size = sum(each.dataset_size for each in self.tasksets)
+        self.size = sum(taskset.dataset_size for taskset in self.tasksets)
         self.step = self.position = 0
-        self._epoch, self._order = -1, list[int]()
+        self._epoch = -1
+        self._order: list[int] = []
         if explorer_state:
             self.load_state_dict(explorer_state)
 
     def build_orders(self, epoch: int) -> list[int]:
         """The task set that each position of an epoch draws from."""
-        order = np.repeat(np.arange(len(self.tasksets)), [each.dataset_size for each in self.tasksets])
+        order = np.repeat(np.arange(len(self.tasksets)), [taskset.dataset_size for taskset in self.tasksets])
         np.random.default_rng(epoch).shuffle(order)
         return list(order.tolist())
 
     def read(self) -> list[Problem]:
         """`rollout.prompts_per_step` problems, until `train.steps`, or else while `data.epochs` have a whole batch."""
         size = self._cfg.rollout.prompts_per_step
-        if self.step >= (self._cfg.train.steps or (self._cfg.data.epochs or 1) * self.size // size):
+        last_step = self._cfg.train.steps or (self._cfg.data.epochs or 1) * self.size // size
+        if self.step >= last_step:
             raise StopIteration
         return self.draw(size)
 
@@ -101,14 +107,14 @@ class TasksetScheduler:
     def draw(self, count: int) -> list[Problem]:
         """The next problems, without end."""
         problems: list[Problem] = []
-        for number, wanted in Counter(map(self._taskset_at, range(self.position, self.position + count))).items():
-            # Where two epochs meet, a small task set's share can be more than its size.
-            most = self.tasksets[number].dataset_size if len(self.tasksets) > 1 else wanted
-            sizes = [min(most, wanted - done) for done in range(0, wanted, most)]
-            for index in (index for size in sizes for index in self.selectors[number].get_indices(size)):
-                source, draw = self.tasksets[number].dataset[index], self.position + len(problems)
-                problems.append(replace(source, index=index, taskset=number, draw=draw))
-        self.step, self.position = self.step + 1, self.position + count
+        shares = Counter(self._taskset_at(position) for position in range(self.position, self.position + count))
+        for number, share in shares.items():
+            dataset = self.tasksets[number].dataset
+            for index in self._select(number, share):
+                draw = self.position + len(problems)
+                problems.append(replace(dataset[index], index=index, taskset=number, draw=draw))
+        self.step += 1
+        self.position += count
         return problems
 
     def update(self, pipeline_metrics: dict[str, Any]) -> None:
@@ -117,7 +123,7 @@ class TasksetScheduler:
             self.selectors[int(number)].update(rates["indices"], rates["values"])
 
     def state_dict(self) -> dict[str, Any]:
-        states = [each.state_dict() for each in self.selectors]
+        states = [selector.state_dict() for selector in self.selectors]
         return {"taskset_states": states, "latest_iteration": self.step, "position": self.position}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -129,8 +135,18 @@ class TasksetScheduler:
         self.step = state.get("latest_iteration", 0)
         self.position = state.get("position", self.step * self._cfg.rollout.prompts_per_step)
 
+    def _select(self, number: int, count: int) -> list[int]:
+        """The next `count` indices into one task set."""
+        # Where two epochs meet, a small task set's share can be more than its size, which one draw may not allow.
+        most = self.tasksets[number].dataset_size if len(self.tasksets) > 1 else count
+        indices: list[int] = []
+        for done in range(0, count, most):
+            indices += self.selectors[number].get_indices(min(most, count - done))
+        return indices
+
     def _taskset_at(self, position: int) -> int:
         epoch, offset = divmod(position, self.size)
         if epoch != self._epoch:
-            self._epoch, self._order = epoch, self.build_orders(epoch)
+            self._order = self.build_orders(epoch)
+            self._epoch = epoch
         return self._order[offset]

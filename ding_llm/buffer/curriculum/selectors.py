@@ -5,11 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from ding_llm._core.plugins import Registry
-from ding_llm.buffer.config import TaskSelectorConfig
-from ding_llm.config.schema import Count, Section, Weight
+from ding_llm.config.schema import Count, Section, Weight, Whole
 from ding_llm.data import Problem
 from ding_llm.data.columns import as_number, find_column
 from ding_llm.errors import InputError, one_of
@@ -19,19 +18,33 @@ from .estimators import InterpolationBetaPREstimator
 SELECTORS = Registry("selector")
 
 
+class SelectorConfig(Section):
+    """The selector of one task set. A run derives it from `data`."""
+
+    selector_type: str = "sequential"
+    seed: Whole = 42
+    feature_keys: list[str] = Field(default_factory=list)
+    kwargs: dict[str, Any] = Field(default_factory=dict)
+
+
 class BaseSelector(ABC):
-    """`data_source` has `dataset` and `dataset_size`. A draw depends only on seed, position and feedback."""
+    """Draws indices into `data_source`, which has `dataset` and `dataset_size`. A subclass defines `choose`.
+
+    A draw depends only on the seed, the position and the feedback so far.
+    """
 
     takes_feedback = False
     draws_distinct = False
     """Whether a draw never holds a problem twice, and so cannot be larger than the task set."""
 
-    def __init__(self, data_source: Any, config: TaskSelectorConfig) -> None:
-        self.data_source, self.config = data_source, config
+    def __init__(self, data_source: Any, config: SelectorConfig) -> None:
+        self.data_source = data_source
+        self.config = config
         self.dataset_size: int = data_source.dataset_size
         self.current_index = 0
 
     def get_indices(self, batch_size: int, return_extra_info: bool = False) -> Any:
+        """The next indices. With `return_extra_info`, also a dict of what they were chosen by."""
         self.require_enough(batch_size)
         indices = np.asarray(self.choose(batch_size), int)
         if indices.shape != (batch_size,) or not ((indices >= 0) & (indices < self.dataset_size)).all():
@@ -73,22 +86,24 @@ class BaseSelector(ABC):
             )
 
     def _features(self) -> np.ndarray:
-        """[problems, feature keys]."""
+        """The values of `feature_keys` as an array [problems, keys]."""
         dataset = self.data_source.dataset
         if isinstance(dataset, Mapping):
             dataset = [dict(zip(dataset, values, strict=True)) for values in zip(*dataset.values(), strict=True)]
         rows = [
-            (each.where, each.row) if isinstance(each, Problem) else (f"row {at}", each)
-            for at, each in enumerate(dataset)
+            (item.where, item.row) if isinstance(item, Problem) else (f"row {index}", item)
+            for index, item in enumerate(dataset)
         ]
-        keys = [
-            str(find_column("The task set", list(rows[0][1]), "feature_keys", key)) for key in self.config.feature_keys
-        ]
+        _, first_row = rows[0]
+        columns = list(first_row)
+        keys = [str(find_column("The task set", columns, "feature_keys", key)) for key in self.config.feature_keys]
         return np.array([[as_number(row.get(key), where, key) for key in keys] for where, row in rows])
 
 
 @SELECTORS.register_module("sequential")
 class SequentialSelector(BaseSelector):
+    """Every problem once in each epoch, in the order of the data."""
+
     def choose(self, batch_size: int) -> np.ndarray:
         return self._positions(batch_size) % self.dataset_size
 
@@ -104,10 +119,8 @@ class ShuffleSelector(BaseSelector):
         for position in self._positions(batch_size).tolist():
             epoch, offset = divmod(position, self.dataset_size)
             if epoch != self._epoch:
-                self._epoch, self._order = (
-                    epoch,
-                    np.random.default_rng(self.config.seed + epoch).permutation(self.dataset_size),
-                )
+                self._order = np.random.default_rng(self.config.seed + epoch).permutation(self.dataset_size)
+                self._epoch = epoch
             chosen.append(self._order[offset])
         return chosen
 
@@ -126,7 +139,7 @@ class RandomSelector(BaseSelector):
 class OfflineEasy2HardSelector(BaseSelector):
     """From the highest features down, so they must say how easy a problem is, as pass rates do."""
 
-    def __init__(self, data_source: Any, config: TaskSelectorConfig) -> None:
+    def __init__(self, data_source: Any, config: SelectorConfig) -> None:
         super().__init__(data_source, config)
         if not config.feature_keys:
             raise InputError("offline_easy2hard needs columns to sort by. Set feature_keys.")
@@ -137,7 +150,7 @@ class OfflineEasy2HardSelector(BaseSelector):
         return self._order[self._positions(batch_size) % self.dataset_size]
 
     def _describe(self, indices: np.ndarray) -> dict[str, Any]:
-        return {f"feat{at}": column.tolist() for at, column in enumerate(self._values[indices].T, 1)}
+        return {f"feat{number}": column.tolist() for number, column in enumerate(self._values[indices].T, 1)}
 
 
 class _DifficultyArgs(Section):
@@ -156,7 +169,7 @@ class DifficultyBasedSelector(BaseSelector):
 
     takes_feedback = draws_distinct = True
 
-    def __init__(self, data_source: Any, config: TaskSelectorConfig) -> None:
+    def __init__(self, data_source: Any, config: SelectorConfig) -> None:
         super().__init__(data_source, config)
         if len(config.feature_keys) != 2:
             raise InputError("difficulty_based needs two feature_keys: the pass rates of a weak and of a strong model.")
@@ -165,7 +178,8 @@ class DifficultyBasedSelector(BaseSelector):
         try:
             self._args = args = _DifficultyArgs(**config.kwargs)
         except ValidationError as error:
-            raise InputError(f"difficulty_based: {error.errors()[0]['loc'][0]}: {error.errors()[0]['msg']}.") from None
+            first = error.errors()[0]
+            raise InputError(f"difficulty_based: {first['loc'][0]}: {first['msg']}.") from None
         features = self._features()
         if features.min() < 0 or features.max() > 1:
             raise InputError(
@@ -176,13 +190,13 @@ class DifficultyBasedSelector(BaseSelector):
         )
 
     def get_scores(self) -> np.ndarray:
-        return -np.abs(
-            self._args.target_reward - self.diff_estimator.predict_pr(self._rng(), do_sample=self._args.do_sample)
-        )
+        """For each problem, minus the distance of its pass rate from the target."""
+        pass_rates = self.diff_estimator.predict_pr(self._rng(), do_sample=self._args.do_sample)
+        return -np.abs(self._args.target_reward - pass_rates)
 
     def choose(self, batch_size: int) -> np.ndarray:
         keys = self.get_scores()
-        if self._args.tau:  # The largest of these are draws from the softmax without replacement, at any tau.
+        if self._args.tau:  # Gumbel top-k: the largest keys are draws from the softmax without replacement.
             keys = keys / self._args.tau + self._rng().spawn(1)[0].gumbel(size=len(keys))
         best = np.flatnonzero(keys >= np.partition(keys, -batch_size)[-batch_size])
         return best[np.argsort(-keys[best], kind="stable")[:batch_size]]

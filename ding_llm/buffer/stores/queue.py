@@ -1,113 +1,195 @@
-"""The store in memory, which the threads and event loops of one process share by name."""
+"""Stores in memory: what all queues share, and the one that is first in, first out."""
 
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from abc import abstractmethod
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from math import inf
+from typing import Any, NamedTuple
 
-from ding_llm.buffer.access import StoreReader, StoreWriter, wait_async
-from ding_llm.buffer.config import StorageConfig, StorageLike, storage_config
-from ding_llm.data import Experience
+from ding_llm._core.log import logger
 from ding_llm.errors import InputError
+from ding_llm.storage.codec import DeferredList
 
-from .queue_base import QueueBuffer
-from .store import BufferedData, Demand, Store
+from .store import BufferedData, Demand, Store, WriterCount
 
 
-class QueueStorage(Store):
-    """The queue that a config describes, and the copy of all that is put in it, if the config has a `path`."""
+class Entry(NamedTuple):
+    """An item in a queue. A queue never changes one, so a state may share it."""
 
-    def __init__(self, config: StorageLike) -> None:
-        from ding_llm.buffer.factory import open_log  # Which needs this module.
+    priority: float
+    seniority: int
+    """Falls with each put, so that among equal priorities the oldest sorts last and leaves first."""
+    version: float
+    item: BufferedData
 
-        self.config = storage_config(config)
-        super().__init__(self.config.name or "in memory")
-        self.queue = QueueBuffer.get_queue(self.config)
-        self.queue.name, self.reuses = self.name, self.queue.reuses
-        self._mirror = open_log(self.config.path, self.config.name or "experiences") if self.config.path else None
 
-    async def put_batch(self, experiences: Sequence[Experience]) -> None:
-        await StoreWriter(self.config, self).write_async(experiences)
+class QueueStore(Store):
+    """A queue that threads can share. A subclass keeps the entries, and decides their order.
 
-    async def get_batch(self, batch_size: int, timeout: float, min_model_version: int = 0) -> list[Experience]:
-        async def attempt() -> list[BufferedData]:
-            items = self.take(Demand(batch_size, True, self.complete(), min_model_version))
-            if not items and self.queue.stopped():
-                raise StopAsyncIteration
-            return items
+    Capacity and size count items. An item below the minimum version of a read is dropped and counted.
+    """
 
-        items = await wait_async(
-            attempt, timeout, lambda: f"{self.name} got no batch of {batch_size} in {timeout:g} s."
-        )
-        return [row for item in items for row in item.rows()]
-
-    def length(self) -> int:
-        return self.count()
+    def __init__(self, capacity: int) -> None:
+        super().__init__("in memory")
+        self.capacity = capacity
+        self.mirror: Store | None = None
+        """A store that gets a copy of all that is put in."""
+        self._lock = threading.RLock()
+        self._writers = WriterCount()
+        self._oldest_version = inf  # A lower bound, which saves looking for stale entries at every read.
+        self._seniority = 0
 
     def offer(self, items: list[BufferedData]) -> bool:
-        return self.queue.offer(items, self._mirror)
-
-    def put_back(self, items: list[BufferedData]) -> None:
-        self.queue.put_back(items)
+        with self._lock:
+            if self.complete():
+                raise self._closed_error()
+            if not self._fits(items):
+                return False
+            if self.mirror:  # First, as it may fail.
+                self.mirror.offer(items)
+            self._add(items)
+            return True
 
     def take(self, demand: Demand) -> list[BufferedData]:
-        return self.queue.take(demand)
+        with self._lock:
+            self._refresh(demand.min_version)
+            return self._pop(demand.items_needed(len(entry.item.rows()) for entry in self._in_order()))
 
     def count(self, min_version: int = 0) -> int:
-        return self.queue.count(min_version)
+        with self._lock:
+            self._refresh(min_version)
+            return self._size()
 
     def acquire(self) -> int:
-        return self.queue.acquire()
+        with self._lock:
+            return self._writers.add(1)
 
     def release(self) -> int:
-        return self.queue.release()
+        with self._lock:
+            return self._writers.add(-1)
 
     def complete(self) -> bool:
-        return self.queue.complete()
-
-    def statistics(self) -> dict[str, int]:
-        return self.queue.statistics()
+        return self._writers.closed
 
     def disconnect(self) -> None:
-        if self._mirror:
-            self._mirror.disconnect()
+        if self.mirror:
+            self.mirror.disconnect()
 
     def state_dict(self) -> dict[str, Any]:
-        return self.queue.state_dict() | ({"copy": self._mirror.mark()} if self._mirror else {})
+        with self._lock:
+            state = self._contents() | {"counts": dict(self._counts)}
+            if self.mirror:
+                state["copy"] = self.mirror.mark()
+            return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.queue.load_state_dict(state)
-        if self._mirror and "copy" in state:
-            self._mirror.rewind(state["copy"])
+        with self._lock:
+            self._load_contents(state)
+            self._counts = Counter(state["counts"])
+            # The entries may have been made by another queue.
+            self._seniority = min((entry.seniority for entry in self._in_order()), default=0)
+            self._oldest_version = min((entry.version for entry in self._in_order()), default=inf)
+            if self.mirror and "copy" in state:
+                self.mirror.rewind(state["copy"])
 
-    def _undo_point(self) -> Callable[[], None]:
-        undo_queue, mark = self.queue._undo_point(), self._mirror and self._mirror.mark()
+    def hand_over(self, successor: Store) -> bool:
+        if type(successor) is type(self) and not successor.count():
+            state = self.state_dict()
+            state.pop("copy", None)
+            successor.load_state_dict(state)
+            return True
+        if left := self.count():
+            logger.warning("%d groups are left behind in the earlier buffer, which is of another kind.", left)
+        return False
 
-        def undo() -> None:
-            undo_queue()
-            if self._mirror and mark:
-                self._mirror.rewind(mark)
+    def _new_entry(self, item: BufferedData, priority: float = 0.0) -> Entry:
+        item_version = item.version()
+        version = inf if item_version is None else item_version
+        self._seniority -= 1
+        self._oldest_version = min(self._oldest_version, version)
+        return Entry(priority, self._seniority, version, item)
 
-        return undo
+    def _refresh(self, min_version: int) -> None:
+        """Drop the entries that have gone stale."""
+        if min_version > self._oldest_version:
+            before = self._size()
+            self._keep_only(lambda entry: entry.version >= min_version)
+            self._counts["stale_groups"] += before - self._size()
+            self._oldest_version = min_version
+
+    @abstractmethod
+    def _fits(self, items: list[BufferedData]) -> bool:
+        """Whether there is room for the items now. Raises if there never will be."""
+
+    @abstractmethod
+    def _add(self, items: list[BufferedData]) -> None: ...
+
+    @abstractmethod
+    def _in_order(self) -> Iterable[Entry]:
+        """The entries, in the order in which they would be handed out."""
+
+    @abstractmethod
+    def _pop(self, count: int) -> list[BufferedData]:
+        """Hand out the next `count` items."""
+
+    @abstractmethod
+    def _keep_only(self, wanted: Callable[[Entry], bool]) -> None: ...
+
+    @abstractmethod
+    def _size(self) -> int: ...
+
+    @abstractmethod
+    def _contents(self) -> dict[str, Any]:
+        """The subclass's part of the state."""
+
+    @abstractmethod
+    def _load_contents(self, state: dict[str, Any]) -> None: ...
 
 
-_shared: dict[str, QueueStorage] = {}
-_shared_lock = threading.Lock()
+class FifoQueue(QueueStore):
+    """First in, first out. It takes no more while it is full."""
+
+    def __init__(self, capacity: int = 10_000) -> None:
+        super().__init__(capacity)
+        self._entries: deque[Entry] = deque()
+
+    def put_back(self, items: list[BufferedData]) -> None:
+        with self._lock:
+            self._entries.extendleft(map(self._new_entry, reversed(items)))
+
+    def _fits(self, items: list[BufferedData]) -> bool:
+        if len(items) > self.capacity:
+            raise InputError(
+                f"{len(items)} groups at once can never fit a queue of {self.capacity}. Raise its capacity."
+            )
+        return len(self._entries) + len(items) <= self.capacity
+
+    def _add(self, items: list[BufferedData]) -> None:
+        self._entries += [self._new_entry(item) for item in items]
+
+    def _in_order(self) -> Iterable[Entry]:
+        return self._entries
+
+    def _pop(self, count: int) -> list[BufferedData]:
+        return [self._entries.popleft().item for _ in range(count)]
+
+    def _keep_only(self, wanted: Callable[[Entry], bool]) -> None:
+        self._entries = deque(filter(wanted, self._entries))
+
+    def _size(self) -> int:
+        return len(self._entries)
+
+    def _contents(self) -> dict[str, Any]:
+        return {"items": DeferredList(tuple(self._entries), _saved_entry)}
+
+    def _load_contents(self, state: dict[str, Any]) -> None:
+        saved = state["items"]
+        if isinstance(saved, DeferredList):
+            self._entries = deque(saved.items)
+        else:
+            self._entries = deque(self._new_entry(BufferedData.from_state_dict(item)) for item in saved)
 
 
-def _named(config: StorageConfig) -> QueueStorage:
-    with _shared_lock:
-        storage = _shared[config.name] = _shared.get(config.name) or QueueStorage(config)
-    for key in ("capacity", "replay_buffer", "path"):
-        if key in config.model_fields_set and getattr(config, key) != getattr(storage.config, key):
-            raise InputError(f"The queue {config.name!r} exists with another {key}. Use the same, or another name.")
-    return storage
-
-
-class QueueReader(StoreReader):
-    def __init__(self, config: StorageConfig) -> None:
-        super().__init__(config, _named(config))
-
-
-class QueueWriter(StoreWriter):
-    def __init__(self, config: StorageConfig) -> None:
-        super().__init__(config, _named(config))
+def _saved_entry(entry: Entry) -> dict[str, Any]:
+    return entry.item.state_dict()

@@ -4,8 +4,7 @@ import os
 import re
 import time
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,36 +18,35 @@ from ding_llm.errors import InputError, first_line, install_command, suggest
 from .sql_models import ID, MODELS
 
 _T = TypeVar("_T")
-_WAIT_SECONDS = 60
+_TIMEOUT_S = 60
 
 
 def init_engine(db_url: str, table_name: str, schema_type: str | None, create: bool = True) -> tuple[sa.Engine, Any]:
     """The engine and the mapped class of a table, which is created if it is absent and `create` allows."""
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,39}", table_name):
         raise InputError(f"{table_name!r} cannot name a table. Use up to 40 letters, digits, `_` and `-`.")
-    if not create and (file := sqlite_file(db_url)) and not file.is_file():
+    if not create and (file := _sqlite_file(db_url)) and not file.is_file():
         raise InputError(f"The database {file} does not exist. Check the path.")
-    engine, model = connect(db_url), _mapped(table_name, schema_type)
+    engine = _create_engine(db_url)
+    model = _mapped_class(table_name, schema_type)
 
     def prepare() -> set[str]:
+        """Create what is absent. Returns the columns that an existing table lacks."""
         with engine.begin() as connection:
-            take_turns(connection, "ding_llm")  # Of two processes that create a table at once, one would fail.
+            advisory_lock(connection, "ding_llm")  # Of two processes that create a table at once, one would fail.
             if sa.inspect(connection).has_table(table_name):
-                found = {each["name"] for each in sa.inspect(connection).get_columns(table_name)}
+                found = {column["name"] for column in sa.inspect(connection).get_columns(table_name)}
                 if missing := set(model.__table__.columns.keys()) - found:
                     return missing
             elif not create:
-                tables = [
-                    each
-                    for each in sa.inspect(connection).get_table_names()
-                    if not each.endswith(("_clients", "_leases"))
-                ]
+                names = sa.inspect(connection).get_table_names()
+                tables = [name for name in names if not name.endswith(("_clients", "_leases"))]
                 raise InputError(f"{db_url} has no table {table_name!r}. {suggest(table_name, tables)}")
             model.metadata.create_all(connection)
             return set()
 
     try:
-        missing = retrying(prepare, 3, 0.2)
+        missing = retrying(prepare, times=3, interval=0.2)
     except DBAPIError as error:
         raise InputError(f"Cannot open {db_url}: {first_line(error.orig or error)}. Check the URL.") from None
     if missing:
@@ -59,26 +57,26 @@ def init_engine(db_url: str, table_name: str, schema_type: str | None, create: b
     return engine, model
 
 
-def sqlite_file(db_url: str) -> Path | None:
+def _sqlite_file(db_url: str) -> Path | None:
     return Path(db_url.removeprefix("sqlite:///")).expanduser().absolute() if db_url.startswith("sqlite:///") else None
 
 
-def connect(db_url: str) -> sa.Engine:
-    if file := sqlite_file(db_url):
+def _create_engine(db_url: str) -> sa.Engine:
+    if file := _sqlite_file(db_url):
         if file.name == ":memory:":
             raise InputError("SQLite in memory cannot be shared or kept. Name a file, or use storage_type=queue.")
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"Cannot make the folder of {db_url}: {error.strerror}. Choose another path.") from None
-        engine = sa.create_engine(sa.URL.create("sqlite", database=str(file)), connect_args={"timeout": _WAIT_SECONDS})
+        engine = sa.create_engine(sa.URL.create("sqlite", database=str(file)), connect_args={"timeout": _TIMEOUT_S})
         sa.event.listen(engine, "connect", _set_up_sqlite)
         # A transaction that reads and then writes would fail at once, rather than wait, if another wrote meanwhile.
         sa.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN IMMEDIATE"))
         return engine
     if not db_url.startswith(("postgresql://", "postgres://", "postgresql+psycopg://")):
         raise InputError(f"{db_url!r} is no URL that is supported. Write sqlite:///FILE or postgresql://HOST/NAME.")
-    limits = {"connect_timeout": 10, "tcp_user_timeout": _WAIT_SECONDS * 1000, "keepalives_idle": _WAIT_SECONDS}
+    limits = {"connect_timeout": 10, "tcp_user_timeout": _TIMEOUT_S * 1000, "keepalives_idle": _TIMEOUT_S}
     try:
         engine = sa.create_engine(
             sa.make_url(db_url).set(drivername="postgresql+psycopg"), connect_args=limits, pool_pre_ping=True
@@ -99,21 +97,23 @@ def _set_up_sqlite(connection: Any, record: Any) -> None:
 
 
 def _set_up_postgres(connection: Any, record: Any) -> None:
-    connection.execute(f"SET lock_timeout = '{_WAIT_SECONDS}s'")
+    connection.execute(f"SET lock_timeout = '{_TIMEOUT_S}s'")
     # A queue's statistics are always out of date. Every query here has its index, and must use it.
     connection.execute("SET enable_seqscan = off")
     connection.execute("SET jit = off")
     connection.commit()
 
 
-def take_turns(connection: sa.Connection, name: str) -> None:
+def advisory_lock(connection: sa.Connection, name: str) -> None:
     """Until the transaction ends, keep out the others that ask for this name. In SQLite every transaction does."""
     if connection.dialect.name == "postgresql":
         connection.execute(sa.select(sa.func.pg_advisory_xact_lock(zlib.crc32(name.encode()))))
 
 
 @cache
-def _mapped(name: str, schema_type: str | None) -> Any:
+def _mapped_class(name: str, schema_type: str | None) -> Any:
+    """The table's class, whose metadata also has the tables of its clients and, for rollouts, of its leases."""
+
     class Base(DeclarativeBase):
         pass
 
@@ -151,18 +151,8 @@ def retrying(action: Callable[[], _T], times: int, interval: float) -> _T:
     return action()
 
 
-@contextmanager
-def retry_session(
-    session_maker: Callable[[], Any], max_retry_times: int = 2, max_retry_interval: float = 1.0
-) -> Iterator[Any]:
-    """A session that commits if the block ends well. Only connecting is retried: a block cannot be run again."""
-    with session_maker() as session:
-        retrying(session.connection, max_retry_times, max_retry_interval)
-        yield session
-        session.commit()
-
-
 def process_token() -> str:
+    """A random name for this process. A forked child gets another."""
     return _token_of(os.getpid())
 
 

@@ -1,4 +1,4 @@
-"""The four kinds of table."""
+"""The columns of the four kinds of table: problems, rollouts, examples and pairs."""
 
 import datetime
 from collections.abc import Mapping, Sequence
@@ -41,7 +41,7 @@ class TaskModel(Model):
 
 
 class ExperienceModel(Model):
-    """One row for each experience. `reward` and `model_version` count for more than what the blob says."""
+    """One row for each experience. `reward` and `model_version` override what the blob says."""
 
     timestamp: Mapped[datetime.datetime] = mapped_column(server_default=func.now())
     task_id: Mapped[str] = mapped_column(String(64), index=True)
@@ -53,12 +53,12 @@ class ExperienceModel(Model):
     group_key: Mapped[str] = mapped_column(String(48), index=True)
     """Unique to one written group, whereas `task_id` may come again."""
     group_size: Mapped[int | None]
-    """Set on one row of each group, the oldest, which stands for the group when readers choose."""
+    """Set only on the head row of each group, its oldest, which stands for the group when readers choose."""
     experience_bytes: Mapped[bytes] = mapped_column(LargeBinary)
 
     @classmethod
     def from_experience(cls, experience: Experience) -> Self:
-        """A group of one."""
+        """The row of a group that has only this experience."""
         return cls(**cls.columns_for([experience], uuid4().hex)[0])
 
     def to_experience(self) -> Experience:
@@ -66,24 +66,25 @@ class ExperienceModel(Model):
 
     @staticmethod
     def columns_for(group: Sequence[Experience], key: str) -> list[dict[str, Any]]:
-        versions = [each.model_version for each in group]
+        versions = [experience.model_version for experience in group]
         oldest = versions.index(min(versions))
         return [
             {
-                "task_id": ascii(str(each.group))[1:-1][:64],
-                "run_id": int(each.episode),
+                "task_id": ascii(str(experience.group))[1:-1][:64],
+                "run_id": int(experience.episode),
                 "msg_id": f"{key}-{place}",
                 "model_version": versions[place],
-                "reward": float(each.reward or 0) if each.scored else None,
+                "reward": float(experience.reward or 0) if experience.scored else None,
                 "group_key": key,
                 "group_size": len(group) if place == oldest else None,
-                "experience_bytes": to_bytes([each]),
+                "experience_bytes": to_bytes([experience]),
             }
-            for place, each in enumerate(group)
+            for place, experience in enumerate(group)
         ]
 
 
 def restore(blob: bytes, reward: float | None, model_version: int) -> Experience:
+    """The experience of a row, with the reward and the version that its columns hold."""
     (experience,) = from_bytes(blob)
     if reward != experience.reward:
         experience.reward = reward
@@ -125,7 +126,7 @@ class DPODataModel(Model):
 
     @staticmethod
     def columns_for(pair: Sequence[Experience]) -> dict[str, Any]:
-        chosen, rejected = (to_json(each.info.get("messages")) for each in pair)
+        chosen, rejected = (to_json(row.info.get("messages")) for row in pair)
         return {"chosen_message_list": chosen, "rejected_message_list": rejected, "experience_bytes": to_bytes(pair)}
 
 

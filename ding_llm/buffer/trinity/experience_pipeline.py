@@ -4,34 +4,45 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from numbers import Real
 from typing import Any
 
+from ding_llm.buffer.factory import INPUT_TABLE, open_log
+from ding_llm.buffer.operators import ExperienceOperator, Processed, operator_name, pipeline_metrics, run_operators
+from ding_llm.buffer.stores.store import Store, as_items
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.data import Experience
+from ding_llm.data.episodes import last_rows
 from ding_llm.errors import InputError
 from ding_llm.policies.advantages import TokenAdvantageFn
+from ding_llm.policies.advantages.rows import estimate
 from ding_llm.policies.presets import build_advantage
 
 from .access import BufferReader, StoreWriter
 from .config import ExperiencePipelineConfig, StorageConfig, buffer_config
-from .factory import get_buffer_reader, get_buffer_writer, open_log
-from .operators import Estimator, ExperienceOperator, run_operators
-from .stores.store import Store, as_items
-
-INPUT_TABLE = "pipeline_input"
+from .factory import get_buffer_reader, get_buffer_writer
 
 
 def get_input_buffers(pipeline_config: ExperiencePipelineConfig) -> dict[str, BufferReader]:
-    return {name: get_buffer_reader(each) for name, each in pipeline_config.inputs.items()}
+    return {name: get_buffer_reader(config) for name, config in pipeline_config.inputs.items()}
 
 
-def pipeline_metrics(metrics: dict[str, Any]) -> dict[str, Any]:
-    """The numbers, under their prefix."""
-    numbers = {name: value for name, value in metrics.items() if isinstance(value, Real)}
-    return {
-        name if name.startswith("time/") else f"experience_pipeline/{name}": value for name, value in numbers.items()
-    }
+class _AdvantageOperator(ExperienceOperator):
+    """An advantage function as a pipeline's last operator."""
+
+    takes_all_rows = True
+
+    def __init__(self, advantage_fn: Callable[..., Any]) -> None:
+        self.advantage_fn = advantage_fn
+        self.__name__ = operator_name(advantage_fn)
+
+    def process(self, exps: list[Experience]) -> Processed:
+        unscored_before = _count_unscored(exps)
+        exps, metrics = estimate(self.advantage_fn, exps)
+        return exps, metrics | {"unscored_count": unscored_before - _count_unscored(exps)}
+
+
+def _count_unscored(exps: list[Experience]) -> int:
+    return sum(not row.scored for row in last_rows(exps))
 
 
 class ExperiencePipeline:
@@ -50,7 +61,8 @@ class ExperiencePipeline:
     ) -> None:
         if not isinstance(config, ExperiencePipelineConfig):
             cfg = load_config(config)
-            path, advantage_fn = cfg.buffer.input_save_path, advantage_fn or build_advantage(cfg)
+            advantage_fn = advantage_fn or build_advantage(cfg)
+            path = cfg.buffer.input_save_path
             config = ExperiencePipelineConfig(
                 operators=cfg.buffer.operators, save_input=bool(path), input_save_path=path, output=buffer_config(cfg)
             )
@@ -64,7 +76,7 @@ class ExperiencePipeline:
         self.output = get_buffer_writer(output) if buffer is None else StoreWriter(output, buffer)
         self.operators: list[Any] = [*ExperienceOperator.create_operators(config.operators)]
         if advantage_fn is not None and not isinstance(advantage_fn, TokenAdvantageFn):
-            self.operators.append(Estimator(advantage_fn))
+            self.operators.append(_AdvantageOperator(advantage_fn))
 
     async def prepare(self) -> None:
         await self.output.acquire()
@@ -78,13 +90,16 @@ class ExperiencePipeline:
         await self.output.write_async(exps)
         ended = time.perf_counter()
         times = {"time/experience_pipeline/write": ended - processed, "time/experience_pipeline/total": ended - began}
-        feedback = {name: metrics[name] for name in metrics.keys() & {"selector_metric"}}
-        return pipeline_metrics(metrics | times | {"experience_count": len(exps)}) | feedback
+        result = pipeline_metrics(metrics | times | {"experience_count": len(exps)})
+        if "selector_metric" in metrics:
+            result["selector_metric"] = metrics["selector_metric"]
+        return result
 
     async def close(self) -> None:
         with ExitStack() as closing:
-            for each in self.operators:
-                closing.callback(getattr(each, "close", lambda: None))
+            for operator in self.operators:
+                if hasattr(operator, "close"):
+                    closing.callback(operator.close)
             if self._input_log:
                 closing.callback(self._input_log.disconnect)
             await self.output.release()

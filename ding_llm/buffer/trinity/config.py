@@ -1,10 +1,11 @@
-"""The settings of one store, selector or pipeline. A run's own are derived from its `Config`."""
+"""The settings of one store, selector or pipeline. A run uses its `Config` instead."""
 
-from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from pydantic import Field
 
+from ding_llm.buffer.curriculum.selectors import SelectorConfig
+from ding_llm.buffer.factory import buffer_path
 from ding_llm.config.schema import (
     Config,
     Count,
@@ -22,11 +23,8 @@ class ReplayBufferConfig(ReplayConfig):
     reuse_cooldown_time: Weight | None = None
 
 
-class TaskSelectorConfig(Section):
-    selector_type: str = "sequential"
-    seed: Whole = 42
-    feature_keys: list[str] = Field(default_factory=list)
-    kwargs: dict[str, Any] = Field(default_factory=dict)
+class TaskSelectorConfig(SelectorConfig):
+    """A task set's selector, with its seed and arguments."""
 
 
 class FormatConfig(Section):
@@ -128,18 +126,16 @@ def storage_config(config: StorageLike) -> StorageConfig:
 
 
 def buffer_config(cfg: Config) -> ExperienceBufferConfig:
-    """The run's experience buffer."""
-    own = cfg.buffer
-    default = f"sqlite:///{Path(cfg.out).expanduser().absolute() / 'buffer.db'}" if own.storage_type == "sql" else None
-    replay = ReplayBufferConfig(**own.replay.model_dump())
+    """The run's `buffer` section under these names."""
+    settings = cfg.buffer
     return ExperienceBufferConfig(
-        name=own.name,
-        storage_type=own.storage_type,
-        path=own.path or default,
-        capacity=own.capacity_groups,
-        max_retry_times=own.max_retry_times,
-        max_retry_interval=own.max_retry_interval,
-        lease_seconds=own.lease_seconds,
-        wait_for_rewards=own.wait_for_rewards,
-        replay_buffer=replay,
+        name=settings.name,
+        storage_type=settings.storage_type,
+        path=buffer_path(cfg),
+        capacity=settings.capacity_groups,
+        max_retry_times=settings.max_retry_times,
+        max_retry_interval=settings.max_retry_interval,
+        lease_seconds=settings.lease_seconds,
+        wait_for_rewards=settings.wait_for_rewards,
+        replay_buffer=ReplayBufferConfig(**settings.replay.model_dump()),
     )

@@ -9,10 +9,9 @@ from ding_llm.data import Experience, Problem
 from ding_llm.data.chat.encoder import PromptEncoder
 from ding_llm.data.chat.transcript import Transcriber
 from ding_llm.data.columns import CONVERSATION_KEYS, columns_of, find_column, matching
-from ding_llm.data.layouts import Sample, read_examples, read_pairs
+from ding_llm.data.layouts import Sample, read_examples, read_pairs, read_problems
 from ding_llm.data.offline import OfflineDataset, encode_samples
-from ding_llm.data.problems import to_problems
-from ding_llm.data.readers.sources import Rows
+from ding_llm.data.readers import Rows
 from ding_llm.errors import InputError, one_of
 from ding_llm.model.source import tokenizer_and_stop_ids
 from ding_llm.rewards import REWARD_FN
@@ -21,6 +20,14 @@ from ding_llm.rollout.episodes.workflows import workflow_names
 from .config import FormatConfig, StorageConfig, StorageLike, storage_config
 
 _DEFAULTS = FormatConfig()
+_STANDARD_COLUMNS = {
+    "messages_key": "messages",
+    "tools_key": "tools",
+    "chosen_key": "chosen",
+    "rejected_key": "rejected",
+}
+# The fields of a `StorageConfig` that go into each problem's `settings`.
+_PROBLEM_SETTINGS = {"repeat_times", "rollout_args", "workflow_args", "reward_fn_args", "is_eval"}
 
 
 def _standardised(settings: FormatConfig, name: str, rows: Rows) -> tuple[DataConfig, Rows]:
@@ -35,14 +42,20 @@ def _standardised(settings: FormatConfig, name: str, rows: Rows) -> tuple[DataCo
             return given if given in columns else None
         return find_column(name, columns, f"format.{key}", given)
 
-    usual = {"messages_key": "messages", "tools_key": "tools", "chosen_key": "chosen", "rejected_key": "rejected"}
-    renamed = {found: standard for key, standard in usual.items() if (found := column(key)) not in (None, standard)}
-    # A row may hold both forms; prompt_type says which counts.
-    plain = settings.prompt_type == "plaintext" and column("prompt_key")
-    ignored = {column("messages_key"), *matching(columns, CONVERSATION_KEYS)} if plain else set()
+    renamed: dict[str, str] = {}
+    for key, standard in _STANDARD_COLUMNS.items():
+        found = column(key)
+        if found is not None and found != standard:
+            renamed[found] = standard
+    ignored: set[str | None] = set()
+    if settings.prompt_type == "plaintext" and column("prompt_key"):  # A row may hold a conversation too.
+        ignored = {column("messages_key"), *matching(columns, CONVERSATION_KEYS)}
     if renamed or ignored & set(columns):
         ignored |= set(renamed.values()) - renamed.keys()
-        rows = [(where, {renamed.get(k, k): v for k, v in row.items() if k not in ignored}) for where, row in rows]
+        rows = [
+            (where, {renamed.get(key, key): value for key, value in row.items() if key not in ignored})
+            for where, row in rows
+        ]
     data = DataConfig(
         prompt_key=column("prompt_key"),
         answer_key=column("response_key"),
@@ -54,7 +67,7 @@ def _standardised(settings: FormatConfig, name: str, rows: Rows) -> tuple[DataCo
 
 
 class TaskFormatter:
-    """A row's own workflow and reward come before the config's. A row can name only built-in or registered ones."""
+    """Makes problems of rows. A row may name a built-in or registered workflow and reward of its own."""
 
     def __init__(self, config: StorageLike) -> None:
         self.config = storage_config(config)
@@ -65,37 +78,32 @@ class TaskFormatter:
         return self.format_rows("The sample", [("the sample", sample)])[0]
 
     def format_rows(self, name: str, rows: Rows) -> list[Problem]:
-        config, settings = self.config, self.config.format
+        settings = self.config.format
         data, rows = _standardised(settings, name, rows)
-        problems = to_problems(data, name, rows)
-        shared = config.model_dump(
-            include={"repeat_times", "rollout_args", "workflow_args", "reward_fn_args", "is_eval"}
-        )
+        problems = read_problems(data, name, rows)
+        shared = self.config.model_dump(include=_PROBLEM_SETTINGS)
         columns = columns_of(rows)
-        keys = [
-            find_column(name, columns, f"format.{key}", getattr(settings, key))
-            for key in ("workflow_key", "reward_fn_key")
-        ]
-        for each in problems:
-            workflow, reward = (each.row.get(key or "") or None for key in keys)
-            own = {
-                # Never a path to a file: data must not choose code to run.
-                "workflow": one_of(f"workflow in {each.where}:", workflow, workflow_names())
-                if workflow
-                else config.default_workflow_type,
-                "reward_fn": one_of(f"reward in {each.where}:", reward, list(REWARD_FN))
-                if reward
-                else config.default_reward_fn_type,
-            }
-            each.settings = {key: value for key, value in (shared | own).items() if value} or None
-            each.system_prompt = each.system_prompt or settings.system_prompt
+        workflow_key = find_column(name, columns, "format.workflow_key", settings.workflow_key)
+        reward_key = find_column(name, columns, "format.reward_fn_key", settings.reward_fn_key)
+        for problem in problems:
+            own = {"workflow": self.config.default_workflow_type, "reward_fn": self.config.default_reward_fn_type}
+            # Only names, never a path to a file: data must not choose code to run.
+            if workflow_key and (workflow := problem.row.get(workflow_key)):
+                own["workflow"] = one_of(f"workflow in {problem.where}:", workflow, workflow_names())
+            if reward_key and (reward := problem.row.get(reward_key)):
+                own["reward_fn"] = one_of(f"reward in {problem.where}:", reward, list(REWARD_FN))
+            problem.settings = {key: value for key, value in (shared | own).items() if value} or None
+            problem.system_prompt = problem.system_prompt or settings.system_prompt
             if settings.reply_prefix:
-                turns = [{"role": "user", "content": each.prompt}] if isinstance(each.prompt, str) else each.prompt
-                each.prompt = [*turns, {"role": "assistant", "content": settings.reply_prefix}]
+                prompt = problem.prompt
+                turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+                problem.prompt = [*turns, {"role": "assistant", "content": settings.reply_prefix}]
         return problems
 
 
 class ExperienceFormatter(ABC):
+    """Tokenises rows as examples or pairs."""
+
     def __init__(self, tokenizer_path: str | None, format_config: FormatConfig) -> None:
         if tokenizer_path is None:
             raise InputError("Examples and pairs need a tokenizer. Set tokenizer_path to a Hub id or a folder.")
@@ -113,8 +121,8 @@ class ExperienceFormatter(ABC):
         dataset = encode_samples(samples, Transcriber(PromptEncoder(self.tokenizer, data, None), self._stop_ids))
         for group in dataset:
             sample = samples[int(group[0].group)]
-            for place, each in enumerate(group):
-                each.info["messages"] = sample.messages(sample.replies[place % len(sample.replies)])
+            for place, experience in enumerate(group):
+                experience.info["messages"] = sample.messages(sample.replies[place % len(sample.replies)])
         return dataset
 
     @abstractmethod
@@ -131,8 +139,9 @@ class SFTFormatter(ExperienceFormatter):
         return first
 
     def _samples(self, data: DataConfig, name: str, rows: Rows) -> list[Sample]:
-        has_messages = "messages" in columns_of(rows) and data.prompt_key is None
-        return read_examples(data.model_copy(update={"answer_key": None}) if has_messages else data, name, rows)
+        if "messages" in columns_of(rows) and data.prompt_key is None:  # The reply is among the messages.
+            data = data.model_copy(update={"answer_key": None})
+        return read_examples(data, name, rows)
 
 
 class DPOFormatter(ExperienceFormatter):
@@ -145,7 +154,6 @@ class DPOFormatter(ExperienceFormatter):
 
 
 def experience_formatter(config: StorageConfig) -> ExperienceFormatter:
-    formatter = {"sft": SFTFormatter, "dpo": DPOFormatter}[
-        one_of("schema_type", str(config.schema_type), ("sft", "dpo"))
-    ]
-    return formatter(config.tokenizer_path, config.format)
+    formatters = {"sft": SFTFormatter, "dpo": DPOFormatter}
+    schema_type = one_of("schema_type", str(config.schema_type), formatters)
+    return formatters[schema_type](config.tokenizer_path, config.format)

@@ -1,25 +1,31 @@
-"""Readers and writers: the waiting, sync or async, that all stores share."""
+"""Readers and writers, which add waiting, sync or async, to any store."""
 
 import asyncio
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
+from ding_llm.buffer.stores.store import BufferedData, Demand, Store, as_items
 from ding_llm.errors import InputError
+from ding_llm.storage.codec import gathered
 
 from .config import StorageConfig
-from .stores.store import BufferedData, Demand, Store, as_items
 
 _T = TypeVar("_T")
 
 
 def _pauses(seconds: float, failure: Callable[[], str]) -> Iterator[float]:
-    # Polling works alike across threads, event loops and processes, and a cancelled wait has taken nothing.
-    deadline, pause = time.monotonic() + seconds, 0.0005
+    """Growing pauses between attempts, and then a `TimeoutError`.
+
+    Polling works alike across threads, event loops and processes, and a cancelled wait has taken nothing.
+    """
+    deadline = time.monotonic() + seconds
+    pause = 0.001
     while (left := deadline - time.monotonic()) > 0:
-        yield min(pause := min(2 * pause, 0.05), left)
+        yield min(pause, left)
+        pause = min(2 * pause, 0.05)
     raise TimeoutError(failure())
 
 
@@ -68,7 +74,7 @@ class BufferReader(ABC):
     def __exit__(self, kind: object, *error: object) -> None:
         self.close(failed=kind is not None)
 
-    def _size(self, batch_size: int | None) -> int:
+    def _batch_size(self, batch_size: int | None) -> int:
         size = self.config.batch_size if batch_size is None else batch_size
         if size is None or size < 1:
             raise InputError(f"A read needs a batch size of at least 1, not {size}. Pass one, or set batch_size.")
@@ -105,25 +111,27 @@ class StoreReader(BufferReader):
         self._lock = threading.RLock()
 
     def read(self, batch_size: int | None = None, min_model_version: int = 0) -> list[Any]:
-        demand = Demand(self._size(batch_size), in_rows=True, min_version=min_model_version)
+        demand = Demand(self._batch_size(batch_size), in_rows=True, min_version=min_model_version)
         while True:
-            state = wait(lambda: self._fetch(demand), self.config.max_read_timeout, lambda: self._timed_out(demand))
-            if rows := self._hand_over():
-                return rows
-            if state == "end":
-                raise StopIteration
-
-    async def read_async(self, batch_size: int | None = None, min_model_version: int = 0) -> list[Any]:
-        demand = Demand(self._size(batch_size), in_rows=True, min_version=min_model_version)
-        while True:
-            state = await wait_async(
-                lambda: asyncio.to_thread(self._fetch, demand),
-                self.config.max_read_timeout,
-                lambda: self._timed_out(demand),
+            outcome = wait(
+                lambda: self._fetch(demand), self.config.max_read_timeout, lambda: self._timeout_message(demand)
             )
             if rows := self._hand_over():
                 return rows
-            if state == "end":
+            if outcome == "end":
+                raise StopIteration
+
+    async def read_async(self, batch_size: int | None = None, min_model_version: int = 0) -> list[Any]:
+        demand = Demand(self._batch_size(batch_size), in_rows=True, min_version=min_model_version)
+        while True:
+            outcome = await wait_async(
+                lambda: asyncio.to_thread(self._fetch, demand),
+                self.config.max_read_timeout,
+                lambda: self._timeout_message(demand),
+            )
+            if rows := self._hand_over():
+                return rows
+            if outcome == "end":
                 raise StopAsyncIteration
 
     def close(self, failed: bool = False) -> None:
@@ -136,14 +144,16 @@ class StoreReader(BufferReader):
 
     def state_dict(self) -> dict[str, Any]:
         with self._lock:
-            return {"store": self.store.state_dict(), "held": [each.state_dict() for each in self._held]}
+            # A plain copy, so that loading it resets all of a shared table's readers, whichever of them loads it.
+            return {"store": gathered(self.store.state_dict()), "held": [item.state_dict() for item in self._held]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         with self._lock:
             self.store.load_state_dict(state["store"])
-            self._held = [BufferedData.from_state_dict(each) for each in state["held"]]
+            self._held = [BufferedData.from_state_dict(item) for item in state["held"]]
 
-    def _fetch(self, demand: Demand) -> str | None:
+    def _fetch(self, demand: Demand) -> Literal["batch", "end"] | None:
+        """Try once to get hold of a batch. None means that it has to wait."""
         with self._lock:
             if not self._held:
                 self.store.acknowledge()
@@ -157,10 +167,11 @@ class StoreReader(BufferReader):
 
     def _hand_over(self) -> list[Any]:
         with self._lock:
-            items, self._held = self._held, []
+            items = self._held
+            self._held = []
         return [row for item in items for row in item.rows()]
 
-    def _timed_out(self, demand: Demand) -> str:
+    def _timeout_message(self, demand: Demand) -> str:
         return (
             f"The store {self.store.name} did not get {demand.size} experiences in {self.config.max_read_timeout:g} s. "
             "What it has is still there. Check its writers and its capacity, or raise max_read_timeout."
@@ -168,25 +179,29 @@ class StoreReader(BufferReader):
 
 
 class StoreWriter(BufferWriter):
+    """Writes whole groups, and waits for room up to `max_read_timeout`."""
+
     def __init__(self, config: StorageConfig, store: Store) -> None:
-        self.config, self.store = config, store
+        self.config = config
+        self.store = store
         self._acquired = self._released = False
 
     def write(self, data: Sequence[Any]) -> None:
         items = self._items(data)
-        wait(lambda: self.store.offer(items), self.config.max_read_timeout, self._timed_out)
+        wait(lambda: self.store.offer(items), self.config.max_read_timeout, self._timeout_message)
 
     async def write_async(self, data: Sequence[Any]) -> None:
         items = self._items(data)
         await wait_async(
-            lambda: asyncio.to_thread(self.store.offer, items), self.config.max_read_timeout, self._timed_out
+            lambda: asyncio.to_thread(self.store.offer, items), self.config.max_read_timeout, self._timeout_message
         )
 
     async def acquire(self) -> int:
         self._require_unreleased()
         if self._acquired:
             raise RuntimeError("This writer has acquired its store already. Get another writer.")
-        count, self._acquired = await asyncio.to_thread(self.store.acquire), True
+        count = await asyncio.to_thread(self.store.acquire)
+        self._acquired = True
         return count
 
     async def release(self) -> int:
@@ -204,7 +219,7 @@ class StoreWriter(BufferWriter):
         if self._released:
             raise RuntimeError("This writer has been released. Get another with get_buffer_writer.")
 
-    def _timed_out(self) -> str:
+    def _timeout_message(self) -> str:
         return (
             f"The store {self.store.name} stayed full for {self.config.max_read_timeout:g} s, so nothing was written. "
             "Check its readers, or raise its capacity."
