@@ -1,4 +1,4 @@
-"""Rewrites the tables of config.md from the typed config. Run it after a change to ding_llm/config/schema.py."""
+"""Rewrites the tables of reference/config.md. Run it after a change to ding_llm/config/schema.py."""
 
 import json
 from collections import defaultdict
@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 
 from ding_llm.config.schema import Config, OperatorConfig, RewardEntry, TasksetEntry, all_keys
 
-PAGE = Path(__file__).with_name("config.md")
+PAGE = Path(__file__).parent / "reference/config.md"
 MARK = "<!-- config_page.py writes all that follows. -->\n"
 # The entries of `workflows` have the top level's own keys, which its description names.
 ENTRIES = {
@@ -45,10 +45,11 @@ def _kind(annotation: Any, rules: list[Any]) -> str:
     if origin is Annotated:
         return _kind(arguments[0], [*arguments[1:], *rules])
     if origin in (Union, UnionType):
-        return " or ".join(_kind(each, rules) for each in arguments if each is not NoneType)
+        return " or ".join(_kind(member, rules) for member in arguments if member is not NoneType)
     if origin is Literal:
-        return ", ".join(f"`{each}`" for each in arguments)
-    rules = [rule for each in rules for rule in getattr(each, "metadata", [each])]
+        return ", ".join(f"`{choice}`" for choice in arguments)
+    # A FieldInfo among the rules holds further ones.
+    rules = [rule for entry in rules for rule in getattr(entry, "metadata", [entry])]
     # Of two bounds on one side, the later is the narrower.
     bounds = {
         name[0]: f" {sign} {getattr(rule, name):g}"

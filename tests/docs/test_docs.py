@@ -1,7 +1,6 @@
 """Every fenced block of every page runs, and the pages' links, keys and commands exist."""
 
 import csv
-import itertools
 import json
 import re
 import shlex
@@ -52,7 +51,8 @@ def shrink(cfg, model):
     if "math_verify" in repr(cfg.reward):
         cfg.reward_workers = 0  # A worker takes seconds to start.
     if re.match(r"runs/\d{8}-", cfg.out) and not cfg.resume:  # Two runs may begin within a second.
-        cfg.out = next(out for n in itertools.count() if not Path(out := cfg.out + "_" * n).exists())
+        while Path(cfg.out).exists():
+            cfg.out += "_"
     return cfg
 
 
@@ -140,16 +140,17 @@ class Reader:
 
 def patched(script, diff):
     """Added lines follow the last line that the diff named, or else begin the script."""
-    lines, at = script.splitlines(), 0
+    lines = script.splitlines()
+    index = 0
     for line in diff.splitlines():
         if line[0] == "+":
-            lines.insert(at, line[1:])
+            lines.insert(index, line[1:])
         else:
-            at = lines.index(line[1:], at)
+            index = lines.index(line[1:], index)
         if line[0] == "-":
-            del lines[at]
+            del lines[index]
         else:
-            at += 1
+            index += 1
     return "\n".join(lines)
 
 
@@ -193,22 +194,36 @@ def test_examples_compute_what_their_pages_say(scripted):
     assert rows[0].reward == 3
     assert names["closeness"](["54", "I give up", "900"], [56] * 3) == [0.8, 0, 0]
     group = tiny.experiences((2, 2, 2))
-    for each, reward in zip(group, (0.0, 1.0, 5.0), strict=True):
-        each.reward = reward
-    assert [each.advantages.sum() for each in names["above_median"](group)[0]] == [-2, 0, 8]
-    assert [each.reward for each in names["shorter_is_better"](group, cost=0.5)[0]] == [-1, 0, 4]
+    for reply, reward in zip(group, (0.0, 1.0, 5.0), strict=True):
+        reply.reward = reward
+    assert [reply.advantages.sum() for reply in names["above_median"](group)[0]] == [-2, 0, 8]
+    assert [reply.reward for reply in names["shorter_is_better"](group, cost=0.5)[0]] == [-1, 0, 4]
 
 
 def test_configs_for_gpus_add_up():
-    configs = [
-        load_config(yaml.safe_load(code)) for kind, code in manual.blocks("docs/distributed.md") if kind == "yaml"
-    ]
-    gpus = [
-        (roles.collectors + roles.evaluator) * each.vllm.tensor_parallel_size + roles.learners
-        for each in configs
-        if (roles := each.distributed)
-    ]
+    gpus = []
+    for language, code in [*manual.blocks("docs/gpu.md"), *manual.blocks("docs/distributed.md")]:
+        if language == "yaml":
+            cfg = load_config(yaml.safe_load(code))
+            engines = cfg.distributed.collectors + cfg.distributed.evaluator
+            gpus.append(engines * cfg.vllm.tensor_parallel_size + cfg.distributed.learners)
     assert gpus == [1, 8, 24]
+
+
+@EACH_PAGE
+def test_a_file_is_the_same_on_every_page_that_shows_it(page):
+    for _, code in manual.blocks(page):
+        if file_name(code):
+            assert code == FILES[file_name(code)]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", manual.prose(page), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def leads_somewhere(target, anchor):
+    return target.exists() and (not anchor or anchor in anchors(target))
 
 
 @EACH_PAGE
@@ -216,28 +231,50 @@ def test_links_lead_somewhere(page):
     broken = []
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", manual.prose(page)):
         target = page.parent / file if file else page
-        headings = re.findall(r"^#+ (.*)", manual.prose(target), re.MULTILINE) if anchor and target.exists() else []
-        anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
-        broken += [] if target.exists() and anchor in ["", *anchors] else [f"{file}#{anchor}"]
+        if not leads_somewhere(target, anchor):
+            broken.append(f"{file}#{anchor}")
     assert broken == []
 
 
 @EACH_PAGE
 def test_keys_and_commands_in_the_text_exist(page):
-    keys, unknown = all_keys(), []
+    keys = all_keys()
+    unknown = []
     mappings = [key for key, field in keys.items() if "dict" in repr(field.annotation)]
     sections = {key.partition(".")[0] for key in keys if "." in key}
     for span in manual.spans(manual.prose(page)):
         if span.startswith(("make ", "pip ")):
             check_command(shlex.split(span))
         for key in re.findall(rf"(?:^|\s)((?:{'|'.join(sections)})\.[a-z_.]*[a-z])", span):
-            known = any(f"{each}.".startswith(f"{key}.") for each in keys) or key.rpartition(".")[0] in mappings
+            known = any(f"{full}.".startswith(f"{key}.") for full in keys) or key.rpartition(".")[0] in mappings
             is_other = key.endswith((".py", ".db", ".md")) or (page.name == "names.md" and key == "buffer.batch_size")
-            unknown += [] if known or is_other else [key]
+            if not known and not is_other:
+                unknown.append(key)
     assert unknown == []
 
 
-def test_the_readme_lists_every_page_and_the_install_page_every_extra():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in manual.read("README.md")] == []
-    table = manual.read("docs/install.md").partition("## Extras")[2].partition("## Testing")[0]
-    assert {row[0].strip("`") for row in manual.table_rows(table)} == extras()
+def test_every_page_that_another_file_names_exists():
+    files = [*manual.ROOT.glob("*.md"), *manual.ROOT.glob("*.py"), manual.ROOT / "Makefile"]
+    for top in ("benchmarks", "demos", "ding_llm", "docs", "middleware", "policies", "tests"):
+        files += [path for path in (manual.ROOT / top).rglob("*") if path.suffix in (".py", ".md", ".ipynb", ".sh")]
+    named = {
+        (file.relative_to(manual.ROOT).as_posix(), path, anchor)
+        for file in files
+        for path, anchor in re.findall(r"(?<![\w/])(docs/[\w/-]+\.\w+)#?([\w-]*)", manual.read(file))
+    }
+    assert any(file.startswith("ding_llm/") for file, _, _ in named)
+    assert {(file, path) for file, path, anchor in named if not leads_somewhere(manual.ROOT / path, anchor)} == set()
+
+
+def test_the_readme_lists_every_page():
+    paths = [page.relative_to(manual.ROOT).as_posix() for page in PAGES[1:]]
+    assert [path for path in paths if f"({path})" not in manual.read("README.md")] == []
+
+
+def test_getting_started_lists_every_extra_and_every_demo():
+    def listed(heading):
+        rows = manual.table_rows(manual.section("docs/getting-started.md", heading))
+        return {row[0].strip("`") for row in rows}
+
+    assert listed("Extras") == extras()
+    assert listed("Demos") == {path.stem for path in manual.ROOT.glob("demos/*.py") if "__main__" in manual.read(path)}

@@ -17,7 +17,7 @@ from ding_llm.policies.kl import KL_FN
 from ding_llm.policies.losses import POLICY_LOSS_FN
 from ding_llm.policies.presets import PRESETS, build_advantage, build_loss
 
-ROWS = manual.table_rows(manual.read("docs/names.md"))
+PAGE = "docs/reference/names.md"
 PUBLIC = ["framework", "middleware", "buffer", "data", "rewards", "policies"]
 PUBLIC += ["policies.losses", "policies.advantages", "policies.kl"]
 # What a config key, or the file of metrics, takes as names.
@@ -38,8 +38,8 @@ def found(name):
     head, *rest = name.split(".")
     if head == "ding_llm":
         return import_module(name)
-    modules = [import_module(f"ding_llm.{each}") for each in PUBLIC]
-    owner = next((getattr(each, head) for each in modules if head in each.__all__), None)
+    modules = [import_module(f"ding_llm.{package}") for package in PUBLIC]
+    owner = next((getattr(module, head) for module in modules if head in module.__all__), None)
     return reduce(lambda value, member: getattr(value, member, None), rest, owner)
 
 
@@ -61,11 +61,11 @@ def exists(span):
         return True
     owner, _, name = span.rpartition(".")
     if owner == "algorithm.loss_args":
-        return any(name in inspect.signature(POLICY_LOSS_FN.get(each)).parameters for each in POLICY_LOSS_FN)
+        return any(name in inspect.signature(POLICY_LOSS_FN.get(loss)).parameters for loss in POLICY_LOSS_FN)
     return (
         any(f"{key}.".startswith(f"{span}.") for key in all_keys())
         or span in CHOICES["metrics.jsonl"]
-        or span in [f"ding-llm {each}" for each in cli._COMMANDS]
+        or span in [f"ding-llm {command}" for command in cli._COMMANDS]
         or found(span) is not None
         or name in members(owner)
     )
@@ -73,12 +73,12 @@ def exists(span):
 
 def test_our_names_exist():
     missing = []
-    for _, there, here, _ in ROWS:
+    for there, here, _ in manual.table_rows(manual.read(PAGE)):
         if here.startswith("the same, in "):
             missing += set(manual.spans(there)).difference(*map(members, manual.spans(here)))
         elif here != "none":
             assert manual.spans(here), here
-            missing += [each for each in manual.spans(here) if not exists(each)]
+            missing += [span for span in manual.spans(here) if not exists(span)]
     assert missing == []
 
 
@@ -98,27 +98,25 @@ def fields(package, path):
 
 
 def test_trls_names_exist_and_none_is_missing():
-    trainers = [source("trl", f"trainer/{each}_trainer.py") for each in ("grpo", "sft", "dpo")]
-    configs = [f"trainer/{each}_config.py" for each in ("base", "grpo", "sft", "dpo")]
-    own = set().union(*(fields("trl", each) for each in configs))
+    trainers = [source("trl", f"trainer/{name}_trainer.py") for name in ("grpo", "sft", "dpo")]
+    configs = [f"trainer/{name}_config.py" for name in ("base", "grpo", "sft", "dpo")]
+    own = set().union(*(fields("trl", path) for path in configs))
     classes = {
         name
         for file in files("trl").rglob("*.py")
         for name in re.findall(r"^class ([A-Z]\w*Trainer)\b", file.read_text(encoding="utf-8"), re.MULTILINE)
     }
-    tests = [
-        each for text in trainers for each in re.findall(r'loss_type (?:==|in|not in) (".*?"|[\[(].*?[\])])', text)
-    ]
-    losses = {name for each in tests for name in re.findall(r'"\w+"', each)}
+    comparisons = re.findall(r'loss_type (?:==|in|not in) (".*?"|[\[(].*?[\])])', "".join(trainers))
+    losses = {name for comparison in comparisons for name in re.findall(r'"\w+"', comparison)}
     assert len(own) > 100 and len(classes) > 15 and len(losses) > 20
 
-    spans = [span for row in ROWS if row[0] == "TRL" for span in manual.spans(row[1])]
+    spans = [span for row in manual.table_rows(manual.section(PAGE, "TRL")) for span in manual.spans(row[0])]
     listed = {part for span in spans for part in span.split("=")}
     assert (own | classes | losses) - listed == set()
 
-    code = "".join([*trainers, *(source("trl", each) for each in [*configs, "__init__.py", "rewards/__init__.py"])])
+    code = "".join([*trainers, *(source("trl", path) for path in [*configs, "__init__.py", "rewards/__init__.py"])])
     code = code.replace("{reward_func_name}", "{name}")
     strings = re.findall(r'"([\w/{}]+)"', code + source("transformers", "trainer.py"))
     arguments = re.findall(r"^        (\w+): ", "".join(trainers), re.MULTILINE)
     inherited = fields("transformers", "training_args.py") | fields("trl", "trainer/model_config.py")
-    assert listed - {*own, *classes, *inherited, *arguments, *strings, *(f'"{each}"' for each in strings)} == set()
+    assert listed - {*own, *classes, *inherited, *arguments, *strings, *(f'"{text}"' for text in strings)} == set()

@@ -72,7 +72,7 @@ RUNS = {
 OWN_CODE = '''
 def reward(completions, log_metric):
     log_metric("mine", 1)
-    return [at % 3 / 2 for at in range(len(completions))]
+    return [index % 3 / 2 for index in range(len(completions))]
 
 def fails_once(completions, prompts):
     return [1 / (not prompt.startswith("0")) for prompt in prompts]
@@ -87,7 +87,7 @@ def tool(number: int):
 
 def test_the_config_page_is_current():
     page = runpy.run_path(str(manual.ROOT / "docs/config_page.py"))["page"]()
-    assert page == manual.read("docs/config.md"), "Run: .venv/bin/python docs/config_page.py"
+    assert page == manual.read("docs/reference/config.md"), "Run: .venv/bin/python docs/config_page.py"
     for row in (
         "| `train.lr` | number ≥ 0 | `5e-06` |",
         "| `algorithm.expert_data_ratio` | number > 0, < 1 | `0.5` |",
@@ -100,18 +100,22 @@ def test_the_config_page_is_current():
 
 
 @pytest.mark.parametrize(
-    ("pages", "names"),
+    ("page", "names"),
     [
-        ("algorithms", PRESETS),
-        ("losses", [*POLICY_LOSS_FN, *ADVANTAGE_FN]),
+        ("reference/losses", [*POLICY_LOSS_FN, *ADVANTAGE_FN]),
         ("rewards", REWARD_FN),
-        ("loop distributed", middleware.__all__),
+        ("reference/middleware", middleware.__all__),
     ],
-    ids=["presets", "losses and advantages", "rewards", "middleware"],
+    ids=["losses and advantages", "rewards", "middleware"],
 )
-def test_every_built_in_is_listed(pages, names):
-    text = "".join(manual.read(f"docs/{page}.md") for page in pages.split())
+def test_every_built_in_is_listed(page, names):
+    text = manual.read(f"docs/{page}.md")
     assert [name for name in names if not re.search(rf"`{name}[`(]", text)] == []
+
+
+def test_the_table_of_presets_is_complete():
+    rows = manual.table_rows(manual.section("docs/reference/losses.md", "Presets"))
+    assert {name for row in rows for name in manual.spans(row[0])} == set(PRESETS)
 
 
 def test_metrics_are_those_that_runs_write(make_cfg, model_dir, tmp_path):
@@ -120,7 +124,7 @@ def test_metrics_are_those_that_runs_write(make_cfg, model_dir, tmp_path):
     (tmp_path / "own.py").write_text(OWN_CODE)
     written = set()
     for name in PRESETS:
-        own = [each.replace("{model}", model_dir()) for each in RUNS.get(name, LOGGED)]
+        own = [setting.replace("{model}", model_dir()) for setting in RUNS.get(name, LOGGED)]
         sizes = "train.steps=1", "rollout.max_new_tokens=2", "rollout.samples_per_prompt=2"
         recipes.train(make_cfg("data.path=rows.jsonl", *sizes, f"algorithm.name={name}", f"out={name}", *own))
         for file in [*(tmp_path / name).glob("metrics.jsonl"), *(tmp_path / name).glob("evals.jsonl")]:
@@ -131,7 +135,7 @@ def test_metrics_are_those_that_runs_write(make_cfg, model_dir, tmp_path):
         name: re.sub("|".join(placeholders), lambda found: placeholders[found[0]], re.escape(name))
         for name in manual.documented_metrics()
     }
-    assert {key for key in written if not any(re.fullmatch(each, key) for each in patterns.values())} == set()
-    assert {
-        name for name, each in patterns.items() if not any(re.fullmatch(each, key) for key in written)
-    } == NOT_WRITTEN
+    undocumented = {key for key in written if not any(re.fullmatch(pattern, key) for pattern in patterns.values())}
+    unwritten = {name for name, pattern in patterns.items() if not any(re.fullmatch(pattern, key) for key in written)}
+    assert undocumented == set()
+    assert unwritten == NOT_WRITTEN
