@@ -21,7 +21,7 @@ CONFIG = SETTINGS | {
 def main(cfg):
     mw.ding_init(cfg)
     problems, held_out = make_problems()
-    expert = [{"prompt": each["prompt"], "response": str(each["answer"])} for each in problems[:200]]
+    expert = [{"prompt": row["prompt"], "response": str(row["answer"])} for row in problems[:200]]
     policy = LLMPolicy(cfg)
     buffer = mw.experience_buffer(cfg)
     with task.start(ctx=OnlineRLContext()):

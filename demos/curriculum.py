@@ -1,9 +1,7 @@
 """The difficulty curriculum beside random selection, on sums from trivial to hopeless. Takes key=value settings."""
 
-import json
 import random
 import sys
-from pathlib import Path
 from statistics import fmean
 
 from ding_llm import middleware as mw
@@ -11,14 +9,16 @@ from ding_llm.config import load_config
 from ding_llm.demo import SETTINGS
 from ding_llm.framework import OnlineRLContext, task
 from ding_llm.policies import LLMPolicy
+from ding_llm.runs import Run
 
 CONFIG = SETTINGS | {"train": {"steps": 12, "lr": 1e-5}}
 SELECTORS = {"random": [], "difficulty_based": ["data.feature_keys=weak,strong"]}
 
 
 def make_problems(count=1000):
-    """The selector wants the pass rates of a weak and a strong model. Here they are guessed from the digits."""
-    rng, rows = random.Random(0), []
+    """Sums and products, with the pass rates of a weak and a strong model guessed from the number of digits."""
+    rng = random.Random(0)
+    rows = []
     for _ in range(count):
         a, b = (rng.randrange(2, 10 ** rng.randint(1, 4)) for _ in range(2))
         sign, answer = rng.choice([("+", a + b), ("*", a * b)])
@@ -51,16 +51,16 @@ def main(cfg):
         task.use(mw.jsonl_logger())
         task.use(mw.progress_bar())
         task.run(max_step=cfg.train.steps)
-    return [json.loads(line) for line in Path(cfg.out, "metrics.jsonl").expanduser().read_text().splitlines()]
+    return Run(cfg.out).metrics
 
 
 if __name__ == "__main__":
     cfg = load_config(CONFIG, sys.argv[1:])
     runs = {
-        name: main(load_config(cfg, [f"data.selector={name}", f"out={cfg.out}/{name}", *more]))
-        for name, more in SELECTORS.items()
+        name: main(load_config(cfg, [f"data.selector={name}", f"out={cfg.out}/{name}", *settings]))
+        for name, settings in SELECTORS.items()
     }
     print("\nShare of groups with signal   all steps   second half")
     for name, steps in runs.items():
-        shares = [each["groups_with_signal"] for each in steps]
+        shares = [step["groups_with_signal"] for step in steps]
         print(f"  {name:<28}{fmean(shares):<12.2f}{fmean(shares[len(shares) // 2 :]):.2f}")

@@ -13,15 +13,18 @@ CONFIG = SETTINGS | {"algorithm.name": "dpo", "train": {"steps": 24, "lr": 1e-5,
 
 
 def make_pairs(policy, rows):
-    """Chosen: the result, in a short sentence. Rejected: how the model begins when it talks instead of answering.
+    """Make pairs that prefer a short sentence with the result to the way the model begins when it only talks.
 
-    Only the beginning: DPO could win a whole pair in a reply's tail, and never change how the model starts.
+    The rejected reply is only a beginning. Otherwise DPO could win the pair in the reply's tail, and never change
+    how the model starts.
     """
+    problems = [Problem(row["prompt"], row["answer"]) for row in rows]
     pairs = []
-    for reply in policy.rollout([Problem(each["prompt"], each["answer"]) for each in rows], 1, max_new_tokens=4):
-        prompt, answer = reply.problem.prompt, reply.problem.answer
+    for reply in policy.rollout(problems, 1, max_new_tokens=4):
         if reply.completion[:1].isalpha():
-            chosen = f"{prompt.removeprefix('What is ').partition('?')[0]} equals {answer}."
+            prompt = reply.problem.prompt
+            expression = prompt.removeprefix("What is ").partition("?")[0]
+            chosen = f"{expression} equals {reply.problem.answer}."
             pairs.append({"prompt": prompt, "chosen": chosen, "rejected": reply.completion})
     return pairs
 

@@ -9,9 +9,9 @@ from ding_llm.policies.losses import check_loss, log_ratio, masked_mean
 
 
 def bell_loss(logprob, old_logprob, advantages, action_mask):
-    """A policy gradient in which a token's weight falls off smoothly as it drifts from the policy that sampled it."""
-    drift = log_ratio(logprob.detach(), old_logprob, action_mask)
-    weight = (-((drift / 0.5) ** 2)).exp()
+    """A policy gradient in which a token's weight falls off smoothly as its ratio to the old policy leaves 1."""
+    scaled_log_ratio = log_ratio(logprob.detach(), old_logprob, action_mask) / 0.5
+    weight = (-scaled_log_ratio.square()).exp()
     loss = masked_mean(-weight * advantages * logprob, action_mask)
     return loss, {"mean_weight": masked_mean(weight, action_mask).item()}
 

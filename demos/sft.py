@@ -9,6 +9,7 @@ from ding_llm.config import load_config
 from ding_llm.data import Problem
 from ding_llm.framework import OfflineRLContext, task
 from ding_llm.policies import LLMPolicy
+from ding_llm.runs import Run
 
 CONFIG = {
     "model.path": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -20,9 +21,10 @@ CONFIG = {
 
 
 def gsm8k_rows(path):
-    beside = Path(__file__).resolve().parent / "../../shared/data/gsm8k/train.jsonl"
-    if path or beside.exists():
-        return [json.loads(line) for line in Path(path or beside).read_text(encoding="utf-8").split("\n") if line]
+    """Read GSM8K's training rows from the path, from a local copy, or else from the Hub."""
+    local_copy = Path(__file__).resolve().parent / "../../shared/data/gsm8k/train.jsonl"
+    if path or local_copy.exists():
+        return [json.loads(line) for line in Path(path or local_copy).read_text(encoding="utf-8").split("\n") if line]
     from datasets import load_dataset
 
     try:
@@ -44,9 +46,9 @@ def main(cfg):
         task.use(mw.jsonl_logger())
         task.use(mw.progress_bar())
         task.run(max_step=cfg.train.steps)
-    before, *_, after = map(json.loads, Path(cfg.out, "evals.jsonl").expanduser().read_text().splitlines())
+    before, *_, after = Run(cfg.out).evals
     print(f"\nHeld-out loss per token: {before['loss']:.3f} before, {after['loss']:.3f} after")
-    for reply in policy.rollout([Problem(each["question"]) for each in held_out[:2]], 1, temperature=0):
+    for reply in policy.rollout([Problem(row["question"]) for row in held_out[:2]], 1, temperature=0):
         print(f"\n{reply.problem.prompt}\n{reply.completion!r}")
 
 

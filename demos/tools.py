@@ -38,12 +38,12 @@ def calculate(a: int, op: Literal["+", "*"], b: int) -> int:
 
 
 def make_problems(count, seed):
-    """Too large for the model to work out by itself."""
+    """Make sums and products that are too large for the model to work out by itself."""
     rng = random.Random(seed)
     calls = [{"a": rng.randint(101, 999), "op": rng.choice("+*"), "b": rng.randint(11, 99)} for _ in range(count)]
     return [
-        {"prompt": f"What is {each['a']} {WORDS[each['op']]} {each['b']}?", "answer": calculate(**each), "call": each}
-        for each in calls
+        {"prompt": f"What is {call['a']} {WORDS[call['op']]} {call['b']}?", "answer": calculate(**call), "call": call}
+        for call in calls
     ]
 
 
@@ -59,15 +59,17 @@ def worked_example(row):
 
 
 def warm_start(cfg):
-    """Returns the folder of the model that it trained."""
+    """Train on worked examples with SFT, and return the folder of that model."""
     cfg = load_config(cfg, WARM_START)
-    policy, examples = LLMPolicy(cfg), [worked_example(row) for row in make_problems(64, seed=1)]
+    policy = LLMPolicy(cfg)
+    examples = [worked_example(row) for row in make_problems(64, seed=1)]
     with task.start(ctx=OfflineRLContext()):
         task.use(mw.offline_data_fetcher(cfg, mw.offline_dataset(cfg, examples)))
         task.use(mw.trainer(cfg, policy))
         task.use(mw.progress_bar())
         task.run(max_step=cfg.train.steps)
-    policy.save_model(folder := f"{cfg.out}/warm_start")
+    folder = f"{cfg.out}/warm_start"
+    policy.save_model(folder)
     return folder
 
 

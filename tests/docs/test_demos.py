@@ -45,7 +45,7 @@ def test_finished_demo_reports_again_when_resumed(run_demo):
 
 
 def test_sft_demo(run_demo):
-    tiny.write_jsonl("rows.jsonl", [{"question": each["prompt"], "answer": "abc"} for each in tiny.rows(12)])
+    tiny.write_jsonl("rows.jsonl", [{"question": row["prompt"], "answer": "abc"} for row in tiny.rows(12)])
     assert "Held-out loss per token" in run_demo("sft.py", "data.path=rows.jsonl")
 
 
@@ -75,13 +75,13 @@ def test_command_is_the_run_of_the_script(command, run_demo, capsys):
     assert "on 4 held-out problems" in output and script in output.replace("other/", "run/")
     for name in ("rollouts.jsonl", "model/model.safetensors"):
         assert Path("other", name).read_bytes() == Path("run", name).read_bytes()
-    assert all(each["grad_norm"] > 0 for each in tiny.read_jsonl("other/metrics.jsonl"))
+    assert all(line["grad_norm"] > 0 for line in tiny.read_jsonl("other/metrics.jsonl"))
 
 
 def test_command_leaves_a_config_that_its_next_steps_take(command, capsys, monkeypatch):
     assert main(command) == 0
     lines = capsys.readouterr().out.partition("Try next")[2].splitlines()
-    studio, train, doctor = (shlex.split(each)[1:] for each in lines if each.startswith("    ding-llm"))
+    studio, train, doctor = (shlex.split(line)[1:] for line in lines if line.startswith("    ding-llm"))
     assert (studio, doctor) == (["studio", "my run/config.yaml", "my run"], ["doctor", "my run/config.yaml"])
     assert main(train) == 0 and len(tiny.read_jsonl("my run-gspo/metrics.jsonl")) == 2
     assert main(command) == 2 and "already holds a run" in capsys.readouterr().err
@@ -108,7 +108,7 @@ def test_command_leaves_a_config_that_its_next_steps_take(command, capsys, monke
 def test_command_refuses_bad_input_and_leaves_nothing(setting, message, command, capsys):
     Path("problems.jsonl").write_text("mine")
     assert main([*command, setting]) == 2 and message in capsys.readouterr().err
-    assert [each.read_text() for each in Path().iterdir()] == ["mine"]
+    assert [path.read_text() for path in Path().iterdir()] == ["mine"]
 
 
 def test_command_takes_a_model_without_its_chat_template(command, capsys):
