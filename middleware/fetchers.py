@@ -12,14 +12,8 @@ import numpy as np
 import torch
 
 from ding_llm._core.log import logger
-from ding_llm.buffer import (
-    SequentialSelector,
-    ShuffleSelector,
-    TaskSelectorConfig,
-    Taskset,
-    TasksetScheduler,
-    load_tasksets,
-)
+from ding_llm.buffer.curriculum.scheduler import Taskset, TasksetScheduler, load_tasksets
+from ding_llm.buffer.curriculum.selectors import SelectorConfig, SequentialSelector, ShuffleSelector
 from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.data import Problem
 from ding_llm.data.batch import as_batch
@@ -27,7 +21,7 @@ from ding_llm.data.fingerprint import fingerprint
 from ding_llm.data.offline import OfflineDataset
 from ding_llm.data.problems import ProblemSource
 from ding_llm.errors import InputError
-from ding_llm.framework import Middleware, Role, task
+from ding_llm.framework import Middleware, OfflineRLContext, OnlineRLContext, Role, task
 from ding_llm.model.source import model_source
 
 from .held_out import tasksets_without_held_out
@@ -39,32 +33,30 @@ class Cursor:
     """A position in the epochs of a dataset, laid end to end. Each epoch has its own seeded order."""
 
     def __init__(self, cfg: Config, size: int) -> None:
-        kind = ShuffleSelector if cfg.data.shuffle else SequentialSelector
-        self._selector = kind(SimpleNamespace(dataset_size=size), TaskSelectorConfig(seed=cfg.seed))
+        selector_class = ShuffleSelector if cfg.data.shuffle else SequentialSelector
+        self._selector = selector_class(SimpleNamespace(dataset_size=size), SelectorConfig(seed=cfg.seed))
         self.size = size
-        self.state_dict, self.load_state_dict = self._selector.state_dict, self._selector.load_state_dict
 
     @property
     def position(self) -> int:
         return self._selector.current_index
 
     def take(self) -> int:
+        """The index of the next row."""
         return int(self._selector.get_indices(1)[0])
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._selector.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._selector.load_state_dict(state)
 
 
 class Fetcher(Middleware):
-    """Draws `_per_step` of `_size` rows in each step."""
+    """A middleware with a position in a dataset. It saves that position, and refuses to resume in other data."""
 
-    _cfg: Config
     _cursor: Any
-    _size: int
-    _per_step: int
-
-    @property
-    def steps(self) -> int | None:
-        """The length of the run: to `train.steps` or `data.epochs`, whichever is set and comes first."""
-        by_data = ceil((self._cfg.data.epochs or 0) * self._size / self._per_step)
-        return min(filter(None, (by_data, self._cfg.train.steps)), default=None)
+    """A `Cursor`, or a `TasksetScheduler`."""
 
     def state_dict(self) -> dict[str, Any]:
         return {**self._cursor.state_dict(), "rows": self._cursor.size, "fingerprint": self._fingerprint}
@@ -82,6 +74,12 @@ class Fetcher(Middleware):
             )
         self._cursor.load_state_dict(state)
 
+    def go_on_from(self, earlier: Self) -> None:
+        if self._data_identity() == earlier._data_identity():
+            self.load_state_dict(earlier.state_dict())
+        else:
+            logger.info("%s has other data or selectors than before, so it begins anew.", type(self).__name__)
+
     def _rows(self) -> Iterable[Any]:
         """All that it draws from, in the order that its position refers to."""
         return ()
@@ -90,32 +88,59 @@ class Fetcher(Middleware):
     def _fingerprint(self) -> str:
         return fingerprint(self._rows())
 
-    def go_on_from(self, earlier: Self) -> None:
-        if self._order() == earlier._order():
-            self.load_state_dict(earlier.state_dict())
-        else:
-            logger.info("%s has other data or selectors than before, so it begins anew.", type(self).__name__)
+    def _data_identity(self) -> Any:
+        """What must be equal in two fetchers for the position of one to hold in the other."""
+        selectors = self._cursor.selectors if isinstance(self._cursor, TasksetScheduler) else []
+        return self._cursor.size, self._fingerprint, [(type(selector), selector.dataset_size) for selector in selectors]
 
-    def _order(self) -> Any:
-        """What a position is a position in."""
-        selectors = [(type(selector), selector.dataset_size) for selector in getattr(self._cursor, "selectors", ())]
-        return self._cursor.size, self._fingerprint, selectors
 
-    def _next_count(self, position: int) -> int:
-        """The size of this step's draw, which ends the run if it is the last."""
-        epochs = self._cfg.data.epochs
-        if epochs is None or position + self._per_step < epochs * self._size:
-            return self._per_step
+class EpochFetcher(Fetcher):
+    """A fetcher that draws `per_step` rows in each step, and ends the run after `epochs`."""
+
+    per_step: int
+
+    def __init__(self, cfg: ConfigLike) -> None:
+        self._cfg = load_config(cfg)
+        self._overrides: dict[str, Any] = {}
+
+    @property
+    def epochs(self) -> int | None:
+        """`data.epochs`, unless it has been set here. None is no end."""
+        epochs: int | None = self._overrides.get("epochs", self._cfg.data.epochs)
+        return epochs
+
+    @epochs.setter
+    def epochs(self, epochs: int | None) -> None:
+        self._overrides["epochs"] = epochs
+
+    @property
+    def steps(self) -> int | None:
+        """The length of the run: to `train.steps` or `data.epochs`, whichever is set and comes first."""
+        limits = [self._cfg.train.steps, self._steps_for(self.epochs or 0)]
+        return min(filter(None, limits), default=None)
+
+    def _steps_for(self, epochs: int) -> int:
+        """The steps that so many epochs take, if a draw may span two of them."""
+        size: int = self._cursor.size
+        return ceil(epochs * size / self.per_step)
+
+    def _next_count(self) -> int:
+        """The size of this step's draw. If that is the last, it ends the run."""
+        if self.epochs is None:
+            return self.per_step
+        left: int = self.epochs * self._cursor.size - self._cursor.position
+        if left > self.per_step:
+            return self.per_step
         task.finish = True
-        return max(epochs * self._size - position, 0)
+        return max(left, 0)
 
 
 def fitting_problems(cfg: Config, problems: list[Problem]) -> list[Problem]:
-    """Tokenise every prompt now, so that a bad one stops the run before the weights load."""
+    """The problems whose prompts fit. Tokenising them all now lets a bad one stop the run before the weights load."""
     return model_source(cfg).encoder(cfg).fitting(problems) if cfg.model.path else problems
 
 
-class problem_fetcher(Fetcher):
+class problem_fetcher(EpochFetcher):
     """Puts the next `rollout.prompts_per_step` problems in `ctx.problems`, and ends the run after `data.epochs`.
 
     `dataset` is anything that `load_problems` reads, a `range` of reset seeds, or a list of `Taskset`s; by default,
@@ -126,41 +151,39 @@ class problem_fetcher(Fetcher):
     writes = ("problems",)
 
     def __init__(self, cfg: ConfigLike, dataset: ProblemSource | list[Taskset] | None = None) -> None:
-        self._cfg = load_config(cfg)
-        source: Any = dataset
-        ready = isinstance(source, list) and source and isinstance(source[0], Taskset)
-        given: list[Taskset] = source if ready else load_tasksets(self._cfg, source)
-        count = sum(taskset.dataset_size for taskset in given)
-        given = tasksets_without_held_out(self._cfg, given)
-        self._held_out = count - sum(taskset.dataset_size for taskset in given)
-        tasksets = [replace(each, dataset=fitting_problems(self._cfg, each.dataset)) for each in given]
+        super().__init__(cfg)
+        given = _as_tasksets(self._cfg, dataset)
+        for_training = tasksets_without_held_out(self._cfg, given)
+        tasksets = [replace(taskset, dataset=fitting_problems(self._cfg, taskset.dataset)) for taskset in for_training]
+        self._held_out = _count_problems(given) - _count_problems(for_training)
+        self._dropped = _count_problems(for_training) - _count_problems(tasksets)
         # Peers that fetch from the same data must neither sample the same replies nor share group names.
-        self._offset = (task.router.node_id or 0) << 32 if task.router.link else 0
-        for each in tasksets if self._offset else ():
-            each.task_selector = copy(each.task_selector)
-            each.task_selector.seed += self._offset
+        self._peer_offset = (task.router.node_id or 0) << 32 if task.router.link else 0
+        if self._peer_offset:
+            for taskset in tasksets:
+                taskset.task_selector = copy(taskset.task_selector)
+                taskset.task_selector.seed += self._peer_offset
         self.scheduler = self._cursor = TasksetScheduler({}, self._cfg, tasksets)
-        self._size, self._per_step = self.scheduler.size, self._cfg.rollout.prompts_per_step
-        self._dropped = sum(each.dataset_size for each in given) - self._size
+        self.per_step = self._cfg.rollout.prompts_per_step
         self.gets_feedback = False
         if len(tasksets) == 1:
-            self.scheduler.selectors[0].require_enough(self._per_step)
+            self.scheduler.selectors[0].require_enough(self.per_step)
 
-    def __call__(self, ctx: Any) -> None:
+    def __call__(self, ctx: OnlineRLContext) -> None:
         scheduler = self.scheduler
-        if not self.gets_feedback and any(each.takes_feedback for each in scheduler.selectors):
+        if not self.gets_feedback and any(selector.takes_feedback for selector in scheduler.selectors):
             raise InputError("This selector needs pass rates. Use selector_feedback(fetcher) after reward_mapper.")
-        ctx.problems = scheduler.draw(self._next_count(scheduler.position))
-        if self._offset:
-            ctx.problems = [replace(each, draw=each.draw + self._offset) for each in ctx.problems]
-        ctx.info_for_logging |= {"epoch": scheduler.position / self._size, "dropped_prompts": self._dropped}
+        problems = scheduler.draw(self._next_count())
+        if self._peer_offset:
+            problems = [replace(problem, draw=(problem.draw or 0) + self._peer_offset) for problem in problems]
+        ctx.problems = problems
+        ctx.info_for_logging |= {"epoch": scheduler.position / scheduler.size, "dropped_prompts": self._dropped}
         if self._held_out:
             ctx.info_for_logging["held_out_rows"] = self._held_out
         if len(scheduler.tasksets) > 1:
-            for number, each in enumerate(scheduler.tasksets):
-                ctx.info_for_logging[f"problems/{each.name}"] = sum(
-                    problem.taskset == number for problem in ctx.problems
-                )
+            for number, taskset in enumerate(scheduler.tasksets):
+                drawn = sum(problem.taskset == number for problem in problems)
+                ctx.info_for_logging[f"problems/{taskset.name}"] = drawn
 
     def on_held_out(self, evaluator: Any) -> None:
         for taskset in self.scheduler.tasksets:
@@ -170,7 +193,17 @@ class problem_fetcher(Fetcher):
         return (problem for taskset in self.scheduler.tasksets for problem in taskset.dataset)
 
 
-class offline_data_fetcher(Fetcher):
+def _as_tasksets(cfg: Config, dataset: Any) -> list[Taskset]:
+    if isinstance(dataset, list) and dataset and isinstance(dataset[0], Taskset):
+        return dataset
+    return load_tasksets(cfg, dataset)
+
+
+def _count_problems(tasksets: Iterable[Taskset]) -> int:
+    return sum(taskset.dataset_size for taskset in tasksets)
+
+
+class offline_data_fetcher(EpochFetcher):
     """Puts `collate_fn` of the next `train.rows_per_batch` rows in `ctx.train_data`; at an epoch's end, fewer.
 
     By default, the rows of an `offline_dataset` become a batch for `LLMPolicy`, and any others stay a list.
@@ -184,38 +217,47 @@ class offline_data_fetcher(Fetcher):
     ) -> None:
         if not len(dataset):
             raise InputError("The dataset has no rows. Give it at least one.")
-        self._cfg = load_config(cfg)
-        self._dataset, self._collate = dataset, collate_fn
+        super().__init__(cfg)
+        self.dataset = dataset
+        self._collate = collate_fn
         self._cursor = Cursor(self._cfg, len(dataset))
 
     @property
-    def steps(self) -> int | None:
-        """The length of the run: to `train.steps` or `data.epochs`, whichever is set and comes first."""
-        by_data = (self._cfg.data.epochs or 0) * ceil(len(self._dataset) / self._cfg.train.rows_per_batch)
-        return min(filter(None, (by_data, self._cfg.train.steps)), default=None)
+    def per_step(self) -> int:
+        """`train.rows_per_batch`, unless it has been set here."""
+        per_step: int = self._overrides.get("per_step", self._cfg.train.rows_per_batch)
+        return per_step
 
-    def __call__(self, ctx: Any) -> None:
-        size = len(self._dataset)
+    @per_step.setter
+    def per_step(self, per_step: int) -> None:
+        self._overrides["per_step"] = per_step
+
+    def __call__(self, ctx: OfflineRLContext) -> None:
+        size = len(self.dataset)
         epoch, offset = divmod(self._cursor.position, size)
         if epoch and not offset:
             ctx.train_epoch += 1
-        count = min(self._cfg.train.rows_per_batch, size - offset)
-        rows = [self._dataset[self._cursor.take()] for _ in range(count)]
+        count = min(self.per_step, size - offset)
+        rows = [self.dataset[self._cursor.take()] for _ in range(count)]
         ctx.train_data = as_batch(rows, ctx.total_step) if self._collate is None else self._collate(rows)
         ctx.info_for_logging["epoch"] = self._cursor.position / size
-        if isinstance(self._dataset, OfflineDataset):
-            ctx.info_for_logging |= {"dropped_rows": self._dataset.dropped, "truncated_rows": self._dataset.truncated}
-            if self._dataset.held_out:
-                ctx.info_for_logging["held_out_rows"] = self._dataset.held_out
+        if isinstance(self.dataset, OfflineDataset):
+            ctx.info_for_logging |= {"dropped_rows": self.dataset.dropped, "truncated_rows": self.dataset.truncated}
+            if self.dataset.held_out:
+                ctx.info_for_logging["held_out_rows"] = self.dataset.held_out
         ctx.trained_env_step += count
-        if self._cfg.data.epochs and self._cursor.position >= self._cfg.data.epochs * size:
+        if self.epochs and self._cursor.position >= self.epochs * size:
             task.finish = True
 
     def on_held_out(self, evaluator: Any) -> None:
-        if isinstance(self._dataset, OfflineDataset):
-            evaluator.compare_with(self._dataset)
+        if isinstance(self.dataset, OfflineDataset):
+            evaluator.compare_with(self.dataset)
+
+    def _steps_for(self, epochs: int) -> int:
+        """The steps that so many epochs take, as no batch spans two of them."""
+        return epochs * ceil(len(self.dataset) / self.per_step)
 
     def _rows(self) -> Iterable[Any]:
-        """Nothing of a dataset that makes its items on demand, as they may differ each time."""
-        is_stored = isinstance(self._dataset, list | tuple | np.ndarray | torch.Tensor)
-        return self._dataset if is_stored or hasattr(self._dataset, "column_names") else ()
+        """The dataset, unless it makes its items on demand, as they may then differ each time."""
+        is_stored = isinstance(self.dataset, list | tuple | np.ndarray | torch.Tensor)
+        return self.dataset if is_stored or hasattr(self.dataset, "column_names") else ()

@@ -10,7 +10,7 @@ from ding_llm.buffer.operators import ExperienceOperator, PassRateCalculator, pi
 from ding_llm.buffer.stores.store import as_items
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.data.episodes import last_rows
-from ding_llm.framework import Middleware, Role
+from ding_llm.framework import Middleware, OnlineRLContext, Role
 from ding_llm.framework.middleware import load_members_state, members_state
 
 from .fetchers import problem_fetcher
@@ -32,18 +32,17 @@ class experience_operators(Middleware):
         self._operators = ExperienceOperator.create_operators(settings.operators) if operators is None else operators
         self._reminder = Reminder()
 
-    def __call__(self, ctx: Any) -> None:
-        if not (given := ctx.trajectories):
+    def __call__(self, ctx: OnlineRLContext) -> None:
+        given = ctx.trajectories
+        if not given:
             return
         if self._log:
             self._log.offer(as_items(given))
-        ctx.trajectories, metrics = run_operators(self._operators, given)
-        counts = {
-            "experience_count": len(ctx.trajectories),
-            "filtered_count": max(len(given) - len(ctx.trajectories), 0),
-        }
+        kept, metrics = run_operators(self._operators, given)
+        ctx.trajectories = kept
+        counts = {"experience_count": len(kept), "filtered_count": max(len(given) - len(kept), 0)}
         ctx.info_for_logging |= pipeline_metrics(metrics | counts)
-        if not ctx.trajectories:
+        if not kept:
             self._reminder.warn("The operators dropped all %d replies of step %d.", len(given), ctx.total_step + 1)
         if skipped := metrics.get("shaping_skipped_count"):
             self._reminder.warn(
@@ -51,7 +50,7 @@ class experience_operators(Middleware):
             )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"operators": members_state(self._operators), "log": self._log and self._log.mark()}
+        return {"operators": members_state(self._operators), "log": self._log.mark() if self._log else None}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         load_members_state(self._operators, state["operators"])
@@ -60,8 +59,9 @@ class experience_operators(Middleware):
 
     def close(self) -> None:
         with ExitStack() as closing:
-            for each in self._operators:
-                closing.callback(getattr(each, "close", lambda: None))
+            for operator in self._operators:
+                if hasattr(operator, "close"):
+                    closing.callback(operator.close)
             if self._log:
                 closing.callback(self._log.disconnect)
 
@@ -77,8 +77,8 @@ class selector_feedback(Middleware):
         self._fetcher = fetcher
         fetcher.gets_feedback = True
 
-    def __call__(self, ctx: Any) -> None:
+    def __call__(self, ctx: OnlineRLContext) -> None:
         if ctx.rollouts:
-            metrics = PassRateCalculator().process(last_rows(ctx.rollouts))[1]
+            _, metrics = PassRateCalculator().process(last_rows(ctx.rollouts))
             self._fetcher.scheduler.update(metrics)
             ctx.info_for_logging |= metrics

@@ -6,21 +6,21 @@ from dataclasses import replace
 from typing import Any
 
 from ding_llm.buffer.stores.stored import StoredRollouts
-from ding_llm.config import ConfigLike, load_config
+from ding_llm.config import ConfigLike
 from ding_llm.data import Experience, Problem
 from ding_llm.data.chat.reasoning import decode_reply, split_reasoning
 from ding_llm.errors import InputError
-from ding_llm.framework import Role
+from ding_llm.framework import OnlineRLContext, Role
 from ding_llm.model.source import model_source
 
-from .fetchers import Cursor, Fetcher
+from .fetchers import Cursor, EpochFetcher
 from .held_out import without_held_out
 from .rewards import reward_metrics
 
 _GROUPS_TO_CHECK = 20
 
 
-class rollout_replayer(Fetcher):
+class rollout_replayer(EpochFetcher):
     """Puts `rollout.prompts_per_step` stored groups in `ctx.trajectories`, with their rewards but no advantages.
 
     `source` is a run folder, a JSONL file or a database URL; by default, `data.rollouts_path`.
@@ -30,8 +30,9 @@ class rollout_replayer(Fetcher):
     writes = ("trajectories", "trajectories.reward")
 
     def __init__(self, cfg: ConfigLike, source: str | os.PathLike[str] | None = None) -> None:
-        self._cfg = load_config(cfg)
-        if (source := source or self._cfg.data.rollouts_path) is None:
+        super().__init__(cfg)
+        source = source or self._cfg.data.rollouts_path
+        if source is None:
             raise InputError("There are no rollouts to train on. Set data.rollouts_path.")
         self._groups = StoredRollouts(os.fspath(source), self._cfg.buffer.name)
         self._problems = self._problems_by_group() if self._cfg.evaluates else {}
@@ -39,8 +40,8 @@ class rollout_replayer(Fetcher):
         held_out = {index for index, problem in self._problems.items() if id(problem) not in kept}
         self._indices = [index for index in range(len(self._groups)) if index not in held_out]
         self._cursor = Cursor(self._cfg, len(self._indices))
-        self._size, self._per_step = len(self._indices), self._cfg.rollout.prompts_per_step
-        self._shapes_again = any(each.name == "reward_shaping_mapper" for each in self._cfg.buffer.operators)
+        self.per_step = self._cfg.rollout.prompts_per_step
+        self._shapes_again = any(operator.name == "reward_shaping_mapper" for operator in self._cfg.buffer.operators)
         if self._cfg.model.path:
             tokenizer = model_source(self._cfg).tokenizer
             for index in range(min(len(self._groups), _GROUPS_TO_CHECK)):
@@ -56,28 +57,33 @@ class rollout_replayer(Fetcher):
         problems = self._problems or self._problems_by_group()
         evaluator.compare_with([problems[index] for index in self._indices if index in problems])
 
-    def __call__(self, ctx: Any) -> None:
-        ctx.trajectories = []
-        for number in range(self._cursor.position, self._cursor.position + self._next_count(self._cursor.position)):
-            for each in self._groups[self._indices[self._cursor.take()]]:
-                # Another run's versions say nothing of these weights, and its reference was another model.
-                each.group, each.versions, each.advantages = number, None, None
-                each.info = {
-                    key: value for key, value in each.info.items() if key not in ("model_version", "use_count")
-                }
-                each.extras.pop("ref_logprob", None)
-                if each.problem:  # Stored data must not choose the reward's code.
-                    each.problem = replace(each.problem, settings=None)
-                if self._shapes_again:
-                    each.reward = each.info.get("unshaped_reward", each.reward)
-                ctx.trajectories.append(each)
-        ctx.env_step += len(ctx.trajectories)
-        ctx.info_for_logging |= reward_metrics(ctx.trajectories) | {"epoch": self._cursor.position / self._size}
-        if held_out := len(self._groups) - self._size:
+    def __call__(self, ctx: OnlineRLContext) -> None:
+        first = self._cursor.position
+        trajectories = []
+        for number in range(first, first + self._next_count()):
+            for row in self._groups[self._indices[self._cursor.take()]]:
+                self._reset_for_this_run(row, number)
+                trajectories.append(row)
+        ctx.trajectories = trajectories
+        ctx.env_step += len(trajectories)
+        ctx.info_for_logging |= reward_metrics(trajectories) | {"epoch": self._cursor.position / len(self._indices)}
+        if held_out := len(self._groups) - len(self._indices):
             ctx.info_for_logging["held_out_rows"] = held_out
+
+    def _reset_for_this_run(self, row: Experience, group: int) -> None:
+        """Drop what only held in the run that sampled it: its versions, advantages and reference model."""
+        row.group = group
+        row.versions = row.advantages = None
+        row.info = {key: value for key, value in row.info.items() if key not in ("model_version", "use_count")}
+        row.extras.pop("ref_logprob", None)
+        if row.problem:  # Stored data must not choose the reward's code.
+            row.problem = replace(row.problem, settings=None)
+        if self._shapes_again:
+            row.reward = row.info.get("unshaped_reward", row.reward)
 
 
 def _check_tokens(experience: Experience, tokenizer: Any) -> None:
+    """Refuse a tokenizer that does not decode the last reply's tokens to its stored text."""
     start = experience.turns[-2]["end"] if len(experience.turns) > 1 else 0
     ids = experience.tokens[start:][experience.action_mask[start:]].tolist()
     texts = [tokenizer.decode(shown, skip_special_tokens=True) for shown in (ids, ids[:-1])]

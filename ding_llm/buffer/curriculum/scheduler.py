@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ding_llm.config import ConfigLike, load_config
+from ding_llm.config.checks import data_source_findings, enforce
 from ding_llm.config.schema import DataConfig
 from ding_llm.data import Problem
 from ding_llm.data.loading import entry_data, named_entries, to_problems
@@ -41,8 +42,7 @@ def load_tasksets(cfg: ConfigLike, dataset: ProblemSource | None = None) -> list
             dataset = range(cfg.data.seeds)
         problems = to_problems(cfg, *curated_rows(cfg.data, dataset))
         return [Taskset("train", problems, _selector_config(cfg.data, cfg.seed))]
-    if cfg.data.path:
-        raise InputError("data.path and data.tasksets are both set. Make the first an entry of the second.")
+    enforce(data_source_findings(cfg))
     tasksets: list[Taskset] = []
     for number, (name, entry) in enumerate(named_entries(cfg.data.tasksets).items()):
         data = entry_data(cfg, entry)
