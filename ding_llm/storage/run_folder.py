@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from filelock import BaseFileLock, FileLock, Timeout
 
@@ -38,7 +38,7 @@ _OUTPUTS = (
 
 def check_unused(folder: Path, names: Iterable[str] = _OUTPUTS, hint: str = _RESUME) -> None:
     """Refuse a folder that cannot be written, or in which any of `names` holds something."""
-    nearest = next(each for each in [folder, *folder.absolute().parents] if os.path.lexists(each))
+    nearest = next(path for path in [folder, *folder.absolute().parents] if os.path.lexists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
         raise InputError(f"Cannot write to {folder}: {nearest} is not a writable folder. Choose another `out`.")
     for name in names:
@@ -51,7 +51,7 @@ def check_unused(folder: Path, names: Iterable[str] = _OUTPUTS, hint: str = _RES
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Keep out other users and machines too, as far as the folder's file system has locks."""
+    """Lock a folder against other users and machines too, as far as the folder's file system has locks."""
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         try:
@@ -77,16 +77,18 @@ def claim(folder: Path) -> BaseFileLock:
 
 
 class RunFolder:
-    """Is created by its first write, so a run that fails at the start leaves nothing in the way of the next try."""
+    """A run's folder. Its first write creates it, so a run that fails at the start leaves nothing in the way."""
 
     def __init__(self, cfg: Config, path: Path | None = None) -> None:
         self.cfg = cfg
         self._path = path or Path(cfg.out).expanduser().absolute()
-        self._created, self._started_in = False, os.getcwd()
+        self._created = False
+        self._started_in = os.getcwd()
         self.last_step = 0
-        """The last that this process has logged."""
+        """The last step that this process has logged."""
         self._claim = claim(self._path)
         self._unchecked: set[str] = set()
+        """When resuming, the outputs that must be unused unless a checkpoint accounts for them."""
         dumped(cfg)  # `scrub` learns the secrets of a config that was made or changed in Python.
         if cfg.resume and "out" not in cfg.model_fields_set:
             raise InputError("resume=true needs the folder of the run. Set out.")
@@ -103,12 +105,19 @@ class RunFolder:
 
     @property
     def is_intact(self) -> bool:
-        """False if it was removed under the run."""
+        """Whether it is still there. Someone may remove it while the run goes on."""
         return not self._created or (self._path / "config.yaml").exists()
 
-    def move_to(self, other: "RunFolder") -> None:
-        """Have all who hold this folder write to the other."""
-        vars(self).update(vars(other))
+    def move_to(self, other: Self) -> None:
+        """Become another folder that is still unwritten, so that all who hold this object write there."""
+        self.cfg = other.cfg
+        self._path = other._path
+        self._claim = other._claim
+        self._started_in = other._started_in
+        self._has_checkpoints = other._has_checkpoints
+        self._created = False
+        self._unchecked = set()
+        self.last_step = 0
 
     @property
     def awaits_restore(self) -> bool:
@@ -116,37 +125,32 @@ class RunFolder:
         return self._has_checkpoints and any((self._path / name).exists() for name in self._unchecked)
 
     def check_unused(self, name: str) -> None:
-        """When resuming, that is put off until the first write, and only for what no checkpoint has accounted for."""
+        """Refuse an output that holds something. When resuming, that waits until the first write."""
         if self.cfg.resume:
             self._unchecked.add(name)
         else:
             check_unused(self._path, [name])
 
     def sizes(self, pattern: str) -> dict[str, int]:
-        return {each.name: synced_size(each) for each in sorted(self._path.glob(pattern))}
+        """The size of each file that matches, once it is on the disk."""
+        return {file.name: synced_size(file) for file in sorted(self._path.glob(pattern))}
 
     def rewind(self, pattern: str, sizes: Mapping[str, int], keep_rest: bool = True) -> bool:
         """Cut the files back to their `sizes`. Returns whether any was longer."""
         self.last_step = 0
         self._unchecked.discard(pattern.partition("/")[0])
         folder = (self._path / pattern).parent
-        names = {each.name for each in self._path.glob(pattern)} | {Path(each).name for each in sizes}
-        return any([rewind(folder / name, sizes.get(name, 0), keep_rest) for name in names])  # noqa: C419
+        names = {file.name for file in self._path.glob(pattern)} | {Path(name).name for name in sizes}
+        were_longer = [rewind(folder / name, sizes.get(name, 0), keep_rest) for name in names]
+        return any(were_longer)
 
     def path(self, name: str) -> Path:
-        """Where to write `name`."""
+        """Where to write `name`. The first call creates the folder."""
         if self._unchecked:
             check_unused(self._path, self._unchecked)
             self._unchecked.clear()
         if not self._created:
-            self._path.mkdir(parents=True, exist_ok=True)
-            text = as_yaml(dumped(self.cfg))
-            if not self.cfg.resume and (self._path / "config.yaml").exists():
-                raise InputError(f"Another run has started in {self._path}. Choose another `out`.")
-            (self._path / STARTED_IN).write_bytes(os.fsencode(self._started_in) + b"\n")
-            (partial := self._path / ".config.yaml.partial").write_text(text, encoding="utf-8")
-            partial.replace(self._path / "config.yaml")
-            self._created = True
+            self._create()
         return self._path / name
 
     def append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
@@ -154,6 +158,17 @@ class RunFolder:
         lines = "".join(json.dumps(to_json(record)) + "\n" for record in records)
         with self.path(name).open("a", encoding="utf-8") as file:
             file.write(lines)
+
+    def _create(self) -> None:
+        self._path.mkdir(parents=True, exist_ok=True)
+        text = as_yaml(dumped(self.cfg))
+        if not self.cfg.resume and (self._path / "config.yaml").exists():
+            raise InputError(f"Another run has started in {self._path}. Choose another `out`.")
+        (self._path / STARTED_IN).write_bytes(os.fsencode(self._started_in) + b"\n")
+        partial = self._path / ".config.yaml.partial"
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(self._path / "config.yaml")
+        self._created = True
 
 
 def to_json(value: Any) -> Any:
