@@ -27,7 +27,7 @@ _OUT_OF_MEMORY = (
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0 for a finished run, 1 for a failed one, 2 for bad input, 130 after Ctrl-C, 143 after SIGTERM."""
+    """Run a command. The status is 0 if it finished, 1 if it failed, 2 for bad input, 130 or 143 after a signal."""
     guard_tracebacks()
     command, arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
@@ -52,7 +52,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except SystemExit as error:  # From a user's code, whose status of 0 would pass for a finished run.
         print_error(type(error), error, error.__traceback__)
         print("ding-llm: error: sys.exit() ended the run before it had finished.", file=sys.stderr)
-        return error.code if isinstance(error.code, int) and error.code % 256 else 1
+        if isinstance(error.code, int) and error.code % 256 != 0:  # The shell sees only the lowest byte.
+            return error.code
+        return 1
     except KeyboardInterrupt:
         print("ding-llm: interrupted.", file=sys.stderr)
         return 130
@@ -77,11 +79,14 @@ def _eval(words: list[str]) -> int:
     from ding_llm.config import Config, load_config
     from ding_llm.display.eval_table import as_table
 
-    (file, settings), run = _split(words), None
+    file, settings = _split(words)
+    run = None
     if file:
         if Path(file).is_dir():
-            file, settings = _config_of(Path(file)), [f"model.path={Path(file) / 'model'}", *settings]
-        run = load_config(file, complete=False) if Path(file).with_name("metrics.jsonl").exists() else None
+            settings = [f"model.path={Path(file) / 'model'}", *settings]
+            file = _config_of(Path(file))
+        if Path(file).with_name("metrics.jsonl").exists():
+            run = load_config(file, complete=False)
         # The file's own `out` is the training run's, and a saved adapter already has its shape.
         shape = [f"lora.{key}=null" for key in ("rank", "alpha", "target_modules")]
         stores = ["buffer.path=null", "buffer.input_save_path=null"]  # Unused here, so their passwords are not asked.
@@ -89,7 +94,8 @@ def _eval(words: list[str]) -> int:
     cfg = _load("eval", file, settings)
     from . import recipes
 
-    print(printable(f"{as_table(recipes.evaluate(cfg, run))}\nThe figures and replies are in {cfg.out}."))
+    table = as_table(recipes.evaluate(cfg, run))
+    print(printable(f"{table}\nThe figures and replies are in {cfg.out}."))
     return 0
 
 
@@ -110,19 +116,19 @@ def _studio(words: list[str], port: int) -> int:
 
 def _split(words: list[str]) -> tuple[str | None, list[str]]:
     """The config file, if the first word names one, and the settings."""
-    key, equals, _ = words[0].partition("=") if words else ("", "=", "")
-    return (words[0], words[1:]) if not equals or "/" in key else (None, words)
+    if not words:
+        return None, []
+    key, equals, _ = words[0].partition("=")
+    if equals and "/" not in key:
+        return None, words
+    return words[0], words[1:]
 
 
 def _load(command: str, file: str | None, settings: list[str]) -> "Config":
+    """The config of a command, which must name a model and data."""
     from ding_llm.config import load_config
 
-    if not file:
-        # Only these two, as the others may pick entries of the run's own lists.
-        asked = load_config(None, [word for word in settings if word.partition("=")[0].strip() in ("out", "resume")])
-        if asked.resume and (saved := Path(asked.out, "config.yaml").expanduser()).is_file():
-            file = str(saved)
-    cfg = load_config(file, settings)
+    cfg = load_config(file or _config_to_resume(settings), settings)
     other_data = cfg.evaluates if command == "eval" else cfg.data.rollouts_path
     has_data = cfg.data.path or cfg.data.tasksets or cfg.env or other_data
     for key, value in (("model.path", cfg.model.path), ("data.path", has_data)):
@@ -131,10 +137,21 @@ def _load(command: str, file: str | None, settings: list[str]) -> "Config":
     return cfg
 
 
+def _config_to_resume(settings: list[str]) -> str | None:
+    """The stored config of the run that `out=... resume=true` names, if there is one."""
+    from ding_llm.config import load_config
+
+    # Only these two are read, as the others may pick entries of the run's own lists.
+    asked = load_config(None, [word for word in settings if word.partition("=")[0].strip() in ("out", "resume")])
+    saved = Path(asked.out, "config.yaml").expanduser()
+    return str(saved) if asked.resume and saved.is_file() else None
+
+
 def _config_of(folder: Path) -> str:
+    """The config file of a run folder."""
     if (folder / "config.yaml").exists():
         return str(folder / "config.yaml")
-    run = next((each for each in folder.parents[:2] if (each / "config.yaml").exists()), None)
+    run = next((parent for parent in folder.parents[:2] if (parent / "config.yaml").exists()), None)
     command = f"{run} model.path={folder}" if run else f"model.path={folder} eval.path=test.jsonl"
     raise InputError(f"{folder} is no run folder, as it has no config.yaml. For a model, run: ding-llm eval {command}")
 
@@ -191,8 +208,9 @@ def _parse(words: list[str]) -> tuple[_Command, argparse.Namespace]:
         words = [*words[1:2], "--help"]
     if not words or words[0] not in _COMMANDS:
         _answer_without_command(words)
-    name, command = words[0], _COMMANDS[words[0]]
-    examples = "".join(f"\n  ding-llm {name} {each}".rstrip() for each in command.examples)
+    name = words[0]
+    command = _COMMANDS[name]
+    examples = "".join(f"\n  ding-llm {name} {example}".rstrip() for example in command.examples)
     parser = argparse.ArgumentParser(
         prog=f"ding-llm {name}",
         usage=f"%(prog)s {command.usage}",
@@ -205,7 +223,7 @@ def _parse(words: list[str]) -> tuple[_Command, argparse.Namespace]:
     elif name == "demo":
         parser.epilog = "`ding-llm train --help` lists the keys."
     else:
-        parser.epilog = f"keys, with their defaults:\n{_keys()}"
+        parser.epilog = f"keys, with their defaults:\n{_keys_help()}"
     arguments, unknown = parser.parse_known_intermixed_args(words[1:])
     if unknown:
         hint = "" if name == "studio" else " Settings have no dashes: write, for example, train.steps=20."
@@ -214,7 +232,7 @@ def _parse(words: list[str]) -> tuple[_Command, argparse.Namespace]:
 
 
 def _answer_without_command(words: list[str]) -> None:
-    """Exits, with the help, the version or an error."""
+    """Exit with the help, the version or an error."""
     commands = "".join(f"\n  {name:<8}{command.purpose}" for name, command in _COMMANDS.items())
     parser = argparse.ArgumentParser(
         prog="ding-llm",
@@ -238,16 +256,16 @@ def _port(text: str) -> int:
     return int(text)
 
 
-def _keys() -> str:
+def _keys_help() -> str:
     from ding_llm.config.schema import all_keys
 
     return "\n".join(
-        textwrap.fill(f"  {key + _default(field):<38} {field.description}", 120, subsequent_indent=" " * 41)
+        textwrap.fill(f"  {key + _default_suffix(field):<38} {field.description}", 120, subsequent_indent=" " * 41)
         for key, field in all_keys().items()
     )
 
 
-def _default(field: Any) -> str:
+def _default_suffix(field: Any) -> str:
     if field.default_factory or field.default is None:
         return ""
     return "=" + (field.default if isinstance(field.default, str) else json.dumps(field.default))

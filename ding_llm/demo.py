@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from ding_llm.config import Config, load_config
-from ding_llm.config.changes import flat
 from ding_llm.errors import InputError, RunError
 from ding_llm.storage.run_folder import check_unused
 
@@ -23,10 +22,8 @@ SETTINGS: dict[str, Any] = {
     "eval": {"samples_per_prompt": 2},
 }
 CONFIG = SETTINGS | {"train": {"steps": 24, "lr": 1e-5}}
-_FIXED = (
-    *("data.path", "data.tasksets", "data.rollouts_path", "eval.path", "eval.sets", "eval.greedy"),
-    *("reward", "env", "tools", "workflow"),
-)
+_DATA_KEYS = ("data.path", "data.tasksets", "data.rollouts_path", "eval.path", "eval.sets")
+_SCORING_KEYS = ("eval.greedy", "reward", "env", "tools", "workflow")
 
 
 def make_problems(held_out: int = 96) -> tuple[list[dict], list[dict]]:
@@ -49,12 +46,12 @@ def make_problems(held_out: int = 96) -> tuple[list[dict], list[dict]]:
 def report(cfg: Config, ctx: Any, *metrics: str) -> None:
     """Print metrics and accuracy before and after, show some replies, check the saved model, and plot the reward."""
     out = Path(cfg.out).expanduser()
-    steps = _read(out / "metrics.jsonl")
+    steps = _read_jsonl(out / "metrics.jsonl")
     for name in metrics:
         print(f"{name}: {steps[0][name]:.3f} in the first step, {steps[-1][name]:.3f} in the last")
     if not ctx.train_iter:
         raise RunError("The demo made no update, so there is nothing to report. The warnings above say why.")
-    before, *_, after = _read(out / "evals.jsonl")
+    before, *_, after = _read_jsonl(out / "evals.jsonl")
     print("\nHeld-out accuracy   before   after")
     for label, key in (("sampled", "reward"), ("greedy", "greedy_reward")):
         print(f"  {label:<18}{before[key]:<9.3f}{after[key]:.3f}")
@@ -67,7 +64,7 @@ def report(cfg: Config, ctx: Any, *metrics: str) -> None:
     if cfg.model.frozen_dtype == "nf4" and cfg.lora.rank:
         verdict = "on the checkpoint's own base, not the nf4 one that it trained on"
     print(f"\nGreedy accuracy of {out / 'model'} in plain transformers: {accuracy:.3f} ({verdict})")
-    _plot(out)
+    _plot_reward(out)
     print(f"Reward plot: {out / 'reward.png'}")
 
 
@@ -79,9 +76,10 @@ def run(settings: list[str]) -> None:
         cfg = load_config(out / "config.yaml", settings)
     elif not cfg.resume:
         check_unused(out, hint="With resume=true, the demo continues it.")
-    files = out.absolute() / "problems.jsonl", out.absolute() / "held_out.jsonl"
     _check_settings(settings, cfg)
-    cfg.data.path, cfg.eval.path = map(str, files)
+    problems_file = out.absolute() / "problems.jsonl"
+    held_out_file = out.absolute() / "held_out.jsonl"
+    cfg = cfg.replace({"data.path": problems_file, "eval.path": held_out_file})
     problems, held_out = make_problems()
     print(
         f"This demo teaches {cfg.model.path} arithmetic with {cfg.algorithm.name.upper()}: "
@@ -93,7 +91,7 @@ def run(settings: list[str]) -> None:
         f"The run goes to {out}.\n",
         flush=True,
     )
-    with _written(dict(zip(files, (problems, held_out), strict=True))):
+    with _data_files(out.absolute(), {problems_file: problems, held_out_file: held_out}):
         from . import recipes
 
         ctx = recipes.train(cfg)
@@ -102,10 +100,11 @@ def run(settings: list[str]) -> None:
 
 
 def _check_settings(settings: list[str], cfg: Config) -> None:
-    """Refuses what the report could not describe, before the training and not after it."""
-    given, default = flat(load_config(None, settings).model_dump(mode="json")), flat(Config().model_dump(mode="json"))
-    if keys := [key for key in _FIXED if given[key] != default[key]]:
-        raise InputError(f"The demo has its own problems and report, so it takes no {keys[0]}. Use ding-llm train.")
+    """Refuse what the report could not describe, before the training and not after it."""
+    given, default = load_config(None, settings), Config()
+    for key in (*_DATA_KEYS, *_SCORING_KEYS):
+        if given.value_of(key) != default.value_of(key):
+            raise InputError(f"The demo has its own problems and report, so it takes no {key}. Use ding-llm train.")
     if not cfg.eval.samples_per_prompt or not cfg.model.path:
         raise InputError("The demo needs a model.path, and eval.samples_per_prompt above 0.")
     from ding_llm.policies.presets import preset_of
@@ -115,15 +114,15 @@ def _check_settings(settings: list[str], cfg: Config) -> None:
 
 
 @contextmanager
-def _written(files: dict[Path, list[dict]]) -> Iterator[None]:
-    """Replaces no other file, and leaves none behind if the run never starts."""
+def _data_files(folder: Path, files: dict[Path, list[dict]]) -> Iterator[None]:
+    """Write JSONL files into the run folder. No other file is replaced, and none is left if the run never starts."""
     texts = {path: "".join(json.dumps(row) + "\n" for row in rows).encode() for path, rows in files.items()}
-    new, folder = [path for path in texts if not os.path.lexists(path)], next(iter(texts)).parent
+    new = [path for path in texts if not os.path.lexists(path)]
     for path, text in texts.items():
         if path not in new and not (path.is_file() and path.read_bytes() == text):
             raise InputError(f"{path} is not the demo's, which would replace it. Choose another `out`.")
     check_unused(folder, ())
-    was_there = folder.exists()
+    folder_existed = folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     try:
         for path in new:
@@ -133,13 +132,14 @@ def _written(files: dict[Path, list[dict]]) -> Iterator[None]:
         if not (folder / "config.yaml").exists():
             for path in new:
                 path.unlink(missing_ok=True)
-            if not was_there and not any(folder.iterdir()):
+            if not folder_existed and not any(folder.iterdir()):
                 folder.rmdir()
 
 
 def _next_steps(out: Path) -> str:
     folder, config = shlex.quote(str(out)), shlex.quote(str(out / "config.yaml"))
-    again = shlex.quote(f"out={out.resolve() if out.name in ('', '..') else out}-gspo")
+    named = out.resolve() if out.name in ("", "..") else out
+    again = shlex.quote(f"out={named}-gspo")
     steps = {
         "Read the curves and every reply in a browser (needs the extra `studio`)": f"studio {config} {folder}",
         "Train again with another algorithm": f"train {config} algorithm.name=gspo {again}",
@@ -149,6 +149,7 @@ def _next_steps(out: Path) -> str:
 
 
 def _accuracy_in_plain_transformers(folder: Path, problems: list, cfg: Config) -> float:
+    """The greedy accuracy of a saved model, sampled without this library."""
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
@@ -159,35 +160,34 @@ def _accuracy_in_plain_transformers(folder: Path, problems: list, cfg: Config) -
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)  # An adapter's base may be in bf16.
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     if tokenizer.chat_template and cfg.data.use_chat_template:
-        system = [{"role": "system", "content": cfg.data.system_prompt}] * bool(cfg.data.system_prompt)
+        system = [{"role": "system", "content": cfg.data.system_prompt}] if cfg.data.system_prompt else []
         chats = [[*system, {"role": "user", "content": problem.prompt}] for problem in problems]
         inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
     else:
         inputs = tokenizer([problem.prompt for problem in problems], padding=True, return_tensors="pt")
     limits = {"max_new_tokens": cfg.rollout.max_new_tokens, "pad_token_id": tokenizer.pad_token_id}
     replies = model.generate(**inputs, **limits, do_sample=False)[:, inputs.input_ids.shape[1] :]
-    right = numeric_reward(
-        tokenizer.batch_decode(replies, skip_special_tokens=True), [each.answer for each in problems]
-    )
+    completions = tokenizer.batch_decode(replies, skip_special_tokens=True)
+    right = numeric_reward(completions, [problem.answer for problem in problems])
     ended = (replies == tokenizer.eos_token_id).any(1)
     return (torch.tensor(right) * ended).mean().item()
 
 
-def _plot(out: Path) -> None:
+def _plot_reward(out: Path) -> None:
     from matplotlib.figure import Figure
 
-    steps, evals = _read(out / "metrics.jsonl"), _read(out / "evals.jsonl")
+    steps, evals = _read_jsonl(out / "metrics.jsonl"), _read_jsonl(out / "evals.jsonl")
     figure = Figure(figsize=(7, 3.6), layout="constrained")
     axes = figure.subplots()
-    if scored := [each for each in steps if each["reward"] is not None]:
-        axes.plot([each["train_iter"] for each in scored], [each["reward"] for each in scored], label="training reward")
+    if scored := [step for step in steps if step["reward"] is not None]:
+        axes.plot([step["train_iter"] for step in scored], [step["reward"] for step in scored], label="training reward")
     for key, label, style in (("reward", "held-out, sampled", "o"), ("greedy_reward", "held-out, greedy", "s")):
-        axes.plot([each["train_iter"] for each in evals], [each[key] for each in evals], style, label=label)
+        axes.plot([line["train_iter"] for line in evals], [line[key] for line in evals], style, label=label)
     axes.set(xlabel="training iteration", ylabel="share of right replies", ylim=(0, 1))
     axes.grid(alpha=0.3)
     axes.legend(loc="lower right")
     figure.savefig(out / "reward.png", dpi=120)
 
 
-def _read(path: Path) -> list[dict]:
+def _read_jsonl(path: Path) -> list[dict]:
     return [json.loads(line) for line in path.read_text().splitlines()]

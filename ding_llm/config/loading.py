@@ -1,43 +1,26 @@
 """Turns a YAML or JSON file, a mapping and `key=value` overrides into a `Config`."""
 
-import difflib
 import json
 import os
 import re
 from collections.abc import Iterable, Mapping
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
 
 from ding_llm._core.text_file import read_text
 from ding_llm._core.yaml_text import InvalidYaml, read_run_config, read_yaml
-from ding_llm.errors import InputError, suggest
+from ding_llm.errors import InputError
 from ding_llm.scrub import scrub, scrubbed
 
 from .environment import expanded, leaves
+from .mistakes import explain
 from .places import is_run_config, relocated, started_in
-from .schema import Config, OperatorConfig, Place, Reference, RewardEntry, TasksetEntry, WorkflowEntry, all_keys
+from .schema import Config, Place, Reference, all_keys
 
 ConfigLike: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str] | None
-
-# What other trainers call them, where no likeness of the names would tell.
-_KNOWN_AS = {
-    "learning_rate": "train.lr",
-    "batch_size": "rollout.prompts_per_step",
-    "num_generations": "rollout.samples_per_prompt",
-    "max_completion_length": "rollout.max_new_tokens",
-    "gradient_checkpointing": "train.activation_checkpointing",
-}
-_ENTRIES: dict[str, type[BaseModel]] = {
-    "tasksets": TasksetEntry,
-    "sets": TasksetEntry,
-    "operators": OperatorConfig,
-    "reward": RewardEntry,
-    "workflows": WorkflowEntry,
-}
-_REFUSED_SAMPLING = {"top_p", "top_k", "min_p", "repetition_penalty"}
 
 
 def load_config(source: ConfigLike = None, overrides: Iterable[str] = (), *, complete: bool = True) -> Config:
@@ -48,7 +31,7 @@ def load_config(source: ConfigLike = None, overrides: Iterable[str] = (), *, com
     changes = [_parse_override(override) for override in overrides]
     if isinstance(source, Config) and not changes:
         return source
-    kept = source.references if isinstance(source, Config) else {}
+    earlier_references = source.references if isinstance(source, Config) else {}
     if isinstance(source, str | os.PathLike):
         out = next((change["out"] for change in reversed(changes) if change.get("out")), None)
         source = _read_file(source, out if isinstance(out, str) else None)
@@ -60,23 +43,30 @@ def load_config(source: ConfigLike = None, overrides: Iterable[str] = (), *, com
     try:
         cfg = Config.model_validate(tree)
     except ValidationError as error:
-        raise InputError(scrub("\n".join(_explain(fault, typed) for fault in error.errors()))) from None
-    cfg.references.update(kept | _references(cfg, typed))
+        raise InputError(explain(error, typed)) from None
+    cfg.references.update(earlier_references | _references(cfg, typed))
     return cfg
 
 
 def _references(cfg: Config, typed: dict[Place, str]) -> dict[Place, Reference]:
-    """Validation makes a list of one name, and an entry of a reward's name, so a value may lie deeper than its text."""
-    found = {}
-    for place, text in typed.items():
-        values = [pair for pair in leaves(cfg.model_dump(exclude_unset=True)) if pair[0][: len(place)] == place]
-        if len(values) == 1:
-            found[values[0][0]] = Reference(text, values[0][1])
-    return found
+    """Where the value of each `${env:NAME}` text lies in the validated config.
+
+    That may be deeper than the text, as validation makes a list of one name, and an entry of a reward's name.
+    """
+    references = {}
+    for typed_place, text in typed.items():
+        tree = cfg.model_dump(exclude_unset=True)
+        below = [(place, value) for place, value in leaves(tree) if place[: len(typed_place)] == typed_place]
+        if len(below) == 1:
+            place, value = below[0]
+            references[place] = Reference(text, value)
+    return references
 
 
 def _read_file(path: str | os.PathLike[str], out: str | None) -> Mapping[str, Any]:
-    text, file = read_text(os.fspath(path), "config file"), Path(path).expanduser()
+    """The tree in a config file. The paths of a run's own file are made to fit the current directory and `out`."""
+    text = read_text(os.fspath(path), "config file")
+    file = Path(path).expanduser()
     try:
         tree = _parse(text, is_json=file.suffix.lower() == ".json")
         if is_run_config(tree, file):
@@ -85,14 +75,15 @@ def _read_file(path: str | os.PathLike[str], out: str | None) -> Mapping[str, An
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}.") from None
     except InvalidYaml as error:
-        raise InputError(f"{path}{f', line {error.line}' if error.line else ''}: not valid YAML: {error}.") from None
+        where = f"{path}, line {error.line}" if error.line else path
+        raise InputError(f"{where}: not valid YAML: {error}.") from None
     if tree is not None and not isinstance(tree, dict):
         raise InputError(f"{path} must hold `key: value` lines, such as `seed: 1`.")
     return tree or {}
 
 
 def _parse(text: str, is_json: bool = False) -> Any:
-    """Any JSON is YAML 1.2, but only a JSON parser takes all of it, such as tabs and escaped emoji."""
+    """Parse as JSON, or else as YAML. A YAML parser alone would refuse some JSON, such as tabs and escaped emoji."""
     try:
         return json.loads(text, object_pairs_hook=_without_repeats, parse_constant=float if is_json else str)
     except (json.JSONDecodeError, RecursionError):
@@ -126,11 +117,7 @@ def _parse_value(key: str, text: str) -> Any:
     field = all_keys().get(key)
     if key == "reward" and not text.startswith("["):
         return text
-    if (
-        field is not None
-        and "str" in repr(field.annotation)
-        and not re.search("dict|Config|Entry", repr(field.annotation))
-    ):
+    if field is not None and _takes_text(field):
         return text
     is_collection = text.lstrip().startswith(("[", "{"))
     try:
@@ -142,6 +129,12 @@ def _parse_value(key: str, text: str) -> Any:
     # On a command line, `#` begins no comment, and `&` or `!` no anchor or tag.
     has_markup = re.search(r"(^|\s)#|^[&!|>]|^---", text) and not is_collection and text[0] not in "'\""
     return text if has_markup or not text else value
+
+
+def _takes_text(field: FieldInfo) -> bool:
+    """Whether a key holds a string or a list of names, and no mapping or entries."""
+    annotation = repr(field.annotation)
+    return "str" in annotation and not re.search("dict|Config|Entry", annotation)
 
 
 def _nest(source: Any) -> Any:
@@ -163,9 +156,10 @@ def _merge(tree: dict[str, Any], other: dict[str, Any]) -> None:
 
 
 def _merged(key: str, old: Any, new: Any) -> Any:
-    """A number in a dotted key picks an entry of a list, as in `reward.0.args.api_key`."""
+    """`new` laid over `old`. A number in a dotted key picks an entry of a list, as in `reward.0.args.api_key`."""
     if isinstance(new, dict) and isinstance(old, dict):
-        _merge(merged := dict(old), new)
+        merged = dict(old)
+        _merge(merged, new)
         return merged
     if isinstance(new, dict) and isinstance(old, list | tuple) and new and all(map(str.isdecimal, new)):
         entries = list(old)
@@ -175,37 +169,3 @@ def _merged(key: str, old: Any, new: Any) -> Any:
             entries[int(index)] = _merged(f"{key}.{index}", entries[int(index)], entry)
         return entries
     return new
-
-
-def _explain(error: Any, typed: Mapping[Place, str]) -> str:
-    place = [part for before, part in pairwise(["", *error["loc"]]) if (before, part) != ("reward", "list")]
-    key, value = ".".join(map(str, place)), typed.get(tuple(place), error["input"])
-    if error["type"] != "extra_forbidden":
-        value = scrubbed({"args": value})["args"]
-    if error["type"] == "missing":
-        return f"{key} is missing. Set it."
-    if error["type"] in ("model_type", "dict_type") and isinstance(value, str) and ":\xa0" in value:
-        return f"In {key}, a no-break space follows a colon. Type a plain space there."
-    if error["type"] == "model_type":
-        example = next((each for each in all_keys() if each.startswith(f"{key}.")), None)
-        if example is None:
-            return f"{key}={value!r}: this must be a mapping, such as {{name: ...}} or {{path: ...}}."
-        return f"{key} is a section, not a value. Set one of its keys, such as {example}."
-    if error["type"] != "extra_forbidden":
-        return f"{key}={value!r}: {error['msg'].removeprefix('Value error, ')}."
-    if len(place) > 2 and (entry := _ENTRIES.get(place[-3])):
-        return f"Unknown config key {key!r}. {suggest(str(place[-1]), entry.model_fields)}"
-    while isinstance(value, dict) and value:
-        name, value = next(iter(value.items()))
-        key += f".{name}"
-    leaf = key.rpartition(".")[2]
-    if leaf in _REFUSED_SAMPLING:
-        return (
-            f"{key} is refused: replies would come from another distribution than the one that is trained. "
-            "Lower rollout.temperature instead."
-        )
-    keys = list(all_keys())
-    close = [_KNOWN_AS[leaf]] if leaf in _KNOWN_AS else difflib.get_close_matches(key.lower(), keys, n=1, cutoff=0.8)
-    close = close or [each for each in keys if each.endswith(f".{leaf}")] or difflib.get_close_matches(key, keys)
-    hint = f"Did you mean {close[0]!r}?" if close else "`ding-llm train --help` lists the keys."
-    return f"Unknown config key {key!r}. {hint}"

@@ -10,12 +10,13 @@ from ding_llm.scrub import REFERENCE, holds_args
 
 STARTED_IN = ".started_in"
 """A file of the run folder. It names the directory from which the relative paths of `config.yaml` start."""
-STORES = ("path", "input_save_path")
-"""The keys of `buffer` that name something which the run writes."""
+STORE_KEYS = ("buffer.path", "buffer.input_save_path")
+"""The keys that name something which the run writes."""
 
 _RUN_FILES = (STARTED_IN, "metrics.jsonl", "evals.jsonl", "rollouts.jsonl", "checkpoints/*/state.json", "*/*/loop.json")
-_CODE = re.compile(r"()(.+\.py)(:\w+)")
-_PATH = re.compile(r"(sqlite:///|)((?:(?!://).)+)()")
+_CODE = re.compile(r"(?P<path>.+\.py):\w+")
+_LOCAL_PATH = re.compile(r"(?:sqlite:///)?(?P<path>(?:(?!://).)+)")
+_PATH_KEY = re.compile(r"(^|_)(path|file|dir)s?$")
 
 
 def is_run_config(tree: Any, file: Path) -> bool:
@@ -25,6 +26,7 @@ def is_run_config(tree: Any, file: Path) -> bool:
 
 
 def started_in(folder: Path) -> str | None:
+    """The directory in which the run began, if it was stored."""
     try:
         return os.fsdecode((folder / STARTED_IN).read_bytes()).removesuffix("\n")
     except FileNotFoundError:
@@ -36,19 +38,22 @@ def relocated(tree: Mapping[str, Any], folder: Path, start: str | None, out: Pat
 
     The stores that the run had within its folder go to `out`, by default `folder`.
     """
-    base = _base(tree, folder, start)
+    base = _base_directory(tree, folder, start)
     old_out = absolute(tree["out"], start or base)
 
     def moved(path: str, is_store: bool) -> str:
-        if (old := absolute(path, start or base)).is_relative_to(old_out):
-            new = ((out or folder) if is_store else folder) / old.relative_to(old_out)
+        old = absolute(path, start or base)
+        if old.is_relative_to(old_out):
+            new_folder = out if out and is_store else folder
+            new = new_folder / old.relative_to(old_out)
         else:
             new = absolute(path, base)
             beside = absolute(os.path.relpath(old, old_out), folder)
             if not os.path.exists(new) and os.path.exists(beside):  # It was moved together with the run.
                 new = beside
-        # What is nowhere is no path, as a Hub id, or is reported as it was typed.
-        return str(new) if absolute(new) != absolute(path) and (is_store or os.path.exists(new)) else path
+        if not is_store and not os.path.exists(new):  # It is a Hub id, or will be reported as it was typed.
+            return path
+        return path if absolute(new) == absolute(path) else str(new)
 
     return _with_paths(tree, moved) | {"out": str(out or folder)}
 
@@ -61,7 +66,7 @@ def absolute(path: str | Path, start: str | Path = "") -> Path:
     return Path(os.path.abspath(os.path.join(start, os.path.expanduser(path))))
 
 
-def _base(tree: Mapping[str, Any], folder: Path, start: str | None) -> Path:
+def _base_directory(tree: Mapping[str, Any], folder: Path, start: str | None) -> Path:
     """The directory that relative paths start from: the likeliest of those from which most of them exist."""
     paths: list[str] = []
 
@@ -70,13 +75,16 @@ def _base(tree: Mapping[str, Any], folder: Path, start: str | None) -> Path:
         return path
 
     _with_paths(tree, note)
-    places = _places(absolute(folder), tree["out"], start)
-    return max(places, key=lambda place: sum(os.path.exists(absolute(path, place)) for path in paths))
+    candidates = _candidate_directories(absolute(folder), tree["out"], start)
+    return max(candidates, key=lambda directory: sum(os.path.exists(absolute(path, directory)) for path in paths))
 
 
-def _places(folder: Path, out: str, start: str | None) -> Iterator[Path]:
+def _candidate_directories(folder: Path, out: str, start: str | None) -> Iterator[Path]:
+    """Where relative paths may start, the likeliest first."""
     if not os.path.isabs(os.path.expanduser(out)):  # A project that was moved as a whole comes first.
-        yield from (place for place in (Path.cwd(), folder, *folder.parents) if absolute(out, place) == folder)
+        for directory in (Path.cwd(), folder, *folder.parents):
+            if absolute(out, directory) == folder:
+                yield directory
     if start:
         yield Path(start)
     yield from (Path.cwd(), *folder.parents)
@@ -92,11 +100,14 @@ def _with_paths(tree: Mapping[str, Any], change: Callable[[str, bool], str]) -> 
             return [walk(item, keys) for item in value]
         if not isinstance(value, str) or REFERENCE.search(value) or "\0" in value:
             return value
-        if re.search(r"(^|_)(path|file|dir)s?$", str(keys[-1])):
-            match = _PATH.fullmatch(value)
-        else:
-            match = None if any(map(holds_args, keys)) else _CODE.fullmatch(value)
-        is_store = keys in [("buffer", key) for key in STORES]
-        return match[1] + change(match[2], is_store) + match[3] if match else value
+        match = None
+        if _PATH_KEY.search(str(keys[-1])):
+            match = _LOCAL_PATH.fullmatch(value)
+        elif not any(map(holds_args, keys)):
+            match = _CODE.fullmatch(value)
+        if match is None:
+            return value
+        is_store = ".".join(map(str, keys)) in STORE_KEYS
+        return value[: match.start("path")] + change(match["path"], is_store) + value[match.end("path") :]
 
     return dict(walk(tree, ()))

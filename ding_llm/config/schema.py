@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, PrivateAttr, Tag
+from pydantic.fields import FieldInfo
 
 from ding_llm.scrub import holds_args, learn_variable, scrubbed
 
@@ -18,12 +19,19 @@ def _not_a_flag(value: Any) -> Any:
     return value
 
 
-def _names(value: Any) -> Any:
-    return [each.strip(" '\"") for each in value.strip("[]").split(",")] if isinstance(value, str) else value
+def _split_names(value: Any) -> Any:
+    """Takes `a,b` and `[a, b]`, as typed on a command line, for a list."""
+    if not isinstance(value, str):
+        return value
+    return [name.strip(" '\"") for name in value.strip("[]").split(",")]
 
 
-def _named(value: Any) -> Any:
+def _entry_from_name(value: Any) -> Any:
     return {"name": value} if isinstance(value, str) else value
+
+
+def _path_to_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 _Number = Annotated[float, BeforeValidator(_not_a_flag)]
@@ -32,10 +40,8 @@ Count = Annotated[Whole, Field(ge=1)]
 _Positive = Annotated[_Number, Field(gt=0)]
 Weight = Annotated[_Number, Field(ge=0)]
 _Decay = Annotated[_Number, Field(ge=0, lt=1)]
-_Names = Annotated[list[str], BeforeValidator(_names)]
-PathText = Annotated[
-    str, Field(min_length=1), BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)
-]
+_Names = Annotated[list[str], BeforeValidator(_split_names)]
+PathText = Annotated[str, Field(min_length=1), BeforeValidator(_path_to_text)]
 
 
 Place: TypeAlias = tuple[str | int, ...]
@@ -56,9 +62,12 @@ class Section(BaseModel):
     )
 
     def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
-        """A config that is printed shows no secret."""
+        """The fields as they are printed, without secrets."""
         for name, value in super().__repr_args__():
-            yield name, scrubbed({name: value})[name] if holds_args(name) or isinstance(value, str) else value
+            if holds_args(name) or isinstance(value, str):
+                yield name, scrubbed({name: value})[name]
+            else:
+                yield name, value
 
 
 class ModelConfig(Section):
@@ -69,7 +78,7 @@ class ModelConfig(Section):
     autocast: bool = True
     """Compute in bf16 on a GPU that has it. The weights that train are fp32 either way."""
     fast_path: bool = True
-    """Share prefixes, chunk the logits and skip rows without gradient. False runs the plain twin of each."""
+    """Share prefixes, chunk the logits and skip rows without gradient. False runs the reference implementation."""
     kernels: Literal["auto", "triton", "torch"] = "auto"
     """What computes attention. `auto` takes `triton` on CUDA. On a CPU, `triton` needs TRITON_INTERPRET=1."""
     compile: bool | None = None
@@ -98,7 +107,7 @@ class RewardEntry(Section):
 
 _Reward = Annotated[
     Annotated[str, Tag("text")]
-    | Annotated[list[Annotated[RewardEntry, BeforeValidator(_named)]], Field(min_length=1), Tag("list")],
+    | Annotated[list[Annotated[RewardEntry, BeforeValidator(_entry_from_name)]], Field(min_length=1), Tag("list")],
     Discriminator(lambda value: "text" if isinstance(value, str) else "list"),
 ]
 
@@ -119,7 +128,8 @@ class WorkflowEntry(Section):
 
     def workflow_settings(self) -> dict[str, Any]:
         """Those of the keys above that are set."""
-        return {key: value for key in WorkflowEntry.model_fields if (value := getattr(self, key))}
+        values = {key: getattr(self, key) for key in WorkflowEntry.model_fields}
+        return {key: value for key, value in values.items() if value}
 
 
 class TasksetEntry(WorkflowEntry):
@@ -153,7 +163,7 @@ class CurationConfig(Section):
     priority_weights: dict[str, float] = Field(default_factory=dict)
     """Weights of `quality`, `difficulty` and `usage_frequency` in a problem's priority."""
     top_k: Annotated[int, Field(ge=-1)] = -1
-    """Keep so many problems, of the highest priority; -1 keeps all."""
+    """Keep this many problems, of the highest priority; -1 keeps all."""
     num_process: Count = 4
     """Processes for Data-Juicer, on large data."""
 
@@ -168,7 +178,7 @@ class DataConfig(Section):
     encoding: str | None = None
     """The encoding of text files that are not Unicode, such as `cp1252`. Unset: UTF-8, or UTF-16 with its mark."""
     seeds: Count = 10_000
-    """With `env` and no `data.path`, the problems are so many reset seeds, from 0."""
+    """With `env` and no `data.path`, the problems are this many reset seeds, from 0."""
     tasksets: list[TasksetEntry] = Field(default_factory=list)
     """Several sets in place of `data.path`: a list of {path, name, reward, env, tools, workflow, keys of `data`}."""
     rollouts_path: PathText | None = None
@@ -305,7 +315,7 @@ class RolloutConfig(Section):
     repeatable: bool = False
     """Wait for the steps under way before sampling on, and keep their random streams apart, even if they are slow."""
     env_steps_per_collect: Count | None = None
-    """`StepCollector` plays further rounds until it has so many replies. Unset: one round."""
+    """`StepCollector` plays further rounds until it has this many replies. Unset: one round."""
 
 
 class VllmConfig(Section):
@@ -367,7 +377,7 @@ class BufferConfig(Section):
     capacity_groups: Count = 10_000
     """Groups that a queue can hold. With replay, the lowest priorities then make room."""
     max_staleness: Whole | None = None
-    """Drop and count groups that were sampled over so many batches ago."""
+    """Drop and count groups that were sampled over this many batches ago."""
     lease_seconds: _Positive = 60.0
     """For `sql`: how soon the batch of a process that died is offered again."""
     wait_for_rewards: bool = False
@@ -401,7 +411,7 @@ class TrainConfig(Section):
     tokens_per_microbatch: Count | None = None
     """Tokens in one forward and backward pass; a longer row runs alone. Unset: 576, or on a GPU by the free memory."""
     max_nonfinite_steps: Count = 5
-    """The run stops after so many updates in a row whose gradient was not finite."""
+    """The run stops after this many updates in a row whose gradient was not finite."""
     activation_checkpointing: bool | None = None
     """Recompute each layer in the backward pass, to save memory. Unset: where memory would not suffice without."""
     epochs_per_batch: Count = 1
@@ -424,13 +434,13 @@ class EvalConfig(Section):
     subset: str | None = None
     """Its subset. Without `eval.path`, `data.subset`."""
     seeds: Count | None = None
-    """With `env` and no rows, evaluate on so many held-out reset seeds."""
+    """With `env` and no rows, evaluate on this many held-out reset seeds."""
     sets: list[TasksetEntry] = Field(default_factory=list)
     """Several held-out sets, each laid out as in `data.tasksets`. The score is the mean of their means."""
     every: Count | None = None
     """Optimizer steps between evaluations. There is always one at the start and one at the end."""
     max_problems: Count | None = None
-    """Use only the first so many rows."""
+    """Use only the first this many rows."""
     samples_per_prompt: Whole = 1
     """Sampled replies to each problem. At 0 the greedy reply gives the score."""
     greedy: bool = True
@@ -454,7 +464,7 @@ class CheckpointConfig(Section):
 
 class LogConfig(Section):
     rollouts_every: Whole = 1
-    """Write the replies of every so many steps to rollouts.jsonl. At 0, none."""
+    """Write the replies of every this many steps to rollouts.jsonl. At 0, none."""
 
 
 class WandbConfig(Section):
@@ -484,7 +494,7 @@ class Config(WorkflowEntry):
     reward_timeout_s: _Positive | None = None
     """Seconds allowed for each completion. Unset: 30 in a worker process; 10 for `math_verify`."""
     max_failed_steps: Count = 3
-    """The run stops after so many steps in a row with a large log-prob gap, or 9 in 10 rewards or episodes failed."""
+    """The run stops after this many steps in a row with a large log-prob gap, or 9 in 10 rewards or episodes failed."""
     algorithm: AlgorithmConfig = Field(default_factory=AlgorithmConfig)
     rollout: RolloutConfig = Field(default_factory=RolloutConfig)
     vllm: VllmConfig = Field(default_factory=VllmConfig)
@@ -508,7 +518,7 @@ class Config(WorkflowEntry):
     _references: dict[Place, Reference] = PrivateAttr(default_factory=dict)
 
     def __setstate__(self, state: dict[Any, Any]) -> None:
-        """A worker that is sent the config learns its secrets, and keeps them out of its own output."""
+        """Learn the secrets on unpickling, so that a worker keeps them out of its own output."""
         super().__setstate__(state)
         scrubbed(self.model_dump(warnings=False))
         for place, (text, value) in self._references.items():
@@ -540,12 +550,13 @@ class Config(WorkflowEntry):
 
     @property
     def evaluates(self) -> bool:
+        """Whether `eval.*` names anything to evaluate on."""
         return bool(self.eval.path or self.eval.split or self.eval.sets or self.eval.seeds)
 
 
-def all_keys(section: type[Section] = Config, prefix: str = "") -> dict[str, Any]:
+def all_keys(section: type[Section] = Config, prefix: str = "") -> dict[str, FieldInfo]:
     """Each dotted key, with its pydantic field."""
-    keys: dict[str, Any] = {}
+    keys: dict[str, FieldInfo] = {}
     for name, field in section.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
             keys |= all_keys(field.annotation, f"{prefix}{name}.")

@@ -1,0 +1,89 @@
+"""Turns pydantic's errors into messages that name the key and the fix."""
+
+import difflib
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from ding_llm.errors import suggest
+from ding_llm.scrub import scrubbed
+
+from .schema import OperatorConfig, Place, RewardEntry, TasksetEntry, WorkflowEntry, all_keys
+
+# What other trainers call these keys, where no likeness of the names would tell.
+_NAMES_ELSEWHERE = {
+    "learning_rate": "train.lr",
+    "batch_size": "rollout.prompts_per_step",
+    "num_generations": "rollout.samples_per_prompt",
+    "max_completion_length": "rollout.max_new_tokens",
+    "gradient_checkpointing": "train.activation_checkpointing",
+}
+_ENTRY_TYPES: dict[str | int, type[BaseModel]] = {
+    "tasksets": TasksetEntry,
+    "sets": TasksetEntry,
+    "operators": OperatorConfig,
+    "reward": RewardEntry,
+    "workflows": WorkflowEntry,
+}
+_REFUSED_SAMPLING = {"top_p", "top_k", "min_p", "repetition_penalty"}
+
+
+def explain(error: ValidationError, typed: Mapping[Place, str]) -> str:
+    """A line for each mistake. `typed` has the `${env:NAME}` texts, which are shown in place of their values."""
+    lines = []
+    for details in error.errors():
+        # Pydantic's location includes which form of `reward` it tried.
+        place = tuple(part for before, part in pairwise(["", *details["loc"]]) if (before, part) != ("reward", "list"))
+        value = typed.get(place, details["input"])
+        if details["type"] == "extra_forbidden":
+            lines.append(_unknown_key(place, value))
+        else:
+            lines.append(_bad_value(place, value, details["type"], details["msg"]))
+    return "\n".join(lines)
+
+
+def _bad_value(place: Place, value: Any, kind: str, message: str) -> str:
+    key = ".".join(map(str, place))
+    value = scrubbed({"args": value})["args"]
+    if kind == "missing":
+        return f"{key} is missing. Set it."
+    if kind in ("model_type", "dict_type") and isinstance(value, str) and ":\xa0" in value:
+        return f"In {key}, a no-break space follows a colon. Type a plain space there."
+    if kind != "model_type":
+        return f"{key}={value!r}: {message.removeprefix('Value error, ')}."
+    section_keys = [known for known in all_keys() if known.startswith(f"{key}.")]
+    if section_keys:
+        return f"{key} is a section, not a value. Set one of its keys, such as {section_keys[0]}."
+    return f"{key}={value!r}: this must be a mapping, such as {{name: ...}} or {{path: ...}}."
+
+
+def _unknown_key(place: Place, value: Any) -> str:
+    key = ".".join(map(str, place))
+    if len(place) > 2 and place[-3] in _ENTRY_TYPES:
+        return f"Unknown config key {key!r}. {suggest(str(place[-1]), _ENTRY_TYPES[place[-3]].model_fields)}"
+    while isinstance(value, dict) and value:  # Of a mistyped section, name a whole key.
+        name, value = next(iter(value.items()))
+        key += f".{name}"
+    if key.rpartition(".")[2] in _REFUSED_SAMPLING:
+        return (
+            f"{key} is refused: replies would come from another distribution than the one that is trained. "
+            "Lower rollout.temperature instead."
+        )
+    nearest = _nearest_key(key)
+    hint = f"Did you mean {nearest!r}?" if nearest else "`ding-llm train --help` lists the keys."
+    return f"Unknown config key {key!r}. {hint}"
+
+
+def _nearest_key(key: str) -> str | None:
+    name = key.rpartition(".")[2]
+    if name in _NAMES_ELSEWHERE:
+        return _NAMES_ELSEWHERE[name]
+    keys = list(all_keys())
+    matches = (
+        difflib.get_close_matches(key.lower(), keys, n=1, cutoff=0.8)
+        or [known for known in keys if known.endswith(f".{name}")]
+        or difflib.get_close_matches(key, keys)
+    )
+    return matches[0] if matches else None
