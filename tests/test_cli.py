@@ -25,10 +25,10 @@ def arguments(model_dir):
 
 
 def files(folder):
-    return {each: each.read_bytes() for each in Path(folder).rglob("*") if each.is_file()}
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
-def test_run_folder(arguments):
+def test_training_writes_a_whole_run_folder(arguments):
     more = ["reward=mine.py:count", "algorithm.kl_coef=0.01", "eval.path=data.jsonl", "checkpoint.every=2"]
     command = [Path(sys.executable).with_name("ding-llm"), *arguments, *more, "train.schedule=linear"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=200)
@@ -40,20 +40,20 @@ def test_run_folder(arguments):
     )
     assert sorted(os.listdir("run/checkpoints")) == ["eval", "final", "iteration_2"]
     assert AutoModelForCausalLM.from_pretrained("run/model").config.model_type == "llama"
-    assert [each["train_iter"] for each in tiny.read_jsonl("run/evals.jsonl")] == [0, 3]
+    assert [line["train_iter"] for line in tiny.read_jsonl("run/evals.jsonl")] == [0, 3]
     metrics, rollouts = tiny.read_jsonl("run/metrics.jsonl"), tiny.read_jsonl("run/rollouts.jsonl")
-    assert [each["step"] for each in metrics] == [1, 2, 3]
+    assert [line["step"] for line in metrics] == [1, 2, 3]
     for line in metrics:
         assert all(type(line[name]) is float for name in ("reward", "loss", "grad_norm", "kl", "logprob_gap"))
         assert line["step_time"] > line["rollout_time"] > 0
-        rewards = [each["reward"] for each in rollouts if each["step"] == line["step"]]
+        rewards = [rollout["reward"] for rollout in rollouts if rollout["step"] == line["step"]]
         assert line["reward"] == pytest.approx(sum(rewards) / len(rewards))
-    assert len(rollouts) == 20 and len({each["group"] for each in rollouts}) == 5
-    assert {each["prompt"] for each in rollouts} == {each["prompt"] for each in tiny.rows(5)}
-    for each in rollouts:
-        assert len(each["tokens"]) == len(each["action_mask"]) == len(each["logprobs"])
-        assert each["reward"] == each["completion"].count("a")
-        assert each["finish_reason"] == ("stop" if each["tokens"][-1] == tiny.EOS else "length")
+    assert len(rollouts) == 20 and len({rollout["group"] for rollout in rollouts}) == 5
+    assert {rollout["prompt"] for rollout in rollouts} == {row["prompt"] for row in tiny.rows(5)}
+    for rollout in rollouts:
+        assert len(rollout["tokens"]) == len(rollout["action_mask"]) == len(rollout["logprobs"])
+        assert rollout["reward"] == rollout["completion"].count("a")
+        assert rollout["finish_reason"] == ("stop" if rollout["tokens"][-1] == tiny.EOS else "length")
 
 
 def test_saved_config_repeats_the_run_but_never_overwrites_it(arguments, capsys):
@@ -200,10 +200,10 @@ def test_settings_that_do_not_go_together(settings, message, arguments, capsys):
     Path("bad.py").write_text(
         "from ding_llm.buffer import BaseSelector\n"
         "def bare(rows): return rows\n"
-        "def scalar(rows): return [setattr(each, 'advantages', 1.0) or each for each in rows], {}\n"
+        "def scalar(rows): return [setattr(row, 'advantages', 1.0) or row for row in rows], {}\n"
         "class Short(BaseSelector):\n    def choose(self, size): return [0]\n"
     )
-    given = [each.replace("\t", " ") for each in settings.split(" ")]
+    given = [word.replace("\t", " ") for word in settings.split(" ")]
     assert main([*arguments, *given]) == 2 and message in capsys.readouterr().err
 
 

@@ -19,7 +19,7 @@ def _not_a_flag(value: Any) -> Any:
     return value
 
 
-def _split_names(value: Any) -> Any:
+def split_names(value: Any) -> Any:
     """Takes `a,b` and `[a, b]`, as typed on a command line, for a list."""
     if not isinstance(value, str):
         return value
@@ -40,7 +40,7 @@ Count = Annotated[Whole, Field(ge=1)]
 _Positive = Annotated[_Number, Field(gt=0)]
 Weight = Annotated[_Number, Field(ge=0)]
 _Decay = Annotated[_Number, Field(ge=0, lt=1)]
-_Names = Annotated[list[str], BeforeValidator(_split_names)]
+_Names = Annotated[list[str], BeforeValidator(split_names)]
 PathText = Annotated[str, Field(min_length=1), BeforeValidator(_path_to_text)]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from ding_llm._core.yaml_text import InvalidYaml, as_yaml, read_yaml
 from ding_llm.config import Config, ConfigLike, load_config
-from ding_llm.config.environment import as_typed
+from ding_llm.config.environment import as_typed, leaves
 from ding_llm.errors import InputError
 from ding_llm.scrub import scrubbed
 
@@ -41,13 +41,16 @@ def from_yaml(text: str) -> Any:
 
 @dataclass(frozen=True)
 class Resolved:
+    """What a draft comes to."""
+
     cfg: Config
-    """Of the values that are valid and apply."""
+    """The config of those values that are valid and apply."""
     hidden: set[str]
+    """The keys that do not apply."""
     invalid: dict[str, str]
-    """Why, by key."""
+    """The error of each key whose value is not valid."""
     left_out: list[str]
-    """What is set, but hidden or blank."""
+    """The keys that are set but hidden, and the entries that are blank."""
 
     def as_yaml(self, hide_secrets: bool = False) -> str:
         tree = _as_given(self.cfg) | {"version": self.cfg.version}
@@ -55,14 +58,14 @@ class Resolved:
 
 
 class Draft:
-    """`values` holds what differs from the defaults, by dotted key and as it was typed."""
+    """A config in the form. `values` holds what differs from the defaults, by dotted key and as it was typed."""
 
     def __init__(self, source: ConfigLike = None) -> None:
         cfg = _load(source)
-        given = dict(_flat(_as_given(cfg)))
+        given = _as_given(cfg)
         if isinstance(source, str | os.PathLike) and _is_record(Path(source).expanduser()):
-            given = dict(_flat(scrubbed(_as_given(cfg))))  # Release 0.1.0 stored secrets.
-        self.values = {key: value for key, value in given.items() if value != settings()[key].default}
+            given = scrubbed(given)  # Release 0.1.0 stored secrets.
+        self.values = {key: value for key, value in _flat(given) if value != settings()[key].default}
         self.kept = hidden_keys(cfg) & self.values.keys()
         """Keys that the file sets although they do not apply. They stay in view and in the file."""
         self.scales_batch = True
@@ -73,8 +76,9 @@ class Draft:
         return self.values.get(key, settings()[key].default)
 
     def set(self, key: str, value: Any) -> bool:
-        """Returns whether other keys have changed with it."""
-        before, others = self.get(key), {name: each for name, each in self.values.items() if name != key}
+        """Set a key, and return whether other keys have changed with it."""
+        before = self.get(key)
+        others = self._values_except(key)
         self.values[key] = value
         if value == settings()[key].default:
             del self.values[key]
@@ -82,42 +86,51 @@ class Draft:
             self._switch(data_kind(before), data_kind(value), _DATASET, inherit=True)
         elif key == _PRIORITY_FN:
             self._switch(f"{key}={before}", f"{key}={value}", (_PRIORITY_ARGS,), inherit=False)
-        elif key == "distributed.learners" and not _fault(key, value):
+        elif key == "distributed.learners" and not _error(key, value):
             self._rescale(_load({key: value}).distributed.learners)
-        return others != {name: each for name, each in self.values.items() if name != key}
+        return others != self._values_except(key)
 
     def resolve(self) -> Resolved:
-        values, blank = deepcopy(self.values), []
-        if not (values.get("env") or values.get("workflow") or values.get("data.workflow_key")):
-            for key in values.keys() & set(_SETS):
-                named = [bool(each.get("path") or each.get("env") or each.get("workflow")) for each in values[key]]
-                blank += [f"{key}.{place} (no path)" for place, has_source in enumerate(named) if not has_source]
-                values[key] = [each for each, has_source in zip(values[key], named, strict=True) if has_source]
-        faults = {key: fault for key, value in values.items() if (fault := _fault(key, value))}
-        valid = {key: value for key, value in values.items() if key not in faults and value != settings()[key].default}
+        values = deepcopy(self.values)
+        blank = _drop_blank_sets(values)
+        errors, valid = {}, {}
+        for key, value in values.items():
+            if error := _error(key, value):
+                errors[key] = error
+            elif value != settings()[key].default:
+                valid[key] = value
         hidden = hidden_keys(_load(valid)) - self.kept
         return Resolved(
-            _load({key: value for key, value in valid.items() if key not in hidden}),
-            hidden,
-            {key: fault for key, fault in faults.items() if key not in hidden},
-            [key for key in settings() if key in hidden and key in values] + blank,
+            cfg=_load({key: value for key, value in valid.items() if key not in hidden}),
+            hidden=hidden,
+            invalid={key: error for key, error in errors.items() if key not in hidden},
+            left_out=[key for key in settings() if key in hidden and key in values] + blank,
         )
 
+    def _values_except(self, key: str) -> dict[str, Any]:
+        return {other: value for other, value in self.values.items() if other != key}
+
     def _switch(self, before: str, now: str, keys: tuple[str, ...], inherit: bool) -> None:
-        """Each choice has its own values for `keys`. A new one begins with the present ones, or with none."""
-        present = self._remembered[before] = {key: self.values.pop(key) for key in keys if key in self.values}
+        """Swap in the values that `keys` had under the choice `now`. A new choice may `inherit` the present ones."""
+        present = {key: self.values.pop(key) for key in keys if key in self.values}
+        self._remembered[before] = present
         self.values |= self._remembered.get(now, present if inherit else {})
 
     def _rescale(self, learners: int) -> None:
-        for key in _BATCH:
-            if self.scales_batch and learners != self._learners and not _fault(key, self.values.get(key, 0)):
-                size = int(float(self.values[key]))
-                self.values[key] = str(max(size // self._learners, 1) * learners)  # Still set, even if the default.
+        """Keep each learner's share of a batch size that is set."""
+        if self.scales_batch and learners != self._learners:
+            for key in _BATCH:
+                if key in self.values and not _error(key, self.values[key]):
+                    per_learner = max(int(float(self.values[key])) // self._learners, 1)
+                    self.values[key] = str(per_learner * learners)  # As text it stays set, even at the default.
         self._learners = learners
 
 
 def save(text: str, name: str, replace: bool = False, saved_before: str = "") -> bool:
-    """Returns False, and writes nothing, if that would replace unasked a file that holds more than `saved_before`."""
+    """Write a config file, and return whether it was written.
+
+    Without `replace`, a file that is there stays, unless it holds just `saved_before`, the text that was saved last.
+    """
     if Path(name).suffix.lower() not in (".yaml", ".yml") or "\0" in name:
         raise InputError(f"{name!r} is no name for a config. End it in .yaml.")
     path = Path(os.path.realpath(os.path.expanduser(name)))
@@ -142,7 +155,7 @@ def save(text: str, name: str, replace: bool = False, saved_before: str = "") ->
 
 
 def _load(source: ConfigLike) -> Config:
-    """The variables that a config names are those of the shell that will train it."""
+    """Load a config whose variables may be unset, as they are those of the shell that will train it."""
     return load_config(source, complete=False)
 
 
@@ -150,7 +163,26 @@ def _as_given(cfg: Config) -> dict[str, Any]:
     return as_typed(cfg, cfg.model_dump(exclude_unset=True))
 
 
+def _drop_blank_sets(values: dict[str, Any]) -> list[str]:
+    """Take the task sets that have no source of problems out of `values`, and return their names."""
+    if values.get("env") or values.get("workflow") or values.get("data.workflow_key"):
+        return []
+    blank = []
+    for key in _SETS:
+        if key not in values:
+            continue
+        kept = []
+        for index, entry in enumerate(values[key]):
+            if entry.get("path") or entry.get("env") or entry.get("workflow"):
+                kept.append(entry)
+            else:
+                blank.append(f"{key}.{index} (no path)")
+        values[key] = kept
+    return blank
+
+
 def _is_record(path: Path) -> bool:
+    """Whether this is the config that a run stored."""
     return path.name == "config.yaml" and any(path.with_name(log).exists() for log in _LOGS)
 
 
@@ -162,19 +194,13 @@ def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]
             yield from _flat(value, f"{prefix}{name}.")
 
 
-def _fault(key: str, value: Any) -> str | None:
-    if unreadable := next(_unreadable(value), None):
-        return f"{key} is not valid YAML: {unreadable.cause}."
+def _error(key: str, value: Any) -> str | None:
+    """Why a key cannot take a value, or None if it can."""
+    for _, leaf in leaves(value):
+        if isinstance(leaf, Unreadable):
+            return f"{key} is not valid YAML: {leaf.cause}."
     try:
         _load({key: value})
     except InputError as error:
         return str(error)
     return None
-
-
-def _unreadable(value: Any) -> Iterator[Unreadable]:
-    if isinstance(value, Unreadable):
-        yield value
-    elif isinstance(value, list | dict):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _unreadable(each)

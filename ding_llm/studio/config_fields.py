@@ -20,7 +20,7 @@ from ding_llm.rollout.episodes.workflows import workflow_names
 
 Kind = Literal["flag", "option", "number", "text", "names", "entries", "reward", "yaml"]
 
-# By a key, or by a list's key and the field of its entries. Each is read when it is shown, to include late arrivals.
+# By the end of a key. A registry is read when it is shown, so that names which were registered later appear too.
 _REGISTERED: dict[str, Callable[[], Iterable[str]]] = {
     "algorithm.name": lambda: PRESETS,
     "algorithm.loss": lambda: POLICY_LOSS_FN,
@@ -54,7 +54,10 @@ class Setting:
 
     def registered(self) -> list[str]:
         """The names that it can take, beside the user's own."""
-        return [name for end, names in _REGISTERED.items() if f".{self.key}".endswith(f".{end}") for name in names()]
+        for suffix, names in _REGISTERED.items():
+            if f".{self.key}".endswith(f".{suffix}"):
+                return list(names())
+        return []
 
 
 @cache
@@ -62,58 +65,72 @@ def settings() -> dict[str, Setting]:
     """Every key of the config, in its order."""
     schema = Config.model_json_schema()
     defaults = Config().model_dump() | {"out": None}  # Its default is new in each run.
-    return {each.key: each for each in _settings_of(schema, schema["$defs"], "", defaults)}
-
-
-def covers(prefixes: str, key: str) -> bool:
-    """Whether a key is, or is in a section that is, one of those that `prefixes` lists with spaces."""
-    return any(f"{key}.".startswith(f"{each}.") for each in prefixes.split())
+    return {setting.key: setting for setting in _settings_of(schema, schema["$defs"], "", defaults)}
 
 
 def _settings_of(model: Any, models: Any, prefix: str, defaults: Mapping[str, Any]) -> Iterable[Setting]:
+    """The settings of one model of the JSON schema. `models` has all of them, by name."""
     for name, field in model["properties"].items():
+        key = prefix + name
         if "$ref" in field:
-            yield from _settings_of(_target(field, models), models, f"{prefix}{name}.", defaults[name])
+            yield from _settings_of(_referenced(field, models), models, f"{key}.", defaults[name])
             continue
-        forms = list(_forms(field))
-        types = {each.get("type") for each in forms} - {"null"}
-        items: dict[str, Any] = next((each["items"] for each in forms if "items" in each), {})
-        options = [option for each in forms for option in each.get("enum", [each["const"]] if "const" in each else [])]
-        parts: Iterable[Setting] = ()
-        kind: Kind = "yaml"
-        if "$ref" in items:
-            kind = "reward" if "string" in types else "entries"
-            parts = _settings_of(_target(items, models), models, f"{prefix}{name}.", {})
-        elif types == {"boolean"}:
-            kind, options = ("flag", []) if len(forms) == 1 else ("option", [True, False])
-        elif options:
-            kind = "option"
-        elif types and types <= {"integer", "number"}:
-            kind = "number"
-        elif types == {"string"}:
-            kind = "text"
-        elif items.get("type") == "string":
-            kind = "names"
+        alternatives = list(_alternatives(field))
+        kind, options = _kind_and_options(alternatives)
+        items = _items(alternatives)
+        parts = tuple(_settings_of(_referenced(items, models), models, f"{key}.", {})) if "$ref" in items else ()
         default = defaults.get(name, field.get("default"))
-        meaning = field.get("description") or _meaning_in_a_set(prefix + name, models["DataConfig"])
-        yield Setting(prefix + name, kind, default, meaning, tuple(options), tuple(parts))
+        meaning = field.get("description") or _meaning_in_a_set(key, models["DataConfig"])
+        yield Setting(key, kind, default, meaning, options, parts)
 
 
-def _meaning_in_a_set(key: str, data: Any) -> str:
-    """The schema leaves those fields of a set of problems undescribed that `data` has too."""
+def _kind_and_options(alternatives: list[Any]) -> tuple[Kind, tuple[Any, ...]]:
+    """Which widget takes a field, and the values to choose from, if they are fixed."""
+    types = {schema.get("type") for schema in alternatives} - {"null"}
+    items = _items(alternatives)
+    options = []
+    for schema in alternatives:
+        if "enum" in schema:
+            options += schema["enum"]
+        elif "const" in schema:
+            options.append(schema["const"])
+    if "$ref" in items:
+        return ("reward" if "string" in types else "entries"), ()
+    if types == {"boolean"}:
+        may_be_unset = len(alternatives) > 1
+        return ("option", (True, False)) if may_be_unset else ("flag", ())
+    if options:
+        return "option", tuple(options)
+    if types and types <= {"integer", "number"}:
+        return "number", ()
+    if types == {"string"}:
+        return "text", ()
+    if items.get("type") == "string":
+        return "names", ()
+    return "yaml", ()
+
+
+def _meaning_in_a_set(key: str, data_model: Any) -> str:
+    """The description of a task set's field, from the key of the same name in `data`."""
     name = key.rpartition(".")[2]
     unset = {"eval.sets.split": "`test`", "eval.sets.subset": "none"}.get(key, f"as `data.{name}`")
-    words = data["properties"].get(name, {}).get("description", "")
-    return f"{words.partition(' Unset')[0]} Unset: {unset}." if words else ""
+    description = data_model["properties"].get(name, {}).get("description", "")
+    return f"{description.partition(' Unset')[0]} Unset: {unset}." if description else ""
 
 
-def _forms(field: Any) -> Iterable[Any]:
+def _alternatives(field: Any) -> Iterable[Any]:
+    """The members of a union, or else the field itself."""
     if union := field.get("anyOf") or field.get("oneOf"):
-        for each in union:
-            yield from _forms(each)
+        for member in union:
+            yield from _alternatives(member)
     else:
         yield field
 
 
-def _target(field: Any, models: Any) -> Any:
+def _items(alternatives: list[Any]) -> dict[str, Any]:
+    """The schema of a list's items. Empty for a field that is no list."""
+    return next((schema["items"] for schema in alternatives if "items" in schema), {})
+
+
+def _referenced(field: Any, models: Any) -> Any:
     return models[field["$ref"].rpartition("/")[2]]

@@ -8,6 +8,7 @@ from typing import Any
 import streamlit as st
 
 from ding_llm._core.yaml_text import as_yaml
+from ding_llm.config.schema import split_names
 
 from .config_draft import Draft, Unreadable, from_yaml
 from .config_fields import Setting
@@ -17,6 +18,7 @@ _WIDGET = "set:"
 _MAIN_PARTS = ("name", "path", "subset", "split", "prompt_key", "answer_key", "weight", "args")
 
 Store = Callable[[Any], Any]
+"""Puts a value in the draft, and returns whether other widgets must read it again."""
 
 
 def refresh() -> None:
@@ -37,11 +39,14 @@ def _widget(setting: Setting, place: str, label: str, value: Any, store: Store, 
     if _is_list(setting, value):
         _entries(setting, place, label, value or [], store)
         return
-    key, names = _WIDGET + place, setting.registered()
-    chooses = setting.kind == "option" or bool(names)
+    key = _WIDGET + place
+    names = setting.registered()
+    is_choice = setting.kind == "option" or bool(names)
     if key not in st.session_state or st.session_state.get("stale_widgets"):
-        typed = "" if value == setting.default else _as_text(setting, value)
-        st.session_state[key] = value if chooses or setting.kind == "flag" else typed
+        if is_choice or setting.kind == "flag":
+            st.session_state[key] = value
+        else:
+            st.session_state[key] = "" if value == setting.default else _as_text(setting, value)
 
     def changed() -> None:
         entered = st.session_state[key]
@@ -56,14 +61,16 @@ def _widget(setting: Setting, place: str, label: str, value: Any, store: Store, 
     placeholder = hint or _default_in_words(setting)
     if setting.kind == "flag":
         st.checkbox(label, **shared)
-    elif chooses:
-        options = list(dict.fromkeys([*setting.options, *names, *([] if value is None else [value])]))
+    elif is_choice:
+        options = [*setting.options, *names]
+        if value is not None and value not in options:
+            options.append(value)
         takes_own = bool(names) and setting.key != "algorithm.name"
         row = st.container(horizontal=True, vertical_alignment="bottom") if setting.kind == "reward" else st
         row.selectbox(label, options, None, placeholder=placeholder, accept_new_options=takes_own, **shared)
         if setting.kind == "reward":
-            more = partial(_replace, store, [{"name": value or "numeric"}, {}])
-            row.button(":material/add:", key=f"add:{place}", on_click=more, help="Make it a weighted sum.")
+            make_sum = partial(_replace, store, [{"name": value or "numeric"}, {}])
+            row.button(":material/add:", key=f"add:{place}", on_click=make_sum, help="Make it a weighted sum.")
     elif setting.name == "system_prompt" or (setting.kind == "yaml" and not isinstance(setting.default, tuple)):
         st.text_area(label, placeholder=placeholder, height="content", **shared)
     else:
@@ -72,15 +79,17 @@ def _widget(setting: Setting, place: str, label: str, value: Any, store: Store, 
 
 def _entries(setting: Setting, place: str, label: str, entries: list[dict[str, Any]], store: Store) -> None:
     st.caption(label, help=setting.meaning or None)
-    main = sorted((each for each in setting.parts if each.name in _MAIN_PARTS), key=lambda x: _MAIN_PARTS.index(x.name))
-    for number, entry in enumerate(entries):
+    main = [part for name in _MAIN_PARTS for part in setting.parts if part.name == name]
+    rest = [part for part in setting.parts if part not in main]
+    for index, entry in enumerate(entries):
         with st.container(border=True):
-            _parts(main, f"{place}.{number}", entry)
-            if rest := [each for each in setting.parts if each not in main]:
+            _parts(main, f"{place}.{index}", entry)
+            if rest:
                 with st.expander("Reward, environment and more"):
-                    _parts(rest, f"{place}.{number}", entry)
-            remove = partial(_replace, store, entries[:number] + entries[number + 1 :] or deepcopy(setting.default))
-            st.button("Remove", key=f"remove:{place}.{number}", icon=":material/delete:", on_click=remove)
+                    _parts(rest, f"{place}.{index}", entry)
+            others = entries[:index] + entries[index + 1 :]
+            remove = partial(_replace, store, others or deepcopy(setting.default))
+            st.button("Remove", key=f"remove:{place}.{index}", icon=":material/delete:", on_click=remove)
     st.button("Add", key=f"add:{place}", icon=":material/add:", on_click=partial(_replace, store, [*entries, {}]))
 
 
@@ -91,7 +100,7 @@ def _parts(parts: Sequence[Setting], place: str, entry: dict[str, Any]) -> None:
         if value == part.default:
             del entry[part.name]
 
-    for part, cell in in_grid(parts, lambda each: entry.get(each.name), 3):
+    for part, cell in in_grid(parts, lambda setting: entry.get(setting.name), 3):
         with cell:
             _widget(part, f"{place}.{part.name}", part.name, entry.get(part.name, part.default), partial(put, part))
 
@@ -135,10 +144,10 @@ def _as_text(setting: Setting, value: Any) -> str:
 
 
 def _parsed(setting: Setting, text: str) -> Any:
-    """A number stays text here: the config converts it, or says what is wrong with it."""
+    """The value of a typed text. A number stays text: the config converts it, or says what is wrong with it."""
     stripped = text.strip()
     if setting.kind == "names":
-        return [name for each in stripped.strip("[]").split(",") if (name := each.strip(" '\""))]
+        return [name for name in split_names(stripped) if name]
     if setting.kind == "yaml":
         return from_yaml(text)
     if setting.kind == "number" and stripped.lower() in ("null", "none"):

@@ -12,19 +12,21 @@ import streamlit as st
 
 from ding_llm._core.yaml_text import as_yaml
 from ding_llm.buffer.priority import PRIORITY_FUNC
+from ding_llm.config import Config
 from ding_llm.config.checks import Finding
+from ding_llm.config.schema import covers
 from ding_llm.errors import InputError
 from ding_llm.policies.presets import PRESETS
 
 from .config_checks import check
 from .config_draft import Draft, Resolved, save
-from .config_fields import Setting, covers, settings
+from .config_fields import Setting, settings
 from .config_form import in_grid, refresh, show_setting
 from .derived import get_train_batch_size, get_train_batch_size_per_gpu, parse_priority_fn_args, sampler_gpus
 from .plain_text import notice
 from .relevance import data_kind
 
-# Each with its title, and what to show while it is empty.
+# The keys at the top of the form, each with its title and with what to show while it is empty.
 _FIRST_RUN = {
     "model.path": ("Model", "A Hub id or a folder"),
     "algorithm.name": ("Algorithm", ""),
@@ -40,7 +42,7 @@ _FIRST_RUN = {
     "train.steps": ("Steps", "By data.epochs, or one pass"),
     "out": ("Run folder", "A new one in runs/"),
 }
-# A key goes to the first that covers it, or else to the last.
+# The keys and config sections in each section of the form. The last takes all that are left.
 _SECTIONS = {
     "Model and LoRA": "model lora",
     "Data": "data",
@@ -77,48 +79,60 @@ def show(config: str | None) -> None:
 
 
 def _form(draft: Draft, resolved: Resolved) -> None:
-    def grid(shown: Sequence[Setting]) -> None:
-        for setting, cell in in_grid(shown, lambda each: draft.get(each.key), 2):
-            with cell:
-                title, hint = _FIRST_RUN.get(setting.key, ("", ""))
-                function = resolved.cfg.buffer.replay.priority_fn
-                if setting.name == "priority_fn_args" and function in PRIORITY_FUNC:
-                    hint = as_yaml(parse_priority_fn_args(None, function), one_line=True).strip()
-                show_setting(draft, setting, title, hint)
-                if setting.key in resolved.invalid:
-                    notice("error", resolved.invalid[setting.key])
-
-    shown = [each for each in settings().values() if each.key not in resolved.hidden]
     st.subheader("A first run", anchor=False)
-    grid([settings()[key] for key in _FIRST_RUN if key not in resolved.hidden])
+    _grid(draft, resolved, [settings()[key] for key in _FIRST_RUN if key not in resolved.hidden])
     st.subheader("Everything else", anchor=False)
-    rest = [each for each in shown if each.key not in _FIRST_RUN]
-    words = st.text_input("Find a setting", key="find", placeholder="Find a setting", label_visibility="collapsed")
-    if words := words.strip().lower():
-        found = [each for each in settings().values() if words in f"{each.key} {each.meaning}".lower()]
-        grid([each for each in found if each in rest])
-        if above := [each.key for each in found if each in shown and each not in rest]:
-            notice("info", f"Above: {', '.join(above)}.")
-        if hidden := [each.key for each in found if each not in shown]:
-            notice("info", f"Hidden, as they do not apply to this config: {', '.join(hidden)}.")
-        if not found:
-            notice("info", "No key or description has that in it.")
-        return
+    query = st.text_input("Find a setting", key="find", placeholder="Find a setting", label_visibility="collapsed")
+    if query.strip():
+        _search_results(draft, resolved, query.strip().lower())
+    else:
+        _sections(draft, resolved)
+
+
+def _grid(draft: Draft, resolved: Resolved, shown: Sequence[Setting]) -> None:
+    priority_fn = resolved.cfg.buffer.replay.priority_fn
+    for setting, cell in in_grid(shown, lambda setting: draft.get(setting.key), 2):
+        title, hint = _FIRST_RUN.get(setting.key, ("", ""))
+        if setting.name == "priority_fn_args" and priority_fn in PRIORITY_FUNC:
+            hint = as_yaml(parse_priority_fn_args(None, priority_fn), one_line=True).strip()
+        with cell:
+            show_setting(draft, setting, title, hint)
+            if setting.key in resolved.invalid:
+                notice("error", resolved.invalid[setting.key])
+
+
+def _search_results(draft: Draft, resolved: Resolved, query: str) -> None:
+    found = [key for key, setting in settings().items() if query in f"{key} {setting.meaning}".lower()]
+    hidden = [key for key in found if key in resolved.hidden]
+    above = [key for key in found if key in _FIRST_RUN and key not in hidden]
+    _grid(draft, resolved, [settings()[key] for key in found if key not in hidden and key not in above])
+    if above:
+        notice("info", f"Above: {', '.join(above)}.")
+    if hidden:
+        notice("info", f"Hidden, as they do not apply to this config: {', '.join(hidden)}.")
+    if not found:
+        notice("info", "No key or description has that in it.")
+
+
+def _sections(draft: Draft, resolved: Resolved) -> None:
+    remaining = [key for key in settings() if key not in resolved.hidden and key not in _FIRST_RUN]
     for title, prefixes in _SECTIONS.items():
-        inside = (
-            [each for prefix in prefixes.split() for each in rest if covers(prefix, each.key)] if prefixes else rest
-        )
-        rest = [each for each in rest if each not in inside]
-        if inside:
-            # Only an open one is drawn, which keeps the page quick.
-            with (section := st.expander(title, key=f"section:{title}", on_change="rerun")):
-                if not section.open:
-                    continue
-                if title == "Resources":
-                    _resources(draft)
-                grid(sorted(inside, key=lambda each: each.kind == "entries"))
-                if title == "Sampling":
-                    st.caption(_SAMPLING)
+        keys = remaining
+        if prefixes:
+            keys = [key for prefix in prefixes.split() for key in remaining if covers([prefix], key)]
+        remaining = [key for key in remaining if key not in keys]
+        if not keys:
+            continue
+        section = st.expander(title, key=f"section:{title}", on_change="rerun")
+        if not section.open:  # Only an open one is drawn, which keeps the page quick.
+            continue
+        lists_last = sorted((settings()[key] for key in keys), key=lambda setting: setting.kind == "entries")
+        with section:
+            if title == "Resources":
+                _resources(draft)
+            _grid(draft, resolved, lists_last)
+            if title == "Sampling":
+                st.caption(_SAMPLING)
 
 
 def _resources(draft: Draft) -> None:
@@ -143,31 +157,35 @@ def _resources(draft: Draft) -> None:
 
 
 def _result(resolved: Resolved, findings: list[Finding]) -> None:
-    cfg, text, state = resolved.cfg, resolved.as_yaml(), st.session_state
+    state = st.session_state
     heading, opener = st.columns([2, 1], vertical_alignment="center")
     heading.subheader("The config", anchor=False)
     with opener.popover("Open", width="stretch", help="Replaces what is in the form."):
         st.text_input("A file on this machine", key="open_path", placeholder="runs/mine/config.yaml")
-        st.button("Load", key="load", on_click=lambda: _load(state["open_path"].strip(), state["open_path"].strip()))
+        st.button("Load", key="load", on_click=_load_named_file)
         st.file_uploader("Or upload one", ["yaml", "yml", "json"], key="upload", on_change=_load_upload)
     # Above all that grows, as a button that moves while it is pressed loses the click.
     with st.container():
-        _export(text, ready=not any(each.blocks for each in findings))
+        _export(resolved.as_yaml(), ready=not any(finding.blocks for finding in findings))
     if loaded := state.pop("loaded", None):
         notice(*loaded)
-    if cfg.algorithm.name in PRESETS:
-        gpus = cfg.distributed.gpus_per_learner
-        rows, share, needed = st.columns(3)
-        unit = "Replies or episodes" if data_kind(cfg.algorithm.name) == "problems" else "Examples or pairs"
-        rows.metric("Train batch", get_train_batch_size(cfg), help=f"{unit} in each batch.")
-        share.metric("Per learner", get_train_batch_size_per_gpu(cfg), help="A learner is one GPU, or the CPU.")
-        total = sampler_gpus(cfg) + cfg.distributed.learners * (1 if gpus is None else gpus)
-        needed.metric("GPUs", f"{total:g}", help="What the roles reserve on a machine with GPUs. A CPU will do too.")
-    for each in findings:
-        notice("error" if each.blocks else "warning", each.text)
+    if resolved.cfg.algorithm.name in PRESETS:
+        _sizes(resolved.cfg)
+    for finding in findings:
+        notice("error" if finding.blocks else "warning", finding.text)
     if resolved.left_out:
         notice("info", f"Without effect, so left out of the file: {', '.join(resolved.left_out)}.")
     st.code(resolved.as_yaml(hide_secrets=True), "yaml", wrap_lines=True)
+
+
+def _sizes(cfg: Config) -> None:
+    rows, share, gpus = st.columns(3)
+    unit = "Replies or episodes" if data_kind(cfg.algorithm.name) == "problems" else "Examples or pairs"
+    rows.metric("Train batch", get_train_batch_size(cfg), help=f"{unit} in each batch.")
+    share.metric("Per learner", get_train_batch_size_per_gpu(cfg), help="A learner is one GPU, or the CPU.")
+    per_learner = 1 if cfg.distributed.gpus_per_learner is None else cfg.distributed.gpus_per_learner
+    total = sampler_gpus(cfg) + cfg.distributed.learners * per_learner
+    gpus.metric("GPUs", f"{total:g}", help="What the roles reserve on a machine with GPUs. A CPU will do too.")
 
 
 def _export(text: str, ready: bool) -> None:
@@ -175,8 +193,10 @@ def _export(text: str, ready: bool) -> None:
     if state.pop("stale_file", False) or "file_field" not in state:
         state["file_field"] = state["file"]
     with st.container(horizontal=True):
-        name = state["file"] = st.text_input("Save as", key="file_field", label_visibility="collapsed").strip()
-        saves, downloads = st.button("Save", key="save", type="primary"), st.button("Download", key="download")
+        name = st.text_input("Save as", key="file_field", label_visibility="collapsed").strip()
+        saves = st.button("Save", key="save", type="primary")
+        downloads = st.button("Download", key="download")
+    state["file"] = name
     # Consent is for the file that the question named.
     replaces = bool(state.get("replace")) and state.get("asked_about") == name
     if not (saves or replaces or downloads):
@@ -199,7 +219,7 @@ def _export(text: str, ready: bool) -> None:
 
 
 def _download(text: str, name: str) -> None:
-    """`st.download_button` would give the text of the last drawing, without the value that was just typed."""
+    """Download by a script. `st.download_button` would give the last drawing's, without what was just typed."""
     link = f'href: "data:application/yaml,{quote(text)}", download: decodeURIComponent("{quote(name)}")'
     script = f'Object.assign(document.createElement("a"), {{{link}}}).click()'
     # With the time in it, the script is new and runs again at a second click.
@@ -207,20 +227,28 @@ def _download(text: str, name: str) -> None:
 
 
 def _load(path: str, name: str) -> None:
+    """Put a file in the form. `name` is what the user knows it as, which for an upload is not its path."""
     state = st.session_state
     try:
         if not path:
             raise InputError("Name the file to load.")
         state["draft"] = Draft(path)
     except ValueError as error:
-        state["loaded"] = "error", f"{str(error).replace(path, name) if path else error}\nThe form is as it was."
+        message = str(error).replace(path, name) if path else str(error)
+        state["loaded"] = "error", f"{message}\nThe form is as it was."
     else:
         state.update(loaded=("success", f"Loaded {name}."), file=name, stale_file=True)
         refresh()
 
 
+def _load_named_file() -> None:
+    path = st.session_state["open_path"].strip()
+    _load(path, path)
+
+
 def _load_upload() -> None:
     if upload := st.session_state["upload"]:
         with tempfile.TemporaryDirectory() as folder:
-            (path := Path(folder, "upload.yaml")).write_bytes(upload.getvalue())
+            path = Path(folder, "upload.yaml")
+            path.write_bytes(upload.getvalue())
             _load(str(path), Path(upload.name).name)

@@ -27,30 +27,38 @@ def get_train_batch_size_per_gpu(cfg: ConfigLike, gpus: int | None = None) -> in
 
 def parse_priority_fn_args(raw_data: str | None, priority_fn: str = "linear_decay") -> dict[str, Any]:
     """The `fn_args` of the JSON `{"priority_fn", "fn_args"}` if it names `priority_fn`, or else that one's defaults."""
+    stored: Any
     try:
         stored = json.loads(raw_data or "")
     except (ValueError, RecursionError):
         stored = None
-    if isinstance(stored, dict) and stored.get("priority_fn") == priority_fn:  # noqa: SIM102
-        if isinstance(args := stored.get("fn_args"), dict):
-            return args
+    is_for_this_function = isinstance(stored, dict) and stored.get("priority_fn") == priority_fn
+    if is_for_this_function and isinstance(stored.get("fn_args"), dict):
+        return dict(stored["fn_args"])
     from ding_llm.buffer.priority import PRIORITY_FUNC
 
-    return dict(getattr(PRIORITY_FUNC.get(priority_fn), "default_config", dict)())
+    function = PRIORITY_FUNC.get(priority_fn)
+    return dict(function.default_config()) if hasattr(function, "default_config") else {}
 
 
 def sampler_gpus(cfg: Config) -> float:
     """What the collectors and the evaluator reserve together, on a machine with GPUs."""
+    if not _is_online(cfg):
+        return 0
     roles = cfg.distributed
-    each = cfg.vllm.tensor_parallel_size if roles.gpus_per_collector is None else roles.gpus_per_collector
-    return each * (roles.collectors + roles.evaluator) * _is_online(cfg)
+    samplers = roles.collectors + (1 if roles.evaluator else 0)
+    per_sampler = cfg.vllm.tensor_parallel_size if roles.gpus_per_collector is None else roles.gpus_per_collector
+    return samplers * per_sampler
 
 
 def learners_that_fit(cfg: Config, gpus: int) -> int:
-    taken, each = sampler_gpus(cfg), cfg.distributed.gpus_per_learner
-    if each == 0 and taken <= gpus:
+    """How many learners `gpus` GPUs hold beside the collectors and the evaluator."""
+    taken = sampler_gpus(cfg)
+    per_learner = cfg.distributed.gpus_per_learner
+    if per_learner == 0 and taken <= gpus:
         return cfg.distributed.learners
-    if (learners := int((gpus - taken) / (each or 1) + 1e-9)) < 1:
+    learners = int((gpus - taken) / (per_learner or 1) + 1e-9)  # Shares such as 0.1 do not divide exactly.
+    if learners < 1:
         raise InputError(
             f"No GPU is left to train on: sampling takes {taken:g} of {gpus}. "
             "Add GPUs, or lower distributed.collectors or vllm.tensor_parallel_size."

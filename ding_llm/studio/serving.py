@@ -39,7 +39,7 @@ _OPTIONS = _PROTECTIONS | {
 
 def launch(paths: Sequence[str] = (), port: int = 8501) -> int:
     """Serve until Ctrl-C or SIGTERM, and return 0. `paths` are at most one config file, and folders of runs."""
-    config, folders = _sorted_paths(paths)
+    config, folders = _config_and_folders(paths)
     import_extra("streamlit", "studio", "The studio")
     with _listening(port) as listener:
         import streamlit
@@ -65,18 +65,23 @@ def launch(paths: Sequence[str] = (), port: int = 8501) -> int:
     return 0
 
 
-def _sorted_paths(paths: Sequence[str]) -> tuple[str | None, list[str]]:
-    """A folder need not exist yet, as a run makes its own with its first step."""
-    files, folders = list[str](), list[str]()
+def _config_and_folders(paths: Sequence[str]) -> tuple[str | None, list[str]]:
+    """Tell the config file from the folders of runs. A folder need not exist yet, as a run's first step makes it."""
+    files: list[str] = []
+    folders: list[str] = []
     for name in map(os.fspath, paths):
         path = Path(name).expanduser()
         is_config = path.is_file() or (path.suffix.lower() in (".yaml", ".yml") and not path.is_dir())
-        (files if is_config else folders).append(name)
+        if is_config:
+            files.append(name)
+        else:
+            folders.append(name)
     if len(files) > 1:
         raise InputError(f"The studio opens one config, but {files[0]} and {files[1]} are files. Name runs by folder.")
-    for file in files:
-        load_config(file, complete=False)
-    return next(iter(files), None), folders or ["runs"]
+    config = files[0] if files else None
+    if config:
+        load_config(config, complete=False)  # A mistake in it is reported here, and not in the browser.
+    return config, folders or ["runs"]
 
 
 @contextmanager
@@ -93,23 +98,24 @@ def _listening(port: int) -> Iterator[socket.socket]:
 
 
 def _isolate_streamlit(port: int) -> None:
-    """The user's own settings are for their own apps: they could open this one to others, or fetch a theme."""
+    """Keep Streamlit to this machine, and from the user's settings, which could open it to others or fetch a theme."""
     import streamlit
 
-    for name in [each for each in os.environ if each.startswith("STREAMLIT_")]:
-        del os.environ[name]
+    for name in list(os.environ):
+        if name.startswith("STREAMLIT_"):
+            del os.environ[name]
     try:
         from streamlit import config, net_util
 
-        _replace(config, "get_config_files", lambda file_name: [])
+        _patch(config, "get_config_files", lambda file_name: [])
         # Streamlit would ask an outside service for this machine's address, to compare a foreign page's origin with it.
-        _replace(net_util, "get_external_ip", lambda: None)
-        _replace(net_util, "get_internal_ip", lambda: None)
+        _patch(net_util, "get_external_ip", lambda: None)
+        _patch(net_util, "get_internal_ip", lambda: None)
         options = config.get_config_options(force_reparse=True, options_from_flags=_OPTIONS | {"server.port": port})
         # Streamlit only warns of an option that it no longer has.
         if lost := [key for key, value in _PROTECTIONS.items() if key not in options or options[key].value != value]:
             raise AttributeError(f"it does not take {', '.join(lost)}")
-        if read := [each.where_defined for each in options.values() if each.where_defined.endswith(".toml")]:
+        if read := [option.where_defined for option in options.values() if option.where_defined.endswith(".toml")]:
             raise AttributeError(f"it reads {read[0]}")
     except (ImportError, AttributeError, TypeError) as error:
         raise InputError(
@@ -118,14 +124,14 @@ def _isolate_streamlit(port: int) -> None:
         ) from error
 
 
-def _replace(module: ModuleType, name: str, function: Callable[..., object]) -> None:
+def _patch(module: ModuleType, name: str, function: Callable[..., object]) -> None:
     getattr(module, name)  # These are not public. Setting one that is gone would succeed, and protect nothing.
     setattr(module, name, function)
 
 
 @contextmanager
 def _until_stopped() -> Iterator[None]:
-    """uvicorn shuts down on a signal and then raises it again, which here is no failure."""
+    """End quietly on Ctrl-C or SIGTERM, which uvicorn raises again once it has shut down."""
     on_main = threading.current_thread() is threading.main_thread()
     before = signal.signal(signal.SIGTERM, signal.default_int_handler) if on_main else None
     try:

@@ -108,7 +108,7 @@ def test_from_the_form_to_a_reply_shown_as_text(browser, studio):
     tiny.write_jsonl("problems.jsonl", tiny.rows())
     page, asked = browser.new_page(viewport={"width": 1400, "height": 1000}), []
     page.on("request", lambda request: asked.append(request.url))
-    page.on("websocket", lambda each: asked.append(each.url.replace("ws:", "http:")))
+    page.on("websocket", lambda connection: asked.append(connection.url.replace("ws:", "http:")))
     page.set_default_timeout(60_000)
     expect.set_options(timeout=60_000)
 

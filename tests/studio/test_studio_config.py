@@ -57,7 +57,7 @@ class Form:
             self.app.session_state[f"section:{title}"] = True
         assert not self.app.run().exception
         kinds = ("text_input", "text_area", "selectbox", "checkbox", "number_input", "button")
-        self.widgets = {each.key: each for kind in kinds for each in getattr(self.app, kind)}
+        self.widgets = {widget.key: widget for kind in kinds for widget in getattr(self.app, kind)}
 
     def enter(self, values):
         for key, value in values.items():
@@ -72,8 +72,8 @@ class Form:
         return f"set:{key}" in self.widgets or f"add:{key}" in self.widgets
 
     def notices(self, tone):
-        bodies = [each.proto.body for each in self.app.get("html")]
-        return "\n".join(unescape(each) for each in bodies if f'class="{tone}"' in each)
+        bodies = [html.proto.body for html in self.app.get("html")]
+        return "\n".join(unescape(body) for body in bodies if f'class="{tone}"' in body)
 
     @property
     def cfg(self):
@@ -89,7 +89,7 @@ def _findings(values, gpus=None):
     draft = Draft(BASE)
     for key, value in values.items():
         draft.set(key, value)
-    return [(each.blocks, each.text) for each in check(draft.resolve(), gpus)]
+    return [(finding.blocks, finding.text) for finding in check(draft.resolve(), gpus)]
 
 
 def test_batch_sizes():
@@ -164,7 +164,7 @@ def _another_value(setting):
     if setting.kind == "flag":
         return not setting.default, not setting.default
     if choices := setting.options or setting.registered():
-        return next(((each, each) for each in choices if each != setting.default), None)
+        return next(((choice, choice) for choice in choices if choice != setting.default), None)
     if setting.kind == "entries":
         return None
     tries = {
@@ -222,7 +222,7 @@ def test_an_empty_form_names_what_it_needs_and_saves_nothing(monkeypatch):
     for registry in (REWARD_FN, PRIORITY_FUNC):
         monkeypatch.setitem(registry._entries, "late", len)
     form = Form(None, "Algorithm", "Buffer")
-    assert [each.key for each in form.app.text_input][:2] == ["set:model.path", "set:data.path"]
+    assert [field.key for field in form.app.text_input][:2] == ["set:model.path", "set:data.path"]
     assert "out" not in form.cfg.model_fields_set
     assert _values(form.cfg) | {"out": ""} == _values(Config()) | {"out": ""}
     form.enter({"train.lr": "fast", "algorithm.loss_args": "{a: ", "buffer.replay.enable": True})
@@ -266,7 +266,7 @@ def test_entries_are_added_and_removed():
         "as data.answer_key",
     ]
     form.enter({"eval.sets.0.path": "first", "eval.sets.2.path": "third", "eval.sets.2.split": "dev"})
-    assert [each.path for each in form.cfg.eval.sets] == ["first", "third"]
+    assert [entry.path for entry in form.cfg.eval.sets] == ["first", "third"]
     assert "eval.sets.1 (no path)" in form.notices("info")
     form.click("remove:eval.sets.0")
     assert [form.widgets[f"set:eval.sets.{place}.path"].value for place in (0, 1)] == ["", "third"]
@@ -274,14 +274,14 @@ def test_entries_are_added_and_removed():
     form.click("add:reward")
     assert "reward.1.name is missing" in form.notices("error")
     form.enter({"reward.1.name": "length", "reward.1.weight": "-0.5"})
-    assert [(each.name, each.weight) for each in form.cfg.reward] == [("numeric", 1), ("length", -0.5)]
+    assert [(entry.name, entry.weight) for entry in form.cfg.reward] == [("numeric", 1), ("length", -0.5)]
 
 
 def test_a_set_batch_keeps_its_size_per_learner():
     form = Form(BASE | {"algorithm.name": "sft", "train.rows_per_batch": 12, "distributed.learners": 2}, "Res")
     form.enter({"distributed.learners": "4"})
     assert form.widgets["set:train.rows_per_batch"].value == "24"
-    assert [each.value for each in form.app.metric] == ["24", "6", "4"]
+    assert [metric.value for metric in form.app.metric] == ["24", "6", "4"]
     form.enter({"scales_field": False})
     form.enter({"distributed.learners": "5", "gpus_field": 4})
     assert "24 rows is not divisible by 5" in form.notices("warning")
@@ -376,7 +376,7 @@ def test_a_file_is_replaced_only_on_request():
     form.enter({"open_path": "bad.yaml"})
     form.click("load")
     assert "rollout.top_p is refused" in form.notices("error")
-    assert any("**&lt;b&gt;" in each.proto.body for each in form.app.get("html"))
+    assert any("**&lt;b&gt;" in html.proto.body for html in form.app.get("html"))
     assert form.cfg.model.path == "some/model"
     Path("good.yaml").write_text("model.path: another")
     form.widgets["open_path"].set_value("good.yaml")
