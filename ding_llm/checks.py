@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 from weakref import WeakSet
 
 from ding_llm._core.log import logger
@@ -11,7 +12,7 @@ from ding_llm.config import Config
 from ding_llm.config.applicability import RunFacts
 from ding_llm.config.checks import chain_findings, chain_warnings, enforce, training_findings
 from ding_llm.errors import InputError
-from ding_llm.framework.chain import Declared, flatten
+from ding_llm.framework.chain import Declared, walk
 from ding_llm.framework.halves import Step
 from ding_llm.policies import LLMPolicy
 from ding_llm.policies.losses import POLICY_LOSS_FN
@@ -79,7 +80,7 @@ def check_script(policy: LLMPolicy, chain: Sequence[Step]) -> None:
     if policy in _checked:
         return
     cfg = policy.cfg
-    steps = _with_members(chain)
+    steps = walk(chain)
     # By name, as the middleware import this module.
     middleware = {cls.__name__ for step in steps for cls in type(step).__mro__}
     online = preset_of(cfg).data == "problems"
@@ -98,7 +99,7 @@ def check_script(policy: LLMPolicy, chain: Sequence[Step]) -> None:
     enforce(chain_warnings(cfg, facts, middleware))
 
 
-def _facts_of_chain(policy: LLMPolicy, steps: Sequence[Step], middleware: set[str]) -> RunFacts:
+def _facts_of_chain(policy: LLMPolicy, steps: Sequence[Any], middleware: set[str]) -> RunFacts:
     reads = {field for step in steps if isinstance(step, Declared) for field in step.reads}
     needs_rewards = "trajectories.reward" in reads or "advantage_estimator" not in middleware
     return replace(
@@ -107,7 +108,3 @@ def _facts_of_chain(policy: LLMPolicy, steps: Sequence[Step], middleware: set[st
         given_evaluator=bool(middleware & {"interaction_evaluator", "offline_evaluator"}),
         step_collector="StepCollector" in middleware,
     )
-
-
-def _with_members(chain: Sequence[Step]) -> list[Step]:
-    return [member for step in flatten(chain) for member in (step, *_with_members(getattr(step, "_inner", ())))]

@@ -8,11 +8,15 @@ import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ding_llm.config import Config, load_config
 from ding_llm.errors import InputError, RunError
 from ding_llm.storage.run_folder import check_unused
+
+if TYPE_CHECKING:
+    from ding_llm.data import Problem
+    from ding_llm.framework import RLContext
 
 __all__ = ["CONFIG", "SETTINGS", "make_problems", "report"]
 
@@ -43,7 +47,7 @@ def make_problems(held_out: int = 96) -> tuple[list[dict], list[dict]]:
     return rows[held_out:], rows[:held_out]
 
 
-def report(cfg: Config, ctx: Any, *metrics: str) -> None:
+def report(cfg: Config, ctx: "RLContext", *metrics: str) -> None:
     """Print metrics and accuracy before and after, show some replies, check the saved model, and plot the reward."""
     out = Path(cfg.out).expanduser()
     steps = _read_jsonl(out / "metrics.jsonl")
@@ -148,7 +152,7 @@ def _next_steps(out: Path) -> str:
     return "\n".join(f"  {purpose}:\n    ding-llm {command}" for purpose, command in steps.items())
 
 
-def _accuracy_in_plain_transformers(folder: Path, problems: list, cfg: Config) -> float:
+def _accuracy_in_plain_transformers(folder: Path, problems: list["Problem"], cfg: Config) -> float:
     """The greedy accuracy of a saved model, sampled without this library."""
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer, logging

@@ -9,7 +9,7 @@ from ding_llm.config import Config, ConfigLike
 from ding_llm.config.checks import enforce, recipe_findings, schedule_findings
 from ding_llm.errors import RunError
 from ding_llm.evaluation import build_evaluator, evaluate
-from ding_llm.framework import OfflineRLContext, OnlineRLContext, task
+from ding_llm.framework import OfflineRLContext, OnlineRLContext, RLContext, task
 from ding_llm.middleware.metrics import step_metrics
 from ding_llm.policies import LLMPolicy
 from ding_llm.policies.presets import max_refills, preset_of
@@ -19,7 +19,7 @@ from . import middleware as mw
 __all__ = ["evaluate", "train"]
 
 
-def train(cfg: ConfigLike) -> Any:
+def train(cfg: ConfigLike) -> RLContext:
     """Run the config to its end, and return the last context. Bad input is refused before the weights load."""
     cfg = mw.ding_init(cfg)
     online = preset_of(cfg).data == "problems"
@@ -135,7 +135,7 @@ def _offline_recipe(cfg: Config) -> Recipe:
     return Recipe(cfg, policy, fetcher)
 
 
-def _check_updated(ctx: Any) -> None:
+def _check_updated(ctx: RLContext) -> None:
     """Fail a run that has ended without changing the weights."""
     if not ctx.train_iter:
         cause = (
