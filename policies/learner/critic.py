@@ -1,7 +1,7 @@
 """The model that estimates the return from each token on."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
@@ -25,11 +25,14 @@ class ValueModel(LanguageModel):
 
     @classmethod
     def of(cls, model: LanguageModel) -> "ValueModel":
-        body, width = model.module.base_model, model.module.get_output_embeddings().weight.shape[1]
+        """The language model's body under a new value head."""
+        body = model.module.base_model
+        width = model.module.get_output_embeddings().weight.shape[1]
         # From zero, so that the first advantages are plain returns rather than noise. A scalar could not be sharded.
         head = nn.ParameterDict({"weight": torch.zeros(width), "bias": torch.zeros(1)}).to(model.device)
         parts = nn.ModuleDict({"body": body, "head": head})
-        return cls(**{**vars(model), "module": body, "head": None}, parts=parts)
+        inherited = {attribute.name: getattr(model, attribute.name) for attribute in fields(model)}
+        return cls(**(inherited | {"module": body, "head": None}), parts=parts)
 
     def values(self, rows: Sequence[Row]) -> tuple[Tensor]:
         with self.autocast():
@@ -42,44 +45,47 @@ class Critic:
     """Trains a `ValueModel`, which shares prefixes and micro-batches as the policy does."""
 
     def __init__(self, cfg: Config, model: ValueModel) -> None:
-        self._cfg, self._module, self._head = cfg, model.parts, model.parts["head"]
+        self._cfg = cfg
+        self._module = model.parts
         self._model: Runner = model
         self._optimizer: Stepper = Optimizer(cfg.train, model.parts.parameters())
 
     def values(self, batch: Mapping[str, Tensor]) -> Tensor:
         """[B, T]: the value of the state in which each action token was chosen."""
-        return self._splitter(batch).gather(self._model, ValueModel.values)
+        return Splitter(batch).gather(self._model, ValueModel.values)
 
     def update(self, batch: Mapping[str, Tensor], lr: float) -> dict[str, float]:
         """One optimizer step toward the batch's `returns`."""
-        old, returns, mask = batch["values"], batch["returns"], batch["action_mask"]
-        values, splitter, clip = old.clone(), self._splitter(batch), self._cfg.critic.cliprange_value
+        old_values, returns, mask = batch["values"], batch["returns"], batch["action_mask"]
+        values = old_values.clone()
+        clip_range = self._cfg.critic.cliprange_value
 
-        def backward(part: Microbatch) -> None:
-            with self._model.tracing(ValueModel.values, part.shares) as (live,), unread_metrics():
-                value_loss(values.index_put(part.cells, live), old, returns, mask, clip)[0].backward()
-            values[part.cells] = live.detach()
+        def backward(microbatch: Microbatch) -> None:
+            with self._model.tracing(ValueModel.values, microbatch.shares) as (live,), unread_metrics():
+                loss, _ = value_loss(values.index_put(microbatch.cells, live), old_values, returns, mask, clip_range)
+                loss.backward()
+            values[microbatch.cells] = live.detach()
 
+        splitter = Splitter(batch)
         self._optimizer.zero_grad()
         splitter.run(self._model, splitter.rows, backward)
-        spread, error = (masked_variance(each, mask).item() for each in (returns, returns - old))
+        variance = masked_variance(returns, mask).item()
+        unexplained = masked_variance(returns - old_values, mask).item()
         metrics = self._optimizer.step(lr) | {
-            "value_mean": masked_mean(old, mask).item(),
-            "explained_variance": 1 - error / spread if spread > 1e-12 else 0.0,
+            "value_mean": masked_mean(old_values, mask).item(),
+            "explained_variance": 1 - unexplained / variance if variance > 1e-12 else 0.0,
         }
-        return value_loss(values, old, returns, mask, clip)[1] | {f"critic/{k}": v for k, v in metrics.items()}
+        _, loss_metrics = value_loss(values, old_values, returns, mask, clip_range)
+        return loss_metrics | {f"critic/{name}": value for name, value in metrics.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"weights": self._trained(), "optimizer": self._optimizer.state_dict()}
+        return {"weights": self._trained_weights(), "optimizer": self._optimizer.state_dict()}
 
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, weight in self._trained().items():
+        for name, weight in self._trained_weights().items():
             weight.copy_(state["weights"][name])
         self._optimizer.load_state_dict(state["optimizer"])
 
-    def _trained(self) -> dict[str, Tensor]:
-        return {name: each.detach() for name, each in self._module.named_parameters() if each.requires_grad}
-
-    def _splitter(self, batch: Mapping[str, Tensor]) -> Splitter:
-        return Splitter(batch, self._cfg.train.tokens_per_microbatch)
+    def _trained_weights(self) -> dict[str, Tensor]:
+        return {name: weight.detach() for name, weight in self._module.named_parameters() if weight.requires_grad}

@@ -34,7 +34,10 @@ class GapWatch:
         precision: torch.dtype,
         is_corrected: bool,
     ) -> dict[str, float]:
-        """Returns the metric. `logprob` has the learner's values at the `measured` tokens, before any update."""
+        """Measure the gap, and warn or raise if it is large.
+
+        `logprob` has the learner's values at the `measured` tokens, before any update.
+        """
         if "sampler_logprob" not in batch:
             return {}
         gaps = (logprob - batch["sampler_logprob"]).abs()
@@ -43,25 +46,28 @@ class GapWatch:
         if "version" not in batch:
             return metrics
         # Older tokens, as in replay, are off-policy on purpose.
-        allowed_lag, versions = self._cfg.distributed.max_staleness, batch["version"]
+        allowed_lag = self._cfg.distributed.max_staleness
+        versions = batch["version"]
         recent = known & (versions >= 0) & ((version - versions).abs() <= allowed_lag)
         if not recent.any():
             return metrics
 
-        gap, rounding = masked_mean(gaps, recent).item(), ROUNDING_GAP[precision]
-        tolerates = is_corrected or allowed_lag or self._cfg.algorithm.importance_correction is False
-        # The engine may compute in bf16 where the learner does not.
-        self._streak = self._streak + 1 if gap > (LARGE_GAP if tolerates else ROUNDING_GAP[torch.bfloat16]) else 0
-        causes = "Lower distributed.max_staleness or train.lr, or look" if allowed_lag else "Look"
+        gap = masked_mean(gaps, recent).item()
+        if is_corrected or allowed_lag or self._cfg.algorithm.importance_correction is False:
+            limit = LARGE_GAP
+        else:
+            limit = ROUNDING_GAP[torch.bfloat16]  # The engine may compute in bf16 where the learner does not.
+        self._streak = self._streak + 1 if gap > limit else 0
+        advice = "Lower distributed.max_staleness or train.lr, or look" if allowed_lag else "Look"
         message = (
-            f"The sampler's and the learner's log-probs differ by %.3g per token%s. {causes} for edited tokens, "
+            f"The sampler's and the learner's log-probs differ by %.3g per token%s. {advice} for edited tokens, "
             "another temperature or an engine with stale weights; `ding-llm doctor` tests for these."
         )
         if self._streak >= self._cfg.max_failed_steps:
             raise RunError(message % (gap, f" in {self._streak} batches in a row, too much to train on"))
         if self._streak:
             self._reminder.warn(message, gap, ", and the run stops if that lasts")
-        elif gap > rounding and is_corrected and not allowed_lag:
+        elif gap > ROUNDING_GAP[precision] and is_corrected and not allowed_lag:
             self._reminder.warn(message, gap, ", which importance weights correct")
         return metrics
 

@@ -18,7 +18,7 @@ _UNKNOWN_LOGPROB = -1.0
 
 
 class GradientPass:
-    """Calls the loss on full [B, T] tensors for every micro-batch, with detached stand-ins in the other rows.
+    """Calls the loss on full [B, T] tensors for every micro-batch, with detached placeholders in the other rows.
 
     So a loss always sees the whole batch's denominators, and the gradient does not depend on how it is cut.
     A loss that couples rows is called once instead, after a pass that gives all rows their true values.
@@ -26,142 +26,162 @@ class GradientPass:
     """
 
     def __init__(self, cfg: Config, model: Runner, objective: Objective, batch: Mapping[str, Tensor]) -> None:
-        self._cfg, self._model, self._objective, self._batch = cfg, model, objective, batch
-        self._splitter = Splitter(batch, cfg.train.tokens_per_microbatch, objective.rows_per_unit)
+        self._cfg = cfg
+        self._model = model
+        self._objective = objective
+        self._batch = batch
+        self._splitter = Splitter(batch, rows_per_unit=objective.rows_per_unit)
         self._mask = batch["action_mask"].bool()
         self._entropy = torch.zeros_like(self._mask, dtype=torch.float32)
         guess = batch.get("old_logprob", batch.get("sampler_logprob", self._entropy + torch.nan))
         self.logprob = torch.where(self._mask, guess.float().nan_to_num(_UNKNOWN_LOGPROB), 0)
         self.measured = torch.zeros_like(self._mask)
-        """Where `logprob` holds the model's values rather than stand-ins."""
-        self.misled = False
-        """Whether the stand-ins changed the gradient, which means that the loss couples rows without saying so."""
-        self.slopes = torch.zeros_like(self._entropy)
+        """Where `logprob` holds the model's values rather than placeholders."""
+        self.logprob_grad = torch.zeros_like(self._entropy)
         """The loss's derivative by each log-prob."""
-        self._entropy_slopes = torch.zeros_like(self._entropy)
+        self._entropy_grad = torch.zeros_like(self._entropy)
+        self.found_coupling = False
+        """Whether the placeholders changed the gradient, which means that the loss couples rows without saying so."""
 
     def run(self) -> dict[str, Any]:
         """Add the gradient to the model's parameters, and return the metrics."""
-        rows = list(self._splitter.rows)
         if self._objective.couples_rows:
-            return self._run_coupled(rows)
+            return self._run_coupled()
         idle = self._idle_rows()
-        count, tokens = self._splitter.run(self._model, (row for row in rows if row not in idle), self._backward)
-        if not self.measured.any():  # There is no gradient, but the gap is still to be checked.
+        trained = [row for row in self._splitter.rows if row not in idle]
+        microbatches, tokens = self._splitter.run(self._model, trained, self._backward)
+        if not self.measured.any():  # There is no gradient, but the gap to the sampler is still to be checked.
             self._measure(self._splitter.one_pass(self._model))
-        if count > 1:
-            true = torch.where(self._mask, torch.stack(self._loss_gradients()), 0)
-            used = torch.stack([self.slopes, self._entropy_slopes])
-            self.misled = bool((true - used).norm() > 1e-4 * true.norm())
-        with torch.no_grad():
-            return self._metrics(*self._loss(self.logprob, self._entropy)) | self._work(
-                len(rows) - len(idle), count, tokens
-            )
+        if microbatches > 1:
+            exact = torch.where(self._mask, torch.stack(self._loss_gradients()), 0)
+            used = torch.stack([self.logprob_grad, self._entropy_grad])
+            self.found_coupling = bool((exact - used).norm() > 1e-4 * exact.norm())
+        return self._final_metrics() | self._work_metrics(trained, microbatches, tokens)
 
     def evaluate(self) -> dict[str, Any]:
         """The metrics alone."""
         self._measure(self._splitter.rows)
-        with torch.no_grad():
-            return self._metrics(*self._loss(self.logprob, self._entropy))
+        return self._final_metrics()
 
-    def _run_coupled(self, rows: list[int]) -> dict[str, Any]:
-        """Differentiates the loss at the true values, and sends each row's share of that through the model."""
-        self._measure(rows)
-        live = self.logprob.clone().requires_grad_(), self._entropy.clone().requires_grad_()
-        loss, metrics = self._loss(*live)
-        loss.backward()
-        for slopes, values in zip((self.slopes, self._entropy_slopes), live, strict=True):
-            if values.grad is not None:
-                slopes.copy_(torch.where(self._mask, values.grad, 0))
-        idle = self._zero_rows(self.slopes) & self._zero_rows(self._entropy_slopes)
-        trained = [row for row in rows if row not in idle or not self._cfg.model.fast_path]
-
-        def backward(part: Microbatch) -> None:
-            with gc_paused(), self._model.tracing(LanguageModel.logprobs, part.shares) as values:
-                torch.autograd.backward(values, [self.slopes[part.cells], self._entropy_slopes[part.cells]])
-
-        return self._metrics(loss, metrics) | self._work(
-            len(trained), *self._splitter.run(self._model, trained, backward)
-        )
-
-    def _work(self, rows: int, microbatches: int, tokens: int) -> dict[str, int]:
-        return {"skipped_rows": len(self.logprob) - rows, "microbatches": microbatches, "trained_tokens": tokens}
-
-    def _backward(self, part: Microbatch) -> None:
-        with gc_paused(), self._model.tracing(LanguageModel.logprobs, part.shares) as (logprob, entropy):
-            self._record(part, logprob, entropy)
+    def _backward(self, microbatch: Microbatch) -> None:
+        """Send one micro-batch forward through the model and the loss, and backward."""
+        cells = microbatch.cells
+        with gc_paused(), self._model.tracing(LanguageModel.logprobs, microbatch.shares) as (logprob, entropy):
+            self._record(microbatch, logprob, entropy)
             logprob.retain_grad()
             entropy.retain_grad()
-            live = self.logprob.index_put(part.cells, logprob), self._entropy.index_put(part.cells, entropy)
             with unread_metrics(self._objective.is_builtin):
-                self._loss(*live)[0].backward()
-        for slopes, values in ((self.slopes, logprob), (self._entropy_slopes, entropy)):
-            if values.grad is not None:
-                slopes[part.cells] = values.grad
+                loss, _ = self._loss(self.logprob.index_put(cells, logprob), self._entropy.index_put(cells, entropy))
+                loss.backward()
+        if logprob.grad is not None:
+            self.logprob_grad[cells] = logprob.grad
+        if entropy.grad is not None:
+            self._entropy_grad[cells] = entropy.grad
 
-    def _metrics(self, loss: Tensor, metrics: dict[str, Any]) -> dict[str, Any]:
+    def _run_coupled(self) -> dict[str, Any]:
+        """Differentiate the loss at the true values, and send each row's share of that through the model."""
+        trained = list(self._splitter.rows)
+        self._measure(trained)
+        logprob, entropy = self._leaves()
+        loss, metrics = self._loss(logprob, entropy)
+        loss.backward()
+        if logprob.grad is not None:
+            self.logprob_grad.copy_(torch.where(self._mask, logprob.grad, 0))
+        if entropy.grad is not None:
+            self._entropy_grad.copy_(torch.where(self._mask, entropy.grad, 0))
+        if self._cfg.model.fast_path:
+            idle = self._zero_rows(self.logprob_grad) & self._zero_rows(self._entropy_grad)
+            trained = [row for row in trained if row not in idle]
+
+        def backward(microbatch: Microbatch) -> None:
+            cells = microbatch.cells
+            with gc_paused(), self._model.tracing(LanguageModel.logprobs, microbatch.shares) as outputs:
+                torch.autograd.backward(outputs, [self.logprob_grad[cells], self._entropy_grad[cells]])
+
+        metrics = self._plain_metrics(loss, metrics)
+        microbatches, tokens = self._splitter.run(self._model, trained, backward)
+        return metrics | self._work_metrics(trained, microbatches, tokens)
+
+    def _loss(self, logprob: Tensor, entropy: Tensor) -> tuple[Tensor, dict[str, Any]]:
+        old_logprob = self._batch.get("old_logprob", logprob.detach())
+        # A row that no sampler scored counts as on-policy.
+        old_logprob = torch.where(old_logprob.isnan(), logprob.detach(), old_logprob)
+        batch = {**self._batch, "logprob": logprob, "entropy": entropy, "old_logprob": old_logprob}
+        return self._objective(batch, self.measured)
+
+    def _leaves(self) -> tuple[Tensor, Tensor]:
+        """Copies of the log-probs and the entropies, by which the loss can be differentiated without the model."""
+        return self.logprob.clone().requires_grad_(), self._entropy.clone().requires_grad_()
+
+    def _loss_gradients(self) -> tuple[Tensor, ...]:
+        leaves = self._leaves()
+        loss, _ = self._loss(*leaves)
+        return torch.autograd.grad(loss, leaves, materialize_grads=True)
+
+    @torch.no_grad()
+    def _measure(self, rows: Iterable[int]) -> None:
+        """Replace these rows' placeholders by the model's values."""
+
+        def forward(microbatch: Microbatch) -> None:
+            self._record(microbatch, *self._model.run(LanguageModel.logprobs, microbatch.shares))
+
+        self._splitter.run(self._model, rows, forward)
+
+    def _record(self, microbatch: Microbatch, logprob: Tensor, entropy: Tensor) -> None:
+        cells = microbatch.cells
+        self.logprob[cells] = logprob.detach()
+        self._entropy[cells] = entropy.detach()
+        self.measured[cells] = torch.ones_like(logprob, dtype=torch.bool)  # A GPU would wait for a plain True.
+
+    def _idle_rows(self) -> set[int]:
+        """The rows that need no pass: they have no advantage, and no KL term or regulariser gives them a gradient."""
+        if not self._cfg.model.fast_path or "advantages" not in self._batch or not self._splitter.rows:
+            return set()
+        idle = self._without_gradient(self._zero_rows(self._batch["advantages"]))
+        # That answer came from placeholders. Where they may be off, ask again with the true values.
+        unsure = idle
+        if self._sampler_logprobs_suffice():
+            unsure = idle - self._zero_rows(self._batch["sampler_logprob"].isnan())
+        self._measure(sorted(unsure))
+        return self._without_gradient(idle) if unsure else idle
+
+    def _sampler_logprobs_suffice(self) -> bool:
+        """Whether the sampler's log-probs can stand for the model's in a row without advantage, as on-policy."""
+        inputs = self._objective.inputs
+        if "sampler_logprob" not in self._batch or "old_logprob" in self._batch or "entropy" in inputs:
+            return False
+        # Under a correction they may be stale, which matters only to a loss that reads more than the advantages.
+        return not self._objective.corrects_staleness or inputs <= {"advantages", "action_mask", "old_logprob"}
+
+    def _without_gradient(self, rows: set[int]) -> set[int]:
+        """Those of the rows in whose whole unit the loss has no gradient."""
+        if not rows:
+            return rows
+        logprob_grad, entropy_grad = self._loss_gradients()
+        rows = rows & self._zero_rows(logprob_grad) & self._zero_rows(entropy_grad)
+        unit_size = self._objective.rows_per_unit
+        busy_units = {row // unit_size for row in self._splitter.rows.keys() - rows}
+        return {row for row in rows if row // unit_size not in busy_units}
+
+    def _zero_rows(self, values: Tensor) -> set[int]:
+        nonzero = ((values.reshape(len(values), -1) != 0) & self._mask).any(1).tolist()
+        return {row for row in self._splitter.rows if not nonzero[row]}
+
+    @torch.no_grad()
+    def _final_metrics(self) -> dict[str, Any]:
+        return self._plain_metrics(*self._loss(self.logprob, self._entropy))
+
+    def _plain_metrics(self, loss: Tensor, metrics: dict[str, Any]) -> dict[str, Any]:
+        """The loss's metrics as Python numbers, with the loss itself and the mean entropy."""
         return {
             **{name: value.item() if _is_scalar(value) else value for name, value in metrics.items()},
             "total_loss": loss.item(),
             "entropy": masked_mean(self._entropy, self.measured).item(),
         }
 
-    def _idle_rows(self) -> set[int]:
-        """Rows without advantage that the loss, when asked, gives no gradient. A KL term or a regulariser does."""
-        batch = self._batch
-        if not self._cfg.model.fast_path or "advantages" not in batch or not self._splitter.rows:
-            return set()
-        idle = self._without_gradient(self._zero_rows(batch["advantages"]))
-        # On-policy, the sampler's log-probs are the model's. For any other row, ask again with the true values.
-        unsure = idle
-        # Under a correction they may be stale, which matters only to a loss that reads more than the advantages.
-        stale = self._objective.corrects and self._objective.inputs - {"advantages", "action_mask", "old_logprob"}
-        if (
-            "sampler_logprob" in batch
-            and "old_logprob" not in batch
-            and "entropy" not in self._objective.inputs
-            and not stale
-        ):
-            unsure = idle - self._zero_rows(batch["sampler_logprob"].isnan())
-        self._measure(sorted(unsure))
-        return self._without_gradient(idle) if unsure else idle
-
-    def _without_gradient(self, rows: set[int]) -> set[int]:
-        if not rows:
-            return rows
-        by_logprob, by_entropy = self._loss_gradients()
-        rows = rows & self._zero_rows(by_logprob) & self._zero_rows(by_entropy)
-        size = self._objective.rows_per_unit
-        busy = {row // size for row in self._splitter.rows.keys() - rows}
-        return {row for row in rows if row // size not in busy}
-
-    def _loss_gradients(self) -> tuple[Tensor, ...]:
-        live = self.logprob.clone().requires_grad_(), self._entropy.clone().requires_grad_()
-        return torch.autograd.grad(self._loss(*live)[0], live, materialize_grads=True)
-
-    def _zero_rows(self, values: Tensor) -> set[int]:
-        nonzero = ((values.reshape(len(values), -1) != 0) & self._mask).any(1).tolist()
-        return {row for row in self._splitter.rows if not nonzero[row]}
-
-    def _loss(self, logprob: Tensor, entropy: Tensor) -> tuple[Tensor, dict[str, Any]]:
-        old = self._batch.get("old_logprob", logprob.detach())
-        # A row that no sampler scored counts as on-policy.
-        old = torch.where(old.isnan(), logprob.detach(), old)
-        return self._objective(
-            {**self._batch, "logprob": logprob, "entropy": entropy, "old_logprob": old}, self.measured
-        )
-
-    def _record(self, part: Microbatch, logprob: Tensor, entropy: Tensor) -> None:
-        self.logprob[part.cells] = logprob.detach()
-        self._entropy[part.cells] = entropy.detach()
-        self.measured[part.cells] = torch.ones_like(logprob, dtype=torch.bool)  # A GPU would wait for a plain True.
-
-    @torch.no_grad()
-    def _measure(self, rows: Iterable[int]) -> None:
-        model = self._model
-        self._splitter.run(
-            model, rows, lambda part: self._record(part, *model.run(LanguageModel.logprobs, part.shares))
-        )
+    def _work_metrics(self, trained: list[int], microbatches: int, tokens: int) -> dict[str, int]:
+        skipped = len(self.logprob) - len(trained)
+        return {"skipped_rows": skipped, "microbatches": microbatches, "trained_tokens": tokens}
 
 
 def _is_scalar(value: Any) -> bool:

@@ -1,8 +1,8 @@
 """Cuts a batch into passes through the model that fit a token budget."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -25,15 +25,17 @@ _Work: TypeAlias = Callable[[Microbatch], None]
 
 
 class Splitter:
-    """The rows of one batch. Those without an action token never reach the model.
+    """Cuts the rows of one batch into passes of the model's `microbatch_tokens`.
 
-    Each `rows_per_unit` adjacent rows stay together, also beyond the budget.
+    Rows without an action token never reach the model. A unit is `rows_per_unit` adjacent rows, which stay together
+    even beyond that budget.
     """
 
-    def __init__(self, batch: Mapping[str, Tensor], budget: int | None, rows_per_unit: int = 1) -> None:
+    def __init__(self, batch: Mapping[str, Tensor], _unused: Any = None, *, rows_per_unit: int = 1) -> None:
         names = ("tokens", "start", "action_mask", "temperature")
         tokens, starts, masks, temperatures = (batch[name].cpu().numpy() for name in names)
-        self._budget, self._rows_per_unit, self._shape = budget, rows_per_unit, masks.shape
+        self._rows_per_unit = rows_per_unit
+        self._shape = masks.shape
         self._columns = [np.flatnonzero(mask) for mask in masks]
         self.rows = {
             index: Row(tokens[index, : start + columns[-1] + 1], start + columns, temperatures[index])
@@ -48,31 +50,31 @@ class Splitter:
             by_unit[index // self._rows_per_unit].append(index)
         units = list(by_unit.values())
         inputs = [[self.rows[index].inputs for index in unit] for unit in units]
-        budget = self._tokens(model)
+        budget = model.microbatch_tokens
         if isinstance(model, LanguageModel) and model.shares_prefixes:
             # The token before an action is not held, as the loss needs its state.
             limits = [min(self.rows[index].actions[0] for index in unit) - 1 for unit in units]
             return self._run_holding(model, units, pack_holding(inputs, limits, budget), work)
-        parts = list((pack_shared if model.shares_prefixes else pack_padded)(inputs, budget))
-        if model.ranks > 1:  # Like sizes go together, as the ranks keep step.
+        parts = list(_pack(model, inputs))
+        if model.ranks > 1:  # Parts of like size run together, as the ranks wait for each other.
             parts.sort(key=lambda part: -part.tokens)
         for start in range(0, len(parts), model.ranks):
             work(self._microbatch(model, units, parts[start : start + model.ranks]))
         return len(parts), sum(part.tokens for part in parts)
 
     def one_pass(self, model: Runner) -> list[int]:
-        """As many rows as fit the budget, and at least one."""
-        indices, pack = list(self.rows), pack_shared if model.shares_prefixes else pack_padded
-        parts = pack([[row.inputs] for row in self.rows.values()], self._tokens(model))
-        return [indices[place] for place in next(parts, Part([], 0)).places]
+        """The rows of one micro-batch: as many as fit the budget, and at least one."""
+        indices = list(self.rows)
+        parts = _pack(model, [[row.inputs] for row in self.rows.values()])
+        return [indices[unit] for unit in next(parts, Part([], 0)).places]
 
     @torch.no_grad()
     def gather(self, model: Runner, per_token: PerToken, *extra: int) -> Tensor:
         """[B, T, *extra] of a function's first result at each action token of the whole batch, and 0 elsewhere."""
         result = torch.zeros((*self._shape, *extra), dtype=torch.float32, device=model.device)
 
-        def fill(part: Microbatch) -> None:
-            result[part.cells] = model.run(per_token, part.shares)[0]
+        def fill(microbatch: Microbatch) -> None:
+            result[microbatch.cells] = model.run(per_token, microbatch.shares)[0]
 
         self.run(model, self.rows, fill)
         return result
@@ -80,29 +82,31 @@ class Splitter:
     def logprobs(self, model: Runner) -> Tensor:
         return self.gather(model, LanguageModel.logprobs)
 
-    def _tokens(self, model: Runner) -> int:
-        return self._budget or model.microbatch_tokens
-
     def _run_holding(
         self, model: LanguageModel, units: list[list[int]], plan: Iterable[Part | Held], work: _Work
     ) -> tuple[int, int]:
         count = tokens = 0
-        for each in plan:
-            if isinstance(each, Held):
-                with model.holding(each.prefix):
-                    inner, computed = self._run_holding(model, units, each.plan, work)
-                count, tokens = count + inner, tokens + computed
+        for item in plan:
+            if isinstance(item, Held):
+                with model.holding(item.prefix):
+                    inner_count, inner_tokens = self._run_holding(model, units, item.plan, work)
+                count += inner_count
+                tokens += inner_tokens
             else:
-                work(self._microbatch(model, units, [each]))
+                work(self._microbatch(model, units, [item]))
                 count += 1
-            tokens += each.tokens
+            tokens += item.tokens
         return count, tokens
 
     def _microbatch(self, model: Runner, units: list[list[int]], parts: Sequence[Part]) -> Microbatch:
-        shares = [[index for place in part.places for index in units[place]] for part in parts]
-        chosen = [index for share in shares for index in share]
-        columns = [self._columns[index] for index in chosen]
-        row, column = upload(
-            np.stack([np.repeat(chosen, list(map(len, columns))), np.concatenate(columns)]), model.device
-        )
+        shares = [[index for unit in part.places for index in units[unit]] for part in parts]
+        indices = [index for share in shares for index in share]
+        columns = [self._columns[index] for index in indices]
+        cells = np.stack([np.repeat(indices, list(map(len, columns))), np.concatenate(columns)])
+        row, column = upload(cells, model.device)
         return Microbatch([[self.rows[index] for index in share] for share in shares], (row, column))
+
+
+def _pack(model: Runner, units: list[list[np.ndarray]]) -> Iterator[Part]:
+    pack = pack_shared if model.shares_prefixes else pack_padded
+    return pack(units, model.microbatch_tokens)

@@ -1,11 +1,11 @@
 """The models of a run. Each loads when it is first needed."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,17 +18,18 @@ from ding_llm.model.language_model import LanguageModel, Runner
 from ding_llm.model.lora import Adapter, check_lora
 from ding_llm.model.probe import pick_device, prepare
 from ding_llm.model.source import ModelSource, model_source
-from ding_llm.policies.fixed_keys import OF_THE_MODEL, OF_THE_OPTIMIZER, FixedKeys
+from ding_llm.policies.fixed_keys import MODEL_KEYS, OPTIMIZER_KEYS, FixedKeys
 
 from .critic import Critic, ValueModel
 from .optimizer import Optimizer, Stepper
-from .sizes import Sizes, check_frozen_dtype, choose_sizes, fixed_sizes, follows_memory, sizes_in
+from .sizes import Sizes, check_frozen_dtype, choose_sizes, follows_memory, recorded_sizes, sizes_in
 
 Role: TypeAlias = Literal["policy", "reference", "teacher", "critic"]
+_T = TypeVar("_T")
 
 
 class Models:
-    """Each model whole, in this process."""
+    """The policy, its optimizer and its helper models, each whole and in this process, and the sizes they run at."""
 
     def __init__(self, cfg: Config, device: torch.device | None = None) -> None:
         self._cfg = cfg
@@ -36,73 +37,48 @@ class Models:
         self.helpers: Collection[str] = ()
         """The roles beside the policy that the run is going to load, which the sizes leave room for."""
         self.fixed_keys = FixedKeys(cfg)
-        """Told which keys of the config have been used, as the model and its optimizer are made."""
-        self._set_in_config = set(sizes_in(cfg))
+        self._parts: dict[str, Any] = {}
+        """What has been loaded, under its role or as `optimizer`."""
+        self._whole_models: list[LanguageModel] = []
+        self._received: Mapping[str, Tensor] | None = None
+        """Another policy's weights, until there is a model to take them."""
+        self._sizes: Sizes | None = None
         self._recorded_sizes: dict[str, Any] = {}
-        self._whole: list[LanguageModel] = []
+        self._sizes_set_in_config = set(sizes_in(cfg))
+        self._configured_microbatch_tokens = cfg.train.tokens_per_microbatch
 
     def check(self) -> None:
         """Refuse what can be known to be wrong without any weights."""
         check_lora(self._cfg.lora, self.source)
         check_frozen_dtype(self._cfg)
         check_kernels_key(self._cfg.model, self.device)
-        self._helper_source("algorithm.teacher_path", self._cfg.algorithm.teacher_path)
-        self._helper_source("critic.path", self._cfg.critic.path)
+        self._source_of("teacher")
+        self._source_of("critic")
 
-    def loaded(self, name: str) -> bool:
-        return name in vars(self) or (name != "optimizer" and f"_{name}" in vars(self))
+    def loaded(self, part: Role | Literal["optimizer"]) -> bool:
+        return part in self._parts
+
+    def close(self) -> None:
+        """End any other processes."""
+
+    # The parts.
 
     @cached_property
     def source(self) -> ModelSource:
         return model_source(self._cfg)
 
-    @cached_property
-    def sizes(self) -> Sizes:
-        sizes = choose_sizes(self._cfg, self.source, self.device, self.helpers, self._recorded_sizes)
-        if follows_memory(self._cfg, self.device):
-            logger.info("Sizes: %s.", ", ".join(f"{name}={value}" for name, value in asdict(sizes).items()))
-        return sizes
-
-    def sizes_state(self) -> dict[str, Any]:
-        """Those that the config left to the run. After an out-of-memory error, they are the ones that fitted."""
-        sizes = asdict(self.sizes) | sizes_in(self._cfg)
-        chosen = {name: value for name, value in sizes.items() if name not in self._set_in_config}
-        return {"device": self.device.type, **chosen}
-
-    def load_sizes_state(self, state: Mapping[str, Any] | None) -> None:
-        """Sizes from another kind of device are dropped. A checkpoint without any was made with the fixed ones."""
-        recorded = dict(state or {"device": self.device.type, **asdict(fixed_sizes(self.device))})
-        if recorded.pop("device") != self.device.type:
-            return
-        if self._cfg.distributed.learners > 1:
-            recorded.pop("frozen_dtype", None)
-        self._recorded_sizes = recorded
-        if not self._whole:
-            vars(self).pop("sizes", None)
-            return
-        sizes = replace(self.sizes, **{**recorded, **sizes_in(self._cfg)})
-        frozen = (not weight.requires_grad for model in self._whole for weight in model.module.parameters())
-        if sizes.frozen_dtype != self.sizes.frozen_dtype and any(frozen):
-            raise InputError(
-                f"The checkpoint's run held frozen weights in {sizes.frozen_dtype}, and this policy has loaded them "
-                f"in {self.sizes.frozen_dtype}. Set model.frozen_dtype={sizes.frozen_dtype}, and name that key in "
-                "checkpoint.allow_changes."
-            )
-        self.resize(sizes)
-
-    def resize(self, sizes: Sizes) -> None:
-        """Applies to the models that are loaded, and to those to come."""
-        self.sizes = sizes
-        for model in self._whole:
-            self._apply_sizes(model)
-
     @property
     def policy(self) -> LanguageModel:
-        return self._policy[0]
+        return self._once("policy", self._load_policy)[0]
 
     @property
     def adapter(self) -> Adapter | None:
-        return self._policy[1]
+        return self._once("policy", self._load_policy)[1]
+
+    def current_policy(self) -> LanguageModel:
+        """`policy`, with the newest weights."""
+        self.refresh()
+        return self.policy
 
     @property
     def learner(self) -> Runner:
@@ -110,9 +86,13 @@ class Models:
         return self.policy
 
     @property
-    def holds_weights(self) -> bool:
-        """If not, the policy's weights are those of `source`."""
-        return self.loaded("_policy")
+    def optimizer(self) -> Stepper:
+        """The policy's optimizer."""
+        return self._once("optimizer", self._make_optimizer)
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Stepper) -> None:
+        self._parts["optimizer"] = optimizer
 
     @contextmanager
     def reference(self) -> Iterator[Runner]:
@@ -123,34 +103,61 @@ class Models:
             with self.adapter.as_at_start():
                 yield self.policy
 
-    @cached_property
+    @property
     def teacher(self) -> Runner:
-        if self._cfg.algorithm.teacher_path is None:
+        if self._cfg.algorithm.teacher_path is None and not self.loaded("teacher"):
             raise InputError("There is no teacher to learn from. Set algorithm.teacher_path to a Hub id or a folder.")
-        return self._frozen("teacher")
+        return self._once("teacher", lambda: self._load_frozen("teacher"))
 
-    @cached_property
+    @property
     def critic(self) -> Critic:
-        model = self.load("critic")[0]
-        assert isinstance(model, ValueModel)
-        return Critic(self._cfg, model)
+        return self._once("critic", self._load_critic)
 
-    @cached_property
-    def optimizer(self) -> Stepper:
-        """The policy's optimizer."""
-        self.fixed_keys.note(OF_THE_OPTIMIZER)
-        return self._make_optimizer()
+    # The policy's weights.
 
-    def _make_optimizer(self) -> Stepper:
-        return Optimizer(self._cfg.train, self.policy.module.parameters())
+    @property
+    def holds_weights(self) -> bool:
+        """Whether the policy's weights are in memory. If not, they are those of `source`, or received ones."""
+        return self.loaded("policy")
 
     def trained_weights(self) -> Mapping[str, Tensor]:
-        return {name: each.detach() for name, each in self.policy.module.named_parameters() if each.requires_grad}
+        parameters = self.policy.module.named_parameters()
+        return {name: parameter.detach() for name, parameter in parameters if parameter.requires_grad}
 
     @torch.no_grad()
     def load_trained_weights(self, weights: Mapping[str, Tensor]) -> None:
         for name, values in weights.items():
             self.policy.module.get_parameter(name).copy_(values)
+
+    def sampler_weights(self) -> Mapping[str, Tensor]:
+        """The newest trained weights, which may be received ones."""
+        return self.trained_weights() if self._received is None else self._received
+
+    def changed_weights(self) -> Mapping[str, Tensor] | None:
+        """`sampler_weights`, or None while they are those of `source`. This loads no model."""
+        if self._received is None and not self.holds_weights:
+            return None
+        return self.sampler_weights()
+
+    def receive(self, weights: Mapping[str, Tensor]) -> None:
+        """Take on another policy's trained weights. They wait for `refresh` if no model is loaded."""
+        self._received = weights
+        if self.holds_weights:
+            self.refresh()
+
+    def forget_received(self) -> None:
+        self._received = None
+
+    def refresh(self) -> None:
+        """Bring the models up to date with received weights, with each other, and with the config."""
+        if self._received is not None:
+            self.load_trained_weights(self._received)
+            self._received = None
+        self.sync()
+        self.follow_config()
+
+    def sync(self) -> None:
+        """Give `policy` and `learner` the same weights. Here they are one."""
 
     def weights_state(self) -> dict[str, Any]:
         state: dict[str, Any] = (self.adapter or self.policy.module).state_dict()
@@ -162,33 +169,79 @@ class Models:
     def save(self, folder: Path, merged: bool) -> None:
         if self.adapter is None:
             self.source.save(self.policy.module, folder)
+        elif merged:
+            self.adapter.save_merged(folder)
         else:
-            (self.adapter.save_merged if merged else self.adapter.save)(folder)
+            self.adapter.save(folder)
 
-    def sync(self) -> None:
-        """Give `policy` and `learner` the same weights. Here they are one."""
+    # The sizes.
 
-    def close(self) -> None:
-        """End any other processes."""
+    @property
+    def sizes(self) -> Sizes:
+        """The sizes in force. After an out-of-memory error, they are the ones that fitted."""
+        if self._sizes is None:
+            self._sizes = choose_sizes(self._cfg, self.source, self.device, self.helpers, self._recorded_sizes)
+            if follows_memory(self._cfg, self.device):
+                logger.info("Sizes: %s.", ", ".join(f"{name}={value}" for name, value in asdict(self._sizes).items()))
+        return self._sizes
+
+    def resize(self, sizes: Sizes) -> None:
+        """Apply other sizes to the models that are loaded, and to those to come."""
+        self._sizes = sizes
+        for model in self._whole_models:
+            self._apply_sizes(model)
+
+    def set_microbatch_tokens(self, tokens: int) -> None:
+        self._sizes = replace(self.sizes, tokens_per_microbatch=tokens)
+        for model in self._runners():
+            model.microbatch_tokens = tokens
+
+    def follow_config(self) -> None:
+        """Take on `train.tokens_per_microbatch` if the user has changed it, as they may between steps."""
+        tokens = self._cfg.train.tokens_per_microbatch
+        if tokens is not None and tokens != self._configured_microbatch_tokens:
+            self.set_microbatch_tokens(tokens)
+        self._configured_microbatch_tokens = tokens
+
+    def sizes_state(self) -> dict[str, Any]:
+        """The sizes that the config left to the run, for a checkpoint."""
+        chosen = {name: value for name, value in asdict(self.sizes).items() if name not in self._sizes_set_in_config}
+        return {"device": self.device.type, **chosen}
+
+    def load_sizes_state(self, state: Mapping[str, Any] | None) -> None:
+        recorded = recorded_sizes(state, self._cfg, self.device)
+        if recorded is None:
+            return
+        self._recorded_sizes = recorded
+        if not self._whole_models:
+            self._sizes = None
+            return
+        sizes = replace(self.sizes, **(recorded | sizes_in(self._cfg)))
+        if sizes.frozen_dtype != self.sizes.frozen_dtype and self._has_frozen_weights():
+            raise InputError(
+                f"The checkpoint's run held frozen weights in {sizes.frozen_dtype}, and this policy has loaded them "
+                f"in {self.sizes.frozen_dtype}. Set model.frozen_dtype={sizes.frozen_dtype}, and name that key in "
+                "checkpoint.allow_changes."
+            )
+        self.resize(sizes)
+
+    # Loading.
 
     def load(self, role: Role, onto: torch.device | None = None) -> tuple[LanguageModel, Adapter | None]:
-        """A new model for `device`. If it is loaded `onto` another, the caller moves it."""
-        source, trains = self.source, role in ("policy", "critic")
-        if role == "teacher":
-            source = self._helper_source("algorithm.teacher_path", self._cfg.algorithm.teacher_path)
-        elif role == "critic":
-            source = self._helper_source("critic.path", self._cfg.critic.path)
-        adapted = bool(source.adapter_path or (trains and self._cfg.lora.rank))
+        """Load a new model for `device`. If it is loaded `onto` another, the caller moves it."""
+        source = self._source_of(role)
+        trains = role in ("policy", "critic")
+        has_adapter = bool(source.adapter_path or (trains and self._cfg.lora.rank))
         frozen_dtype = self.sizes.frozen_dtype  # The sizes go by the memory that is free before any model loads.
-        module = source.load_weights(onto or self.device, frozen_dtype if adapted or not trains else "float32")
-        adapter = Adapter(module, source, self._cfg) if adapted else None
+        module = source.load_weights(onto or self.device, frozen_dtype if has_adapter or not trains else "float32")
+        adapter = Adapter(module, source, self._cfg) if has_adapter else None
         if not trains:
             module.requires_grad_(False)
         model = prepare(module, self._cfg.model, self.device)
         if role == "critic":
             model = ValueModel.of(model)
         self._apply_sizes(model)
-        self._whole.append(model)
+        self._whole_models.append(model)
         if not trains:
             return model, None
         logger.info(
@@ -203,36 +256,56 @@ class Models:
         )
         return model, adapter
 
-    @cached_property
-    def _policy(self) -> tuple[LanguageModel, Adapter | None]:
+    def _once(self, part: str, make: Callable[[], _T]) -> _T:
+        if part not in self._parts:
+            self._parts[part] = make()
+        made: _T = self._parts[part]
+        return made
+
+    @property
+    def _reference(self) -> Runner:
+        return self._once("reference", lambda: self._load_frozen("reference"))
+
+    def _load_policy(self) -> tuple[LanguageModel, Adapter | None]:
         self.check()
-        self.fixed_keys.note(OF_THE_MODEL)
+        self.fixed_keys.record(MODEL_KEYS)
         return self.load("policy")
 
-    @cached_property
-    def _reference(self) -> Runner:
-        return self._frozen("reference")
+    def _make_optimizer(self) -> Stepper:
+        self.fixed_keys.record(OPTIMIZER_KEYS)
+        return Optimizer(self._cfg.train, self.policy.module.parameters())
+
+    def _load_critic(self) -> Critic:
+        model, _ = self.load("critic")
+        assert isinstance(model, ValueModel)
+        return Critic(self._cfg, model)
+
+    def _load_frozen(self, role: Role) -> Runner:
+        return self.load(role)[0]
+
+    def _source_of(self, role: Role) -> ModelSource:
+        """Where a role's model comes from. One with a path of its own must read the policy's token ids."""
+        key = {"teacher": "algorithm.teacher_path", "critic": "critic.path"}.get(role)
+        path = self._cfg.value_of(key) if key else None
+        if key is None or path is None:
+            return self.source
+        source = ModelSource(path, key)
+        if not self.source.tokenizer.get_vocab().items() <= source.tokenizer.get_vocab().items():
+            raise InputError(f"{key}={path} has another vocabulary than model.path. Name a model of the same family.")
+        return source
+
+    def _runners(self) -> Iterable[Runner]:
+        return self._whole_models
+
+    def _has_frozen_weights(self) -> bool:
+        return any(not weight.requires_grad for model in self._whole_models for weight in model.module.parameters())
 
     def _apply_sizes(self, model: LanguageModel) -> None:
         model.microbatch_tokens = self.sizes.tokens_per_microbatch
         model.mode.checkpointed = False
         trains = any(weight.requires_grad for weight in model.module.parameters())
-        # Only a config that asks for it is refused if the model has no such layers.
-        if (
-            trains
-            and self.sizes.activation_checkpointing
-            and (model.layers() or self._cfg.train.activation_checkpointing)
-        ):
+        if not (trains and self.sizes.activation_checkpointing):
+            return
+        # A model without such layers raises here, but only if the config itself asks for checkpointing.
+        if model.layers() or self._cfg.train.activation_checkpointing:
             model.checkpoint_layers()
-
-    def _frozen(self, role: Role) -> Runner:
-        return self.load(role)[0]
-
-    def _helper_source(self, key: str, path: str | None) -> ModelSource:
-        """A model that is to read the policy's token ids."""
-        if path is None:
-            return self.source
-        source, ours = ModelSource(path, key), self.source.tokenizer.get_vocab()
-        if not ours.items() <= source.tokenizer.get_vocab().items():
-            raise InputError(f"{key}={path} has another vocabulary than model.path. Name a model of the same family.")
-        return source

@@ -40,24 +40,27 @@ class Stepper(Protocol):
 
 
 class Optimizer:
+    """AdamW over the trained parameters. Only matrices decay."""
+
     def __init__(self, cfg: TrainConfig, parameters: Iterable[nn.Parameter]) -> None:
         self._cfg = cfg
-        self._parameters = [each for each in parameters if each.requires_grad]
+        self._parameters = [parameter for parameter in parameters if parameter.requires_grad]
         if any(parameter.dtype == torch.bfloat16 for parameter in self._parameters):
             raise InputError(
                 "A weight that is held in bfloat16 is set to train, and its updates would round away. "
                 "Set model.frozen_dtype=float32."
             )
-        groups = [
-            {"params": [each for each in self._parameters if each.ndim > 1], "weight_decay": cfg.weight_decay},
-            {"params": [each for each in self._parameters if each.ndim <= 1], "weight_decay": 0.0},
-        ]
+        matrices = [parameter for parameter in self._parameters if parameter.ndim > 1]
+        vectors = [parameter for parameter in self._parameters if parameter.ndim <= 1]
+        self._state_order = matrices + vectors
+        """The parameters as AdamW's state numbers them."""
+        groups = [{"params": matrices, "weight_decay": cfg.weight_decay}, {"params": vectors, "weight_decay": 0.0}]
         self._adamw = torch.optim.AdamW(groups, betas=cfg.betas, fused=True)
         self._nonfinite_steps = 0
         self._reminder = Reminder()
 
     def zero_grad(self) -> None:
-        """Every parameter keeps one gradient buffer for good, which exists before any activations do.
+        """Zero the gradients in place. Each parameter keeps one buffer, which exists before any activations do.
 
         AdamW passes over a missing gradient but not a zero one, and skipping rows must not change the update. Also,
         buffers made anew in each step would split up the memory that activations reuse.
@@ -70,11 +73,13 @@ class Optimizer:
                 parameter.grad = torch.zeros_like(parameter)
 
     def step(self, lr: float) -> dict[str, float]:
+        """Clip the gradient and update the weights. A gradient that is not finite is skipped, and counted."""
         norm = self._norm()
-        size = norm.item()
-        if math.isfinite(size):
-            if self._cfg.max_grad_norm is not None and size > self._cfg.max_grad_norm:
-                nn.utils.clip_grads_with_norm_(self._parameters, self._cfg.max_grad_norm, norm)
+        grad_norm = norm.item()
+        if math.isfinite(grad_norm):
+            limit = self._max_grad_norm()
+            if limit is not None and grad_norm > limit:
+                nn.utils.clip_grads_with_norm_(self._parameters, limit, norm)
             for group in self._adamw.param_groups:
                 group["lr"] = lr
             self._adamw.step()
@@ -83,7 +88,7 @@ class Optimizer:
             self._reminder.warn(
                 "The gradient is not finite, so this update is skipped. Check the loss and the rewards."
             )
-        return {"grad_norm": size, "lr": lr, "nonfinite_steps": self._nonfinite_steps}
+        return {"grad_norm": grad_norm, "lr": lr, "nonfinite_steps": self._nonfinite_steps}
 
     def state_dict(self) -> dict[str, Any]:
         # Hyper-parameters are left to the config.
@@ -92,23 +97,23 @@ class Optimizer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         moments = {
             index: {
-                key: value.clone() if key == "step" else self._fitted(value, self._numbered(index))
-                for key, value in each.items()
+                name: value.clone() if name == "step" else self._restore_moment(value, self._state_order[index])
+                for name, value in saved.items()
             }
-            for index, each in state["moments"].items()
+            for index, saved in state["moments"].items()
         }
         self._adamw.load_state_dict({**self._adamw.state_dict(), "state": moments})
         self._nonfinite_steps = state["nonfinite_steps"]
 
+    # A rank of a sharded learner overrides these three.
+
     def _norm(self) -> Tensor:
-        return nn.utils.get_total_norm([each.grad for each in self._parameters if each.grad is not None])
+        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        return nn.utils.get_total_norm(gradients)
 
-    def _numbered(self, index: int) -> Tensor:
-        """The parameter that has this number in the state."""
-        matrices, vectors = (group["params"] for group in self._adamw.param_groups)
-        parameter: Tensor = (matrices + vectors)[index]
-        return parameter
+    def _max_grad_norm(self) -> float | None:
+        return self._cfg.max_grad_norm
 
-    def _fitted(self, moment: Tensor, parameter: Tensor) -> Tensor:
+    def _restore_moment(self, moment: Tensor, parameter: Tensor) -> Tensor:
         # Earlier checkpoints hold the critic's bias as a scalar.
         return moment.reshape(parameter.shape).clone()

@@ -13,8 +13,10 @@ _MOST_NESTED = 16
 
 
 class Part(NamedTuple):
+    """One pass."""
+
     places: list[int]
-    """Its units."""
+    """The indices of its units."""
     tokens: int
 
 
@@ -23,7 +25,7 @@ class Held(NamedTuple):
 
     prefix: np.ndarray
     tokens: int
-    """Those that no outer prefix holds."""
+    """How many of its tokens no outer prefix holds."""
     plan: list["Part | Held"]
 
 
@@ -32,50 +34,58 @@ def pack_holding(units: list[list[np.ndarray]], limits: Sequence[int], budget: i
 
     Held tokens count toward the budget, but leave a pass at least half of it.
     """
-    stems = [unit[0][: min(limit, _common(unit))] for unit, limit in zip(units, limits, strict=True)]
-    order = sorted_with_overlap(stems)
+    prefixes = [unit[0][: min(limit, _common_length(unit))] for unit, limit in zip(units, limits, strict=True)]
+    order = sorted_with_overlap(prefixes)
     overlaps = np.array([shared for _, shared in order], int)
-    sizes = np.cumsum([0] + [_distinct(units[place]) - shared for place, shared in order])
+    cumulative = np.cumsum([0] + [_distinct_tokens(units[place]) - shared for place, shared in order])
 
     def plan(first: int, last: int, held: int, depth: int) -> list[Part | Held]:
-        room, spans = max(budget - held, (budget + 1) // 2), [(first, last)]
+        """The passes for `order[first:last]`, whose first `held` tokens are held already."""
+        room = max(budget - held, (budget + 1) // 2)
+        spans = [(first, last)]
         result: list[Part | Held] = []
-        loose: list[int] = []
+        loose: list[int] = []  # The units for which nothing more is held.
         while spans:
             start, end = spans.pop()
             places = [place for place, _ in order[start:end]]
-            if len(places) < 2 or (size := sizes[end] - sizes[start] + overlaps[start] - held) <= room:
+            if len(places) < 2:
+                loose += places
+                continue
+            size = cumulative[end] - cumulative[start] + overlaps[start] - held
+            if size <= room:
                 loose += places
                 continue
             common = int(overlaps[start + 1 : end].min())
             gain = common - held
             repeats = min((size - gain - 1) // max(room - gain, 1), len(places) - 1)
             if gain and gain * repeats >= budget * _LEAST_SAVING and depth < _MOST_NESTED:
-                result.append(Held(stems[places[0]][:common], gain, plan(start, end, common, depth + 1)))
-            else:
+                result.append(Held(prefixes[places[0]][:common], gain, plan(start, end, common, depth + 1)))
+            else:  # Too little is shared by all. Try the branches that follow it.
                 cuts = (start + 1 + np.flatnonzero(overlaps[start + 1 : end] == common)).tolist()
                 spans += zip([start, *cuts], [*cuts, end], strict=True)
         loose.sort()
-        rest = pack_shared([[each[held:] for each in units[place]] for place in loose], room)
-        return result + [Part([loose[at] for at in part.places], part.tokens) for part in rest]
+        rest = pack_shared([[sequence[held:] for sequence in units[place]] for place in loose], room)
+        return result + [Part([loose[index] for index in part.places], part.tokens) for part in rest]
 
     return plan(0, len(order), 0, 0)
 
 
 def pack_shared(units: list[list[np.ndarray]], budget: int) -> Iterator[Part]:
-    """Sorted units, cut where the fewest shared tokens have to be computed again."""
-    sizes = [_distinct(unit) for unit in units]
+    """Sort the units, and cut them into passes where the fewest shared tokens have to be computed again."""
+    sizes = [_distinct_tokens(unit) for unit in units]
     order = sorted_with_overlap([unit[0] for unit in units])
     repeated = np.array([shared for _, shared in order], int)
     total = np.cumsum([0] + [sizes[place] - shared for place, shared in order])
     # cost[j]: the least waste for the first j units; begins[j]: where their last micro-batch then starts.
-    cost, begins = np.zeros(len(order) + 1), np.zeros(len(order) + 1, int)
+    cost = np.zeros(len(order) + 1)
+    begins = np.zeros(len(order) + 1, int)
     for end in range(1, len(order) + 1):
         tokens = total[end] - total[:end] + repeated[:end]
         tokens[-1] = min(tokens[-1], budget)  # A unit beyond the budget runs alone.
         # Among equal plans, the one with even passes, which needs the least memory.
         options = np.where(tokens <= budget, cost[:end] + repeated[:end] + 1 + (tokens / budget) ** 2 / 4, np.inf)
-        begins[end], cost[end] = options.argmin(), options.min()
+        begins[end] = options.argmin()
+        cost[end] = options.min()
     end = len(order)
     while end:
         begin = begins[end]
@@ -84,10 +94,11 @@ def pack_shared(units: list[list[np.ndarray]], budget: int) -> Iterator[Part]:
 
 
 def pack_padded(units: list[list[np.ndarray]], budget: int) -> Iterator[Part]:
-    """Longest first, so that rows of like length are padded together."""
+    """Pack the longest units first, so that rows of like length are padded together."""
     widths = [max(map(len, unit)) for unit in units]
     order = sorted(range(len(units)), key=lambda place: -widths[place])
-    start, most_rows = 0, max(map(len, units), default=1)
+    most_rows = max(map(len, units), default=1)
+    start = 0
     while start < len(order):
         width = widths[order[start]]
         places = order[start : start + max(budget // (width * most_rows), 1)]
@@ -95,9 +106,9 @@ def pack_padded(units: list[list[np.ndarray]], budget: int) -> Iterator[Part]:
         start += len(places)
 
 
-def _distinct(unit: list[np.ndarray]) -> int:
-    return sum(len(unit[at]) - shared for at, shared in sorted_with_overlap(unit))
+def _distinct_tokens(unit: list[np.ndarray]) -> int:
+    return sum(len(unit[index]) - shared for index, shared in sorted_with_overlap(unit))
 
 
-def _common(unit: list[np.ndarray]) -> int:
+def _common_length(unit: list[np.ndarray]) -> int:
     return min((shared for _, shared in sorted_with_overlap(unit)[1:]), default=len(unit[0]))

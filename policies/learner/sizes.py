@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -17,15 +17,17 @@ from ding_llm.model.shapes import Shapes
 from ding_llm.model.source import ModelSource
 
 # Larger passes and batches gain no more speed.
-_TOKENS = (16384, 8192, 4096, 2048, 1024, 512)
-_ROWS = (1024, 768, 512, 384, 256, 192, 128, 64, 32, 16, 8)
+_MICROBATCH_TOKENS = (16384, 8192, 4096, 2048, 1024, 512)
+_CONCURRENT_SAMPLES = (1024, 768, 512, 384, 256, 192, 128, 64, 32, 16, 8)
 # A smaller pass would leave a GPU so idle that recomputing the layers is the better deal.
 _FEWEST_TOKENS_UNCHECKPOINTED = 2048
-_TYPICAL_ROW = 512
+_TYPICAL_REPLY_TOKENS = 512
 
 
 @dataclass(frozen=True)
 class Sizes:
+    """The settings that trade memory for speed."""
+
     tokens_per_microbatch: int
     max_concurrent_samples: int
     activation_checkpointing: bool
@@ -33,7 +35,7 @@ class Sizes:
 
 
 def sizes_in(cfg: Config) -> dict[str, Any]:
-    """Those that the config sets."""
+    """The sizes that the config sets."""
     values = {
         "tokens_per_microbatch": cfg.train.tokens_per_microbatch,
         "max_concurrent_samples": cfg.rollout.max_concurrent_samples,
@@ -44,11 +46,25 @@ def sizes_in(cfg: Config) -> dict[str, Any]:
 
 
 def fixed_sizes(device: torch.device) -> Sizes:
-    """For a CPU, for sharded learners, and for a checkpoint that recorded none."""
+    """The sizes for a CPU, for sharded learners, and for a checkpoint that recorded none."""
     return Sizes(4096 if device.type == "cuda" else CPU_MICROBATCH_TOKENS, 128, False, "float32")
 
 
+def recorded_sizes(state: Mapping[str, Any] | None, cfg: Config, device: torch.device) -> dict[str, Any] | None:
+    """The sizes of a checkpoint that this run can use, or None if they are from another kind of device.
+
+    A checkpoint without any was made with the fixed ones.
+    """
+    recorded = dict(state or {"device": device.type, **asdict(fixed_sizes(device))})
+    if recorded.pop("device") != device.type:
+        return None
+    if cfg.distributed.learners > 1:
+        recorded.pop("frozen_dtype", None)
+    return recorded
+
+
 def follows_memory(cfg: Config, device: torch.device) -> bool:
+    """Whether the sizes are chosen from the free memory, rather than fixed."""
     return device.type == "cuda" and cfg.distributed.learners == 1
 
 
@@ -63,7 +79,10 @@ def check_frozen_dtype(cfg: Config) -> None:
 def choose_sizes(
     cfg: Config, source: ModelSource, device: torch.device, helpers: Collection[str], recorded: Mapping[str, Any]
 ) -> Sizes:
-    """The config decides first, then what a checkpoint `recorded`, then the free memory. No model may be loaded yet."""
+    """Choose each size from the config, or else from what a checkpoint `recorded`, or else from the free memory.
+
+    No model may be loaded yet.
+    """
     given = {**recorded, **sizes_in(cfg)}
     if not follows_memory(cfg, device):
         return replace(fixed_sizes(device), **given)
@@ -82,17 +101,18 @@ def footprints(
     compute_dtype: torch.dtype,
     compiled: bool,
 ) -> dict[str, Footprint]:
-    """Of each model that the run loads, by its role. `helpers` are among `reference`, `teacher` and `critic`."""
+    """The memory needs of each model, by its role. `helpers` are among `reference`, `teacher` and `critic`."""
     models = {}
     paths = {"teacher": cfg.algorithm.teacher_path, "critic": cfg.critic.path}
     for role in ("policy", *helpers):
-        own = ModelSource(path) if (path := paths.get(role)) else source
+        path = paths.get(role)
+        role_source = ModelSource(path) if path else source
         trains = role in ("policy", "critic")
-        rank = own.adapter_rank or (cfg.lora.rank if trains else None)
-        parameters = Parameters.of(own.config, rank, cfg.lora.target_modules)
+        rank = role_source.adapter_rank or (cfg.lora.rank if trains else None)
+        parameters = Parameters.of(role_source.config, rank, cfg.lora.target_modules)
         dtype = "float32" if trains and not rank else frozen_dtype
-        models[role] = Footprint(Shapes.of(own.config), parameters, dtype, compute_dtype, compiled)
-    if models["policy"].parameters.adapter:  # Its own start is its reference.
+        models[role] = Footprint(Shapes.of(role_source.config), parameters, dtype, compute_dtype, compiled)
+    if models["policy"].parameters.adapter:  # With an adapter, the reference takes no second model.
         models.pop("reference", None)
     return models
 
@@ -118,11 +138,15 @@ def fit_sizes(cfg: Config, models: Mapping[str, Footprint], free: float, given: 
     def rows_fit(rows: int) -> bool:
         # A collector has a GPU to itself. A cache that proves too small only makes rows wait.
         space = USABLE_SHARE * free - policy.weights() - policy.bf16_copies() if cfg.distributed.collectors else room
-        cache = rows * min(cfg.rollout.max_new_tokens, _TYPICAL_ROW) * slot_bytes(policy.shapes, policy.compute_dtype)
+        cache = (
+            rows
+            * min(cfg.rollout.max_new_tokens, _TYPICAL_REPLY_TOKENS)
+            * slot_bytes(policy.shapes, policy.compute_dtype)
+        )
         return cache + sampling_bytes(policy.shapes, policy.compute_dtype, rows) <= space
 
     needed = max(given.get("tokens_per_microbatch", _FEWEST_TOKENS_UNCHECKPOINTED), cfg.rollout.max_new_tokens)
     checkpointing = given.get("activation_checkpointing", not pass_fits(needed, False))
-    tokens = next((tokens for tokens in _TOKENS if pass_fits(tokens, checkpointing)), _TOKENS[-1])
-    rows = next(filter(rows_fit, _ROWS), _ROWS[-1])
+    tokens = next((tokens for tokens in _MICROBATCH_TOKENS if pass_fits(tokens, checkpointing)), _MICROBATCH_TOKENS[-1])
+    rows = next(filter(rows_fit, _CONCURRENT_SAMPLES), _CONCURRENT_SAMPLES[-1])
     return replace(Sizes(tokens, rows, checkpointing, policy.dtype), **given)

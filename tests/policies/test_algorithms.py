@@ -253,7 +253,7 @@ def test_raft_keeps_the_best_replies(args, kept):
 
 
 @pytest.mark.parametrize("name", list(KL_FN))
-def test_p03_kl_gradient_is_finite_when_log_probs_are_100_apart(name):
+def test_kl_gradient_is_finite_when_log_probs_are_100_apart(name):
     logprob = torch.tensor([[-100.5, -0.5, -1.0]], requires_grad=True)
     reference = torch.tensor([[-0.5, -100.5, -1.5]])
     loss, _ = KL_FN.get(name)().calculate_kl_loss(logprob, reference, torch.ones(1, 3), old_logprob=reference)

@@ -49,14 +49,14 @@ def seen_by_the_loss(cfg, rows, name):
 
     policy = LLMPolicy(cfg, loss)
     if "values" in policy.inputs:
-        policy._models.critic._head["bias"].data.fill_(0.5)
+        policy.models.critic._module["head"]["bias"].data.fill_(0.5)
     policy.forward(collate(rows))
     return seen[name]
 
 
 @pytest.mark.parametrize("split", [False, True])
 @pytest.mark.parametrize("observation", [1, 30])
-def test_p10_returns_and_gae_step_over_observations(split, observation, make_cfg):
+def test_returns_and_gae_step_over_observations(split, observation, make_cfg):
     rows = episode(0, [0, 1], split, observation)
     cfg = make_cfg("algorithm.name=reinforceplusplus", "algorithm.advantage_args={gamma: 0.5}")
     assert seen_by_the_loss(cfg, rows, "returns") == [0.125, 0.25, 0.5, 1]

@@ -31,7 +31,7 @@ def test_only_steps_in_a_row_stop_the_run(make_cfg):
     ("loss", "cause"),
     [
         (lambda logprob: (logprob.sum() / 0, {}), "The loss is -inf"),
-        (lambda logprob: ((logprob - logprob.detach()).sum().sqrt(), {}), "its slope is not"),
+        (lambda logprob: ((logprob - logprob.detach()).sum().sqrt(), {}), "its gradient is not"),
         (lambda logprob: (logprob.sum() * 1e30, {}), "the backward pass overflows"),
     ],
 )
@@ -62,12 +62,25 @@ def test_running_out_of_memory_costs_only_a_smaller_budget(make_cfg, after, capl
     tiny.assert_close(gradient, expected)
     assert metrics["memory_retries"] == 1 and "train.tokens_per_microbatch=25" in caplog.text
     assert policy.forward(collate(rows))["memory_retries"] == 1
+    assert (policy.cfg.train.tokens_per_microbatch, policy.models.sizes.tokens_per_microbatch) == (50, 25)
+
+
+def test_a_halved_budget_is_resumed_and_yields_to_one_that_the_user_sets(make_cfg):
+    batch = collate(tiny.experiences((9, 12, 11, 14, 10, 13)))
+    policy, resumed = LLMPolicy(make_cfg()), LLMPolicy(make_cfg())
+    limit_memory(policy.model, 30)
+    microbatches = policy.forward(batch)["microbatches"]
+    assert microbatches > 1 and policy.cfg == resumed.cfg
+    resumed.load_state_dict(policy.state_dict())
+    assert resumed.forward(batch)["microbatches"] == microbatches
+    resumed.cfg.train.tokens_per_microbatch = 1000
+    assert resumed.forward(batch)["microbatches"] == 1
 
 
 def test_the_reference_and_the_critic_are_retried_too(make_cfg):
     policy = LLMPolicy(make_cfg("algorithm.name=ppo", "algorithm.kl_coef=0.1"))
-    limit_memory(policy._models._reference.module, 40)
-    limit_memory(policy._models.critic._model.module, 25, after=4)
+    limit_memory(policy.models._reference.module, 40)
+    limit_memory(policy.models.critic._model.module, 25, after=4)
     (metrics,) = tiny.run_loop(policy.cfg, policy)
     assert metrics["memory_retries"] >= 2 and metrics["critic/grad_norm"] > 0
 
@@ -78,12 +91,13 @@ def test_a_row_that_never_fits_raises(make_cfg):
     with pytest.raises(RuntimeError, match="allocate"):
         policy.forward(with_advantage(1))
     assert policy.cfg.train.tokens_per_microbatch is None and policy.version == 0
+    assert policy.models.sizes.tokens_per_microbatch == LLMPolicy(make_cfg()).models.sizes.tokens_per_microbatch
 
 
 @pytest.mark.parametrize("setting", ["null", "false"])
 def test_checkpointing_is_the_last_resort_unless_it_is_ruled_out(setting, make_cfg, caplog):
     def hook(module, inputs):
-        if not policy._lm.mode.checkpointed:
+        if not policy.models.policy.mode.checkpointed:
             torch.empty(2**60, dtype=torch.uint8)
 
     expected, _ = tiny.gradient_of(LLMPolicy(make_cfg()), tiny.experiences())

@@ -25,7 +25,7 @@ def rewarded(rows=None):
 
 
 def prepared(policy, rows):
-    return policy._prepare(collate(rows), policy._objective, policy.version, 1).batch
+    return policy._learner.prepare(collate(rows), policy.version).batch
 
 
 def collect(*steps, max_step=1):
@@ -37,7 +37,7 @@ def collect(*steps, max_step=1):
 
 
 @pytest.mark.parametrize("name", ["ppo", "reinforceplusplus"])
-def test_p10_observation_tokens_change_no_return(name, make_cfg):
+def test_observation_tokens_change_no_return(name, make_cfg):
     policy, results = LLMPolicy(make_cfg(f"algorithm.name={name}", "algorithm.advantage_args.gamma=0.5")), []
     for observation in (1, 9):
         mask = [0, 1, 1] + [0] * observation + [1] + [0] * observation
@@ -47,7 +47,7 @@ def test_p10_observation_tokens_change_no_return(name, make_cfg):
     assert_close(*results)
 
 
-def test_p10_gae_steps_over_the_values_of_observations():
+def test_gae_steps_over_the_values_of_observations():
     fn = ADVANTAGE_FN.get("ppo")(gamma=0.5, lam=0.5)
     fields = {"action_mask": [1, 0, 0, 1], "values": [0.25, 9, 9, 0.5], "token_level_rewards": [0, 0, 0, 1]}
     result = fn({name: torch.tensor([values]) for name, values in fields.items()})[0]
@@ -177,7 +177,7 @@ def test_expert_rows_join_the_batch_and_leave_the_advantages_alone(advantage, ma
     policy, rows = LLMPolicy(cfg), tiny.experiences() if advantage == "grpo" else rewarded()
     ctx = OnlineRLContext(train_data=collate(rows, step=0))
     mw.expert_mixer(cfg, [{"prompt": "a", "response": "b" * 20}])(ctx)
-    batch = policy._prepare(ctx.train_data, policy._objective, 0, 1).batch
+    batch = policy._learner.prepare(ctx.train_data, 0).batch
     assert batch["expert_mask"].tolist() == [False] * 6 + [True] * 2 and len(batch["group"].unique()) == 4
     assert batch["action_mask"][6:].sum() == 2 * 21 and not batch["advantages"][6:].any()
     alone = prepared(LLMPolicy(make_cfg(f"algorithm.advantage={advantage}")), rows)["advantages"]

@@ -42,7 +42,19 @@ def test_nothing_loads_until_it_is_needed(make_cfg):
     policy.rollout([Problem("a")])
     assert not policy.models.loaded("optimizer")
     assert "kl" not in run_loop(policy.cfg, policy)[0]
-    assert not any(map(policy._models.loaded, ["_reference", "critic", "teacher"]))
+    assert not any(map(policy.models.loaded, ["reference", "critic", "teacher"]))
+
+
+def test_counters_go_back_without_loading_a_model_and_tell_the_engine(make_cfg):
+    policy = LLMPolicy(make_cfg())
+    start = policy.counters.state_dict()
+    policy.counters.load_state_dict(start)
+    assert not policy.models.loaded("policy") and not policy.has_engine
+    policy.forward(collate(sampled(policy)))
+    assert policy.rollout([Problem("a")])[0].versions.max() == 1
+    policy.counters.load_state_dict(start)
+    assert policy.counters.state_dict() == start
+    assert policy.rollout([Problem("a")])[0].versions.max() == 0
 
 
 @pytest.mark.parametrize("stale", [False, True])
@@ -136,7 +148,7 @@ def test_normaliser_does_not_depend_on_the_padded_width(make_cfg):
     assert metrics["total_loss"] == pytest.approx(-sum(each.advantages.sum() for each in batch) / 50, rel=1e-5)
 
 
-def test_p02_nan_off_the_mask_and_an_empty_row_do_no_harm(make_cfg):
+def test_nan_off_the_mask_and_an_empty_row_do_no_harm(make_cfg):
     policy = LLMPolicy(make_cfg("algorithm.kl_coef=0.1"))
     batch = tiny.experiences()
     for each in batch:
@@ -156,7 +168,7 @@ def test_batch_without_action_tokens_trains_on_nothing(batch, make_cfg):
     assert (metrics["total_loss"], metrics["grad_norm"]) == (0, 0)
 
 
-def test_p03_non_finite_gradient_is_never_applied(make_cfg, caplog):
+def test_non_finite_gradient_is_never_applied(make_cfg, caplog):
     policy = LLMPolicy(make_cfg(), lambda logprob: (logprob * torch.inf).sum())
     before = weights(policy)
     assert policy.forward(collate(tiny.experiences()))["nonfinite_steps"] == 1
@@ -164,7 +176,7 @@ def test_p03_non_finite_gradient_is_never_applied(make_cfg, caplog):
     assert "not finite" in caplog.text
 
 
-def test_p04_small_updates_accumulate_from_a_bf16_checkpoint(model_dir):
+def test_small_updates_accumulate_from_a_bf16_checkpoint(model_dir):
     policy = LLMPolicy(tiny.config(model_dir(dtype=torch.bfloat16), "train.lr=1e-6"))
     before, batch = policy.model.model.norm.weight.clone(), collate(tiny.experiences((3, 4)))
     for _ in range(100):
@@ -175,7 +187,7 @@ def test_p04_small_updates_accumulate_from_a_bf16_checkpoint(model_dir):
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "opt"])
-def test_p06_dropout_is_off(architecture, model_dir):
+def test_dropout_is_off(architecture, model_dir):
     path = model_dir(architecture, dropout=0.1, resid_pdrop=0.1)
     cfg = tiny.config(path, "algorithm.kl_coef=0.1", "train.activation_checkpointing=true", "train.lr=1e-2")
     first, second = run_loop(cfg, LLMPolicy(cfg), steps=2)
@@ -194,7 +206,7 @@ def test_kl_holds_the_policy_near_the_reference(make_cfg):
 
 
 @pytest.mark.parametrize("fast", [True, False])
-def test_p12_eos_is_trained_when_it_is_also_the_pad_token(fast, model_dir):
+def test_eos_is_trained_when_it_is_also_the_pad_token(fast, model_dir):
     policy = LLMPolicy(tiny.config(model_dir(pad_token_id=tiny.EOS), f"model.fast_path={fast}", "train.lr=1e-3"))
     short = Experience([1, tiny.EOS, 9, tiny.EOS], [0, 0, 0, 1], advantages=[0, 0, 0, 1])
     batch = collate([short, Experience([1, 8, 9, 10, 11, 12], [0, 0, 1, 1, 1, 1], advantages=[0] * 6)])
@@ -204,14 +216,14 @@ def test_p12_eos_is_trained_when_it_is_also_the_pad_token(fast, model_dir):
     assert tiny.own_logprobs(policy.model, short) > before + 0.05
 
 
-def test_p18_temperature_is_in_both_log_probs_and_top_p_is_refused(make_cfg):
+def test_temperature_is_in_both_log_probs_and_top_p_is_refused(make_cfg):
     cfg = make_cfg("rollout.temperature=0.6")
     assert run_loop(cfg, LLMPolicy(cfg))[0]["logprob_gap"] < 1e-5
     with pytest.raises(InputError, match=r"rollout\.top_p is refused"):
         make_cfg("rollout.temperature=0.6", "rollout.top_p=0.8")
 
 
-def test_p22_tied_embeddings_survive_training_syncing_and_saving(model_dir):
+def test_tied_embeddings_survive_training_syncing_and_saving(model_dir):
     cfg = tiny.config(model_dir(tie_word_embeddings=True), "train.lr=1e-2")
     policy, synced, restored = LLMPolicy(cfg), LLMPolicy(cfg), LLMPolicy(cfg)
     tokens = torch.tensor([tiny.ids("1+2=abc")])
@@ -257,7 +269,7 @@ def test_hand_made_problems_get_their_own_groups_and_seeds(make_cfg):
     assert len({str([each.completion_ids for each in group]) for group in groups}) == len(groups) == 5
 
 
-def test_p18_learner_uses_the_temperature_of_each_row(make_cfg):
+def test_learner_uses_the_temperature_of_each_row(make_cfg):
     policy = LLMPolicy(make_cfg())
     ctx = OnlineRLContext(problems=[Problem("a")], collect_kwargs={"temperature": 0.5})
     mw.rollout_collector(make_cfg("rollout.max_new_tokens=2"), policy)(ctx)

@@ -150,7 +150,7 @@ def test_run_with_a_collector_and_ranks_resumes_in_one_process_as_the_same_run(m
     assert_same_state(load_state("two/checkpoints/final"), load_state("one/checkpoints/final"))
 
 
-def test_p01_gradient_and_loss_do_not_depend_on_the_cut(make_cfg):
+def test_gradient_and_loss_do_not_depend_on_the_cut(make_cfg):
     batch, results = collate(tiny.experiences((2, 200, 17, 90, 5, 140, 60, 33), group_size=2)), []
     for settings in (["train.tokens_per_microbatch=1000"], [], [TWO]):
         policy = LLMPolicy(make_cfg("train.tokens_per_microbatch=210", "train.max_grad_norm=null", *settings))
@@ -163,7 +163,7 @@ def test_p01_gradient_and_loss_do_not_depend_on_the_cut(make_cfg):
 
 
 @pytest.mark.parametrize("count", [3, 1, 0])
-def test_p24_ranks_with_fewer_microbatches_or_none_keep_step(count, pair):
+def test_ranks_with_fewer_microbatches_or_none_keep_step(count, pair):
     one, two = pair("train.tokens_per_microbatch=1")
     train_both(one, two)
     rows = tiny.experiences()
@@ -194,7 +194,7 @@ def test_loss_may_couple_rows_hold_anything_be_replaced_and_raise(pair):
 
 
 @pytest.mark.parametrize("lora", [[], ["lora.rank=2"]])
-def test_p22_tied_weights_are_published_saved_and_scored_alike(lora, pair):
+def test_tied_weights_are_published_saved_and_scored_alike(lora, pair):
     one, two = pair(*lora, architecture="qwen3")
     train_both(one, two)
     rows, tokens = tiny.experiences(seed=1), torch.tensor([tiny.ids("1+2=3")])
@@ -205,7 +205,7 @@ def test_p22_tied_weights_are_published_saved_and_scored_alike(lora, pair):
     follower.load_sampler_weights(1, two.sampler_weights())
     two.save_model("saved")
     two.save_model("merged", merged=True)
-    assert not two._models.loaded("_policy")
+    assert not two.models.loaded("policy")
     saved = [AutoModelForCausalLM.from_pretrained(name) for name in ("saved", "merged")]
     for model in (follower.model, *saved, two.model):
         assert_close(model(tokens).logits, one.model(tokens).logits)
@@ -216,7 +216,7 @@ def test_each_rank_holds_only_its_share(pair):
     one, two = pair("algorithm.kl_coef=0.1", architecture="qwen3")
     train_both(one, two)
     save_state(two.state_dict(), "state")
-    assert not two._models.loaded("_policy")
+    assert not two.models.loaded("policy")
     whole = 3 * 4 * one.model.num_parameters()
     assert all(0.45 < file.stat().st_size / whole < 0.55 for file in Path("state/shards").iterdir())
 

@@ -1,5 +1,6 @@
 """The ranks' process group, and whole tensors on their way from and to rank 0."""
 
+import math
 import os
 import socket
 import sys
@@ -11,23 +12,23 @@ import torch.distributed as dist
 from torch import Tensor
 
 # All ranks are up when they begin to meet.
-_MEETING_TIME = timedelta(seconds=120)
+_RENDEZVOUS_TIMEOUT = timedelta(seconds=120)
 
 
-class Meeting(NamedTuple):
+class Rendezvous(NamedTuple):
     """How the ranks find each other: on one machine through a file, or else at a port of rank 0."""
 
     size: int
     backend: str
     timeout_s: float
-    place: str | tuple[str, int]
+    address: str | tuple[str, int]
 
     def store(self) -> dist.Store:
-        if isinstance(self.place, str):
-            store = dist.FileStore(self.place)
-            store.set_timeout(_MEETING_TIME)
+        if isinstance(self.address, str):
+            store = dist.FileStore(self.address)
+            store.set_timeout(_RENDEZVOUS_TIMEOUT)
             return store
-        return dist.TCPStore(*self.place, timeout=_MEETING_TIME)
+        return dist.TCPStore(*self.address, timeout=_RENDEZVOUS_TIMEOUT)
 
 
 def listen(host: str) -> dist.TCPStore:
@@ -37,26 +38,28 @@ def listen(host: str) -> dist.TCPStore:
     return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=server.detach())
 
 
-def join(meeting: Meeting, rank: int, device: torch.device) -> None:
+def join(rendezvous: Rendezvous, rank: int, device: torch.device) -> None:
+    """Join torch's default process group. The environment is left as it was found."""
     # NCCL's watchdog would abort the process at a fault, before its cause is known.
     wanted = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
-    if isinstance(meeting.place, str):
-        wanted |= dict.fromkeys(
-            ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo"
-        )
-    added, hook = {name: value for name, value in wanted.items() if name not in os.environ}, sys.excepthook
+    if isinstance(rendezvous.address, str):
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        wanted |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    added = {name: value for name, value in wanted.items() if name not in os.environ}
+    excepthook = sys.excepthook
     os.environ.update(added)
     try:
         dist.init_process_group(
-            meeting.backend,
-            timeout=timedelta(seconds=meeting.timeout_s) + _MEETING_TIME,  # The team's own deadline comes first.
-            world_size=meeting.size,
+            rendezvous.backend,
+            timeout=timedelta(seconds=rendezvous.timeout_s)
+            + _RENDEZVOUS_TIMEOUT,  # The team's own deadline comes first.
+            world_size=rendezvous.size,
             rank=rank,
-            store=meeting.store(),
-            device_id=device if meeting.backend == "nccl" else None,
+            store=rendezvous.store(),
+            device_id=device if rendezvous.backend == "nccl" else None,
         )
     finally:
-        sys.excepthook = hook  # torch would put the rank before each line of every traceback.
+        sys.excepthook = excepthook  # torch would put the rank before each line of every traceback.
         for name in added:
             os.environ.pop(name, None)
 
@@ -70,26 +73,28 @@ def abort() -> None:
 
 def gather(rows: Tensor, shape: torch.Size) -> Tensor | None:
     """On rank 0, the whole tensor of which each rank gives its rows."""
-    size, count = dist.get_world_size(), _rows_per_rank(shape)
+    count = _rows_per_rank(shape)
     if len(rows) < count:
         rows = torch.cat([rows, rows.new_zeros(count - len(rows), *shape[1:])])
-    whole = rows.new_empty(size * count, *shape[1:]) if dist.get_rank() == 0 else None
+    whole = rows.new_empty(dist.get_world_size() * count, *shape[1:]) if dist.get_rank() == 0 else None
     dist.gather(rows, None if whole is None else list(whole.split(count)), dst=0)
     return None if whole is None else whole[: shape[0]]
 
 
 def scatter(whole: Tensor | None, shape: torch.Size, like: Tensor) -> Tensor:
     """This rank's rows of the tensor that rank 0 gives, with the type and device of `like`."""
-    count, chunks = _rows_per_rank(shape), None
+    count = _rows_per_rank(shape)
+    chunks = None
     if dist.get_rank() == 0:
         assert whole is not None
         padded = like.new_zeros(dist.get_world_size() * count, *shape[1:])
         padded[: shape[0]] = whole
         chunks = list(padded.split(count))
-    dist.scatter(rows := like.new_empty(count, *shape[1:]), chunks, src=0)
+    rows = like.new_empty(count, *shape[1:])
+    dist.scatter(rows, chunks, src=0)
     return rows[: len(like)]
 
 
 def _rows_per_rank(shape: torch.Size) -> int:
-    """As FSDP deals them out: the last ranks may get fewer, or none."""
-    return -(-shape[0] // dist.get_world_size())
+    """How many rows FSDP deals each rank: the last ranks may get fewer, or none."""
+    return math.ceil(shape[0] / dist.get_world_size())

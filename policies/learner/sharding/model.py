@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ding_llm._core.log import logger
 from ding_llm._core.shipping import pack
+from ding_llm._core.signals import commit
 from ding_llm.config import Config
 from ding_llm.errors import InputError
 from ding_llm.model.language_model import PerToken, Row
@@ -29,48 +30,52 @@ class ShardedModel:
     """A `Runner`, and the owner of its `ShardedTensor`s. Its shards are freed with it."""
 
     def __init__(self, cfg: Config, role: Role, device: torch.device, sizes: Sizes) -> None:
-        self.team, self.device, self.ranks = team_for(cfg, device), device, cfg.distributed.learners
-        self._number, self._at_start = self.team.add(), False
+        self.team = team_for(cfg, device)
+        self.device = device
+        self.ranks = cfg.distributed.learners
+        self._number = self.team.add()
+        self._at_start = False
         self.release = weakref.finalize(self, self.team.drop, self._number)
         self.release.atexit = False
         self.revision = 0
         """Counts the changes to its weights."""
-        needed = cfg.model_dump(include={"model", "lora", "train", "critic", "seed"})
-        needed["algorithm"] = {"teacher_path": cfg.algorithm.teacher_path}
-        needed["train"]["activation_checkpointing"] = sizes.activation_checkpointing
-        needed["distributed"] = {"learners": self.ranks}
-        parcel = pack(Config(**needed), "The config", "Keep it to plain data.")  # With the folder that paths start in.
+        # A parcel carries the folder that relative paths start in.
+        parcel = pack(_config_for_ranks(cfg, sizes), "The config", "Keep it to plain data.")
         try:
             self.layout: Layout = self.team.call(None, "load", self._number, role, parcel, alone=True)[0]
         except BaseException:
             self.release()
             raise
-        self.config, self.precision = self.layout.config, self.layout.precision
-        self.shares_prefixes, self.gpu_parts = self.layout.shares_prefixes, self.layout.gpu_parts
+        self.config = self.layout.config
+        self.precision = self.layout.precision
+        self.shares_prefixes = self.layout.shares_prefixes
+        self.gpu_parts = self.layout.gpu_parts
         self.microbatch_tokens = sizes.tokens_per_microbatch
         logger.info("The %s is sharded over %d ranks.", role, self.ranks)
 
-    def call(self, method: str, *common: Any, each: Sequence[Any] | None = None, alone: bool = False) -> list[Any]:
+    def call(self, method: str, *common: Any, per_rank: Sequence[Any] | None = None, alone: bool = False) -> list[Any]:
+        """Call a method of each rank's `Shard`, as `Team.call` does."""
         if not self.release.alive:
             raise InputError("This state belongs to a policy that has been closed. Save it before close().")
-        return self.team.call(self._number, method, *common, each=each, alone=alone)
+        return self.team.call(self._number, method, *common, per_rank=per_rank, alone=alone)
 
     def run(self, fn: PerToken, shares: Sequence[Sequence[Row]]) -> tuple[Tensor, ...]:
         return self._forward(fn, shares, traces=False)
 
     @contextmanager
     def tracing(self, fn: PerToken, shares: Sequence[Sequence[Row]]) -> Iterator[tuple[Tensor, ...]]:
-        values = tuple(each.requires_grad_() for each in self._forward(fn, shares, traces=True))
-        yield values
-        ends = np.cumsum([sum(len(row.actions) for row in rows) for rows in self._filled(shares)])[:-1]
-        slopes = [
-            [None] * self.ranks if each.grad is None else np.split(each.grad.cpu().numpy(), ends) for each in values
+        outputs = tuple(output.requires_grad_() for output in self._forward(fn, shares, traces=True))
+        yield outputs
+        ends = np.cumsum([sum(len(row.actions) for row in rows) for rows in self._rows_per_rank(shares)])[:-1]
+        gradients = [
+            [None] * self.ranks if output.grad is None else np.split(output.grad.cpu().numpy(), ends)
+            for output in outputs
         ]
-        self.call("backward", each=list(zip(*slopes, strict=True)))
+        self.call("backward", per_rank=list(zip(*gradients, strict=True)))
 
     @contextmanager
     def as_at_start(self) -> Iterator[None]:
-        """`run` uses the adapter as it was loaded."""
+        """In this block, `run` uses the adapter as it was loaded."""
         self._at_start = True
         try:
             yield
@@ -80,55 +85,60 @@ class ShardedModel:
     def state_dict(self) -> dict[str, Any]:
         shapes = self.layout.shapes
         return {
-            name: ShardedTensor(self, each, shapes[each]) if isinstance(each, str) else each
-            for name, each in self.layout.state.items()
+            name: ShardedTensor(self, entry, shapes[entry]) if isinstance(entry, str) else entry
+            for name, entry in self.layout.state.items()
         }
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        own = self.state_dict()
-        if _shapes(state) != _shapes(own):
+        if _shapes(state) != _shapes(self.state_dict()):
             raise InputError(f"The checkpoint holds other weights than this model. {_FIX}")
-        self.load_weights({getattr(own[name], "key", name): each for name, each in state.items()})
+        weights = {}
+        for name, values in state.items():
+            entry = self.layout.state[name]
+            weights[entry if isinstance(entry, str) else name] = values
+        self.load_weights(weights)
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
-        """Any parameters or buffers, by their first names."""
+        """Load any parameters or buffers. A tied parameter goes by the first of its names."""
         shapes = self.layout.shapes
         known = _shapes(self.state_dict()) | shapes
         for name, shape in _shapes(weights).items():
             if known.get(name) != shape:
                 raise InputError(f"This model has no weight {name} of shape {list(shape)}. {_FIX}")
-        outline = {name: None if name in shapes else each.cpu() for name, each in weights.items()}
+        # The other ranks get only the buffers here. Rank 0 scatters the parameters.
+        outline = {name: None if name in shapes else values.cpu() for name, values in weights.items()}
         self.revision += 1
-        self.call("load_weights", each=self._first(weights, outline))
+        self.call("load_weights", per_rank=self._rank_0_and_others(weights, outline))
 
     def gather(self, keys: Sequence[Key], into: Sequence[Tensor] | None = None) -> list[Tensor]:
-        whole: list[Tensor] = self.call("gather", keys, each=self._first(into, None))[0]
+        whole: list[Tensor] = self.call("gather", keys, per_rank=self._rank_0_and_others(into, None))[0]
         return whole
 
     def write(self, prefix: Path, keys: Mapping[str, Key]) -> list[Path]:
         files = [prefix.with_name(f"{prefix.name}-rank{rank}.safetensors") for rank in range(self.ranks)]
-        self.call("write", keys, each=files, alone=True)
+        self.call("write", keys, per_rank=files, alone=True)
         return files
 
     def load_optimizer(self, state: Mapping[str, Any]) -> None:
-        shapes, outline = self.call("moment_shapes")[0], {}
+        shapes = self.call("moment_shapes")[0]
+        outline = {}  # For the other ranks, to which rank 0 scatters the moments.
         for index, moments in state["moments"].items():
-            given = set(_shapes({key: each for key, each in moments.items() if key != "step"}).values())
+            given = set(_shapes({name: moment for name, moment in moments.items() if name != "step"}).values())
             if index >= len(shapes) or given != {shapes[index]}:
                 raise InputError(f"The checkpoint's optimizer trained other weights than this model does. {_FIX}")
-            outline[index] = {key: each.cpu() if key == "step" else None for key, each in moments.items()}
-        self.call("load_optimizer", each=self._first(state, {**state, "moments": outline}))
+            outline[index] = {name: moment.cpu() if name == "step" else None for name, moment in moments.items()}
+        self.call("load_optimizer", per_rank=self._rank_0_and_others(state, {**state, "moments": outline}))
 
     def _forward(self, fn: PerToken, shares: Sequence[Sequence[Row]], traces: bool) -> tuple[Tensor, ...]:
-        results = self.call("forward", fn, traces, self._at_start, each=self._filled(shares))
-        return tuple(torch.as_tensor(np.concatenate(each), device=self.device) for each in zip(*results, strict=True))
+        results = self.call("forward", fn, traces, self._at_start, per_rank=self._rows_per_rank(shares))
+        return tuple(torch.as_tensor(np.concatenate(parts), device=self.device) for parts in zip(*results, strict=True))
 
-    def _filled(self, shares: Sequence[Sequence[Row]]) -> list[Sequence[Row]]:
-        """If there are too few, rank 0 goes without: it has the least memory to spare."""
+    def _rows_per_rank(self, shares: Sequence[Sequence[Row]]) -> list[Sequence[Row]]:
+        """One share for each rank. If there are too few, rank 0 goes without: it has the least memory to spare."""
         idle: list[Sequence[Row]] = [[]] * (self.ranks - len(shares))
         return [*idle, *shares]
 
-    def _first(self, own: Any, others: Any) -> list[Any]:
+    def _rank_0_and_others(self, own: Any, others: Any) -> list[Any]:
         return [own] + [others] * (self.ranks - 1)
 
 
@@ -136,14 +146,17 @@ class ShardedOptimizer:
     """A `Stepper` for whichever model `model` gives."""
 
     def __init__(self, cfg: Config, model: Callable[[], ShardedModel]) -> None:
-        self._cfg, self._model = cfg, model
+        self._cfg = cfg
+        self._model = model
         self.has_state = False
 
     def zero_grad(self) -> None:
         self._model().call("zero_grad")
 
     def step(self, lr: float) -> dict[str, float]:
-        model, self.has_state = self._model(), True
+        commit()  # The step can no longer be undone. In one process, AdamW's own step says so.
+        model = self._model()
+        self.has_state = True
         model.revision += 1
         metrics: dict[str, float] = model.call("step", lr, self._cfg.train.max_grad_norm)[0]
         return metrics
@@ -152,7 +165,8 @@ class ShardedOptimizer:
         model = self._model()
         state: dict[str, Any] = model.call("optimizer_state")[0]
         for index, moments in state["moments"].items():
-            moments |= {key: ShardedTensor(model, (index, key), each) for key, each in moments.items() if key != "step"}
+            for name in moments.keys() - {"step"}:
+                moments[name] = ShardedTensor(model, (index, name), moments[name])
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -160,6 +174,15 @@ class ShardedOptimizer:
         self.has_state = bool(state["moments"])
 
 
+def _config_for_ranks(cfg: Config, sizes: Sizes) -> Config:
+    """Only the keys that a rank needs. The others may name code that is registered only in this process."""
+    keys = cfg.model_dump(include={"model", "lora", "train", "critic", "seed"})
+    keys["algorithm"] = {"teacher_path": cfg.algorithm.teacher_path}
+    keys["train"]["activation_checkpointing"] = sizes.activation_checkpointing
+    keys["distributed"] = {"learners": cfg.distributed.learners}
+    return Config(**keys)
+
+
 def _shapes(tensors: Mapping[str, Any]) -> dict[str, torch.Size]:
     # Earlier checkpoints hold the critic's bias as a scalar.
-    return {name: each.shape or torch.Size([1]) for name, each in tensors.items()}
+    return {name: tensor.shape or torch.Size([1]) for name, tensor in tensors.items()}

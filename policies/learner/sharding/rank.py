@@ -18,20 +18,24 @@ from .shard import Layout, Shard
 
 class Rank:
     def __init__(self, number: int, device: torch.device) -> None:
-        self._number, self._device = number, device
+        self._number = number
+        self._device = device
         self._shards: dict[int, Shard] = {}
         self._mesh: Any = None
         if number:
             logger.setLevel(logging.ERROR)  # Rank 0 says all the same things.
 
     def answer(self, *request: Any) -> Any:
+        """`call` for an actor, which returns its exception as a `Failure`."""
         try:
             return self.call(*request)
         except Exception as error:
             return Failure.of(error, f"rank {self._number} of the learner")
 
     def call(self, model: int | None, method: str, *arguments: Any) -> Any:
-        return getattr(self if model is None else self._shards[model], method)(*arguments)
+        """Call a method of one model's shard, or with None of the rank itself."""
+        target = self if model is None else self._shards[model]
+        return getattr(target, method)(*arguments)
 
     def locate(self) -> tuple[str, str | None]:
         """Its machine's address, and its GPU."""
@@ -44,16 +48,16 @@ class Rank:
             gpu = str(torch.cuda.get_device_properties(self._device).uuid)
         return ray.util.get_node_ip_address(), gpu
 
-    def join(self, threads: int, meeting: group.Meeting) -> None:
+    def join(self, threads: int, rendezvous: group.Rendezvous) -> None:
         if self._device.type == "cpu":
             torch.set_num_threads(threads)
-        group.join(meeting, self._number, self._device)
+        group.join(rendezvous, self._number, self._device)
         world: Any = dist.group.WORLD
         self._mesh = DeviceMesh.from_group(world, self._device.type)
 
     def load(self, model: int, role: Role, cfg: Parcel) -> Layout | None:
-        self._shards[model] = shard = Shard(cfg.open(), role, self._device, self._mesh)
-        return None if self._number else shard.layout
+        self._shards[model] = Shard(cfg.open(), role, self._device, self._mesh)
+        return self._shards[model].layout if self._number == 0 else None
 
     def leave(self) -> None:
         if self._mesh is not None and dist.is_initialized():

@@ -40,7 +40,7 @@ class Layout(NamedTuple):
     gpu_parts: dict[str, str]
     adapted: bool
     shapes: dict[str, torch.Size]
-    """Of each parameter, by its first name."""
+    """The shape of each parameter. A tied one goes by the first of its names."""
     trained: list[str]
     state: dict[str, str | Tensor]
     """The weights of a checkpoint: for each name, the first name of a parameter, or rank 0's buffer."""
@@ -50,18 +50,18 @@ class Shard:
     def __init__(self, cfg: Config, role: Role, device: torch.device, mesh: DeviceMesh) -> None:
         # Through the CPU, as the whole model need not fit the GPU. FSDP moves it a layer at a time.
         model, adapter = Models(cfg, device).load(role, onto=torch.device("cpu"))
-        self._cfg, self._model = cfg, model
-        self._module = self._model.parts if isinstance(self._model, ValueModel) else model.module
+        self._model = model
+        self._module = model.parts if isinstance(model, ValueModel) else model.module
         tokens = trial_tokens(model)
         self._filler = [Row(tokens, np.array([len(tokens) - 1]))]
-        self._root = _sharded(self._module, model, mesh)
+        self._root = _apply_fsdp(self._module, model, mesh)
         self._parameters: dict[str, Any] = dict(self._module.named_parameters())
-        trained = {name: each for name, each in self._parameters.items() if each.requires_grad}
+        trained = {name: parameter for name, parameter in self._parameters.items() if parameter.requires_grad}
         self._optimizer = _ShardOptimizer(cfg.train, list(trained.values())) if trained else None
-        self._start = {name: _local(each).clone() for name, each in trained.items()} if adapter else {}
+        self._start = {name: _local(weight).clone() for name, weight in trained.items()} if adapter else {}
         self._traced: tuple[Tensor, ...] | None = None
 
-        names = {id(each): name for name, each in self._parameters.items()}
+        names = {id(parameter): name for name, parameter in self._parameters.items()}
         state = trained if adapter or role == "critic" else self._module.state_dict(keep_vars=True)
         self.layout = Layout(
             model.config,
@@ -69,50 +69,55 @@ class Shard:
             model.shares_prefixes,
             model.gpu_parts,
             adapter is not None,
-            {name: each.shape for name, each in self._parameters.items()},
+            {name: parameter.shape for name, parameter in self._parameters.items()},
             list(trained),
-            {name: names.get(id(each), each) for name, each in state.items()},
+            {name: names.get(id(tensor), tensor) for name, tensor in state.items()},
         )
 
     def forward(self, rows: Sequence[Row], fn: PerToken, traces: bool, at_start: bool) -> list[np.ndarray]:
-        """A rank without rows runs a filler and drops its values, as the others need its weights layer by layer."""
-        self._settle()
+        """`fn` of the rows. A rank without any runs a filler, as the others need its weights layer by layer."""
+        self._end_open_pass()
         rows = [row._replace(tokens=row.tokens.copy()) for row in rows]  # Ray's are read-only, of which torch warns.
         with torch.set_grad_enabled(traces), self._as_at_start() if at_start else nullcontext():
             values = self._root(lambda: fn(self._model, rows or self._filler))
-            values = values if rows else tuple(each[:0] for each in values)
+            if not rows:
+                values = tuple(value[:0] for value in values)
         if traces:
             self._traced = values
         else:
             self._root.reshard()  # FSDP keeps these weights whole for a backward pass, and they would go stale.
-        return [each.detach().float().cpu().numpy() for each in values]
+        return [value.detach().float().cpu().numpy() for value in values]
 
-    def backward(self, slopes: Sequence[np.ndarray | None]) -> None:
+    def backward(self, gradients: Sequence[np.ndarray | None]) -> None:
         """Add the sum of all ranks' gradients to the shards."""
         assert self._traced is not None
         values, self._traced = self._traced, None
         pairs = [
-            (each, each.new_tensor(slope)) for each, slope in zip(values, slopes, strict=False) if slope is not None
+            (value, value.new_tensor(gradient))
+            for value, gradient in zip(values, gradients, strict=False)
+            if gradient is not None
         ]
-        outputs, grads = zip(*pairs or [(values[0], torch.zeros_like(values[0]))], strict=True)
+        if not pairs:  # FSDP still needs its backward pass.
+            pairs = [(values[0], torch.zeros_like(values[0]))]
+        outputs, grads = zip(*pairs, strict=True)
         torch.autograd.backward(outputs, grads)
 
     def zero_grad(self) -> None:
-        self._settle()
+        self._end_open_pass()
         self._stepper.zero_grad()
 
     def step(self, lr: float, max_grad_norm: float | None) -> dict[str, float]:
-        self._cfg.train.max_grad_norm = max_grad_norm
+        self._stepper.max_grad_norm = max_grad_norm
         return self._stepper.step(lr)
 
     def optimizer_state(self) -> dict[str, Any] | None:
-        """On rank 0, with the shape of each whole moment in its place."""
+        """On rank 0, the optimizer's state, with the shape of each whole moment in its place."""
         if dist.get_rank():
             return None
         state = self._stepper.state_dict()
         moments = {
-            index: {key: value.cpu() if key == "step" else self._stepper.shape(index) for key, value in each.items()}
-            for index, each in state["moments"].items()
+            index: {key: value.cpu() if key == "step" else self._stepper.shape(index) for key, value in saved.items()}
+            for index, saved in state["moments"].items()
         }
         return state | {"moments": moments}
 
@@ -120,13 +125,13 @@ class Shard:
         return [self._stepper.shape(index) for index in range(len(self.layout.trained))]
 
     def load_optimizer(self, state: dict[str, Any]) -> None:
-        """Only rank 0 is given the moments themselves."""
+        """Load the optimizer's state. Only rank 0 is given the moments themselves."""
         self._stepper.load_state_dict(state)
 
     @torch.no_grad()
     def load_weights(self, weights: Mapping[str, Any]) -> None:
-        """Only rank 0 is given the values of parameters."""
-        self._settle()
+        """Load parameters and buffers. Only rank 0 is given the values of parameters."""
+        self._end_open_pass()
         for name, values in weights.items():
             if name in self._parameters:
                 rows, shape = self._rows(name)
@@ -138,9 +143,10 @@ class Shard:
     def gather(self, into: Sequence[Tensor] | None, keys: Sequence[Key]) -> list[Tensor]:
         """On rank 0, the whole tensors: on the CPU, or copied into the given ones."""
         results = []
-        for place, key in enumerate(keys):
-            if (whole := group.gather(*self._rows(key))) is not None:
-                results.append(into[place].copy_(whole) if into else whole.cpu())
+        for index, key in enumerate(keys):
+            whole = group.gather(*self._rows(key))
+            if whole is not None:
+                results.append(into[index].copy_(whole) if into else whole.cpu())
         return results
 
     def write(self, file: Path, keys: Mapping[str, Key]) -> None:
@@ -152,10 +158,10 @@ class Shard:
         sync(file)
 
     def free(self) -> None:
-        """FSDP's state and its modules refer to each other, so the memory would wait for the garbage collector."""
-        for each in self._parameters.values():
-            each.grad = None
-            _local(each).untyped_storage().resize_(0)
+        """Free the weights now. FSDP's objects refer to each other, and would wait for the garbage collector."""
+        for parameter in self._parameters.values():
+            parameter.grad = None
+            _local(parameter).untyped_storage().resize_(0)
 
     @property
     def _stepper(self) -> "_ShardOptimizer":
@@ -163,33 +169,35 @@ class Shard:
         return self._optimizer
 
     def _rows(self, key: Key) -> tuple[Tensor, torch.Size]:
-        """This rank's, and the shape of the whole."""
+        """This rank's rows of a tensor, and the shape of the whole."""
         if isinstance(key, str):
             return _local(self._parameters[key]), self._parameters[key].shape
         return self._stepper.moment(*key), self._stepper.shape(key[0])
 
-    def _settle(self) -> None:
+    def _end_open_pass(self) -> None:
         """End a pass whose loss raised or was interrupted, with no gradient. FSDP is then ready for the next."""
         if self._traced is not None:
             self.backward([])
 
     @contextmanager
     def _as_at_start(self) -> Iterator[None]:
-        rows = {name: _local(self._parameters[name]) for name in self._start}
-        current = {name: each.clone() for name, each in rows.items()}
-        for name, each in rows.items():
-            each.copy_(self._start[name])
+        weights = {name: _local(self._parameters[name]) for name in self._start}
+        current = {name: weight.clone() for name, weight in weights.items()}
+        for name, weight in weights.items():
+            weight.copy_(self._start[name])
         yield
-        for name, each in rows.items():
-            each.copy_(current[name])
+        for name, weight in weights.items():
+            weight.copy_(current[name])
 
 
 class _ShardOptimizer(Optimizer):
     """AdamW works number by number, so it steps this rank's rows as plain tensors. Only the norm needs the others."""
 
     def __init__(self, cfg: TrainConfig, parameters: list[DTensor]) -> None:
-        self._whole: dict[Tensor, DTensor] = {nn.Parameter(_local(each)): each for each in parameters}
+        self._whole: dict[Tensor, DTensor] = {nn.Parameter(_local(whole)): whole for whole in parameters}
         super().__init__(cfg, self._whole)  # type: ignore[arg-type]
+        self.max_grad_norm = cfg.max_grad_norm
+        """Sent along with each step, as the user may change it between steps."""
 
     def zero_grad(self) -> None:
         for rows, whole in self._whole.items():
@@ -203,17 +211,21 @@ class _ShardOptimizer(Optimizer):
         return metrics
 
     def shape(self, index: int) -> torch.Size:
-        return self._whole[self._numbered(index)].shape
+        return self._whole[self._state_order[index]].shape
 
     def moment(self, index: int, name: str) -> Tensor:
-        moment: Tensor = self._adamw.state[self._numbered(index)][name]
+        moment: Tensor = self._adamw.state[self._state_order[index]][name]
         return moment
 
     def _norm(self) -> Tensor:
-        dist.all_reduce(total := super()._norm().double().square())
+        total = super()._norm().double().square()
+        dist.all_reduce(total)
         return total.sqrt().float()
 
-    def _fitted(self, moment: Tensor, parameter: Tensor) -> Tensor:
+    def _max_grad_norm(self) -> float | None:
+        return self.max_grad_norm
+
+    def _restore_moment(self, moment: Tensor, parameter: Tensor) -> Tensor:
         return group.scatter(moment, self._whole[parameter].shape, parameter.detach())
 
 
@@ -225,23 +237,25 @@ class _Root(nn.Module):
         self.module = module
 
     def forward(self, call: Callable[[], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
-        return tuple(each.clone() for each in call())  # FSDP warns of views.
+        return tuple(output.clone() for output in call())  # FSDP warns of views.
 
 
-def _sharded(module: nn.Module, model: LanguageModel, mesh: DeviceMesh) -> Any:
+def _apply_fsdp(module: nn.Module, model: LanguageModel, mesh: DeviceMesh) -> Any:
+    """Shard the module layer by layer. Returns the root through which it is called."""
     for name, parameter in module.named_parameters():
         if not parameter.ndim:
             raise InputError(
                 f"FSDP cannot shard the scalar parameter {name} of this model. Set distributed.learners=1."
             )
         parameter.data = parameter.data.contiguous()
-    uses = Counter(id(each) for _, each in module.named_parameters(remove_duplicate=False))
+    uses = Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
     # A layer that shares weights with another stays with the root, as embeddings do.
-    layers = [layer for layer in model.layers() if all(uses[id(each)] == 1 for each in layer.parameters())]
+    layers = [layer for layer in model.layers() if all(uses[id(weight)] == 1 for weight in layer.parameters())]
     # Gathered in bf16. Autocast's own copies of fp32 weights would stay whole until the backward pass.
     precision = MixedPrecisionPolicy(model.compute_dtype, torch.float32, cast_forward_inputs=False)
-    for each in [*reversed(layers), root := _Root(module)]:
-        unit: Any = fully_shard(each, mesh=mesh, mp_policy=precision)
+    root = _Root(module)
+    for part in [*reversed(layers), root]:
+        unit: Any = fully_shard(part, mesh=mesh, mp_policy=precision)
         # The loss has its denominators already, so the ranks' gradients add up.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeAlias
@@ -35,7 +35,7 @@ _team: "Team | None" = None
 
 
 def team_for(cfg: Config, device: torch.device) -> "Team":
-    """FSDP needs torch's default process group, so the policies of one process share one team."""
+    """The process's team, started if need be. Its policies share it, as FSDP needs torch's default process group."""
     global _team
     with _lock:
         if _team and not _team.ended and _team.shape != _shape(cfg, device):
@@ -53,8 +53,9 @@ def team_for(cfg: Config, device: torch.device) -> "Team":
 
 
 class Team:
-    """Rank 0 works in a thread, so that the caller never waits inside a collective, and sees Ctrl-C or a fault at once.
+    """The ranks of a sharded learner.
 
+    Rank 0 works in a thread, so that the caller never waits inside a collective, and sees Ctrl-C or a fault at once.
     A call that the caller has stopped waiting for still runs to its end on all ranks, which keeps them in step.
     """
 
@@ -64,11 +65,13 @@ class Team:
                 "This process is in a torch.distributed group already. distributed.learners starts its own ranks: "
                 "run the script with plain `python`, not with torchrun."
             )
-        self.shape, self.device = _shape(cfg, device), device
-        self.size, self.timeout_s = cfg.distributed.learners, cfg.distributed.timeout_s
+        self.shape = _shape(cfg, device)
+        self.device = device
+        self.size = cfg.distributed.learners
+        self.timeout_s = cfg.distributed.timeout_s
         self.models: set[int] = set()
         self.ended: str | None = None
-        """Why, once it has."""
+        """Why the team has ended, once it has."""
         self._numbers = itertools.count()
         self._jobs: SimpleQueue[tuple[list[tuple[Any, ...]], _Answers] | None] = SimpleQueue()
         self._resources = ExitStack()
@@ -79,9 +82,9 @@ class Team:
             raise
 
     def call(
-        self, model: int | None, method: str, *common: Any, each: Sequence[Any] | None = None, alone: bool = False
+        self, model: int | None, method: str, *common: Any, per_rank: Sequence[Any] | None = None, alone: bool = False
     ) -> list[Any]:
-        """Every rank's result. Its first argument is its own of `each`, if given.
+        """Call a method on every rank, and return their results. `per_rank` gives each its own first argument.
 
         A failure ends the team, unless the ranks work `alone`: with no collective in which others would be left.
         """
@@ -90,23 +93,27 @@ class Team:
                 f"The learner's ranks have ended, and their weights with them: {self.ended}\n"
                 "Load a checkpoint with load_state_dict, or make a new policy."
             )
-        answers = self._submit([(model, method, *([each[at]] if each else []), *common) for at in range(self.size)])
+        if per_rank:
+            requests = [(model, method, argument, *common) for argument in per_rank]
+        else:
+            requests = [(model, method, *common)] * self.size
+        answers = self._submit(requests)
         results: dict[int, Any] = {}
         deadline = time.monotonic() + self.timeout_s
         while len(results) < self.size:
             try:
                 rank, result = answers.get(timeout=max(deadline - time.monotonic(), 0))
             except Empty:
-                late = ", ".join(str(at) for at in range(self.size) if at not in results)
+                late = ", ".join(str(rank) for rank in range(self.size) if rank not in results)
                 message = (
                     f"The learner got no answer in distributed.timeout_s={self.timeout_s:g} from these ranks: {late}. "
                     "One of them hangs, or Ray has no free GPU for it. If it is only slow, raise that."
                 )
                 raise self._failed(TimeoutError(message)) from None
             if isinstance(result, RankDiedError) or (isinstance(result, BaseException) and not alone):
-                raise self._failed(_cause(result, answers))
+                raise self._failed(_root_cause(result, answers))
             results[rank] = result
-        ordered = [results[at] for at in range(self.size)]
+        ordered = [results[rank] for rank in range(self.size)]
         for result in ordered:
             if isinstance(result, BaseException):
                 raise result
@@ -114,7 +121,8 @@ class Team:
 
     def add(self) -> int:
         """The number for a new model."""
-        self.models.add(number := next(self._numbers))
+        number = next(self._numbers)
+        self.models.add(number)
         return number
 
     def drop(self, model: int) -> None:
@@ -129,7 +137,9 @@ class Team:
             self._resources.close()
 
     def _start(self, cfg: Config) -> None:
-        settings, stack, on_gpus = cfg.distributed, self._resources, self.device.type == "cuda"
+        settings = cfg.distributed
+        stack = self._resources
+        on_gpus = self.device.type == "cuda"
         gpus = learner_gpus(settings, self.device)
         if on_gpus and not gpus:
             raise InputError("Ray hides all GPUs from a rank that has none. Set distributed.gpus_per_learner above 0.")
@@ -141,7 +151,8 @@ class Team:
         threads = torch.get_num_threads()
 
         thread = threading.Thread(target=self._serve, args=(threads,), name="ding-rank-0", daemon=True)
-        self._own, self._actors = Rank(0, self.device), []
+        self._own = Rank(0, self.device)
+        self._actors = []
         thread.start()
         stack.callback(thread.join, _GRACE_S)
         stack.callback(self._jobs.put, None)
@@ -152,17 +163,17 @@ class Team:
             stack.callback(_kill, ray, actor)
         stack.callback(group.abort)
 
-        hosts, cards = zip(*self.call(None, "locate"), strict=True)
-        apart = on_gpus and len(set(cards)) == self.size
-        if on_gpus and not apart:
+        hosts, gpu_ids = zip(*self.call(None, "locate"), strict=True)
+        has_own_gpus = on_gpus and len(set(gpu_ids)) == self.size
+        if on_gpus and not has_own_gpus:
             logger.warning("Some ranks of the learner share a GPU, which NCCL refuses. They use gloo, which is slow.")
-        place: str | tuple[str, int] = f"{folder}/store"
+        address: str | tuple[str, int] = f"{folder}/store"
         if len(set(hosts)) > 1:
             self._store = group.listen(hosts[0])
             stack.callback(delattr, self, "_store")
-            place = hosts[0], self._store.port
-        meeting = group.Meeting(self.size, "nccl" if apart else "gloo", self.timeout_s, place)
-        self.call(None, "join", meeting, each=[max(threads // hosts.count(host), 1) for host in hosts])
+            address = hosts[0], self._store.port
+        rendezvous = group.Rendezvous(self.size, "nccl" if has_own_gpus else "gloo", self.timeout_s, address)
+        self.call(None, "join", rendezvous, per_rank=[max(threads // hosts.count(host), 1) for host in hosts])
 
     def _submit(self, requests: list[tuple[Any, ...]]) -> _Answers:
         answers: _Answers = SimpleQueue()
@@ -203,22 +214,27 @@ def _shape(cfg: Config, device: torch.device) -> tuple[Any, ...]:
 
 
 def _relay(rank: int, answers: _Answers, done: Future[Any]) -> None:
-    if error := done.exception():
+    error = done.exception()
+    if error is not None:
         answers.put((rank, RankDiedError(f"Rank {rank} of the learner died. Ray says:\n{error}")))
     else:
         result = done.result()
         answers.put((rank, result.error() if isinstance(result, Failure) else result))
 
 
-def _cause(error: BaseException, answers: _Answers) -> BaseException:
-    """gloo may report a broken connection before Ray says whose death broke it."""
+def _root_cause(error: BaseException, answers: _Answers) -> BaseException:
+    """The error to raise. gloo may report a broken connection before Ray says whose death broke it."""
+    is_from_backend = any(word in str(error).lower() for word in ("gloo", "nccl"))
+    if isinstance(error, RankDiedError) or not is_from_backend:
+        return error
     deadline = time.monotonic() + _GRACE_S
-    if not isinstance(error, RankDiedError) and any(word in str(error).lower() for word in ("gloo", "nccl")):
-        with suppress(Empty):
-            while not isinstance(other := answers.get(timeout=max(deadline - time.monotonic(), 0))[1], RankDiedError):
-                pass
-            return other
-    return error
+    while True:
+        try:
+            _, result = answers.get(timeout=max(deadline - time.monotonic(), 0))
+        except Empty:
+            return error
+        if isinstance(result, RankDiedError):
+            return result
 
 
 def _kill(ray: Any, actor: Any) -> None:

@@ -1,0 +1,78 @@
+"""The side of a policy that samples: it starts the engine, keeps it up to date, and plays problems on it."""
+
+import gc
+from collections.abc import Sequence
+from functools import cached_property
+
+from ding_llm._core.signals import interruptible
+from ding_llm.config import Config
+from ding_llm.data import Experience, Problem
+from ding_llm.rollout import Engine, Workflows
+from ding_llm.rollout.engines import make_engine
+
+from .learner.models import Models
+
+
+class Inference:
+    def __init__(self, cfg: Config, models: Models) -> None:
+        self._cfg = cfg
+        self._models = models
+        self.engine: Engine | None = None
+        """None until it is started, and after `close`."""
+
+    @cached_property
+    def workflows(self) -> Workflows:
+        """The workflows that the config asks for."""
+        return Workflows(self._cfg)
+
+    def start_engine(self, version: int) -> Engine:
+        models = self._models
+        self.engine = make_engine(
+            self._cfg,
+            models.source,
+            models.current_policy,
+            models.changed_weights,
+            version,
+            lambda: models.sizes.max_concurrent_samples,
+        )
+        return self.engine
+
+    def play(
+        self,
+        workflows: Workflows,
+        engine: Engine,
+        problems: Sequence[Problem],
+        samples_per_prompt: int,
+        temperature: float,
+        max_new_tokens: int,
+    ) -> list[Experience]:
+        """Run the problems' workflows to their end. An interrupt leaves none of their requests in the engine."""
+        source = self._models.source
+        was_idle = not engine.pending()
+        try:
+            with interruptible():
+                return workflows.run(source, engine, problems, samples_per_prompt, temperature, max_new_tokens)
+        except KeyboardInterrupt:
+            if was_idle and engine.pending():  # The interrupt came before a request could be noted, or aborted.
+                self.close()
+            raise
+
+    def update_weights(self, version: int) -> None:
+        """Tell the engine, if it has started, that the weights have changed."""
+        if self.engine is not None:
+            self.engine.update_weights(version)
+
+    def sleep(self) -> None:
+        """Have an engine that can do so lend its memory to training. It wakes by itself."""
+        if self.engine is not None and hasattr(self.engine, "sleep"):  # A user's own engine may lack it.
+            self.engine.sleep()
+
+    def close(self) -> None:
+        if self.engine is None:
+            return
+        try:
+            self.engine.close()
+        finally:
+            self.engine = None
+        if self._models.device.type == "cuda":  # The sampler's layers refer to themselves.
+            gc.collect()
