@@ -11,6 +11,7 @@ from ding_llm._core.log import logger
 from ding_llm.buffer import Taskset, load_tasksets
 from ding_llm.buffer.curriculum.task_pipeline import is_table
 from ding_llm.config import Config
+from ding_llm.config.checks import enforce, eval_source_findings
 from ding_llm.config.schema import CurationConfig, TasksetEntry
 from ding_llm.data import Problem
 from ding_llm.data.loading import entry_data, may_lack_prompts, named_entries, to_problems, to_samples
@@ -39,8 +40,7 @@ def held_out_sets(cfg: Config, sources: Mapping[str, ProblemSource], has_env: bo
     """The problems of each set by its name, which is empty for a lone one. Without `sources`, the config's."""
     settings = cfg.eval
     if not sources and settings.sets:
-        if settings.path or settings.split:
-            raise InputError("eval.sets is set beside eval.path or eval.split. Make those an entry of the list.")
+        enforce(eval_source_findings(cfg))
         return {name: _entry_problems(cfg, entry) for name, entry in named_entries(settings.sets).items()}
     if not (sources or has_env or settings.path or settings.split) and settings.seeds:
         entries = (*cfg.data.tasksets, *cfg.workflows.values())
@@ -66,8 +66,8 @@ def tasksets_without_held_out(cfg: Config, tasksets: Sequence[Taskset]) -> list[
 
 def training_data(run: Config) -> list[Any]:
     """The problems, examples or pairs that a config trains on, before any `data.pipeline`."""
-    data = run.data.model_copy(update={"pipeline": CurationConfig()})
-    run = run.model_copy(update={"data": data, "resume": True})  # As if resumed, so that its folder is looked at.
+    # As if it were resumed, so that its folder tells what it held out.
+    run = run.replace({"data.pipeline": CurationConfig(), "resume": True})
     sets: list[list[Any]] = []
     try:
         if preset_of(run).data == "problems":

@@ -8,6 +8,7 @@ from typing import Any
 from ding_llm.buffer.curriculum.task_pipeline import curated_rows, is_configured, is_table
 from ding_llm.buffer.stores.sql import table_items
 from ding_llm.config import Config, ConfigLike, load_config
+from ding_llm.config.checks import enforce, expert_source_findings
 from ding_llm.data import collate
 from ding_llm.data.batch import concatenate
 from ding_llm.data.chat.transcript import Transcriber
@@ -17,7 +18,7 @@ from ding_llm.data.offline import OfflineDataset, encode_samples
 from ding_llm.data.problems import ProblemSource
 from ding_llm.data.readers import Rows, read_rows
 from ding_llm.errors import InputError
-from ding_llm.framework import Role
+from ding_llm.framework import RLContext, Role
 from ding_llm.model.source import model_source
 from ding_llm.policies.presets import preset_of
 
@@ -76,10 +77,10 @@ class expert_mixer(Fetcher):
 
     def __init__(self, cfg: ConfigLike, dataset: ProblemSource | None = None) -> None:
         cfg = load_config(cfg)
-        source = cfg.data.expert_path if dataset is None else dataset
-        if source is None:
-            raise InputError("There are no expert rows to mix in. Set data.expert_path to a file of examples.")
-        name, rows = read_rows(source, data=cfg.data)
+        if dataset is None:
+            enforce(expert_source_findings(cfg))
+            dataset = cfg.data.expert_path
+        name, rows = read_rows(dataset, data=cfg.data)
         self._examples = _for_training(cfg, read_examples(cfg.data, name, rows, keys_bind=False), all_tokens=False)
         self._ratio = cfg.algorithm.expert_data_ratio
         self._cursor = Cursor(cfg, len(self._examples))
@@ -90,10 +91,11 @@ class expert_mixer(Fetcher):
     def on_held_out(self, evaluator: Any) -> None:
         evaluator.compare_with(self._examples)
 
-    def __call__(self, ctx: Any) -> None:
+    def __call__(self, ctx: RLContext) -> None:
         batch: Mapping[str, Any] | None = ctx.train_data
         if batch is None:
             return
+        # The 1e-9 keeps a float's rounding from adding a row.
         count = ceil(len(batch["start"]) * self._ratio / (1 - self._ratio) - 1e-9)
         rows = [
             replace(row, group=number, extras={"expert_mask": True})

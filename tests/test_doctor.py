@@ -343,7 +343,7 @@ from ding_llm.policies import LLMPolicy
 
 def deafening(completions, **kwargs):
     assert task.router.is_active
-    LLMPolicy.load_sampler_weights = lambda self, version, weights: self._set_version(version)
+    LLMPolicy.load_sampler_weights = lambda self, version, weights: self.counters.set_version(version)
     return varied(completions)
 """
     Path("code.py").write_text(CODE + deaf)

@@ -3,6 +3,7 @@
 from ding_llm.config import ConfigLike, load_config
 
 from . import checks, replies
+from .examples import examples
 from .memory import memory
 from .report import Diagnosis, Finding
 from .timing import step_time
@@ -29,4 +30,4 @@ def diagnose(cfg: ConfigLike) -> Diagnosis:
         *checks.outputs(trial),
         *checks.warnings(trial),
     )
-    return Diagnosis(findings, trial.summary(), *replies.examples(trial))
+    return Diagnosis(findings, trial.summary(), *examples(trial))

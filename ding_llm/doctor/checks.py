@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from importlib.util import find_spec
+from operator import itemgetter
 from pathlib import Path
 
 from ding_llm.errors import InputError, install_command, is_out_of_memory
@@ -11,23 +12,25 @@ from ding_llm.model.gpu.parts import ON
 from ding_llm.policies.learner.gap import ROUNDING_GAP
 from ding_llm.storage.run_folder import check_unused
 
-from .gap import ENOUGH
+from .gap import CLEAR_UPDATE
 from .memory import LESS_MEMORY
 from .record import Trial
 from .report import Finding
-from .traces import explain
+from .tracebacks import explain
 
-_PLAIN_PATH = "no shared prefixes: "
+_NO_SHARING = "no shared prefixes: "
 # What the findings say themselves, or what only the trial's sizes cause.
-_SAID = re.compile(
-    rf"no learning signal|have no score|log-probs differ|{_PLAIN_PATH}|too few groups for|have unequal rewards"
+_COVERED_ELSEWHERE = re.compile(
+    rf"no learning signal|have no score|log-probs differ|{_NO_SHARING}|too few groups for|have unequal rewards"
     r"|operators dropped all|gradient is not finite|^Cut \d+ of|^Turned off |were still in the buffer"
 )
 _LOW_LORA_LR = 1e-5
 
 
 def crash(trial: Trial) -> Iterator[Finding]:
-    if (error := trial.error) is None:
+    """Whatever ended the trial early."""
+    error = trial.error
+    if error is None:
         return
     if is_out_of_memory(error):
         yield Finding("Trial", "fail", "It ran out of memory, even at its small sizes.", LESS_MEMORY)
@@ -38,9 +41,11 @@ def crash(trial: Trial) -> Iterator[Finding]:
 
 
 def gap(trial: Trial) -> Iterator[Finding]:
+    """Whether the sampler's and the learner's log-probs agree before any update. NaN fails each comparison."""
     if not (trial.gap and trial.learner):
         return
-    size, limit = trial.gap.size, ROUNDING_GAP[trial.learner.dtype]
+    size = trial.gap.size
+    limit = ROUNDING_GAP[trial.learner.dtype]
     text = f"Sampler and learner differ by {size:.2g} per token; up to {limit:g} is rounding."
     if size <= limit:
         yield Finding("Log-prob gap", "ok", text)
@@ -59,9 +64,11 @@ def gap(trial: Trial) -> Iterator[Finding]:
 
 
 def weight_sync(trial: Trial) -> Iterator[Finding]:
+    """Whether the engine follows an update of the weights."""
     if not (trial.samples and trial.gap and trial.learner) or trial.error:
         return
-    before, after, limit = trial.gap.size, trial.gap_after_update, ROUNDING_GAP[trial.learner.dtype]
+    before, after = trial.gap.size, trial.gap_after_update
+    limit = ROUNDING_GAP[trial.learner.dtype]
     if after is None:
         yield Finding("Weight sync", "skip", "No episode got as far as a reply after the update.")
         return
@@ -69,37 +76,44 @@ def weight_sync(trial: Trial) -> Iterator[Finding]:
     if not before <= limit:
         yield Finding("Weight sync", "skip", f"{text} It was large before, so correct that first.")
     elif not after.size <= max(limit, 3 * before):  # Rounding, too, grows somewhat in a model that has been spoilt.
-        ways = ["rollout.engine=torch"] * (trial.engine == "vllm")
-        ways += ["distributed.collectors=0"] * bool(trial.cfg.distributed.collectors)
+        ways = []
+        if trial.engine == "vllm":
+            ways.append("rollout.engine=torch")
+        if trial.cfg.distributed.collectors:
+            ways.append("distributed.collectors=0")
         advice = "Its replies would stay those of the starting model. "
         if ways:
             advice += f"Try {' or '.join(ways)} to find the part that drops the update."
         else:
             advice += "The built-in engine shares the learner's model, so look for code of yours that replaces either."
         yield Finding("Weight sync", "fail", f"The engine samples from stale weights. {text}", advice)
-    elif not after.moved >= ENOUGH / 2:
+    elif not after.moved >= CLEAR_UPDATE / 2:
         yield Finding("Weight sync", "skip", f"{text} That update is too small to tell.")
     else:
         yield Finding("Weight sync", "ok", text)
 
 
 def update(trial: Trial) -> Iterator[Finding]:
-    if not (trained := [each.metrics for each in trial.rounds if each.updates]) or not trial.learner:
+    """Whether there is a finite gradient, and a learning rate to follow it with."""
+    trained = [step.metrics for step in trial.steps if step.updates]
+    if not trained or not trial.learner:
         return
-    metrics, lr = max(trained, key=lambda each: each["grad_norm"]), trial.cfg.train.lr
+    metrics = max(trained, key=itemgetter("grad_norm"))
+    lr = trial.cfg.train.lr
     text = f"Loss {metrics['loss']:.3g}, gradient norm {metrics['grad_norm']:.3g}, "
     text += f"on {trial.learner.trained_parameters / 1e6:.3g}M trained parameters."
-    norms = [each.get(name, 0) for each in trained for name in ("grad_norm", "critic/grad_norm")]
+    norms = [logged.get(name, 0) for logged in trained for name in ("grad_norm", "critic/grad_norm")]
     if not all(map(math.isfinite, norms)):
         advice = "Look in algorithm.loss for a log, root or division at 0, and at the scale of `reward`."
         yield Finding("Update", "fail", "The gradient is not finite, so the run would skip its updates.", advice)
     elif lr == 0:
         yield Finding("Update", "fail", "The learning rate is 0, so no weight would change.", "Raise train.lr.")
-    elif metrics["grad_norm"]:
-        low = lr < _LOW_LORA_LR and trial.cfg.lora.rank
+    elif metrics["grad_norm"] and trial.cfg.lora.rank and lr < _LOW_LORA_LR:
         advice = f"An adapter wants 10 to 30 times the rate of whole weights. Raise train.lr (now {lr:g})."
-        yield Finding("Update", "warn" if low else "ok", text, advice if low else "")
-    elif trial.needs_rewards and not (trial.has_signal and len(trial.rewards) > 1):
+        yield Finding("Update", "warn", text, advice)
+    elif metrics["grad_norm"]:
+        yield Finding("Update", "ok", text)
+    elif trial.needs_rewards and not trial.can_learn:
         yield Finding("Update", "skip", "The gradient is 0, as the rewards give no signal.")
     else:
         key = "algorithm.teacher_path" if "teacher" in trial.learner.helpers else "algorithm.loss and its arguments"
@@ -109,21 +123,24 @@ def update(trial: Trial) -> Iterator[Finding]:
 
 
 def fast_path(trial: Trial) -> Iterator[Finding]:
+    """Whether prefixes are shared."""
     if trial.learner is None:
         return
     if not trial.cfg.model.fast_path:
         yield Finding(
             "Fast path", "warn", "It is off, so a prompt is computed once for each reply.", "Set model.fast_path=true."
         )
-    elif reasons := [each for each in dict.fromkeys(trial.warnings) if _PLAIN_PATH in each]:
+    elif reasons := [message for message in dict.fromkeys(trial.warnings) if _NO_SHARING in message]:
         yield Finding("Fast path", "warn", " ".join(reasons), "For speed, choose another architecture in model.path.")
     elif trial.learner.shares_prefixes:
         yield Finding("Fast path", "ok", "It applies: no padding, and shared prefixes are computed once.")
 
 
 def gpu_path(trial: Trial) -> Iterator[Finding]:
-    if trial.learner is None or not (parts := trial.policy.gpu_parts):
+    """Which of the GPU's optimisations have passed their start-up checks."""
+    if trial.learner is None or not trial.policy.gpu_parts:
         return
+    parts = trial.policy.gpu_parts
     working = [name for name, state in parts.items() if state == ON]
     sentences = [f"On: {', '.join(working)}."] if working else []
     failed = [f"Off: {name}, as {state.removeprefix('off: ')}." for name, state in parts.items() if state != ON]
@@ -132,7 +149,7 @@ def gpu_path(trial: Trial) -> Iterator[Finding]:
 
 
 def outputs(trial: Trial) -> Iterator[Finding]:
-    """Only looks."""
+    """Whether the run folder, the buffer and W&B could take what the run writes. Nothing is written."""
     cfg = trial.cfg
     try:
         folder = Path(cfg.out).expanduser().absolute()
@@ -156,6 +173,6 @@ def warnings(trial: Trial) -> Iterator[Finding]:
     seen = set()
     for message in trial.warnings:
         kind = re.sub(r"\d+|^Collector \d+: | \(\d+ times so far\.\)", "", message)[:60]
-        if kind not in seen and not _SAID.search(message):
+        if kind not in seen and not _COVERED_ELSEWHERE.search(message):
             seen.add(kind)
             yield Finding("Log", "warn", message)

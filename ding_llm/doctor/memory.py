@@ -12,19 +12,20 @@ import psutil
 import torch
 
 from ding_llm.model.gpu.parts import ON
-from ding_llm.model.head import _LOGITS_PER_CHUNK
+from ding_llm.model.head import LOGITS_PER_CHUNK
 from ding_llm.model.memory import FP32, Footprint, slot_bytes
 from ding_llm.policies.learner.sizes import footprints, resident_bytes
 
 from .record import Learner, Trial
 from .report import Finding
-from .sizes import Shape, real_shape, token_budget
+from .shape import Shape, real_shape
 
 LESS_MEMORY = (
     "Set lora.rank or train.activation_checkpointing=true, lower train.tokens_per_microbatch or "
     "rollout.max_concurrent_samples, or raise distributed.learners."
 )
 _TIGHT = 0.85
+"""Above this share of the memory, there is a warning."""
 
 
 def held_bytes(device: torch.device) -> int:
@@ -41,44 +42,66 @@ def peak_bytes(device: torch.device) -> int:
 
 
 def memory(trial: Trial) -> Iterator[Finding]:
-    if not trial.learner or not (shape := real_shape(trial)):
+    """Whether the run's own sizes fit the device."""
+    shape = real_shape(trial) if trial.learner else None
+    if not trial.learner or not shape:
         return
-    device, roles, source = trial.policy.device, trial.cfg.distributed, trial.policy._models.source
+    cfg, learner, device = trial.cfg, trial.learner, trial.policy.device
+    roles = cfg.distributed
     compiled = trial.policy.gpu_parts.get("compilation") == ON
     models = footprints(
-        trial.cfg, source, trial.learner.helpers, trial.sizes.frozen_dtype, trial.learner.dtype, compiled
+        cfg, trial.policy.models.source, learner.helpers, trial.sizes.frozen_dtype, learner.dtype, compiled
     )
-    capacity, parts = _capacity(device), _learner_parts(trial, trial.learner, shape, models)
+    capacity = _capacity(device)
     weights = models["policy"].weights()
-    engine = _engine_bytes(trial, trial.learner, shape, models["policy"], capacity) if trial.samples else 0
+    engine = _engine_bytes(trial, learner, shape, models["policy"], capacity) if trial.samples else 0
+
+    parts = _learner_parts(trial, learner, shape, models)
     if trial.engine == "vllm" and not roles.collectors:
-        parts["vLLM"] = 0 if device.type == "cuda" and trial.cfg.vllm.sleep is not False else engine
+        sleeps = device.type == "cuda" and cfg.vllm.sleep is not False
+        parts["vLLM"] = 0 if sleeps else engine
     elif trial.samples and not roles.collectors:
-        parts["weights"] += weights * (roles.learners > 1)  # A whole copy, to sample from.
+        if roles.learners > 1:  # A whole copy, to sample from.
+            parts["weights"] += weights
         if engine > parts["activations"]:  # The two are never held at once.
-            parts["activations"], parts["KV cache"] = 0, engine
+            parts |= {"activations": 0, "KV cache": engine}
+    collector = engine + trial.runtime_bytes + weights if trial.engine == "torch" else engine
+
     needed = sum(parts.values())
-    listed = ", ".join(f"{name} {each / 1e9:.2g}" for name, each in parts.items() if each >= 0.01 * needed)
-    whose = " for each rank" if roles.learners > 1 else " for the learner" if roles.collectors else ""
-    text = f"About {_gb(needed)}{whose} ({listed}), estimated"
-    text += " for replies no longer than the trial's" * bool(trial.was_cut_short)
-    collector = engine + (trial.runtime_bytes + weights) * (trial.engine == "torch")
-    if roles.collectors:
-        text += f", and {_gb(collector)} for each collector"
     if device.type == "cuda":
-        needed = max(needed, collector * bool(roles.collectors) * (trial.engine == "torch"))
+        if roles.collectors and trial.engine == "torch":
+            needed = max(needed, collector)
     elif roles.address in (None, "local"):  # All on this machine.
         needed = needed * roles.learners + collector * roles.collectors
-    text += f". The {'GPU' if device.type == 'cuda' else 'machine'} has {_gb(capacity)}."
-    text += f" In the trial, this process peaked at a measured {_gb(trial.peak_bytes)}."
+    text = _describe(trial, parts, collector, capacity)
     if needed > _TIGHT * capacity:
         yield Finding("Memory", "fail" if needed > capacity else "warn", text, LESS_MEMORY)
     else:
         yield Finding("Memory", "ok", text)
 
 
+def _describe(trial: Trial, parts: dict[str, float], collector: float, capacity: int) -> str:
+    roles = trial.cfg.distributed
+    total = sum(parts.values())
+    listed = ", ".join(f"{name} {size / 1e9:.2g}" for name, size in parts.items() if size >= 0.01 * total)
+    text = f"About {_gb(total)}"
+    if roles.learners > 1:
+        text += " for each rank"
+    elif roles.collectors:
+        text += " for the learner"
+    text += f" ({listed}), estimated"
+    if trial.cut_by_trial:
+        text += " for replies no longer than the trial's"
+    if roles.collectors:
+        text += f", and {_gb(collector)} for each collector"
+    text += f". The {'GPU' if trial.policy.device.type == 'cuda' else 'machine'} has {_gb(capacity)}."
+    return f"{text} In the trial, this process peaked at a measured {_gb(trial.peak_bytes)}."
+
+
 def _learner_parts(trial: Trial, learner: Learner, shape: Shape, models: dict[str, Footprint]) -> dict[str, float]:
-    resident, ranks = resident_bytes(models), trial.cfg.distributed.learners
+    """The bytes that one learner rank holds, by what they are for."""
+    resident = resident_bytes(models)
+    ranks = trial.cfg.distributed.learners
     if not (trial.samples and _on_gpu_path(trial) and trial.engine == "torch"):
         del resident["sampler's weights"]
     return {name: size / ranks for name, size in resident.items()} | {
@@ -93,23 +116,31 @@ def _on_gpu_path(trial: Trial) -> bool:
 
 def _activations(trial: Trial, learner: Learner, shape: Shape, model: Footprint) -> float:
     """What the largest micro-batch keeps for its backward pass."""
-    shapes, size, checkpointing = model.shapes, learner.dtype.itemsize, trial.sizes.activation_checkpointing
-    fast, device, budget = trial.cfg.model.fast_path, trial.policy.device.type, token_budget(trial)
-    # Beside a long prompt that is held, a pass still takes half the budget.
-    tokens = min(shape.tokens(learner.shares_prefixes), max(budget, shape.longest_row + budget // 2 * fast))
-    tokens = max(tokens, shape.longest_row)
+    shapes = model.shapes
+    checkpointing = trial.sizes.activation_checkpointing
+    fast = trial.cfg.model.fast_path
+    device = trial.policy.device.type
+    budget = trial.sizes.tokens_per_microbatch
+    if fast:  # Beside a long prompt that is held, a pass still takes half the budget.
+        budget = max(budget, shape.longest_row + budget // 2)
+    tokens = max(min(shape.tokens(learner.shares_prefixes), budget), shape.longest_row)
     if _on_gpu_path(trial):
         return model.training_pass(int(tokens), checkpointing)
+
     # Two norms, the attention's inputs and output, and the tensors of a gated MLP.
-    layer = size * (
-        (5 if fast and device == "cpu" else 8 if fast else 10) * shapes.hidden + (2 if fast else 4) * shapes.mlp
-    )
+    if not fast:
+        floats_per_layer = 10 * shapes.hidden + 4 * shapes.mlp
+    elif device == "cpu":
+        floats_per_layer = 5 * shapes.hidden + 2 * shapes.mlp
+    else:
+        floats_per_layer = 8 * shapes.hidden + 2 * shapes.mlp
+    layer = learner.dtype.itemsize * floats_per_layer
     per_token = layer + shapes.layers * FP32 * shapes.hidden if checkpointing else shapes.layers * layer
-    logits = 3 * min(tokens * shapes.vocabulary, _LOGITS_PER_CHUNK[device] if fast else math.inf)
+    logits = 3 * min(tokens * shapes.vocabulary, LOGITS_PER_CHUNK[device] if fast else math.inf)
     in_place = model.parameters.adapter or (fast and device == "cpu")
     output_gradient = 0 if in_place else FP32 * shapes.hidden * shapes.vocabulary
-    gaps = 1.6 if device == "cpu" else 1  # Measured: what malloc leaves unused between the tensors.
-    return float(gaps * tokens * per_token + FP32 * logits + output_gradient + model.bf16_copies())
+    fragmentation = 1.6 if device == "cpu" else 1  # Measured: what malloc leaves unused between the tensors.
+    return float(fragmentation * tokens * per_token + FP32 * logits + output_gradient + model.bf16_copies())
 
 
 def _engine_bytes(trial: Trial, learner: Learner, shape: Shape, model: Footprint, capacity: int) -> float:

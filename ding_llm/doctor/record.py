@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 from ding_llm.config import Config
 from ding_llm.data import Experience, group_experiences
 from ding_llm.data.episodes import last_rows
+from ding_llm.data.offline import OfflineDataset
 from ding_llm.display.markup import counted
 from ding_llm.policies import LLMPolicy
 from ding_llm.policies.learner.sizes import Sizes
 from ding_llm.policies.presets import preset_of
 
 
-class Round(NamedTuple):
+class TrialStep(NamedTuple):
     """One step of the trial."""
 
     rows: list[Experience]
@@ -26,6 +27,8 @@ class Round(NamedTuple):
 
 
 class Gap(NamedTuple):
+    """The mean absolute difference between the sampler's and the learner's log-probs, over so many tokens."""
+
     size: float
     tokens: int
     moved: float = 0.0
@@ -33,6 +36,8 @@ class Gap(NamedTuple):
 
 
 class Failures(NamedTuple):
+    """The errors of one reward or workflow (`who`) on so many replies or episodes (`what`)."""
+
     who: str
     what: str
     errors: list[BaseException]
@@ -53,14 +58,15 @@ class Learner(NamedTuple):
 @dataclass
 class Trial:
     cfg: Config
-    """At the run's own sizes, with `train.steps` derived."""
+    """The run's own config, with `train.steps` derived."""
     policy: LLMPolicy
-    dataset: list[list[Experience]]
-    """The examples or pairs of an offline run."""
+    """The trial's, whose config has a learning rate of 0."""
+    dataset: OfflineDataset
+    """The examples or pairs of an offline run; empty in any other."""
     reply_limit: int
     """The trial's `rollout.max_new_tokens`."""
     learner: Learner | None = None
-    rounds: list[Round] = field(default_factory=list)
+    steps: list[TrialStep] = field(default_factory=list)
     failures: list[Failures] = field(default_factory=list)
     gap: Gap | None = None
     gap_after_update: Gap | None = None
@@ -75,7 +81,7 @@ class Trial:
 
     @property
     def sizes(self) -> Sizes:
-        return self.policy._models.sizes
+        return self.policy.models.sizes
 
     @property
     def is_offline(self) -> bool:
@@ -83,11 +89,12 @@ class Trial:
 
     @property
     def samples(self) -> bool:
+        """Whether the run samples replies, and does not read them from a file."""
         return not self.is_offline and not self.cfg.data.rollouts_path
 
     @property
     def rows(self) -> list[Experience]:
-        return [row for each in self.rounds for row in each.rows]
+        return [row for step in self.steps for row in step.rows]
 
     @property
     def episodes(self) -> list[Experience]:
@@ -96,15 +103,15 @@ class Trial:
 
     @property
     def groups(self) -> list[list[Experience]]:
-        return [group for each in self.rounds for group in group_experiences(each.rows)]
+        return [group for step in self.steps for group in group_experiences(step.rows)]
 
     @property
     def noun(self) -> str:
-        return "episodes" if any(each.messages is not None for each in self.rows) else "replies"
+        return "episodes" if any(row.messages is not None for row in self.rows) else "replies"
 
     @property
     def groups_per_step(self) -> int:
-        """Of the real run."""
+        """The groups in a step of the real run."""
         if self.is_offline:
             return min(self.cfg.train.rows_per_batch, len(self.dataset))
         return self.cfg.rollout.prompts_per_step
@@ -112,60 +119,82 @@ class Trial:
     @property
     def has_signal(self) -> bool:
         """Whether any reply is better than another that the advantage function compares it with."""
-        if any(each.metrics.get("groups_with_signal") for each in self.rounds):
+        if any(step.metrics.get("groups_with_signal") for step in self.steps):
             return True
         across_groups = "token_level_rewards" in self.policy.inputs and "group" not in self.policy.inputs
-        return across_groups and any(each.updates for each in self.rounds) and len(self.rewards) > 1
+        return across_groups and any(step.updates for step in self.steps) and len(self.rewards) > 1
+
+    @property
+    def can_learn(self) -> bool:
+        """Whether rewards differ, and in a way that gives a gradient."""
+        return self.has_signal and len(self.rewards) > 1
+
+    @property
+    def varied_groups(self) -> int:
+        """How many groups have unequal rewards."""
+        return sum(len({row.raw_reward for row in last_rows(group) if row.scored}) > 1 for group in self.groups)
 
     @property
     def rewards(self) -> set[float | None]:
-        """The values that occur, before any penalty."""
-        return {each.raw_reward for each in self.episodes if each.scored}
+        """The rewards that occur, before any penalty."""
+        return {row.raw_reward for row in self.episodes if row.scored}
 
     @property
     def needs_rewards(self) -> bool:
         inputs = self.policy.inputs
-        return not self.is_offline and ("teacher_logprobs" not in inputs or bool(inputs & {"token_level_rewards"}))
+        return not self.is_offline and ("teacher_logprobs" not in inputs or "token_level_rewards" in inputs)
 
     @property
-    def was_cut_short(self) -> list[Experience]:
+    def cut_by_trial(self) -> list[Experience]:
         """The replies that met the trial's own limit, and might have ended within the run's."""
         if self.reply_limit == self.cfg.rollout.max_new_tokens or not self.samples:
             return []
-        return [each for each in self.episodes if each.truncated and longest_reply(each) >= self.reply_limit]
+        return [row for row in self.episodes if row.truncated and longest_reply(row) >= self.reply_limit]
 
     def summary(self) -> list[str]:
-        """What was tried, and how that differs from the run."""
-        cfg, roles = self.cfg, self.cfg.distributed
+        """Two lines: what was tried, and how that differs from the run."""
+        cfg = self.cfg
+        roles = cfg.distributed
         parts = [cfg.algorithm.name, f"{cfg.model.path} on {self.policy.device}"]
-        parts += [f"{self.engine} engine"] if self.engine else []
-        parts += [counted(roles.collectors, "collector")] if roles.collectors else []
-        parts += [f"{roles.learners} learner ranks"] if roles.learners > 1 else []
+        if self.engine:
+            parts.append(f"{self.engine} engine")
+        if roles.collectors:
+            parts.append(counted(roles.collectors, "collector"))
+        if roles.learners > 1:
+            parts.append(f"{roles.learners} learner ranks")
+
         if self.samples:
             tried = f"{len(self.episodes)} {self.noun}"
-            real = f"{self.groups_per_step * cfg.rollout.samples_per_prompt:,}"
+            real = self.groups_per_step * cfg.rollout.samples_per_prompt
         else:
-            tried, real = (
-                f"{len(self.groups)} {'rows' if self.is_offline else 'stored groups'}",
-                f"{self.groups_per_step:,}",
-            )
+            tried = f"{len(self.groups)} {'rows' if self.is_offline else 'stored groups'}"
+            real = self.groups_per_step
         notes = [
-            f"{tried} in {counted(len(self.rounds), 'step')}, in {self.seconds:.0f} s. A step of the run has {real}."
+            f"{tried} in {counted(len(self.steps), 'step')}, in {self.seconds:.0f} s.",
+            f"A step of the run has {real:,}.",
+            "Nothing was learned or saved.",
         ]
-        notes.append("Nothing was learned or saved.")
-        differences = {
-            f"replies were limited to {self.reply_limit} tokens": self.samples
-            and self.reply_limit < cfg.rollout.max_new_tokens,
-            "collectors and learner took turns": roles.max_staleness,
-            "the evaluation was loaded but not run": cfg.evaluates,
-            "a scratch store stood in for yours": cfg.buffer.path or cfg.buffer.input_save_path,
-            "it began from model.path, not from the checkpoint": cfg.resume,
-        }
-        if listed := "; ".join(text for text, applies in differences.items() if applies):
-            notes.append(f"Unlike in the run, {listed}.")
+        if differences := self._differences():
+            notes.append(f"Unlike in the run, {'; '.join(differences)}.")
         return [", ".join(parts), " ".join(notes)]
+
+    def _differences(self) -> list[str]:
+        cfg = self.cfg
+        differences = []
+        if self.samples and self.reply_limit < cfg.rollout.max_new_tokens:
+            differences.append(f"replies were limited to {self.reply_limit} tokens")
+        if cfg.distributed.max_staleness:
+            differences.append("collectors and learner took turns")
+        if cfg.evaluates:
+            differences.append("the evaluation was loaded but not run")
+        if cfg.buffer.path or cfg.buffer.input_save_path:
+            differences.append("a scratch store stood in for yours")
+        if cfg.resume:
+            differences.append("it began from model.path, not from the checkpoint")
+        return differences
 
 
 def longest_reply(row: Experience) -> int:
+    """The sampled tokens of the row's longest turn."""
     ends = [0, *(turn["end"] for turn in row.turns)] if row.turns else [0, len(row.tokens)]
     return max(int(row.action_mask[start:end].sum()) for start, end in pairwise(ends))

@@ -2,19 +2,19 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import groupby
 from statistics import fmean, pstdev
 
 from ding_llm._core.failures import NoScoreError
 from ding_llm.data import Experience
-from ding_llm.data.episodes import last_rows
 
 from .record import Trial, longest_reply
-from .report import Example, Finding, Status
-from .traces import explain
+from .report import Finding, Status
+from .tracebacks import explain
 
-_NEARLY_ALL, _MANY, _TOO_MANY_FAILURES = 0.9, 0.25, 0.1
-_SHOWN_REPLIES, _ENOUGH_ENDED = 4, 10
+_NEARLY_ALL = 0.9
+_MANY = 0.25
+_TOO_MANY_FAILURES = 0.1
+_ENOUGH_ENDED = 10
 _CONSTANT = (
     "Read the replies above: if some deserve another score, correct `reward` or data.answer_key. If all are "
     "wrong or all right, choose easier or harder problems in data.path, or give partial credit."
@@ -22,24 +22,27 @@ _CONSTANT = (
 
 
 def truncation(trial: Trial) -> Iterator[Finding]:
+    """How many replies, or rows of an offline dataset, are cut, and by which limit."""
     if trial.is_offline:
         yield _cut_rows(trial)
-    if trial.is_offline or not (episodes := [each for each in trial.episodes if not each.failed]):
         return
-    unsure = trial.was_cut_short
-    cut = [each for each in episodes if _is_cut(each) and each not in unsure]
+    episodes = [row for row in trial.episodes if not row.failed]
+    if not episodes:
+        return
+    unsure = trial.cut_by_trial
+    cut = [row for row in episodes if _is_cut(row) and row not in unsure]
     lengths = list(map(longest_reply, episodes))
     text = (
         f"{_share(len(cut), len(episodes), trial.noun)} were truncated. "
         f"Tokens in a reply: mean {fmean(lengths):.0f}, most {max(lengths)}."
     )
     if len(cut) >= _MANY * len(episodes):
-        reason = Counter(_limit_of(trial, each) for each in cut).most_common(1)[0][0]
+        reason = Counter(_limit_of(trial, row) for row in cut).most_common(1)[0][0]
         # An environment's own time limit may be how its episodes are meant to end.
         fatal = len(cut) >= _NEARLY_ALL * len(episodes) and reason not in ("truncated", "stored")
-        if trial.cfg.rollout.on_truncation == "zero" and any((each.raw_reward or 0) > 0 for each in episodes):
+        if trial.cfg.rollout.on_truncation == "zero" and any((row.raw_reward or 0) > 0 for row in episodes):
             fatal = False  # A reply that ended has beaten the others, so the model learns to end.
-        yield Finding("Truncation", "fail" if fatal else "warn", text, _longer(trial, reason))
+        yield Finding("Truncation", "fail" if fatal else "warn", text, _truncation_advice(trial, reason))
     elif len(unsure) >= _MANY * len(episodes):
         text = f"{_share(len(unsure), len(episodes), trial.noun)} ran past the trial's {trial.reply_limit} tokens."
         advice = (
@@ -55,6 +58,7 @@ def _is_cut(episode: Experience) -> bool:
 
 
 def _limit_of(trial: Trial, episode: Experience) -> str:
+    """Which limit cut the episode, as a key of the advice below."""
     if not trial.samples:
         return "stored"
     if episode.truncated and episode.finish_reason != "length":
@@ -62,18 +66,19 @@ def _limit_of(trial: Trial, episode: Experience) -> str:
     return "length" if longest_reply(episode) >= trial.reply_limit else "context"
 
 
-def _longer(trial: Trial, reason: str) -> str:
+def _truncation_advice(trial: Trial, reason: str) -> str:
     rollout = trial.cfg.rollout
-    if reason == "length" and not trial.policy._models.source.stop_ids:
+    if reason == "length" and not trial.policy.models.source.stop_ids:
         return "The model names no end token, so no reply can end. Set eos_token in the tokenizer at model.path."
-    context = f"Raise rollout.max_episode_tokens (now {rollout.max_episode_tokens})."
+    if rollout.max_episode_tokens:
+        context = f"Raise rollout.max_episode_tokens (now {rollout.max_episode_tokens})."
+    else:
+        context = "They filled the context. Shorten the prompts with data.max_prompt_tokens"
+        context += ", or raise vllm.max_context_tokens or vllm.kv_cache_gb." if trial.engine == "vllm" else "."
     return {
         "length": f"Raise rollout.max_new_tokens (now {rollout.max_new_tokens}), or ask for short replies in "
         "data.system_prompt. If they ramble on, choose an instruct model in model.path.",
-        "context": context
-        if rollout.max_episode_tokens
-        else "They filled the context. Shorten the prompts with data.max_prompt_tokens"
-        + (", or raise vllm.max_context_tokens or vllm.kv_cache_gb." if trial.engine == "vllm" else "."),
+        "context": context,
         "max_turns": f"Raise rollout.max_turns (now {rollout.max_turns}), or let the environment end its episodes.",
         "timeout": f"Raise rollout.episode_timeout_s (now {rollout.episode_timeout_s}).",
         "truncated": "The environment cut them itself. If that is not meant, raise its limit through env_args.",
@@ -82,7 +87,7 @@ def _longer(trial: Trial, reason: str) -> str:
 
 
 def _cut_rows(trial: Trial) -> Finding:
-    cut, dropped = (getattr(trial.dataset, name, 0) for name in ("truncated", "dropped"))
+    cut, dropped = trial.dataset.truncated, trial.dataset.dropped
     total = len(trial.dataset) + dropped
     text = f"{_share(cut, total, 'rows')} of the data are cut, and {dropped} are dropped."
     if cut < _MANY * total:
@@ -93,6 +98,7 @@ def _cut_rows(trial: Trial) -> Finding:
 
 
 def failures(trial: Trial) -> Iterator[Finding]:
+    """The errors of each reward and workflow, with where they were raised."""
     for who, what, errors, attempts in trial.failures:
         if not errors or isinstance(errors[-1], NoScoreError):  # The finding on the reward names that.
             continue
@@ -105,67 +111,73 @@ def failures(trial: Trial) -> Iterator[Finding]:
             advice = f"Correct the code named by {key}. It must cope with any text that a model may write."
         status: Status = "fail" if len(errors) >= _TOO_MANY_FAILURES * attempts else "warn"
         yield Finding("Failures", status, text, advice, explain(errors))
-    if trial.failures and not any(each.errors for each in trial.failures):
+    if trial.failures and not any(record.errors for record in trial.failures):
         yield Finding("Failures", "ok", "No reward or episode failed.")
 
 
 def reward(trial: Trial) -> Iterator[Finding]:
-    if not trial.needs_rewards or not (episodes := trial.episodes):
+    """Whether the rewards tell better replies from worse ones."""
+    episodes = trial.episodes
+    if not trial.needs_rewards or not episodes:
         return
-    rewards = [each.raw_reward or 0.0 for each in episodes if each.scored]
-    mostly_cut = sum(each.truncated and each.finish_reason != "truncated" for each in episodes) >= _NEARLY_ALL * len(
-        episodes
-    )
-    blocked = trial.samples and mostly_cut and "the truncation"
-    blocked = blocked or (_failed(episodes) >= len(episodes) / 2 and "the failures")
+    rewards = [row.raw_reward or 0.0 for row in episodes if row.scored]
+    blocker = _earlier_fault(trial)
     if not rewards:
-        if blocked:
-            yield Finding("Reward", "skip", f"No reply has a score, which follows from {blocked}.")
+        if blocker:
+            yield Finding("Reward", "skip", f"No reply has a score, which follows from {blocker}.")
         else:
             text = f"None of the {len(episodes)} {trial.noun} has a score."
             yield Finding("Reward", "fail", text, "Let `reward` return a finite number: None and NaN mean unscored.")
         return
-    groups = [{each.raw_reward for each in last_rows(group) if each.scored} for group in trial.groups]
-    varied = sum(len(each) > 1 for each in groups)
-    text = (
-        f"Mean {fmean(rewards):.3g}, standard deviation {pstdev(rewards):.3g}, from {min(rewards):.3g} to "
-        f"{max(rewards):.3g}. Rewards differ within {varied} of {len(groups)} groups."
-    )
+
+    varied = trial.varied_groups
     if len(trial.rewards) == 1:
         text = f"The reward is constant: all {len(rewards)} scored {trial.noun} got {rewards[0]:g}."
-    if len(trial.rewards) > 1 and trial.has_signal:
-        unscored = len(episodes) - len(rewards) - _failed(episodes)
-        if unscored >= _MANY * len(episodes):
-            advice = (
-                "The unscored are not trained on. See rollout.on_truncation, and where `reward` returns None or NaN."
-            )
-            yield Finding("Reward", "warn", f"{text} {unscored} of {len(episodes)} have no score.", advice)
-        elif _only_truncation_counts(trial):
-            ended = [each for each in episodes if each.scored and not each.truncated]
-            text = (
-                f"The reward is constant: all {len(ended)} {trial.noun} that ended got {ended[0].raw_reward:g}. "
-                "Only rollout.on_truncation=zero sets others apart, so the model would just learn to be brief."
-            )
-            yield Finding("Reward", "warn", text, _CONSTANT)
-        else:
-            yield Finding("Reward", "ok", text)
-    elif blocked and not varied:
-        yield Finding("Reward", "skip", f"{text} That may follow from {blocked}, so correct that first.")
+    else:
+        text = (
+            f"Mean {fmean(rewards):.3g}, standard deviation {pstdev(rewards):.3g}, from {min(rewards):.3g} to "
+            f"{max(rewards):.3g}. Rewards differ within {varied} of {len(trial.groups)} groups."
+        )
+    if trial.can_learn:
+        yield _reward_with_signal(trial, text, unscored=len(episodes) - len(rewards) - _count_failed(episodes))
+    elif blocker and not varied:
+        yield Finding("Reward", "skip", f"{text} That may follow from {blocker}, so correct that first.")
     else:
         yield Finding("Reward", "fail", f"{text} There is nothing to learn from.", _why_no_signal(trial, varied))
 
 
-def _only_truncation_counts(trial: Trial) -> bool:
-    ended = [each.raw_reward for each in trial.episodes if each.scored and not each.truncated]
-    zeroes = trial.samples and trial.cfg.rollout.on_truncation == "zero"
-    return zeroes and len(ended) >= _ENOUGH_ENDED and len(set(ended)) == 1
+def _earlier_fault(trial: Trial) -> str | None:
+    """The other finding, if any, that leaves too few replies to judge the reward by."""
+    episodes = trial.episodes
+    cut = sum(row.truncated and row.finish_reason != "truncated" for row in episodes)
+    if trial.samples and cut >= _NEARLY_ALL * len(episodes):
+        return "the truncation"
+    if _count_failed(episodes) >= len(episodes) / 2:
+        return "the failures"
+    return None
+
+
+def _reward_with_signal(trial: Trial, text: str, unscored: int) -> Finding:
+    episodes = trial.episodes
+    if unscored >= _MANY * len(episodes):
+        advice = "The unscored are not trained on. See rollout.on_truncation, and where `reward` returns None or NaN."
+        return Finding("Reward", "warn", f"{text} {unscored} of {len(episodes)} have no score.", advice)
+    ended = [row.raw_reward for row in episodes if row.scored and not row.truncated]
+    zeroes_truncated = trial.samples and trial.cfg.rollout.on_truncation == "zero"
+    if zeroes_truncated and len(ended) >= _ENOUGH_ENDED and len(set(ended)) == 1:
+        text = (
+            f"The reward is constant: all {len(ended)} {trial.noun} that ended got {ended[0]:g}. "
+            "Only rollout.on_truncation=zero sets others apart, so the model would just learn to be brief."
+        )
+        return Finding("Reward", "warn", text, _CONSTANT)
+    return Finding("Reward", "ok", text)
 
 
 def _why_no_signal(trial: Trial, varied: int) -> str:
     cfg = trial.cfg
     if not trial.samples and not varied:
         return "Name rollouts with unequal rewards in data.rollouts_path, or score them again with `reward`."
-    cut = sum(each.truncated for each in trial.episodes)
+    cut = sum(row.truncated for row in trial.episodes)
     hidden = cfg.rollout.on_truncation != "score" and cut >= _MANY * len(trial.episodes)
     if hidden and not varied and cfg.rollout.samples_per_prompt > 1:
         return (
@@ -180,7 +192,7 @@ def _why_no_signal(trial: Trial, varied: int) -> str:
         return f"Rewards differ, but every reply is dropped or gets no advantage. Check {key}."
     if cfg.rollout.samples_per_prompt == 1:
         return f"{cfg.algorithm.name} compares the replies to one prompt. Raise rollout.samples_per_prompt (now 1)."
-    if all(len({each.completion for each in group}) == 1 for group in trial.groups):
+    if all(len({row.completion for row in group}) == 1 for group in trial.groups):
         return f"All replies to a prompt are the same. Raise rollout.temperature (now {cfg.rollout.temperature:g})."
     return (
         "The reward depends only on the prompt. Check that `reward` reads the reply, or choose problems in data.path "
@@ -188,39 +200,9 @@ def _why_no_signal(trial: Trial, varied: int) -> str:
     )
 
 
-def _failed(episodes: list[Experience]) -> int:
-    return sum(each.failed or "reward_error" in each.info for each in episodes)
+def _count_failed(episodes: list[Experience]) -> int:
+    return sum(row.failed or "reward_error" in row.info for row in episodes)
 
 
 def _share(count: int, total: int, what: str) -> str:
     return f"{count} of {total} {what} ({count / total:.0%})"
-
-
-def examples(trial: Trial) -> tuple[list[Example], list[Example]]:
-    """One whole row, or both of a pair; and some replies, of the group whose rewards differ most."""
-    groups = [
-        rows for group in trial.groups or trial.dataset[:1] if (rows := [each for each in group if len(each.tokens)])
-    ]
-    if not groups:
-        return [], []
-    group = max(groups, key=lambda rows: len({each.reward for each in rows}))
-    if trial.is_offline:
-        labels = ("chosen", "rejected") if trial.cfg.algorithm.name == "dpo" else ("",)
-        return [_whole(trial, row, label) for row, label in zip(group, labels, strict=False)], []
-    ranked = sorted(last_rows(group), key=lambda each: -(each.reward or 0))
-    shown = ranked if len(ranked) <= _SHOWN_REPLIES else ranked[: _SHOWN_REPLIES // 2] + ranked[-_SHOWN_REPLIES // 2 :]
-    return [_whole(trial, (shown or group)[0], "")], [
-        Example(_outcome(each), [(each.completion, False)]) for each in shown
-    ]
-
-
-def _whole(trial: Trial, row: Experience, label: str) -> Example:
-    runs = groupby(zip(row.tokens.tolist(), row.action_mask.tolist(), strict=True), lambda each: each[1])
-    pieces = [(trial.policy.tokenizer.decode([token for token, _ in run]), trained) for trained, run in runs]
-    counts = f"{row.action_mask.sum()} of {len(row.tokens)} tokens"
-    return Example(f"{label}, {counts}" if label else counts, pieces)
-
-
-def _outcome(episode: Experience) -> str:
-    score = f"{episode.reward:.3g}" if episode.scored else "unscored"
-    return score if episode.finish_reason == "stop" else f"{score}, {'error' if episode.failed else 'cut'}"

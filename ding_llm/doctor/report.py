@@ -22,8 +22,12 @@ _MARKS = {
     "warn": ("WARN", "bold yellow"),
     "fail": ("FAIL", "bold red"),
 }
-_WIDEST, _NARROW = 110, 64
-_PIECE_CHARACTERS, _REPLY_CHARACTERS, _PIECES, _BREAKS = 480, 180, 8, 12
+_WIDEST = 110
+_NARROW = 64
+_PIECE_CHARACTERS = 480
+_REPLY_CHARACTERS = 180
+_PIECES = 8
+_MOST_BREAKS = 12
 
 
 class Finding(NamedTuple):
@@ -60,50 +64,22 @@ class Diagnosis:
         console.print(self, width=min(console.width, _WIDEST))
 
     def __repr__(self) -> str:
-        Console(file=(file := io.StringIO()), width=100, color_system=None, force_jupyter=False).print(self)
+        file = io.StringIO()
+        Console(file=file, width=100, color_system=None, force_jupyter=False).print(self)
         return file.getvalue()
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[RenderableType]:
-        def text(words: str, style: str = "") -> Text:
-            """`Text` reads no markup. What the terminal would obey or cannot encode is spelled out."""
-            safe = printable(words).encode(options.encoding, "backslashreplace").decode(options.encoding)
-            return Text(safe, style, overflow="fold")
-
-        def section(title: str, note: str, *body: RenderableType) -> Iterator[RenderableType]:
-            yield Text.assemble("\n", text(title, "bold"), "  " * bool(note), text(note, "dim"))
-            yield from (Padding(each, (0, 0, 0, 2), expand=False) for each in body)
-
-        yield from section("Trial", "", text(self._summary[0]), text(self._summary[1]))
-        opens, closes = ("<<", ">>") if options.ascii_only else ("«", "»")
-        for label, pieces in self._rows:
-            shown = Text(overflow="fold")
-            for words, trained in _ends(pieces):
-                words = _one_line(words, _PIECE_CHARACTERS)
-                lines = words.replace("\\n", "\\n\n", _BREAKS)  # A template's turns are easier to read one by one.
-                shown += text(f"{opens}{words}{closes}", "green") if trained else text(lines)
-            yield from section("What the model sees", f"{label} are trained on, marked {opens}so{closes}", shown)
+        layout = _Layout(options)
+        yield from layout.section("Trial", "", *map(layout.text, self._summary))
+        for row in self._rows:
+            yield from layout.row(row)
         if self._replies:
-            replies = _grid(2)
-            for label, ((words, _),) in self._replies:
-                replies.add_row(
-                    text(label, "cyan"), text(_one_line(words, _REPLY_CHARACTERS)) or text("(empty)", "dim")
-                )
-            yield from section("Replies to that prompt", "with their rewards", replies)
-
-        narrow = options.max_width < _NARROW
-        table = _grid(2 if narrow else 3)
-        for name, status, words, advice, detail in self.findings:
-            mark, style = _MARKS[status]
-            said = [text(words), text(detail, "red"), text(advice and f"> {advice}", "cyan")]
-            title, body = text(name, "bold"), Text("\n", overflow="fold").join(filter(None, said))
-            table.add_row(
-                text(mark, style), *([Text("\n", overflow="fold").join([title, body])] if narrow else [title, body])
-            )
-        yield from section("Checks", "", table)
+            yield from layout.replies(self._replies)
+        yield from layout.findings(self.findings)
         yield Text.assemble("\n", self._verdict())
 
     def _named(self, status: Status) -> list[str]:
-        return list(dict.fromkeys(each.name for each in self.findings if each.status == status))
+        return list(dict.fromkeys(finding.name for finding in self.findings if finding.status == status))
 
     def _verdict(self) -> Text:
         if failed := self._named("fail"):
@@ -111,6 +87,59 @@ class Diagnosis:
         if warned := self._named("warn"):
             return Text(f"Healthy, but have a look at: {', '.join(warned)}.", "bold yellow")
         return Text("Healthy.", "bold green")
+
+
+@dataclass
+class _Layout:
+    """The sections of a report, for the width and the encoding of one console."""
+
+    options: ConsoleOptions
+
+    def text(self, words: str, style: str = "") -> Text:
+        """The words, with no markup read in them. What the terminal would obey or cannot encode is spelled out."""
+        encoding = self.options.encoding
+        safe = printable(words).encode(encoding, "backslashreplace").decode(encoding)
+        return Text(safe, style, overflow="fold")
+
+    def section(self, title: str, note: str, *body: RenderableType) -> Iterator[RenderableType]:
+        yield Text.assemble("\n", self.text(title, "bold"), "  " if note else "", self.text(note, "dim"))
+        for part in body:
+            yield Padding(part, (0, 0, 0, 2), expand=False)
+
+    def row(self, row: Example) -> Iterator[RenderableType]:
+        opens, closes = ("<<", ">>") if self.options.ascii_only else ("«", "»")
+        shown = Text(overflow="fold")
+        for words, trained in _ends(row.pieces):
+            words = _one_line(words, _PIECE_CHARACTERS)
+            if trained:
+                shown += self.text(f"{opens}{words}{closes}", "green")
+            else:  # A template's turns are easier to read one by one.
+                shown += self.text(words.replace("\\n", "\\n\n", _MOST_BREAKS))
+        return self.section("What the model sees", f"{row.label} are trained on, marked {opens}so{closes}", shown)
+
+    def replies(self, replies: Sequence[Example]) -> Iterator[RenderableType]:
+        table = _grid(2)
+        for reply in replies:
+            words, _ = reply.pieces[0]
+            shown = self.text(_one_line(words, _REPLY_CHARACTERS)) if words else self.text("(empty)", "dim")
+            table.add_row(self.text(reply.label, "cyan"), shown)
+        return self.section("Replies to that prompt", "with their rewards", table)
+
+    def findings(self, findings: Sequence[Finding]) -> Iterator[RenderableType]:
+        narrow = self.options.max_width < _NARROW
+        newline = Text("\n", overflow="fold")
+        table = _grid(2 if narrow else 3)
+        for finding in findings:
+            mark = self.text(*_MARKS[finding.status])
+            title = self.text(finding.name, "bold")
+            advice = f"> {finding.advice}" if finding.advice else ""
+            lines = [self.text(finding.text), self.text(finding.detail, "red"), self.text(advice, "cyan")]
+            body = newline.join(filter(None, lines))
+            if narrow:
+                table.add_row(mark, newline.join([title, body]))
+            else:
+                table.add_row(mark, title, body)
+        return self.section("Checks", "", table)
 
 
 def _grid(columns: int) -> Table:

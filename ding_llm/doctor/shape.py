@@ -16,9 +16,11 @@ _MOST_GROUPS = 2000
 
 @dataclass(frozen=True)
 class Shape:
+    """The mean sizes of a step's rows."""
+
     groups: float
     samples: float
-    """In a group."""
+    """Episodes in a group."""
     preamble: float
     """Tokens that all prompts begin with."""
     prompt: float
@@ -31,7 +33,7 @@ class Shape:
 
     @classmethod
     def of(cls, groups: Sequence[Sequence[Experience]]) -> Self | None:
-        groups = [group for group in groups if any(each.action_mask.any() for each in group)]
+        groups = [group for group in groups if any(row.action_mask.any() for row in group)]
         episodes = [rows for group in groups for rows in split_episodes(group) if rows[0].action_mask.any()]
         if not episodes:
             return None
@@ -54,13 +56,13 @@ class Shape:
         return self.groups * self.samples
 
     def tokens(self, shared: bool) -> float:
-        """That go through the model in one pass over all of it."""
+        """The tokens that go through the model in one pass over the step, with prefixes `shared` or not."""
         if not shared:
             return self.episodes * (self.prompt + self.rest)
         return self.preamble + self.groups * (self.prompt - self.preamble + self.samples * self.rest)
 
     def learner_tokens(self, shared: bool, budget: int) -> float:
-        """Each micro-batch computes again what it shares with the one before."""
+        """`tokens`, plus the prefix that each micro-batch of `budget` tokens computes again."""
         tokens = self.tokens(shared)
         if not shared:
             return tokens
@@ -69,13 +71,10 @@ class Shape:
 
 
 def real_shape(trial: Trial) -> Shape | None:
-    """Of a step of the run."""
+    """The shape of a step of the real run, with rows like the trial's."""
     groups = trial.dataset[:: len(trial.dataset) // _MOST_GROUPS + 1] if trial.is_offline else trial.groups
-    if (seen := Shape.of(groups)) is None:
+    seen = Shape.of(groups)
+    if seen is None:
         return None
     samples = trial.cfg.rollout.samples_per_prompt if trial.samples else seen.samples
     return replace(seen, groups=trial.groups_per_step, samples=samples)
-
-
-def token_budget(trial: Trial) -> int:
-    return trial.policy.cfg.train.tokens_per_microbatch or trial.sizes.tokens_per_microbatch

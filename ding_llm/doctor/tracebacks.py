@@ -22,12 +22,15 @@ _KINDS = 3
 
 def explain(errors: Sequence[BaseException]) -> str:
     """The commonest errors, each with where it was raised."""
-    places = [(_headline(each), _where(each)) for each in errors]
+    places = [(_headline(error), _where(error)) for error in errors]
     kinds = Counter((headline.partition(":")[0], where) for headline, where in places)
     lines = []
     for (kind, where), _ in kinds.most_common(_KINDS):
-        lines += [next(text for text, place in places if place == where and text.startswith(kind))[:400], *where]
-    return "\n".join(lines + [f"and {len(kinds) - _KINDS} more kinds"] * (len(kinds) > _KINDS))
+        headline = next(text for text, place in places if place == where and text.startswith(kind))
+        lines += [headline[:400], *where]
+    if len(kinds) > _KINDS:
+        lines.append(f"and {len(kinds) - _KINDS} more kinds")
+    return "\n".join(lines)
 
 
 def _headline(error: BaseException) -> str:
@@ -35,9 +38,10 @@ def _headline(error: BaseException) -> str:
 
 
 def _where(error: BaseException) -> tuple[str, ...]:
+    """The innermost frame of the user's own code, or else of any, as lines of the report."""
     text = "".join(traceback.format_exception(error))
     frames = _FRAME.findall(text)
-    own = [each for each in frames if not each[0].startswith(_NOT_THE_USERS)]
+    own = [frame for frame in frames if not frame[0].startswith(_NOT_THE_USERS)]
     if "most recent call first" in text:  # The dump of a worker that hung.
         own.reverse()
     if not frames:
@@ -45,4 +49,5 @@ def _where(error: BaseException) -> tuple[str, ...]:
     file, line, function, code = (own or frames)[-1]
     path = Path(file)
     shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-    return (f"  at {shown}:{line}, in {function}", *([f"    {code}"] if code else []))
+    place = f"  at {shown}:{line}, in {function}"
+    return (place, f"    {code}") if code else (place,)
