@@ -25,7 +25,7 @@ def constant(completions, **kwargs):
     return [0.5] * len(completions)
 
 def by_prompt(answer, **kwargs):
-    return [float(each) for each in answer]
+    return [float(value) for value in answer]
 
 def unscored(completions, **kwargs):
     return [None] * len(completions)
@@ -43,7 +43,7 @@ calls = []
 
 def rare(completions, **kwargs):
     calls.extend(completions)
-    return [float(len(calls) > 10 and at == 0) for at in range(len(completions))]
+    return [float(len(calls) > 10 and index == 0) for index in range(len(completions))]
 
 def signals(completions, number, **kwargs):
     import signal
@@ -75,7 +75,7 @@ def cfg_of(talker):
 
 
 def having(diagnosis, *statuses):
-    return {each.name: each for each in diagnosis.findings if each.status in statuses}
+    return {finding.name: finding for finding in diagnosis.findings if finding.status in statuses}
 
 
 def only_fault(diagnosis, name):
@@ -229,9 +229,9 @@ def test_memory_grows_with_the_real_sizes_until_it_does_not_fit(cfg_of):
     ],
 )
 def test_every_kind_of_online_run(cfg_of, model_dir, settings):
-    tiny.write_jsonl("examples.jsonl", [{"prompt": f"{at}=?", "response": "abc"} for at in range(4)])
+    tiny.write_jsonl("examples.jsonl", [{"prompt": f"{index}=?", "response": "abc"} for index in range(4)])
     words = settings.replace("TEACHER", model_dir(seed=1)).split(" ")
-    assert_quiet(diagnose(cfg_of(*(each.replace("\t", " ") for each in words))), *SAMPLED)
+    assert_quiet(diagnose(cfg_of(*(word.replace("\t", " ") for word in words))), *SAMPLED)
 
 
 def test_tools_and_a_limit_on_turns(cfg_of, text_model):
@@ -257,11 +257,11 @@ def test_tools_and_a_limit_on_turns(cfg_of, text_model):
     ],
 )
 def test_offline_runs(talker, name, row, shown):
-    data = tiny.write_jsonl("rows.jsonl", [{"prompt": f"{at}=?", **row} for at in range(40)])
+    data = tiny.write_jsonl("rows.jsonl", [{"prompt": f"{index}=?", **row} for index in range(40)])
     cfg = {"model.path": talker, "model.device": "cpu", "data.path": data, "algorithm.name": name}
     diagnosis = diagnose(cfg)
     assert_quiet(diagnosis, "Truncation")
-    assert all(each in repr(diagnosis) for each in shown)
+    assert all(text in repr(diagnosis) for text in shown)
     assert "for 2 steps" in having(diagnosis, "info")["Run time"].text
     assert "data.max_tokens (now 9)" in only_fault(diagnose(cfg | {"data.max_tokens": 9}), "Truncation").advice
 
@@ -274,7 +274,7 @@ def test_it_leaves_nothing_behind_and_reads_stored_rollouts(cfg_of, tmp_path, mo
     monkeypatch.setattr("ding_llm.middleware.wandb_logger", None)
 
     def files():
-        return {each: each.is_file() and each.read_bytes() for each in tmp_path.rglob("*")}
+        return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
 
     before = files()
     assert list(having(diagnose(cfg_of(*stores)), "warn", "fail")) == ["Run folder"]

@@ -31,7 +31,7 @@ def write(name, text, mode="a", folder="run"):
 
 
 def texts(rollouts):
-    return [each["completion"] for each in rollouts]
+    return [line["completion"] for line in rollouts]
 
 
 def test_a_stored_run_opens_whole_without_torch():
@@ -52,7 +52,7 @@ def test_a_lora_run_is_read_while_it_trains(make_cfg):
     def look(ctx):
         if ctx.total_step:
             run = Run("run")
-            seen.append([run.steps, [len(each) for each in run.groups()], run.notes])
+            seen.append([run.steps, [len(group) for group in run.groups()], run.notes])
             assert run.token_texts([4, 17]) == ["<user>", "a"]
 
     policy = LLMPolicy(cfg)
@@ -62,8 +62,8 @@ def test_a_lora_run_is_read_while_it_trains(make_cfg):
     run = Run("run")
     group = run.groups(2)[1]
     assert run.rollouts(2, group[0]["group"]) == group
-    assert [each["train_iter"] for each in run.evals] == [1, 3]
-    assert {each["train_iter"] for each in run.eval_rollouts()} == {3}
+    assert [line["train_iter"] for line in run.evals] == [1, 3]
+    assert {line["train_iter"] for line in run.eval_rollouts()} == {3}
     assert "held-out reward" in run._repr_html_()
 
 
@@ -104,7 +104,7 @@ def test_half_written_lines_wait_and_rewound_ones_go(name):
     assert read() == ["a", "x", "y", "z"]
     rewind(Path(f"run/{name}.jsonl"), len(line(1)))
     assert read() == ["a"]
-    assert not any("damaged" in each for each in run.notes)
+    assert not any("damaged" in note for note in run.notes)
     rewind(Path(f"run/{name}.jsonl"), 0)
     assert read() == []
 
@@ -152,7 +152,7 @@ def test_runs_are_found_at_any_depth_and_a_wrong_folder_is_explained():
         os.utime(f"{folder}/metrics.jsonl", (100 - age, 100 - age))
     Path("runs/config.yaml").write_text("seed: 1")
     Path("runs/sweep/loop").symlink_to(Path("runs").absolute())
-    assert [each.name for each in find_runs()] == ["b", "a", "eval"]
+    assert [run.name for run in find_runs()] == ["b", "a", "eval"]
     assert find_runs("absent") == []
     with pytest.raises(InputError, match=r"holds no run\. Did you mean .*runs/b\?"):
         Run("runs")

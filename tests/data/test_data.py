@@ -12,7 +12,7 @@ from ding_llm.data import Experience, Problem, collate, load_problems
 from ding_llm.data.chat.encoder import PromptEncoder
 
 ROWS = [{"question": "caf\u00e9\u2028[/INST]", "answer": "007"}, {"question": "two", "answer": "NA"}]
-TEXT = "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in ROWS)
+TEXT = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
 def load(content, *overrides):
@@ -50,7 +50,7 @@ def render(prompt, *overrides, row=None, **tokenizer):
     ids=range(9),
 )
 def test_file_reads_the_same_however_it_was_saved(content):
-    assert [(each.prompt, each.answer) for each in load(content)] == [tuple(each.values()) for each in ROWS]
+    assert [(problem.prompt, problem.answer) for problem in load(content)] == [tuple(row.values()) for row in ROWS]
 
 
 @pytest.mark.parametrize(
@@ -154,4 +154,8 @@ def test_prompt_length_is_judged_by_tokens_though_most_are_never_tokenised():
     rows = [{"prompt": "a" * size, "system": system} for size in (1, 5, 12, 13, 90) for system in (None, "bb")]
     encoder = PromptEncoder(tiny.make_tokenizer(), load_config({"data.max_prompt_tokens": 16}).data, None)
     problems = load_problems({}, rows)
-    assert encoder.fitting(problems) == [each for each in problems if len(encoder.encode(each)) <= 16] == problems[:5]
+    assert (
+        encoder.fitting(problems)
+        == [problem for problem in problems if len(encoder.encode(problem)) <= 16]
+        == problems[:5]
+    )

@@ -16,13 +16,13 @@ ONE_TURN = "<s><user>a</s><assistant>[bc</s>]"
 
 def chat(*texts, first="user"):
     roles = ["user", "assistant"] if first == "user" else ["assistant", "user"]
-    return [{"role": roles[at % 2], "content": text} for at, text in enumerate(texts)]
+    return [{"role": roles[index % 2], "content": text} for index, text in enumerate(texts)]
 
 
-def shown(experience, decode=lambda ids: "".join(tiny.VOCAB[each] for each in ids)):
+def shown(experience, decode=lambda ids: "".join(tiny.VOCAB[token] for token in ids)):
     """The row as text, with what is trained in brackets."""
     runs = groupby(zip(experience.action_mask, experience.tokens, strict=True), key=lambda pair: pair[0])
-    return "".join(("[{}]" if trained else "{}").format(decode([each for _, each in run])) for trained, run in runs)
+    return "".join(("[{}]" if trained else "{}").format(decode([token for _, token in run])) for trained, run in runs)
 
 
 @pytest.fixture
@@ -71,7 +71,7 @@ def load(make_cfg):
     ids=range(17),
 )
 def test_example_layouts(row, settings, expected, load):
-    assert [shown(each) for each in load([row], *settings)[0]] == [expected]
+    assert [shown(experience) for experience in load([row], *settings)[0]] == [expected]
 
 
 @pytest.mark.parametrize(
@@ -147,7 +147,7 @@ def test_tool_calls_are_trained_and_their_results_are_not(load):
 def test_rows_without_a_reply_are_dropped_and_counted(load, caplog):
     replies = [("a", "b"), ("a", "bbbbbb"), ("aaaaaaaaa", "b"), ("a", " ")]
     dataset = load([{"prompt": prompt, "completion": reply} for prompt, reply in replies], "data.max_tokens=8")
-    assert [shown(each[0])[-8:] for each in dataset] == [">[b</s>]", "nt>[bbb]"]
+    assert [shown(group[0])[-8:] for group in dataset] == [">[b</s>]", "nt>[bbb]"]
     assert (dataset.dropped, dataset.truncated) == (2, 1)
     assert "Dropped 2 of 4 rows: 1 because the limit of 8 tokens cuts off the whole reply" in caplog.text
     assert "(first: dataset[3])" in caplog.text and "Cut 1 of 4" in caplog.text
@@ -203,7 +203,9 @@ def test_prompt_of_a_pair_is_computed_once_even_beyond_the_budget(make_cfg):
     cfg = make_cfg("algorithm.name=dpo", "train.tokens_per_microbatch=1")
     pairs = mw.offline_dataset(cfg, [{"prompt": letter * 20, "chosen": "bc", "rejected": "d"} for letter in "ab"])
     policy, seen = LLMPolicy(cfg), []
-    for model in (policy.model, policy._models._reference.module):
+    with policy.models.reference() as reference:
+        models = policy.model, reference.module
+    for model in models:
         model.get_input_embeddings().register_forward_hook(lambda layer, args, output: seen.append(args[0].numel()))
     policy.forward(as_batch(pairs, 0))
     assert seen == [2, 22 + 2 + 1, 22 + 2 + 1] * 2  # Both prompts begin with <s><user>.

@@ -44,12 +44,12 @@ def load(name, content, *settings):
 
 
 def assert_clean(problems, rows=ROWS):
-    assert [(each.prompt, each.answer, each.row) for each in problems] == [
-        (each["question"], each["answer"], each) for each in rows
+    assert [(problem.prompt, problem.answer, problem.row) for problem in problems] == [
+        (row["question"], row["answer"], row) for row in rows
     ]
 
 
-CSV, LINES = table(), "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in ROWS)
+CSV, LINES = table(), "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 SAVED = {
     "plain.csv": CSV,
     "quoted.csv": table(quoting=csv.QUOTE_ALL),
@@ -64,7 +64,7 @@ SAVED = {
     "title.csv": "Quiz; spring, 2026\n\n" + CSV,
     "padded_title.csv": "Question;set 1;\nSaved;today;by me\n;;\n" + table(";"),
     "blank.csv": "\n" + table(rows=ROWS[:1]) + ",,\n \n\n" + table(rows=ROWS[1:]).partition("\n")[2] + ",,\n",
-    "trailing.csv": table(rows=[each | {"": "", " ": ""} for each in ROWS]),
+    "trailing.csv": table(rows=[row | {"": "", " ": ""} for row in ROWS]),
     "joined.csv": table(rows=ROWS[:1]) + "\ufeff" + table(rows=ROWS[1:]),
     "plain.tsv": table("\t"),
     "commas.tsv": CSV,
@@ -74,9 +74,9 @@ SAVED = {
     "lines.json": LINES,
     "array.json": json.dumps(ROWS, indent=2),
     "array.jsonl": json.dumps(ROWS),
-    "indented.jsonl": "\n".join(json.dumps(each, indent=2) for each in ROWS),
+    "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
-    "columns.json": json.dumps({key: [each[key] for each in ROWS] for key in ROWS[0]}),
+    "columns.json": json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]}),
     "pandas.json": pandas.DataFrame(ROWS).to_json(),
 }
 
@@ -124,7 +124,7 @@ def test_any_text_survives_a_table(tmp_path_factory, texts, delimiter):
     ],
 )
 def test_other_layouts(name, content, settings, expected):
-    assert [(each.prompt, each.answer) for each in load(name, content, *settings)] == [expected]
+    assert [(problem.prompt, problem.answer) for problem in load(name, content, *settings)] == [expected]
 
 
 @pytest.mark.parametrize(
@@ -222,7 +222,7 @@ def test_one_file_can_be_sliced_but_has_no_other_split(make_cfg):
     cfg = make_cfg(f"data.path={tiny.write_jsonl('a.jsonl', tiny.rows())}", "eval.split=[-2:]")
     ctx = OnlineRLContext()
     mw.interaction_evaluator(cfg, LLMPolicy(cfg))(ctx)
-    assert [each.problem.prompt for each in ctx.eval_output["greedy"]] == [each["prompt"] for each in tiny.rows()[-2:]]
+    assert [reply.problem.prompt for reply in ctx.eval_output["greedy"]] == [row["prompt"] for row in tiny.rows()[-2:]]
 
 
 def test_one_saved_table_is_not_its_own_test_split():
@@ -233,8 +233,8 @@ def test_one_saved_table_is_not_its_own_test_split():
 
 def test_json_cells_of_arrow_and_arrays_of_pandas_come_as_they_were():
     rows = [
-        {"prompt": [{"role": "user", "content": "a"}], "meta": {"inner": each}, "system": system}
-        for each, system in (({"x": 1}, "s"), ({"y": [2]}, None))
+        {"prompt": [{"role": "user", "content": "a"}], "meta": {"inner": inner}, "system": system}
+        for inner, system in (({"x": 1}, "s"), ({"y": [2]}, None))
     ]
     typed = Dataset.from_list(
         rows, features=Features(prompt=List(Json()), meta={"inner": Json()}, system=Value("string"))
@@ -242,10 +242,10 @@ def test_json_cells_of_arrow_and_arrays_of_pandas_come_as_they_were():
     typed.to_parquet("typed.parquet")
     Dataset.from_list(rows).remove_columns("meta").to_parquet("plain.parquet")
     for source in (typed, "typed.parquet"):
-        assert [each.row for each in load_problems({}, source)] == rows
+        assert [problem.row for problem in load_problems({}, source)] == rows
     problems = load_problems({}, pandas.read_parquet("plain.parquet"))
-    assert [(each.prompt, each.system_prompt) for each in problems] == [
-        (each["prompt"], each["system"]) for each in rows
+    assert [(problem.prompt, problem.system_prompt) for problem in problems] == [
+        (row["prompt"], row["system"]) for row in rows
     ]
 
 
@@ -274,10 +274,10 @@ def test_null_keys_of_arrow_never_reach_the_prompt():
         tiny.make_tokenizer("{{ tools | tojson }}{{ messages[0] | dictsort }}"), load_config().data, None
     )
     texts = [
-        [encoder.render(each.prompt, each) for each in load_problems({}, source)]
+        [encoder.render(problem.prompt, problem) for problem in load_problems({}, source)]
         for source in (rows, "a.parquet", "a.jsonl", Dataset.from_list(rows))
     ]
-    assert all(each == texts[0] for each in texts) and "null" not in str(texts) and "None" not in str(texts)
+    assert all(text == texts[0] for text in texts) and "null" not in str(texts) and "None" not in str(texts)
 
 
 # Readers and formatters
@@ -296,9 +296,9 @@ def test_task_file_reader(settings, expected):
     config = buffer.TasksetConfig(path=tiny.write_jsonl("a.jsonl", tiny.rows(5)), batch_size=2, **settings)
     reader, restored = buffer.get_buffer_reader(config), buffer.get_buffer_reader(config.to_storage_config())
     first = reader.read()
-    assert len(reader) == 5 and [each.answer for each in reader.read_with_indices([4, 0])] == [4, 0]
+    assert len(reader) == 5 and [problem.answer for problem in reader.read_with_indices([4, 0])] == [4, 0]
     restored.load_state_dict(reader.state_dict())
-    assert [[each.index for each in batch] for batch in (first, *restored)] == expected
+    assert [[problem.index for problem in batch] for batch in (first, *restored)] == expected
 
 
 def test_settings_of_a_task_formatter_reach_the_loop(make_cfg):
@@ -317,10 +317,10 @@ def test_settings_of_a_task_formatter_reach_the_loop(make_cfg):
         problems=[formatter.format({"q": "b", "a": 99, "judge": judge}) for judge in ("numeric", None)]
     )
     mw.rollout_collector(cfg, LLMPolicy(cfg))(ctx)
-    assert {"".join(tiny.VOCAB[at] for at in each.tokens[:-1]) for each in ctx.trajectories} == {
+    assert {"".join(tiny.VOCAB[token] for token in row.tokens[:-1]) for row in ctx.trajectories} == {
         "<s><system>h</s><user>b</s><assistant>="
     }
-    assert [each.settings["reward_fn"] for each in ctx.problems] == ["numeric", "tiny:share_of_a"] and len(
+    assert [problem.settings["reward_fn"] for problem in ctx.problems] == ["numeric", "tiny:share_of_a"] and len(
         ctx.trajectories
     ) == 6
     with pytest.raises(InputError, match="Unknown reward in the sample"):
@@ -338,7 +338,8 @@ def test_sft_formatter(concatenated, trained):
     talk = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "abcd", strict=True)]
     experience = buffer.SFTFormatter("tokenizer", settings).format({"talk": json.dumps(talk)})
     assert (
-        "".join(tiny.VOCAB[at] for at in experience.completion_ids) == trained and experience.info["messages"] == talk
+        "".join(tiny.VOCAB[token] for token in experience.completion_ids) == trained
+        and experience.info["messages"] == talk
     )
     with pytest.raises(ValueError, match="refuses this row"):
         buffer.SFTFormatter("tokenizer", settings).format({"talk": talk, "tools": "{oops"})
@@ -357,4 +358,4 @@ def test_pairs_come_as_adjacent_rows(model_dir):
         {"path": "a.csv", "schema_type": "dpo", "tokenizer_path": model_dir(), "format": settings, "batch_size": 2}
     )
     (batch,) = reader
-    assert [tiny.VOCAB[each.tokens[2]] + tiny.VOCAB[each.tokens[-2]] for each in batch] == ["h1", "h2", "g3", "g4"]
+    assert [tiny.VOCAB[row.tokens[2]] + tiny.VOCAB[row.tokens[-2]] for row in batch] == ["h1", "h2", "g3", "g4"]

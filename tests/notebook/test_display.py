@@ -71,13 +71,13 @@ def test_a_group_shows_rewards_against_its_mean():
     rows = [reply("x", 1.0), reply("y", 0.0, finish_reason="length"), reply("", float("nan")), reply("z", 0.5)]
     page = Page(rollouts_html(rows))
     assert "group 0 4 replies, mean reward 0.5, 1 unscored 1 x stop 2 tokens" in page.text
-    assert [each["class"].split()[1:] for each in page.having("d-score")] == [["d-up"], ["d-down"], [], []]
+    assert [tag["class"].split()[1:] for tag in page.having("d-score")] == [["d-up"], ["d-down"], [], []]
     assert len(page.having("d-flag")) == 1
     assert "unscored (no text)" in page.text
 
 
 def test_a_cell_shows_a_few_groups_and_says_so():
-    rows = Rollouts([reply(group=each) for each in range(20)], tokenizer=None)
+    rows = Rollouts([reply(group=group) for group in range(20)], tokenizer=None)
     page = Page(rows._repr_html_())
     assert len(page.having("d-card")) == 4
     assert "20 groups, 20 replies, mean reward 0. Showing 4 groups" in page.text
@@ -89,7 +89,7 @@ def test_a_cell_shows_a_few_groups_and_says_so():
 
 def test_each_token_has_its_mask_and_log_prob():
     page = Page(tokens_html(reply()))
-    assert [each["title"] for each in page.having("d-given") + page.having("d-action")] == [
+    assert [tag["title"] for tag in page.having("d-given") + page.having("d-action")] == [
         "id 1, mask 0",
         "id 2, mask 1, log-prob -0.100 (90.5%)",
         "id 3, mask 1, log-prob -3.000 (5.0%)",
@@ -121,10 +121,13 @@ def test_an_episode_is_one_conversation(scripted, template):
 
 
 def test_curves_keep_spikes_and_pass_over_gaps():
-    lines = [{"step": at, "reward": 50 if at == 777 else 0, "loss": None, "kl": float("nan")} for at in range(1, 5001)]
+    lines = [
+        {"step": index, "reward": 50 if index == 777 else 0, "loss": None, "kl": float("nan")}
+        for index in range(1, 5001)
+    ]
     page = Page(curves_html(lines))
     (points,) = [attributes["points"].split() for tag, attributes in page.tags if tag == "polyline"]
-    heights = [float(each.split(",")[1]) for each in points]
+    heights = [float(point.split(",")[1]) for point in points]
     assert len(points) < 500
     assert heights.count(min(heights)) == 1
     assert page.text == "reward 0 0 25 50 1 5000 step"

@@ -43,11 +43,11 @@ def _write(name, **files):
 
 
 def _html(app):
-    return "".join(each.proto.body for each in app.get("html"))
+    return "".join(element.proto.body for element in app.get("html"))
 
 
 def _replies(app):
-    return [unescape(each) for each in re.findall(r'"d-score.*?<code>(.*?)</code>', _html(app))]
+    return [unescape(text) for text in re.findall(r'"d-score.*?<code>(.*?)</code>', _html(app))]
 
 
 def _charts(app):
@@ -71,14 +71,16 @@ def test_a_trend_is_claimed_only_beyond_the_noise():
 
 def test_no_verdict_rests_on_figures_that_cannot_bear_it():
     def cells(lines, config=None, evals=()):
-        return summary("run", "", config or {}, [{"step": at} | each for at, each in enumerate(lines)], evals)[-2:]
+        return summary("run", "", config or {}, [{"step": index} | line for index, line in enumerate(lines)], evals)[
+            -2:
+        ]
 
-    falling = [{"reward": None, "loss": 9 - at} for at in range(9)]  # As an offline run logs them.
+    falling = [{"reward": None, "loss": 9 - index} for index in range(9)]  # As an offline run logs them.
     assert cells(falling)[0] == "loss 8.5 → 1.5, <b>falling</b>"
     assert cells([*falling, {"loss": None}])[0] == "loss 8.5 → 1.5, <b>missing now</b>; none in 1 step"
-    assert cells([each | {"unscored": 8} for each in falling])[0] == "nothing to judge by"
+    assert cells([line | {"unscored": 8} for line in falling])[0] == "nothing to judge by"
     assert cells(falling, {"data": {"rollouts_path": "old"}})[0] == "on stored rollouts"
-    evals = [{"train_iter": at, "loss": each} for at, each in enumerate([2, 1, None])]
+    evals = [{"train_iter": index, "loss": loss} for index, loss in enumerate([2, 1, None])]
     assert cells([], evals=evals) == ("", "loss 2 → none")
 
 
@@ -87,9 +89,9 @@ def test_curves_stand_side_by_side_and_follow_a_run_that_is_being_written():
     assert "There is no run in" in _html(app)
     rewards = [0.0] * 5000
     rewards[1234] = 9.0
-    _write("long", metrics=[{"step": at, "reward": each} for at, each in enumerate(rewards, 1)])
+    _write("long", metrics=[{"step": index, "reward": reward} for index, reward in enumerate(rewards, 1)])
     _write("sft", metrics=[{"step": 1, "reward": None, "loss": 2.0}])
-    lines = [{"step": at, "reward": at / 10 if at != 3 else None, NASTY: 1} for at in range(1, 10)]
+    lines = [{"step": index, "reward": index / 10 if index != 3 else None, NASTY: 1} for index in range(1, 10)]
     live = _write(NASTY, metrics=lines, evals=[{"train_iter": 0, "reward": 0.25}, {"train_iter": 9, "reward": 0.75}])
     with (live / "metrics.jsonl").open("a") as file:
         file.write('{"step": 10, "rew')
@@ -111,8 +113,10 @@ def test_curves_stand_side_by_side_and_follow_a_run_that_is_being_written():
     assert charts[reward].groupby("run")["step"].max().to_dict() == {NASTY: 10, "long": 5000}
     assert "Left out 1 damaged line of metrics.jsonl" in _html(app)
     assert "**x** &lt;img src=x&gt;" in _html(app) and "<img" not in _html(app)
-    read_as_markdown = [each.value for each in (*app.markdown, *app.caption, *app.subheader, *app.warning, *app.error)]
-    assert not any(NASTY in each for each in read_as_markdown)
+    read_as_markdown = [
+        element.value for element in (*app.markdown, *app.caption, *app.subheader, *app.warning, *app.error)
+    ]
+    assert not any(NASTY in text for text in read_as_markdown)
 
     shutil.rmtree(live)
     assert _run(app).multiselect("runs").value == ["long", "sft"]
@@ -180,4 +184,4 @@ def test_the_runs_of_earlier_releases_open():
     assert len(_replies(_run(app))) == 4
     assert set(_charts(app)["reward"]["run"]) == {"v1/run", "v2/loop/replay"}
     _write("elsewhere", metrics=[{"step": 1}])  # The labels get longer, and the choice stays.
-    assert [Path(each).name for each in _run(app).multiselect("runs").value] == ["replay", "run"]
+    assert [Path(label).name for label in _run(app).multiselect("runs").value] == ["replay", "run"]
