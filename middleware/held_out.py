@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ding_llm._core.log import logger
-from ding_llm.buffer import Taskset, load_tasksets
+from ding_llm.buffer.curriculum.scheduler import Taskset, load_tasksets
 from ding_llm.buffer.curriculum.task_pipeline import is_table
 from ding_llm.config import Config
 from ding_llm.config.checks import enforce, eval_source_findings

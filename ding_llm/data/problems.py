@@ -42,21 +42,3 @@ def seed_of(row: Mapping[str, Any], where: str) -> int | None:
     if not re.fullmatch(r"\d{1,100}(\.0)?", text):
         raise InputError(f"{where}: the seed is {given!r:.40}. Give a whole number from 0 up.")
     return int(text.removesuffix(".0"))
-
-
-def may_lack_prompts(cfg: Any, entry: Any = None) -> bool:
-    from .loading import may_lack_prompts
-
-    return may_lack_prompts(cfg, entry)
-
-
-def configured_rows(data: Any, source: Any, part: Any = None) -> Any:
-    from .readers import read_rows
-
-    return read_rows(source, part, data=data)
-
-
-def to_problems(data: Any, name: str, rows: Any, needs_prompts: bool = True) -> list[Problem]:
-    from .layouts import read_problems
-
-    return read_problems(data, name, rows, needs_prompts)
