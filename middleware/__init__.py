@@ -1,6 +1,6 @@
 """The steps that a user chains with `task.use`."""
 
-from ding_llm.buffer import experience_buffer
+from ding_llm.buffer.factory import experience_buffer
 
 from .advantage import advantage_estimator
 from .buffers import data_pusher, offpolicy_data_fetcher

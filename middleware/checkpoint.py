@@ -17,10 +17,11 @@ from ding_llm.framework import Context, RLContext, Role, task
 from ding_llm.notebook import RunWriter, Session, kernel_host
 from ding_llm.policies import LLMPolicy
 from ding_llm.storage.checkpoints import START, Checkpoint, Checkpoints, saving, set_aside
-from ding_llm.storage.loop_format import Encoded, Unsavable
+from ding_llm.storage.codec import Unsavable
+from ding_llm.storage.loop_format import Encoded
+from ding_llm.storage.publish import OccupiedError
 from ding_llm.storage.run_folder import LOCK, NO_CHECKPOINT, check_unused, claim, locked
 from ding_llm.storage.run_settings import RunSettings
-from ding_llm.storage.state import OccupiedError
 
 from .evaluator import ranking_score
 

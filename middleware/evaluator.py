@@ -22,19 +22,19 @@ from ding_llm.data.offline import OfflineDataset
 from ding_llm.data.overlap import HeldOut
 from ding_llm.data.problems import ProblemSource
 from ding_llm.display.eval_table import training_data_note
+from ding_llm.distributed.evaluator import RemoteEvaluation
 from ding_llm.envs.making import is_env
 from ding_llm.errors import InputError
 from ding_llm.framework import Context, Middleware, OfflineRLContext, RLContext, Role, task
 from ding_llm.policies import LLMPolicy
 from ding_llm.rewards.scorer import Reward, Scorer
 from ding_llm.rollout import Workflows
+from ding_llm.rollout.metrics import reward_metrics
 from ding_llm.runs.intervals import summarise
 
 from .fetchers import fitting_problems
 from .held_out import held_out_rows, held_out_sets
 from .offline import encode_rows
-from .remote_evaluation import RemoteEvaluation
-from .rewards import reward_metrics
 
 
 class _Evaluator(Middleware):

@@ -12,9 +12,7 @@ from ding_llm.framework import Composite, OnlineRLContext, Role, task
 from ding_llm.framework.chain import remaining
 from ding_llm.framework.halves import Step
 from ding_llm.policies.presets import max_refills
-
-from .rewards import reward_metrics
-from .share import episode_ends, rollout_metrics
+from ding_llm.rollout.metrics import episode_ends, reward_metrics, rollout_metrics
 
 
 class group_refiller(Composite):

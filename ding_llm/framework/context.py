@@ -49,8 +49,6 @@ class Context:
         kept: set[str] = vars(self).setdefault("_kept_keys", set())
         return kept
 
-    _kept = kept_keys  # TEMP
-
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any: ...

@@ -108,13 +108,6 @@ class Task:
     def host(self) -> Host:
         return current_host()
 
-    @property
-    def _looping(self) -> bool:  # TEMP
-        return self.is_looping
-
-    def _as_used(self, fn: Step) -> Step:  # TEMP
-        return self.as_used(fn)
-
     def _clear(self) -> None:
         self.roles: set[Role] = set()
         self._registry = Registry()

@@ -29,7 +29,7 @@ from ding_llm.data import collate
 from ding_llm.errors import Terminated
 from ding_llm.framework import Middleware, OnlineRLContext, task
 from ding_llm.policies import LLMPolicy
-from ding_llm.storage import load_state, loop_format
+from ding_llm.storage import codec, load_state, loop_format
 
 
 class Walker:
@@ -168,7 +168,7 @@ def test_with_no_whole_checkpoint_nothing_is_touched():
     assert saved() == ["iteration_4"] and len(losses()) == 5
 
 
-def test_p28_a_kill_between_the_two_renames_of_a_save_loses_nothing(unbroken):
+def test_a_kill_between_the_two_renames_of_a_save_loses_nothing(unbroken):
     walk("checkpoint.every=null", runs=[5])
     Path("run/checkpoints/final").rename("run/checkpoints/.final.old")
     Path("run/checkpoints/.final.partial").mkdir()
@@ -258,7 +258,7 @@ def test_generators_and_batches_come_back_and_what_would_not_is_refused():
     assert again["batch"].tokens.equal(state["batch"].tokens)
     (cycle := []).append(cycle)
     for value in (cycle, torch.eye(2).to_sparse(), namedtuple("Pair", "a b")(1, 2), defaultdict(lambda: 0)):
-        with pytest.raises(loop_format.Unsavable):
+        with pytest.raises(codec.Unsavable):
             loop_format.Encoded({"value": value})
 
 
@@ -426,12 +426,12 @@ def test_a_step_whose_rewards_all_fail_and_a_file_beside_the_model_stop_no_resum
 
 
 def test_a_checkpoint_neither_holds_a_key_nor_names_a_reward_for_a_problem(make_cfg):
-    from ding_llm.middleware.remote import _restore_settings
+    from ding_llm.distributed.collect_ahead import restore_settings
 
     fetcher = mw.problem_fetcher(make_cfg(), tiny.rows())
     (problem,) = fetcher.scheduler.draw(1)
     settings = {"repeat_times": 2, "reward_fn": "other.py:reward", "env_args": {"api_key": "sk-0123456789abcdef"}}
     loop_format.Encoded([replace(problem, settings=settings)]).write(Path())
     assert "sk-0123456789abcdef" not in Path("loop.json").read_text()
-    _restore_settings(stored := loop_format.read(Path()), fetcher)
+    restore_settings(stored := loop_format.read(Path()), fetcher)
     assert stored[0].settings == {"repeat_times": 2}

@@ -1,1 +1,0 @@
-from ding_llm.distributed.evaluator import RemoteEvaluation  # noqa: F401
