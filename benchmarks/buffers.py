@@ -11,6 +11,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from math import ceil
 from pathlib import Path
 from statistics import median
 
@@ -44,24 +45,27 @@ def make_batch(number: int, rng: np.random.Generator) -> list[Experience]:
             mask,
             -rng.random(TOKENS) * mask,
             np.where(mask, number, -1),
-            group=f"{number}/{at // GROUP}",
+            group=f"{number}/{index // GROUP}",
             reward=rng.random(),
             advantages=mask * rng.normal(),
             problem=problem,
             completion="word " * 200,
         )
-        for at in range(BATCH)
+        for index in range(BATCH)
     ]
 
 
 def time_store(settings: dict, size: int) -> tuple[float, float]:
     """Experiences a second: to fill the store, and then to empty it."""
     config = ExperienceBufferConfig(capacity=size, batch_size=BATCH, **settings)
-    writer, reader, rng = get_buffer_writer(config), get_buffer_reader(config), np.random.default_rng(0)
+    writer, reader = get_buffer_writer(config), get_buffer_reader(config)
+    rng = np.random.default_rng(0)
     asyncio.run(writer.acquire())
-    batches, putting = -(-size // BATCH), 0.0
+    batches = ceil(size / BATCH)
+    putting = 0.0
     for number in range(batches):
-        batch, began = make_batch(number, rng), time.perf_counter()
+        batch = make_batch(number, rng)
+        began = time.perf_counter()
         writer.write(batch)
         putting += time.perf_counter() - began
     began = time.perf_counter()
@@ -73,18 +77,18 @@ def time_store(settings: dict, size: int) -> tuple[float, float]:
 
 def write_rows(path: Path, size: int) -> None:
     rows = [
-        {"question": QUESTION.format(at, at), "answer": f"Half of {at} is sold in May.\n#### {3 * at}"}
-        for at in range(size)
+        {"question": QUESTION.format(count, count), "answer": f"Half of {count} is sold in May.\n#### {3 * count}"}
+        for count in range(size)
     ]
     if path.suffix == ".parquet":
         return pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
     with path.open("w", newline="") as file:
         if path.suffix == ".csv":
             csv.writer(file).writerows([rows[0], *map(dict.values, rows)])
+        elif path.suffix == ".json":
+            json.dump(rows, file)
         else:
-            file.writelines(
-                [json.dumps(rows)] if path.suffix == ".json" else (json.dumps(each) + "\n" for each in rows)
-            )
+            file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
 def time_load(path: Path, model: str) -> tuple[float, float]:
@@ -93,14 +97,16 @@ def time_load(path: Path, model: str) -> tuple[float, float]:
     policy = LLMPolicy(cfg)  # Keeps the tokenizer loaded, as in a run.
     policy.tokenizer.encode("warm")
     mw.problem_fetcher(cfg, [{"prompt": "warm"}])
-    before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    began = time.perf_counter()
     mw.problem_fetcher(cfg, path).scheduler.draw(8)
-    seconds, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+    seconds = time.perf_counter() - began
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
     return seconds, peak * (1 if sys.platform == "darwin" else 1024)
 
 
-def alone(function, *arguments):
-    """In a process of its own, so that no run inherits the memory of another."""
+def in_new_process(function, *arguments):
+    """Call a function in a process of its own, so that no run inherits the memory of another."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["ding_llm.middleware", "transformers.models.auto.modeling_auto"])
     with ProcessPoolExecutor(1, context) as pool:
@@ -122,9 +128,9 @@ def store_table(kinds: list[str], repeats: int) -> None:
                 }.get(kind, {})
                 if kind == "postgres":
                     settings = {"storage_type": "sql", "path": stack.enter_context(postgres.server())}
-                results[size].append(alone(time_store, settings, size))
-        (put, get), (big_put, big_get) = (map(median, zip(*each, strict=True)) for each in results.values())
-        rates = " | ".join(f"{each:,.0f}" for each in (put, big_put, get, big_get))
+                results[size].append(in_new_process(time_store, settings, size))
+        (put, get), (big_put, big_get) = (map(median, zip(*runs, strict=True)) for runs in results.values())
+        rates = " | ".join(f"{rate:,.0f}" for rate in (put, big_put, get, big_get))
         print(f"| {kind} | {rates} | {put / big_put:.2f}, {get / big_get:.2f} |", flush=True)
 
 
@@ -135,8 +141,9 @@ def load_table(formats: list[str], model: str) -> None:
         results = []
         for size in (100_000, 1_000_000):
             with tempfile.TemporaryDirectory() as folder:
-                alone(write_rows, path := Path(folder, f"rows.{name}"), size)
-                results.append(alone(time_load, path, model))
+                path = Path(folder, f"rows.{name}")
+                in_new_process(write_rows, path, size)
+                results.append(in_new_process(time_load, path, model))
         (seconds, memory), (big_seconds, big_memory) = results
         growth = f"{big_seconds / seconds / 10:.2f}, {big_memory / memory / 10:.2f}"
         megabytes = f"{memory / 1e6:,.0f} | {big_memory / 1e6:,.0f}"
@@ -153,10 +160,10 @@ def main() -> None:
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="whose tokenizer checks the prompts"
     )
     args = parser.parse_args()
-    chosen = args.only or [each for each in STORES + FORMATS if each != "postgres" or postgres.programs()]
-    store_table([each for each in STORES if each in chosen], args.repeats)
+    chosen = args.only or [name for name in STORES + FORMATS if name != "postgres" or postgres.programs()]
+    store_table([name for name in STORES if name in chosen], args.repeats)
     print()
-    load_table([each for each in FORMATS if each in chosen], args.model)
+    load_table([name for name in FORMATS if name in chosen], args.model)
 
 
 if __name__ == "__main__":

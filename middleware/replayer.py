@@ -12,10 +12,10 @@ from ding_llm.data.chat.reasoning import decode_reply, split_reasoning
 from ding_llm.errors import InputError
 from ding_llm.framework import OnlineRLContext, Role
 from ding_llm.model.source import model_source
+from ding_llm.rollout.metrics import reward_metrics
 
 from .fetchers import Cursor, EpochFetcher
 from .held_out import without_held_out
-from .rewards import reward_metrics
 
 _GROUPS_TO_CHECK = 20
 

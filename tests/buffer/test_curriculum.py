@@ -31,8 +31,8 @@ def selector(name, columns=FEATURES, **kwargs):
 def test_priority_matches_reference(case):
     fn = getattr(buffer, case["class"])(**case["args"])
     results = [fn([Experience([1], [0], info=info)]) for info in case["inputs"]["infos"]]
-    same([each[0] for each in results], case["outputs"]["priority"])
-    assert [each[1] for each in results] == case["outputs"]["put_into_queue"]
+    same([result[0] for result in results], case["outputs"]["priority"])
+    assert [result[1] for result in results] == case["outputs"]["put_into_queue"]
     assert fn.default_config()["decay"] == 2 and buffer.PRIORITY_FUNC.get(case["registry"]) is type(fn)
 
 
@@ -74,10 +74,10 @@ def test_selector_continues_from_its_state(name):
     save_state(first.state_dict(), "state")
     second.load_state_dict(load_state("state"))
     for _ in range(4):
-        drawn = [each.get_indices(3, return_extra_info=True) for each in (first, second)]
+        drawn = [chooser.get_indices(3, return_extra_info=True) for chooser in (first, second)]
         assert drawn[0] == drawn[1] and drawn[0][1]["indices"] == drawn[0][0]
-        for each in (first, second):
-            each.update(drawn[0][0], [0.2, 0.9, 0.4])
+        for chooser in (first, second):
+            chooser.update(drawn[0][0], [0.2, 0.9, 0.4])
 
 
 def test_draw_beyond_the_task_set_goes_round_or_is_refused():
@@ -120,11 +120,11 @@ def test_scheduler_mixes_task_sets_by_size_and_resumes():
         batches.append(asyncio.run(scheduler.read_async()))
     with pytest.raises(StopAsyncIteration):
         asyncio.run(scheduler.read_async())
-    drawn = [each for batch in batches for each in batch]
-    assert len({(each.taskset, each.index) for each in drawn}) == 10 and [each.draw for each in drawn] == list(
-        range(18)
-    )
-    assert max(Counter((each.taskset, each.index) for each in drawn).values()) == 2
+    drawn = [problem for batch in batches for problem in batch]
+    assert len({(problem.taskset, problem.index) for problem in drawn}) == 10 and [
+        problem.draw for problem in drawn
+    ] == list(range(18))
+    assert max(Counter((problem.taskset, problem.index) for problem in drawn).values()) == 2
     resumed = TasksetScheduler(state, two_tasksets())
     assert list(iter(resumed.read, None)) == batches[2:]
 
@@ -132,7 +132,7 @@ def test_scheduler_mixes_task_sets_by_size_and_resumes():
 def test_each_task_set_has_its_own_reward_and_selector(model_dir):
     tiny.write_jsonl("math.jsonl", tiny.rows(4))
     Path("words.csv").write_text("Prompt;Easy\nab;1\ncd;3\nef;2\ngh;0\n")
-    Path("mine.py").write_text("def easy(Easy):\n    return [10 + int(each) for each in Easy]")
+    Path("mine.py").write_text("def easy(Easy):\n    return [10 + int(ease) for ease in Easy]")
     Path("c.yaml").write_text(
         "data:\n  tasksets:\n  - path: math.jsonl\n"
         "  - {path: words.csv, reward: 'mine.py:easy', selector: offline_easy2hard, feature_keys: [Easy]}\n"
@@ -140,15 +140,15 @@ def test_each_task_set_has_its_own_reward_and_selector(model_dir):
     sizes = ["rollout.prompts_per_step=4", "rollout.samples_per_prompt=1", "rollout.max_new_tokens=2"]
     assert main(["train", "c.yaml", f"model.path={model_dir()}", "model.device=cpu", "out=run", *sizes]) == 0
     rollouts = tiny.read_jsonl("run/rollouts.jsonl")
-    assert [each["reward"] for each in rollouts if each["taskset"] == 1] == [13, 12, 11, 10]
-    assert all(each["reward"] in (0, 1) for each in rollouts if each["taskset"] == 0)
-    assert sum(each["problems/words"] for each in tiny.read_jsonl("run/metrics.jsonl")) == 4
+    assert [line["reward"] for line in rollouts if line["taskset"] == 1] == [13, 12, 11, 10]
+    assert all(line["reward"] in (0, 1) for line in rollouts if line["taskset"] == 0)
+    assert sum(line["problems/words"] for line in tiny.read_jsonl("run/metrics.jsonl")) == 4
 
 
 def test_curriculum_learns_from_the_running_loop_which_problems_have_signal(model_dir):
     # The features are the same for all, so only the pass rates can tell the 6 good problems from the 18 others.
-    tiny.write_jsonl("data.jsonl", [{"prompt": "a", "kind": at % 4, "w": 0.4, "s": 0.6} for at in range(24)])
-    Path("mine.py").write_text("def f(kind):\n    return [at % 2 if k == 0 else k % 2 for at, k in enumerate(kind)]")
+    tiny.write_jsonl("data.jsonl", [{"prompt": "a", "kind": index % 4, "w": 0.4, "s": 0.6} for index in range(24)])
+    Path("mine.py").write_text("def f(kind):\n    return [n % 2 if k == 0 else k % 2 for n, k in enumerate(kind)]")
     common = [
         f"model.path={model_dir()}",
         "model.device=cpu",
@@ -161,7 +161,7 @@ def test_curriculum_learns_from_the_running_loop_which_problems_have_signal(mode
     shares = {}
     for name, more in (("random", []), ("difficulty_based", curriculum)):
         assert main(["train", *common, f"out={name}", f"data.selector={name}", *more]) == 0
-        shares[name] = np.mean([each["groups_with_signal"] for each in tiny.read_jsonl(f"{name}/metrics.jsonl")[8:]])
+        shares[name] = np.mean([line["groups_with_signal"] for line in tiny.read_jsonl(f"{name}/metrics.jsonl")[8:]])
     assert shares["random"] < 0.45 and shares["difficulty_based"] > 0.8
 
 
@@ -173,4 +173,4 @@ def test_selector_without_its_feedback_is_refused():
 
 def test_small_task_set_supplies_only_its_share():
     cfg = two_tasksets(**{"data.selector": "random", "rollout.prompts_per_step": 20})
-    assert Counter(each.taskset for each in mw.problem_fetcher(cfg).scheduler.draw(20)) == {0: 14, 1: 6}
+    assert Counter(problem.taskset for problem in mw.problem_fetcher(cfg).scheduler.draw(20)) == {0: 14, 1: 6}

@@ -23,14 +23,14 @@ from ding_llm.policies import LLMPolicy
 
 def replies(**groups):
     return [
-        Experience([1, 2], [0, 1], group=name, reward=reward, problem=Problem("p", index=at, taskset=at % 2))
-        for at, (name, rewards) in enumerate(groups.items())
+        Experience([1, 2], [0, 1], group=name, reward=reward, problem=Problem("p", index=index, taskset=index % 2))
+        for index, (name, rewards) in enumerate(groups.items())
         for reward in rewards
     ]
 
 
 def rewards(experiences):
-    return [each.reward for each in experiences]
+    return [row.reward for row in experiences]
 
 
 def test_filters_add_their_counts():
@@ -93,9 +93,9 @@ def test_experience_pipeline(saved, table):
         metrics["selector_metric"][1]["values"] == [1]
         and "time/experience_pipeline/operator/2_GRPOGroupedAdvantage" in metrics
     )
-    assert [rewards(each) for each in buffer.StoredRollouts(saved, table)] == [[1, 0], [1, 1]]
+    assert [rewards(stored) for stored in buffer.StoredRollouts(saved, table)] == [[1, 0], [1, 1]]
     reader = buffer.get_input_buffers(buffer.ExperiencePipelineConfig(inputs={"x": pipeline.config.output}))["x"]
-    assert [each.advantages[1] for each in reader.read(9)] == pytest.approx([0.5**0.5, -(0.5**0.5)], abs=1e-5)
+    assert [row.advantages[1] for row in reader.read(9)] == pytest.approx([0.5**0.5, -(0.5**0.5)], abs=1e-5)
 
 
 # Data-Juicer
@@ -104,8 +104,8 @@ def test_experience_pipeline(saved, table):
 @pytest.mark.slow
 def test_data_juicer_filters_replies_and_its_statistics_shape_rewards():
     given = replies(a=[1] * 4)
-    for each, text in zip(given, ["a fine reply", "no", "!!!! ???? ....", "a fine reply"], strict=True):
-        each.completion = text
+    for row, text in zip(given, ["a fine reply", "no", "!!!! ???? ....", "a fine reply"], strict=True):
+        row.completion = text
     filters = [
         {"text_length_filter": {"min_len": 5}},
         {"alphanumeric_filter": {"min_ratio": 0.5}},
@@ -130,7 +130,9 @@ def test_data_juicer_filters_replies_and_its_statistics_shape_rewards():
 @pytest.mark.slow
 def test_task_pipeline_cleans_filters_and_ranks():
     texts = ["what??? is!!! it", "hm", "plainwords  ", "some more words", "toohard"]
-    tiny.write_jsonl("a.jsonl", [{"question": text, "answer": f"00{at}", "level": at} for at, text in enumerate(texts)])
+    tiny.write_jsonl(
+        "a.jsonl", [{"question": text, "answer": f"00{index}", "level": index} for index, text in enumerate(texts)]
+    )
     process = [
         {"whitespace_normalization_mapper": None},
         {"specified_numeric_field_filter": {"field_key": "level", "max_value": 3}},
@@ -157,12 +159,12 @@ def test_data_juicer_installs_nothing_and_explains_bad_operators():
         "would edit text": {"clean_links_mapper": {}},
         "pip install simhash": {"document_simhash_deduplicator": {}},
     }
-    requests = [{"operators": [each], "processes": 1, "edits_allowed": False} for each in cases.values()]
+    requests = [{"operators": [operator], "processes": 1, "edits_allowed": False} for operator in cases.values()]
     requests.append({"texts": [{"text": "a b c d e f g h"}], "columns": None})
     before = sorted(Path(pytest.__file__).parents[1].iterdir())
     command, lines = (
         [sys.executable, "-P", data_juicer_worker.__file__],
-        "".join(json.dumps(each) + "\n" for each in requests),
+        "".join(json.dumps(request) + "\n" for request in requests),
     )
     answers = subprocess.run(command, input=lines, capture_output=True, text=True, timeout=200).stdout
     assert all(words in answers for words in cases), answers
@@ -184,7 +186,9 @@ def test_scores_and_top_k_need_no_statistics():
     assert buffer.difficulty_score({"perplexity": 30, "lang_score": 0.9}, (10, 50)) == pytest.approx(0.3)
     assert buffer.difficulty_score({"perplexity": 30}, (30, 30)) == buffer.quality_score({}) == 0
     rows = [{"prompt": "a", "consumed_cnt": 1}, {"prompt": "b"}, {"prompt": "c"}, {"prompt": "d", "priority": "5"}]
-    assert [each.prompt for each in buffer.load_tasksets({"data.pipeline.top_k": 3}, rows)[0].dataset] == list("dbc")
+    assert [problem.prompt for problem in buffer.load_tasksets({"data.pipeline.top_k": 3}, rows)[0].dataset] == list(
+        "dbc"
+    )
     assert buffer.check_and_run_task_pipeline({}) == {}
 
 
@@ -211,14 +215,14 @@ def train(model_dir):
 
 def test_sql_buffer_trains_as_the_queue_does(train, postgres_url):
     settings = ["rollout.prompts_per_step=1", "train.steps=3"]
-    expected = [each["grad_norm"] for each in train(*settings)]
-    assert [each["grad_norm"] for each in train(*settings, "buffer.storage_type=sql", out="lite")] == expected
+    expected = [line["grad_norm"] for line in train(*settings)]
+    assert [line["grad_norm"] for line in train(*settings, "buffer.storage_type=sql", out="lite")] == expected
     assert sqlite3.connect("lite/buffer.db").execute("SELECT count(*), min(consumed) FROM experiences").fetchone() == (
         24,
         1,
     )
     history = train(*settings, "buffer.storage_type=sql", f"buffer.path={postgres_url}", out="server")
-    assert [each["grad_norm"] for each in history] == expected
+    assert [line["grad_norm"] for line in history] == expected
     assert postgres_url.split(":")[2].partition("@")[0] not in Path("server/config.yaml").read_text()
 
 
@@ -232,17 +236,17 @@ def test_replay_trains_on_groups_again_within_the_staleness_bound(storage, train
     )
     assert history[-1]["reward"] > history[0]["reward"] + 0.3
     assert (history[-1]["train_iter"], history[-1]["buffer/reused_groups"]) == (20, 20)
-    assert all(0 < each["staleness"] <= 3 and each["ppo_kl"] != 0 for each in history if each["groups_with_signal"])
+    assert all(0 < line["staleness"] <= 3 and line["ppo_kl"] != 0 for line in history if line["groups_with_signal"])
 
 
-def test_p26_replay_stops_training_on_old_data_when_the_collector_stalls(make_cfg):
+def test_replay_stops_training_on_old_data_when_the_collector_stalls(make_cfg):
     cfg = make_cfg("buffer.replay.enable=true", "buffer.max_staleness=2")
     policy, store, seen = LLMPolicy(cfg), mw.experience_buffer(cfg), []
 
     def collect_once(ctx):
         ctx.trajectories = [] if ctx.total_step else policy.rollout([Problem("a"), Problem("b")])
-        for each in ctx.trajectories:
-            each.advantages = each.action_mask * 1.0
+        for row in ctx.trajectories:
+            row.advantages = row.action_mask * 1.0
 
     with task.start(ctx=OnlineRLContext()):
         for step in (
@@ -256,10 +260,10 @@ def test_p26_replay_stops_training_on_old_data_when_the_collector_stalls(make_cf
     assert seen == [0, 1, 2, None, None] and task.ctx.info_for_logging["buffer/stale_groups"] == 2
 
 
-def test_p26_slow_learner_drops_and_counts_stale_groups(train, caplog):
+def test_slow_learner_drops_and_counts_stale_groups(train, caplog):
     history = train("train.groups_per_batch=1", "buffer.max_staleness=2")
-    assert max(each["staleness"] for each in history) == 2 and "gone stale unused" in caplog.text
-    left = int(next(each for each in caplog.messages if "still in the buffer" in each).split()[0])
+    assert max(line["staleness"] for line in history) == 2 and "gone stale unused" in caplog.text
+    left = int(next(message for message in caplog.messages if "still in the buffer" in message).split()[0])
     assert history[-1]["train_iter"] + history[-1]["buffer/stale_groups"] + left == 20
 
 
@@ -271,7 +275,7 @@ def test_stored_rollouts_can_be_trained_on_later(source, train, caplog):
     )
     assert len(history) == 20 and history[0]["logprob_gap"] < 1e-5 and "staleness" not in history[0]
     policy = LLMPolicy(tiny.config("later/model"))
-    assert fmean(tiny.share_of_a([each.completion for each in policy.rollout([Problem("1+0=?")], 16)])) > 0.1
+    assert fmean(tiny.share_of_a([row.completion for row in policy.rollout([Problem("1+0=?")], 16)])) > 0.1
     assert "differ by" not in caplog.text and not Path("later/rollouts.jsonl").exists()
 
 

@@ -23,7 +23,7 @@ SIZE, WRITES = 4, 60
 def note(path, names):
     """One system call, so that a kill leaves whole lines."""
     with open(path, "ab", 0) as file:
-        file.write("".join(f"{each}\n" for each in names).encode())
+        file.write("".join(f"{name}\n" for name in names).encode())
 
 
 def notes(*paths):
@@ -34,8 +34,8 @@ def write(config, folder, number, ready):
     writer = get_buffer_writer(config)
     asyncio.run(writer.acquire())
     ready.wait(60)
-    for at in itertools.count() if number == 0 else range(WRITES):  # The first writes until it is killed.
-        names = [f"{number}/{at}/{part}" for part in "ab"]
+    for index in itertools.count() if number == 0 else range(WRITES):  # The first writes until it is killed.
+        names = [f"{number}/{index}/{part}" for part in "ab"]
         writer.write([Experience(range(512), [0] + [1] * 511, group=name) for name in names for _ in range(SIZE)])
         note(f"{folder}/written{number}", names)
     asyncio.run(writer.release())
@@ -46,10 +46,10 @@ def read(config, folder, number, ready):
     ready.wait(60)
     for count, batch in enumerate(reader):
         if number == 0 and count == 3:  # The worst moment: it has the batch, and has done nothing with it.
-            note(f"{folder}/held", {each.group for each in batch})
+            note(f"{folder}/held", {row.group for row in batch})
             os.kill(os.getpid(), signal.SIGKILL)
-        assert set(Counter(each.group for each in batch).values()) == {SIZE}
-        note(f"{folder}/read{number}", {each.group for each in batch})
+        assert set(Counter(row.group for row in batch).values()) == {SIZE}
+        note(f"{folder}/read{number}", {row.group for row in batch})
         # So that the other reader gets its turns.
         while number == 1 and not Path(folder, "held").exists():
             time.sleep(0.01)
@@ -79,7 +79,7 @@ def test_every_acknowledged_write_is_delivered_though_a_writer_and_a_reader_are_
         processes[0].kill()
         for process in processes:
             process.join(120)
-        assert [each.exitcode for each in processes] == [-9, 0, 0, 0, -9, 0]
+        assert [process.exitcode for process in processes] == [-9, 0, 0, 0, -9, 0]
     finally:
         for process in processes:
             if process.is_alive():

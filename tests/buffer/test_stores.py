@@ -34,13 +34,13 @@ every_database = pytest.mark.parametrize("kind", ["sqlite", "postgres"])
 
 def group(name, size=2, version=0, reward=1.0):
     return [
-        Experience([1, 2, 3], [0, 1, 1], versions=[-1, version, version + 1], group=name, episode=at, reward=reward)
-        for at in range(size)
+        Experience([1, 2, 3], [0, 1, 1], versions=[-1, version, version + 1], group=name, episode=index, reward=reward)
+        for index in range(size)
     ]
 
 
 def names(experiences):
-    return Counter(each.group for each in experiences)
+    return Counter(row.group for row in experiences)
 
 
 def drain(reader, size=1, **bound):
@@ -105,7 +105,7 @@ def test_experience_comes_back_whole(opened):
     ]
     writer, reader = opened()
     writer.write(written)
-    taken = {each.group: each for each in reader.read(3)}
+    taken = {row.group: row for row in reader.read(3)}
     for expected in written:
         actual = taken[expected.group].state_dict()
         actual["info"] = {key: value for key, value in actual["info"].items() if key not in ("use_count", "msg_id")}
@@ -130,7 +130,7 @@ def test_timeout_loses_nothing_and_readers_drain_a_closed_store(opened):
 @every_store
 def test_groups_are_never_split(opened):
     writer, reader = opened(batch_size=4)
-    writer.write([each for members in zip(*(group(name, 3) for name in "abcd"), strict=True) for each in members])
+    writer.write([row for members in zip(*(group(name, 3) for name in "abcd"), strict=True) for row in members])
     assert [list(names(reader.read()).values()) for _ in range(2)] == [[3, 3]] * 2
 
 
@@ -169,7 +169,7 @@ def test_waiting_blocks_no_event_loop_and_a_cancelled_read_loses_nothing(opened)
 
 
 @every_store
-def test_p26_stale_groups_are_left_out_whole_and_counted(opened):
+def test_stale_groups_are_left_out_whole_and_counted(opened):
     writer, reader = opened()
     writer.write(group("old", version=1) + group("new", version=5) + group("mixed", 1, 9) + group("mixed", 1, 4))
     run(writer.release())
@@ -180,14 +180,14 @@ def test_p26_stale_groups_are_left_out_whole_and_counted(opened):
 @every_store
 def test_state_brings_back_what_was_unread(opened):
     writer, reader = opened()
-    writer.write([each for name in "abcd" for each in group(name)])
+    writer.write([row for name in "abcd" for row in group(name)])
     run(writer.release())
     first = reader.read(2)
     save_state(reader.state_dict(), "state")
     rest = drain(reader)
     restored = get_buffer_reader(reader.config)
     restored.load_state_dict(load_state("state"))
-    assert [each.group for each in drain(restored)] == [each.group for each in rest]
+    assert [row.group for row in drain(restored)] == [row.group for row in rest]
     assert names(first + rest) == dict.fromkeys("abcd", 2)
 
 
@@ -198,8 +198,8 @@ def test_threads_get_each_group_once(opened):
 
     def write(number):
         writer = get_buffer_writer(keeper.config)
-        for at in range(15):
-            writer.write(group(f"{number}/{at}"))
+        for index in range(15):
+            writer.write(group(f"{number}/{index}"))
 
     readers = [
         threading.Thread(target=lambda: seen.extend(drain(get_buffer_reader(keeper.config), 3))) for _ in range(2)
@@ -212,7 +212,7 @@ def test_threads_get_each_group_once(opened):
     run(keeper.release())
     for thread in readers:
         thread.join(60)
-    assert names(seen) == {f"{number}/{at}": 2 for number in range(3) for at in range(15)}
+    assert names(seen) == {f"{number}/{index}": 2 for number in range(3) for index in range(15)}
 
 
 @every_store
@@ -229,8 +229,8 @@ def test_no_group_is_lost_doubled_or_split(kind, opened):
 
         @rule(groups=st.lists(st.tuples(st.integers(1, 4), st.integers(0, 3)), max_size=4))
         def write(self, groups):
-            new = {next(self.numbers): each for each in groups}
-            self.writer.write([each for name, (size, version) in new.items() for each in group(name, size, version)])
+            new = {next(self.numbers): shape for shape in groups}
+            self.writer.write([row for name, (size, version) in new.items() for row in group(name, size, version)])
             self.waiting |= new
 
         @rule(size=st.integers(1, 8))
@@ -386,7 +386,7 @@ def test_queue_mirrors_what_it_is_given(path):
     with pytest.raises(InputError, match="cannot be stored"):
         run(storage.put_batch([Experience([1], [0], info={"odd": object()})]))
     assert (storage.length(), names(run(storage.get_batch(1, timeout=1))), storage.length()) == (2, {"a": 2}, 1)
-    assert [each[0].group for each in buffer.StoredRollouts(path)] == ["a", "b"]
+    assert [stored[0].group for stored in buffer.StoredRollouts(path)] == ["a", "b"]
 
 
 # Files
@@ -403,12 +403,12 @@ def test_torn_write_spoils_no_other_group(cut, opened, caplog):
         handle.write(text[: cut if isinstance(cut, int) else int(cut * len(text) / 3)])
     writer.write(group("b", 3))
     run(writer.release())
-    assert [each.group for each in drain(reader)] == list("aaabbb") and "unfinished writes" in caplog.text
+    assert [row.group for row in drain(reader)] == list("aaabbb") and "unfinished writes" in caplog.text
 
 
 def test_file_store_takes_rows_and_checks_its_path():
     get_buffer_writer({"path": "rows.json"}).write([{"prompt": "caf\u00e9"}, Problem("b", 2)])
-    assert [each.prompt for each in get_buffer_reader({"path": "rows.json"}).read(2)] == ["caf\u00e9", "b"]
+    assert [problem.prompt for problem in get_buffer_reader({"path": "rows.json"}).read(2)] == ["caf\u00e9", "b"]
     with pytest.raises(ValueError, match="ends in"):
         get_buffer_writer({"path": "rows.csv"})
     with pytest.raises(ValueError, match="storage_type"):
@@ -436,7 +436,7 @@ def test_rewards_can_be_filled_in_later(opened):
         row = session.scalars(sa.select(model).filter_by(msg_id=second.info["msg_id"])).one()
         row.reward, row.model_version = 0.25, 8
         assert row.to_experience().reward == 0.25
-    assert [(each.reward, each.model_version) for each in reader.read(1)] == [(0.5, 0), (0.25, 8)]
+    assert [(row.reward, row.model_version) for row in reader.read(1)] == [(0.5, 0), (0.25, 8)]
     engine.dispose()
 
 
@@ -444,7 +444,7 @@ def test_rewards_can_be_filled_in_later(opened):
 def test_sql_replays_the_least_used_and_newest_first(opened):
     writer, reader = opened(replay_buffer={"enable": True})
     writer.write(group("a") + group("b"))
-    assert [(each.group, each.info["use_count"]) for each in (reader.read(1)[0] for _ in range(3))] == [
+    assert [(row.group, row.info["use_count"]) for row in (reader.read(1)[0] for _ in range(3))] == [
         ("b", 1),
         ("a", 1),
         ("b", 2),
@@ -527,12 +527,12 @@ def test_commit_whose_answer_is_lost_neither_doubles_nor_loses_a_group(opened, m
 )
 def test_problems_in_sql(settings, sizes, new_config):
     config = buffer.StorageConfig(**new_config(batch_size=2, **settings).model_dump() | {"schema_type": None})
-    buffer.SQLTaskStorage.load_from_dataset([{"question": "q", "answer": f"00{at}"} for at in range(5)], config)
+    buffer.SQLTaskStorage.load_from_dataset([{"question": "q", "answer": f"00{index}"} for index in range(5)], config)
     batches = list(get_buffer_reader(config))
     assert list(map(len, batches)) == sizes
-    assert [each.answer for each in batches[0]] == [f"00{each.index}" for each in batches[0]] and batches[0][
+    assert [problem.answer for problem in batches[0]] == [f"00{problem.index}" for problem in batches[0]] and batches[
         0
-    ].index == config.index
+    ][0].index == config.index
 
 
 @every_database
@@ -542,8 +542,8 @@ def test_examples_and_pairs_in_sql(schema, rows, new_config, model_dir):
     data = [{"prompt": letter, "response": "1", "chosen": "1", "rejected": "2"} for letter in "abc"]
     buffer.SQLExperienceStorage.load_from_dataset(data, config)
     batches = list(get_buffer_reader(config))
-    assert [len(each) for each in batches] == [2 * rows, rows]
-    assert [each.info["messages"][-1]["content"] for each in batches[1]] == ["1", "2"][:rows]
+    assert [len(batch) for batch in batches] == [2 * rows, rows]
+    assert [row.info["messages"][-1]["content"] for row in batches[1]] == ["1", "2"][:rows]
     engine, model = buffer.init_engine(config.path, config.name, schema)
     with buffer.retry_session(sessionmaker(engine)) as session:
         session.add(model.from_experience(batches[1] if rows == 2 else batches[1][0]))
@@ -557,7 +557,7 @@ def test_bytes_keep_every_value_whether_it_repeats_or_not(runs):
     advantages, versions = ([run[field] for run in [(0.0, -1, 1), *runs] for _ in range(run[2])] for field in (0, 1))
     experience = Experience(range(len(versions)), np.array(versions) >= 0, versions=versions, advantages=advantages)
     np.testing.assert_equal(
-        [each.state_dict() for each in from_bytes(to_bytes([experience] * 2))], [experience.state_dict()] * 2
+        [row.state_dict() for row in from_bytes(to_bytes([experience] * 2))], [experience.state_dict()] * 2
     )
 
 

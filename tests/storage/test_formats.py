@@ -90,13 +90,13 @@ def test_missing_or_foreign_shard_is_refused(stand_in):
 def test_rollouts_open_whole(source, stored):
     groups, logged = list(StoredRollouts(source)), tiny.read_jsonl("run/rollouts.jsonl")
     assert list(map(len, groups)) == [4, 4]
-    for each, record in zip(groups[0] + groups[1], logged, strict=True):
-        assert (each.tokens.tolist(), each.logprobs.tolist(), each.reward) == (
+    for row, record in zip(groups[0] + groups[1], logged, strict=True):
+        assert (row.tokens.tolist(), row.logprobs.tolist(), row.reward) == (
             record["tokens"],
             record["logprobs"],
             record["reward"],
         )
-        assert (each.problem.prompt, each.completion, each.temperature) == (record["prompt"], record["completion"], 1)
+        assert (row.problem.prompt, row.completion, row.temperature) == (record["prompt"], record["completion"], 1)
 
 
 def test_tables_of_problems_examples_and_pairs_open(stored):
@@ -107,7 +107,7 @@ def test_tables_of_problems_examples_and_pairs_open(stored):
         for schema in (None, "sft", "dpo")
     )
     assert (tasks[0].prompt, tasks[0].answer) == ("a", "b")
-    assert [each.completion_ids for each in examples + pairs] == [[*tiny.ids(text), tiny.EOS] for text in "bbc"]
+    assert [row.completion_ids for row in examples + pairs] == [[*tiny.ids(text), tiny.EOS] for text in "bbc"]
 
 
 def test_state_keeps_its_types():

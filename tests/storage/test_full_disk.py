@@ -1,4 +1,4 @@
-"""P28 on a small file system of the test's own, which really fills up."""
+"""Checkpoints on a small file system of the test's own, which really fills up."""
 
 import os
 import subprocess
@@ -38,7 +38,7 @@ def greedy(completions, trainer_state):
 """
 
 
-def test_p28_a_full_disk_costs_no_checkpoint(model_dir):
+def test_a_full_disk_costs_no_checkpoint(model_dir):
     kills.write_inputs(Path.cwd())
     with open("mine.py", "a") as file:
         file.write(REWARD)
