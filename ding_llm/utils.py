@@ -27,14 +27,14 @@ def calculate_reward_with_implicit_kl(row: Mapping[str, Any], reward_minus_kl_co
     reference, old = (np.asarray(row[name], np.float64) for name in ("ref_logprobs", "old_logprobs"))
     if reference.shape != old.shape:
         raise ValueError(f"ref_logprobs {reference.shape} and old_logprobs {old.shape} must have the same shape.")
-    x = np.minimum(reference - old, MAX_EXPONENT)
-    return float(row["reward"] - reward_minus_kl_coef * (np.expm1(x) - x).sum())
+    log_ratio = np.minimum(reference - old, MAX_EXPONENT)
+    return float(row["reward"] - reward_minus_kl_coef * (np.expm1(log_ratio) - log_ratio).sum())
 
 
 def replace_dataset_column(dataset: Any, column_name: str, new_column: Sequence[Any]) -> Any:
     """A new `datasets.Dataset` that has this column last, whether or not the old one had it."""
     # Added before the old one goes: a dataset without columns forgets its length.
-    spare = "_" + max([column_name, *dataset.column_names], key=len)
-    extended = dataset.add_column(spare, new_column)
+    temporary_name = "_" + max([column_name, *dataset.column_names], key=len)
+    extended = dataset.add_column(temporary_name, new_column)
     kept = extended.remove_columns(column_name) if column_name in dataset.column_names else extended
-    return kept.rename_column(spare, column_name)
+    return kept.rename_column(temporary_name, column_name)

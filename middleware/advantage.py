@@ -10,7 +10,7 @@ from ding_llm.config import ConfigLike, load_config
 from ding_llm.data import Experience, group_experiences
 from ding_llm.data.episodes import last_rows
 from ding_llm.errors import InputError
-from ding_llm.framework import Middleware, Role
+from ding_llm.framework import Middleware, OnlineRLContext, Role
 from ding_llm.policies.advantages import TokenAdvantageFn
 from ding_llm.policies.advantages.rows import estimate
 from ding_llm.policies.presets import build_advantage
@@ -35,60 +35,50 @@ class advantage_estimator(Middleware):
         self._fn: Any = build_advantage(self._cfg) if advantage_fn is None else advantage_fn
         if self._fn is None:
             raise InputError(f"{self._cfg.algorithm.name} trains offline, without advantages. For rollouts, use raft.")
-        self._inputs = self._fn.inputs if isinstance(self._fn, TokenAdvantageFn) else None
-        self._needs_rewards = self._inputs is None or bool(self._inputs & {"token_level_rewards", "reward"})
+        self._runs_in_policy = isinstance(self._fn, TokenAdvantageFn)
+        self._needs_rewards = not self._runs_in_policy or bool(self._fn.inputs & {"token_level_rewards", "reward"})
         self.reads = ("trajectories", "trajectories.reward") if self._needs_rewards else ("trajectories",)
         self._reminder = Reminder()
 
-    def __call__(self, ctx: Any) -> None:
-        collected = ctx.trajectories
-        scored = [each for each in collected or [] if each.scored]
+    def __call__(self, ctx: OnlineRLContext) -> None:
+        collected = ctx.trajectories or []
+        scored = [row for row in collected if row.scored]
         if not collected or not self._needs_rewards:
             if "unscored" in ctx.info_for_logging:  # A reward was used all the same, and has said that these leave.
                 ctx.trajectories = scored
             return
-        if self._inputs is None:
-            ctx.trajectories, metrics = estimate(self._fn, collected)
-            informative = len({each.group for each in ctx.trajectories if np.any(each.advantages)})
-            signal = bool(informative)
+        if self._runs_in_policy:
+            kept, metrics = scored, {}
+            groups_with_signal = sum(_rewards_vary(group) for group in group_experiences(scored))
+            compares_across_groups = "group" not in self._fn.inputs
+            has_signal = groups_with_signal > 0 or (compares_across_groups and _rewards_vary(scored))
         else:
-            ctx.trajectories, metrics = scored, {}
-            informative = sum(_varied(group) for group in group_experiences(scored))
-            signal = bool(informative) or ("group" not in self._inputs and _varied(scored))
-        ctx.info_for_logging |= {**metrics, "groups_with_signal": informative / len(group_experiences(collected))}
-        if not signal:
+            kept, metrics = estimate(self._fn, collected)
+            groups_with_signal = len({row.group for row in kept if np.any(row.advantages)})
+            has_signal = groups_with_signal > 0
+        ctx.trajectories = kept
+        share = groups_with_signal / len(group_experiences(collected))
+        ctx.info_for_logging |= {**metrics, "groups_with_signal": share}
+        if not has_signal:
             self._reminder.warn(
                 "Step %d has no learning signal: %s", ctx.total_step + 1, self._why_no_signal(last_rows(collected))
             )
 
-    def _why_no_signal(self, collected: list[Experience]) -> str:
-        scored = [each for each in collected if each.scored]
-        groups = group_experiences(scored)
-        if not scored:
-            cause = "no reply has a score."
-        elif all(len(group) == 1 for group in groups):
-            cause = "each prompt has only one scored reply to compare. Raise rollout.samples_per_prompt."
-        elif any(len({each.reward for each in group}) > 1 for group in groups):
-            cause = "rewards differ, but the advantage function dropped or zeroed every reply. Check its arguments."
-        else:
-            values = {each.reward for each in scored}
-            cause = (
-                f"all replies to each prompt got equal rewards{f' ({values.pop():g})' if len(values) == 1 else ''}, "
-                "so none is better than another. Try more samples per prompt, problems that the model sometimes "
-                "solves and sometimes not, or a reward with partial credit."
-            )
+    def _why_no_signal(self, replies: list[Experience]) -> str:
+        scored = [reply for reply in replies if reply.scored]
         if not scored and self._cfg.rollout.on_truncation != "drop":
-            return f"{cause} Check what the reward returns."
-        truncated = sum(each.truncated for each in collected)
-        if 4 * truncated >= len(collected) and any(each.turns for each in collected):
-            reasons = ", ".join(sorted({each.finish_reason for each in collected if each.truncated}))
-            cause += f" {truncated} of {len(collected)} episodes were truncated ({reasons})."
-        elif 4 * truncated >= len(collected):
-            cause += (
-                f" {truncated} of {len(collected)} replies were truncated before they ended: "
-                f"raise rollout.max_new_tokens (now {self._cfg.rollout.max_new_tokens}) if the context has room."
-            )
-        return cause
+            return "no reply has a score. Check what the reward returns."
+        cause = _why_no_advantages(scored)
+        truncated = [reply for reply in replies if reply.truncated]
+        if len(truncated) < len(replies) / 4:
+            return cause
+        if any(reply.turns for reply in replies):
+            reasons = ", ".join(sorted({reply.finish_reason for reply in truncated}))
+            return f"{cause} {len(truncated)} of {len(replies)} episodes were truncated ({reasons})."
+        return (
+            f"{cause} {len(truncated)} of {len(replies)} replies were truncated before they ended: "
+            f"raise rollout.max_new_tokens (now {self._cfg.rollout.max_new_tokens}) if the context has room."
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return {"advantage_fn": self._fn.state_dict()} if hasattr(self._fn, "state_dict") else {}
@@ -98,6 +88,23 @@ class advantage_estimator(Middleware):
             self._fn.load_state_dict(state["advantage_fn"])
 
 
-def _varied(experiences: list[Experience]) -> bool:
-    baselines = {each.extras.get("reward_baselines", each.reward) for each in experiences}
-    return len({each.reward for each in experiences} | baselines) > 1
+def _rewards_vary(rows: list[Experience]) -> bool:
+    """Whether the rewards differ from each other, or from their greedy baselines."""
+    baselines = {row.extras.get("reward_baselines", row.reward) for row in rows}
+    return len({row.reward for row in rows} | baselines) > 1
+
+
+def _why_no_advantages(scored: list[Experience]) -> str:
+    if not scored:
+        return "no reply has a score."
+    groups = group_experiences(scored)
+    if all(len(group) == 1 for group in groups):
+        return "each prompt has only one scored reply to compare. Raise rollout.samples_per_prompt."
+    if any(len({reply.reward for reply in group}) > 1 for group in groups):
+        return "rewards differ, but the advantage function dropped or zeroed every reply. Check its arguments."
+    rewards = {reply.reward for reply in scored}
+    value = f" ({rewards.pop():g})" if len(rewards) == 1 else ""
+    return (
+        f"all replies to each prompt got equal rewards{value}, so none is better than another. Try more samples per "
+        "prompt, problems that the model sometimes solves and sometimes not, or a reward with partial credit."
+    )

@@ -15,6 +15,8 @@ ENTROPY_LOSS_FN = Registry("entropy bonus")
 
 @ENTROPY_LOSS_FN.register_module("default")
 class DefaultEntropyLossFn:
+    """`entropy_coef` times the aggregated entropy."""
+
     def __init__(self, entropy_coef: float = 0.0) -> None:
         self.entropy_coef = entropy_coef
 
@@ -48,5 +50,7 @@ class MixEntropyLossFn(DefaultEntropyLossFn):
 
 @ENTROPY_LOSS_FN.register_module("none")
 class DummyEntropyLossFn(DefaultEntropyLossFn):
+    """No bonus."""
+
     def __call__(self, entropy: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, dict[str, float]]:
         return entropy.new_zeros(()), {}

@@ -17,7 +17,10 @@ KL_FN = Registry("KL estimator")
 
 
 class KLFn(ABC):
-    """With `adaptive`, each use as a reward penalty moves `kl_coef` so as to hold the KL at `target_kl`."""
+    """A KL estimator, used as a loss or as a penalty on the reward.
+
+    With `adaptive`, each use as a reward penalty moves `kl_coef` so as to hold the KL at `target_kl`.
+    """
 
     def __init__(
         self,
@@ -28,7 +31,10 @@ class KLFn(ABC):
     ) -> None:
         if adaptive and not (target_kl and target_kl > 0 and horizon and horizon > 0):
             raise ValueError("An adaptive KL coefficient needs target_kl and horizon, both above 0.")
-        self.adaptive, self.kl_coef, self.target_kl, self.horizon = adaptive, kl_coef, target_kl, horizon
+        self.adaptive = adaptive
+        self.kl_coef = kl_coef
+        self.target_kl = target_kl
+        self.horizon = horizon
 
     @abstractmethod
     def calculate_kl(self, logprob: Tensor, ref_logprob: Tensor, old_logprob: Tensor | None = None) -> Tensor:
@@ -70,6 +76,8 @@ class KLFn(ABC):
 
 @KL_FN.register_module("none")
 class DummyKLFn(KLFn):
+    """No KL at all."""
+
     def calculate_kl(self, logprob: Tensor, ref_logprob: Tensor, old_logprob: Tensor | None = None) -> Tensor:
         return logprob * 0
 
@@ -82,39 +90,51 @@ class DummyKLFn(KLFn):
 
 @KL_FN.register_module("k1")
 class K1Fn(KLFn):
+    """log p - log q, where p is the policy and q the reference."""
+
     def calculate_kl(self, logprob: Tensor, ref_logprob: Tensor, old_logprob: Tensor | None = None) -> Tensor:
         return logprob - ref_logprob
 
 
 @KL_FN.register_module("k2")
 class K2Fn(KLFn):
+    """(log p - log q)^2 / 2."""
+
     def calculate_kl(self, logprob: Tensor, ref_logprob: Tensor, old_logprob: Tensor | None = None) -> Tensor:
         return (logprob - ref_logprob).square() / 2
 
 
 @KL_FN.register_module("k3")
 class K3Fn(KLFn):
+    """r - 1 - log r, where r = q / p."""
+
     def calculate_kl(self, logprob: Tensor, ref_logprob: Tensor, old_logprob: Tensor | None = None) -> Tensor:
         # The exponent is bounded, not the result: a bound on infinity would leave a NaN gradient.
-        x = (ref_logprob - logprob).clamp(max=MAX_EXPONENT)
-        return x.expm1() - x
+        log_ratio = (ref_logprob - logprob).clamp(max=MAX_EXPONENT)
+        return log_ratio.expm1() - log_ratio
 
 
 @KL_FN.register_module("low_var_kl")
 class LowVarKLFn(KLFn):
+    """k3, clipped at 10."""
+
     def calculate_kl(self, logprob: Tensor, ref_logprob: Tensor, old_logprob: Tensor | None = None) -> Tensor:
-        x = (ref_logprob - logprob).clamp(-MAX_EXPONENT, MAX_EXPONENT)
-        return (x.expm1() - x).clamp(max=10)
+        log_ratio = (ref_logprob - logprob).clamp(-MAX_EXPONENT, MAX_EXPONENT)
+        return (log_ratio.expm1() - log_ratio).clamp(max=10)
 
 
 @KL_FN.register_module("abs")
 class AbsFn(KLFn):
+    """|log p - log q|."""
+
     def calculate_kl(self, logprob: Tensor, ref_logprob: Tensor, old_logprob: Tensor | None = None) -> Tensor:
         return (logprob - ref_logprob).abs()
 
 
 @KL_FN.register_module("corrected_k3")
 class CorrectedK3Fn(K3Fn):
+    """k3, weighted by the ratio to the old policy, which is capped at 2."""
+
     def calculate_kl(self, logprob: Tensor, ref_logprob: Tensor, old_logprob: Tensor | None = None) -> Tensor:
         kl = super().calculate_kl(logprob, ref_logprob)
         if old_logprob is None:

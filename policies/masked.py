@@ -17,7 +17,7 @@ _unread = ContextVar("unread", default=False)
 
 @contextmanager
 def unread_metrics(unread: bool = True) -> Iterator[None]:
-    """For calls of a loss whose metrics are thrown away. Reading each would wait for the GPU."""
+    """Make `metric` skip its work, around a loss whose metrics are thrown away. Each would wait for the GPU."""
     token = _unread.set(unread)
     try:
         yield
@@ -26,6 +26,7 @@ def unread_metrics(unread: bool = True) -> Iterator[None]:
 
 
 def metric(value: Tensor) -> float:
+    """A scalar tensor as a number; NaN under `unread_metrics`."""
     return torch.nan if _unread.get() else value.item()
 
 
@@ -41,8 +42,10 @@ def masked_sum(values: Tensor, mask: Tensor, axis: int | None = None) -> Tensor:
 def masked_mean(values: Tensor, mask: Tensor, axis: int | None = None) -> Tensor:
     """The mean of the selected values, or 0 if there are none."""
     total = masked_sum(values, mask, axis)
-    total = total if total.is_floating_point() else total.double()
-    return total / mask.bool().expand(torch.broadcast_shapes(values.shape, mask.shape)).sum(axis).clamp(min=1)
+    if not total.is_floating_point():
+        total = total.double()
+    count = mask.bool().expand(torch.broadcast_shapes(values.shape, mask.shape)).sum(axis)
+    return total / count.clamp(min=1)
 
 
 def masked_variance(values: Tensor, mask: Tensor) -> Tensor:

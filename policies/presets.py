@@ -13,6 +13,8 @@ from .losses import POLICY_LOSS_FN
 
 @dataclass(frozen=True)
 class Preset:
+    """A loss and an advantage function by their registry names, and the data and defaults that go with them."""
+
     loss: str = "ppo"
     advantage: str | None = "grpo"
     loss_args: dict[str, Any] = field(default_factory=dict)
@@ -23,6 +25,7 @@ class Preset:
     overlong_share: float = 0.0
     """Of `rollout.max_new_tokens`: the default of `algorithm.overlong_buffer_tokens`."""
     normalize_by_rows: bool = False
+    """Multiply the default `normalizer` by the rows of a minibatch."""
 
 
 PRESETS = {
@@ -62,11 +65,13 @@ def preset_of(cfg: Config) -> Preset:
 
 
 def build_loss(cfg: Config) -> Any:
-    preset, given = preset_of(cfg), cfg.algorithm.loss_args
+    """The config's loss."""
+    preset = preset_of(cfg)
+    given = cfg.algorithm.loss_args
     name = cfg.algorithm.loss or preset.loss
     args = preset.loss_args if name == preset.loss else {}
-    if "clip_range" in given:  # It stands for both bounds, so no default may override it.
-        args = args | {key: None for key in ("clip_range_low", "clip_range_high") if name in ("ppo", "gspo")}
+    if "clip_range" in given and name in ("ppo", "gspo"):  # It stands for both bounds, so no default may override it.
+        args = args | {"clip_range_low": None, "clip_range_high": None}
     return POLICY_LOSS_FN.build(name, args | given)
 
 
@@ -78,14 +83,20 @@ def build_advantage(cfg: Config) -> Any:
         raise InputError(f"{cfg.algorithm.name} has no advantages. Unset algorithm.advantage and its arguments.")
     if name is None:
         return None
-    takes_seed = name in ADVANTAGE_FN and "seed" in signature(ADVANTAGE_FN.get(name)).parameters
-    return ADVANTAGE_FN.build(name, ({"seed": cfg.seed} if takes_seed else {}) | cfg.algorithm.advantage_args)
+    args = cfg.algorithm.advantage_args
+    if name in ADVANTAGE_FN and "seed" in signature(ADVANTAGE_FN.get(name)).parameters:
+        args = {"seed": cfg.seed} | args
+    return ADVANTAGE_FN.build(name, args)
 
 
 def normalizer(cfg: Config) -> float:
     """The divisor of `seq-mean-token-sum-norm`."""
+    if cfg.algorithm.normalizer:
+        return cfg.algorithm.normalizer
+    if not preset_of(cfg).normalize_by_rows:
+        return cfg.rollout.max_new_tokens
     rows = cfg.rollout.prompts_per_step * cfg.rollout.samples_per_prompt / cfg.train.minibatches
-    return cfg.algorithm.normalizer or cfg.rollout.max_new_tokens * (rows if preset_of(cfg).normalize_by_rows else 1)
+    return cfg.rollout.max_new_tokens * rows
 
 
 def max_refills(cfg: Config) -> int:
@@ -94,7 +105,8 @@ def max_refills(cfg: Config) -> int:
 
 
 def overlong_buffer_tokens(cfg: Config) -> int:
-    given, limit = cfg.algorithm.overlong_buffer_tokens, cfg.rollout.max_new_tokens
+    given = cfg.algorithm.overlong_buffer_tokens
+    limit = cfg.rollout.max_new_tokens
     if given is not None and given > limit:
         raise InputError(f"algorithm.overlong_buffer_tokens={given} is above rollout.max_new_tokens={limit}. Lower it.")
     return round(preset_of(cfg).overlong_share * limit) if given is None else given

@@ -46,12 +46,13 @@ class GroupAdvantageFn(AdvantageFn):
         """The scalars of one group, and its metrics."""
 
     def __call__(self, experiences: Sequence[Experience]) -> AdvantageOutput:
-        groups, per_group = group_experiences(each for each in experiences if each.scored), []
+        groups = scored_groups(experiences)
+        per_group = []
         for group in groups:
             scalars, metrics = self.of_group(rewards_of(group))
             assign(group, scalars)
             per_group.append(metrics)
-        return [each for group in groups for each in group], summarise(per_group)
+        return [experience for group in groups for experience in group], summarise(per_group)
 
 
 class TokenAdvantageFn(AdvantageFn):
@@ -73,7 +74,8 @@ class TokenAdvantageFn(AdvantageFn):
     def __call__(self, experiences: Mapping[str, Tensor]) -> TokenOutput:
         mask = experiences["action_mask"]
         given = {name: experiences[name] for name in self.inputs}
-        fields, metrics = self.compute(**{k: select(v, mask) if v.shape == mask.shape else v for k, v in given.items()})
+        masked = {name: select(values, mask) for name, values in given.items() if values.shape == mask.shape}
+        fields, metrics = self.compute(**(given | masked))
         advantages = select(fields["advantages"], mask)
         returns = select(fields.get("returns", advantages), mask)
         return {**experiences, **fields, "advantages": advantages, "returns": returns}, metrics
@@ -91,20 +93,27 @@ class Seeded:
         self._rng.bit_generator.state = state["rng"]
 
 
+def scored_groups(experiences: Iterable[Experience]) -> list[list[Experience]]:
+    """The experiences that have a reward, group by group."""
+    return group_experiences(experience for experience in experiences if experience.scored)
+
+
 def rewards_of(experiences: Iterable[Experience]) -> np.ndarray:
-    return np.array([each.reward for each in experiences], np.float64)
+    return np.array([experience.reward for experience in experiences], np.float64)
 
 
 def mean_and_std(values: np.ndarray, ddof: int = 1) -> tuple[float, float]:
-    """Equal values give exactly their value and 0: a rounding error divided by a std near 0 would look like signal."""
+    """The mean and std, exact for equal values: a rounding error divided by a std near 0 would look like signal."""
     if values.min() == values.max():
         return float(values[0]), 0.0
     return float(values.mean()), float(values.std(ddof=ddof))
 
 
 def baseline_and_std(values: np.ndarray, zero_lone: bool, ddof: int = 1) -> tuple[float, float]:
-    """A lone value has no baseline. It counts as mean 0 and std 1, or with `zero_lone` as its own mean."""
-    return (float(values[0]) if zero_lone else 0.0, 1.0) if len(values) == 1 else mean_and_std(values, ddof)
+    """As `mean_and_std`, but a lone value has std 1 and mean 0, or with `zero_lone` is its own mean."""
+    if len(values) == 1:
+        return (float(values[0]) if zero_lone else 0.0), 1.0
+    return mean_and_std(values, ddof)
 
 
 def assign(experiences: Iterable[Experience], scalars: Iterable[float]) -> None:
@@ -114,8 +123,11 @@ def assign(experiences: Iterable[Experience], scalars: Iterable[float]) -> None:
 
 
 def summarise(per_group: Sequence[Mapping[str, float]], prefix: str = "group_advantages") -> dict[str, float]:
+    """The mean, max and min over the groups of each of their metrics."""
+    if not per_group:
+        return {}
     return {
-        f"{prefix}/{name}/{reduce.__name__}": float(reduce([each[name] for each in per_group]))
-        for name in (per_group[0] if per_group else ())
+        f"{prefix}/{name}/{reduce.__name__}": float(reduce([metrics[name] for metrics in per_group]))
+        for name in per_group[0]
         for reduce in (np.mean, np.max, np.min)
     }

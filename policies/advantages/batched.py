@@ -14,10 +14,12 @@ from .grouped import ASYMREGroupAdvantage, OPMDGroupAdvantage
 
 def by_group(of_group: Callable[[np.ndarray], np.ndarray], token_level_rewards: Tensor, group: Tensor) -> Tensor:
     """Advantages [B, T] from a function of each group's summed rewards."""
-    rewards, ids = token_level_rewards.double().sum(1).cpu().numpy(), group.cpu().numpy()
+    rewards = token_level_rewards.double().sum(1).cpu().numpy()
+    group_ids = group.cpu().numpy()
     scalars = np.zeros_like(rewards)
-    for each in np.unique(ids):
-        scalars[ids == each] = of_group(rewards[ids == each])
+    for group_id in np.unique(group_ids):
+        rows = group_ids == group_id
+        scalars[rows] = of_group(rewards[rows])
     return torch.from_numpy(scalars).to(group.device)[:, None].expand_as(token_level_rewards)
 
 
@@ -26,7 +28,8 @@ class GRPOAdvantageFn(TokenAdvantageFn):
     """(R - mean) / (std + epsilon) within each group."""
 
     def __init__(self, epsilon: float = 1e-6, zero_lone_rewards: bool = True) -> None:
-        self.epsilon, self.zero_lone_rewards = positive("epsilon", epsilon), zero_lone_rewards
+        self.epsilon = positive("epsilon", epsilon)
+        self.zero_lone_rewards = zero_lone_rewards
 
     def compute(self, token_level_rewards: Tensor, group: Tensor) -> TokenOutput:
         return {"advantages": by_group(self.of_group, token_level_rewards, group)}, {}
@@ -48,26 +51,29 @@ class RLOOAdvantageFn(TokenAdvantageFn):
 
     def _of_group(self, rewards: np.ndarray) -> np.ndarray:
         size = len(rewards)
-        return (rewards - baseline_and_std(rewards, self.zero_lone_rewards)[0]) * size / max(size - 1, 1)
+        mean, _ = baseline_and_std(rewards, self.zero_lone_rewards)
+        return (rewards - mean) * size / max(size - 1, 1)
 
 
 @ADVANTAGE_FN.register_module("opmd_verl")
 class OPMDAdvantageFn(TokenAdvantageFn):
-    """As `OPMDGroupAdvantage`."""
+    """`OPMDGroupAdvantage` on a padded batch."""
 
     def __init__(self, opmd_baseline: str = "mean", tau: float = 1.0, zero_lone_rewards: bool = True) -> None:
-        self._twin = OPMDGroupAdvantage(opmd_baseline, tau, zero_lone_rewards)
+        self._on_lists = OPMDGroupAdvantage(opmd_baseline, tau, zero_lone_rewards)
 
     def compute(self, token_level_rewards: Tensor, group: Tensor) -> TokenOutput:
-        return {"advantages": by_group(lambda each: self._twin.of_group(each)[0], token_level_rewards, group)}, {}
+        advantages = by_group(lambda rewards: self._on_lists.of_group(rewards)[0], token_level_rewards, group)
+        return {"advantages": advantages}, {}
 
 
 @ADVANTAGE_FN.register_module("asymre_verl")
 class ASYMREAdvantageFn(TokenAdvantageFn):
-    """As `ASYMREGroupAdvantage`."""
+    """`ASYMREGroupAdvantage` on a padded batch."""
 
     def __init__(self, baseline_shift: float = -0.1, zero_lone_rewards: bool = True) -> None:
-        self._twin = ASYMREGroupAdvantage(baseline_shift, zero_lone_rewards)
+        self._on_lists = ASYMREGroupAdvantage(baseline_shift, zero_lone_rewards)
 
     def compute(self, token_level_rewards: Tensor, group: Tensor) -> TokenOutput:
-        return {"advantages": by_group(lambda each: self._twin.of_group(each)[0], token_level_rewards, group)}, {}
+        advantages = by_group(lambda rewards: self._on_lists.of_group(rewards)[0], token_level_rewards, group)
+        return {"advantages": advantages}, {}

@@ -51,19 +51,25 @@ class JSDAdvantage(TokenAdvantageFn):
         exact_gradient: bool = True,
     ) -> None:
         """`chunk_size` is accepted from Trinity-RFT's configs. There is nothing large here to chunk."""
-        self.lambda_coef, self.kl_coef = fraction("lambda_coef", lambda_coef), kl_coef
-        self.temperature, self.exact_gradient = positive("temperature", temperature), exact_gradient
+        self.lambda_coef = fraction("lambda_coef", lambda_coef)
+        self.kl_coef = kl_coef
+        self.temperature = positive("temperature", temperature)
+        self.exact_gradient = exact_gradient
 
     def compute(self, old_logprob: Tensor, teacher_logprobs: Tensor, action_mask: Tensor) -> TokenOutput:
-        share, lead = self.lambda_coef, (teacher_logprobs - old_logprob) / self.temperature
+        share = self.lambda_coef
+        log_ratio = (teacher_logprobs - old_logprob) / self.temperature
         if share == 0:
-            term, exact = -lead, lead.clamp(max=MAX_EXPONENT).expm1()
+            divergence = -log_ratio
+            gradient = log_ratio.clamp(max=MAX_EXPONENT).expm1()
         elif share == 1:
-            term, exact = lead, lead
+            divergence = gradient = log_ratio
         else:
-            mixture = torch.logaddexp(lead + log(share), lead.new_tensor(log(1 - share)))  # Relative to the student.
-            term, exact = share * lead - mixture, mixture / share
-        metrics = _row_statistics("jsd", term, action_mask)
+            # The mixture's log-prob, less the student's.
+            mixture = torch.logaddexp(log_ratio + log(share), log_ratio.new_tensor(log(1 - share)))
+            divergence = share * log_ratio - mixture
+            gradient = mixture / share
+        metrics = _row_statistics("jsd", divergence, action_mask)
         if self.exact_gradient:
             metrics |= _row_statistics("kl", old_logprob - teacher_logprobs, action_mask)
-        return _output(self.kl_coef * (exact if self.exact_gradient else -term), action_mask, metrics)
+        return _output(self.kl_coef * (gradient if self.exact_gradient else -divergence), action_mask, metrics)

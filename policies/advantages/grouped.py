@@ -34,10 +34,11 @@ class OPMDGroupAdvantage(GroupAdvantageFn):
 
     def __init__(self, opmd_baseline: str = "mean", tau: float = 1.0, zero_lone_rewards: bool = True) -> None:
         self.opmd_baseline = one_of("opmd_baseline", opmd_baseline, ("mean", "logavgexp"))
-        self.tau, self.zero_lone_rewards = positive("tau", tau), zero_lone_rewards
+        self.tau = positive("tau", tau)
+        self.zero_lone_rewards = zero_lone_rewards
 
     def of_group(self, rewards: np.ndarray) -> tuple[np.ndarray, dict[str, float]]:
-        baseline = baseline_and_std(rewards, self.zero_lone_rewards)[0]
+        baseline, _ = baseline_and_std(rewards, self.zero_lone_rewards)
         if self.opmd_baseline == "logavgexp" and len(rewards) > 1:
             baseline = rewards.max() + self.tau * np.log(np.exp((rewards - rewards.max()) / self.tau).mean())
         return rewards - baseline, {"group_baseline": baseline, "reward_mean": rewards.mean()}
@@ -48,10 +49,13 @@ class ASYMREGroupAdvantage(GroupAdvantageFn):
     """The reward less a baseline that is shifted from the group's mean."""
 
     def __init__(self, baseline_shift: float = -0.1, zero_lone_rewards: bool = True) -> None:
-        self.baseline_shift, self.zero_lone_rewards = baseline_shift, zero_lone_rewards
+        self.baseline_shift = baseline_shift
+        self.zero_lone_rewards = zero_lone_rewards
 
     def of_group(self, rewards: np.ndarray) -> tuple[np.ndarray, dict[str, float]]:
-        baseline = baseline_and_std(rewards, self.zero_lone_rewards)[0] + self.baseline_shift * (len(rewards) > 1)
+        baseline, _ = baseline_and_std(rewards, self.zero_lone_rewards)
+        if len(rewards) > 1:
+            baseline += self.baseline_shift
         return rewards - baseline, {"group_baseline": baseline, "reward_mean": rewards.mean()}
 
 
@@ -67,8 +71,9 @@ class RECGroupedAdvantage(Seeded, GroupAdvantageFn):
         zero_lone_rewards: bool = True,
         seed: int = 0,
     ) -> None:
-        self.epsilon, self.std_normalize = positive("epsilon", epsilon), std_normalize
-        self.drop = drop and one_of("drop", drop, ("balance",))
+        self.epsilon = positive("epsilon", epsilon)
+        self.std_normalize = std_normalize
+        self.drop = one_of("drop", drop, ("balance",)) if drop else None
         self.zero_lone_rewards = zero_lone_rewards
         self._rng = np.random.default_rng(seed)
 
@@ -76,7 +81,8 @@ class RECGroupedAdvantage(Seeded, GroupAdvantageFn):
         kept = np.ones(len(rewards), bool)
         if self.drop:
             below = np.flatnonzero(rewards < mean_and_std(rewards)[0])
-            kept[self._rng.choice(below, max(2 * len(below) - len(rewards), 0), replace=False)] = False
+            excess = max(2 * len(below) - len(rewards), 0)
+            kept[self._rng.choice(below, excess, replace=False)] = False
         mean, std = baseline_and_std(rewards[kept], self.zero_lone_rewards, ddof=0)
         scalars = np.where(kept, rewards - mean, 0) / (std + self.epsilon if self.std_normalize else 1)
         return scalars, {"drop_balance": 1 - kept.mean(), "reward_mean": mean, "reward_std": std}
@@ -93,11 +99,14 @@ class RAFTAdvantageFn(AdvantageFn):
         self.min_reward = min_reward
 
     def __call__(self, experiences: Sequence[Experience]) -> AdvantageOutput:
-        scored, kept = [each for each in experiences if each.scored], []
+        scored = [experience for experience in experiences if experience.scored]
+        kept = []
         for group in group_experiences(scored):
             rewards = rewards_of(group)
-            best = (rewards == rewards.max()) & (rewards > rewards.min())
-            chosen = best if self.min_reward is None else rewards >= self.min_reward
+            if self.min_reward is None:
+                chosen = (rewards == rewards.max()) & (rewards > rewards.min())
+            else:
+                chosen = rewards >= self.min_reward
             kept += [group[index] for index in np.flatnonzero(chosen)]
         assign(kept, [1.0] * len(kept))
         return kept, {"filtered_count": len(scored) - len(kept)}

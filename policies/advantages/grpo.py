@@ -5,7 +5,7 @@ from copy import deepcopy
 
 import numpy as np
 
-from ding_llm.data import Experience, group_experiences
+from ding_llm.data import Experience
 from ding_llm.errors import one_of, positive
 
 from .base import (
@@ -17,6 +17,7 @@ from .base import (
     baseline_and_std,
     mean_and_std,
     rewards_of,
+    scored_groups,
     summarise,
 )
 
@@ -47,27 +48,31 @@ class GRPOGroupedAdvantage(Seeded, AdvantageFn):
         self._rng = np.random.default_rng(seed)
 
     def __call__(self, experiences: Sequence[Experience]) -> AdvantageOutput:
-        groups = group_experiences(each for each in experiences if each.scored)
-        everything = rewards_of(each for group in groups for each in group)
-        batch_std = mean_and_std(everything)[1] if len(everything) > 1 else 1.0
-        kept, per_group, filtered = [], [], 0
+        groups = scored_groups(experiences)
+        all_rewards = rewards_of(experience for group in groups for experience in group)
+        batch_std = mean_and_std(all_rewards)[1] if len(all_rewards) > 1 else 1.0
+        kept = []
+        per_group = []
+        filtered = 0
         for group in groups:
-            rewards, lone = self._penalised(group), len(group) == 1
+            rewards = self._penalised_rewards(group)
             mean, std = baseline_and_std(rewards, self.zero_lone_rewards)
             per_group.append({"reward_mean": mean, "reward_std": std})
-            if self.std_threshold is not None and (lone or std <= self.std_threshold):
+            if self.std_threshold is not None and (len(group) == 1 or std <= self.std_threshold):
                 filtered += len(group)
                 continue
-            assign(group, (rewards - mean) / ((batch_std if self.std_cal_level == "batch" else std) + self.epsilon))
+            scale = batch_std if self.std_cal_level == "batch" else std
+            assign(group, (rewards - mean) / (scale + self.epsilon))
             kept.append(group)
         if self.duplicate_experiences and kept:
             kept += [deepcopy(kept[index]) for index in self._rng.integers(len(kept), size=len(groups) - len(kept))]
-        return [each for group in kept for each in group], {**summarise(per_group), "filtered_count": filtered}
+        metrics = summarise(per_group) | {"filtered_count": filtered}
+        return [experience for group in kept for experience in group], metrics
 
-    def _penalised(self, group: list[Experience]) -> np.ndarray:
+    def _penalised_rewards(self, group: list[Experience]) -> np.ndarray:
         """The rewards, less a share for the likelier replies."""
         if not self.rank_penalty:
             return rewards_of(group)
-        likelihood = [each.per_token("logprobs")[each.action_mask].mean() for each in group]
+        likelihood = [reply.per_token("logprobs")[reply.action_mask].mean() for reply in group]
         rank = np.argsort(np.argsort(likelihood, kind="stable"))
         return rewards_of(group) * (1 - self.rank_penalty * rank / len(group))

@@ -56,7 +56,9 @@ class Critic:
 
     def update(self, batch: Mapping[str, Tensor], lr: float) -> dict[str, float]:
         """One optimizer step toward the batch's `returns`."""
-        old_values, returns, mask = batch["values"], batch["returns"], batch["action_mask"]
+        old_values = batch["values"]
+        returns = batch["returns"]
+        mask = batch["action_mask"]
         values = old_values.clone()
         clip_range = self._cfg.critic.cliprange_value
 

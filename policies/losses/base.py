@@ -62,7 +62,7 @@ class PolicyLossFn(metaclass=PolicyLossFnMeta):
     couples_rows = False
     """Set this if the gradient of one row depends on the log-probs of another."""
     rows_per_unit = 1
-    """So many adjacent rows may depend on each other at no cost, as they always share a micro-batch."""
+    """This many adjacent rows may depend on each other at no cost, as they always share a micro-batch."""
 
     def __init__(self, backend: str = "verl") -> None:
         self.backend = one_of("backend", backend, _SPELLINGS)
@@ -83,7 +83,7 @@ class PolicyLossFn(metaclass=PolicyLossFnMeta):
         return [_SPELLINGS[self.backend].get(name, name) for name in names]
 
     def attach(self, normalizer: float) -> None:
-        """Called by a policy, which from now on passes whole batches."""
+        """Take on a policy's normalizer. The policy passes whole batches from now on."""
         if self.normalizer is None:  # The padded width would tie the size of the loss to the longest reply.
             self.normalizer = normalizer
 
@@ -105,15 +105,15 @@ class BuiltinLoss(PolicyLossFn):
     def finish(self, name: str, terms: Tensor, mask: Tensor, **per_token: Tensor) -> LossOutput:
         """The aggregate of the terms, reported as `name` beside the mean of each of `per_token`."""
         loss = self.aggregate(terms, mask)
-        return loss, {name: metric(loss)} | {
-            key: metric(masked_mean(values, mask)) for key, values in per_token.items()
-        }
+        means = {key: metric(masked_mean(values, mask)) for key, values in per_token.items()}
+        return loss, {name: metric(loss)} | means
 
 
 def named_inputs(loss: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     """The parameters of a loss after its first, which is the log-probs."""
     parameters = list(inspect.signature(getattr(loss, "forward", loss)).parameters.values())[1:]
-    return {each.name: each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
+    variadic = (inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL)
+    return {parameter.name: parameter for parameter in parameters if parameter.kind not in variadic}
 
 
 def call_loss(loss: Callable[..., Any], inputs: Iterable[str], batch: Mapping[str, Tensor]) -> LossOutput:

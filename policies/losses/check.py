@@ -18,7 +18,7 @@ _Batch: TypeAlias = dict[str, Tensor]
 _ROWS, _WIDTH = 12, 6
 _LOGPROBS = ("logprob", "old_logprob", "ref_logprob", "sampler_logprob", "teacher_logprobs")
 _PER_TOKEN = (*_LOGPROBS, "advantages", "returns", "values", "entropy", "token_level_rewards")
-# What the model computes, and the learner so has only for the rows of the micro-batch at hand.
+# What the model computes, which the learner therefore has only for the rows of the micro-batch at hand.
 _LIVE = ("logprob", "entropy")
 
 
@@ -28,7 +28,7 @@ def check_loss(fn: Callable[..., Any], **inputs: Tensor) -> list[str]:
     It looks for masked positions that matter, a loss or gradient that is not finite, and coupling between rows that
     `couples_rows` or `rows_per_unit` does not declare. `inputs` are fields of your own, shaped [12] or [12, 6].
     """
-    batch = _made_up() | inputs
+    batch = _random_batch() | inputs
     if isinstance(fn, PolicyLossFn):
         fn = deepcopy(fn)
         fn.attach(normalizer=_WIDTH)
@@ -36,19 +36,20 @@ def check_loss(fn: Callable[..., Any], **inputs: Tensor) -> list[str]:
         if name not in batch and parameter.default is parameter.empty:
             raise InputError(f"The loss needs {name!r}. Pass it as a tensor of [{_ROWS}] or [{_ROWS}, {_WIDTH}].")
     with torch.enable_grad():
-        faults = [*_masked_positions(fn, batch), *_not_finite(fn, batch), *_coupling(fn, batch)]
+        faults = [*_masking_faults(fn, batch), *_finiteness_faults(fn, batch), *_coupling_faults(fn, batch)]
     for fault in faults:
         logger.warning("The loss %s: %s", name_of(fn), fault)
     return faults
 
 
-def _made_up(seed: int = 0) -> _Batch:
+def _random_batch(seed: int = 0) -> _Batch:
     rng = torch.Generator().manual_seed(seed)
 
     def noise(*shape: int) -> Tensor:
         return torch.randn(shape or (_ROWS, _WIDTH), generator=rng)
 
-    rows, columns = torch.arange(_ROWS), torch.arange(_WIDTH)
+    rows = torch.arange(_ROWS)
+    columns = torch.arange(_WIDTH)
     mask = (columns < 2 + rows[:, None] % 5) & (columns != 1 + rows[:, None] % 7)
     logprob = -0.5 - noise().abs()
     return {
@@ -76,8 +77,9 @@ def _same(actual: Tensor, expected: Tensor) -> bool:
     return torch.allclose(actual, expected, rtol=1e-4, atol=1e-7, equal_nan=True)
 
 
-def _masked_positions(fn: Callable[..., Any], batch: _Batch) -> Iterator[str]:
-    mask, other = batch["action_mask"].bool(), _made_up(seed=1)
+def _masking_faults(fn: Callable[..., Any], batch: _Batch) -> Iterator[str]:
+    mask = batch["action_mask"].bool()
+    other = _random_batch(seed=1)
     loss, gradient = _evaluate(fn, batch)
     names = []
     for name in _PER_TOKEN:
@@ -89,12 +91,16 @@ def _masked_positions(fn: Callable[..., Any], batch: _Batch) -> Iterator[str]:
             f"Masked positions of {', '.join(names)} change the result, so padding and the environment's tokens would "
             "count. Reduce with masked_mean, masked_sum or aggregate_loss."
         )
-    elif not _same(_evaluate(fn, {k: pad(v, (0, 3)) if v.ndim == 2 else v for k, v in batch.items()})[0], loss):
+        return
+    padded = {name: pad(values, (0, 3)) if values.ndim == 2 else values for name, values in batch.items()}
+    padded_loss, _ = _evaluate(fn, padded)
+    if not _same(padded_loss, loss):
         yield "More padding changes the result, as with `.mean()`. Divide by the mask's sum, as masked_mean does."
 
 
-def _not_finite(fn: Callable[..., Any], batch: _Batch) -> Iterator[str]:
-    mask, logprob = batch["action_mask"], batch["logprob"]
+def _finiteness_faults(fn: Callable[..., Any], batch: _Batch) -> Iterator[str]:
+    mask = batch["action_mask"]
+    logprob = batch["logprob"]
     others = _LOGPROBS[1:]
     cases = {
         "an ordinary batch": {},
@@ -120,15 +126,17 @@ def _not_finite(fn: Callable[..., Any], batch: _Batch) -> Iterator[str]:
         )
 
 
-def _coupling(fn: Callable[..., Any], batch: _Batch) -> Iterator[str]:
+def _coupling_faults(fn: Callable[..., Any], batch: _Batch) -> Iterator[str]:
     if getattr(fn, "couples_rows", False):
         return
-    mask, other, gradient = batch["action_mask"].bool(), _made_up(seed=2), _evaluate(fn, batch)[1]
+    mask = batch["action_mask"].bool()
+    other = _random_batch(seed=2)
+    gradient = _evaluate(fn, batch)[1]
     units = torch.arange(_ROWS)[:, None] // getattr(fn, "rows_per_unit", 1)
     for unit in units.unique():
-        stand_ins = {name: torch.where(mask & (units != unit), other[name], batch[name]) for name in _LIVE}
+        placeholders = {name: torch.where(mask & (units != unit), other[name], batch[name]) for name in _LIVE}
         own = mask & (units == unit)
-        if not _same(_evaluate(fn, batch | stand_ins)[1][:, own], gradient[:, own]):
+        if not _same(_evaluate(fn, batch | placeholders)[1][:, own], gradient[:, own]):
             yield (
                 "The gradient of one row depends on the log-probs or entropy of others, so it would change with the "
                 "micro-batch size. Declare `couples_rows = True`, or `rows_per_unit` if only adjacent rows are coupled."

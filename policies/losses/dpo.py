@@ -21,14 +21,16 @@ class DPOLossFn(BuiltinLoss):
         super().__init__(backend)
         if beta <= 0 or not 0 <= label_smoothing < 0.5:
             raise ValueError("beta must be above 0, and label_smoothing at least 0 and below 0.5.")
-        self.beta, self.label_smoothing = beta, label_smoothing
+        self.beta = beta
+        self.label_smoothing = label_smoothing
 
     def __call__(self, logprob: Tensor, ref_logprob: Tensor, action_mask: Tensor, **kwargs: Any) -> LossOutput:
         if len(logprob) % 2:
             raise InputError(f"DPO needs pairs of rows, chosen then rejected, but the batch has {len(logprob)} rows.")
         rewards = self.beta * masked_sum(logprob - ref_logprob, action_mask, axis=1)
         chosen, rejected = rewards[0::2], rewards[1::2]
-        margin, pairs = chosen - rejected, max(len(chosen), 1)
+        margin = chosen - rejected
+        pairs = max(len(chosen), 1)
         terms = -(1 - self.label_smoothing) * logsigmoid(margin) - self.label_smoothing * logsigmoid(-margin)
         per_pair = {
             "dpo_loss": terms,

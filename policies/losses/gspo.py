@@ -40,15 +40,16 @@ class GSPOLossFn(BuiltinLoss):
     def __call__(
         self, logprob: Tensor, old_logprob: Tensor, action_mask: Tensor, advantages: Tensor, **kwargs: Any
     ) -> LossOutput:
-        advantages, drift = select(advantages, action_mask), select(logprob - old_logprob, action_mask)
-        row_drift = masked_mean(drift.detach(), action_mask, axis=1)
+        advantages = select(advantages, action_mask)
+        log_ratios = select(logprob - old_logprob, action_mask)
+        row_log_ratio = masked_mean(log_ratios.detach(), action_mask, axis=1)
         # The row's value with each token's own gradient, so that advantages may differ within a row.
-        ratio = (drift - drift.detach() + row_drift.clamp(-MAX_EXPONENT, MAX_EXPONENT)[:, None]).exp()
-        plain = -advantages * ratio
+        ratio = (log_ratios - log_ratios.detach() + row_log_ratio.clamp(-MAX_EXPONENT, MAX_EXPONENT)[:, None]).exp()
+        unclipped = -advantages * ratio
         clipped = -advantages * ratio.clamp(1 - self.clip_range_low, 1 + self.clip_range_high)
-        terms = torch.where(clipped > plain, clipped, plain)
-        loss, metrics = self.finish("pg_loss", terms, action_mask, pg_clipfrac=clipped > plain, ppo_kl=-drift)
-        return loss, metrics | {"ppo_kl_seq": -metric(row_drift.sum()) / max(len(row_drift), 1)}
+        terms = torch.where(clipped > unclipped, clipped, unclipped)
+        loss, metrics = self.finish("pg_loss", terms, action_mask, pg_clipfrac=clipped > unclipped, ppo_kl=-log_ratios)
+        return loss, metrics | {"ppo_kl_seq": -metric(row_log_ratio.sum()) / max(len(row_log_ratio), 1)}
 
     @classmethod
     def default_args(cls) -> dict[str, Any]:

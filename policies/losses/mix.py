@@ -1,7 +1,7 @@
 """PPO on the model's own rows, mixed with a supervised loss on an expert's."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -26,7 +26,19 @@ def mu_schedule_function(
     return mu_valley + (mu_peak - mu_valley) * (1 + math.cos(math.pi * progress)) / 2
 
 
+class _BatchSizes(NamedTuple):
+    """How a trainer other than `LLMPolicy` cuts its batches."""
+
+    minibatch: int
+    microbatch_per_gpu: int
+    gpus: int
+    usual_rows: int
+    expert_rows: int
+
+
 class _Mixture(BuiltinLoss):
+    """One loss on the model's own rows, and another on the expert's."""
+
     def __init__(
         self,
         backend: str,
@@ -34,13 +46,14 @@ class _Mixture(BuiltinLoss):
         usual: BuiltinLoss,
         expert: BuiltinLoss,
         dynamic: bool | None,
-        sizes: tuple[int, int, int, int, int],
+        sizes: _BatchSizes,
     ) -> None:
         super().__init__(backend, loss_agg_mode)
         if min(sizes) < 1:
             raise ValueError("Batch sizes and ngpus_trainer must be at least 1.")
         self._parts = {"usual": usual, "expert": expert}
-        self._dynamic, self._sizes = dynamic, sizes
+        self._dynamic = dynamic
+        self._sizes = sizes
         self._whole_batches = False
 
     def attach(self, normalizer: float) -> None:
@@ -50,7 +63,7 @@ class _Mixture(BuiltinLoss):
         self._whole_batches = True
 
     def _mixed(self, mu: float, expert_mask: Tensor, **inputs: Tensor) -> LossOutput:
-        loss = inputs["logprob"][:0].sum()
+        loss = inputs["logprob"][:0].sum()  # Zero, but part of the graph.
         metrics: dict[str, float] = {}
         for name, rows, share in (("usual", ~expert_mask.bool(), 1 - mu), ("expert", expert_mask.bool(), mu)):
             if count := int(rows.sum()):
@@ -61,12 +74,16 @@ class _Mixture(BuiltinLoss):
         return loss, metrics | {"loss": metric(loss)}
 
     def _scale(self, name: str, rows: int, batch_rows: int) -> float:
-        """Makes up for a trainer that averages over its micro-batches. A policy of ours needs none of it."""
+        """The factor that makes up for a trainer that averages over its micro-batches. `LLMPolicy` needs none."""
         if self._whole_batches:
             return 1.0
-        mini, micro, gpus, usual, expert = self._sizes
-        passes = mini // gpus / batch_rows if self._dynamic else mini // micro
-        return rows * passes / max((usual if name == "usual" else expert) // gpus, 1)
+        sizes = self._sizes
+        if self._dynamic:
+            passes = sizes.minibatch // sizes.gpus / batch_rows
+        else:
+            passes = sizes.minibatch // sizes.microbatch_per_gpu
+        total_rows = sizes.usual_rows if name == "usual" else sizes.expert_rows
+        return rows * passes / max(total_rows // sizes.gpus, 1)
 
 
 @POLICY_LOSS_FN.register_module("mix")
@@ -93,9 +110,14 @@ class MIXPolicyLossFn(_Mixture):
         bounds = clip_range, clip_range_low, clip_range_high
         usual = PPOPolicyLossFn(backend, *bounds, loss_agg_mode=grpo_loss_agg_mode or loss_agg_mode)
         expert = SFTLossFn(backend, sft_loss_agg_mode or loss_agg_mode)
-        sizes = ppo_mini_batch_size, ppo_micro_batch_size_per_gpu, ngpus_trainer
-        rows = train_batch_size_usual, train_batch_size_expert
-        super().__init__(backend, loss_agg_mode, usual, expert, use_dynamic_bsz, (*sizes, *rows))
+        sizes = _BatchSizes(
+            ppo_mini_batch_size,
+            ppo_micro_batch_size_per_gpu,
+            ngpus_trainer,
+            train_batch_size_usual,
+            train_batch_size_expert,
+        )
+        super().__init__(backend, loss_agg_mode, usual, expert, use_dynamic_bsz, sizes)
         self.mu = fraction("mu", mu)
 
     def __call__(
@@ -148,16 +170,24 @@ class MIXCHORDPolicyLossFn(_Mixture):
     ) -> None:
         bounds = clip_range, clip_range_low, clip_range_high
         usual = PPOPolicyLossFn(backend, *bounds, loss_agg_mode=grpo_loss_agg_mode or loss_agg_mode)
-        expert = (SFTPhiLossFn if enable_phi_function else SFTLossFn)(backend, sft_loss_agg_mode or loss_agg_mode)
-        sizes = ppo_mini_batch_size, ppo_micro_batch_size_per_gpu, ngpus_trainer
-        rows = train_batch_size_usual, train_batch_size_expert
-        super().__init__(backend, loss_agg_mode, usual, expert, use_dynamic_bsz, (*sizes, *rows))
+        expert_class = SFTPhiLossFn if enable_phi_function else SFTLossFn
+        expert = expert_class(backend, sft_loss_agg_mode or loss_agg_mode)
+        sizes = _BatchSizes(
+            ppo_mini_batch_size,
+            ppo_micro_batch_size_per_gpu,
+            ngpus_trainer,
+            train_batch_size_usual,
+            train_batch_size_expert,
+        )
+        super().__init__(backend, loss_agg_mode, usual, expert, use_dynamic_bsz, sizes)
         if min(mu_warmup_steps, mu_decay_steps) < 0:
             raise ValueError("mu_warmup_steps and mu_decay_steps cannot be negative.")
         if mu_peak != mu_valley and not mu_warmup_steps + mu_decay_steps:
             logger.warning("mu is always mu_valley=%g: mu_peak needs mu_warmup_steps or mu_decay_steps.", mu_valley)
-        self.mu_warmup_steps, self.mu_decay_steps = mu_warmup_steps, mu_decay_steps
-        self.mu_peak, self.mu_valley = fraction("mu_peak", mu_peak), fraction("mu_valley", mu_valley)
+        self.mu_warmup_steps = mu_warmup_steps
+        self.mu_decay_steps = mu_decay_steps
+        self.mu_peak = fraction("mu_peak", mu_peak)
+        self.mu_valley = fraction("mu_valley", mu_valley)
 
     def __call__(
         self,
@@ -169,10 +199,10 @@ class MIXCHORDPolicyLossFn(_Mixture):
         step: Tensor,
         **kwargs: Any,
     ) -> LossOutput:
-        now, *others = step.unique().tolist() or [0]
-        if others:
-            raise ValueError(f"All rows of a batch must have the same step, not {[now, *others]}.")
-        mu = mu_schedule_function(now, self.mu_warmup_steps, self.mu_decay_steps, self.mu_peak, self.mu_valley)
+        steps = step.unique().tolist() or [0]
+        if len(steps) > 1:
+            raise ValueError(f"All rows of a batch must have the same step, not {steps}.")
+        mu = mu_schedule_function(steps[0], self.mu_warmup_steps, self.mu_decay_steps, self.mu_peak, self.mu_valley)
         loss, metrics = self._mixed(
             mu, expert_mask, logprob=logprob, old_logprob=old_logprob, action_mask=action_mask, advantages=advantages
         )

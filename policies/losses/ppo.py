@@ -11,7 +11,11 @@ from .base import POLICY_LOSS_FN, BuiltinLoss, LossOutput
 
 
 def clip_bounds(both: float | None, low: float | None, high: float | None) -> tuple[float, float]:
-    low, high = both if low is None else low, both if high is None else high
+    """The lower and the upper clip range. `both` stands for either that is not given."""
+    if low is None:
+        low = both
+    if high is None:
+        high = both
     if low is None or high is None:
         raise ValueError("Give clip_range, or both clip_range_low and clip_range_high.")
     if low < 0 or high < 0:
@@ -48,18 +52,20 @@ class PPOPolicyLossFn(BuiltinLoss):
         self, logprob: Tensor, old_logprob: Tensor, action_mask: Tensor, advantages: Tensor, **kwargs: Any
     ) -> LossOutput:
         advantages = select(advantages, action_mask)
-        drift = log_ratio(logprob, logprob.detach() if self.fallback_to_policy_gradient else old_logprob, action_mask)
-        ratio = drift.exp()
-        plain = -advantages * ratio
+        if self.fallback_to_policy_gradient:
+            old_logprob = logprob.detach()
+        log_ratios = log_ratio(logprob, old_logprob, action_mask)
+        ratio = log_ratios.exp()
+        unclipped = -advantages * ratio
         clipped = -advantages * ratio.clamp(1 - self.clip_range_low, 1 + self.clip_range_high)
-        terms = torch.where(clipped > plain, clipped, plain)
+        terms = torch.where(clipped > unclipped, clipped, unclipped)
         ceiling = -advantages * self.clip_ratio_c
         capped = (advantages < 0) & (terms > ceiling)
         terms = torch.where(capped, ceiling, terms)
-        metrics = {"ppo_kl": -drift, "pg_clipfrac": clipped > plain, "pg_clipfrac_lower": capped}
+        metrics = {"ppo_kl": -log_ratios, "pg_clipfrac": clipped > unclipped, "pg_clipfrac_lower": capped}
         extra = {}
         if self.enable_sequence_masking:
-            row_kl = masked_mean(-drift.detach(), action_mask, axis=1)
+            row_kl = masked_mean(-log_ratios.detach(), action_mask, axis=1)
             dropped = (advantages < 0) & (row_kl[:, None] > self.delta_sequence_masking)
             terms = select(terms, ~dropped)
             metrics["seq_mask/masked_tokens"] = dropped

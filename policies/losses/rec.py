@@ -34,21 +34,25 @@ class RECPolicyLossFn(BuiltinLoss):
             raise ValueError("epsilon_low and epsilon_low_prime must be above 0 and at most 1.")
         if min(epsilon_high, epsilon_high_prime, temp) <= 0 or regularizer_coef < 0:
             raise ValueError("epsilon_high, epsilon_high_prime and temp must be above 0, regularizer_coef at least 0.")
-        self.epsilon_low, self.epsilon_high = epsilon_low, epsilon_high
-        self.epsilon_low_prime, self.epsilon_high_prime = epsilon_low_prime, epsilon_high_prime
+        self.epsilon_low = epsilon_low
+        self.epsilon_high = epsilon_high
+        self.epsilon_low_prime = epsilon_low_prime
+        self.epsilon_high_prime = epsilon_high_prime
         self.clip_mode = one_of("clip_mode", clip_mode, ("none", "two-side", "one-side", "gspo-one-side", "ring"))
         self.weight = one_of("weight", weight, ("none", "importance_sampling", "gspo_importance_sampling", "advantage"))
         self.regularizer = one_of("regularizer", regularizer, ("none", "k2", "forward-kl"))
         if (regularizer == "none") != (regularizer_coef == 0):
             logger.warning("REC's regularizer has no effect unless both it and regularizer_coef are set.")
-        self.regularizer_coef, self.temp = regularizer_coef, temp
+        self.regularizer_coef = regularizer_coef
+        self.temp = temp
 
     def __call__(
         self, logprob: Tensor, old_logprob: Tensor, action_mask: Tensor, advantages: Tensor, **kwargs: Any
     ) -> LossOutput:
-        advantages, drift = select(advantages, action_mask), select(logprob - old_logprob, action_mask)
-        ratio = _exp(drift.detach())
-        row_ratio = _exp(masked_mean(drift.detach(), action_mask, axis=1))[:, None].expand_as(ratio)
+        advantages = select(advantages, action_mask)
+        log_ratios = select(logprob - old_logprob, action_mask)
+        ratio = _exp(log_ratios.detach())
+        row_ratio = _exp(masked_mean(log_ratios.detach(), action_mask, axis=1))[:, None].expand_as(ratio)
         kept = self._gate(row_ratio if self.clip_mode == "gspo-one-side" else ratio, advantages)
         weight = {
             "none": torch.ones_like(ratio),
@@ -58,11 +62,12 @@ class RECPolicyLossFn(BuiltinLoss):
         }[self.weight]
         terms = -advantages * select(weight, kept) * logprob
         if self.regularizer != "none":
-            terms = terms + self.regularizer_coef * (drift.square() if self.regularizer == "k2" else -logprob)
+            terms = terms + self.regularizer_coef * (log_ratios.square() if self.regularizer == "k2" else -logprob)
         return self.finish("pg_loss", terms, action_mask, pg_clipfrac=~kept)
 
     def _gate(self, ratio: Tensor, advantages: Tensor) -> Tensor:
-        above_low, below_high = ratio >= 1 - self.epsilon_low, ratio <= 1 + self.epsilon_high
+        above_low = ratio >= 1 - self.epsilon_low
+        below_high = ratio <= 1 + self.epsilon_high
         good, bad = advantages >= 0, advantages <= 0
         match self.clip_mode:
             case "none":
@@ -70,7 +75,8 @@ class RECPolicyLossFn(BuiltinLoss):
             case "two-side":
                 return above_low & below_high
             case "ring":
-                far_low, far_high = ratio <= 1 - self.epsilon_low_prime, ratio >= 1 + self.epsilon_high_prime
+                far_low = ratio <= 1 - self.epsilon_low_prime
+                far_high = ratio >= 1 + self.epsilon_high_prime
                 return (above_low & below_high) | (good & far_low) | (bad & far_high)
             case _:
                 return (good & below_high) | (bad & above_low)

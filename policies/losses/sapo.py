@@ -28,7 +28,9 @@ class SAPOPolicyLossFn(BuiltinLoss):
         super().__init__(backend, loss_agg_mode)
         if not 0 < tau_pos <= tau_neg:
             raise ValueError("tau_pos must be above 0, and tau_neg at least tau_pos.")
-        self.tau_pos, self.tau_neg, self.paper_gradient = tau_pos, tau_neg, paper_gradient
+        self.tau_pos = tau_pos
+        self.tau_neg = tau_neg
+        self.paper_gradient = paper_gradient
 
     def soft_gate_function(self, ratio: Tensor, advantages: Tensor) -> Tensor:
         tau = torch.where(advantages > 0, ratio.new_tensor(self.tau_pos), ratio.new_tensor(self.tau_neg))
@@ -37,10 +39,12 @@ class SAPOPolicyLossFn(BuiltinLoss):
     def __call__(
         self, logprob: Tensor, old_logprob: Tensor, action_mask: Tensor, advantages: Tensor, **kwargs: Any
     ) -> LossOutput:
-        advantages, drift = select(advantages, action_mask), log_ratio(logprob, old_logprob, action_mask)
-        gate = self.soft_gate_function(drift.exp(), advantages)
+        advantages = select(advantages, action_mask)
+        log_ratios = log_ratio(logprob, old_logprob, action_mask)
+        ratio = log_ratios.exp()
+        gate = self.soft_gate_function(ratio, advantages)
         terms = -advantages * (gate if self.paper_gradient else gate.detach() * logprob)
-        metrics = {"ppo_kl": -drift, "avg_soft_gate": gate, "avg_ratio": drift.exp(), "pos_adv_frac": advantages > 0}
+        metrics = {"ppo_kl": -log_ratios, "avg_soft_gate": gate, "avg_ratio": ratio, "pos_adv_frac": advantages > 0}
         return self.finish("sapo_loss", terms, action_mask, **metrics)
 
     @classmethod

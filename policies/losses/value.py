@@ -17,8 +17,8 @@ def value_loss(
     loss_agg_mode: str = "token-mean",
 ) -> LossOutput:
     """Half the squared error, of the values or of those held near the old ones, whichever is larger."""
-    values, old_values, returns = (select(each, action_mask) for each in (values, old_values, returns))
-    plain = (values - returns).square()
+    values, old_values, returns = (select(tensor, action_mask) for tensor in (values, old_values, returns))
+    unclipped = (values - returns).square()
     clipped = (values.clamp(old_values - cliprange_value, old_values + cliprange_value) - returns).square()
-    loss = aggregate_loss(torch.where(clipped > plain, clipped, plain), action_mask, loss_agg_mode) / 2
-    return loss, {"vf_loss": metric(loss), "vf_clipfrac": metric(masked_mean(clipped > plain, action_mask))}
+    loss = aggregate_loss(torch.where(clipped > unclipped, clipped, unclipped), action_mask, loss_agg_mode) / 2
+    return loss, {"vf_loss": metric(loss), "vf_clipfrac": metric(masked_mean(clipped > unclipped, action_mask))}

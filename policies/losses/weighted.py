@@ -17,9 +17,9 @@ class ImportanceSamplingLossFn(BuiltinLoss):
     def __call__(
         self, logprob: Tensor, old_logprob: Tensor, action_mask: Tensor, advantages: Tensor, **kwargs: Any
     ) -> LossOutput:
-        drift = log_ratio(logprob, old_logprob, action_mask)
-        terms = -select(advantages, action_mask) * drift.exp()
-        return self.finish("pg_loss", terms, action_mask, approx_kl=-drift, **{"ratio/mean": drift.exp()})
+        log_ratios = log_ratio(logprob, old_logprob, action_mask)
+        terms = -select(advantages, action_mask) * log_ratios.exp()
+        return self.finish("pg_loss", terms, action_mask, approx_kl=-log_ratios, **{"ratio/mean": log_ratios.exp()})
 
 
 @POLICY_LOSS_FN.register_module("opmd")
@@ -49,9 +49,9 @@ class sPPOPolicyLossFn(BuiltinLoss):
     def __call__(
         self, logprob: Tensor, old_logprob: Tensor, action_mask: Tensor, advantages: Tensor, **kwargs: Any
     ) -> LossOutput:
-        drift = log_ratio(logprob, old_logprob, action_mask)
-        inside = drift.abs().exp() <= 1 + self.epsilon
-        terms = -select(advantages, action_mask) * select(drift, inside)
+        log_ratios = log_ratio(logprob, old_logprob, action_mask)
+        inside = log_ratios.abs().exp() <= 1 + self.epsilon
+        terms = -select(advantages, action_mask) * select(log_ratios, inside)
         return self.finish("pg_loss", terms, action_mask, pg_clipfrac=~inside)
 
 
@@ -68,7 +68,8 @@ class TOPRPolicyLossFn(BuiltinLoss):
     def __call__(
         self, logprob: Tensor, old_logprob: Tensor, action_mask: Tensor, advantages: Tensor, **kwargs: Any
     ) -> LossOutput:
-        advantages, ratio = select(advantages, action_mask), log_ratio(logprob.detach(), old_logprob, action_mask).exp()
+        advantages = select(advantages, action_mask)
+        ratio = log_ratio(logprob.detach(), old_logprob, action_mask).exp()
         alpha = torch.where(advantages <= self.advantage_threshold, ratio.clamp(max=1), 1)
         return self.finish("topr_loss", -alpha * advantages * logprob, action_mask, avg_alpha=alpha, avg_ratio=ratio)
 
@@ -90,17 +91,23 @@ class CISPOPolicyLossFn(BuiltinLoss):
         super().__init__(backend, loss_agg_mode)
         if min(clip_range_low, clip_range_high, mask_clip_range_low, mask_clip_range_high) < 0:
             raise ValueError("A clip range cannot be negative.")
-        self.clip_range_low, self.clip_range_high = clip_range_low, clip_range_high
+        self.clip_range_low = clip_range_low
+        self.clip_range_high = clip_range_high
         self.enable_mask_clip = enable_mask_clip
-        self.mask_clip_range_low, self.mask_clip_range_high = mask_clip_range_low, mask_clip_range_high
+        self.mask_clip_range_low = mask_clip_range_low
+        self.mask_clip_range_high = mask_clip_range_high
 
     def __call__(
         self, logprob: Tensor, old_logprob: Tensor, action_mask: Tensor, advantages: Tensor, **kwargs: Any
     ) -> LossOutput:
-        advantages, drift = select(advantages, action_mask), log_ratio(logprob.detach(), old_logprob, action_mask)
-        ratio = drift.exp()
-        too_high = (advantages > 0) & (ratio > 1 + self.mask_clip_range_high)
-        too_low = (advantages < 0) & (ratio < 1 - self.mask_clip_range_low)
-        kept = ~((too_high | too_low) & bool(self.enable_mask_clip))
+        advantages = select(advantages, action_mask)
+        log_ratios = log_ratio(logprob.detach(), old_logprob, action_mask)
+        ratio = log_ratios.exp()
+        kept = torch.ones_like(ratio, dtype=torch.bool)
+        if self.enable_mask_clip:
+            too_high = (advantages > 0) & (ratio > 1 + self.mask_clip_range_high)
+            too_low = (advantages < 0) & (ratio < 1 - self.mask_clip_range_low)
+            kept = ~(too_high | too_low)
         weight = select(ratio.clamp(1 - self.clip_range_low, 1 + self.clip_range_high), kept)
-        return self.finish("cispo_loss", -weight * advantages * logprob, action_mask, ppo_kl=-drift, unmasked_frac=kept)
+        terms = -weight * advantages * logprob
+        return self.finish("cispo_loss", terms, action_mask, ppo_kl=-log_ratios, unmasked_frac=kept)

@@ -91,7 +91,8 @@ class Shard:
     def backward(self, gradients: Sequence[np.ndarray | None]) -> None:
         """Add the sum of all ranks' gradients to the shards."""
         assert self._traced is not None
-        values, self._traced = self._traced, None
+        values = self._traced
+        self._traced = None
         pairs = [
             (value, value.new_tensor(gradient))
             for value, gradient in zip(values, gradients, strict=False)
