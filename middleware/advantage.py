@@ -36,7 +36,8 @@ class advantage_estimator(Middleware):
         if self._fn is None:
             raise InputError(f"{self._cfg.algorithm.name} trains offline, without advantages. For rollouts, use raft.")
         self._runs_in_policy = isinstance(self._fn, TokenAdvantageFn)
-        self._needs_rewards = not self._runs_in_policy or bool(self._fn.inputs & {"token_level_rewards", "reward"})
+        self._inputs = self._fn.inputs if isinstance(self._fn, TokenAdvantageFn) else set()
+        self._needs_rewards = not self._runs_in_policy or bool(self._inputs & {"token_level_rewards", "reward"})
         self.reads = ("trajectories", "trajectories.reward") if self._needs_rewards else ("trajectories",)
         self._reminder = Reminder()
 
@@ -47,10 +48,11 @@ class advantage_estimator(Middleware):
             if "unscored" in ctx.info_for_logging:  # A reward was used all the same, and has said that these leave.
                 ctx.trajectories = scored
             return
+        metrics: dict[str, float] = {}
         if self._runs_in_policy:
-            kept, metrics = scored, {}
+            kept = scored
             groups_with_signal = sum(_rewards_vary(group) for group in group_experiences(scored))
-            compares_across_groups = "group" not in self._fn.inputs
+            compares_across_groups = "group" not in self._inputs
             has_signal = groups_with_signal > 0 or (compares_across_groups and _rewards_vary(scored))
         else:
             kept, metrics = estimate(self._fn, collected)

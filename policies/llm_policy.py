@@ -5,9 +5,8 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial, wraps
+from functools import wraps
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, ClassVar, Concatenate, ParamSpec, Self, TypeVar
 
 import numpy as np
@@ -20,7 +19,8 @@ from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.data import Experience, Problem
 from ding_llm.display.objects import attach_tokenizer
 from ding_llm.rollout import Engine, Workflows
-from ding_llm.storage.state import gathered, publishing
+from ding_llm.storage.codec import gathered
+from ding_llm.storage.publish import publishing
 
 from .advantages import TokenAdvantageFn
 from .counters import Counters
@@ -299,26 +299,12 @@ class LLMPolicy:
         return type(self) is LLMPolicy and not name.startswith("_") and name not in dir(self)
 
     @property
-    def _guards(self) -> Any:
-        return self._learner.guards
-
-    @property
-    def _prepare(self) -> Any:
-        return SimpleNamespace(advantage=self._learner.advantage_fn)
-
-    def _undo_point(self) -> Callable[[], None]:
-        return partial(self.counters.load_state_dict, self.counters.state_dict())
-
-    @property
     def _models(self) -> Models:
         return self.models
 
     @property
     def _lm(self) -> Any:
         return self.models.current_policy()
-
-    def _drawn(self, problems: Sequence[Problem]) -> list[Problem]:
-        return self.numbered(problems)
 
     def _set_version(self, version: int) -> None:
         self.counters.set_version(version)

@@ -143,9 +143,9 @@ def gradient_of(policy, batch):
             seen.append(torch.cat([each.grad.flatten() for each in self._parameters]).cpu())
             return super().step(0.0)
 
-    policy._optimizer, version = Recorder(policy.cfg.train, policy.model.parameters()), policy.version
+    policy.models.optimizer, version = Recorder(policy.cfg.train, policy.model.parameters()), policy.version
     metrics = policy.forward(collate(batch) if isinstance(batch, list) else batch)
-    policy._set_version(version)
+    policy.counters.set_version(version)
     return seen[0], metrics
 
 

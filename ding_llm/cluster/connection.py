@@ -17,8 +17,6 @@ from typing import Any
 
 from ding_llm.errors import InputError, first_line, import_extra
 
-from .failure import Failure  # noqa: F401
-
 _CONNECT_TIMEOUT_S = 20
 _NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
 # Otherwise Ray finds its own address by way of a public DNS server's, and listens on it.

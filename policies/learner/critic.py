@@ -31,8 +31,9 @@ class ValueModel(LanguageModel):
         # From zero, so that the first advantages are plain returns rather than noise. A scalar could not be sharded.
         head = nn.ParameterDict({"weight": torch.zeros(width), "bias": torch.zeros(1)}).to(model.device)
         parts = nn.ModuleDict({"body": body, "head": head})
-        inherited = {attribute.name: getattr(model, attribute.name) for attribute in fields(model)}
-        return cls(**(inherited | {"module": body, "head": None}), parts=parts)
+        attributes: dict[str, Any] = {attribute.name: getattr(model, attribute.name) for attribute in fields(model)}
+        attributes.update(module=body, head=None, parts=parts)
+        return cls(**attributes)
 
     def values(self, rows: Sequence[Row]) -> tuple[Tensor]:
         with self.autocast():

@@ -21,9 +21,9 @@ OTHER_CASES = json.loads((REFERENCE / "advantages.json").read_text())
 
 
 def cases(source, keep):
-    chosen = [each for each in source if keep(each)]
+    chosen = [candidate for candidate in source if keep(candidate)]
     assert chosen
-    return pytest.mark.parametrize("case", chosen, ids=[each["name"] for each in chosen])
+    return pytest.mark.parametrize("case", chosen, ids=[candidate["name"] for candidate in chosen])
 
 
 def tensors(inputs):
@@ -94,29 +94,29 @@ def test_kl_loss_matches_reference(case):
 def test_group_advantage_matches_reference(case):
     given = [
         Experience(
-            tokens=[0] * (1 + len(each["action_mask"])),
-            action_mask=[0, *each["action_mask"]],
-            logprobs=each.get("logprobs") and [0, *each["logprobs"]],
-            group=each["task"],
-            episode=each["run"],
-            step=each["step"],
-            reward=each["reward"],
-            info={**each.get("info", {}), "index": index},
+            tokens=[0] * (1 + len(fields["action_mask"])),
+            action_mask=[0, *fields["action_mask"]],
+            logprobs=fields.get("logprobs") and [0, *fields["logprobs"]],
+            group=fields["task"],
+            episode=fields["run"],
+            step=fields["step"],
+            reward=fields["reward"],
+            info={**fields.get("info", {}), "index": index},
         )
-        for index, each in enumerate(case["inputs"]["experiences"])
+        for index, fields in enumerate(case["inputs"]["experiences"])
     ]
     result, metrics = as_in_trinity(getattr(advantages, case["class"]), case)(given)
-    assert [each.info["index"] for each in result] == case["outputs"]["order"]
+    assert [row.info["index"] for row in result] == case["outputs"]["order"]
     if "random" in case:
         same(
             *(
                 sorted(max(row, key=abs) for row in rows)
-                for rows in ([each.advantages for each in result], case["outputs"]["advantages"])
+                for rows in ([row.advantages for row in result], case["outputs"]["advantages"])
             )
         )
     else:
-        for each, expected in zip(result, case["outputs"]["advantages"], strict=True):
-            same(each.advantages[1:], expected)
+        for experience, expected in zip(result, case["outputs"]["advantages"], strict=True):
+            same(experience.advantages[1:], expected)
     same(metrics, case["metrics"])
 
 
@@ -226,7 +226,9 @@ def test_exact_jsd_advantage_gives_the_gradient_of_the_divergence(share):
     student, teacher = logits.log_softmax(0), torch.tensor([0.1, 0.6, 0.3], dtype=torch.float64).log()
     near = min(max(share, 1e-6), 1 - 1e-6)
     mixture = (near * teacher.exp() + (1 - near) * student.exp()).log()
-    divergence = sum(w * (each.exp() * (each - mixture)).sum() for w, each in ((near, teacher), (1 - near, student)))
+    divergence = sum(
+        w * (logprobs.exp() * (logprobs - mixture)).sum() for w, logprobs in ((near, teacher), (1 - near, student))
+    )
     batch = {"old_logprob": student.detach()[None], "teacher_logprobs": teacher[None], "action_mask": torch.ones(1, 3)}
     advantage = advantages.JSDAdvantage(share, exact_gradient=True)(batch)[0]["advantages"][0]
     expected = torch.autograd.grad(divergence / (near * (1 - near)), logits, retain_graph=True)[0]
@@ -241,15 +243,16 @@ def test_episode_counts_by_its_highest_step_and_only_if_that_is_scored(name):
     given = [Experience([0, 0], [0, 1], episode=run, step=step, reward=reward) for run, step, reward in steps]
     ctx = OnlineRLContext(trajectories=given)
     advantage_estimator({"algorithm.advantage": name})(ctx)
-    assert (
-        sorted((each.episode, np.sign(each.advantages[1])) for each in ctx.trajectories) == [(0, 1)] * 2 + [(1, -1)] * 2
-    )
+    assert sorted((row.episode, np.sign(row.advantages[1])) for row in ctx.trajectories) == [(0, 1)] * 2 + [(1, -1)] * 2
 
 
 @pytest.mark.parametrize(("args", "kept"), [({}, [0, 2]), ({"min_reward": 1}, [0, 2, 3, 4])])
 def test_raft_keeps_the_best_replies(args, kept):
-    given = [Experience([0, 0], [0, 1], group=at > 2, reward=reward) for at, reward in enumerate([1, 0, 1, 1, 1])]
-    assert advantages.RAFTAdvantageFn(**args)(given) == ([given[at] for at in kept], {"filtered_count": 5 - len(kept)})
+    given = [Experience([0, 0], [0, 1], group=index > 2, reward=reward) for index, reward in enumerate([1, 0, 1, 1, 1])]
+    assert advantages.RAFTAdvantageFn(**args)(given) == (
+        [given[index] for index in kept],
+        {"filtered_count": 5 - len(kept)},
+    )
 
 
 @pytest.mark.parametrize("name", list(KL_FN))

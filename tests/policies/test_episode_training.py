@@ -37,7 +37,7 @@ def episode(number, rewards, split=False, observation=2, states="abc", total=Non
 def advantages(rows, *overrides):
     ctx = OnlineRLContext(trajectories=rows)
     mw.advantage_estimator(load_config({}, overrides))(ctx)
-    return np.concatenate([each.advantages[each.action_mask] for each in ctx.trajectories])[::2].tolist()
+    return np.concatenate([row.advantages[row.action_mask] for row in ctx.trajectories])[::2].tolist()
 
 
 def seen_by_the_loss(cfg, rows, name):
@@ -107,21 +107,21 @@ def test_step_rewards_and_states_reach_gigpo(split):
 
 def test_operators_keep_or_drop_whole_episodes_and_a_torn_one_is_refused():
     def bonus(experiences):
-        for each in experiences:
-            each.reward += 1
+        for row in experiences:
+            row.reward += 1
         return experiences, {}
 
     ctx = OnlineRLContext(trajectories=episode(0, [0, 0], True) + episode(1, [0, 1], True))
     mw.experience_operators({}, [RewardFilter(1), bonus])(ctx)
-    assert [(each.episode, each.reward) for each in ctx.trajectories] == [(1, 2), (1, 2)]
+    assert [(row.episode, row.reward) for row in ctx.trajectories] == [(1, 2), (1, 2)]
     with pytest.raises(InputError, match="no longer whole"):
         advantages(episode(0, [0, 0], True)[:1] + episode(1, [1]))
 
 
 def test_pipeline_counts_the_unscored_episodes_that_leave_before_the_advantages():
     def ones(experiences):
-        for each in experiences:
-            each.advantages = each.action_mask * each.reward
+        for row in experiences:
+            row.advantages = row.action_mask * row.reward
         return experiences, {}
 
     rows, buffer = episode(0, [1]) + episode(1, [0, 0], True), mw.experience_buffer({})
@@ -137,11 +137,10 @@ def test_gradient_of_episodes_is_that_of_plain_transformers(make_cfg):
     actual, metrics = tiny.gradient_of(policy, ctx.trajectories)
     policy.model.zero_grad()
     terms = [
-        tiny.own_logprobs(policy.model, each) * torch.tensor(each.advantages[each.action_mask])
-        for each in ctx.trajectories
+        tiny.own_logprobs(policy.model, row) * torch.tensor(row.advantages[row.action_mask]) for row in ctx.trajectories
     ]
     (-torch.cat(terms).mean()).backward()
-    tiny.assert_close(actual, torch.cat([each.grad.flatten() for each in policy.model.parameters()]))
+    tiny.assert_close(actual, torch.cat([parameter.grad.flatten() for parameter in policy.model.parameters()]))
     assert metrics["logprob_gap"] < 1e-5
 
 
@@ -167,15 +166,17 @@ OTHER_PRESETS = ["multi_step_grpo", "gigpo", "ppo", "remax", "dapo"]
 
 
 @pytest.mark.parametrize("more", [[], FORGETFUL], ids=["one_row", "several_rows"])
-@pytest.mark.parametrize("name", ["grpo", *(pytest.param(each, marks=pytest.mark.slow) for each in OTHER_PRESETS)])
+@pytest.mark.parametrize("name", ["grpo", *(pytest.param(preset, marks=pytest.mark.slow) for preset in OTHER_PRESETS)])
 def test_return_rises_from_the_command(name, more, command):
     assert main([*command, *GAME, *more, f"algorithm.name={name}", "eval.seeds=16"]) == 0
     before, after = tiny.read_jsonl("run/evals.jsonl")
     assert after["mean@1_low"] > before["mean@1_high"] and after["problems"] == 16
     first = tiny.read_jsonl("run/metrics.jsonl")[0]
     assert first["mean_turns"] == 3 and first["rewritten_histories"] == first["samples"] * 2 * bool(more)
-    logged = [each for each in tiny.read_jsonl("run/rollouts.jsonl") if each["step"] == 1 and "continued" not in each]
-    assert first["reward"] == pytest.approx(fmean(each["reward"] for each in logged)) and logged[0]["prompt"]
+    logged = [
+        record for record in tiny.read_jsonl("run/rollouts.jsonl") if record["step"] == 1 and "continued" not in record
+    ]
+    assert first["reward"] == pytest.approx(fmean(record["reward"] for record in logged)) and logged[0]["prompt"]
 
 
 def test_episodes_pass_through_every_store_and_train_again(command):
@@ -203,7 +204,7 @@ def test_each_task_set_has_its_own_workflow(command):
     sets = "data.tasksets=[{path: sums.jsonl}, {env: 'mine.py:Countdown', seeds: 4}]"
     assert main([*command, sets, "train.steps=1", "rollout.prompts_per_step=8"]) == 0
     kinds = {
-        (each["taskset"], len(each.get("turns", [])), each["reward"] > 1)
-        for each in tiny.read_jsonl("run/rollouts.jsonl")
+        (record["taskset"], len(record.get("turns", [])), record["reward"] > 1)
+        for record in tiny.read_jsonl("run/rollouts.jsonl")
     }
     assert kinds == {(0, 0, False), (1, 3, True)}

@@ -33,26 +33,26 @@ def spread(batch, rows):
 def make_batch(model, stale):
     """Eight rows: two without advantage, and two from an expert, which no sampler scored."""
     rows, rng = tiny.experiences((3, 9, 1, 14, 6, 6, 4, 8), group_size=2), np.random.default_rng(1)
-    for at, each in enumerate(rows):
-        mask, own = each.action_mask, tiny.own_logprobs(model, each).detach().numpy()
-        each.extras = {"ref_logprob": np.zeros(len(mask)), "expert_mask": at >= 6}
-        each.extras["ref_logprob"][mask] = own + rng.normal(0, 0.3, len(own))
-        each.advantages = each.advantages * (at not in (2, 3, 6, 7))
-        if at < 6:
-            each.logprobs, each.versions = np.zeros(len(mask)), np.where(mask, int(stale), -1)
-            each.logprobs[mask] = own + stale * rng.normal(0, 0.3, len(own))
+    for index, row in enumerate(rows):
+        mask, own = row.action_mask, tiny.own_logprobs(model, row).detach().numpy()
+        row.extras = {"ref_logprob": np.zeros(len(mask)), "expert_mask": index >= 6}
+        row.extras["ref_logprob"][mask] = own + rng.normal(0, 0.3, len(own))
+        row.advantages = row.advantages * (index not in (2, 3, 6, 7))
+        if index < 6:
+            row.logprobs, row.versions = np.zeros(len(mask)), np.where(mask, int(stale), -1)
+            row.logprobs[mask] = own + stale * rng.normal(0, 0.3, len(own))
     return rows, collate(rows, step=3)
 
 
 def expected_gradient(model, rows, batch, loss_of):
     """By transformers' forward on each row, and one call of the loss."""
     batch = dict(batch.items())
-    logprob = spread(batch, [tiny.own_logprobs(model, each) for each in rows])
-    logits = [model(torch.tensor(each.tokens[None, :-1]).long()).logits[0][each.action_mask[1:]] for each in rows]
-    entropy = spread(batch, [torch.distributions.Categorical(logits=each).entropy() for each in logits])
+    logprob = spread(batch, [tiny.own_logprobs(model, row) for row in rows])
+    logits = [model(torch.tensor(row.tokens[None, :-1]).long()).logits[0][row.action_mask[1:]] for row in rows]
+    entropy = spread(batch, [torch.distributions.Categorical(logits=row_logits).entropy() for row_logits in logits])
     old = torch.where(batch["sampler_logprob"].isnan(), logprob.detach(), batch["sampler_logprob"])
     loss = loss_of(logprob=logprob, old_logprob=old, entropy=entropy, **batch)
-    return torch.cat([each.flatten() for each in torch.autograd.grad(loss, model.parameters())]), loss.item()
+    return torch.cat([parameter.flatten() for parameter in torch.autograd.grad(loss, model.parameters())]), loss.item()
 
 
 @every_loss
@@ -106,7 +106,7 @@ def test_loss_that_reads_the_entropy_is_not_skipped_on_a_stand_in(make_cfg):
 def test_mix_in_a_policy_weighs_its_parts_by_mu_alone(make_cfg):
     policy = LLMPolicy(make_cfg("algorithm.name=mix", "algorithm.loss_args.mu=0.25"))
     rows, batch = make_batch(policy.model, stale=False)
-    expert = -torch.cat([tiny.own_logprobs(policy.model, each) for each in rows[6:]]).mean().item()
+    expert = -torch.cat([tiny.own_logprobs(policy.model, row) for row in rows[6:]]).mean().item()
     usual = -masked_mean(batch.advantages[:6], batch.action_mask[:6]).item()
     assert policy.forward(batch)["total_loss"] == pytest.approx(0.75 * usual + 0.25 * expert, rel=1e-4)
 

@@ -9,7 +9,7 @@ from ding_llm.policies import LLMPolicy
 
 
 def weights(policy):
-    return torch.cat([each.flatten() for each in policy.sampler_weights().values()])
+    return torch.cat([parameter.flatten() for parameter in policy.sampler_weights().values()])
 
 
 def with_advantage(value):
@@ -20,7 +20,7 @@ def with_advantage(value):
 
 def test_only_steps_in_a_row_stop_the_run(make_cfg):
     policy, bad = LLMPolicy(make_cfg("train.max_nonfinite_steps=3", "train.lr=1e-2")), with_advantage(float("inf"))
-    counts = [policy.forward(each)["nonfinite_steps"] for each in (bad, bad, with_advantage(1), bad, bad)]
+    counts = [policy.forward(batch)["nonfinite_steps"] for batch in (bad, bad, with_advantage(1), bad, bad)]
     before = weights(policy)
     with pytest.raises(FloatingPointError, match=r"3 updates in a row.*`advantages` is not finite"):
         policy.forward(bad)

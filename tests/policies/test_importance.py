@@ -11,10 +11,10 @@ from ding_llm.policies import LLMPolicy
 
 def stale_rows(model):
     rows, rng = tiny.experiences(), np.random.default_rng(0)
-    for each in rows:
-        own = tiny.own_logprobs(model, each).detach().numpy()
-        each.logprobs, each.versions = np.zeros(len(each.tokens), np.float32), np.where(each.action_mask, 0, -1)
-        each.logprobs[each.action_mask] = own + rng.normal(0, 0.6, len(own))
+    for row in rows:
+        own = tiny.own_logprobs(model, row).detach().numpy()
+        row.logprobs, row.versions = np.zeros(len(row.tokens), np.float32), np.where(row.action_mask, 0, -1)
+        row.logprobs[row.action_mask] = own + rng.normal(0, 0.6, len(own))
     return rows
 
 
@@ -22,14 +22,14 @@ def stale_rows(model):
 def test_stale_tokens_weigh_learner_over_sampler_up_to_the_cap(make_cfg, budget):
     policy = LLMPolicy(make_cfg("distributed.max_staleness=2", f"train.tokens_per_microbatch={budget}"))
     policy.version, rows = 2, stale_rows(policy.model)
-    logprob = torch.cat([tiny.own_logprobs(policy.model, each) for each in rows])
+    logprob = torch.cat([tiny.own_logprobs(policy.model, row) for row in rows])
     sampler, advantages = (
-        torch.tensor(np.concatenate([getattr(each, name)[each.action_mask] for each in rows]))
+        torch.tensor(np.concatenate([getattr(row, name)[row.action_mask] for row in rows]))
         for name in ("logprobs", "advantages")
     )
     ratio = (logprob.detach() - sampler).exp()
     loss = -(ratio.clamp(max=2) * advantages * logprob).mean()
-    expected = torch.cat([each.flatten() for each in torch.autograd.grad(loss, policy.model.parameters())])
+    expected = torch.cat([parameter.flatten() for parameter in torch.autograd.grad(loss, policy.model.parameters())])
     gradient, metrics = tiny.gradient_of(policy, rows)
     tiny.assert_close(gradient, expected)
     assert metrics["importance/capped"] == pytest.approx((ratio > 2).float().mean().item()) != 0
@@ -56,15 +56,15 @@ def test_an_advantage_function_gets_the_learners_log_probs_too(make_cfg, model_d
     distills = "algorithm.name=on_policy_distill", f"algorithm.teacher_path={model_dir()}"
     policy = LLMPolicy(make_cfg("distributed.max_staleness=2", *distills))
     policy.version, rows = 2, stale_rows(policy.model)
-    for each in rows:
-        each.advantages = None
+    for row in rows:
+        row.advantages = None
     assert policy.forward(collate(rows))["grad_norm"] < 1e-4
 
 
 def test_skipped_rows_do_not_dilute_the_metrics(make_cfg):
     policy = LLMPolicy(make_cfg("distributed.max_staleness=2"))
     policy.version, rows = 2, stale_rows(policy.model)
-    for each in rows[3:]:
-        each.advantages *= 0
-    whole, part = (tiny.gradient_of(policy, each)[1] for each in (rows, rows[:3]))
+    for row in rows[3:]:
+        row.advantages *= 0
+    whole, part = (tiny.gradient_of(policy, batch)[1] for batch in (rows, rows[:3]))
     assert whole["skipped_rows"] == 3 and whole["importance/mean"] == pytest.approx(part["importance/mean"])

@@ -19,8 +19,8 @@ from ding_llm.storage import load_state, save_state
 
 def rewarded(rows=None):
     rows = rows or tiny.experiences()
-    for at, each in enumerate(rows):
-        each.reward, each.advantages = float(at % 3), None
+    for index, row in enumerate(rows):
+        row.reward, row.advantages = float(index % 3), None
     return rows
 
 
@@ -60,7 +60,7 @@ def test_critic_learns_the_returns_alike_on_every_path(make_cfg):
         settings = [f"model.fast_path={fast}", f"train.tokens_per_microbatch={budget}", "train.lr=0", "critic.lr=1e-2"]
         policy, batch = LLMPolicy(make_cfg("algorithm.name=ppo", *settings)), collate(rewarded())
         history = [policy.forward(batch) for _ in range(25 if budget > 30 else 3)]
-        results.append(torch.tensor([[each["vf_loss"], each["critic/grad_norm"]] for each in history[:3]]))
+        results.append(torch.tensor([[metrics["vf_loss"], metrics["critic/grad_norm"]] for metrics in history[:3]]))
         assert (
             budget <= 30
             or history[0]["critic/explained_variance"] == 0 < 0.3 < history[-1]["critic/explained_variance"]
@@ -85,11 +85,11 @@ def test_critic_and_adaptive_kl_are_restored_bit_for_bit(lora, make_cfg):
     ]
     cfg = make_cfg("algorithm.name=ppo", "train.lr=1e-2", "train.minibatches=2", f"lora.rank={lora}", *settings)
     policy, restored = LLMPolicy(cfg), LLMPolicy(cfg)
-    coefs = [each["kl_penalty/kl_coef"] for each in run_loop(cfg, policy, steps=3)]
+    coefs = [metrics["kl_penalty/kl_coef"] for metrics in run_loop(cfg, policy, steps=3)]
     assert coefs[:2] == pytest.approx([0.1, 0.1 * (1 - 0.2 * 8 / 10)])
     save_state(policy.state_dict(), "state")
     restored.load_state_dict(load_state("state"))
-    first, second = (run_loop(cfg, each, steps=2)[-1] | {"rollout_time": 0} for each in (policy, restored))
+    first, second = (run_loop(cfg, learner, steps=2)[-1] | {"rollout_time": 0} for learner in (policy, restored))
     assert first == second
 
 
@@ -98,9 +98,9 @@ def test_kl_penalty_is_taken_from_each_tokens_reward(make_cfg):
     policy.model.lm_head.weight.data *= 2
     rows, start = rewarded(policy.rollout([Problem("a")])), AutoModelForCausalLM.from_pretrained(policy.cfg.model.path)
     batch = prepared(policy, rows)
-    for each, rewards in zip(rows, batch["token_level_rewards"], strict=True):
-        expected = -0.5 * (tiny.own_logprobs(policy.model, each) - tiny.own_logprobs(start, each))
-        expected[-1] += each.reward
+    for row, rewards in zip(rows, batch["token_level_rewards"], strict=True):
+        expected = -0.5 * (tiny.own_logprobs(policy.model, row) - tiny.own_logprobs(start, row))
+        expected[-1] += row.reward
         assert_close(rewards[: len(expected)], expected)
 
 
@@ -165,10 +165,10 @@ def test_remax_subtracts_the_reward_of_the_greedy_reply(make_cfg):
     steps = [mw.problem_fetcher(cfg, tiny.rows()), mw.rollout_collector(cfg, policy), mw.reward_mapper(cfg, reward)]
     ctx = collect(*steps, mw.greedy_baseline(cfg, policy, reward))
     assert (len(ctx.trajectories), ctx.info_for_logging["groups_without_baseline"]) == (8, 1)
-    for each, advantages in zip(ctx.trajectories, prepared(policy, ctx.trajectories)["advantages"], strict=True):
-        prompt = torch.tensor(each.tokens[None, ~each.action_mask]).long()
+    for row, advantages in zip(ctx.trajectories, prepared(policy, ctx.trajectories)["advantages"], strict=True):
+        prompt = torch.tensor(row.tokens[None, ~row.action_mask]).long()
         greedy = policy.model.generate(prompt, max_new_tokens=6, do_sample=False)[0, prompt.shape[1] :]
-        assert advantages[0] == each.reward - greedy.sum()
+        assert advantages[0] == row.reward - greedy.sum()
 
 
 @pytest.mark.parametrize("advantage", ["grpo", "reinforceplusplus"])
@@ -194,13 +194,13 @@ def test_minibatches_hold_whole_groups_and_the_log_probs_from_before_any_update(
 
     policy = LLMPolicy(make_cfg("train.epochs_per_batch=3", "train.minibatches=2", "train.lr=1e-2"), loss)
     rows = tiny.experiences([3] * 12, group_size=2)
-    for each in rows:
-        each.extras["expert_mask"] = each.group >= 4
-    before = sum(tiny.own_logprobs(policy.model, each).sum().item() for each in rows)
+    for row in rows:
+        row.extras["expert_mask"] = row.group >= 4
+    before = sum(tiny.own_logprobs(policy.model, row).sum().item() for row in rows)
     assert len(policy.forward(collate(rows))) == 6 and policy.version == 1
     groups, experts, old, moved = zip(*seen, strict=True)
     for first in (0, 2, 4):
-        assert sorted(groups[first] + groups[first + 1]) == [each.group for each in rows]
+        assert sorted(groups[first] + groups[first + 1]) == [row.group for row in rows]
         assert not set(groups[first]) & set(groups[first + 1]) and old[first] + old[first + 1] == pytest.approx(before)
     assert (
         set(map(int, experts)) == {2} and len(set(map(tuple, groups))) > 2 and moved[0] < 1e-5 < 0.01 < min(moved[1:])
@@ -210,7 +210,7 @@ def test_minibatches_hold_whole_groups_and_the_log_probs_from_before_any_update(
 
 def refilled(cfg, solvable):
     def reward(answer):
-        return [at % 2 if number in solvable else 1 for at, number in enumerate(answer)]
+        return [index % 2 if number in solvable else 1 for index, number in enumerate(answer)]
 
     rows = [{"prompt": "a", "answer": number} for number in range(10)]
     steps = mw.problem_fetcher(cfg, rows), mw.rollout_collector(cfg, LLMPolicy(cfg)), mw.reward_mapper(cfg, reward)
@@ -237,7 +237,7 @@ def test_overlong_replies_lose_reward():
     replies = [Experience([9] * (size + 1), [0] + [1] * size) for size in (3, 16, 17, 20)]
     cfg = {"algorithm.name": "dapo", "rollout.max_new_tokens": 20}
     mw.reward_mapper(cfg, lambda completions: [1] * 4)(OnlineRLContext(trajectories=replies))
-    assert [each.reward for each in replies] == [1, 1, 0.75, 0]
+    assert [row.reward for row in replies] == [1, 1, 0.75, 0]
 
 
 def test_implicit_kl_is_taken_from_the_reward(make_cfg):
@@ -248,9 +248,9 @@ def test_implicit_kl_is_taken_from_the_reward(make_cfg):
     policy.model.lm_head.weight.data *= 2
     ctx = OnlineRLContext(trajectories=policy.rollout([Problem("a")]))
     mw.reward_mapper(cfg, lambda completions: [1, 1, 1, None], policy=policy)(ctx)
-    for each in ctx.trajectories[:3]:
-        x = (tiny.own_logprobs(start, each) - tiny.own_logprobs(policy.model, each)).detach()
-        assert each.reward == pytest.approx(1 - 0.1 * (x.exp() - x - 1).sum().item(), rel=1e-4) and each.reward < 0.999
+    for row in ctx.trajectories[:3]:
+        x = (tiny.own_logprobs(start, row) - tiny.own_logprobs(policy.model, row)).detach()
+        assert row.reward == pytest.approx(1 - 0.1 * (x.exp() - x - 1).sum().item(), rel=1e-4) and row.reward < 0.999
     assert ctx.trajectories[3].reward is None and ctx.info_for_logging["raw_reward"] == 1
 
 
@@ -274,8 +274,8 @@ def test_critic_does_not_learn_from_expert_rows(make_cfg):
 def test_rounding_in_the_sampler_is_no_kl_to_penalise(make_cfg):
     policy = LLMPolicy(make_cfg("algorithm.name=grpo_verl", "algorithm.kl_penalty_coef=0.1"))
     rows = policy.rollout([Problem("a")])
-    for at, each in enumerate(rows):
-        each.reward, each.logprobs = 0.0, each.logprobs + 0.01 * at * each.action_mask
+    for index, row in enumerate(rows):
+        row.reward, row.logprobs = 0.0, row.logprobs + 0.01 * index * row.action_mask
     batch = collate(rows)
     batch.action_mask = batch.action_mask.bool()
     assert policy.forward(batch)["grad_norm"] == 0

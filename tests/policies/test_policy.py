@@ -18,13 +18,13 @@ from ding_llm.storage import load_state, save_state
 
 
 def weights(policy):
-    return torch.cat([each.detach().flatten() for each in policy.model.parameters()])
+    return torch.cat([parameter.detach().flatten() for parameter in policy.model.parameters()])
 
 
 def sampled(policy, advantages=(1, -1, 0.5, 0, 0, 0, 0, 0)):
     replies = policy.rollout([Problem("1+1=", draw=0), Problem("2+3=", draw=1)])
-    for each, advantage in zip(replies, advantages, strict=True):
-        each.advantages = each.action_mask * advantage
+    for row, advantage in zip(replies, advantages, strict=True):
+        row.advantages = row.action_mask * advantage
     return replies
 
 
@@ -33,7 +33,7 @@ def test_reward_rises(architecture, async_mode, model_dir):
     cfg = tiny.config(model_dir(architecture), "train.lr=1e-2", "rollout.samples_per_prompt=8")
     history = run_loop(cfg, LLMPolicy(cfg), steps=20, async_mode=async_mode)
     assert history[0]["reward"] < 0.15 and history[-1]["reward"] > 0.8
-    assert max(each["logprob_gap"] for each in history) < 1e-4
+    assert max(metrics["logprob_gap"] for metrics in history) < 1e-4
 
 
 def test_nothing_loads_until_it_is_needed(make_cfg):
@@ -89,8 +89,8 @@ def test_rows_are_kept_for_a_loss_that_uses_them_without_advantage(make_cfg):
 def test_step_without_signal_still_measures_the_gap(make_cfg):
     policy = LLMPolicy(make_cfg())
     batch = sampled(policy, [0] * 8)
-    for each in batch:
-        each.logprobs -= 0.25
+    for row in batch:
+        row.logprobs -= 0.25
     metrics = policy.forward(collate(batch))
     assert (metrics["grad_norm"], metrics["microbatches"]) == (0, 0)
     assert metrics["logprob_gap"] == pytest.approx(0.25, abs=1e-4)
@@ -145,14 +145,14 @@ def test_normaliser_does_not_depend_on_the_padded_width(make_cfg):
     mode = "algorithm.loss_args.loss_agg_mode=seq-mean-token-sum-norm"
     batch = tiny.experiences()
     metrics = LLMPolicy(make_cfg(mode, "rollout.max_new_tokens=50")).forward(collate(batch))
-    assert metrics["total_loss"] == pytest.approx(-sum(each.advantages.sum() for each in batch) / 50, rel=1e-5)
+    assert metrics["total_loss"] == pytest.approx(-sum(row.advantages.sum() for row in batch) / 50, rel=1e-5)
 
 
 def test_nan_off_the_mask_and_an_empty_row_do_no_harm(make_cfg):
     policy = LLMPolicy(make_cfg("algorithm.kl_coef=0.1"))
     batch = tiny.experiences()
-    for each in batch:
-        each.logprobs = np.where(each.action_mask, -3.0, np.nan)
+    for row in batch:
+        row.logprobs = np.where(row.action_mask, -3.0, np.nan)
     expected = gradient_of(policy, batch)[0]
     data = collate([*batch, Experience([5, 6], [0, 0], [np.nan] * 2, advantages=[np.nan] * 2)])
     for name in ("sampler_logprob", "advantages"):
@@ -183,7 +183,8 @@ def test_small_updates_accumulate_from_a_bf16_checkpoint(model_dir):
         policy.forward(batch)
     # These weights are 1, where bf16 cannot show a change below 0.002.
     assert (policy.model.model.norm.weight - before).abs().median().item() == pytest.approx(1e-4, rel=0.1)
-    assert {each["exp_avg"].dtype for each in policy.state_dict()["optimizer"]["moments"].values()} == {torch.float32}
+    moments = policy.state_dict()["optimizer"]["moments"].values()
+    assert {moment["exp_avg"].dtype for moment in moments} == {torch.float32}
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "opt"])
@@ -247,8 +248,8 @@ def test_restored_policy_continues_bit_for_bit(make_cfg):
     run_loop(cfg, policy, steps=3)
     save_state(policy.learn_mode.state_dict(), "state")
     restored.load_state_dict(load_state("state"))
-    for each in (policy, restored):
-        run_loop(cfg, each, steps=2)
+    for learner in (policy, restored):
+        run_loop(cfg, learner, steps=2)
     assert torch.equal(weights(policy), weights(restored))
 
 
@@ -259,24 +260,24 @@ def test_saving_spares_a_folder_of_other_things(names, make_cfg, tmp_path):
     for save in (LLMPolicy(make_cfg()).save_model, lambda folder: save_state({}, folder)):
         with pytest.raises(InputError, match="holds other files"):
             save(tmp_path)
-    assert {each.name: each.read_text() for each in tmp_path.iterdir()} == dict.fromkeys(names, "mine")
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == dict.fromkeys(names, "mine")
 
 
 def test_hand_made_problems_get_their_own_groups_and_seeds(make_cfg):
     policy, drawn = LLMPolicy(make_cfg()), Problem("a", draw=0)
     replies = policy.rollout([drawn, drawn, Problem("a"), Problem("a")]) + policy.rollout([Problem("a")])
     groups = group_experiences(replies)
-    assert len({str([each.completion_ids for each in group]) for group in groups}) == len(groups) == 5
+    assert len({str([row.completion_ids for row in group]) for group in groups}) == len(groups) == 5
 
 
 def test_learner_uses_the_temperature_of_each_row(make_cfg):
     policy = LLMPolicy(make_cfg())
     ctx = OnlineRLContext(problems=[Problem("a")], collect_kwargs={"temperature": 0.5})
     mw.rollout_collector(make_cfg("rollout.max_new_tokens=2"), policy)(ctx)
-    assert max(len(each.completion_ids) for each in ctx.trajectories) == 2
+    assert max(len(row.completion_ids) for row in ctx.trajectories) == 2
     batch = ctx.trajectories + policy.rollout([Problem("a")], 2, 2.0) + policy.rollout([Problem("a")], 1, 0.0)
-    for each in batch:
-        each.advantages = each.action_mask * 1.0
+    for row in batch:
+        row.advantages = row.action_mask * 1.0
     assert policy.forward(collate(batch))["logprob_gap"] < 1e-5
 
 
@@ -311,7 +312,8 @@ def test_schedule_follows_the_steps_of_the_run_and_says_when_it_has_ended(make_c
 )
 def test_schedule(schedule, expected, make_cfg):
     cfg = make_cfg(f"train.schedule={schedule}", "train.steps=6", "train.warmup_steps=2", "train.lr=1e-3")
-    assert [each["lr"] * 1e3 for each in run_loop(cfg, LLMPolicy(cfg), steps=6)] == pytest.approx(expected, rel=1e-5)
+    history = run_loop(cfg, LLMPolicy(cfg), steps=6)
+    assert [metrics["lr"] * 1e3 for metrics in history] == pytest.approx(expected, rel=1e-5)
     assert schedule_factor(cfg.train, 100) == pytest.approx(1 if schedule == "constant" else 0)
 
 
@@ -324,5 +326,7 @@ def test_decay_needs_an_end(make_cfg):
 def test_gradient_is_clipped(limit, make_cfg):
     policy = LLMPolicy(make_cfg(f"train.max_grad_norm={limit}"))
     norm = policy.forward(collate(tiny.experiences()))["grad_norm"]
-    moments = torch.cat([each["exp_avg"].flatten() for each in policy.state_dict()["optimizer"]["moments"].values()])
+    moments = torch.cat(
+        [moment["exp_avg"].flatten() for moment in policy.state_dict()["optimizer"]["moments"].values()]
+    )
     assert norm > 0.1 and moments.norm().item() / 0.1 == pytest.approx(limit or norm, rel=1e-3)

@@ -20,7 +20,7 @@ OFFLINE = ["sft", "cpt", "dpo"]
 @pytest.fixture
 def train(model_dir):
     def run(name, *settings, rows=None):
-        tiny.write_jsonl("data.jsonl", rows or [{"prompt": each["prompt"]} for each in tiny.rows()])
+        tiny.write_jsonl("data.jsonl", rows or [{"prompt": record["prompt"]} for record in tiny.rows()])
         sizes = ["rollout.prompts_per_step=2", "rollout.max_new_tokens=6", "train.steps=12", "train.lr=1e-2"]
         common = [f"model.path={model_dir()}", "model.device=cpu", "data.path=data.jsonl", "out=run", *sizes]
         assert main(["train", f"algorithm.name={name}", *common, *settings]) == 0
@@ -30,11 +30,11 @@ def train(model_dir):
 
 
 def assert_reward_rises(history):
-    rewards = [each.get("raw_reward", each["reward"]) for each in history]
+    rewards = [metrics.get("raw_reward", metrics["reward"]) for metrics in history]
     assert rewards[0] < 0.1 and fmean(rewards[-3:]) > 0.4
 
 
-@pytest.mark.parametrize("name", [each for each in PRESETS if each not in DISTILLING + OFFLINE])
+@pytest.mark.parametrize("name", [preset for preset in PRESETS if preset not in DISTILLING + OFFLINE])
 def test_reward_rises(name, train):
     # The expert writes no "a", so the reward can only come from the rollouts.
     expert = tiny.write_jsonl("expert.jsonl", [{"prompt": "hh", "response": "bc"}])
@@ -43,7 +43,9 @@ def test_reward_rises(name, train):
         extra = ["algorithm.overlong_penalty=0.1"]
     history = train(name, "reward=tiny:share_of_a", "train.steps=16", *extra)
     assert_reward_rises(history)
-    assert not any(each.get("nonfinite_steps") or (each["logprob_gap"] or 0) > 1e-4 or "kl" in each for each in history)
+    assert not any(
+        metrics.get("nonfinite_steps") or (metrics["logprob_gap"] or 0) > 1e-4 or "kl" in metrics for metrics in history
+    )
     if "mix" in name:
         (loss,) = (key for key in history[0] if key.startswith("expert/"))
         assert history[0]["expert_rows"] == 16 and history[0][loss] > 0
@@ -54,12 +56,12 @@ def test_reward_rises(name, train):
 def test_student_nears_the_teacher_without_any_reward(name, train, model_dir):
     teacher = model_dir(seed=1, initializer_range=0.3, num_hidden_layers=1)
     history = train(name, f"algorithm.teacher_path={teacher}", "train.steps=40", "train.lr=5e-3")
-    tokens = torch.tensor([[1, 4, *tiny.ids(each["prompt"]), 2, 5] for each in tiny.rows()])
+    tokens = torch.tensor([[1, 4, *tiny.ids(record["prompt"]), 2, 5] for record in tiny.rows()])
     target, before, after = (
         AutoModelForCausalLM.from_pretrained(path)(tokens).logits[:, -1].log_softmax(-1)
         for path in (teacher, model_dir(), "run/model")
     )
-    before, after = ((each.exp() * (each - target)).sum(-1).mean() for each in (before, after))
+    before, after = ((logprobs.exp() * (logprobs - target)).sum(-1).mean() for logprobs in (before, after))
     assert after < before / 2 and history[0]["reward"] is None and history[0]["kl/mean"] > 0
 
 
@@ -72,7 +74,7 @@ def test_student_nears_the_teacher_without_any_reward(name, train, model_dir):
     ],
 )
 def test_held_out_loss_falls(name, row, train):
-    rows = [row(each["prompt"]) for each in tiny.rows(12)]
+    rows = [row(record["prompt"]) for record in tiny.rows(12)]
     tiny.write_jsonl("held.jsonl", rows[8:])
     history = train(name, "eval.path=held.jsonl", "train.rows_per_batch=4", rows=rows[:8])
     before, after = tiny.read_jsonl("run/evals.jsonl")
@@ -84,8 +86,9 @@ def test_held_out_loss_falls(name, row, train):
 def test_several_updates_per_rollout_clip_and_count(train):
     history = train("grpo", "reward=tiny:share_of_a", "train.epochs_per_batch=2", "train.minibatches=2")
     assert_reward_rises(history)
-    assert [each["train_iter"] for each in history[:2]] == [4, 8]
-    assert max(each["pg_clipfrac"] for each in history) > 0 and max(each["logprob_gap"] for each in history) < 1e-4
+    assert [metrics["train_iter"] for metrics in history[:2]] == [4, 8]
+    assert max(metrics["pg_clipfrac"] for metrics in history) > 0
+    assert max(metrics["logprob_gap"] for metrics in history) < 1e-4
 
 
 def test_own_loss_and_advantage_from_a_file(train):
@@ -94,9 +97,9 @@ def test_own_loss_and_advantage_from_a_file(train):
         "def loss(logprob, advantages, action_mask, scale: float):\n"
         "    return -masked_mean(advantages * logprob, action_mask), {'scale': scale}\n"
         "def centred(experiences):\n"
-        "    mean = sum(each.reward for each in experiences) / len(experiences)\n"
-        "    for each in experiences:\n"
-        "        each.advantages = each.action_mask * (each.reward - mean)\n"
+        "    mean = sum(row.reward for row in experiences) / len(experiences)\n"
+        "    for row in experiences:\n"
+        "        row.advantages = row.action_mask * (row.reward - mean)\n"
         "    return experiences, {}\n"
     )
     own = ["algorithm.loss=mine.py:loss", "algorithm.loss_args.scale=2", "algorithm.advantage=mine.py:centred"]

@@ -28,7 +28,7 @@ from ding_llm.config import load_config
 from ding_llm.data import collate
 from ding_llm.policies import LLMPolicy
 from ding_llm.policies.losses import masked_mean
-from ding_llm.storage.state import gathered, load_state, save_state
+from ding_llm.storage import gathered, load_state, save_state
 
 pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("ranks")]
 
@@ -80,7 +80,9 @@ def assert_same_state(actual, expected, exact=False):
 
 
 def assert_same_metrics(actual, expected):
-    for ours, theirs in zip(*(each if isinstance(each, list) else [each] for each in (actual, expected)), strict=True):
+    for ours, theirs in zip(
+        *(output if isinstance(output, list) else [output] for output in (actual, expected)), strict=True
+    ):
         theirs = {key: value for key, value in theirs.items() if "time" not in key and value is not None}
         # Only one process holds a prefix across micro-batches, and rounding decides whether a row's KL is exactly 0.
         for work in ("trained_tokens", "microbatches", "skipped_rows"):
@@ -96,7 +98,7 @@ def train_both(one, two, batch=None):
 
 
 def rank_processes():
-    return [each for each in psutil.Process().children(recursive=True) if each.name().startswith("ray::Rank")]
+    return [process for process in psutil.Process().children(recursive=True) if process.name().startswith("ray::Rank")]
 
 
 @pytest.mark.parametrize(
@@ -116,17 +118,18 @@ def rank_processes():
 )
 def test_run_has_the_same_samples_metrics_and_weights(architecture, settings, pair, model_dir):
     one, two = pair(*settings.format(teacher=model_dir(seed=1)).split(), architecture=architecture)
-    expected, actual = (tiny.run_loop(each.cfg, each, steps=3) for each in (one, two))
+    expected, actual = (tiny.run_loop(learner.cfg, learner, steps=3) for learner in (one, two))
     assert_same_metrics(actual, expected)
     assert_same_state(two.state_dict(), one.state_dict())
-    assert max(each["microbatches"] for each in actual) > 1 and max(each["grad_norm"] for each in actual) > 0
+    assert max(metrics["microbatches"] for metrics in actual) > 1
+    assert max(metrics["grad_norm"] for metrics in actual) > 0
 
 
 @pytest.mark.parametrize("name", ["sft", "dpo"])
 def test_offline_command_gives_the_same_run(name, model_dir):
     rows = [
-        {"prompt": each["prompt"], "chosen": "abc"[: at % 3 + 1], "rejected": "h"}
-        for at, each in enumerate(tiny.rows())
+        {"prompt": record["prompt"], "chosen": "abc"[: index % 3 + 1], "rejected": "h"}
+        for index, record in enumerate(tiny.rows())
     ]
     tiny.write_jsonl("rows.jsonl", rows if name == "dpo" else tiny.rows())
     common = [f"model.path={model_dir()}", "model.device=cpu", f"algorithm.name={name}", *SMALL]
@@ -155,7 +158,7 @@ def test_gradient_and_loss_do_not_depend_on_the_cut(make_cfg):
     for settings in (["train.tokens_per_microbatch=1000"], [], [TWO]):
         policy = LLMPolicy(make_cfg("train.tokens_per_microbatch=210", "train.max_grad_norm=null", *settings))
         metrics, moments = policy.forward(batch), gathered(policy.state_dict())["optimizer"]["moments"]
-        results.append((metrics, torch.cat([each["exp_avg"].flatten() for each in moments.values()])))
+        results.append((metrics, torch.cat([moment["exp_avg"].flatten() for moment in moments.values()])))
     assert [metrics["microbatches"] for metrics, _ in results] == [1, 4, 4]
     for metrics, gradient in results[1:]:
         assert metrics["total_loss"] == pytest.approx(results[0][0]["total_loss"], rel=1e-5)
@@ -167,8 +170,8 @@ def test_ranks_with_fewer_microbatches_or_none_keep_step(count, pair):
     one, two = pair("train.tokens_per_microbatch=1")
     train_both(one, two)
     rows = tiny.experiences()
-    for each in rows[count:]:
-        each.advantages = each.advantages * 0
+    for row in rows[count:]:
+        row.advantages = row.advantages * 0
     assert train_both(one, two, collate(rows))["microbatches"] == count
 
 
@@ -199,7 +202,7 @@ def test_tied_weights_are_published_saved_and_scored_alike(lora, pair):
     train_both(one, two)
     rows, tokens = tiny.experiences(seed=1), torch.tensor([tiny.ids("1+2=3")])
     assert_same_metrics(two.evaluate(collate(rows)), one.evaluate(collate(rows)))
-    np.testing.assert_allclose(*(np.concatenate(each.reference_logprobs(rows)) for each in (two, one)), atol=1e-5)
+    np.testing.assert_allclose(*(np.concatenate(learner.reference_logprobs(rows)) for learner in (two, one)), atol=1e-5)
     assert_same_state(two.sampler_weights(), one.sampler_weights())
     follower = LLMPolicy(one.cfg)
     follower.load_sampler_weights(1, two.sampler_weights())
@@ -350,9 +353,9 @@ def test_no_process_outlives_a_script(model_dir):
         for fate, script in scripts.items():
             assert "trained\n" in script.stdout, Path(f"{fate}.log").read_text()
             started += (family := script.children(recursive=True))
-            assert any(each.name().startswith("ray::Rank") for each in family)
+            assert any(process.name().startswith("ray::Rank") for process in family)
             # After a kill, two agents of Ray's spend a fixed minute on trying to report it.
-            awaited += [each for each in family if fate != "killed" or not each.name().endswith("Agent")]
+            awaited += [process for process in family if fate != "killed" or not process.name().endswith("Agent")]
             print(file=script.stdin, flush=True)
             if fate == "interrupted":
                 os.killpg(script.pid, signal.SIGINT)  # As a terminal does.
@@ -361,9 +364,9 @@ def test_no_process_outlives_a_script(model_dir):
         assert [fate for fate, script in scripts.items() if script.wait(60) == 0] == ["ends"]
         assert not still_running(awaited)
     finally:
-        for each in [*scripts.values(), *started]:
+        for process in [*scripts.values(), *started]:
             with suppress(psutil.NoSuchProcess):
-                each.kill()
+                process.kill()
     log = Path("fails.log").read_text()
     assert "IndexError" in log and "In rank 1 of the learner" in log
     assert [Path(f"{fate}.log").read_text().count("Traceback") for fate in ("ends", "interrupted")] == [0, 1]
@@ -373,9 +376,10 @@ def still_running(processes):
     """After up to a minute. A container may leave orphans unreaped."""
     for _ in range(120):
         alive = []
-        for each in psutil.wait_procs(processes, 0.5)[1]:
+        for process in psutil.wait_procs(processes, 0.5)[1]:
             with suppress(psutil.NoSuchProcess):
-                alive += [each.name()] * (each.status() != psutil.STATUS_ZOMBIE)
+                if process.status() != psutil.STATUS_ZOMBIE:
+                    alive.append(process.name())
         if not alive:
             break
     return alive

@@ -30,8 +30,8 @@ def test_default_grpo_makes_the_updates_of_trl(model_dir, tmp_path):
         rows = enumerate(zip(heads, completion_ids, rewards, strict=True))
         steps.append(
             [
-                Experience(head + ids, [0] * len(head) + [1] * len(ids), group=at // SAMPLES, reward=score)
-                for at, (head, ids, score) in rows
+                Experience(head + ids, [0] * len(head) + [1] * len(ids), group=index // SAMPLES, reward=score)
+                for index, (head, ids, score) in rows
             ]
         )
         return rewards
@@ -60,6 +60,6 @@ def test_default_grpo_makes_the_updates_of_trl(model_dir, tmp_path):
         estimate(ctx := OnlineRLContext(trajectories=step))
         policy.forward(collate(ctx.trajectories))
     # Some groups are skipped here and not there, and some replies are cut off.
-    assert {not each.advantages.any() for step in steps for each in step} == {False, True}
-    assert {each.tokens[-1] == tiny.EOS for step in steps for each in step} == {False, True}
+    assert {not row.advantages.any() for step in steps for row in step} == {False, True}
+    assert {row.tokens[-1] == tiny.EOS for step in steps for row in step} == {False, True}
     tiny.assert_close(weights(policy.model) - start, weights(peer.model) - start, 1e-3)

@@ -18,7 +18,7 @@ from ding_llm.errors import InputError
 from ding_llm.model.language_model import PerToken, Row
 from ding_llm.policies.learner.models import Role
 from ding_llm.policies.learner.sizes import Sizes
-from ding_llm.storage.state import ShardedTensor
+from ding_llm.storage.codec import ShardedTensor
 
 from .shard import Key, Layout
 from .team import team_for

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ding_llm._core.log import logger
 from ding_llm._core.shipping import Parcel
-from ding_llm.cluster.connection import Failure
+from ding_llm.cluster.failure import Failure
 from ding_llm.policies.learner.models import Role
 
 from . import group

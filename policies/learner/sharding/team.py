@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from ding_llm._core.log import logger
-from ding_llm.cluster.connection import Failure
+from ding_llm.cluster.failure import Failure
 from ding_llm.cluster.placement import learner_gpus, learner_session
 from ding_llm.config import Config
 from ding_llm.errors import InputError, first_line
