@@ -177,7 +177,7 @@ def use_own_model(monkeypatch, edit=lambda model: None):
         edit(copy := Models(cfg).policy)
         return TorchEngine(copy, source.context_tokens, max_rows(), version)
 
-    monkeypatch.setattr("ding_llm.policies.llm_policy.make_engine", make_engine)
+    monkeypatch.setattr("ding_llm.policies.inference.make_engine", make_engine)
 
 
 @pytest.mark.parametrize("settings", [["train.lr=1e-12"], ["lora.rank=2", "train.lr=1e-4"]])

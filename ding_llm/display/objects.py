@@ -28,9 +28,6 @@ def attach_tokenizer(experiences: Iterable[Any], tokenizer: Any) -> None:
         _show_lists_as_groups(notebook.display_formatter.formatters["text/html"])
 
 
-remember = attach_tokenizer
-
-
 def _show_lists_as_groups(formatter: Any) -> None:
     """Have IPython show a plain list of experiences as `Rollouts`, and any other list as it did before.
 

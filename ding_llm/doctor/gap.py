@@ -65,5 +65,5 @@ def _logprobs(policy: LLMPolicy, rows: Sequence[Experience]) -> Tensor:
     bare = [Experience(row.tokens, row.action_mask, temperature=row.temperature) for row in rows]
     batch = dict(collate(bare).items())
     batch["temperature"] = batch["temperature"].nan_to_num(policy.cfg.rollout.temperature)
-    scores = Splitter(batch, None).logprobs(policy.models.learner)
+    scores = Splitter(batch).logprobs(policy.models.learner)
     return scores.cpu()[batch["action_mask"].bool()]
