@@ -7,7 +7,8 @@ from typing import Any
 from weakref import WeakSet
 
 from ding_llm._core.log import logger
-from ding_llm.buffer import Store, Taskset
+from ding_llm.buffer.curriculum.scheduler import Taskset
+from ding_llm.buffer.stores.store import Store
 from ding_llm.config import Config
 from ding_llm.config.applicability import RunFacts
 from ding_llm.config.checks import chain_findings, chain_warnings, enforce, training_findings

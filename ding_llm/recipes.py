@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ding_llm import checks
-from ding_llm.buffer import load_tasksets
+from ding_llm.buffer.curriculum.scheduler import load_tasksets
 from ding_llm.config import Config, ConfigLike
 from ding_llm.config.checks import enforce, recipe_findings, schedule_findings
 from ding_llm.errors import RunError
