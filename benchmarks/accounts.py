@@ -11,6 +11,7 @@ import psutil
 import torch
 from turns import Turns
 
+from ding_llm.framework import Context, OnlineRLContext
 from ding_llm.model.cpu.layers import CpuLayers
 from ding_llm.model.fused_layers import FusedLayers
 from ding_llm.model.head import Head
@@ -22,10 +23,14 @@ from ding_llm.rollout.eager.kv_pool import KVPool
 
 
 class Accounts:
+    """Wraps our own methods with timers, for the rest of this process."""
+
     def __init__(self, policy: LLMPolicy, turns: Turns) -> None:
-        self._policy, self._seconds, self._held_tokens = policy, Counter[str](), 0
+        self._policy = policy
+        self._seconds = Counter[str]()
+        self._held_tokens = 0
         self._count_held_tokens()
-        weights = sum(each.nbytes for each in policy.model.parameters())
+        weights = sum(weight.nbytes for weight in policy.model.parameters())
         # Gradients and AdamW's two moments are still to come.
         self._fixed_bytes = 3 * weights + (weights if turns.on_gpu else psutil.Process().memory_info().rss)
         for owner, method, account in (
@@ -50,15 +55,18 @@ class Accounts:
             ):
                 self._time(owner, method, "model", lambda: time.time() - self._collecting)
 
-    def close(self, ctx: Any) -> dict[str, float]:
+    def close(self, ctx: Context) -> dict[str, float]:
         """The figures of the step that ends."""
-        figures = dict(self._seconds) | (self._work(ctx.rollouts) if getattr(ctx, "rollouts", None) else {})
-        figures["held_tokens"], self._held_tokens = self._held_tokens, 0
+        figures = dict(self._seconds)
+        if isinstance(ctx, OnlineRLContext) and ctx.rollouts:
+            figures |= self._work(ctx.rollouts)
+        figures["held_tokens"] = self._held_tokens
+        self._held_tokens = 0
         self._seconds.clear()
         return figures
 
     def _count_held_tokens(self) -> None:
-        """The most whose activations wait for a backward pass at once: a micro-batch, and the prefixes before it."""
+        """Counts the most tokens whose activations are held at once: a micro-batch, and the prefixes before it."""
         original = LanguageModel.packed
 
         def counted(model: LanguageModel, tokens: Any, *args: Any) -> torch.Tensor:
@@ -85,10 +93,12 @@ class Accounts:
 
     def _work(self, rows: list) -> dict[str, float]:
         """One forward pass of a dense model over each distinct token. Sampling needs one, and training three."""
-        model, tree = self._policy.model, PrefixTree([row.tokens[:-1] for row in rows])
-        config, head = model.config.get_text_config(), model.get_output_embeddings().weight
-        embeddings = {id(each.weight) for each in model.modules() if isinstance(each, torch.nn.Embedding)} | {id(head)}
-        layers = sum(each.numel() for each in model.parameters() if each.ndim > 1 and id(each) not in embeddings)
+        model = self._policy.model
+        tree = PrefixTree([row.tokens[:-1] for row in rows])
+        config = model.config.get_text_config()
+        head = model.get_output_embeddings().weight
+        tables = {head} | {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+        layers = sum(weight.numel() for weight in model.parameters() if weight.ndim > 1 and weight not in tables)
         width = config.num_attention_heads * (getattr(config, "head_dim", None) or 0) or config.hidden_size
         predicting = np.unique(
             np.concatenate([path[row.action_mask[1:]] for path, row in zip(tree.paths, rows, strict=True)])

@@ -4,7 +4,7 @@ import json
 import math
 import random
 from argparse import Namespace
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from pathlib import Path
 from statistics import mean
 from typing import NamedTuple
@@ -47,20 +47,23 @@ def compare(name: str, args: Namespace) -> str:
     problems, held_out = make_problems()
     judge = LLMPolicy({"model.path": args.model, "model.device": args.device, "rollout.engine": "torch"})
     # With a fixed draw, every evaluation uses the same random numbers.
-    questions = [Problem(row["prompt"], row["answer"], index=at, draw=0) for at, row in enumerate(held_out)]
+    questions = [Problem(row["prompt"], row["answer"], index=index, draw=0) for index, row in enumerate(held_out)]
 
     def accuracy() -> float:
         replies = judge.rollout(questions, _EVAL_SAMPLES, max_new_tokens=_JOB["new_tokens"])
-        return mean(is_right(each.completion, each.finish_reason == "stop", each.problem.answer) for each in replies)
+        return mean(is_right(row.completion, row.finish_reason == "stop", row.problem.answer) for row in replies)
 
     def evaluate(program: str, folder: Path) -> dict:
-        if not (file := folder / "weights.safetensors").exists():
+        file = folder / "weights.safetensors"
+        if not file.exists():
             return {}
         judge.load_sampler_weights(judge.version + 1, load_file(file))
         file.unlink()
         return {"accuracy": accuracy()}
 
-    start, curves, our_steps = accuracy(), dict[str, list[_Curve]](), []
+    start = accuracy()
+    curves: dict[str, list[_Curve]] = {}
+    our_steps = []
     for seed in args.seeds:
         drawn = random.Random(seed).sample(problems, args.learning_steps * _JOB["per_step"])
         rows = [{"prompt": [{"role": "user", "content": row["prompt"]}], "answer": row["answer"]} for row in drawn]
@@ -69,17 +72,27 @@ def compare(name: str, args: Namespace) -> str:
         reports = race(_JOB | job, args, "TRL", evaluate)
         our_steps += reports[OURS][1:]
         for who, steps in reports.items():
-            timed = enumerate(zip(accumulate(each["seconds"] for each in steps), steps, strict=True), 1)
-            points = [_Point(step, seconds, each["accuracy"]) for step, (seconds, each) in timed if "accuracy" in each]
-            curves.setdefault(who, []).append([_Point(0, 0.0, start), *points])
+            curves.setdefault(who, []).append(_curve(start, steps))
         _plot(curves, args.plot)
         args.plot.with_suffix(".json").write_text(json.dumps(curves))
     return f"{_table(curves)}{overhead(our_steps)}\n\nThe curves are in {args.plot}, and their points beside it."
 
 
+def _curve(first_accuracy: float, reports: list[dict]) -> _Curve:
+    """A point for the start, and one for each step that was evaluated."""
+    curve = [_Point(0, 0.0, first_accuracy)]
+    seconds = 0.0
+    for step, report in enumerate(reports, 1):
+        seconds += report["seconds"]
+        if "accuracy" in report:
+            curve.append(_Point(step, seconds, report["accuracy"]))
+    return curve
+
+
 def _table(curves: dict[str, list[_Curve]]) -> str:
-    """The steps to the goal differ by luck alone, as both sides run the same algorithm. So they are shown too."""
-    table, ours = [], mean(_at_goal(run, "seconds") for run in curves[OURS])
+    """The time to the goal, and also the steps to it, which differ by luck alone, as the algorithm is the same."""
+    table = []
+    ours = mean(_at_goal(run, "seconds") for run in curves[OURS])
     for who, runs in curves.items():
         times, steps = ([_at_goal(run, unit) for run in runs] for unit in ("seconds", "step"))
         finals = [mean(point.accuracy for point in run[-_LAST_EVALUATIONS:]) for run in runs]
@@ -102,7 +115,7 @@ def _at_goal(curve: _Curve, unit: str) -> float:
 
 
 def _listed(values: list[float], form: str) -> str:
-    return f"{mean(values):{form}} ({', '.join(format(each, form) for each in values)})".replace("inf", "never")
+    return f"{mean(values):{form}} ({', '.join(format(value, form) for value in values)})".replace("inf", "never")
 
 
 def _plot(curves: dict[str, list[_Curve]], file: Path) -> None:

@@ -28,13 +28,13 @@ Between = Callable[[str, Path], dict]
 def race(job: dict, args: Namespace, peer: str, between: Between | None = None) -> dict[str, list[dict]]:
     """Each program's reports, one per step."""
     programs = [OURS] if args.alone else [OURS, peer]
-    return take_turns({each: (each, job) for each in programs}, args, between)
+    return take_turns({program: (program, job) for program in programs}, args, between)
 
 
 def take_turns(
     runners: dict[str, tuple[str, dict]], args: Namespace, between: Between | None = None
 ) -> dict[str, list[dict]]:
-    """A runner is a program and its job. All jobs have the same number of steps."""
+    """Runs one step of each runner in turn. A runner is a program and its job, and all jobs have as many steps."""
     (steps,) = {job["steps"] for _, job in runners.values()}
     reports: dict[str, list[dict]] = {name: [] for name in runners}
     with ExitStack() as stack:
@@ -86,7 +86,7 @@ def _environment(program: str, args: Namespace) -> dict[str, str]:
 
 def overhead(steps: list[dict]) -> str:
     """A paragraph on our steps after the warm-up. It is empty on a GPU, where the model's time is not taken."""
-    shares = [1 - (each["model"] + each["optimizer"]) / each["seconds"] for each in steps if "model" in each]
+    shares = [1 - (step["model"] + step["optimizer"]) / step["seconds"] for step in steps if "model" in step]
     return f"\n\nAll but the model and the optimizer is {median(shares):.1%} of our step." if shares else ""
 
 

@@ -18,11 +18,13 @@ settings |= {"train.lr": job["lr"], "out": str(turns.folder / "run")}
 
 
 def sample() -> None:
-    policy, seeds = LLMPolicy(settings | {"rollout.engine": "torch"}), itertools.count()
+    policy = LLMPolicy(settings | {"rollout.engine": "torch"})
+    seeds = itertools.count()
+    stop_ids = frozenset(job["stop_ids"])
     for prompts in job["prompt_ids"]:
         group = [prompt for prompt in prompts for _ in range(job["samples"])]
-        requests = [Request(each, job["new_tokens"], 1.0, next(seeds), frozenset(job["stop_ids"])) for each in group]
-        turns.tokens = sum(len(each.tokens) for each in generate(policy.engine, requests))
+        requests = [Request(prompt, job["new_tokens"], 1.0, next(seeds), stop_ids) for prompt in group]
+        turns.tokens = sum(len(reply.tokens) for reply in generate(policy.engine, requests))
         turns.end_step()
 
 

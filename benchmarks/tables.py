@@ -24,12 +24,13 @@ _OFFLINE = {"sft": {"per_step": 16, "peer_microbatch": 1}, "dpo": {"per_step": 8
 
 def grpo(name: str, args: Namespace) -> str:
     reports = race(_grpo_job(name, args), args, "TRL", lambda *_: {"peak_gflops": _matmul_peak(args.device)})
-    ours, peak = reports[OURS][1:], median(each["peak_gflops"] for steps in reports.values() for each in steps)
+    ours = reports[OURS][1:]
+    peak = median(step["peak_gflops"] for steps in reports.values() for step in steps)
     phases = []
     for phase, passes in ("sampling", 1), ("training", 3), ("optimizer", 0):
-        seconds = [each["learning"] - each["optimizer"] if phase == "training" else each[phase] for each in ours]
-        rate = median(passes * each["forward_gflop"] / own for each, own in zip(ours, seconds, strict=True))
-        share = median(own / each["seconds"] for each, own in zip(ours, seconds, strict=True))
+        seconds = [step["learning"] - step["optimizer"] if phase == "training" else step[phase] for step in ours]
+        rate = median(passes * step["forward_gflop"] / own for step, own in zip(ours, seconds, strict=True))
+        share = median(own / step["seconds"] for step, own in zip(ours, seconds, strict=True))
         speed = [f"{rate:.0f}", f"{rate / peak:.0%}"] if passes else ["", ""]
         phases.append([phase, f"{median(seconds):.2f}", f"{share:.1%}", *speed])
     header = f"phase; seconds; share of the step; GFLOP/s; share of the matmul peak of {peak:.0f}"
@@ -37,24 +38,27 @@ def grpo(name: str, args: Namespace) -> str:
 
 
 def offline(name: str, args: Namespace) -> str:
-    """A pair rejects another question's answer, so that its two replies share nothing but the prompt."""
-    job, data, rows = _OFFLINE[name] | {"kind": name, "steps": args.steps + 1}, _gsm8k(args.data), []
+    """Races SFT or DPO. A pair rejects another question's answer, so that its replies share only the prompt."""
+    job = _OFFLINE[name] | {"kind": name, "steps": args.steps + 1}
+    data = _gsm8k(args.data)
+    rows = []
     for row, other in zip(data[: job["steps"] * job["per_step"]], reversed(data), strict=False):
-        own, wrong = ([{"role": "assistant", "content": each["answer"]}] for each in (row, other))
+        own, wrong = ([{"role": "assistant", "content": source["answer"]}] for source in (row, other))
         replies = {"completion": own} if name == "sft" else {"chosen": own, "rejected": wrong}
         rows.append({"prompt": [{"role": "user", "content": row["question"]}], **replies})
     return _steps(race(job | {"rows": rows}, args, "TRL"))
 
 
 def sampling(name: str, args: Namespace) -> str:
-    source, table = ModelSource(args.model), []
+    source = ModelSource(args.model)
+    table = []
     for shape in _SHAPES:
         job = _grpo_job(shape, args) | {"kind": name, "stop_ids": sorted(source.stop_ids)}
         chats = [row["prompt"] for row in job["rows"]]
         ids = source.tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
         job["prompt_ids"] = [ids[start : start + _PROMPTS] for start in range(0, len(ids), _PROMPTS)]
         reports = race(job, args, "vLLM")
-        rates = {who: [each["tokens"] / each["seconds"] for each in steps[1:]] for who, steps in reports.items()}
+        rates = {who: [step["tokens"] / step["seconds"] for step in steps[1:]] for who, steps in reports.items()}
         for who, own in rates.items():
             ratio = median(rates[OURS]) / median(own)
             table.append([shape, who, f"{median(own):.0f}", f"{min(own):.0f}-{max(own):.0f}", f"{ratio:.2f}"])
@@ -68,13 +72,15 @@ def scaling(name: str, args: Namespace) -> str:
         "10x the samples": _grpo_job("fewshot", args) | {"samples": 10 * _SAMPLES},
         "10x the prompt": _grpo_job("fewshot", args, times=10),
     }
-    table, base = [], None
+    table = []
+    base = None
     for label, steps in take_turns({label: (OURS, job) for label, job in jobs.items()}, args).items():
         # Means, because the steps' prompts differ in length.
         seconds, gflop, tokens = (
-            mean(each[key] for each in steps[1:]) for key in ("seconds", "forward_gflop", "distinct_tokens")
+            mean(step[key] for step in steps[1:]) for key in ("seconds", "forward_gflop", "distinct_tokens")
         )
-        memory, held = steps[-1]["peak_gb"] - steps[-1]["fixed_gb"], max(each["held_tokens"] for each in steps)
+        memory = steps[-1]["peak_gb"] - steps[-1]["fixed_gb"]
+        held = max(step["held_tokens"] for step in steps)
         figures = seconds, 4 * gflop, memory, held, tokens
         base = base or figures
         cells = zip(figures, base, (".1f", ".0f", ".2f", ".0f", ".0f"), strict=True)
@@ -84,22 +90,24 @@ def scaling(name: str, args: Namespace) -> str:
 
 
 def _grpo_job(shape: str, args: Namespace, times: int = 1) -> dict:
-    job, data = _SHAPES[shape] | {"steps": args.steps + 1}, _gsm8k(args.data)
+    job = _SHAPES[shape] | {"steps": args.steps + 1}
+    data = _gsm8k(args.data)
     examples = [
         {"role": role, "content": row[column]}
         for row in data[len(data) - job["shots"] :] * times
         for role, column in (("user", "question"), ("assistant", "answer"))
     ]
     questions = [" ".join([row["question"]] * times) for row in data[: job["steps"] * _PROMPTS]]
-    rows = [{"prompt": [*examples, {"role": "user", "content": each}]} for each in questions]
+    rows = [{"prompt": [*examples, {"role": "user", "content": question}]} for question in questions]
     return job | {"kind": "grpo", "rows": rows, "per_step": _PROMPTS, "samples": _SAMPLES}
 
 
 def _steps(reports: dict[str, list[dict]]) -> str:
-    table, ours = [], median(each["seconds"] for each in reports[OURS][1:])
+    table = []
+    ours = median(step["seconds"] for step in reports[OURS][1:])
     for who, (first, *steps) in reports.items():
-        times = [each["seconds"] for each in steps]
-        tokens = median(each["tokens"] for each in steps)
+        times = [step["seconds"] for step in steps]
+        tokens = median(step["tokens"] for step in steps)
         spread, peak = f"{min(times):.1f}-{max(times):.1f}", f"{steps[-1]['peak_gb']:.2f}"
         figures = f"{first['seconds']:.1f}", f"{tokens:.0f}" if tokens else "", peak, f"{median(times) / ours:.2f}"
         table.append([who, f"{median(times):.1f}", spread, *figures])
@@ -110,7 +118,8 @@ def _steps(reports: dict[str, list[dict]]) -> str:
 def _matmul_peak(device: str) -> float:
     """GFLOP/s of large square products, by the faster of torch's two libraries."""
     size, dtype = (8192, torch.bfloat16) if device == "cuda" else (2048, torch.float32)
-    square, rates = torch.randn(size, size, dtype=dtype, device=device), []
+    square = torch.randn(size, size, dtype=dtype, device=device)
+    rates = []
     for multiply in torch.matmul, product:
         multiply(square, square)[0, 0].item()
         began = time.perf_counter()

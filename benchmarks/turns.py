@@ -13,7 +13,9 @@ import torch
 
 class Turns:
     def __init__(self) -> None:
-        self.folder, self.job = Path(sys.argv[1]).parent, json.loads(Path(sys.argv[1]).read_text())
+        job_file = Path(sys.argv[1])
+        self.folder = job_file.parent
+        self.job = json.loads(job_file.read_text())
         self.on_gpu = self.job["device"] == "cuda"
         self.tokens = 0
         self._began = float(sys.argv[2])  # The first step's time runs from the launch.
@@ -25,7 +27,7 @@ class Turns:
         return time.time()
 
     def reward(self, completions: list, completion_ids: list[list[int]], **columns: list) -> list[float]:
-        """Without answers a hash, so that every group has signal and no row is skipped."""
+        """Whether each reply is right. Without answers it is a hash, so that every group has signal."""
         self.tokens += sum(map(len, completion_ids))
         if "answer" not in columns:
             return [zlib.crc32(str(ids).encode()) / 2**32 for ids in completion_ids]
@@ -48,8 +50,11 @@ class Turns:
             f"\n{json.dumps({'seconds': seconds, 'tokens': self.tokens, 'peak_gb': peak / 1e9, **figures})}", flush=True
         )
         sys.stdin.readline()
-        self._began, self.tokens = time.time(), 0
+        self._began = time.time()
+        self.tokens = 0
 
 
 def is_right(reply: str, ended: bool, answer: int) -> float:
-    return float(ended and list(map(float, re.findall(r"-?\d+(?:\.\d+)?", reply)[-1:])) == [answer])
+    """1 if the reply has ended and its last number is the answer, else 0."""
+    numbers = re.findall(r"-?\d+(?:\.\d+)?", reply)
+    return float(ended and bool(numbers) and float(numbers[-1]) == answer)

@@ -86,7 +86,7 @@ def config(path, *overrides):
 
 
 def ids(text):
-    return [VOCAB.index(each) for each in text]
+    return [VOCAB.index(character) for character in text]
 
 
 def rows(count=8):
@@ -94,7 +94,7 @@ def rows(count=8):
 
 
 def write_jsonl(path, records):
-    Path(path).write_text("".join(json.dumps(each) + "\n" for each in records))
+    Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
     return str(path)
 
 
@@ -140,10 +140,11 @@ def gradient_of(policy, batch):
 
     class Recorder(Optimizer):
         def step(self, lr):
-            seen.append(torch.cat([each.grad.flatten() for each in self._parameters]).cpu())
+            seen.append(torch.cat([weight.grad.flatten() for weight in self._parameters]).cpu())
             return super().step(0.0)
 
-    policy.models.optimizer, version = Recorder(policy.cfg.train, policy.model.parameters()), policy.version
+    policy.models.optimizer = Recorder(policy.cfg.train, policy.model.parameters())
+    version = policy.version
     metrics = policy.forward(collate(batch) if isinstance(batch, list) else batch)
     policy.counters.set_version(version)
     return seen[0], metrics

@@ -52,7 +52,9 @@ class Children:
     """No child runs past `total_s` from now, or for longer than `limit_s`, so one that hangs leaves time for others."""
 
     def __init__(self, total_s: float, limit_s: float, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock, self._deadline, self._limit_s = clock, clock() + total_s, limit_s
+        self._clock = clock
+        self._deadline = clock() + total_s
+        self._limit_s = limit_s
 
     def stop(self) -> None:
         """Move the deadline to now. A signal handler may call this."""
@@ -68,7 +70,7 @@ class Children:
         return self.run(command, env)
 
     def run(self, command: Callable[[Path], list[str]], env: dict[str, str]) -> Outcome:
-        """`command` is given the folder for the child's events."""
+        """Run a child until it ends or its time is up. `command` is given the folder for the child's events."""
         end = min(self._deadline, self._clock() + self._limit_s)
         if self._clock() >= end:
             return Outcome("not run", "No time was left.")
@@ -96,7 +98,7 @@ class Children:
 
 
 def _has_exited(process: subprocess.Popen) -> bool:
-    """It is not reaped, so no other process can be given its id before `_end`."""
+    """Whether the child has ended. It is not reaped, so no other process can be given its id before `_end`."""
     return os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
 
 

@@ -14,7 +14,7 @@ class Cost:
     traffic_bytes: int
 
     def shares(self, seconds: float, flops_per_s: float, bytes_per_s: float) -> tuple[float, float]:
-        """Of the matmul peak, and of the memory bandwidth."""
+        """The shares of the matmul peak and of the memory bandwidth."""
         return self.flops / seconds / flops_per_s, self.traffic_bytes / seconds / bytes_per_s
 
 

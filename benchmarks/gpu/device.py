@@ -54,8 +54,10 @@ def _bandwidth(device: str) -> float:
 
 
 def _best_seconds(device: str, operation: Callable[..., Any], *args: Any, **kwargs: Any) -> float:
-    """Of one call, in the best of several rounds."""
-    synchronize, calls, rounds = getattr(torch, device).synchronize, 10, []
+    """The time of one call, in the best of several rounds."""
+    synchronize = torch.get_device_module(device).synchronize
+    calls = 10
+    rounds = []
     for _ in range(5):
         synchronize()
         started = time.perf_counter()

@@ -13,7 +13,7 @@ JOB_FILE, EVENTS_FILE = "job.json", "events.jsonl"
 
 
 class Events:
-    """Each is written at once, so it survives if the process is killed."""
+    """A child's reports. Each is written at once, so it survives if the process is killed."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

@@ -121,7 +121,8 @@ def _phases(results: Results, name: str) -> str:
     timed, device = results.timed_steps(name, OURS), results.device
     if not timed:
         return ""
-    value_bytes, rows = 2 if device["dtype"] == "bfloat16" else 4, []
+    value_bytes = 2 if device["dtype"] == "bfloat16" else 4
+    rows = []
     for phase, cost_of in ("sampling", sampling_cost), ("training", training_cost):
         shares = []
         for index, step in enumerate(timed, start=results.plan.warmup_steps):
@@ -166,7 +167,7 @@ def _quoted(error: str) -> str:
 
 
 def _listed(values: Mapping[str, Any], private: bool = True) -> str:
-    """Versions are not private, and images often have them in environment variables too."""
+    """The values on one line. Versions are not `private`: images often have them in environment variables too."""
     texts = {key: "unset" if value is None else " ".join(str(value).split()) for key, value in values.items()}
     return "; ".join(f"{key}: {scrub(text) if private else text}" for key, text in texts.items())
 

@@ -31,7 +31,8 @@ def scrub(text: str) -> str:
     for value in _environment_values():
         text = text.replace(value, "<env>")
     text = re.sub(rf"(?<![\w/]){re.escape(str(ROOT))}/", "", text)
-    if len(home := str(Path.home())) > 1:  # It may have spaces, at which a pattern would stop.
+    home = str(Path.home())
+    if len(home) > 1:  # It may have spaces, at which a pattern would stop.
         text = re.sub(rf"(?<![\w/]){re.escape(home)}\b", "/home", text)
     for pattern, replacement in _PATTERNS:
         text = re.sub(pattern, replacement, text)
@@ -41,7 +42,7 @@ def scrub(text: str) -> str:
 
 
 def _environment_values() -> list[str]:
-    """The longest first, as one may hold another. Paths are left to the patterns."""
+    """The values to hide, the longest first, as one may hold another. Paths are left to the patterns."""
     values = []
     for name, value in os.environ.items():
         if _SECRET_NAME.search(name):

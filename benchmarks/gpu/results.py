@@ -86,7 +86,7 @@ class Results:
         return ""
 
     def timed_steps(self, name: str, side: str) -> list[dict[str, Any]]:
-        """Those after the warm-up. There are none if the side failed in a step, or did other work."""
+        """The steps after the warm-up. There are none if the side failed in a step, or did other work."""
         run = self.run(name, side)
         steps = run.all("step")
         if (run.status == "failed" and len(steps) < self.plan.steps) or self.wrong_work(name, side):

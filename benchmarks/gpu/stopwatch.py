@@ -14,7 +14,8 @@ class Stopwatch:
     """Sampling runs from the start of a step to its reward. Training is the rest, with the optimizer."""
 
     def __init__(self, device: str, events: Events) -> None:
-        self._on_gpu, self._events = device == "cuda", events
+        self._on_gpu = device == "cuda"
+        self._events = events
         self._reply_tokens = 0
         self._started = self._sampled = self._now()
 

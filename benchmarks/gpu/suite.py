@@ -62,9 +62,12 @@ class Suite:
     def _run_side(self, side: str, job: dict[str, Any]) -> Outcome:
         if side == OURS:
             return self._run(sys.executable, "side_ours", job | {"overrides": self._plan.overrides})
-        python, env, free_bytes = self._plan.peer_python, {}, self.results.device["free_bytes"]
+        python = self._plan.peer_python
+        env = {}
+        free_bytes = self.results.device["free_bytes"]
         if PEERS[side] == "vllm":
-            python, env = self._plan.vllm_python, _ONE_PROCESS | (_VLLM_ON_CPU if job["device"] == "cpu" else {})
+            python = self._plan.vllm_python
+            env = _ONE_PROCESS | (_VLLM_ON_CPU if job["device"] == "cpu" else {})
             free_bytes *= 1 - trl_sizes.VLLM_MEMORY_SHARE
         workload = self.results.workload(job["workload"])
         attempts = trl_sizes.attempts(SHAPES[job["shape"]], workload, job["steps"], free_bytes)

@@ -26,7 +26,7 @@ class Shape:
 
     @property
     def layer_weights(self) -> int:
-        """In the matrices of all layers."""
+        """The weights in the matrices of all layers."""
         return self.layers * self.hidden * (2 * self.hidden + 2 * self.kv_width + 3 * self.mlp)
 
     @property
@@ -35,7 +35,7 @@ class Shape:
 
     @property
     def parameters(self) -> int:
-        """Without the norms and biases."""
+        """All parameters but the norms and biases."""
         return self.layer_weights + self.head_weights * (1 if self.tied else 2)
 
 
@@ -65,7 +65,7 @@ class Workload:
         return self.prompts * self.samples
 
     def prompt_lengths(self, step: int) -> list[int]:
-        """They vary between prompts and between steps, as in a real run."""
+        """The lengths of a step's prompts. They vary between prompts and between steps, as in a real run."""
         rng = random.Random(step)
         means = [self.question_tokens] + [self.example_tokens] * self.examples
         return [
@@ -111,7 +111,8 @@ def words(shape: Shape) -> list[str]:
 
 def dataset(workload: Workload, shape: Shape, steps: int) -> list[dict[str, str]]:
     """The prompts of all steps, in order. Each word is one token."""
-    vocabulary, rng = words(shape), random.Random(0)
+    vocabulary = words(shape)
+    rng = random.Random(0)
     preamble = rng.choices(vocabulary, k=workload.preamble_tokens)
     rows = []
     for step in range(steps):

@@ -1,35 +1,22 @@
-"""Attention over a prefix tree, plugged into transformers' models through their attention interface."""
+"""Lets each call of a transformers model bring its own attention, through transformers' attention interface.
 
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+The model's layers do everything else: projections, norms and rotary embeddings. Training brings attention over a prefix
+tree, and an engine brings one that reads its cache. All of them have the signature `Attend`.
+"""
+
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import numpy as np
-import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 
-from .first_order import refuse_create_graph
-from .prefix_tree import PrefixTree
-from .upload import upload
-
-# (layer, query [N, heads, D], key [N, kv heads, D], value, scale, sliding window) -> output [N, heads, D]
+# (layer index, query [N, heads, D], key [N, kv heads, D], value, scale, sliding window) -> output [N, heads, D]
 Attend: TypeAlias = Callable[[int, Tensor, Tensor, Tensor, float | None, int | None], Tensor]
 
 _NAME = "ding_llm"
-# Queries per call. Small blocks waste less on masked pairs; large ones launch fewer kernels.
-_BLOCK = {"cpu": 128, "cuda": 1024}
-# The layers share the blocks' masks, up to a size that keeps memory linear in the tokens.
-_KEPT_KEYS_PER_QUERY = 1024
-# Called by name, the CPU's kernel hands over the normalisers, so that its backward pass need not repeat the forward.
-_KERNEL_BY_NAME = ("cpu",)
-# Not cuDNN's kernel, which plans anew for each shape: hardly two calls here have the same one.
-_CUDA_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def install(module: Any) -> None:
-    """Let a call of the model pass `ding_attend=by_layer(attend)`. Without it, the model behaves as before."""
+    """Lets a call of the model pass `ding_attend=by_layer(attend)`. Without it, the model behaves as before."""
     from transformers import AttentionInterface, AttentionMaskInterface
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
     from transformers.masking_utils import sdpa_mask
@@ -40,7 +27,8 @@ def install(module: Any) -> None:
             return sdpa_attention_forward(layer, query, key, value, mask, **kwargs)
         # Under autocast, rotary embeddings leave query and key in fp32.
         query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
-        return attend(layer, query, key, value, kwargs.get("scaling"), kwargs.get("sliding_window"))[None], None
+        output = attend(layer, query, key, value, kwargs.get("scaling"), kwargs.get("sliding_window"))
+        return output[None], None
 
     AttentionInterface.register(_NAME, forward)
     AttentionMaskInterface.register(_NAME, sdpa_mask)
@@ -48,120 +36,5 @@ def install(module: Any) -> None:
 
 
 def by_layer(attend: Attend) -> Callable[..., Tensor]:
-    """Takes the attention module in place of its index. Compiled code that read the index would serve one layer."""
+    """`attend`, taking the attention module in place of its index. Compiled code that read it would serve one layer."""
     return lambda layer, *args: attend(layer.layer_idx, *args)
-
-
-def attend_folded(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float | None) -> Tensor:
-    """Attention within each of B blocks. Query [B, kv heads, G * Q, D], key and value [B, K, kv heads, D].
-
-    The G heads that share a key head count as more queries of it, so keys are never repeated.
-    """
-    with sdpa_kernel(_CUDA_KERNELS) if query.is_cuda else nullcontext():
-        return scaled_dot_product_attention(query, key.transpose(1, 2), value.transpose(1, 2), bias, scale=scale)
-
-
-def fold(query: Tensor, kv_heads: int) -> Tensor:
-    """[B, Q, heads, D] -> [B, kv heads, G * Q, D]."""
-    return query.transpose(1, 2).reshape(len(query), kv_heads, -1, query.shape[-1]).contiguous()
-
-
-def unfold(output: Tensor, heads: int) -> Tensor:
-    return output.reshape(len(output), heads, -1, output.shape[-1]).transpose(1, 2)
-
-
-def as_bias(visible: Tensor, group: int, dtype: torch.dtype) -> Tensor:
-    """Which query sees which key [B, Q, K], as the [B, 1, G * Q, K] that is added to the scores."""
-    blocks, queries, keys = visible.shape
-    # CUDA's fused kernel would copy a bias whose rows are not aligned.
-    bias = torch.zeros((blocks, group, queries, -(-keys // 16) * 16), dtype=dtype, device=visible.device)[..., :keys]
-    return bias.masked_fill_(~visible[:, None], -torch.inf).view(blocks, 1, -1, keys)
-
-
-class TreeBlocks:
-    """Splits some nodes of a tree into blocks of queries, each with only the keys that it may need."""
-
-    def __init__(self, tree: PrefixTree, nodes: np.ndarray, device: torch.device) -> None:
-        self._nodes, self._end, self._positions = (upload(each, device) for each in (nodes, tree.end, tree.positions))
-        size = _BLOCK[device.type]
-        self._blocks, pairs = [], 0
-        for start in range(0, len(nodes), size):
-            block = nodes[start : start + size]
-            keys = np.flatnonzero(tree.end[: block[-1] + 1] > block[0])
-            self._blocks.append((slice(start, start + size), upload(keys, device)))
-            pairs += len(block) * len(keys)
-        self._keeps_biases = pairs <= _KEPT_KEYS_PER_QUERY * len(nodes)
-        self._biases: dict[tuple[int, int | None], Tensor] = {}
-
-    def each(self, query: Tensor, key: Tensor, window: int | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """A block's span of the queries, the nodes of its keys, and its bias."""
-        for span, keys in self._blocks:
-            if (bias := self._biases.get((span.start, window))) is None:
-                queries = self._nodes[span, None]
-                visible = (keys <= queries) & (queries < self._end[keys])
-                if window is not None:
-                    visible &= self._positions[queries] - self._positions[keys] < window
-                bias = as_bias(visible[None], query.shape[1] // key.shape[1], query.dtype)
-                if self._keeps_biases:
-                    self._biases[span.start, window] = bias
-            yield span, keys, bias
-
-
-def tree_attend(tree: PrefixTree, start: int, device: torch.device) -> Attend:
-    """Differentiable attention in which each node from `start` on sees itself and its ancestors. All have keys."""
-    blocks = TreeBlocks(tree, np.arange(start, len(tree)), device)
-    return lambda layer, query, key, value, scale, window: _TreeAttention.apply(
-        query, key, value, blocks, scale, window
-    )
-
-
-def _block(query: Tensor, key: Tensor, value: Tensor, span: slice, keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return fold(query[None, span], key.shape[1]), key.index_select(0, keys)[None], value.index_select(0, keys)[None]
-
-
-class _TreeAttention(torch.autograd.Function):
-    """Gathers each block's keys again in the backward pass. Keeping them would take memory quadratic in length."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: TreeBlocks, scale: float | None, window: int | None
-    ) -> Tensor:
-        output, log_totals = query.new_empty(query.shape), []
-        for span, keys, bias in blocks.each(query, key, window):
-            q, k, v = _block(query, key, value, span, keys)
-            if query.device.type in _KERNEL_BY_NAME:
-                folded, log_total = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                    q, k.transpose(1, 2), v.transpose(1, 2), attn_mask=bias, scale=scale
-                )
-                log_totals.append(log_total)
-            else:
-                folded = attend_folded(q, k, v, bias, scale)
-            output[span] = unfold(folded, query.shape[1])[0]
-        ctx.save_for_backward(query, key, value, output, *log_totals)
-        ctx.settings = blocks, scale, window
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_create_graph()
-        query, key, value, output, *log_totals = ctx.saved_tensors
-        blocks, scale, window = ctx.settings
-        d_query = torch.empty_like(query)
-        d_key, d_value = torch.zeros((2, *key.shape), dtype=torch.float32, device=key.device)
-        for index, (span, keys, bias) in enumerate(blocks.each(query, key, window)):
-            q, k, v = _block(query, key, value, span, keys)
-            grad = fold(grads[0][None, span], key.shape[1])
-            if log_totals:
-                inputs = q, k.transpose(1, 2), v.transpose(1, 2), fold(output[None, span], key.shape[1])
-                dq, dk, dv = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                    grad, *inputs, log_totals[index], 0.0, False, attn_mask=bias, scale=scale
-                )
-                dk, dv = dk.transpose(1, 2), dv.transpose(1, 2)
-            else:
-                q, k, v = (each.detach().requires_grad_() for each in (q, k, v))
-                with torch.enable_grad():
-                    dq, dk, dv = torch.autograd.grad(attend_folded(q, k, v, bias, scale), (q, k, v), grad)
-            d_query[span] = unfold(dq, query.shape[1])[0]
-            d_key.index_add_(0, keys, dk[0].float())
-            d_value.index_add_(0, keys, dv[0].float())
-        return d_query, d_key.to(key.dtype), d_value.to(value.dtype), None, None, None

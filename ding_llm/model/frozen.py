@@ -13,6 +13,8 @@ from .layers import expert_weights
 
 
 class FrozenLinear(nn.Linear):
+    """A linear layer whose weight may be narrower than its input."""
+
     def forward(self, x: Tensor) -> Tensor:
         return _linear(x, self.weight, self.bias)
 
@@ -47,7 +49,7 @@ def hold_narrow(module: Any) -> None:
             narrow.add(id(layer.weight))
     narrow |= {id(weight) for weight in expert_weights(module)}
     _widen(module, keep=narrow)
-    try:
+    try:  # A trial run.
         with torch.no_grad():
             module(input_ids=torch.zeros((1, 2), dtype=torch.int64, device=module.device), use_cache=False)
     except torch.OutOfMemoryError:

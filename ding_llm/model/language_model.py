@@ -1,4 +1,8 @@
-"""Runs a causal LM on rows of tokens, by the fast paths that it allows."""
+"""Runs a causal LM on rows of tokens, by the fast paths that it allows.
+
+`logprobs` is the way of a training pass: `hidden` merges the rows into a prefix tree, `packed` sends that through the
+layers, and the head scores the action tokens. A model that cannot share prefixes gets padded rows instead.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -12,12 +16,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ding_llm.errors import InputError
 
-from .attention import Attend, by_layer, tree_attend
-from .cpu.attention import tree_attend_in_c
+from .attention import Attend, by_layer
 from .head import Head, log_softmax, logprobs_of_logits, rows_per_chunk
-from .held import HeldPrefix
-from .in_place import sparse_gradient
-from .layers import LayerMode, decoder_layers, expert_weights, follow
+from .held_prefix import HeldPrefix
+from .kernels import Kernels
+from .layers import LayerMode, decoder_layers, expert_weights, run_in_mode
 from .prefix_tree import PrefixTree
 from .recompute import recomputing
 from .upload import upload
@@ -49,7 +52,7 @@ class Runner(Protocol):
     ranks: int
     gpu_parts: dict[str, str]
     microbatch_tokens: int
-    """The size of a pass, unless `train.tokens_per_microbatch` is set."""
+    """The tokens of one pass."""
 
     @property
     def config(self) -> Any: ...
@@ -66,19 +69,22 @@ class Runner(Protocol):
 
 @dataclass
 class LanguageModel:
+    """A transformers model, with the fast paths that `probe.prepare` has found to serve it. A `Runner` of one rank."""
+
     module: Any
     device: torch.device
     compute_dtype: torch.dtype = torch.float32
     head: Head | None = None
     """None: the logits must come from the model's own forward."""
     shares_prefixes: bool = False
-    attends_in_c: bool = False
-    attends_in_triton: bool = False
+    """Whether the model takes our attention, and so can run on a prefix tree."""
+    kernels: Kernels = field(default_factory=Kernels)
     mode: LayerMode = field(default_factory=LayerMode)
     gpu_parts: dict[str, str] = field(default_factory=dict)
     """Each part of the GPU's path that was asked for: `on`, or `off: ` and why."""
     microbatch_tokens: int = CPU_MICROBATCH_TOKENS
     held: HeldPrefix | None = None
+    """The prefix of the innermost `holding` block."""
     ranks = 1
 
     @property
@@ -104,7 +110,8 @@ class LanguageModel:
     @contextmanager
     def holding(self, prefix: np.ndarray) -> Iterator[None]:
         """Compute a prefix once for all passes in the block, whose rows must begin with it. Blocks may be nested."""
-        outer, held = self.held, HeldPrefix(len(prefix), self.held)
+        outer = self.held
+        held = HeldPrefix(len(prefix), parent=outer)
         try:
             with self.autocast():
                 tokens, positions, attend = self._beyond_held(PrefixTree([prefix]))
@@ -120,55 +127,55 @@ class LanguageModel:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.compute_dtype == torch.bfloat16)
 
     def tensor(self, ids: Any) -> Tensor:
+        """Integers of the host, on the model's device."""
         return upload(ids, self.device)
 
     def logprobs(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
         """The log-prob and the entropy of every action token, row after row."""
         targets = np.concatenate([row.tokens[row.actions] for row in rows]).astype(np.int64)
-        levels, level = np.unique([row.temperature for row in rows], return_inverse=True)
-        level = np.repeat(level, [len(row.actions) for row in rows])
-        temperatures = upload(levels[:, None], self.device, torch.float32)
+        distinct_temperatures, row_temperature_ids = np.unique([row.temperature for row in rows], return_inverse=True)
+        temperature_ids = np.repeat(row_temperature_ids, [len(row.actions) for row in rows])
+        temperatures = upload(distinct_temperatures[:, None], self.device, torch.float32)
         with self.autocast():
             if self.head is None:
-                inputs, places = self._padded(rows)
-                logits = self.module(**inputs).logits.flatten(0, 1)[self.tensor(places)]
-                return logprobs_of_logits(logits, self.tensor(targets), temperatures[self.tensor(level)])
-            hidden, places = self.hidden(rows)
-            # Replies that begin alike ask for the same log-probs.
-            distinct, repeat = np.unique([places, targets, level], axis=1, return_inverse=True)
-            at, ids, which = self.tensor(distinct)
-            logprob, entropy = self.head.logprobs(hidden[at], ids, temperatures[which])
-        index = self.tensor(repeat.ravel())
+                logits = self._own_logits(rows)
+                return logprobs_of_logits(logits, self.tensor(targets), temperatures[self.tensor(temperature_ids)])
+            hidden, indices = self.hidden(rows)
+            # Replies that begin alike ask for the same log-probs, which are computed once.
+            distinct, inverse = np.unique([indices, targets, temperature_ids], axis=1, return_inverse=True)
+            state_index, target, temperature_id = self.tensor(distinct)
+            logprob, entropy = self.head.logprobs(hidden[state_index], target, temperatures[temperature_id])
+        index = self.tensor(inverse.ravel())
         return logprob[index], entropy[index]
 
     def over_vocabulary(self, rows: Sequence[Row], fn: Callable[[Tensor], Tensor]) -> Tensor:
         """`fn` of the log-probs [n, vocabulary] at every action token, taken a chunk of tokens at a time."""
-        temperatures = np.repeat([row.temperature for row in rows], [len(row.actions) for row in rows])
-        divisors = upload(temperatures[:, None], self.device, torch.float32)
+        per_token = np.repeat([row.temperature for row in rows], [len(row.actions) for row in rows])
+        temperatures = upload(per_token[:, None], self.device, torch.float32)
         with self.autocast():
             if self.head is None:
-                inputs, places = self._padded(rows)
-                return fn(log_softmax(self.module(**inputs).logits.flatten(0, 1)[self.tensor(places)], divisors))
-            hidden, places = self.hidden(rows)
+                return fn(log_softmax(self._own_logits(rows), temperatures))
+            hidden, indices = self.hidden(rows)
             size = rows_per_chunk(self.head.linear.weight)
-            chunks = zip(hidden[self.tensor(places)].split(size), divisors.split(size), strict=True)
-            return torch.cat([fn(log_softmax(self.head.logits(states), by)) for states, by in chunks])
+            chunks = zip(hidden[self.tensor(indices)].split(size), temperatures.split(size), strict=True)
+            return torch.cat([fn(log_softmax(self.head.logits(states), temperature)) for states, temperature in chunks])
 
     def hidden(self, rows: Sequence[Row]) -> tuple[Tensor, np.ndarray]:
         """Final hidden states [N, D], and for every action token the index of the state that predicts it."""
         if not self.shares_prefixes:
-            inputs, places = self._padded(rows)
-            return self.module.base_model(**inputs)[0].flatten(0, 1), places
+            inputs, indices = self._padded(rows)
+            return self.module.base_model(**inputs)[0].flatten(0, 1), indices
         tree = PrefixTree([row.inputs for row in rows])
-        places = np.concatenate([path[row.actions - 1] for path, row in zip(tree.paths, rows, strict=True)])
+        nodes = np.concatenate([path[row.actions - 1] for path, row in zip(tree.paths, rows, strict=True)])
         states = self.packed(*self._beyond_held(tree))
-        return states, places - (len(tree) - len(states))
+        held_nodes = len(tree) - len(states)
+        return states, nodes - held_nodes
 
     def packed(self, tokens: Any, positions: Any, attend: Attend) -> Tensor:
         """Final hidden states of tokens laid end to end, with `attend` deciding what each one sees."""
         with ExitStack() as stack:
             if torch.is_grad_enabled():
-                stack.enter_context(sparse_gradient(self.module.get_input_embeddings()))
+                stack.enter_context(self.kernels.around_lookup(self.module.get_input_embeddings()))
                 if not self.mode.compiled:  # The compiler makes its own choice of what to keep.
                     stack.enter_context(recomputing())
             output = self.module.base_model(
@@ -187,26 +194,32 @@ class LanguageModel:
 
     def checkpoint_layers(self) -> None:
         """Turn activation checkpointing on."""
-        if not (layers := self.layers()):
+        layers = self.layers()
+        if not layers:
             raise InputError(f"{type(self.module).__name__} does not support train.activation_checkpointing. Unset it.")
         for layer in layers:
-            follow(self.mode, layer)
+            run_in_mode(layer, self.mode)
         self.mode.checkpointed = True
 
     def _beyond_held(self, tree: PrefixTree) -> tuple[np.ndarray, np.ndarray, Attend]:
+        """The arguments of `packed` for the nodes that follow the held prefix, or for all if none is held."""
         start = self.held.length if self.held else 0
-        if self.attends_in_triton:
-            from .gpu.tree_attention import tree_attend_in_triton
+        attend = self.kernels.tree_attend(tree, start, self.device)
+        if self.held:
+            attend = self.held.prepending(attend)
+        return tree.tokens[start:], tree.positions[start:], attend
 
-            attend = tree_attend_in_triton(tree, start, self.device)
-        else:
-            attend = (tree_attend_in_c if self.attends_in_c else tree_attend)(tree, start, self.device)
-        return tree.tokens[start:], tree.positions[start:], self.held.before(attend) if self.held else attend
+    def _own_logits(self, rows: Sequence[Row]) -> Tensor:
+        """The logits that predict the action tokens, by the model's own forward."""
+        inputs, indices = self._padded(rows)
+        logits: Tensor = self.module(**inputs).logits.flatten(0, 1)
+        return logits[self.tensor(indices)]
 
     def _padded(self, rows: Sequence[Row]) -> tuple[dict[str, Any], np.ndarray]:
+        """The model's inputs for padded rows, and the flat index of the position that predicts each action token."""
         # Padding on the right is never seen by a real token. The mask comes from lengths, as any id may be a real one.
         ids = pad_sequence([self.tensor(row.inputs) for row in rows], batch_first=True)
         width = ids.shape[1]
         mask = self.tensor(np.arange(width) < np.array([[len(row.inputs)] for row in rows]))
-        places = np.concatenate([index * width + row.actions - 1 for index, row in enumerate(rows)])
-        return {"input_ids": ids, "attention_mask": mask, "use_cache": False}, places
+        indices = np.concatenate([index * width + row.actions - 1 for index, row in enumerate(rows)])
+        return {"input_ids": ids, "attention_mask": mask, "use_cache": False}, indices

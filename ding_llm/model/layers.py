@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 @dataclass
 class LayerMode:
-    """The layers read it in every pass, once `follow` has been called on them."""
+    """The layers read it in every pass, once `run_in_mode` has been called on them."""
 
     compiled: bool = False
     checkpointed: bool = False
@@ -30,23 +30,25 @@ def expert_weights(module: nn.Module) -> list[Tensor]:
     return [weight for layer in experts for weight in layer.parameters(recurse=False) if weight.ndim == 3]
 
 
-def follow(mode: LayerMode, layer: Any) -> None:
+def run_in_mode(layer: Any, mode: LayerMode) -> None:
     """Makes a layer run in `mode`. transformers' own checkpointing needs train mode, which also starts dropout."""
-    forward = layer.forward.replacement if isinstance(layer.forward, _LayerForward) else vars(layer).get("forward")
-    layer.forward = _LayerForward(mode, layer, forward)
+    custom_forward = vars(layer).get("forward")  # Set on this layer, not on its class.
+    if isinstance(custom_forward, _LayerForward):
+        custom_forward = custom_forward.custom_forward
+    layer.forward = _LayerForward(mode, layer, custom_forward)
 
 
 @dataclass
 class _LayerForward:
     mode: LayerMode
     layer: nn.Module
-    replacement: Callable[..., Any] | None
+    custom_forward: Callable[..., Any] | None
     """A forward that the user has set on the layer. It is not compiled."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        forward = self.replacement or partial(type(self.layer).forward, self.layer)
+        forward = self.custom_forward or partial(type(self.layer).forward, self.layer)
         # Only packed tokens are compiled for, and torch would compile again for a single one.
-        if self.mode.compiled and not self.replacement and "ding_attend" in kwargs and args[0].shape[1] > 1:
+        if self.mode.compiled and not self.custom_forward and "ding_attend" in kwargs and args[0].shape[1] > 1:
             from .gpu.compiled import call_compiled_layer
 
             forward = partial(call_compiled_layer, self.layer)

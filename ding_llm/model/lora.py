@@ -17,14 +17,26 @@ from .source import ModelSource
 
 
 def check_lora(cfg: LoraConfig, source: ModelSource) -> None:
-    shaped = cfg.alpha is not None or cfg.target_modules is not None
-    if source.adapter_path and (shaped or cfg.rank not in (None, source.adapter_rank)):
+    """Refuses `lora` keys that would have no effect."""
+    sets_shape = cfg.alpha is not None or cfg.target_modules is not None
+    if source.adapter_path and (sets_shape or cfg.rank not in (None, source.adapter_rank)):
         raise InputError(
             f"{source.path} is an adapter of rank {source.adapter_rank}, which goes on training as it is. Unset "
             "lora.rank, lora.alpha and lora.target_modules, or start from a model saved with lora.save=merged."
         )
-    if shaped and cfg.rank is None:
+    if sets_shape and cfg.rank is None:
         raise InputError("lora.alpha and lora.target_modules have no effect while LoRA is off. Set lora.rank.")
+
+
+def _check_targets(module: Any, targets: list[str]) -> None:
+    """Refuses a target that names no layer. peft is content if any one of them matches."""
+    paths = [f".{name}" for name, _ in module.named_modules()]
+    for target in targets:
+        if not any(path.endswith(f".{target}") for path in paths):
+            names = {path.rpartition(".")[2] for path in paths if not path[-1].isdigit()} - {""}
+            raise InputError(
+                f"Check lora.target_modules: no layer is named {target!r}. {suggest(target, sorted(names))}"
+            )
 
 
 class Adapter:
@@ -33,15 +45,10 @@ class Adapter:
     def __init__(self, module: Any, source: ModelSource, cfg: Config) -> None:
         import peft
 
-        self._source, settings = source, cfg.lora
-        targets = [each for each in settings.target_modules or [] if each != "all-linear"]
-        layers = [f".{name}" for name, _ in module.named_modules()]
-        for target in targets:  # peft is content if any one of them matches.
-            if not any(each.endswith(f".{target}") for each in layers):
-                names = {each.rpartition(".")[2] for each in layers if not each[-1].isdigit()} - {""}
-                raise InputError(
-                    f"Check lora.target_modules: no layer is named {target!r}. {suggest(target, sorted(names))}"
-                )
+        self._source = source
+        settings = cfg.lora
+        targets = [target for target in settings.target_modules or [] if target != "all-linear"]
+        _check_targets(module, targets)
         try:
             with torch.random.fork_rng([]), warnings.catch_warnings():
                 torch.default_generator.manual_seed(cfg.seed)
@@ -65,32 +72,36 @@ class Adapter:
             fix = "Name an adapter that fits its base model." if source.adapter_path else "Check lora.target_modules."
             raise InputError(f"Cannot set up LoRA for {source.path}: {first_line(error)[:200]} {fix}") from error
         self._peft.eval()
-        self._weights = {name: each for name, each in module.named_parameters() if each.requires_grad}
+        self._weights = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
         for weight in self._weights.values():  # An adapter may train whole copies of frozen layers.
             weight.data = weight.data.float()
-        self._start = {name: each.detach().clone() for name, each in self._weights.items()}
+        self._start = {name: weight.detach().clone() for name, weight in self._weights.items()}
 
     @contextmanager
     def as_at_start(self) -> Iterator[None]:
-        """Not the same as switching it off: a run that continues an adapter has that adapter as its reference."""
-        current = {name: each.data for name, each in self._weights.items()}
+        """Gives the adapter its first weights for the block, which makes the model the reference.
+
+        That is not the same as switching it off: a run that continues an adapter has that adapter as its reference.
+        """
+        current = {name: weight.data for name, weight in self._weights.items()}
         try:
-            for name, each in self._weights.items():
-                each.data = self._start[name]
+            for name, weight in self._weights.items():
+                weight.data = self._start[name]
             yield
         finally:
-            for name, each in self._weights.items():
-                each.data = current[name]
+            for name, weight in self._weights.items():
+                weight.data = current[name]
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {name: each.detach() for name, each in self._weights.items()}
+        return {name: weight.detach() for name, weight in self._weights.items()}
 
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        if {name: each.shape for name, each in state.items()} != {n: e.shape for n, e in self._weights.items()}:
+        shapes = {name: weight.shape for name, weight in self._weights.items()}
+        if {name: weight.shape for name, weight in state.items()} != shapes:
             raise InputError("The checkpoint holds other weights than this adapter. Use the `lora` keys of its run.")
-        for name, each in self._weights.items():
-            each.copy_(state[name])
+        for name, weight in self._weights.items():
+            weight.copy_(state[name])
 
     def save(self, folder: Path) -> None:
         """Write the adapter, which `from_pretrained` loads on top of its base model."""
@@ -108,11 +119,11 @@ class Adapter:
             self.save(Path(scratch))
             base = self._source.load_weights(torch.device("cpu"))
             output, embedding = base.get_output_embeddings(), base.get_input_embeddings()
-            adapted = [name for name, layer in base.named_modules() if layer is output or layer is embedding]
-            if output.weight is embedding.weight and any(
-                key.startswith(f"{name}.lora_") for key in self._weights for name in adapted
-            ):
+            names = [name for name, layer in base.named_modules() if layer is output or layer is embedding]
+            adapts_either = any(key.startswith(f"{name}.lora_") for key in self._weights for name in names)
+            if output.weight is embedding.weight and adapts_either:
                 # The adapter changes only one of the two, and merging would change both.
-                output.weight, base.config.tie_word_embeddings = torch.nn.Parameter(output.weight.clone()), False
+                output.weight = torch.nn.Parameter(output.weight.clone())
+                base.config.tie_word_embeddings = False
             merged = peft.PeftModel.from_pretrained(base, scratch, torch_device="cpu").merge_and_unload()
         self._source.save(merged, folder)

@@ -15,7 +15,7 @@ from .shapes import Shapes
 
 FP32 = 4
 USABLE_SHARE = 0.9
-"""Of the free memory. The rest is for the allocator's gaps, CUDA graphs and libraries' workspaces."""
+"""The share of the free memory to plan with. The rest is for the allocator's gaps, CUDA graphs and workspaces."""
 PREFILL_TOKENS = 8192
 # Four bits, and an fp32 scale for each 64 weights.
 _NF4 = 0.5 + FP32 / 64
@@ -33,7 +33,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def slot_bytes(shapes: Shapes, dtype: torch.dtype) -> int:
-    """The keys and values of one token."""
+    """The bytes of one token's keys and values."""
     return 2 * shapes.layers * shapes.kv_heads * shapes.head_size * dtype.itemsize
 
 
@@ -81,7 +81,7 @@ class Parameters(NamedTuple):
         )
 
     def bytes_held(self, dtype: str) -> float:
-        """Without the adapter."""
+        """The bytes of the base weights, if they are held as `dtype`."""
         if dtype == "float32":
             return FP32 * self.total
         in_bf16 = self.experts + self.embeddings
@@ -96,7 +96,7 @@ class Footprint:
     shapes: Shapes
     parameters: Parameters
     dtype: str
-    """Of its base weights."""
+    """How its base weights are held."""
     compute_dtype: torch.dtype
     compiled: bool
 
@@ -105,7 +105,7 @@ class Footprint:
         return self.parameters.adapter or self.parameters.total
 
     def weights(self) -> float:
-        """An adapter is held twice, as its start is the reference."""
+        """The base weights and the adapter, which is held twice, as its start is the reference."""
         return self.parameters.bytes_held(self.dtype) + 2 * FP32 * self.parameters.adapter
 
     def optimizer(self) -> float:
@@ -113,7 +113,7 @@ class Footprint:
         return 3 * FP32 * self.trained
 
     def bf16_copies(self) -> float:
-        """Of the fp32 matrices. The sampler keeps one set, and a training pass makes another."""
+        """One bf16 copy of the fp32 matrices. The sampler keeps one, and a training pass makes another."""
         if self.compute_dtype == torch.float32:
             return 0
         counts = self.parameters
@@ -129,8 +129,8 @@ class Footprint:
         kept = shapes.layers * (tokens * FP32 * shapes.hidden if checkpointing else layer)
         backward = layer * (1.5 if checkpointing else 0.5)
 
-        how = "compiled" if self.compiled else "eager"
-        head = _HEAD_BYTES[how] * min(tokens * shapes.vocabulary, LOGITS_PER_CHUNK[how])
+        head_mode = "compiled" if self.compiled else "eager"
+        head = _HEAD_BYTES[head_mode] * min(tokens * shapes.vocabulary, LOGITS_PER_CHUNK[head_mode])
         # A vocabulary's matrix in fp32: the embedding's gradient, or a narrow head that has to be widened.
         widens = self.dtype != "float32" and self.compute_dtype == torch.float32
         matrix = FP32 * shapes.vocabulary * shapes.hidden if widens or not self.parameters.adapter else 0

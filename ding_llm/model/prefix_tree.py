@@ -8,7 +8,8 @@ import numpy as np
 class PrefixTree:
     """The distinct prefixes of some sequences, one node per token, in depth-first order.
 
-    In that order, node j is node i or one of its ancestors exactly if `j <= i < end[j]`.
+    `tokens`, `positions` and `parents` have a value for each node, and `end` has the first node after its subtree.
+    So node j is node i or one of its ancestors exactly if `j <= i < end[j]`.
     """
 
     def __init__(self, sequences: Sequence[np.ndarray]) -> None:
@@ -17,7 +18,8 @@ class PrefixTree:
         order = sorted_with_overlap(sequences)
         size = sum(len(sequences[index]) - shared for index, shared in order)
         self.tokens, self.positions, self.parents, self.end = np.empty((4, size), np.int64)
-        path, used = np.empty(0, np.int64), 0
+        path = np.empty(0, np.int64)
+        used = 0
         for index, shared in order:
             sequence = sequences[index]
             new = np.arange(used, used + len(sequence) - shared)
@@ -36,7 +38,8 @@ def sorted_with_overlap(sequences: Sequence[np.ndarray]) -> list[tuple[int, int]
     """Indices in lexicographic order, each with the length of the prefix that it shares with the one before."""
     # Big-endian bytes sort as the numbers do, and compare far faster than lists.
     order = sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u4").tobytes())
-    result, previous = [], np.empty(0, np.int64)
+    result = []
+    previous = np.empty(0, np.int64)
     for index in order:
         sequence = sequences[index]
         common = min(len(sequence), len(previous))

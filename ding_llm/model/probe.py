@@ -12,9 +12,8 @@ from ding_llm.config.schema import ModelConfig
 from ding_llm.errors import InputError, first_line
 
 from . import attention
-from .cpu.heap import keep_freed_memory
-from .cpu.linear import use_fastest_linear, uses_onednn
-from .cpu.onednn_cache import limit_onednn_caches
+from .cpu.linear import use_fastest_linear
+from .cpu.parts import start_cpu_path
 from .gpu.parts import start_gpu_path
 from .head import Head
 from .language_model import LanguageModel, Row
@@ -30,14 +29,17 @@ SHARING_TYPES = frozenset(
     }
 )
 _ROUNDING = {torch.float32: 2e-4, torch.bfloat16: 0.02}
+_TRIAL_PREFIX = 4
 
 
 def pick_device(cfg: ModelConfig) -> torch.device:
     if cfg.device == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     device = torch.device(cfg.device)
-    if device.type == "cuda" and (device.index or 0) >= (found := torch.cuda.device_count()):
-        raise InputError(f"model.device is {cfg.device}, but torch finds {found} GPUs. Set model.device=auto.")
+    if device.type == "cuda":
+        gpus = torch.cuda.device_count()
+        if (device.index or 0) >= gpus:
+            raise InputError(f"model.device is {cfg.device}, but torch finds {gpus} GPUs. Set model.device=auto.")
     return device
 
 
@@ -54,56 +56,75 @@ def prepare(module: Any, cfg: ModelConfig, device: torch.device | None = None) -
 
     `device` is where it is going to run, if the caller has yet to move it there.
     """
-    if cfg.fast_path and (device or module.device).type == "cpu" and uses_onednn():
-        limit_onednn_caches()
+    device = device or module.device
     model = LanguageModel(module, module.device)
-    name = type(module).__name__
-    tokens = trial_tokens(model)
-    rows = [Row(each, np.arange(1, len(each))) for each in (tokens, np.concatenate([tokens[:4], tokens[:1:-1]]))]
-    expected = model.logprobs(rows)[0]
-    if not agree(expected[:3], expected[len(tokens) - 1 :][:3], model.precision):
-        raise InputError(f"{name} lets a token see later ones, so it cannot be trained here. Name a causal LM.")
+    if cfg.fast_path and device.type == "cpu":
+        start_cpu_path(model)
+
+    rows = _trial_rows(model)
+    expected = model.logprobs(rows)[0]  # No fast path is on yet, so these are the model's own.
+    _check_causal(model, rows, expected)
     if cfg.fast_path:
-        model.head = _find_head(model, tokens)
-        if model.head is None:
-            logger.warning("%s computes its logits in its own way, so they are held whole, not in chunks.", name)
-        model.attends_in_c = (device or model.device).type == "cpu"  # The trial of sharing then builds it.
-        if obstacle := _obstacle(model) or _try_sharing(model, rows, expected):
-            logger.warning("%s takes the plain path, with the same results but no shared prefixes: %s.", name, obstacle)
-        model.shares_prefixes = not obstacle
-    model.device = device or model.device
-    model.compute_dtype = pick_compute_dtype(cfg, model.device)
+        _start_head(model)
+        _start_sharing(model, rows, expected)
+
+    model.device = device
+    model.compute_dtype = pick_compute_dtype(cfg, device)
     start_gpu_path(model, cfg)
-    if cfg.fast_path and not model.mode.compiled:
+    if cfg.fast_path and not model.mode.compiled:  # The compiler fuses and tunes these by itself.
         use_fastest_linear(module)
         use_fused_norms(module)
-    if cfg.fast_path and model.device.type == "cpu":
-        keep_freed_memory()
     return model
 
 
 def trial_tokens(model: LanguageModel) -> np.ndarray:
+    """A short sequence on which to compare a fast path with the model's own forward."""
     return np.arange(5, 13) % model.module.get_input_embeddings().weight.shape[0]
 
 
 def agree(actual: Tensor, expected: Tensor, precision: torch.dtype = torch.float32) -> bool:
-    """Equal but for rounding, which grows with the size of the values."""
+    """Whether they are equal but for rounding, which grows with the size of the values."""
     if actual.shape != expected.shape:
         return False
     size = expected.nan_to_num(0, 0, 0).abs().max().item()
     return torch.allclose(actual, expected, rtol=0, atol=_ROUNDING[precision] * max(size, 1))
 
 
-def _find_head(model: LanguageModel, tokens: np.ndarray) -> Head | None:
+def _trial_rows(model: LanguageModel) -> list[Row]:
+    """Two rows that begin alike and then differ."""
+    first = trial_tokens(model)
+    second = np.concatenate([first[:_TRIAL_PREFIX], first[:1:-1]])
+    return [Row(tokens, np.arange(1, len(tokens))) for tokens in (first, second)]
+
+
+def _check_causal(model: LanguageModel, rows: list[Row], logprobs: Tensor) -> None:
+    """Refuses a model that scores the trial rows' common prefix differently in each."""
+    first, second = logprobs.split([len(row.actions) for row in rows])
+    common = slice(_TRIAL_PREFIX - 1)
+    if not agree(first[common], second[common], model.precision):
+        name = type(model.module).__name__
+        raise InputError(f"{name} lets a token see later ones, so it cannot be trained here. Name a causal LM.")
+
+
+def _start_head(model: LanguageModel) -> None:
+    model.head = _find_head(model)
+    if model.head is None:
+        name = type(model.module).__name__
+        logger.warning("%s computes its logits in its own way, so they are held whole, not in chunks.", name)
+
+
+def _find_head(model: LanguageModel) -> Head | None:
+    """The output layer as a `Head`, if that gives the model's own logits."""
     from .frozen import FrozenLinear
 
-    module, linear = model.module, model.module.get_output_embeddings()
+    module = model.module
+    linear = module.get_output_embeddings()
     if type(linear) not in (nn.Linear, FrozenLinear) or module.base_model is module:
         return None
     config = module.config.get_text_config()
     scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
     head = Head(linear, scale, getattr(config, "final_logit_softcapping", None))
-    inputs = {"input_ids": model.tensor(tokens)[None], "use_cache": False}
+    inputs = {"input_ids": model.tensor(trial_tokens(model))[None], "use_cache": False}
     # Magnified, so that a cap we do not know of shows even on small logits.
     with linear.register_forward_hook(lambda layer, args, output: output * 100):
         expected = module(**inputs).logits
@@ -113,17 +134,26 @@ def _find_head(model: LanguageModel, tokens: np.ndarray) -> Head | None:
             return None
 
 
-def _obstacle(model: LanguageModel) -> str | None:
+def _start_sharing(model: LanguageModel, rows: list[Row], expected: Tensor) -> None:
+    reason = _why_not_sharing(model) or _try_sharing(model, rows, expected)
+    model.shares_prefixes = reason is None
+    if reason is not None:
+        name = type(model.module).__name__
+        logger.warning("%s takes the plain path, with the same results but no shared prefixes: %s.", name, reason)
+
+
+def _why_not_sharing(model: LanguageModel) -> str | None:
+    """What in the model's config keeps it from running on a prefix tree, if anything."""
     config = model.module.config
     if config.model_type not in SHARING_TYPES:
         return f"sharing is not verified for the type {config.model_type}"
     if model.head is None:
         return "its output layer is not a plain linear one"
-    if config._attn_implementation != "sdpa":
+    if config._attn_implementation != "sdpa":  # noqa: SLF001
         return "its attention is not plain scaled dot-product attention"
     rope = getattr(config, "rope_parameters", None) or {}
-    for each in [rope, *rope.values()]:
-        if isinstance(each, dict) and each.get("rope_type") in ("dynamic", "longrope"):
+    for settings in [rope, *rope.values()]:  # Some models have settings for each type of layer.
+        if isinstance(settings, dict) and settings.get("rope_type") in ("dynamic", "longrope"):
             return "its position encoding changes with the length of the input"
     if config.model_type == "qwen2_moe" and "sliding_attention" in config.layer_types:
         return "its layers do not pass on their sliding window"
@@ -131,7 +161,10 @@ def _obstacle(model: LanguageModel) -> str | None:
 
 
 def _try_sharing(model: LanguageModel, rows: list[Row], expected: Tensor) -> str | None:
-    """Guards against a release of transformers that changes how a listed type attends."""
+    """Installs our attention and tries it. Returns what went wrong, if anything, and then takes it out again.
+
+    This guards against a release of transformers that changes how a listed type attends.
+    """
     try:
         attention.install(model.module)
         if agree(replace(model, shares_prefixes=True).logprobs(rows)[0], expected, model.precision):

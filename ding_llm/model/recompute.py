@@ -1,4 +1,4 @@
-"""Over a third of what a layer keeps for its backward pass is cheap to make again from the rest."""
+"""Recomputes cheap activations in the backward pass. They are over a third of what a layer would keep."""
 
 from collections.abc import Callable
 from functools import cache
@@ -8,32 +8,38 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.functional import silu
 
-from .norm import normed
+from .cpu.norm import is_norm_node, recompute_norm
 
 
 def recomputing() -> saved_tensors_hooks:
     """In this block, autograd keeps no `silu(gate)`, no product with that, and no output of a fused norm."""
-    return saved_tensors_hooks(_pack, lambda make: make())
+    return saved_tensors_hooks(_pack, lambda restore: restore())
 
 
 def _pack(tensor: Tensor) -> Callable[[], Tensor]:
-    node, shape = tensor.grad_fn, tensor.shape
-    if _is(node, "ViewBackward0") and node is not None:  # As torch's linear flattens its input.
+    """Returns a function that gives the tensor back, and that holds it only if it cannot be recomputed."""
+    node: Any = tensor.grad_fn
+    if _is(node, "ViewBackward0"):  # As torch's linear flattens its input.
         node = node.next_functions[0][0]
-    make = _recipe(node)
-    return tensor.detach().detach if make is None else cache(lambda: make().view(shape))
+    recompute = _recomputation(node)
+    if recompute is None:
+        kept = tensor.detach()
+        return lambda: kept.detach()
+    shape = tensor.shape
+    return cache(lambda: recompute().view(shape))
 
 
-def _recipe(node: Any) -> Callable[[], Tensor] | None:
+def _recomputation(node: Any) -> Callable[[], Tensor] | None:
+    """How to get a node's output from the inputs that it keeps anyway."""
     if _is(node, "SiluBackward0"):
-        return lambda: silu(node._saved_self)
-    if _is(node, "_NormBackward"):
-        return lambda: normed(*node.saved_tensors)
+        return lambda: silu(node._saved_self)  # noqa: SLF001
+    if is_norm_node(node):
+        return lambda: recompute_norm(node)
     if _is(node, "MulBackward0"):
-        factors = [each for each, _ in node.next_functions]
+        factors = [factor for factor, _ in node.next_functions]
         # It holds both factors only if both need a gradient.
-        if None not in factors and any(_is(each, "SiluBackward0") for each in factors):
-            return lambda: node._saved_self * node._saved_other
+        if None not in factors and any(_is(factor, "SiluBackward0") for factor in factors):
+            return lambda: node._saved_self * node._saved_other  # noqa: SLF001
     return None
 
 

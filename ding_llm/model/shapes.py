@@ -16,7 +16,7 @@ class Shapes(NamedTuple):
 
     @classmethod
     def of(cls, config: Any) -> "Shapes":
-        """Exact for the types on the fast path. For others, what the config does not name is a usual value."""
+        """Reads the sizes. They are exact for the types on the fast path; for others, a missing one is guessed."""
         config = config.get_text_config()
 
         def size(name: str, default: int) -> int:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
@@ -18,6 +18,7 @@ from ding_llm.errors import InputError, first_line
 from .cpu.heap import gc_paused
 
 _ADAPTER = "adapter_config.json"
+_CONFIG_FILES = ("config.json", _ADAPTER)
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 
 
@@ -38,16 +39,16 @@ class ModelSource:
         if type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or self.config.is_encoder_decoder:
             raise InputError(f"{path} is a {self.config.model_type} model. {key} must name a causal LM.")
         with self._explained("tokenizer"):
-            own = not self.adapter_path or _find_file(self.path, "tokenizer_config.json")
+            has_tokenizer = not self.adapter_path or _find_file(self.path, "tokenizer_config.json")
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(
-                self.path if own else self.base_path, config=self.config, trust_remote_code=False
+                self.path if has_tokenizer else self.base_path, config=self.config, trust_remote_code=False
             )
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
             raise InputError(f"{path} has no tokenizer files. Save one there with tokenizer.save_pretrained().")
 
         text_config = self.config.get_text_config()
         limits = (getattr(text_config, key, None) for key in _CONTEXT_KEYS)
-        self.context_tokens: int | None = next((each for each in limits if each and each > 0), None)
+        self.context_tokens: int | None = next((limit for limit in limits if limit and limit > 0), None)
         self.stop_ids = _stop_ids(self.base_path, self.tokenizer, self.config, text_config)
 
     def encoder(self, cfg: Config) -> PromptEncoder:
@@ -107,6 +108,7 @@ class ModelSource:
         self.tokenizer.save_pretrained(folder)
 
     def _read_config(self) -> Any:
+        """The base model's config. For an adapter, this also sets `base_path`, `adapter_path` and `adapter_rank`."""
         from transformers import AutoConfig
 
         # transformers, too, takes a folder with both for an adapter.
@@ -121,6 +123,7 @@ class ModelSource:
 
     @contextmanager
     def _explained(self, part: str) -> Iterator[None]:
+        """Turns a failure to load this part into an error that says what to set."""
         try:
             yield
         except (InputError, MemoryError, torch.OutOfMemoryError):
@@ -132,19 +135,28 @@ class ModelSource:
             ) from error
 
 
-_open: WeakValueDictionary[str, ModelSource] = WeakValueDictionary()
+_sources: WeakValueDictionary[Hashable, ModelSource] = WeakValueDictionary()
 
 
 def model_source(cfg: Config) -> ModelSource:
     """The source of `model.path`. The parts of a run share one, and so one tokenizer."""
     if cfg.model.path is None:
         raise InputError("No model is named. Set model.path to a Hub id or a folder.")
-    source = _open[cfg.model.path] = _open.get(cfg.model.path) or ModelSource(cfg.model.path)
+    key = cfg.model.path, _config_files(cfg.model.path)
+    source = _sources.get(key)
+    if source is None:
+        source = _sources[key] = ModelSource(cfg.model.path)
     return source
 
 
+def _config_files(path: str) -> tuple[tuple[Path, int], ...]:
+    """A folder's config files and when each was written. They tell whether a path still names the same model."""
+    files = [Path(os.path.expanduser(path), name) for name in _CONFIG_FILES]
+    return tuple((file.resolve(), file.stat().st_mtime_ns) for file in files if file.is_file())
+
+
 def tokenizer_and_stop_ids(path: str) -> tuple[Any, frozenset[int]]:
-    """For a folder that need hold no model."""
+    """Loads only these two, from a folder that need hold no model."""
     from transformers import AutoTokenizer
 
     try:
@@ -164,18 +176,24 @@ def _import_transformers() -> None:
 
 
 def _stop_ids(path: str, *holders: Any) -> frozenset[int]:
-    """Chat models often end a turn on an id that only one of their files lists."""
+    """Every `eos_token_id` of the holders and the generation config. Often only one lists the id that ends a turn."""
     from transformers import GenerationConfig
 
     with suppress(OSError):  # The file is optional.
         holders += (GenerationConfig.from_pretrained(path),)
-    declared = [getattr(holder, "eos_token_id", None) for holder in holders]
-    return frozenset(token for ids in declared if ids is not None for token in ([ids] if isinstance(ids, int) else ids))
+    stop_ids: set[int] = set()
+    for holder in holders:
+        declared = getattr(holder, "eos_token_id", None)
+        if isinstance(declared, int):
+            stop_ids.add(declared)
+        elif declared is not None:
+            stop_ids.update(declared)
+    return frozenset(stop_ids)
 
 
 def _check_folder(path: str, key: str) -> None:
     folder = Path(path)
-    if folder.exists() and not any((folder / name).is_file() for name in ("config.json", _ADAPTER)):
+    if folder.exists() and not any((folder / name).is_file() for name in _CONFIG_FILES):
         hint = f"Did you mean {folder / 'model'}?" if (folder / "model").is_dir() else "Name the model's folder."
         raise InputError(f"{key}={path} holds no config.json. {hint}")
     if not folder.exists() and (path.startswith((".", "/")) or path.count("/") > 1):

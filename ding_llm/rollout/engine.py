@@ -73,7 +73,8 @@ def generate(engine: Engine, requests: Sequence[Request]) -> list[Completion]:
     ids: list[int] = []
     done: dict[int, Completion] = {}
     try:
-        ids.extend(engine.submit(request) for request in requests)
+        for request in requests:
+            ids.append(engine.submit(request))
         while engine.pending():
             done |= {completion.request_id: completion for completion in engine.step()}
     finally:

@@ -21,7 +21,10 @@ from .vllm.engine import VllmEngine
 
 
 def engine_name(cfg: Config, source: ModelSource, device: torch.device) -> Literal["torch", "vllm"]:
-    """`auto` takes vLLM on a GPU for collectors, if a `vllm` key is set, or if the model has no graph engine."""
+    """Resolves `rollout.engine`.
+
+    On a GPU, `auto` takes vLLM for collectors, if a `vllm` key is set, or if the model has no graph engine.
+    """
     # vLLM would load the checkpoint's own weights, and so sample from another model than the one that learns.
     quantized = cfg.model.frozen_dtype == "nf4" and bool(cfg.lora.rank or source.adapter_path)
     if cfg.rollout.engine == "vllm" and quantized:
@@ -43,7 +46,10 @@ def make_engine(
     version: int,
     max_rows: Callable[[], int],
 ) -> Engine:
-    """`model` loads the policy's own. `weights` gives the current ones, or None while they are those of `source`."""
+    """Starts vLLM, or else the graph engine if the model has the Triton kernels, or else the eager engine.
+
+    `model` loads the policy's own. `weights` gives the current ones, or None while they are those of `source`.
+    """
     name = engine_name(cfg, source, pick_device(cfg.model))
     if name == "vllm" and find_spec("vllm") is None:
         raise InputError(f"rollout.engine=vllm needs vLLM, which is not installed. Run: {install_command('vllm')}")
@@ -51,10 +57,12 @@ def make_engine(
         name = "torch"  # The learner only evaluates, and has no room for a second copy of the model.
     if name == "vllm":
         return VllmEngine(cfg, source, weights, version)
-    loaded, rows = model(), cfg.rollout.max_concurrent_samples
-    if loaded.attends_in_triton:
+    loaded = model()
+    rows = cfg.rollout.max_concurrent_samples
+    if loaded.kernels.name == "triton":
         from .graph.start import start_graph_engine
 
-        if engine := start_graph_engine(loaded, source.context_tokens, rows or max_rows(), version):
+        engine = start_graph_engine(loaded, source.context_tokens, rows or max_rows(), version)
+        if engine is not None:
             return engine
     return TorchEngine(loaded, source.context_tokens, rows or min(max_rows(), DEFAULT_ROWS), version)

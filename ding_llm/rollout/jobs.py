@@ -21,6 +21,7 @@ class Job:
 
     @classmethod
     def of(cls, request: Request, request_id: int, context_tokens: int | None, vocabulary: int) -> "Job":
+        """Checks a request against the model's context and vocabulary."""
         prompt = np.array(request.prompt, np.int64)
         room = context_tokens - len(prompt) if context_tokens else request.max_new_tokens
         if room <= 0:
@@ -36,4 +37,5 @@ class Job:
         return self.max_new_tokens - len(self.completion.tokens)
 
     def sequence(self) -> np.ndarray:
+        """The prompt and the reply so far."""
         return np.concatenate([self.prompt, np.array(self.completion.tokens, np.int64)])

@@ -7,7 +7,7 @@ from tiny import assert_close, gradient_of
 from ding_llm.data import collate
 from ding_llm.policies import LLMPolicy
 from ding_llm.recipes import train
-from ding_llm.storage.state import gathered, load_state, save_state
+from ding_llm.storage import gathered, load_state, save_state
 
 pytestmark = pytest.mark.cuda
 
@@ -19,13 +19,13 @@ def test_gradient_and_samples_match_the_cpu(architecture, autocast, tolerance, f
     path, batch = model_dir(architecture), tiny.experiences()
     policy = LLMPolicy(tiny.config(path, "model.device=auto", f"model.autocast={autocast}", f"model.fast_path={fast}"))
     assert_close(gradient_of(policy, batch)[0], gradient_of(LLMPolicy(tiny.config(path)), batch)[0], tolerance)
-    assert {(each.device.type, each.dtype) for each in policy.model.parameters()} == {("cuda", torch.float32)}
+    assert {(weight.device.type, weight.dtype) for weight in policy.model.parameters()} == {("cuda", torch.float32)}
     assert tiny.run_loop(policy.cfg, policy)[0]["logprob_gap"] < tolerance
 
 
 def test_activation_checkpointing_changes_nothing(make_cfg):
     policies = [LLMPolicy(make_cfg("model.device=cuda", f"train.activation_checkpointing={on}")) for on in (0, 1)]
-    assert_close(*(gradient_of(each, tiny.experiences())[0] for each in policies), 0.01)
+    assert_close(*(gradient_of(side, tiny.experiences())[0] for side in policies), 0.01)
 
 
 @pytest.mark.parametrize("name", ["ppo", "clipv", "jsd", "mix_chord"])
@@ -41,7 +41,7 @@ def test_presets_with_helper_models_and_lora_run(name, make_cfg, model_dir):
     ]
     train(make_cfg("model.device=cuda", f"algorithm.name={name}", "data.path=rows.jsonl", *settings))
     assert all(
-        each["logprob_gap"] < 0.05 and not each["nonfinite_steps"] for each in tiny.read_jsonl("run/metrics.jsonl")
+        step["logprob_gap"] < 0.05 and not step["nonfinite_steps"] for step in tiny.read_jsonl("run/metrics.jsonl")
     )
 
 
@@ -67,7 +67,7 @@ def two_ranks(request):
 
 def first_moments(policy):
     return torch.cat(
-        [each["exp_avg"].flatten().cpu() for each in gathered(policy.state_dict())["optimizer"]["moments"].values()]
+        [moment["exp_avg"].flatten().cpu() for moment in gathered(policy.state_dict())["optimizer"]["moments"].values()]
     )
 
 
@@ -95,9 +95,9 @@ def test_sharded_gradient_samples_and_state_match_the_cpu(two_ranks, model_dir):
 
 def test_dead_rank_on_a_gpu_is_named(two_ranks, make_cfg):
     def fatal(logprob):
-        for each in psutil.Process().children(recursive=True):
-            if each.name().startswith("ray::Rank"):
-                each.kill()
+        for child in psutil.Process().children(recursive=True):
+            if child.name().startswith("ray::Rank"):
+                child.kill()
         return logprob.sum()
 
     with pytest.raises(RuntimeError, match="Rank 1 of the learner died"):

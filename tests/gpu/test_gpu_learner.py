@@ -20,7 +20,9 @@ pytestmark = ANY_DEVICE
 
 def logprobs_of(policy, batch):
     with torch.no_grad():
-        return policy._lm.logprobs([Row(row.tokens, np.flatnonzero(row.action_mask), 0.7) for row in batch])[0].cpu()
+        return policy.models.policy.logprobs([Row(row.tokens, np.flatnonzero(row.action_mask), 0.7) for row in batch])[
+            0
+        ].cpu()
 
 
 @pytest.mark.parametrize("architecture", sorted(SHARING_TYPES))
@@ -30,7 +32,7 @@ def test_every_family_matches_the_reference(architecture, model_dir):
     torch.testing.assert_close(logprobs_of(policy, batch), logprobs_of(reference, batch), rtol=0, atol=1e-4)
     assert_close(gradient_of(policy, batch)[0], gradient_of(reference, batch)[0])
     assert policy.gpu_parts == {"tree attention": "on", "row head": "on"}
-    assert policy._lm.attends_in_triton and isinstance(policy._lm.head, row_head.RowHead)
+    assert policy.models.policy.kernels.name == "triton" and isinstance(policy.models.policy.head, row_head.RowHead)
 
 
 @pytest.mark.parametrize(
@@ -44,8 +46,8 @@ def test_held_prefixes_checkpointing_and_lora_match_the_reference(settings, mode
 
 
 def test_the_critic_takes_the_same_path(model_dir):
-    critic = triton_policy(model_dir(), "algorithm.name=ppo")._models.critic._model
-    assert critic.attends_in_triton and critic.head is None
+    critic = triton_policy(model_dir(), "algorithm.name=ppo").models.critic._model
+    assert critic.kernels.name == "triton" and critic.head is None
 
 
 def test_a_model_on_the_plain_path_says_why_and_keeps_the_row_head(model_dir):

@@ -35,7 +35,7 @@ def path(model_dir):
 
 
 def unchecked_engine(policy, rows=4, **options):
-    return GraphEngine(Decoder(policy._lm, rows), 512, **options)
+    return GraphEngine(Decoder(policy.models.policy, rows), 512, **options)
 
 
 def tokens_prefilled(graph_engine, monkeypatch):
@@ -226,10 +226,12 @@ def test_logits_that_are_not_finite_raise(path):
 
 def test_the_sampler_copies_only_fp32_matrices_and_refreshes_them_in_place(path):
     policy = triton_policy(path, "lora.rank=2", "model.frozen_dtype=bfloat16")
-    policy._lm.compute_dtype = torch.bfloat16
-    sampler, own = Decoder(policy._lm, 2)._sampler, dict(policy.model.named_parameters())
+    policy.models.policy.compute_dtype = torch.bfloat16
+    sampler, own = Decoder(policy.models.policy, 2)._sampler, dict(policy.model.named_parameters())
     copies = {name: weight for name, weight in sampler.model.module.named_parameters() if weight is not own[name]}
     assert copies.keys() == policy.sampler_weights().keys()
+    assert all(weight is own[name] for name, weight in policy.model.named_parameters())
+    assert not set(sampler.model.module.modules()) & set(policy.model.modules())
     addresses = [weight.data_ptr() for weight in copies.values()]
     change_weights(policy)
     sampler.refresh()

@@ -65,11 +65,11 @@ def test_the_accounting_bounds_the_measured_peak_of_a_pass(settings, compiled, m
     for checkpointing in (False, True):
         overrides = f"model.compile={compiled}", f"train.activation_checkpointing={checkpointing}", *settings.split()
         policy = LLMPolicy(tiny.config(path, f"model.device={DEVICE.type}", *overrides))
-        policy._lm.head = row_head.RowHead(policy._lm.head.linear, compiled=compiled)
+        policy.models.policy.head = row_head.RowHead(policy.models.policy.head.linear, compiled=compiled)
         policy.forward(batch)
-        assert policy._lm.mode.compiled == compiled
-        held = policy._models.sizes.frozen_dtype
-        model = footprints(policy.cfg, policy._models.source, (), held, torch.bfloat16, compiled)["policy"]
+        assert policy.models.policy.mode.compiled == compiled
+        held = policy.models.sizes.frozen_dtype
+        model = footprints(policy.cfg, policy.models.source, (), held, torch.bfloat16, compiled)["policy"]
         for chunk in (1 << 28, 1 << 19):  # First the head sets the peak, then the layers.
             monkeypatch.setattr(row_head, "LOGITS_PER_CHUNK", dict.fromkeys(["compiled", "eager"], chunk))
             monkeypatch.setattr("ding_llm.model.memory.LOGITS_PER_CHUNK", row_head.LOGITS_PER_CHUNK)
@@ -116,7 +116,7 @@ def free_memory(monkeypatch):
 
 
 def in_effect(policy):
-    model = policy._lm
+    model = policy.models.policy
     held = "bfloat16" if model.module.lm_head.weight.dtype == torch.bfloat16 else "float32"
     return Sizes(model.microbatch_tokens, policy.engine._max_running, model.mode.checkpointed, held)
 
@@ -163,7 +163,7 @@ def test_a_gpu_without_bf16_computes_and_holds_in_fp32(make_cfg, monkeypatch):
     cfg, chosen = make_cfg("lora.rank=2"), []
     for has_bf16 in (True, False):
         monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation, has=has_bf16: has)
-        held = sizes.choose_sizes(cfg, LLMPolicy(cfg)._models.source, torch.device("cuda"), (), {}).frozen_dtype
+        held = sizes.choose_sizes(cfg, LLMPolicy(cfg).models.source, torch.device("cuda"), (), {}).frozen_dtype
         chosen.append((probe.pick_compute_dtype(cfg.model, torch.device("cuda")), held))
     assert chosen == [(torch.bfloat16, "bfloat16"), (torch.float32, "float32")]
 
@@ -182,4 +182,4 @@ def test_a_gpu_without_bf16_computes_and_holds_in_fp32(make_cfg, monkeypatch):
 def test_the_engine_that_auto_takes_on_a_gpu_with_vllm(architecture, settings, name, model_dir, monkeypatch):
     monkeypatch.setattr(engines, "find_spec", lambda package: True)
     policy = LLMPolicy(tiny.config(model_dir(architecture), *settings.split()))
-    assert engines.engine_name(policy.cfg, policy._models.source, torch.device("cuda")) == name
+    assert engines.engine_name(policy.cfg, policy.models.source, torch.device("cuda")) == name

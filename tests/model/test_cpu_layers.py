@@ -25,7 +25,7 @@ SIZES = {"hidden_size": 44, "intermediate_size": 50, "head_dim": 32}
 
 @pytest.fixture(autouse=True)
 def also_when_tiny(monkeypatch):
-    monkeypatch.setattr(cpu_layers, "_LEAST_WIDTH", 0)
+    monkeypatch.setattr(cpu_layers, "_MIN_WIDTH", 0)
 
 
 @pytest.fixture
@@ -46,25 +46,29 @@ def assert_sampled_from(model, prompt, reply, start=0):
 
 def gap(policy):
     history = tiny.run_loop(policy.cfg, policy, lambda completions, **_: list(range(len(completions))), steps=2)
-    return max(each["logprob_gap"] for each in history)
+    return max(step["logprob_gap"] for step in history)
 
 
-@pytest.mark.parametrize("lanes", [each for each in (8, 16) if each <= c_build.vector_lanes()])
+@pytest.mark.parametrize("lanes", [count for count in (8, 16) if count <= c_build.vector_lanes()])
 @pytest.mark.parametrize("architecture", sorted(fused_layers._TYPES))
 def test_rows_that_come_and_go_match_transformers(architecture, lanes, model_dir, calls, monkeypatch):
     monkeypatch.setattr(cpu_layers, "vector_lanes", lambda: lanes)
     path = model_dir(architecture, **SIZES, **dict.fromkeys(["attention_bias", "mlp_bias"], architecture == "llama"))
     policy, rng = LLMPolicy(tiny.config(path, "rollout.max_concurrent_samples=35")), np.random.default_rng(0)
     with torch.no_grad():  # Norms begin as ones, and biases as zeros.
-        for each in policy.model.parameters():
-            each += 0.2 * torch.randn(each.shape, generator=torch.Generator().manual_seed(len(each))) * (each.ndim == 1)
+        for weight in policy.model.parameters():
+            weight += (
+                0.2
+                * torch.randn(weight.shape, generator=torch.Generator().manual_seed(len(weight)))
+                * (weight.ndim == 1)
+            )
     plain = AutoModelForCausalLM.from_pretrained(path)
     plain.load_state_dict(policy.model.state_dict())
     stem = rng.integers(7, 30, 150).tolist()
     prompts = [
         [*stem[: rng.choice([0, 60, 150])], *rng.integers(7, 30, rng.integers(1, 4)).tolist()] for _ in range(45)
     ]
-    requests = [Request(prompt, int(rng.integers(2, 14)), seed=at) for at, prompt in enumerate(prompts)]
+    requests = [Request(prompt, int(rng.integers(2, 14)), seed=index) for index, prompt in enumerate(prompts)]
     for prompt, reply in zip(prompts, generate(policy.engine, requests), strict=True):
         assert_sampled_from(plain, prompt, reply)
     assert {1, 2, 3} <= {-(-rows // 16) for rows in calls[1:]} and max(calls) > 2 * cpu_layers._ROWS
@@ -74,15 +78,15 @@ def test_rows_that_come_and_go_match_transformers(architecture, lanes, model_dir
 def test_rows_attend_together_only_within_the_window(length, model_dir, calls):
     policy = LLMPolicy(tiny.config(model_dir("mistral", **SIZES)))
     assert policy.model.config.sliding_window == 5
-    prompts = [[*range(7, 6 + length), 20 + at] for at in range(6)]
-    for prompt, reply in zip(prompts, generate(policy.engine, [Request(each, 3) for each in prompts]), strict=True):
+    prompts = [[*range(7, 6 + length), 20 + index] for index in range(6)]
+    for prompt, reply in zip(prompts, generate(policy.engine, [Request(ids, 3) for ids in prompts]), strict=True):
         assert_sampled_from(policy.model, prompt, reply)
     assert calls[1:] == [length - 1 + 6, 6, 6]
 
 
 def test_only_several_rows_attend_together():
     paths = [np.array([4, 9, 2, *own]) for own in ([7, 5], [7, 5, 1], [8, 5], [7, 6])]
-    assert (cpu_layers._common(paths), cpu_layers._common(paths[:2])) == (3, 0)
+    assert (cpu_layers._common_slots(paths), cpu_layers._common_slots(paths[:2])) == (3, 0)
 
 
 def test_prompts_that_are_cached_whole_join_running_rows(model_dir, calls):
@@ -90,8 +94,8 @@ def test_prompts_that_are_cached_whole_join_running_rows(model_dir, calls):
     prompts = [prompt, prompt, prompt[:9], [*prompt[:9], 8]]
     policy.engine.submit(Request(prompt, 30))
     policy.engine.step()
-    for seed, each in enumerate(prompts[1:], 1):
-        policy.engine.submit(Request(each, 14, seed=seed))
+    for seed, ids in enumerate(prompts[1:], 1):
+        policy.engine.submit(Request(ids, 14, seed=seed))
     for own, reply in zip(prompts, policy.engine.step(), strict=True):
         assert_sampled_from(policy.model, own, reply)
     assert calls[1 + 16] == 4
@@ -111,7 +115,7 @@ def test_a_shared_slot_is_not_found_under_a_parent_that_was_reused():
 def test_replies_go_through_as_one_until_they_differ(model_dir, calls):
     policy, prompt = LLMPolicy(tiny.config(model_dir(**SIZES))), [1, 8, 9]
     replies = generate(policy.engine, [Request(prompt, 7, seed=seed % 40) for seed in range(60)])
-    assert calls[2:] == [len({tuple(each.tokens[:size]) for each in replies}) for size in range(1, 7)]
+    assert calls[2:] == [len({tuple(reply.tokens[:size]) for reply in replies}) for size in range(1, 7)]
     assert calls[1] == len(prompt) and calls[2] < calls[-1] == 40
     for reply in replies:
         assert_sampled_from(policy.model, prompt, reply)
@@ -120,7 +124,7 @@ def test_replies_go_through_as_one_until_they_differ(model_dir, calls):
 def test_later_turns_read_what_they_cached(model_dir, calls):
     policy, prompts = LLMPolicy(tiny.config(model_dir(**SIZES))), [[1, 8, 9]] * 6
     for turn in range(3):
-        requests = [Request(each, 3 + at, seed=at % 2 + turn, session=at) for at, each in enumerate(prompts)]
+        requests = [Request(ids, 3 + index, seed=index % 2 + turn, session=index) for index, ids in enumerate(prompts)]
         replies = generate(policy.engine, requests)
         for prompt, reply in zip(prompts, replies, strict=True):
             assert_sampled_from(policy.model, prompt, reply)
@@ -140,7 +144,7 @@ def test_reply_goes_on_with_new_weights(model_dir, calls):
 
 def test_they_follow_updates(model_dir, calls):
     policy = LLMPolicy(tiny.config(model_dir(**SIZES), "train.lr=0.03"))
-    assert gap(policy) < 1e-5 and calls[1:] and policy.engine._pick is not sample
+    assert gap(policy) < 1e-5 and calls[1:] and policy.engine._sampler is not sample
 
 
 def test_threads_do_not_change_the_result(model_dir, calls):
@@ -149,7 +153,7 @@ def test_threads_do_not_change_the_result(model_dir, calls):
         for threads in (1, 3):
             torch.set_num_threads(threads)
             replies = generate(engine, [Request([1, 8, 9], 9, seed=seed) for seed in range(40)])
-            results.append(torch.tensor([each.logprobs for each in replies]))
+            results.append(torch.tensor([reply.logprobs for reply in replies]))
     finally:
         torch.set_num_threads(before)
     assert_close(*results, 1e-6)
@@ -159,8 +163,8 @@ def test_threads_do_not_change_the_result(model_dir, calls):
 @pytest.mark.parametrize("broken", ["model.layers.1.self_attn.k_proj", "model.layers.0.mlp.gate_proj", "lm_head"])
 def test_nan_reaches_the_engines_check(broken, model_dir, calls):
     policy = LLMPolicy(tiny.config(model_dir(**SIZES)))
-    for at in range(5):
-        policy.engine.submit(Request([1, 8, 9 + at], 40))
+    for index in range(5):
+        policy.engine.submit(Request([1, 8, 9 + index], 40))
     policy.engine.step()
     layers = policy.engine._decoder._layers.layers()
     weight = layers[1].qkv[0][4 * 32 :] if "k_proj" in broken else policy.model.get_submodule(broken).weight.data

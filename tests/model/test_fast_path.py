@@ -1,4 +1,4 @@
-"""Each fast path gives the numbers of its plain twin, and of transformers' own forward."""
+"""Each fast path gives the numbers of its reference implementation, and of transformers' own forward."""
 
 import gc
 
@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from ding_llm import InputError
 from ding_llm.data import Experience, Problem, collate
-from ding_llm.model import attention, head, probe
+from ding_llm.model import head, probe, tree_attention
 from ding_llm.model.language_model import Row
 from ding_llm.model.prefix_tree import PrefixTree
 from ding_llm.policies import LLMPolicy
@@ -30,12 +30,12 @@ sequence_lists = st.lists(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max
 @pytest.fixture
 def small_chunks(monkeypatch):
     """So that short inputs cross every kind of boundary."""
-    monkeypatch.setitem(attention._BLOCK, "cpu", 7)
+    monkeypatch.setitem(tree_attention._BLOCK, "cpu", 7)
     monkeypatch.setitem(head.LOGITS_PER_CHUNK, "cpu", 5 * len(tiny.VOCAB))
     monkeypatch.setattr(shared_decoder, "_PREFILL_TOKENS", 11)
     monkeypatch.setattr(row_blocks, "_TOKENS", 3)
-    monkeypatch.setattr(row_blocks, "_MOST_BYTES", 16_000)
-    monkeypatch.setattr(head, "_NARROWEST", 1)
+    monkeypatch.setattr(row_blocks, "_MAX_BYTES", 16_000)
+    monkeypatch.setattr(head, "_MIN_CHUNK_WIDTH", 1)
 
 
 def tokens_seen(policy):
@@ -46,22 +46,24 @@ def tokens_seen(policy):
 
 
 def as_rows(experiences, temperature=1.0):
-    return [Row(each.tokens, np.flatnonzero(each.action_mask), temperature) for each in experiences]
+    return [Row(row.tokens, np.flatnonzero(row.action_mask), temperature) for row in experiences]
 
 
 @pytest.mark.parametrize("architecture", ALL)
 def test_learner_matches_transformers(architecture, model_dir, small_chunks, caplog):
     path, batch = model_dir(architecture), tiny.experiences()
     model = AutoModelForCausalLM.from_pretrained(path, attn_implementation="eager").eval()
-    logprobs = [tiny.own_logprobs(model, each, 0.7) for each in batch]
-    total = sum(each.advantages[-1] * values.sum() for each, values in zip(batch, logprobs, strict=True))
+    logprobs = [tiny.own_logprobs(model, row, 0.7) for row in batch]
+    total = sum(row.advantages[-1] * values.sum() for row, values in zip(batch, logprobs, strict=True))
     gradients = torch.autograd.grad(-total / sum(map(len, logprobs)), model.parameters(), materialize_grads=True)
     for fast in (True, False):
         policy = LLMPolicy(tiny.config(path, f"model.fast_path={fast}", "rollout.temperature=0.7"))
-        assert policy._lm.shares_prefixes == (fast and architecture not in OTHERS)
-        assert (policy._lm.head is not None) == (fast and architecture != "bert")
-        torch.testing.assert_close(policy._lm.logprobs(as_rows(batch, 0.7))[0], torch.cat(logprobs), rtol=1e-4, atol=0)
-        assert_close(gradient_of(policy, batch)[0], torch.cat([each.flatten() for each in gradients]))
+        assert policy.models.policy.shares_prefixes == (fast and architecture not in OTHERS)
+        assert (policy.models.policy.head is not None) == (fast and architecture != "bert")
+        torch.testing.assert_close(
+            policy.models.policy.logprobs(as_rows(batch, 0.7))[0], torch.cat(logprobs), rtol=1e-4, atol=0
+        )
+        assert_close(gradient_of(policy, batch)[0], torch.cat([tensor.flatten() for tensor in gradients]))
     assert ("takes the plain path" in caplog.text) == (architecture in OTHERS)
 
 
@@ -75,7 +77,7 @@ def test_engine_matches_transformers(architecture, model_dir, small_chunks, capl
     for fast in (True, False):
         policy = LLMPolicy(tiny.config(path, f"model.fast_path={fast}", "rollout.max_concurrent_samples=7"))
         completions = generate(policy.engine, requests)
-        replies.append([each.tokens for each in completions])
+        replies.append([reply.tokens for reply in completions])
         for request, reply in zip(requests, completions, strict=True):
             mask = [0] * len(request.prompt) + [1] * len(reply.tokens)
             expected = tiny.own_logprobs(model, Experience(request.prompt + reply.tokens, mask), 0.7)
@@ -89,11 +91,11 @@ def test_real_model_takes_the_fast_path_with_the_same_numbers():
     cfg = tiny.config("HuggingFaceTB/SmolLM2-135M-Instruct", "rollout.samples_per_prompt=2")
     policy = LLMPolicy(cfg)
     replies = policy.rollout([Problem("What is 14 * 4?"), Problem("What is 14 + 4?", index=1)])
-    assert policy._lm.shares_prefixes
+    assert policy.models.policy.shares_prefixes
     with torch.no_grad():
-        expected = torch.cat([tiny.own_logprobs(policy.model, each) for each in replies])
-        assert_close(policy._lm.logprobs(as_rows(replies))[0], expected)
-    assert_close(torch.cat([torch.tensor(each.logprobs[each.action_mask]) for each in replies]), expected)
+        expected = torch.cat([tiny.own_logprobs(policy.model, reply) for reply in replies])
+        assert_close(policy.models.policy.logprobs(as_rows(replies))[0], expected)
+    assert_close(torch.cat([torch.tensor(reply.logprobs[reply.action_mask]) for reply in replies]), expected)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +108,7 @@ def test_real_model_takes_the_fast_path_with_the_same_numbers():
 def test_listed_type_falls_back_for_a_setting_that_sharing_cannot_serve(
     architecture, config, reason, model_dir, caplog
 ):
-    assert not LLMPolicy(tiny.config(model_dir(architecture, **config)))._lm.shares_prefixes
+    assert not LLMPolicy(tiny.config(model_dir(architecture, **config))).models.policy.shares_prefixes
     assert reason in caplog.text
 
 
@@ -141,15 +143,15 @@ def test_each_distinct_token_is_computed_once(make_cfg):
     assert policy.engine.pending() == 0
     seen = tokens_seen(policy)
     replies = policy.rollout([Problem("abcabcabc1"), Problem("abcabcabc22", index=1)])
-    lengths = [len(each.completion_ids) for each in replies]
+    lengths = [len(reply.completion_ids) for reply in replies]
     assert len(set(lengths)) > 1
     # <s><user> and the preamble, then each prompt's own text with </s><assistant>, then the rows still running.
     assert seen == [11 + 3 + 4] + [sum(size > step for size in lengths) for step in range(1, max(lengths))]
     seen.clear()
-    for each in replies:
-        each.advantages = each.action_mask * 1.0
+    for reply in replies:
+        reply.advantages = reply.action_mask * 1.0
     policy.forward(collate(replies))
-    assert seen == [len({tuple(each.tokens[:end]) for each in replies for end in range(1, len(each.tokens))})]
+    assert seen == [len({tuple(reply.tokens[:end]) for reply in replies for end in range(1, len(reply.tokens))})]
 
 
 def test_late_request_reuses_the_cached_prompt(make_cfg):
@@ -163,7 +165,7 @@ def test_late_request_reuses_the_cached_prompt(make_cfg):
 
 
 @pytest.mark.parametrize("fast", [True, False])
-def test_p01_gradient_and_loss_do_not_depend_on_the_microbatch_size(fast, make_cfg):
+def test_gradient_and_loss_do_not_depend_on_the_microbatch_size(fast, make_cfg):
     batch = tiny.experiences((2, 200, 17, 90, 3, 150))
     results = [
         gradient_of(LLMPolicy(make_cfg(f"model.fast_path={fast}", f"train.tokens_per_microbatch={budget}")), batch)
@@ -194,13 +196,13 @@ class LargestTensor(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
-        for each in result if isinstance(result, tuple) else [result]:
-            if isinstance(each, torch.Tensor):
-                self.size = max(self.size, each.numel())
+        for tensor in result if isinstance(result, tuple) else [result]:
+            if isinstance(tensor, torch.Tensor):
+                self.size = max(self.size, tensor.numel())
         return result
 
 
-def test_p05_full_logits_and_a_square_mask_are_never_held(model_dir):
+def test_full_logits_and_a_square_mask_are_never_held(model_dir):
     sizes = {"hidden_size": 8, "num_attention_heads": 1, "num_key_value_heads": 1, "num_hidden_layers": 1}
     path = model_dir(vocab_size=150_000, max_position_embeddings=8192, **sizes)
     policy = LLMPolicy(tiny.config(path))
@@ -215,13 +217,13 @@ def test_p05_full_logits_and_a_square_mask_are_never_held(model_dir):
 def tensor_bytes():
     gc.collect()
     storages = [
-        each.untyped_storage() for each in gc.get_objects() if type(each) is torch.Tensor and not each.is_sparse
+        tensor.untyped_storage() for tensor in gc.get_objects() if type(tensor) is torch.Tensor and not tensor.is_sparse
     ]
-    return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 def test_memory_kept_for_backward_is_linear_in_tokens(model_dir):
-    model = LLMPolicy(tiny.config(model_dir(max_position_embeddings=4096)))._lm
+    model = LLMPolicy(tiny.config(model_dir(max_position_embeddings=4096))).models.policy
 
     def kept(length):
         before = tensor_bytes()
@@ -252,17 +254,17 @@ def test_chunked_head_matches_autograd(scale, cap, used, small_chunks):
 def test_bf16_autocast_stays_close_to_fp32(make_cfg):
     """The code of the GPU's precision, run on the CPU."""
     exact, rough = LLMPolicy(make_cfg()), LLMPolicy(make_cfg())
-    rough._lm.compute_dtype = torch.bfloat16
+    rough.models.policy.compute_dtype = torch.bfloat16
     assert_close(gradient_of(rough, tiny.experiences())[0], gradient_of(exact, tiny.experiences())[0], 0.05)
     rows = as_rows(tiny.experiences())
-    assert 1e-4 < (rough._lm.logprobs(rows)[0] - exact._lm.logprobs(rows)[0]).abs().mean() < 0.03
+    assert 1e-4 < (rough.models.policy.logprobs(rows)[0] - exact.models.policy.logprobs(rows)[0]).abs().mean() < 0.03
     assert tiny.run_loop(rough.cfg, rough)[0]["logprob_gap"] < 0.03
 
 
 @given(sequence_lists)
 def test_tree_holds_each_prefix_once_and_sees_only_ancestors(sequences):
     tree = PrefixTree(sequences)
-    assert len(tree) == len({tuple(each[: end + 1]) for each in sequences for end in range(len(each))})
+    assert len(tree) == len({tuple(sequence[: end + 1]) for sequence in sequences for end in range(len(sequence))})
     for sequence, path in zip(sequences, tree.paths, strict=True):
         assert tree.tokens[path].tolist() == sequence.tolist()
         assert tree.parents[path].tolist() == [-1, *path[:-1]]
@@ -278,7 +280,7 @@ def test_packing_keeps_every_row_and_the_budget(sequences, budget):
         pack_padded: lambda rows: len(rows) * max(map(len, rows)),
     }
     for pack, cost in costs.items():
-        parts = list(pack([[each] for each in sequences], budget))
+        parts = list(pack([[sequence] for sequence in sequences], budget))
         assert sorted(place for places, _ in parts for place in places) == list(range(len(sequences)))
         for places, tokens in parts:
             assert tokens == cost([sequences[place] for place in places])

@@ -40,10 +40,10 @@ def test_a_bf16_checkpoint_computes_the_same_when_held_in_bf16(architecture, mod
     path, batch = model_dir(architecture, dtype=torch.bfloat16, hidden_size=48, head_dim=12), tiny.experiences()
     targets = ["lora.target_modules=[in_proj]"] if architecture == "mamba" else []
     narrow, wide = (with_trained_adapter(lora_policy(path, dtype, *targets)) for dtype in ("bfloat16", "float32"))
-    has_experts = narrow._lm.precision == torch.bfloat16
+    has_experts = narrow.models.policy.precision == torch.bfloat16
     assert has_experts == ("moe" in architecture or architecture == "mixtral")
     assert_close(gradient_of(narrow, batch)[0], gradient_of(wide, batch)[0], 0.05 if has_experts else 1e-4)
-    assert narrow._lm.shares_prefixes == (architecture in SHARING_TYPES)
+    assert narrow.models.policy.shares_prefixes == (architecture in SHARING_TYPES)
     assert frozen_bytes(narrow.model) < 0.55 * frozen_bytes(wide.model) or architecture in ("opt", "mamba")
 
 
@@ -67,7 +67,7 @@ def test_nf4_computes_as_its_dequantised_weights_do(architecture, model_dir):
 def test_the_accounting_knows_the_bytes_held(architecture, dtype, model_dir):
     targets = ["c_attn"] if architecture == "gpt2" else ["q_proj", "o_proj"]
     policy = lora_policy(model_dir(architecture), dtype, f"lora.target_modules={targets}")
-    counts = Parameters.of(policy._models.source.config, 4, targets)
+    counts = Parameters.of(policy.models.source.config, 4, targets)
     assert counts.bytes_held(dtype) == frozen_bytes(policy.model)
     assert counts.adapter == sum(weight.numel() for weight in policy.sampler_weights().values())
 
@@ -77,7 +77,7 @@ def test_the_accounting_knows_the_bytes_held(architecture, dtype, model_dir):
 def test_bytes_for_each_parameter_of_a_real_model(dtype, limit):
     policy = lora_policy("HuggingFaceTB/SmolLM2-135M-Instruct", dtype, "lora.rank=8")
     adapter = sum(weight.nbytes for weight in policy.sampler_weights().values())
-    assert (frozen_bytes(policy.model) + adapter) / 134_515_008 <= limit and policy._lm.shares_prefixes
+    assert (frozen_bytes(policy.model) + adapter) / 134_515_008 <= limit and policy.models.policy.shares_prefixes
 
 
 @pytest.mark.parametrize("dtype", NARROW)
@@ -87,13 +87,11 @@ def test_reference_teacher_and_critic_are_held_narrow_and_what_trains_is_not(dty
     assert tiny.run_loop(policy.cfg, policy)[0]["grad_norm"] > 0
     whole = sum(weight.nbytes for weight in policy.model.parameters())
     assert {weight.dtype for weight in policy.model.parameters()} == {torch.float32}
-    assert all(
-        frozen_bytes(model.module) < 0.55 * whole for model in (policy._models.teacher, policy._models._reference)
-    )
+    assert all(frozen_bytes(model.module) < 0.55 * whole for model in (policy.models.teacher, policy.models._reference))
 
     policy = lora_policy(model_dir(), dtype, "algorithm.name=ppo")
     assert tiny.run_loop(policy.cfg, policy, lambda completions: [1.0] * len(completions))[0]["critic/grad_norm"] > 0
-    assert frozen_bytes(policy._models.critic._model.module) < 0.55 * whole
+    assert frozen_bytes(policy.models.critic._model.module) < 0.55 * whole
 
 
 @pytest.mark.parametrize("dtype", NARROW)
@@ -120,7 +118,7 @@ def test_no_widened_weight_is_kept_for_the_backward_pass(model_dir):
 
 def test_loading_makes_no_fp32_matrix(model_dir, monkeypatch):
     monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # Other threads would not be seen.
-    source, made = lora_policy(model_dir(dtype=torch.bfloat16), "bfloat16")._models.source, set()
+    source, made = lora_policy(model_dir(dtype=torch.bfloat16), "bfloat16").models.source, set()
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):

@@ -31,16 +31,16 @@ def fewshot(samples=4):
     return rows
 
 
-def twins(path, *settings):
+def held_and_plain(path, *settings):
     return [
-        LLMPolicy(tiny.config(path, *settings, each))
-        for each in ("train.tokens_per_microbatch=30", "model.fast_path=false")
+        LLMPolicy(tiny.config(path, *settings, setting))
+        for setting in ("train.tokens_per_microbatch=30", "model.fast_path=false")
     ]
 
 
 @pytest.mark.parametrize("architecture", sorted(probe.SHARING_TYPES))
 def test_gradient_matches_the_plain_path(architecture, model_dir):
-    (held, metrics), (plain, _) = (gradient_of(each, fewshot()) for each in twins(model_dir(architecture)))
+    (held, metrics), (plain, _) = (gradient_of(side, fewshot()) for side in held_and_plain(model_dir(architecture)))
     assert_close(held, plain)
     # The last token of a prompt predicts a reply's first, so each of that prompt's two passes has it.
     assert (metrics["microbatches"], metrics["trained_tokens"]) == (6, 30 + 3 * (11 + 2 + 4 * 6))
@@ -58,30 +58,33 @@ def test_gradient_matches_the_plain_path(architecture, model_dir):
 )
 def test_training_matches_the_plain_path(settings, model_dir):
     rows, moments = fewshot(), []
-    for each in rows if "ppo" in settings else []:
-        each.advantages = None
-    for policy in twins(model_dir(), "train.lr=1e-4", "critic.lr=1e-3", *settings.split()):
+    if "ppo" in settings:
+        for row in rows:
+            row.advantages = None
+    for policy in held_and_plain(model_dir(), "train.lr=1e-4", "critic.lr=1e-3", *settings.split()):
         for _ in range(2):
             policy.forward(collate(rows))
         state = policy.state_dict()
         optimizers = [state["optimizer"], *([state["critic"]["optimizer"]] if state["critic"] else [])]
-        moments.append([torch.cat([m["exp_avg"].flatten() for m in each["moments"].values()]) for each in optimizers])
+        moments.append(
+            [torch.cat([m["exp_avg"].flatten() for m in optimizer["moments"].values()]) for optimizer in optimizers]
+        )
     for held, plain in zip(*moments, strict=True):
         assert_close(held, plain, 1e-3)
 
 
 def test_tokens_that_reach_the_model_are_those_reported(model_dir):
-    policy, seen = twins(model_dir())[0], []
+    policy, seen = held_and_plain(model_dir())[0], []
     policy.model.get_input_embeddings().register_forward_hook(lambda layer, args, _: seen.append(args[0].numel()))
     rows = fewshot(samples=20)
     metrics = policy.forward(collate(rows))
-    assert sum(seen) == metrics["trained_tokens"] <= len(PrefixTree([each.tokens[:-1] for each in rows])) + len(seen)
+    assert sum(seen) == metrics["trained_tokens"] <= len(PrefixTree([row.tokens[:-1] for row in rows])) + len(seen)
     assert seen[0] == 30 and max(seen[1:]) <= 15
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_failure_leaves_nothing_held(checkpointing, model_dir):
-    policy, calls, states = twins(model_dir(), f"train.activation_checkpointing={checkpointing}")[0], [], []
+    policy, calls, states = held_and_plain(model_dir(), f"train.activation_checkpointing={checkpointing}")[0], [], []
     expected, loss = gradient_of(policy, fewshot())[0], policy.loss
     policy.model.model.layers[1].self_attn.v_proj.register_forward_hook(
         lambda *args: states.append(weakref.ref(args[2]))
@@ -95,13 +98,13 @@ def test_failure_leaves_nothing_held(checkpointing, model_dir):
     with pytest.raises(ZeroDivisionError):
         policy.forward(collate(fewshot()))
     gc.collect()
-    assert states and not any(each() is not None for each in states)
+    assert states and not any(reference() is not None for reference in states)
     policy.loss = loss
     assert_close(gradient_of(policy, fewshot())[0], expected)
 
 
 runs = st.lists(st.tuples(st.sampled_from([0, 1]), st.integers(1, 6)), min_size=1, max_size=5)
-sequences = runs.map(lambda each: np.repeat(*zip(*each, strict=True)))
+sequences = runs.map(lambda pairs: np.repeat(*zip(*pairs, strict=True)))
 
 
 @given(st.lists(st.tuples(st.lists(sequences, min_size=1, max_size=2), st.integers(0, 30))), st.integers(1, 40))
@@ -109,18 +112,18 @@ def test_plan_keeps_every_unit_its_limit_and_the_budget(drawn, budget):
     units, limits = [unit for unit, _ in drawn], [min(limit, min(map(len, unit)) - 1) for unit, limit in drawn]
 
     def places_of(plan, prefix):
-        for each in plan:
-            if isinstance(each, Held):
-                assert each.tokens == len(each.prefix) - len(prefix) > 0
-                assert each.prefix.tolist()[: len(prefix)] == prefix
-                yield from places_of(each.plan, each.prefix.tolist())
+        for item in plan:
+            if isinstance(item, Held):
+                assert item.tokens == len(item.prefix) - len(prefix) > 0
+                assert item.prefix.tolist()[: len(prefix)] == prefix
+                yield from places_of(item.plan, item.prefix.tolist())
                 continue
-            rows = [row for place in each.places for row in units[place]]
+            rows = [row for place in item.places for row in units[place]]
             assert all(row.tolist()[: len(prefix)] == prefix for row in rows)
-            assert all(len(prefix) <= limits[place] for place in each.places)
-            assert len(PrefixTree(rows)) - len(prefix) <= each.tokens
-            assert each.tokens <= max(budget - len(prefix), (budget + 1) // 2) or len(each.places) == 1
-            yield from each.places
+            assert all(len(prefix) <= limits[place] for place in item.places)
+            assert len(PrefixTree(rows)) - len(prefix) <= item.tokens
+            assert item.tokens <= max(budget - len(prefix), (budget + 1) // 2) or len(item.places) == 1
+            yield from item.places
 
     assert sorted(places_of(pack_holding(units, limits, budget), [])) == list(range(len(units)))
 
@@ -129,10 +132,10 @@ def test_memory_retries_go_on_until_each_reply_has_its_own_pass(model_dir):
     policy = LLMPolicy(tiny.config(model_dir(), "train.tokens_per_microbatch=100"))
 
     def limit(layer, args):
-        held = policy._lm.held
+        held = policy.models.policy.held
         if args[0].numel() + (held.length if held else 0) > 50:
             raise torch.OutOfMemoryError
 
-    expected = gradient_of(twins(model_dir())[1], fewshot())[0]
+    expected = gradient_of(held_and_plain(model_dir())[1], fewshot())[0]
     policy.model.get_input_embeddings().register_forward_pre_hook(limit)
     assert_close(gradient_of(policy, fewshot())[0], expected)

@@ -26,7 +26,8 @@ class Reads(TorchFunctionMode):
         self.seen = seen
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        self.seen += [func] * (getattr(func, "__name__", "") in self.NAMES)
+        if getattr(func, "__name__", "") in self.NAMES:
+            self.seen.append(func)
         return func(*args, **kwargs or {})
 
 
@@ -44,12 +45,12 @@ def waits(device):
             yield seen
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    seen += [each for each in caught if "synchroniz" in str(each.message)]
+    seen += [warning for warning in caught if "synchroniz" in str(warning.message)]
 
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setitem(torch_engine._UNSEEN_TOKENS, "cpu", torch_engine._UNSEEN_TOKENS["cuda"])
+    monkeypatch.setitem(torch_engine._BURST_TOKENS, "cpu", torch_engine._BURST_TOKENS["cuda"])
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -57,8 +58,8 @@ def test_decoding_waits_as_often_for_16_tokens_as_for_2(device, make_cfg, as_on_
     engine, counts = LLMPolicy(make_cfg(f"model.device={device}")).engine, []
     for length in (2, 2, 16):
         with waits(device) as seen:
-            replies = generate(engine, [Request(tiny.ids("abc1"), length, heat) for heat in (0, 1, 1)])
-        assert [len(each.tokens) for each in replies] == [length] * 3
+            replies = generate(engine, [Request(tiny.ids("abc1"), length, temperature) for temperature in (0, 1, 1)])
+        assert [len(reply.tokens) for reply in replies] == [length] * 3
         counts.append(len(seen))
     assert counts[1] == counts[2] > 0
 
@@ -71,24 +72,23 @@ def test_tokens_decoded_past_a_stop_change_no_reply(architecture, model_dir, req
         first = [Request(tiny.ids("abcabc" + "12"[n % 2]), 5 + 4 * n, 0.9, n, stops, session=n) for n in range(10)]
         replies = generate(engine, first)
         prompts = [[*asked.prompt, *reply.tokens, 7] for asked, reply in zip(first, replies, strict=True)]
-        return replies + generate(
-            engine, [Request(each, 20, 0.9, n, stops, session=n) for n, each in enumerate(prompts)]
-        )
+        return replies + generate(engine, [Request(ids, 20, 0.9, n, stops, session=n) for n, ids in enumerate(prompts)])
 
     expected = two_turns()
     request.getfixturevalue("as_on_a_gpu")
-    assert {each.finish_reason for each in expected} == {"stop", "length"}
-    for actual, each in zip(two_turns(), expected, strict=True):
-        assert (actual.tokens, actual.finish_reason) == (each.tokens, each.finish_reason)
-        assert actual.logprobs == pytest.approx(each.logprobs, abs=1e-5)
+    assert {reply.finish_reason for reply in expected} == {"stop", "length"}
+    for actual, wanted in zip(two_turns(), expected, strict=True):
+        assert (actual.tokens, actual.finish_reason) == (wanted.tokens, wanted.finish_reason)
+        assert actual.logprobs == pytest.approx(wanted.logprobs, abs=1e-5)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["grpo", "gspo", "ppo", "dpo", "sft"])
 def test_training_waits_as_often_for_many_microbatches_as_for_few(name, device, make_cfg):
     rows, results = tiny.experiences((9,) * 12, group_size=6), []
-    for index, each in enumerate(rows if name == "ppo" else []):
-        each.advantages, each.reward = None, float(index)
+    if name == "ppo":
+        for index, row in enumerate(rows):
+            row.advantages, row.reward = None, float(index)
     for budget in (70, 1):
         settings = f"model.device={device}", f"algorithm.name={name}", f"train.tokens_per_microbatch={budget}"
         policy = LLMPolicy(make_cfg(*settings, "algorithm.kl_coef=0.1", "algorithm.entropy_coef=0.1"))

@@ -13,9 +13,9 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from ding_llm import InputError
 from ding_llm.data import Problem
-from ding_llm.model import attention, fused_layers, head, norm
-from ding_llm.model.cpu import linear
-from ding_llm.model.cpu.attention import tree_attend_in_c
+from ding_llm.model import fused_layers, head, norm, tree_attention
+from ding_llm.model.cpu import flash_attention, linear
+from ding_llm.model.cpu.tree_attention import tree_attend_in_c
 from ding_llm.model.fused_layers import FusedLayers
 from ding_llm.model.language_model import Row
 from ding_llm.model.prefix_tree import PrefixTree
@@ -78,7 +78,7 @@ def test_small_weights_stay_with_torch_for_any_number_of_rows(inputs, products, 
 def test_either_library_trains_and_samples_as_the_plain_path_does(architecture, amd, model_dir, onednn):
     calls = onednn(amd)
     fast, plain = (LLMPolicy(tiny.config(model_dir(architecture), f"model.fast_path={on}")) for on in (True, False))
-    assert_close(*(gradient_of(each, tiny.experiences())[0] for each in (fast, plain)))
+    assert_close(*(gradient_of(side, tiny.experiences())[0] for side in (fast, plain)))
     assert tiny.run_loop(fast.cfg, fast)[0]["logprob_gap"] < 1e-5 and bool(calls) == amd
 
 
@@ -88,10 +88,10 @@ def test_fused_norm_matches_transformers(frozen):
     plain = LlamaRMSNorm(24, eps=1e-2).requires_grad_(not frozen)
     torch.nn.init.normal_(plain.weight)
     norm.use_fused_norms(fused := copy.deepcopy(plain))
-    x, pull, results = (torch.randn(2, 3, 5, 24) + 1).requires_grad_(), torch.randn(2, 5, 3, 24), []
+    x, direction, results = (torch.randn(2, 3, 5, 24) + 1).requires_grad_(), torch.randn(2, 5, 3, 24), []
     for layer in (fused, plain):
         output = layer(x.transpose(1, 2))
-        results.append((output, torch.autograd.grad((output * pull).sum(), [x, *[layer.weight] * (not frozen)])))
+        results.append((output, torch.autograd.grad((output * direction).sum(), [x, *[layer.weight] * (not frozen)])))
     assert type(results[0][0].grad_fn) is not type(results[1][0].grad_fn)
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
 
@@ -107,10 +107,17 @@ def test_norm_that_differs_from_its_name_is_left_alone():
 @pytest.mark.parametrize("how", ["backward", "twice", "grad", "hook"])
 def test_head_adds_to_a_gradient_in_place_only_where_autograd_would(how):
     torch.manual_seed(0)
-    layer, hidden, targets, heat = torch.nn.Linear(6, 40), torch.randn(9, 6), torch.randint(40, (9,)), torch.ones(9, 1)
-    (expected,) = torch.autograd.grad(head.logprobs_of_logits(layer(hidden), targets, heat)[0].sum(), layer.weight)
+    layer, hidden, targets, temperature = (
+        torch.nn.Linear(6, 40),
+        torch.randn(9, 6),
+        torch.randint(40, (9,)),
+        torch.ones(9, 1),
+    )
+    (expected,) = torch.autograd.grad(
+        head.logprobs_of_logits(layer(hidden), targets, temperature)[0].sum(), layer.weight
+    )
     layer.weight.grad = torch.ones_like(layer.weight)
-    total = head.Head(layer).logprobs(hidden, targets, heat)[0].sum()
+    total = head.Head(layer).logprobs(hidden, targets, temperature)[0].sum()
     if how == "grad":
         torch.testing.assert_close(torch.autograd.grad(total, layer.weight)[0], expected)
     elif how == "hook":
@@ -136,10 +143,16 @@ def test_gated_mlp_keeps_two_wide_tensors_for_the_backward_pass(amd, make_cfg, o
     for layer in (policy.model.model.layers[0].post_attention_layernorm, mlp.gate_proj, mlp.up_proj, mlp.act_fn):
         layer.register_forward_hook(lambda layer, args, output: made.append(weakref.ref(output.untyped_storage())))
     mlp.down_proj.register_forward_pre_hook(lambda layer, args: made.append(weakref.ref(args[0].untyped_storage())))
-    logprobs, _ = policy._lm.logprobs([Row(np.arange(5, 15), np.arange(3, 10))])
-    assert logprobs.requires_grad and [each() is not None for each in made] == [False, True, False, True, False]
+    logprobs, _ = policy.models.policy.logprobs([Row(np.arange(5, 15), np.arange(3, 10))])
+    assert logprobs.requires_grad and [reference() is not None for reference in made] == [
+        False,
+        True,
+        False,
+        True,
+        False,
+    ]
     del logprobs, _
-    assert not any(each() is not None for each in made)
+    assert not any(reference() is not None for reference in made)
 
 
 @pytest.mark.parametrize(
@@ -149,10 +162,10 @@ def test_second_derivative_is_refused(part, make_cfg, onednn):
     onednn(part == "linear")
     policy, x = LLMPolicy(make_cfg()), torch.ones(4, 1, 64, requires_grad=True)
     if "attention" in part:
-        attend = attention.tree_attend if part == "attention" else tree_attend_in_c
+        attend = tree_attention.tree_attend if part == "attention" else tree_attend_in_c
         output = attend(PrefixTree([np.arange(4)]), 0, x.device)(0, x, x, x, None, None)
     elif part == "head":
-        output = policy._lm.head.logprobs(x[:, 0, :32], torch.arange(4), torch.ones(4, 1))[0]
+        output = policy.models.policy.head.logprobs(x[:, 0, :32], torch.arange(4), torch.ones(4, 1))[0]
     else:
         output = policy.model.get_submodule("model.norm" if part == "norm" else "model.layers.0.mlp.up_proj")(
             x[..., :32]
@@ -166,24 +179,24 @@ def test_plain_path_has_second_derivatives(make_cfg):
     weight = policy.model.model.layers[0].self_attn.q_proj.weight
     with sdpa_kernel(SDPBackend.MATH):
         total = tiny.own_logprobs(policy.model, tiny.experiences()[0]).sum()
-    (slope,) = torch.autograd.grad(total, weight, create_graph=True)
-    assert torch.autograd.grad(slope.square().sum(), weight)[0].norm() > 0
+    (gradient,) = torch.autograd.grad(total, weight, create_graph=True)
+    assert torch.autograd.grad(gradient.square().sum(), weight)[0].norm() > 0
 
 
 def test_attention_of_a_gpu_matches_that_of_the_cpu(make_cfg, monkeypatch):
     policy = LLMPolicy(make_cfg("train.tokens_per_microbatch=20"))
     expected = gradient_of(policy, tiny.experiences())[0]
-    monkeypatch.setattr(attention, "_KERNEL_BY_NAME", ())
-    monkeypatch.setattr(attention, "_KEPT_KEYS_PER_QUERY", 0)
+    monkeypatch.setattr(flash_attention, "serves", lambda query: False)
+    monkeypatch.setattr(tree_attention, "_KEPT_KEYS_PER_QUERY", 0)
     assert_close(gradient_of(policy, tiny.experiences())[0], expected)
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("autocast", [False, True])
 def test_attention_reaches_the_fused_kernel(autocast, make_cfg, monkeypatch):
-    monkeypatch.setattr(attention, "_CUDA_KERNELS", [SDPBackend.EFFICIENT_ATTENTION])
+    monkeypatch.setattr(tree_attention, "_CUDA_KERNELS", [SDPBackend.EFFICIENT_ATTENTION])
     policy = LLMPolicy(make_cfg("model.device=cuda", f"model.autocast={autocast}"))
-    assert policy._lm.shares_prefixes and tiny.run_loop(policy.cfg, policy)[0]["logprob_gap"] < 0.05
+    assert policy.models.policy.shares_prefixes and tiny.run_loop(policy.cfg, policy)[0]["logprob_gap"] < 0.05
 
 
 def gap_and_fused_passes(policy, monkeypatch):
@@ -191,7 +204,7 @@ def gap_and_fused_passes(policy, monkeypatch):
     assert not policy.engine.pending()
     monkeypatch.setattr(FusedLayers, "_forward", lambda *args: passes.append(1) or forward(*args))
     history = tiny.run_loop(policy.cfg, policy, lambda completions, **_: list(range(len(completions))), steps=2)
-    return max(each["logprob_gap"] for each in history), len(passes)
+    return max(step["logprob_gap"] for step in history), len(passes)
 
 
 @pytest.mark.parametrize("architecture", sorted(fused_layers._TYPES))

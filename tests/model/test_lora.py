@@ -31,9 +31,9 @@ def test_reward_rises_with_one_copy_of_the_base_model_which_never_changes(make_c
     policy = LLMPolicy(cfg)
     history = run_loop(cfg, policy, steps=25)
     assert (
-        history[0]["reward"] < 0.1 < 0.4 < history[-1]["reward"] and max(each["logprob_gap"] for each in history) < 1e-4
+        history[0]["reward"] < 0.1 < 0.4 < history[-1]["reward"] and max(step["logprob_gap"] for step in history) < 1e-4
     )
-    assert history[0]["kl"] < 1e-10 < 0.1 < history[-1]["kl"] and loads == [1] and policy._lm.shares_prefixes
+    assert history[0]["kl"] < 1e-10 < 0.1 < history[-1]["kl"] and loads == [1] and policy.models.policy.shares_prefixes
     row = tiny.experiences()[0]
     expected = tiny.own_logprobs(AutoModelForCausalLM.from_pretrained(cfg.model.path), row)
     assert_close(torch.tensor(policy.reference_logprobs([row])[0][row.action_mask]), expected)
@@ -48,15 +48,15 @@ def test_adapter_and_merged_model_load_in_transformers_and_gradients_agree(archi
     assert (expected - AutoModelForCausalLM.from_pretrained(cfg.model.path)(TOKENS).logits).abs().max() > 0.05
     for merged, file in ((False, "adapter_model.safetensors"), (True, "model.safetensors")):
         policy.save_model(str(merged), merged)
-        assert [each for each in os.listdir(str(merged)) if each.endswith(".safetensors")] == [file]
+        assert [name for name in os.listdir(str(merged)) if name.endswith(".safetensors")] == [file]
         assert_close(AutoModelForCausalLM.from_pretrained(str(merged))(TOKENS).logits, expected)
     assert torch.equal(policy.model(TOKENS).logits, expected)
     plain = LLMPolicy(tiny.config("./False", "model.fast_path=false"))
     assert_close(gradient_of(policy, tiny.experiences())[0], gradient_of(plain, tiny.experiences())[0])
 
 
-def test_p23_reference_includes_the_adapter_that_rl_starts_from(model_dir):
-    tiny.write_jsonl("data.jsonl", [{"prompt": each["prompt"], "response": "abab"} for each in tiny.rows()])
+def test_reference_includes_the_adapter_that_rl_starts_from(model_dir):
+    tiny.write_jsonl("data.jsonl", [{"prompt": row["prompt"], "response": "abab"} for row in tiny.rows()])
     settings = [
         "algorithm.name=sft",
         "lora.rank=4",
@@ -67,14 +67,14 @@ def test_p23_reference_includes_the_adapter_that_rl_starts_from(model_dir):
     ]
     assert main(["train", f"model.path={model_dir()}", "model.device=cpu", *settings]) == 0
     config = open("sft/model/adapter_config.json").read()  # noqa: SIM115
-    with open("sft/model/adapter_config.json", "w") as file:  # P06: an adapter's dropout stays off.
+    with open("sft/model/adapter_config.json", "w") as file:  # An adapter's dropout stays off.
         file.write(config.replace('"lora_dropout": 0.0', '"lora_dropout": 0.5'))
     cfg = tiny.config("sft/model", "algorithm.kl_coef=0.1", "train.lr=1e-2")
     policy, row = LLMPolicy(cfg), tiny.experiences()[0]
     first, second = run_loop(cfg, policy, steps=2)
     assert first["kl"] < 1e-10 and first["logprob_gap"] < 1e-5 and second["kl"] > 1e-4
     tuned, base = (
-        tiny.own_logprobs(AutoModelForCausalLM.from_pretrained(each), row) for each in ("sft/model", model_dir())
+        tiny.own_logprobs(AutoModelForCausalLM.from_pretrained(folder), row) for folder in ("sft/model", model_dir())
     )
     assert_close(torch.tensor(policy.reference_logprobs([row])[0][row.action_mask]), tuned)
     assert (tuned - base).abs().max() > 0.05
@@ -84,7 +84,7 @@ def test_adapter_can_be_the_teacher(make_cfg):
     teacher = trained(make_cfg("lora.rank=4", "train.lr=1e-2"))
     teacher.save_model("teacher")
     student = LLMPolicy(make_cfg("algorithm.name=jsd", "algorithm.teacher_path=teacher"))
-    assert_close(student._models.teacher.module(TOKENS).logits, teacher.model(TOKENS).logits)
+    assert_close(student.models.teacher.module(TOKENS).logits, teacher.model(TOKENS).logits)
 
 
 def test_seed_decides_a_new_adapter(make_cfg):
@@ -92,7 +92,7 @@ def test_seed_decides_a_new_adapter(make_cfg):
         LLMPolicy(make_cfg("lora.rank=2", "lora.target_modules=q_proj,v_proj", f"seed={seed}")).state_dict()["model"]
         for seed in (0, 0, 1)
     ]
-    first, same, other = (torch.cat([each.flatten() for each in state.values()]) for state in states)
+    first, same, other = (torch.cat([tensor.flatten() for tensor in state.values()]) for state in states)
     assert len(states[0]) == 8 and torch.equal(first, same) and not torch.equal(first, other)
 
 

@@ -61,7 +61,7 @@ def load(path):
 
 def assert_sampled_by(model, prompt, reply, temperature=1.0, version=None, tolerance=1e-4):
     """The reply's log-probs, or those of the tokens of one version, are the model's."""
-    chosen = [version in (None, each) for each in reply.versions]
+    chosen = [version in (None, sampled_by) for sampled_by in reply.versions]
     expected = tiny.own_logprobs(model, Experience(prompt + reply.tokens, [0] * len(prompt) + chosen), temperature)
     tiny.assert_close(torch.tensor(reply.logprobs)[chosen], expected, tolerance)
 
@@ -100,7 +100,7 @@ def test_each_request_has_its_own_temperature_in_its_log_probs(policy):
 def test_tokens_are_drawn_as_often_as_the_model_says(policy):
     replies = generate(policy.engine, [Request(PROMPT, 1, 0.3, seed) for seed in range(600)])
     expected = (load(policy.cfg.model.path)(torch.tensor([PROMPT])).logits[0, -1] / 0.3).softmax(-1)
-    shares = np.bincount([each.tokens[0] for each in replies], minlength=len(expected)) / len(replies)
+    shares = np.bincount([reply.tokens[0] for reply in replies], minlength=len(expected)) / len(replies)
     assert shares == pytest.approx(expected.tolist(), abs=0.06)
 
 
@@ -108,10 +108,10 @@ def test_samples_depend_on_their_seeds_alone(make_policy):
     problems = [Problem(f"{n}+1=", index=n, draw=n) for n in range(4)]
 
     def replies(problems, *overrides):
-        return [each.completion_ids for each in make_policy(*overrides).rollout(problems)]
+        return [reply.completion_ids for reply in make_policy(*overrides).rollout(problems)]
 
     together = replies(problems)
-    assert len({tuple(each) for each in together}) == 16
+    assert len({tuple(tokens) for tokens in together}) == 16
     assert replies(problems, "rollout.max_concurrent_samples=3") == together
     assert replies(problems[2:3]) == together[8:12]
     assert replies(problems, "seed=1") != together
@@ -122,7 +122,9 @@ def test_more_prompt_tokens_than_one_pass_takes_change_no_sample(policy):
     rng = np.random.default_rng(0)
     requests = [Request(rng.integers(3, len(tiny.VOCAB), 390).tolist(), 4, seed=seed) for seed in range(44)]
     together = generate(policy.engine, requests)
-    assert [each.tokens for each in together] == [generate(policy.engine, [each])[0].tokens for each in requests]
+    assert [reply.tokens for reply in together] == [
+        generate(policy.engine, [request])[0].tokens for request in requests
+    ]
 
 
 def test_short_request_overtakes_a_long_one(policy):
@@ -130,7 +132,7 @@ def test_short_request_overtakes_a_long_one(policy):
     slow = engine.submit(Request(PROMPT, 100))
     assert engine.step() == []
     quick = engine.submit(Request(PROMPT[:3], 2))
-    assert [each.request_id for each in drain(engine)] == [quick, slow]
+    assert [reply.request_id for reply in drain(engine)] == [quick, slow]
 
 
 def test_abort_returns_what_was_sampled_and_spares_the_rest(policy):
@@ -142,7 +144,7 @@ def test_abort_returns_what_was_sampled_and_spares_the_rest(policy):
     cut = engine.abort(first)
     assert cut.finish_reason == "abort" and 0 < len(cut.tokens) == len(cut.logprobs) == len(cut.versions) < 40
     assert engine.abort(waiting).tokens == [] and engine.abort(first) is None
-    assert [each.tokens for each in drain(engine)] == [alone.tokens]
+    assert [reply.tokens for reply in drain(engine)] == [alone.tokens]
 
 
 def test_sleep_changes_no_reply(policy):
@@ -157,7 +159,7 @@ def test_weights_can_change_in_flight(policy, model_dir):
     engine.step()
     engine.update_weights(7, other.state_dict())
     engine.submit(Request(PROMPT, 30, seed=1))
-    old, new = sorted(drain(engine), key=lambda each: each.request_id)
+    old, new = sorted(drain(engine), key=lambda reply: reply.request_id)
     before = old.versions.count(0)
     assert 0 < before <= 16 and old.versions[before:] == [7] * (30 - before) and new.versions == [7] * 30
     assert_sampled_by(load(model_dir()), PROMPT, old, version=0)
@@ -165,7 +167,7 @@ def test_weights_can_change_in_flight(policy, model_dir):
         assert_sampled_by(other, PROMPT, reply, version=7)
 
 
-def test_p20_nothing_cached_outlives_the_weights(policy, model_dir):
+def test_nothing_cached_outlives_the_weights(policy, model_dir):
     engine, other = policy.engine, load(model_dir(seed=1))
     shared = tiny.ids("abc 12+34=?\n" * 25)  # Over two blocks of vLLM's cache, even of its largest.
     generate(engine, [Request([*shared, 7], 2, session=1)])
@@ -173,7 +175,7 @@ def test_p20_nothing_cached_outlives_the_weights(policy, model_dir):
     engine.step()
     engine.update_weights(1, other.state_dict())
     engine.submit(Request([*shared, 9], 30, session=1))
-    for last, reply in zip((8, 9), sorted(drain(engine), key=lambda each: each.request_id), strict=True):
+    for last, reply in zip((8, 9), sorted(drain(engine), key=lambda reply: reply.request_id), strict=True):
         assert_sampled_by(other, [*shared, last], reply, version=1)
 
 
@@ -194,8 +196,8 @@ def test_cache_is_reclaimed_while_the_engine_stays_busy(make_cfg):
         done += engine.step()
         capacity = max(capacity, engine._decoder._pool.capacity)
     assert capacity <= 2 * 4 * 16 and engine._decoder._pool.capacity == 0
-    done.sort(key=lambda each: each.request_id)
-    assert [each.tokens for each in done] == [generate(engine, [request])[0].tokens for request in requests]
+    done.sort(key=lambda reply: reply.request_id)
+    assert [reply.tokens for reply in done] == [generate(engine, [request])[0].tokens for request in requests]
 
 
 @pytest.mark.parametrize("make_policy", ["fast", "plain"], indirect=True)
@@ -231,20 +233,20 @@ def test_context_cuts_a_reply_and_refuses_a_prompt_that_fills_it(make_policy, mo
     assert engine.pending() == 0
 
 
-def test_p13_every_declared_stop_token_ends_a_reply(make_policy, model_dir):
+def test_every_declared_stop_token_ends_a_reply(make_policy, model_dir):
     policy = make_policy("rollout.max_new_tokens=400", path=model_dir(generation=GENERATION))
     replies = policy.rollout([Problem("1+1=")], 24)
-    assert {each.tokens[-1] for each in replies} == {tiny.EOS, EXTRA_STOP}
-    for each in replies:
-        assert each.finish_reason == "stop" and "h" not in each.completion
-        assert not {tiny.EOS, EXTRA_STOP} & set(each.completion_ids[:-1])
+    assert {reply.tokens[-1] for reply in replies} == {tiny.EOS, EXTRA_STOP}
+    for reply in replies:
+        assert reply.finish_reason == "stop" and "h" not in reply.completion
+        assert not {tiny.EOS, EXTRA_STOP} & set(reply.completion_ids[:-1])
 
 
-def test_p19_generation_config_is_not_inherited_but_is_saved_again(make_policy, model_dir):
+def test_generation_config_is_not_inherited_but_is_saved_again(make_policy, model_dir):
     policies = [make_policy(path=path) for path in (model_dir(), model_dir(generation=GENERATION))]
     requests = [Request(PROMPT, 40, seed=seed) for seed in range(8)]
-    plain, configured = ([each.tokens for each in generate(policy.engine, requests)] for policy in policies)
-    assert configured == plain and len({tuple(each) for each in plain}) == 8
-    assert {tiny.EOS, EXTRA_STOP} <= {token for each in configured for token in each[:-1]}
+    plain, configured = ([reply.tokens for reply in generate(policy.engine, requests)] for policy in policies)
+    assert configured == plain and len({tuple(tokens) for tokens in plain}) == 8
+    assert {tiny.EOS, EXTRA_STOP} <= {token for tokens in configured for token in tokens[:-1]}
     policies[1].save_model("saved")
     assert load("saved").generation_config.top_k == 1

@@ -1,9 +1,10 @@
-"""The sampler, and its twin in C."""
+"""The sampler, and its version in C."""
 
 import numpy as np
 import pytest
 import torch
 
+from ding_llm.model.cpu import sampler as cpu_sampler
 from ding_llm.model.cpu.c_build import vector_lanes
 from ding_llm.rollout import sampler
 
@@ -12,7 +13,7 @@ needs_c = pytest.mark.skipif(not vector_lanes(), reason="it is built only on Lin
 
 @pytest.fixture(params=["torch", pytest.param("c", marks=needs_c)])
 def sample(request):
-    chosen = sampler.sampler_in_c() if request.param == "c" else sampler.sample
+    chosen = cpu_sampler.sampler_in_c(sampler.sample) if request.param == "c" else sampler.sample
     assert (chosen is sampler.sample) == (request.param == "torch")
     return chosen
 
@@ -20,8 +21,8 @@ def sample(request):
 def test_sampler_follows_the_distribution_and_never_picks_a_forbidden_token(sample):
     logits = torch.tensor([-torch.inf, 0.0, 1.0, -torch.inf, 2.0, -torch.inf])
     points = [*(np.arange(1000) / 1000).tolist(), float(np.nextafter(1, 0))]
-    heats, points = torch.full((1001, 1), 0.5), torch.tensor(points, dtype=torch.float64)[:, None]
-    tokens, logprobs = (each.tolist() for each in sample(logits.expand(1001, -1), heats, points, False))
+    temperatures, points = torch.full((1001, 1), 0.5), torch.tensor(points, dtype=torch.float64)[:, None]
+    tokens, logprobs = (tensor.tolist() for tensor in sample(logits.expand(1001, -1), temperatures, points, False))
     expected = (logits / 0.5).softmax(-1)
     assert set(tokens) == {1, 2, 4}
     assert np.bincount(tokens, minlength=6) / 1001 == pytest.approx(expected.numpy(), abs=0.002)
@@ -35,8 +36,8 @@ def test_sampler_inverts_the_cdf_of_the_whole_vocabulary(width, by_columns, samp
     logits, points = torch.randn(500, width) * 3, torch.rand(500, 1, dtype=torch.float64)
     logits[:, 100:400] = logits[:, -3:] = logits[:, :2] = -torch.inf
     points[:2, 0] = torch.tensor([0, np.nextafter(1, 0)])
-    heats = torch.full((500, 1), 0.7)
-    tokens, logprobs = sample(logits.T.contiguous().T if by_columns else logits, heats, points, False)
+    temperatures = torch.full((500, 1), 0.7)
+    tokens, logprobs = sample(logits.T.contiguous().T if by_columns else logits, temperatures, points, False)
     probs = (logits.double() / 0.7).softmax(-1)
     own, end = probs.gather(-1, tokens[:, None]), probs.cumsum(-1).gather(-1, tokens[:, None])
     assert ((own > 0) & (end - own - 1e-6 <= points) & (points <= end + 1e-6)).all()
@@ -61,6 +62,8 @@ def test_a_row_that_is_not_finite_gives_nan(temperature, sample):
 
 @needs_c
 def test_a_build_that_samples_wrongly_is_not_used(tmp_path, monkeypatch, caplog):
-    (tmp_path / "sampler.c").write_text(sampler._SOURCE.read_text().replace("1 / temperatures[r]", "temperatures[r]"))
-    monkeypatch.setattr(sampler, "_SOURCE", tmp_path / "sampler.c")
-    assert sampler.sampler_in_c() is sampler.sample and "failed its trial" in caplog.text
+    (tmp_path / "sampler.c").write_text(
+        cpu_sampler._SOURCE.read_text().replace("1 / temperatures[r]", "temperatures[r]")
+    )
+    monkeypatch.setattr(cpu_sampler, "_SOURCE", tmp_path / "sampler.c")
+    assert cpu_sampler.sampler_in_c(sampler.sample) is sampler.sample and "failed its trial" in caplog.text

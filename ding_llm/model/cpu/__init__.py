@@ -1,1 +1,1 @@
-"""The CPU's path: attention and sampling in C, oneDNN's products, and the heap's settings."""
+"""The CPU's path: attention, decoding and sampling in C, oneDNN's products, a fused norm, and the heap's settings."""

@@ -37,12 +37,13 @@ def vector_lanes() -> int:
 
 
 def struct(**fields: Any) -> Any:
+    """The ctypes class of a C struct with these fields, in this order."""
     return type("Struct", (ctypes.Structure,), {"_fields_": list(fields.items())})
 
 
 @cache
 def build(source: Path, **macros: int) -> ctypes.CDLL | None:
-    """`macros` must have `LANES`."""
+    """Compiles and loads a C file, or warns and returns None. `macros` must have `LANES`."""
     flags = [*_FLAGS, *_INSTRUCTIONS[macros["LANES"]], *(f"-D{name}={value}" for name, value in macros.items())]
     try:
         with tempfile.TemporaryDirectory(prefix="ding-llm-") as folder:

@@ -13,6 +13,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 @cache
 def _untuned_glibc() -> ctypes.CDLL | None:
+    """The C library, if it is glibc and the user has not set its malloc up."""
     tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(
         f"MALLOC_{name}_THRESHOLD_" in os.environ for name in ("TRIM", "MMAP")
     )
@@ -20,22 +21,22 @@ def _untuned_glibc() -> ctypes.CDLL | None:
 
 
 def keep_freed_memory() -> None:
-    """glibc hands a pass's activations back to the system, and the next pass then takes a page fault for each 4 KB."""
+    """Makes glibc keep what a pass frees. Otherwise, the next pass takes a page fault for each 4 KB."""
     if libc := _untuned_glibc():
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        # Where it would have drifted by itself, had the other not been set.
+        # glibc would raise this to 32 MB by itself, but not once the other is set.
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
 
 
 def return_freed_memory() -> None:
-    """For when the sizes of tensors change: the new ones fit few of the old holes, which would stay in memory."""
+    """Hands freed memory back to the system. Call it when tensors change size, as few new ones fit the old holes."""
     if libc := _untuned_glibc():
         libc.malloc_trim(ctypes.c_size_t(0))
 
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """For a block that makes many objects and no garbage. They would set off walks through every imported module."""
+    """Pauses garbage collection. Many new objects would set off walks through every imported module."""
     collecting = gc.isenabled()
     gc.disable()
     try:

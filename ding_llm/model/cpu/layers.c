@@ -1,4 +1,4 @@
-// The twin of FusedLayers in fp32, for rows of one token each. cpu_layers.py builds it and lays out the arguments.
+// What FusedLayers computes, in fp32, for rows of one token each. layers.py builds it and lays out the arguments.
 // The build defines LANES, HEADS, KV_HEADS, HEAD_SIZE and ROW_GAP.
 //
 // A Vector holds one feature of a group of LANES rows, and activations are [groups][features] of them.
@@ -138,11 +138,11 @@ static void attend_together(const Pass *p, const Layer *layer, Slot *cache, long
             FOR(i, HEAD_SIZE) UNROLL(j, SUMS) sums[j] += keys[j][i] * query[i];
             UNROLL(j, SUMS) odds[first + j] = sums[j] * layer->scale;
         }
-        float highest[LANES], shrink[LANES], (*each)[LANES] = (void *)odds;
+        float highest[LANES], shrink[LANES], (*by_key)[LANES] = (void *)odds;
         FOR(lane, LANES) highest[lane] = peak[lane];
-        FOR(j, count) EACH_LANE highest[lane] = MAX(each[j][lane], highest[lane]);
+        FOR(j, count) EACH_LANE highest[lane] = MAX(by_key[j][lane], highest[lane]);
         EACH_LANE total[lane] *= shrink[lane] = expf(peak[lane] - highest[lane]), peak[lane] = highest[lane];
-        FOR(j, count) EACH_LANE total[lane] += each[j][lane] = expf(each[j][lane] - highest[lane]);
+        FOR(j, count) EACH_LANE total[lane] += by_key[j][lane] = expf(by_key[j][lane] - highest[lane]);
         for (long first = 0; first < HEAD_SIZE; first += SUMS) {
             Vector sums[SUMS] = {0};
             FOR(j, count) UNROLL(i, SUMS) sums[i] += ((float *)cache[slots[j]][1][kv])[first + i] * odds[j];

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ding_llm.model.first_order import refuse_create_graph
+from ding_llm.model.autograd import refuse_create_graph
 
 from .onednn_cache import users_environment  # noqa: F401
 
@@ -20,8 +20,10 @@ _any_layout = ContextVar("any_layout", default=False)
 
 @cache
 def _amd_has(feature: str) -> bool:
-    # Decided by the CPU's name, not by a timing, so that runs repeat exactly.
-    cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    """Whether this is an AMD CPU with the feature. It goes by the name, not by a timing, so that runs repeat."""
+    if not hasattr(torch.cpu, "get_capabilities"):  # An older torch.
+        return False
+    cpu = torch.cpu.get_capabilities()
     return torch.backends.mkldnn.is_available() and "AMD" in cpu.get("cpu_name", "") and cpu.get(feature, False)
 
 
@@ -31,7 +33,7 @@ def uses_onednn() -> bool:
 
 
 def _takes_onednn(x: Tensor, weights: int, feature: str = "avx512_f") -> bool:
-    """MKL leaves AVX-512 unused on AMD."""
+    """Whether oneDNN is the faster library for this product. On AMD, MKL leaves AVX-512 unused."""
     if weights <= _FEW_WEIGHTS or not _amd_has(feature):
         return False
     plain_fp32 = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
@@ -39,7 +41,7 @@ def _takes_onednn(x: Tensor, weights: int, feature: str = "avx512_f") -> bool:
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    result: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    result: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")  # noqa: SLF001
     return result
 
 
@@ -54,12 +56,14 @@ def any_layout() -> Iterator[None]:
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + bias`, for use where no gradient is recorded."""
+    """`x @ weight.T + bias`, on any device, for use where no gradient is recorded."""
     if _any_layout.get() and x.numel() <= _FEW_ROWS * x.shape[-1] and _takes_onednn(x, weight.numel(), "avx2"):
         # oneDNN packs its second operand in each call. Swapped, this is as fast as weights that are packed ahead.
         result = _onednn(weight, x.reshape(-1, x.shape[-1])).t().view(*x.shape[:-1], -1)
         return result if bias is None else result.add_(bias)
-    return _onednn(x, weight, bias) if _takes_onednn(x, weight.numel()) else nn.functional.linear(x, weight, bias)
+    if _takes_onednn(x, weight.numel()):
+        return _onednn(x, weight, bias)
+    return nn.functional.linear(x, weight, bias)
 
 
 def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
@@ -97,6 +101,8 @@ class _Product(torch.autograd.Function):
 
 
 class Linear(nn.Linear):
+    """A linear layer that multiplies through `product`, forward and backward."""
+
     def forward(self, x: Tensor) -> Tensor:
         if not torch.is_grad_enabled():
             return product(x, self.weight, self.bias)
@@ -106,6 +112,7 @@ class Linear(nn.Linear):
 
 
 def use_fastest_linear(module: nn.Module) -> None:
+    """Turns each linear layer that gains by oneDNN into a `Linear`."""
     for layer in module.modules():
         if type(layer) is nn.Linear and _takes_onednn(layer.weight, layer.weight.numel(), "avx2"):
             layer.__class__ = Linear

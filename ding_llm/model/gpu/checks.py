@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ding_llm.model.attention import tree_attend
 from ding_llm.model.head import logprobs_of_logits
 from ding_llm.model.language_model import LanguageModel, Row
 from ding_llm.model.prefix_tree import PrefixTree
 from ding_llm.model.shapes import Shapes
+from ding_llm.model.tree_attention import tree_attend
 from ding_llm.model.upload import upload
 
 from .row_head import RowHead, finished_logits
@@ -31,10 +31,13 @@ class Mismatch(Exception):
 
 
 def check_tree_attention(model: LanguageModel) -> None:
+    """Checks outputs and gradients, with and without a sliding window."""
     from .tree_attention import tree_attend_in_triton
 
-    shapes, tree = Shapes.of(model.config), PrefixTree(branches(model))
-    start, window = 2, _BRANCH[model.device.type] // 2
+    shapes = Shapes.of(model.config)
+    tree = PrefixTree(branches(model))
+    start = 2
+    window = _BRANCH[model.device.type] // 2
     query, d_out = _random(model, 2, len(tree) - start, shapes.heads, shapes.head_size)
     key, value = _random(model, 2, len(tree), shapes.kv_heads, shapes.head_size)
 
@@ -54,7 +57,9 @@ def check_paged_attention(model: LanguageModel) -> None:
     from .paged_attention import addresses_of, paged_attention
     from .tree_attention import TreePlan, attend_to_cache
 
-    shapes, tree, device = Shapes.of(model.config), PrefixTree(branches(model)), model.device
+    device = model.device
+    shapes = Shapes.of(model.config)
+    tree = PrefixTree(branches(model))
     query = _random(model, len(tree), shapes.heads, shapes.head_size)
     key, value = _random(model, 2, len(tree), shapes.kv_heads, shapes.head_size)
     expected = tree_attend(tree, 0, device)(0, query.float(), key.float(), value.float(), None, None)
@@ -67,23 +72,27 @@ def check_paged_attention(model: LanguageModel) -> None:
     path = tree.paths[-1]
     for positions in (np.array([len(path) - 1, 0]), np.arange(len(path))):
         table = upload(np.tile(slots[path], (len(positions), 1)), device, torch.int32)
-        addresses, nodes = model.tensor(addresses_of(table, [cache])), model.tensor(path[positions])
+        addresses = model.tensor(addresses_of(table, [cache]))
+        nodes = model.tensor(path[positions])
         lengths = upload(positions, device, torch.int32)
         decoded = paged_attention(addresses, lengths, 0, query[nodes], key[nodes], value[nodes], None, None)
         _compare([decoded], [expected[nodes]], ROUNDING[model.compute_dtype])
 
 
 def check_row_head(model: LanguageModel, head: RowHead) -> None:
-    """Uses random weights, as the model's own may be on another device. It has the model's vocabulary."""
-    vocabulary, width, rows = len(head.linear.weight), 64, _BRANCH[model.device.type]
+    """Checks a head of the model's vocabulary. Its weights are random, as the model's may be on another device."""
+    vocabulary = len(head.linear.weight)
+    width = 64
+    rows = _BRANCH[model.device.type]
     linear = nn.Linear(width, vocabulary, head.linear.bias is not None, device="meta")
     for name, parameter in list(linear.named_parameters()):
         setattr(linear, name, nn.Parameter(_random(model, *parameter.shape).float() / 4))
-    hidden, (d_logprob, d_entropy) = _random(model, rows, width), _random(model, 2, rows).float()
+    hidden = _random(model, rows, width)
+    d_logprob, d_entropy = _random(model, 2, rows).float()
     targets = model.tensor(np.linspace(0, vocabulary - 1, rows).astype(np.int64))
     temperature = upload(np.linspace(0.7, 1.3, rows)[:, None], model.device, torch.float32)
 
-    def plain(states: Tensor, targets: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
+    def reference(states: Tensor, targets: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
         logits = finished_logits(states.float() @ linear.weight.T, linear.bias, head.scale, head.cap)
         return logprobs_of_logits(logits, targets, temperature)
 
@@ -93,7 +102,7 @@ def check_row_head(model: LanguageModel, head: RowHead) -> None:
             outputs = logprobs(states, targets, temperature)
             return [*outputs, *torch.autograd.grad(outputs, [states, *linear.parameters()], [d_logprob, d_entropy])]
 
-    _compare(results(replace(head, linear=linear).logprobs), results(plain), ROUNDING[model.compute_dtype])
+    _compare(results(replace(head, linear=linear).logprobs), results(reference), ROUNDING[model.compute_dtype])
 
 
 def check_compiled_layers(model: LanguageModel) -> None:
@@ -125,13 +134,14 @@ def check_compiled_layers(model: LanguageModel) -> None:
 
 
 def tolerance(model: LanguageModel, reference_error: float) -> float:
-    """For a whole model, whose rounding adds up. `reference_error` is the reference path's at the same precision."""
+    """The error allowed in a whole model, where rounding adds up, given the reference path's at that precision."""
     return ROUNDING[model.precision] + 3 * reference_error
 
 
 def branches(model: LanguageModel, count: int = 2) -> list[np.ndarray]:
     """Random sequences with a common beginning."""
-    shapes, rng = Shapes.of(model.config), np.random.default_rng(0)
+    shapes = Shapes.of(model.config)
+    rng = np.random.default_rng(0)
     length = min(_BRANCH[model.device.type], shapes.context // 4)
     stem, *rest = rng.integers(shapes.vocabulary, size=(1 + count, length))
     return [np.concatenate([stem, branch]) for branch in rest]
@@ -143,19 +153,20 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
 
 def _compare(actual: Sequence[Tensor], expected: Sequence[Tensor], allowed: float) -> None:
     for own, reference in zip(actual, expected, strict=True):
-        if not (error := relative_error(own, reference)) <= allowed:
+        error = relative_error(own, reference)
+        if not error <= allowed:  # Also if it is NaN.
             raise Mismatch(f"its results differ from the reference's by {error:.2g}, where {allowed:.2g} is allowed")
 
 
 def _random(model: LanguageModel, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-    """The same numbers for the same shape. The global generator is left alone."""
+    """Normal random numbers, the same for the same shape. The global generator is left alone."""
     generator = torch.Generator(model.device).manual_seed(sum(shape))
     return torch.randn(shape, generator=generator, device=model.device).to(dtype or model.compute_dtype)
 
 
 @contextmanager
 def _layer_mode(model: LanguageModel, compiled: bool) -> Iterator[None]:
-    """Also turns checkpointing on, so that the check takes little memory."""
+    """Runs the layers compiled or not for the block, and checkpointed, so that a check takes little memory."""
     mode = model.mode
     before = mode.compiled, mode.checkpointed
     mode.compiled, mode.checkpointed = compiled, True

@@ -33,10 +33,11 @@ def raising_errors() -> Iterator[None]:
 
 
 def call_compiled(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls the compiled version of `function`. The compiler's settings hold only for this call."""
     # Duck shapes would tie the number of tokens to any other size that it happens to equal in the first call.
     with (
-        torch._dynamo.config.patch(**_DYNAMO_SETTINGS, suppress_errors=not _strict.get()),
-        torch.fx.experimental._config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        torch._dynamo.config.patch(**_DYNAMO_SETTINGS, suppress_errors=not _strict.get()),  # noqa: SLF001
+        torch.fx.experimental._config.patch(use_duck_shape=False),  # type: ignore[attr-defined]  # noqa: SLF001
     ):
         return _compiled(function, BACKEND)(*args, **kwargs)
 

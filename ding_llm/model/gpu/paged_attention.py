@@ -35,9 +35,12 @@ def paged_attention(
     A row of length -1 is padding: it touches neither the table nor the cache.
     """
     query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
-    (rows, heads, head_size), kv_heads = query.shape, key.shape[1]
-    splits, sizes = count_splits(rows * kv_heads, query.device), tile_sizes(head_size, query.dtype)
-    out, lse = torch.empty_like(query), query.new_empty((rows, heads, splits), dtype=torch.float32)
+    rows, heads, head_size = query.shape
+    kv_heads = key.shape[1]
+    splits = count_splits(rows * kv_heads, query.device)
+    sizes = tile_sizes(head_size, query.dtype)
+    out = torch.empty_like(query)
+    lse = query.new_empty((rows, heads, splits), dtype=torch.float32)
     parts = out if splits == 1 else lse.new_empty((rows, heads, splits, head_size))
     with torch.cuda.device_of(query):
         paged_kernels.attend[rows, kv_heads, splits](

@@ -11,7 +11,7 @@ from ding_llm._core.log import logger
 from ding_llm.config.schema import ModelConfig
 from ding_llm.errors import InputError, import_extra
 from ding_llm.model.language_model import LanguageModel
-from ding_llm.model.layers import follow
+from ding_llm.model.layers import run_in_mode
 
 from . import checks
 from .row_head import RowHead
@@ -28,6 +28,7 @@ def wants_compilation(cfg: ModelConfig, device: torch.device) -> bool:
 
 
 def check_kernels_key(cfg: ModelConfig, device: torch.device) -> None:
+    """Refuses `model.kernels=triton` where Triton cannot run."""
     if cfg.fast_path and cfg.kernels == "triton":
         triton = import_extra("triton", "triton", "model.kernels=triton")
         if device.type == "cpu" and not triton.knobs.runtime.interpret:
@@ -63,7 +64,7 @@ def start_gpu_path(model: LanguageModel, cfg: ModelConfig) -> None:
     """Sets up what scoring and training use. The engine checks its own parts."""
     triton, compilation = wants_triton(cfg, model.device), wants_compilation(cfg, model.device)
     if triton and model.shares_prefixes:
-        model.attends_in_triton = try_part(model, "tree attention", lambda: checks.check_tree_attention(model))
+        _start_tree_attention(model)
     elif triton:
         model.gpu_parts["tree attention"] = "off: this model takes the plain path"
 
@@ -80,9 +81,16 @@ def start_gpu_path(model: LanguageModel, cfg: ModelConfig) -> None:
         _start_compilation(model)
 
 
+def _start_tree_attention(model: LanguageModel) -> None:
+    if try_part(model, "tree attention", lambda: checks.check_tree_attention(model)):
+        from .tree_attention import tree_attend_in_triton
+
+        model.kernels = replace(model.kernels, name="triton", tree_attend=tree_attend_in_triton)
+
+
 def _start_compilation(model: LanguageModel) -> None:
     for layer in model.layers():
-        follow(model.mode, layer)
+        run_in_mode(layer, model.mode)
     head = replace(model.head, compiled=True) if isinstance(model.head, RowHead) else None
 
     def check() -> None:

@@ -1,5 +1,6 @@
 """From hidden states to log-probs, a chunk of rows at a time, with logits that are never rounded to bf16."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -8,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ding_llm.model.first_order import refuse_create_graph
+from ding_llm.model.autograd import gradient_buffer, refuse_create_graph
 from ding_llm.model.head import Head
-from ding_llm.model.in_place import gradient_buffer
 
 # Uncompiled, the element-wise work holds several copies of a chunk.
 LOGITS_PER_CHUNK = {"compiled": 1 << 28, "eager": 1 << 26}
@@ -18,24 +18,23 @@ LOGITS_PER_CHUNK = {"compiled": 1 << 28, "eager": 1 << 26}
 
 @dataclass
 class RowHead(Head):
+    """The GPU's `Head`. It splits the rows into chunks, where the other splits the vocabulary."""
+
     compiled: bool = False
 
-    def logprobs(self, hidden: Tensor, targets: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
-        device = hidden.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
-        weight, bias = self.linear.weight, self.linear.bias
-        with torch.autocast(device, enabled=False):
-            logprob, entropy = _RowLogprobs.apply(hidden.to(dtype), weight, bias, targets, temperature, self)
-        return logprob, entropy
+    def _chunked_logprobs(self, hidden: Tensor, targets: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
+        return _RowLogprobs.apply(hidden, self.linear.weight, self.linear.bias, targets, temperature, self)
 
     def chunks(self, *by_row: Tensor) -> list[tuple[Tensor, ...]]:
         """Splits tensors into even chunks of rows. They are copies, as compiled code tells views apart."""
         limit = LOGITS_PER_CHUNK["compiled" if self.compiled else "eager"]
-        count = min(-(-len(by_row[0]) * len(self.linear.weight) // limit), len(by_row[0]))
+        rows = len(by_row[0])
+        count = min(math.ceil(rows * len(self.linear.weight) / limit), rows)
         split = [[chunk.detach().clone() for chunk in tensor.tensor_split(count)] for tensor in by_row]
         return list(zip(*split, strict=True))
 
     def fused(self, function: Callable[..., Any], rows: int) -> Callable[..., Any]:
+        """`function`, compiled if this head is."""
         if not self.compiled or rows == 1:  # torch would compile again for a size of 1.
             return function
         from .compiled import call_compiled
@@ -58,6 +57,7 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
 
 
 def finished_logits(product: Tensor, bias: Tensor | None, scale: float, cap: float | None) -> Tensor:
+    """The logits, from the product of the hidden states and the head's weight."""
     logits = (product if bias is None else product + bias) * scale
     return torch.tanh(logits / cap) * cap if cap else logits
 
@@ -90,8 +90,8 @@ def _product_gradient(
     logprobs = logits / temperature - lse[:, None]
     is_target = torch.arange(product.shape[1], device=product.device) == targets[:, None]
     # d logprob / d z = onehot - p, and d entropy / d z = -p (log p + entropy).
-    pull = d_logprob[:, None] + d_entropy[:, None] * (logprobs + entropy[:, None])
-    gradient = (is_target * d_logprob[:, None] - logprobs.exp() * pull) * (scale / temperature)
+    coefficient = d_logprob[:, None] + d_entropy[:, None] * (logprobs + entropy[:, None])
+    gradient = (is_target * d_logprob[:, None] - logprobs.exp() * coefficient) * (scale / temperature)
     if cap:
         gradient = gradient * (1 - (logits / cap).square())
     return gradient.to(dtype)
@@ -110,7 +110,8 @@ class _RowLogprobs(torch.autograd.Function):
         temperature: Tensor,
         head: RowHead,
     ) -> tuple[Tensor, Tensor]:
-        matrix, results = weight.to(hidden.dtype), []
+        matrix = weight.to(hidden.dtype)
+        results = []
         settings = None if bias is None else bias.detach(), head.scale, head.cap
         for states, *by_row in head.chunks(hidden, targets, temperature):
             statistics = head.fused(_row_statistics, len(states))
@@ -124,10 +125,14 @@ class _RowLogprobs(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         refuse_create_graph()
         hidden, weight, bias, *saved = ctx.saved_tensors
-        head, matrix, d_hidden = ctx.head, weight.to(hidden.dtype), []
+        head = ctx.head
+        matrix = weight.to(hidden.dtype)
+        d_hidden = []
         settings = None if bias is None else bias.detach(), head.scale, head.cap, hidden.dtype
-        buffer = gradient_buffer(weight) if ctx.needs_input_grad[1] else None
-        d_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] and buffer is None else buffer
+        d_weight = buffer = None
+        if ctx.needs_input_grad[1]:
+            buffer = gradient_buffer(weight)
+            d_weight = torch.zeros_like(weight) if buffer is None else buffer
         d_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         for states, *by_row in head.chunks(hidden, *saved, *grads):
             gradient = head.fused(_product_gradient, len(states))

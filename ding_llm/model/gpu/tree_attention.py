@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ding_llm.model.attention import Attend
-from ding_llm.model.first_order import refuse_create_graph
+from ding_llm.model.autograd import refuse_create_graph
 from ding_llm.model.prefix_tree import PrefixTree
 from ding_llm.model.upload import upload
 
@@ -16,7 +16,7 @@ from .tiles import NO_WINDOW, pipeline_stages, tile_sizes
 
 
 def tree_attend_in_triton(tree: PrefixTree, start: int, device: torch.device) -> Attend:
-    """Does what `attention.tree_attend` does, and skips the blocks that a query cannot see."""
+    """Does what `tree_attend` does, and skips the blocks that a query cannot see."""
     plan = TreePlan(tree, np.arange(start, len(tree)), device)
     return lambda layer, query, key, value, scale, window: _TreeAttention.apply(query, key, value, plan, scale, window)
 
@@ -46,8 +46,10 @@ class TreePlan:
     """The lists of blocks for some ascending nodes of a tree, which are the queries. All layers share them."""
 
     def __init__(self, tree: PrefixTree, nodes: np.ndarray, device: torch.device) -> None:
-        self._tree, self._nodes, self._device = tree, nodes, device
-        self._shape = self._upload(nodes, tree.end, tree.positions)
+        self._tree = tree
+        self._nodes = nodes
+        self._device = device
+        self._tree_arrays = self._upload(nodes, tree.end, tree.positions)
         self._lists: dict[tuple[int, int | None, bool], list[Tensor]] = {}
 
     def launch(
@@ -62,7 +64,13 @@ class TreePlan:
         numbers = num_queries, num_keys, float(scale or head_size**-0.5), window or NO_WINDOW
         with torch.cuda.device_of(query):
             kernel[len(starts) - 1, heads](
-                *tensors, *self._shape, starts, blocks, *numbers, **constants, num_stages=pipeline_stages(query.dtype)
+                *tensors,
+                *self._tree_arrays,
+                starts,
+                blocks,
+                *numbers,
+                **constants,
+                num_stages=pipeline_stages(query.dtype),
             )
 
     def _block_lists(self, block: int, window: int | None, by_key: bool) -> list[Tensor]:
@@ -109,7 +117,8 @@ class _TreeAttention(torch.autograd.Function):
         refuse_create_graph()
         query, key, value, out, lse = ctx.saved_tensors
         plan, scale, window = ctx.settings
-        d_out, d_query, delta = grads[0].contiguous(), torch.empty_like(query), torch.empty_like(lse)
+        d_out = grads[0].contiguous()
+        d_query, delta = torch.empty_like(query), torch.empty_like(lse)
         tensors = [query, key, value, out, d_out, lse, delta, d_query]
         plan.launch(tree_kernels.query_gradient, tensors, scale, window, by_key=False)
 

@@ -1,4 +1,4 @@
-"""The built-in engine, which samples from the learner's own model."""
+"""Schedules requests onto a `Decoder` of the learner's own model, and samples from its logits."""
 
 import itertools
 import math
@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from ding_llm.model.cpu.heap import return_freed_memory
+from ding_llm.model.cpu.sampler import sampler_in_c
 from ding_llm.model.language_model import LanguageModel
 from ding_llm.model.upload import upload
 from ding_llm.rollout.engine import Completion, Request
 from ding_llm.rollout.jobs import NOT_FINITE, Job
-from ding_llm.rollout.sampler import sample, sampler_in_c
+from ding_llm.rollout.sampler import sample
 
+from .decoder import Decoder
 from .plain_decoder import PlainDecoder
 from .shared_decoder import SharedDecoder
 
@@ -25,20 +27,22 @@ DEFAULT_ROWS = 128
 _TOKENS_PER_STEP = 16
 # Tokens decoded before the host looks at them. A GPU would idle during each look, which costs more than the tokens
 # that are decoded past a reply's end.
-_UNSEEN_TOKENS = {"cpu": 1, "cuda": _TOKENS_PER_STEP}
+_BURST_TOKENS = {"cpu": 1, "cuda": _TOKENS_PER_STEP}
 # On a CPU, freed memory goes back before and after this many requests. Fewer would notice the page faults that follow.
 _LARGE_ROUND = 128
 
 
 @dataclass
-class _Job:
+class _Sequence:
     request: Request
     completion: Completion
     tokens: list[int]
+    """The prompt and the reply so far."""
     max_tokens: int
     rng: np.random.Generator
 
     def add(self, token: int, logprob: float, version: int) -> None:
+        """Appends a sampled token, and sets `finish_reason` if it ends the reply."""
         if not math.isfinite(logprob):
             raise FloatingPointError(NOT_FINITE)
         self.tokens.append(token)
@@ -59,38 +63,38 @@ class TorchEngine:
         self._context_tokens = context_tokens
         self._max_running = max_running
         self._version = version
-        self._decoder = SharedDecoder(model) if model.shares_prefixes else PlainDecoder(model)
-        self._unseen = _UNSEEN_TOKENS[model.device.type] if model.shares_prefixes else 1
-        in_c = isinstance(self._decoder, SharedDecoder) and self._decoder.runs_in_c
-        self._pick = sampler_in_c() if in_c else sample
+        self._decoder: Decoder = SharedDecoder(model) if model.shares_prefixes else PlainDecoder(model)
+        self._burst_tokens = _BURST_TOKENS[model.device.type] if model.shares_prefixes else 1
+        self._sampler = sampler_in_c(sample) if self._decoder.runs_in_c else sample
         self._ids = itertools.count()
-        self._waiting: dict[int, _Job] = {}
-        self._running: dict[int, _Job] = {}
+        self._waiting: dict[int, _Sequence] = {}
+        self._running: dict[int, _Sequence] = {}
         self._sessions: set[int] = set()
         self._returns_memory = model.shares_prefixes and model.device.type == "cpu"
         self._in_large_round = False
 
     def submit(self, request: Request) -> int:
-        key, vocabulary = next(self._ids), self._model.module.get_input_embeddings().weight.shape[0]
-        job = Job.of(request, key, self._context_tokens, vocabulary)
-        limit, rng = len(job.prompt) + job.max_new_tokens, np.random.default_rng(request.seed)
-        self._waiting[key] = _Job(request, job.completion, list(request.prompt), limit, rng)
-        return key
+        request_id = next(self._ids)
+        vocabulary = len(self._model.module.get_input_embeddings().weight)
+        job = Job.of(request, request_id, self._context_tokens, vocabulary)
+        max_tokens = len(job.prompt) + job.max_new_tokens
+        rng = np.random.default_rng(request.seed)
+        self._waiting[request_id] = _Sequence(request, job.completion, list(request.prompt), max_tokens, rng)
+        return request_id
 
     def step(self) -> list[Completion]:
         if self._returns_memory and not self._in_large_round and self.pending() >= _LARGE_ROUND:
             self._in_large_round = True
             return_freed_memory()
-        # Admitting costs a pass through the model, so a long queue waits for several places to open.
-        room = self._max_running - len(self._running)
-        if room >= min(len(self._waiting), self._max_running // 4):
-            for key in list(itertools.islice(self._waiting, room)):
-                self._running[key] = self._waiting.pop(key)
+        self._admit()
+        if not self._running:
+            return []
         try:
             with torch.no_grad(), self._model.autocast():
-                for _ in range(_TOKENS_PER_STEP // self._unseen if self._running else 0):
-                    if finished := self._next_tokens():
-                        return [self._remove(key) for key in finished]
+                for _ in range(_TOKENS_PER_STEP // self._burst_tokens):
+                    finished = self._decode_burst()
+                    if finished:
+                        return [self._remove(request_id) for request_id in finished]
         except BaseException:
             self._decoder.reset()  # It may be half written; the next step rebuilds it.
             raise
@@ -105,8 +109,7 @@ class TorchEngine:
 
     def release(self, session: int) -> None:
         self._sessions.discard(session)
-        if isinstance(self._decoder, SharedDecoder):
-            self._decoder.release(session)
+        self._decoder.release(session)
         self._free_if_idle()
 
     def pending(self) -> int:
@@ -128,37 +131,50 @@ class TorchEngine:
         self._sessions.clear()
         self._free_if_idle()
 
-    def _next_tokens(self) -> list[int]:
-        """Add tokens to every running sequence, and return the ids of those that ended."""
-        keys, logits = self._decoder.advance({key: job.tokens for key, job in self._running.items()})
-        jobs = [self._running[key] for key in keys]
-        tokens, logprobs = self._sample(jobs, logits)
-        for job, own_tokens, own_logprobs in zip(jobs, tokens.tolist(), logprobs.tolist(), strict=True):
-            for token, logprob in zip(own_tokens, own_logprobs, strict=True):
-                if not job.completion.finish_reason:
-                    job.add(token, logprob, self._version)
-        return [key for key, job in zip(keys, jobs, strict=True) if job.completion.finish_reason]
+    def _admit(self) -> None:
+        """Starts waiting requests. That costs a pass through the model, so a long queue waits for several rows."""
+        room = self._max_running - len(self._running)
+        if room >= min(len(self._waiting), self._max_running // 4):
+            for request_id in list(itertools.islice(self._waiting, room)):
+                self._running[request_id] = self._waiting.pop(request_id)
 
-    def _sample(self, jobs: list[_Job], logits: Tensor) -> tuple[Tensor, Tensor]:
-        """Tokens and log-probs [rows, count], from these logits on. Nothing here waits for the device."""
-        count = min(self._unseen, *(job.max_tokens - len(job.tokens) for job in jobs))
-        heats = [[job.request.temperature] for job in jobs]
-        temperatures = upload(heats, logits.device, torch.float32)
-        uniforms = upload(np.array([job.rng.random(count) for job in jobs]), logits.device, torch.float64).split(1, 1)
-        picks = [self._pick(logits, temperatures, uniforms[0], [0] in heats)]
-        for each in uniforms[1:]:
-            assert isinstance(self._decoder, SharedDecoder)
-            picks.append(self._pick(self._decoder.extend(picks[-1][0]), temperatures, each, [0] in heats))
-        tokens, logprobs = (torch.stack(each, 1) for each in zip(*picks, strict=True))
-        return tokens, logprobs
+    def _decode_burst(self) -> list[int]:
+        """Adds tokens to every running sequence, and returns the ids of those that ended."""
+        running = {request_id: sequence.tokens for request_id, sequence in self._running.items()}
+        request_ids, logits = self._decoder.advance(running)
+        sequences = [self._running[request_id] for request_id in request_ids]
+        tokens, logprobs = self._sample_burst(sequences, logits)
+        for sequence, row_tokens, row_logprobs in zip(sequences, tokens.tolist(), logprobs.tolist(), strict=True):
+            for token, logprob in zip(row_tokens, row_logprobs, strict=True):
+                if not sequence.completion.finish_reason:
+                    sequence.add(token, logprob, self._version)
+        return [sequence.completion.request_id for sequence in sequences if sequence.completion.finish_reason]
 
-    def _remove(self, key: int) -> Completion:
-        job = self._running.pop(key, None) or self._waiting.pop(key)
-        if job.request.session is not None and isinstance(self._decoder, SharedDecoder):
-            self._sessions.add(job.request.session)
-            self._decoder.keep(key, job.tokens, job.request.session)
+    def _sample_burst(self, sequences: list[_Sequence], logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Samples tokens and log-probs [rows, steps], from these logits on. Nothing here waits for the device."""
+        steps = min(self._burst_tokens, *(sequence.max_tokens - len(sequence.tokens) for sequence in sequences))
+        any_greedy = any(sequence.request.temperature == 0 for sequence in sequences)
+        temperatures = upload([[sequence.request.temperature] for sequence in sequences], logits.device, torch.float32)
+        draws = np.array([sequence.rng.random(steps) for sequence in sequences])
+        tokens: list[Tensor] = []
+        logprobs: list[Tensor] = []
+        for uniforms in upload(draws, logits.device, torch.float64).split(1, 1):
+            if tokens:
+                assert isinstance(self._decoder, SharedDecoder)  # The other's bursts are of one token.
+                logits = self._decoder.extend(tokens[-1])
+            token, logprob = self._sampler(logits, temperatures, uniforms, any_greedy)
+            tokens.append(token)
+            logprobs.append(logprob)
+        return torch.stack(tokens, 1), torch.stack(logprobs, 1)
+
+    def _remove(self, request_id: int) -> Completion:
+        sequence = self._running.pop(request_id, None) or self._waiting.pop(request_id)
+        session = sequence.request.session
+        if session is not None and self._decoder.keeps_sessions:
+            self._sessions.add(session)
+            self._decoder.keep(request_id, sequence.tokens, session)
         self._free_if_idle()
-        return job.completion
+        return sequence.completion
 
     def _free_if_idle(self) -> None:
         if not self.pending() and not self._sessions:

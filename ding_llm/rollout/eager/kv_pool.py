@@ -37,6 +37,7 @@ class KVPool:
         self.capacity = capacity
 
     def take(self) -> int:
+        """One of the slots that have been reserved."""
         return self._free.pop()
 
     def place(self, tree: PrefixTree) -> tuple[np.ndarray, np.ndarray]:
@@ -59,23 +60,24 @@ class KVPool:
         return np.array(path[1:])
 
     def write(self, layer: int, slots: Tensor, pairs: Tensor) -> None:
-        """`pairs` is each token's key and value, [N, 2, kv heads, D]."""
+        """Stores `pairs`: each token's key and value, [N, 2, kv heads, D]."""
         if layer not in self._layers:
             self._layers[layer] = pairs.new_empty((0, *pairs.shape[1:]))
         self._grown(layer).index_copy_(0, slots, pairs)
 
-    def stores(self, layers: int, slot: tuple[int, ...]) -> list[Tensor]:
+    def stores(self, layers: int, slot_shape: tuple[int, ...]) -> list[Tensor]:
         """Each layer's pairs, in fp32 on the CPU, to be read and written in place."""
-        self._layers = self._layers or {
-            layer: torch.empty(0, *slot, dtype=torch.float32, device="cpu") for layer in range(layers)
-        }
-        return list(map(self._grown, self._layers))
+        if not self._layers:
+            for layer in range(layers):
+                self._layers[layer] = torch.empty(0, *slot_shape, dtype=torch.float32, device="cpu")
+        return [self._grown(layer) for layer in self._layers]
 
     def read(self, layer: int, slots: Tensor) -> Tensor:
         """A copy of the pairs, [*slots.shape, 2, kv heads, D]."""
         return self._layers[layer].index_select(0, slots.flatten()).unflatten(0, slots.shape)
 
     def _grown(self, layer: int) -> Tensor:
+        """A layer's store, grown to the capacity."""
         store = self._layers[layer]
         if len(store) < self.capacity:
             self._layers[layer] = store.new_empty((self.capacity, *store.shape[1:]))

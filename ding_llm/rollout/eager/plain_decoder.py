@@ -18,11 +18,16 @@ from ding_llm.model.probe import agree, trial_tokens
 class _Cohort:
     """Rows of one length. Not every model can decode after padding, so other lengths never join."""
 
-    keys: list[int]
+    request_ids: list[int]
     cache: Any = None
 
 
 class PlainDecoder:
+    """A `Decoder` that uses the model's own cache, or none if that fails its trial."""
+
+    keeps_sessions = False
+    runs_in_c = False
+
     def __init__(self, model: LanguageModel) -> None:
         self._model = model
         accepted = inspect.signature(model.module.forward).parameters
@@ -36,35 +41,48 @@ class PlainDecoder:
     def reset(self) -> None:
         self._cohorts: list[_Cohort] = []
 
+    def keep(self, request_id: int, tokens: list[int], session: int) -> None:
+        pass
+
+    def release(self, session: int) -> None:
+        pass
+
     def advance(self, sequences: Mapping[int, list[int]]) -> tuple[list[int], Tensor]:
-        """Next-token logits, with the id of each row. A known sequence has grown by one token since the last call."""
-        known = {key for cohort in self._cohorts for key in cohort.keys}
-        by_length = defaultdict(list)
-        for key, tokens in sequences.items():
-            if key not in known:
-                by_length[len(tokens)].append(key)
+        known = set(self._request_ids())
+        new_by_length = defaultdict(list)
+        for request_id, tokens in sequences.items():
+            if request_id not in known:
+                new_by_length[len(tokens)].append(request_id)
         cohorts = [self._without_finished(cohort, sequences) for cohort in self._cohorts]
-        self._cohorts = [cohort for cohort in cohorts if cohort.keys] + [_Cohort(keys) for keys in by_length.values()]
-        logits = [self._run(cohort, [sequences[key] for key in cohort.keys]) for cohort in self._cohorts]
-        return [key for cohort in self._cohorts for key in cohort.keys], torch.cat(logits)
+        self._cohorts = [cohort for cohort in cohorts if cohort.request_ids]
+        self._cohorts += [_Cohort(request_ids) for request_ids in new_by_length.values()]
+        logits = [self._run(cohort, sequences) for cohort in self._cohorts]
+        return self._request_ids(), torch.cat(logits)
+
+    def _request_ids(self) -> list[int]:
+        return [request_id for cohort in self._cohorts for request_id in cohort.request_ids]
 
     def _without_finished(self, cohort: _Cohort, sequences: Mapping[int, list[int]]) -> _Cohort:
-        staying = [row for row, key in enumerate(cohort.keys) if key in sequences]
-        if cohort.cache is not None and 0 < len(staying) < len(cohort.keys):
+        staying = [row for row, request_id in enumerate(cohort.request_ids) if request_id in sequences]
+        if cohort.cache is not None and 0 < len(staying) < len(cohort.request_ids):
             cohort.cache.reorder_cache(self._model.tensor(staying))
-        return replace(cohort, keys=[cohort.keys[row] for row in staying])
+        return replace(cohort, request_ids=[cohort.request_ids[row] for row in staying])
 
-    def _run(self, cohort: _Cohort, tokens: list[list[int]]) -> Tensor:
-        ids = self._model.tensor(tokens if cohort.cache is None else [each[-1:] for each in tokens])
+    def _run(self, cohort: _Cohort, sequences: Mapping[int, list[int]]) -> Tensor:
+        """Reads the tokens that the cohort's cache lacks, and returns the logits after the last."""
+        rows = [sequences[request_id] for request_id in cohort.request_ids]
+        if cohort.cache is not None:
+            rows = [tokens[-1:] for tokens in rows]
         name = self._cache_name
         caching = {"use_cache": True, name: cohort.cache} if name else {"use_cache": False}
-        output = self._model.module(input_ids=ids, **caching, **self._options)
+        output = self._model.module(input_ids=self._model.tensor(rows), **caching, **self._options)
         cohort.cache = output.get(name)
         logits: Tensor = output.logits[:, -1].float()
         return logits
 
     @torch.no_grad()
     def _cache_is_exact(self) -> bool:
+        """Decodes two tokens with the cache, while another row leaves, and compares with a whole forward pass."""
         tokens = trial_tokens(self._model).tolist()
         expected = self._model.module(input_ids=self._model.tensor([tokens]), use_cache=False).logits[:, -1]
         try:

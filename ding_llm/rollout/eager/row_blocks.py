@@ -7,17 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ding_llm.model.attention import Attend, as_bias, attend_folded, fold, unfold
+from ding_llm.model.attention import Attend
 from ding_llm.model.prefix_tree import sorted_with_overlap
+from ding_llm.model.tree_attention import as_bias, attend_folded, fold, unfold
 from ding_llm.model.upload import upload
 
 from .kv_pool import KVPool
 
 # Tokens that each row may add before the blocks are laid out anew.
 _TOKENS = 16
-_MOST_ROWS = 64
+_MAX_ROWS = 64
 # Layers whose copies would go beyond this read from the pool in each step.
-_MOST_BYTES = 1 << 30
+_MAX_BYTES = 1 << 30
 # Reading a key takes about as long as scoring it for so many rows.
 _READ_COST = 8
 
@@ -28,6 +29,7 @@ class _View(NamedTuple):
     slots: Tensor
     """[B, K]: the pool's slots, then a stand-in for each token to come."""
     known: int
+    """How many of the K columns were in the pool when the blocks were laid out."""
     visible: Tensor
     """[B, Q, K]"""
     ages: Tensor | None
@@ -41,52 +43,62 @@ class RowBlocks:
     """
 
     def __init__(self, pool: KVPool, paths: Mapping[int, np.ndarray], device: torch.device) -> None:
-        self._pool, self._device, self._step = pool, device, -1
-        keys, values = list(paths), list(paths.values())
-        order = sorted_with_overlap(values)
-        self._size = _best_size([len(values[index]) for index, _ in order], [shared for _, shared in order])
-        self._places = {keys[index]: place for place, (index, _) in enumerate(order)}
-        self._paths = [values[index] for index, _ in order]
-        self._paths += self._paths[-1:] * (-len(order) % self._size)
+        self._pool = pool
+        self._device = device
+        self._step = -1
+        request_ids, unsorted = list(paths), list(paths.values())
+        order = sorted_with_overlap(unsorted)
+        self._places = {request_ids[index]: place for place, (index, _) in enumerate(order)}
+        self._paths = [unsorted[index] for index, _ in order]
+        self._size = _best_size([len(path) for path in self._paths], [shared for _, shared in order])
+        while len(self._paths) % self._size:  # Idle places fill the last block.
+            self._paths.append(self._paths[-1])
         self._views: dict[int | None, _View] = {}
         self._pairs: dict[int, Tensor] = {}
         self._bytes = 0
 
-    def serves(self, keys: Sequence[int]) -> bool:
-        return self._step + 1 < _TOKENS and all(key in self._places for key in keys)
+    def serves(self, request_ids: Sequence[int]) -> bool:
+        """Whether all these rows have a place here, with room for another token."""
+        return self._step + 1 < _TOKENS and all(request_id in self._places for request_id in request_ids)
 
-    def attend(self, keys: Sequence[int], new_slots: Tensor) -> Attend:
+    def attend(self, request_ids: Sequence[int], new_slots: Tensor) -> Attend:
         """Attention for the next token of these rows, which also goes into the pool."""
         self._step += 1
-        own, rows = [self._places[key] for key in keys], np.zeros(len(self._paths), np.int64)
-        rows[own] = np.arange(len(keys))
-        places, rows_at = upload(own, self._device), upload(rows, self._device)
-        size, step, biases = self._size, self._step, {}
+        size, step = self._size, self._step
+        places = [self._places[request_id] for request_id in request_ids]
+        rows = np.zeros(len(self._paths), np.int64)  # An idle place repeats row 0.
+        rows[places] = np.arange(len(request_ids))
+        place_of_row, row_of_place = upload(places, self._device), upload(rows, self._device)
+        biases: dict[int | None, Tensor] = {}
 
         def attend(
             layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
         ) -> Tensor:
-            view, heads, kv_heads = self._view(window), query.shape[1], key.shape[1]
+            heads, kv_heads = query.shape[1], key.shape[1]
+            view = self._view(window)
             end = view.known + (step + 1) * size
             if window not in biases:
-                visible = view.visible if view.ages is None else view.visible & (view.ages < (window or 0) - step)
+                visible = view.visible
+                if window and view.ages is not None:
+                    visible = visible & (view.ages < window - step)
                 biases[window] = as_bias(visible[..., :end], heads // kv_heads, query.dtype)
-                view.slots[:, end - size : end] = new_slots[rows_at].view(-1, size)
+                view.slots[:, end - size : end] = new_slots[row_of_place].view(-1, size)
             new = torch.stack([key, value], 1)
             self._pool.write(layer, new_slots, new)
             if layer in self._pairs:
                 pairs = self._pairs[layer][:, :end]
-                pairs[:, -size:] = new.index_select(0, rows_at).unflatten(0, (-1, size))
+                pairs[:, -size:] = new.index_select(0, row_of_place).unflatten(0, (-1, size))
             else:
                 pairs = self._read(layer, view.slots, end, new[0].nbytes)
-            folded = fold(query.contiguous().index_select(0, rows_at).unflatten(0, (-1, size)), kv_heads)
+            folded = fold(query.contiguous().index_select(0, row_of_place).unflatten(0, (-1, size)), kv_heads)
             output = attend_folded(folded, pairs[:, :, 0], pairs[:, :, 1], biases[window], scale)
-            return unfold(output, heads).flatten(0, 1).index_select(0, places)
+            return unfold(output, heads).flatten(0, 1).index_select(0, place_of_row)
 
         return attend
 
     def _read(self, layer: int, slots: Tensor, end: int, token_bytes: int) -> Tensor:
-        if self._bytes + slots.numel() * token_bytes > _MOST_BYTES:
+        """A layer's keys and values from the pool. The copy is kept for later steps, while there is room."""
+        if self._bytes + slots.numel() * token_bytes > _MAX_BYTES:
             return self._pool.read(layer, slots[:, :end])
         self._bytes += slots.numel() * token_bytes
         self._pairs[layer] = self._pool.read(layer, slots)
@@ -117,7 +129,7 @@ class RowBlocks:
 
 
 def _best_size(lengths: Sequence[int], overlaps: Sequence[int]) -> int:
-    """Large blocks read a shared prefix less often. Small ones score fewer keys that belong to other rows."""
+    """The rows in a block. Large blocks read a shared prefix less often; small ones score fewer keys of other rows."""
     repeated = np.array(overlaps)
     added = np.array(lengths) - repeated
 
@@ -126,4 +138,4 @@ def _best_size(lengths: Sequence[int], overlaps: Sequence[int]) -> int:
         widest = int((np.add.reduceat(added, starts) + repeated[starts]).max()) + size * _TOKENS // 2
         return len(starts) * widest * (size + _READ_COST)
 
-    return min(range(1, min(len(added), _MOST_ROWS) + 1), key=cost)
+    return min(range(1, min(len(added), _MAX_ROWS) + 1), key=cost)

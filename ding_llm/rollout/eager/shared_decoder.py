@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ding_llm.model.attention import Attend, TreeBlocks, attend_folded, fold, unfold
+from ding_llm.model.attention import Attend
 from ding_llm.model.cpu.layers import CpuLayers
 from ding_llm.model.cpu.linear import any_layout, by_rows
 from ding_llm.model.fused_layers import FusedLayers
 from ding_llm.model.language_model import LanguageModel
 from ding_llm.model.prefix_tree import PrefixTree
+from ding_llm.model.tree_attention import TreeBlocks, attend_folded, fold, unfold
 
 from .kv_pool import KVPool
 from .row_blocks import RowBlocks
@@ -28,6 +29,7 @@ class _Part(NamedTuple):
     tokens: Tensor
     positions: np.ndarray
     wanted: np.ndarray
+    """For each token, whether its hidden state is needed."""
     attend: Attend
 
 
@@ -40,13 +42,18 @@ class _Placed(NamedTuple):
     """Those that the model has to read."""
     last: np.ndarray
     """The nodes that end a sequence."""
-    repeat: np.ndarray
-    """Which of these ends each."""
+    last_index: np.ndarray
+    """For each sequence, the index in `last` of its end."""
 
 
 class SharedDecoder:
+    """A `Decoder` over a pool of slots. It runs the C layers where they serve the model, and torch otherwise."""
+
+    keeps_sessions = True
+
     def __init__(self, model: LanguageModel) -> None:
-        self._model, self._layers = model, FusedLayers(model)
+        self._model = model
+        self._layers = FusedLayers(model)
         self._cpu_layers = CpuLayers(model, self._layers)
         self.runs_in_c = self._cpu_layers.is_built()
         self.reset()
@@ -55,109 +62,119 @@ class SharedDecoder:
         self._layers.forget()
         self._cpu_layers.forget()
         self._pool = KVPool()
-        self._slots: dict[int, np.ndarray] = {}
-        self._kept: dict[int, np.ndarray] = {}
+        self._slots: dict[int, np.ndarray] = {}  # By request id, in the order of the rows.
+        self._kept: dict[int, np.ndarray] = {}  # By session.
         self._blocks: RowBlocks | None = None
 
-    def keep(self, key: int, tokens: list[int], session: int) -> None:
-        """Hold on to a finished sequence, in place of the session's last, so that a prompt can begin with it."""
-        if key in self._slots:
-            self._kept[session] = self._pool.adopt(tokens, self._slots.pop(key))
+    def keep(self, request_id: int, tokens: list[int], session: int) -> None:
+        if request_id in self._slots:
+            self._kept[session] = self._pool.adopt(tokens, self._slots.pop(request_id))
 
     def release(self, session: int) -> None:
         self._kept.pop(session, None)
 
     def advance(self, sequences: Mapping[int, list[int]]) -> tuple[list[int], Tensor]:
-        """Next-token logits, with the id of each row. A known sequence has grown by one token since the last call."""
-        known = {key: tokens for key, tokens in sequences.items() if key in self._slots}
-        new = {key: tokens for key, tokens in sequences.items() if key not in self._slots}
-        self._slots = {key: self._slots[key] for key in known}
-        latest = self._model.tensor([each[-1] for each in known.values()])
+        known = {request_id: tokens for request_id, tokens in sequences.items() if request_id in self._slots}
+        new = {request_id: tokens for request_id, tokens in sequences.items() if request_id not in self._slots}
+        self._slots = {request_id: self._slots[request_id] for request_id in known}
+        latest = self._model.tensor([tokens[-1] for tokens in known.values()])
         if not new:
-            return list(known), self.extend(latest)
-        if self._cpu_layers.is_ready():
-            return [*known, *new], self._run_in_c(latest, new)
-        decoding = [self._decode(latest)] if known else []
-        chunks, repeat = self._prefill(new)
-        # A small pass takes nearly as long as a larger one, so decoding rows join the first chunk of new prompts.
-        states = [self._run([*decoding, *islice(chunks, 1)])]
-        hidden = torch.cat([*states, *(self._run([each]) for each in chunks)])
-        hidden = hidden[self._model.tensor(np.concatenate([np.arange(len(known)), len(known) + repeat]))]
-        return [*known, *new], self._logits(hidden)
+            logits = self.extend(latest)
+        elif self._cpu_layers.is_ready():
+            logits = self._run_in_c(latest, new)
+        else:
+            logits = self._run_in_torch(latest, new)
+        return [*known, *new], logits
 
     def extend(self, tokens: Tensor) -> Tensor:
-        """The logits after one more token for each of the last rows. The host need not know those tokens."""
+        """The logits after one more token for each running row. The host need not know those tokens."""
         if self._cpu_layers.is_ready():
             return self._run_in_c(tokens, {})
-        return self._logits(self._run([self._decode(tokens)]))
+        return self._logits(self._forward([self._decode(tokens)]))
+
+    def _run_in_torch(self, tokens: Tensor, new: Mapping[int, list[int]]) -> Tensor:
+        """The logits after these tokens of the running rows, and after the new sequences."""
+        running = len(tokens)
+        decoding = [self._decode(tokens)] if running else []
+        placed = self._place(new)
+        chunks = self._prefill(placed)
+        # A small pass takes nearly as long as a larger one, so decoding rows join the first chunk of new prompts.
+        states = [self._forward([*decoding, next(chunks)])]
+        states += [self._forward([chunk]) for chunk in chunks]
+        state_of_row = np.concatenate([np.arange(running), running + placed.last_index])
+        return self._logits(torch.cat(states)[self._model.tensor(state_of_row)])
 
     def _run_in_c(self, tokens: Tensor, new: Mapping[int, list[int]]) -> Tensor:
-        """Logits after these tokens of the last rows, and after the new sequences."""
+        """What `_run_in_torch` returns. The C layers take each token as a row, also those of new prompts."""
         self._blocks = None  # Their copies will lack these tokens.
         # Replies that are the same so far share their slots, and go through the model as one.
-        ends = list(zip((int(path[-1]) for path in self._slots.values()), tokens.tolist(), strict=True))
-        distinct = {end: kind for kind, end in enumerate(dict.fromkeys(ends))}
-        kinds, wanted = np.array([distinct[end] for end in ends], np.int64), np.arange(len(distinct))
-        self._add_slots(kinds)
+        last_slots = [int(path[-1]) for path in self._slots.values()]
+        ends = list(zip(last_slots, tokens.tolist(), strict=True))
+        distinct = {end: index for index, end in enumerate(dict.fromkeys(ends))}
+        output_of_row = np.array([distinct[end] for end in ends], np.int64)
+        self._add_slots(output_of_row)
         ids = [token for _, token in distinct]
         paths = list(dict(zip(ends, self._slots.values(), strict=True)).values())
+        wanted = np.arange(len(distinct))
         if new:
-            tree, _, nodes, last, repeat = self._place(new)
+            tree, _, nodes, last, last_index = self._place(new)
             wanted = np.concatenate([wanted, len(distinct) + np.searchsorted(nodes, last)])
-            kinds = np.concatenate([kinds, len(distinct) + repeat])
+            output_of_row = np.concatenate([output_of_row, len(distinct) + last_index])
             ids += tree.tokens[nodes].tolist()
-            owners = np.empty(len(tree), np.int64)
-            for key, path in zip(new, tree.paths, strict=True):
-                owners[path] = key
-            paths += [self._slots[int(owners[node])][: tree.positions[node] + 1] for node in nodes]
-        caches = self._pool.stores(self._model.config.num_hidden_layers, self._cpu_layers.slot)
+            request_of_node = np.empty(len(tree), np.int64)
+            for request_id, path in zip(new, tree.paths, strict=True):
+                request_of_node[path] = request_id
+            paths += [self._slots[int(request_of_node[node])][: tree.positions[node] + 1] for node in nodes]
+        caches = self._pool.stores(self._model.config.num_hidden_layers, self._cpu_layers.slot_shape)
         logits = self._cpu_layers.logits(ids, paths, caches, wanted)
-        return logits if kinds.tolist() == list(range(len(wanted))) else logits[kinds]
+        if output_of_row.tolist() == list(range(len(wanted))):  # Saves a copy.
+            return logits
+        return logits[output_of_row]
 
     def _logits(self, hidden: Tensor) -> Tensor:
         assert self._model.head is not None
         with any_layout():
             return by_rows(self._model.head.logits(hidden))
 
-    def _run(self, parts: Sequence[_Part]) -> Tensor:
-        """One pass. Returns the hidden states that are wanted."""
-        tokens, positions, wanted, attends = zip(*parts, strict=True)
+    def _forward(self, parts: Sequence[_Part]) -> Tensor:
+        """Sends the parts through the layers in one pass, and returns the hidden states that are wanted."""
+        sizes = [len(part.tokens) for part in parts]
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
-            shares = zip(attends, *(each.split(list(map(len, tokens))) for each in (query, key, value)), strict=True)
-            return torch.cat([own(layer, *tensors, *settings) for own, *tensors in shares])
+        def attend_by_part(layer: int, query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
+            pieces = zip(parts, query.split(sizes), key.split(sizes), value.split(sizes), strict=True)
+            return torch.cat([part.attend(layer, q, k, v, *settings) for part, q, k, v in pieces])
 
+        tokens = torch.cat([part.tokens for part in parts])
+        positions = np.concatenate([part.positions for part in parts])
         with any_layout():
-            states = self._layers.packed(
-                torch.cat(tokens), np.concatenate(positions), attend if parts[1:] else attends[0]
-            )
-        keep = np.concatenate(wanted)
-        return states if keep.all() else states[self._model.tensor(np.flatnonzero(keep))]
+            states = self._layers.packed(tokens, positions, attend_by_part if len(parts) > 1 else parts[0].attend)
+        wanted = np.concatenate([part.wanted for part in parts])
+        return states if wanted.all() else states[self._model.tensor(np.flatnonzero(wanted))]
 
     def _reserve(self, count: int) -> None:
         self._pool.reserve(count, chain(self._slots.values(), self._kept.values()))
 
     def _place(self, sequences: Mapping[int, list[int]]) -> _Placed:
+        """Gives new sequences their slots, which are those of the cache where it has their beginning."""
         tree = PrefixTree([np.array(tokens) for tokens in sequences.values()])
         self._reserve(len(tree))
         slots, needed = self._pool.place(tree)
-        self._slots |= {key: slots[path] for key, path in zip(sequences, tree.paths, strict=True)}
+        self._slots |= {request_id: slots[path] for request_id, path in zip(sequences, tree.paths, strict=True)}
         # A cached last token runs again, as its hidden state was not kept.
-        last, repeat = np.unique([path[-1] for path in tree.paths], return_inverse=True)
+        last, last_index = np.unique([path[-1] for path in tree.paths], return_inverse=True)
         needed[last] = True
-        return _Placed(tree, slots, np.flatnonzero(needed), last, repeat)
+        return _Placed(tree, slots, np.flatnonzero(needed), last, last_index)
 
-    def _prefill(self, sequences: Mapping[int, list[int]]) -> tuple[Iterator[_Part], np.ndarray]:
-        """Its chunks, and which of their wanted tokens is each sequence's last."""
-        tree, slots, nodes, last, repeat = self._place(sequences)
-        model, node_slots = self._model, self._model.tensor(slots)
-
-        def part(chunk: np.ndarray) -> _Part:  # Made only when its turn comes, as it keeps its masks.
+    def _prefill(self, placed: _Placed) -> Iterator[_Part]:
+        """Yields the unread nodes in chunks. Each is made only when its turn comes, as it keeps its masks."""
+        model = self._model
+        tree, slots, nodes, last, _ = placed
+        node_slots = model.tensor(slots)
+        for start in range(0, len(nodes), _PREFILL_TOKENS):
+            chunk = nodes[start : start + _PREFILL_TOKENS]
             blocks = TreeBlocks(tree, chunk, model.device)
             attend = partial(self._attend_in_tree, blocks, node_slots, model.tensor(slots[chunk]))
-            return _Part(model.tensor(tree.tokens[chunk]), tree.positions[chunk], np.isin(chunk, last), attend)
-
-        return map(part, np.split(nodes, range(_PREFILL_TOKENS, len(nodes), _PREFILL_TOKENS))), repeat
+            yield _Part(model.tensor(tree.tokens[chunk]), tree.positions[chunk], np.isin(chunk, last), attend)
 
     def _attend_in_tree(
         self,
@@ -171,26 +188,30 @@ class SharedDecoder:
         scale: float | None,
         window: int | None,
     ) -> Tensor:
+        """Stores a chunk's keys and values in the pool, and attends to its ancestors there."""
         self._pool.write(layer, query_slots, torch.stack([key, value], 1))
         outputs = []
-        for span, keys, bias in blocks.each(query, key, window):
-            pairs = self._pool.read(layer, node_slots[keys][None]).unbind(2)
-            output = attend_folded(fold(query[None, span], key.shape[1]), pairs[0], pairs[1], bias, scale)
+        for span, keys, bias in blocks.with_biases(query, key, window):
+            k, v = self._pool.read(layer, node_slots[keys][None]).unbind(2)
+            output = attend_folded(fold(query[None, span], key.shape[1]), k, v, bias, scale)
             outputs.append(unfold(output, query.shape[1])[0])
         return torch.cat(outputs)
 
     def _decode(self, tokens: Tensor) -> _Part:
-        """The next token of each row that has slots."""
-        keys = list(self._slots)
-        if self._blocks is None or not self._blocks.serves(keys):
+        """The part of a pass that reads the next token of each running row."""
+        request_ids = list(self._slots)
+        if self._blocks is None or not self._blocks.serves(request_ids):
             self._blocks = RowBlocks(self._pool, self._slots, self._model.device)
-        positions, slots = np.array([len(path) for path in self._slots.values()]), self._add_slots(np.arange(len(keys)))
-        return _Part(tokens, positions, np.ones(len(keys), bool), self._blocks.attend(keys, self._model.tensor(slots)))
+        positions = np.array([len(path) for path in self._slots.values()])
+        slots = self._add_slots(np.arange(len(request_ids)))
+        attend = self._blocks.attend(request_ids, self._model.tensor(slots))
+        return _Part(tokens, positions, np.ones(len(request_ids), bool), attend)
 
-    def _add_slots(self, kinds: np.ndarray) -> np.ndarray:
-        """One more for each row. Rows of one kind get the same."""
-        self._reserve(count := int(kinds.max(initial=-1)) + 1)
-        slots: np.ndarray = np.array([self._pool.take() for _ in range(count)], np.int64)[kinds]
+    def _add_slots(self, groups: np.ndarray) -> np.ndarray:
+        """Gives each running row one more slot, and returns those. Rows with one number in `groups` share it."""
+        count = int(groups.max(initial=-1)) + 1
+        self._reserve(count)
+        slots: np.ndarray = np.array([self._pool.take() for _ in range(count)], np.int64)[groups]
         rows = zip(self._slots.items(), slots[:, None], strict=True)
-        self._slots = {key: np.concatenate([path, slot]) for (key, path), slot in rows}
+        self._slots = {request_id: np.concatenate([path, slot]) for (request_id, path), slot in rows}
         return slots

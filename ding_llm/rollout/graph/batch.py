@@ -43,15 +43,20 @@ class Batch:
         return len(self.jobs)
 
     def add(self, job: Job, last_token: int, slots: np.ndarray) -> None:
-        """`slots` hold all of the job's tokens but the last."""
-        request, limit = job.request, job.remaining
+        """Gives a job a row. `slots` hold all of its tokens but the last."""
+        request = job.request
+        limit = job.remaining
         self._slots = _widened(self._slots, len(slots) + limit)
         self._stop_ids = _widened(self._stop_ids, len(request.stop_ids), fill=-1)
-        self._tokens, self._logprobs = _widened(self._tokens, limit), _widened(self._logprobs, limit)
+        self._tokens = _widened(self._tokens, limit)
+        self._logprobs = _widened(self._logprobs, limit)
         self._uniforms = _widened(self._uniforms, limit)
 
         row = self._free_rows.pop()
-        self._last[row], self._lengths[row], self._sampled[row], self._limits[row] = last_token, len(slots), 0, limit
+        self._last[row] = last_token
+        self._lengths[row] = len(slots)
+        self._sampled[row] = 0
+        self._limits[row] = limit
         self._temperatures[row] = request.temperature
         self._slots[row, : len(slots)] = slots
         self._stop_ids[row] = -1
@@ -83,7 +88,9 @@ class Batch:
         return np.minimum(self._limits[rows] - self._sampled[rows], steps)
 
     def burst(self, counts: np.ndarray, new_slots: np.ndarray) -> Burst:
-        rows, steps = self._active(), np.arange(counts.max())
+        """Lays out a burst in which each row samples its count of tokens, into `new_slots`."""
+        rows = self._active()
+        steps = np.arange(counts.max())
         lengths = self._lengths[rows]
         index, step = np.nonzero(steps < counts[:, None])
         self._slots[rows[index], lengths[index] + step] = new_slots
@@ -94,7 +101,8 @@ class Batch:
 
     def record(self, counts: np.ndarray, tokens: np.ndarray, logprobs: np.ndarray) -> dict[int, str]:
         """Takes a burst's results [rows, steps] up to each row's first stop token. Returns who finished, and why."""
-        rows, steps = self._active(), np.arange(tokens.shape[1])
+        rows = self._active()
+        steps = np.arange(tokens.shape[1])
         stops = (tokens[:, :, None] == self._stop_ids[rows, None, :]).any(2) & (steps < counts[:, None])
         stopped = stops.any(1)
         counts = np.where(stopped, stops.argmax(1) + 1, counts)
@@ -106,14 +114,16 @@ class Batch:
         self._last[rows] = tokens[np.arange(len(rows)), counts - 1]
         self._lengths[rows] += counts
         self._sampled[rows] += counts
-        ids, finished = list(self._rows), np.flatnonzero(stopped | (self._sampled[rows] == self._limits[rows]))
-        return {ids[place]: "stop" if stopped[place] else "length" for place in finished}
+        request_ids = list(self._rows)
+        finished = np.flatnonzero(stopped | (self._sampled[rows] == self._limits[rows]))
+        return {request_ids[place]: "stop" if stopped[place] else "length" for place in finished}
 
     def _active(self) -> np.ndarray:
         return np.fromiter(self._rows.values(), np.int64, len(self._rows))
 
 
 def _widened(array: np.ndarray, width: int, fill: int = 0) -> np.ndarray:
+    """The array with at least `width` columns. It grows with room to spare."""
     if width <= array.shape[1]:
         return array
     return np.pad(array, ((0, 0), (0, width + width // 4 - array.shape[1])), constant_values=fill)

@@ -21,7 +21,8 @@ class PagedCache:
     """Grows as needed, up to `budget` slots. A slot is free once no row and no remembered prefix has it."""
 
     def __init__(self, shapes: Shapes, dtype: torch.dtype, device: torch.device, budget: int) -> None:
-        self.budget, self.capacity = budget, 0
+        self.budget = budget
+        self.capacity = 0
         slot = 2, shapes.kv_heads, shapes.head_size
         self.layers: list[Tensor] = [torch.empty((0, *slot), dtype=dtype, device=device) for _ in range(shapes.layers)]
         self._free = np.empty(0, np.int64)
@@ -38,7 +39,8 @@ class PagedCache:
     def lookup(self, sequences: Sequence[np.ndarray]) -> list[np.ndarray]:
         """For each sequence, the slots of its longest beginning that is remembered."""
         prefixes = sorted(self._prefixes.values(), key=lambda prefix: prefix.key)
-        keys, found = [prefix.key for prefix in prefixes], []
+        keys = [prefix.key for prefix in prefixes]
+        found = []
         for key in map(_key, sequences):
             place = bisect_left(keys, key)  # In sorted order, the best match is a neighbour.
             matches = [near.slots[: _common_tokens(key, near.key)] for near in prefixes[max(place - 1, 0) : place + 1]]
@@ -68,12 +70,12 @@ class PagedCache:
         return True
 
     def take(self, count: int) -> np.ndarray:
-        """Slots that have been reserved."""
+        """Hands out slots that have been reserved."""
         taken, self._free = self._free[:count], self._free[count:]
         return taken
 
     def _grow(self, capacity: int) -> None:
-        """A layer at a time, so that the cache is never held twice."""
+        """Grows a layer at a time, so that the cache is never held twice."""
         for index in range(len(self.layers)):
             old = self.layers[index]
             self.layers[index] = old.new_empty((capacity, *old.shape[1:]))

@@ -1,5 +1,6 @@
 """The device's side of sampling: prefill, and bursts of decoding steps that a graph can hold."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -31,14 +32,21 @@ BURST_STEPS = 16
 
 def bucket_of(rows: int) -> int:
     """The rows of the graph that serves this many. The rest are padding."""
-    return max(1 << (rows - 1).bit_length(), 2) if rows <= 64 else -(-rows // 64) * 64
+    if rows > 64:
+        return math.ceil(rows / 64) * 64
+    return max(1 << (rows - 1).bit_length(), 2)  # The next power of two.
 
 
 class Decoder:
-    """A step reads and writes only the tensors made here. It finds the cache through `_addresses`."""
+    """Runs the model for the graph engine.
+
+    A graph holds the addresses of its tensors, so a step reads and writes only those made here. It finds the cache,
+    which may move, through `_addresses`.
+    """
 
     def __init__(self, learner: LanguageModel, max_rows: int) -> None:
-        self.learner, self.max_rows = learner, max_rows
+        self.learner = learner
+        self.max_rows = max_rows
         self.mode = LayerMode()
         self._sampler = SamplingModel(learner, self.mode)
         self._make_graphs: Callable[[], Graphs] | None = None
@@ -46,10 +54,12 @@ class Decoder:
         self._replays: dict[int, Callable[[], None]] = {}
         self._reminder = Reminder()
 
-        rows, zeros = bucket_of(max_rows), partial(torch.zeros, device=learner.device)
+        rows = bucket_of(max_rows)
+        zeros = partial(torch.zeros, device=learner.device)
         self._addresses = zeros(2 + len(learner.layers()), dtype=torch.int64)
         self._tokens = zeros(rows, dtype=torch.int64)
-        self._lengths, self._ends = zeros(rows, dtype=torch.int32), zeros(rows, dtype=torch.int32)
+        self._lengths = zeros(rows, dtype=torch.int32)  # -1 for padding, and for a row that has ended.
+        self._ends = zeros(rows, dtype=torch.int32)
         self._temperatures = zeros(rows, dtype=torch.float32)
         self._step_index = zeros(1, dtype=torch.int64)
         self._uniforms = zeros((BURST_STEPS, rows), dtype=torch.float64)
@@ -58,7 +68,9 @@ class Decoder:
 
     def use_graphs(self, make_graphs: Callable[[], Graphs] | None) -> None:
         """Drops the graphs so far. With None, each step is launched from Python."""
-        self._make_graphs, self._graphs, self._replays = make_graphs, None, {}
+        self._make_graphs = make_graphs
+        self._graphs = None
+        self._replays = {}
 
     def refresh(self) -> None:
         """Takes on the learner's weights, and any change to its modules."""
@@ -106,6 +118,7 @@ class Decoder:
         self._step_index.zero_()
 
     def _step_for(self, rows: int) -> Callable[[], None]:
+        """What runs one step for a bucket: its graph, which is captured on first use, or else `_step` itself."""
         if rows in self._replays:
             return self._replays[rows]
         step = partial(self._step, rows)
@@ -128,10 +141,13 @@ class Decoder:
         return self._replays.get(rows, step)
 
     def _step(self, rows: int) -> None:
-        """From each row's last token to its next. It never waits for the device."""
-        model, head, index = self._sampler.model, self.learner.head, self._step_index
+        """Reads each row's last token and samples its next. It never waits for the device."""
+        model = self._sampler.model
+        head = self.learner.head
         assert head is not None
-        tokens, lengths, linear = self._tokens[:rows], self._lengths[:rows], model.module.get_output_embeddings()
+        linear = model.module.get_output_embeddings()
+        index = self._step_index
+        tokens, lengths = self._tokens[:rows], self._lengths[:rows]
         with self._inference():
             hidden = model.packed(tokens, lengths.clamp(min=0), partial(paged_attention, self._addresses, lengths))
         with torch.no_grad():
@@ -140,7 +156,8 @@ class Decoder:
             # Copies, as compiled code tells views apart.
             temperatures = self._temperatures[:rows].clone()
             uniforms = self._uniforms.index_select(0, index)[0, :rows].clone()
-            sampled, logprobs = self._picker()(product, bias, head.scale, head.cap, temperatures, uniforms)
+            sample_tokens = self._sampling_function()
+            sampled, logprobs = sample_tokens(product, bias, head.scale, head.cap, temperatures, uniforms)
 
         self._sampled[:, :rows].index_copy_(0, index, sampled[None])
         self._logprobs[:, :rows].index_copy_(0, index, logprobs[None])
@@ -149,22 +166,22 @@ class Decoder:
         lengths.copy_(torch.where(goes_on, lengths + 1, -1))
         index.add_(1)
 
-    def _picker(self) -> Callable[..., tuple[Tensor, Tensor]]:
+    def _sampling_function(self) -> Callable[..., tuple[Tensor, Tensor]]:
         if not self.mode.compiled:
-            return _pick
+            return _sample_tokens
         from ding_llm.model.gpu.compiled import call_compiled
 
-        return partial(call_compiled, _pick)
+        return partial(call_compiled, _sample_tokens)
 
     @contextmanager
     def _inference(self) -> Iterator[None]:
-        """Autocast's cache of converted weights would be gone when a graph is replayed."""
+        """No gradient, and autocast without its cache of converted weights, which is gone when a graph is replayed."""
         in_bf16 = self.learner.compute_dtype == torch.bfloat16
         with torch.no_grad(), torch.autocast(self.learner.device.type, torch.bfloat16, in_bf16, cache_enabled=False):
             yield
 
 
-def _pick(
+def _sample_tokens(
     product: Tensor, bias: Tensor | None, scale: float, cap: float | None, temperatures: Tensor, uniforms: Tensor
 ) -> tuple[Tensor, Tensor]:
     return sample(finished_logits(product, bias, scale, cap), temperatures[:, None], uniforms[:, None], True)

@@ -30,8 +30,12 @@ class GraphEngine:
     def __init__(
         self, decoder: Decoder, context_tokens: int | None, version: int = 0, cache_tokens: int | None = None
     ) -> None:
-        self._decoder, self._model, self._shapes = decoder, decoder.learner, Shapes.of(decoder.learner.config)
-        self._context_tokens, self._version, self._cache_tokens = context_tokens, version, cache_tokens
+        self._decoder = decoder
+        self._model = decoder.learner
+        self._shapes = Shapes.of(decoder.learner.config)
+        self._context_tokens = context_tokens
+        self._version = version
+        self._cache_tokens = cache_tokens
         self._ids = itertools.count()
         self._waiting: dict[int, Job] = {}
         self._batch = Batch(decoder.max_rows)
@@ -67,7 +71,8 @@ class GraphEngine:
     def abort(self, request_id: int) -> Completion | None:
         if request_id in self._batch.jobs:
             return self._finish(request_id, "abort")
-        if (job := self._waiting.pop(request_id, None)) is None:
+        job = self._waiting.pop(request_id, None)
+        if job is None:
             return None
         job.completion.finish_reason = "abort"
         self._sleep_if_idle()
@@ -92,7 +97,8 @@ class GraphEngine:
     def sleep(self) -> None:
         """Frees the cache. Unfinished requests keep their tokens, and the graphs stay."""
         self._send_back(list(self._batch.jobs))
-        self._cache, self._is_full = None, False
+        self._cache = None
+        self._is_full = False
 
     def close(self) -> None:
         self.sleep()
@@ -100,6 +106,7 @@ class GraphEngine:
         self._sessions.clear()
 
     def _wake(self) -> PagedCache:
+        """Takes on the learner's weights, and makes a cache with a budget for the memory that is free now."""
         self._decoder.refresh()
         dtype, device = self._model.compute_dtype, self._model.device
         room = USABLE_SHARE * free_bytes(device) - sampling_bytes(self._shapes, dtype, self._decoder.max_rows)
@@ -110,7 +117,7 @@ class GraphEngine:
         return self._cache
 
     def _admit(self, cache: PagedCache) -> None:
-        # Admitting costs a pass through the model, so a long queue waits for several rows to open.
+        """Starts waiting requests. That costs a pass through the model, so a long queue waits for several rows."""
         room = self._decoder.max_rows - len(self._batch)
         if self._is_full or room < min(len(self._waiting), self._decoder.max_rows // 4):
             return
@@ -122,7 +129,8 @@ class GraphEngine:
                     "memory can cache. Lower rollout.max_new_tokens, or free memory with lora.rank and "
                     "model.frozen_dtype."
                 )
-            jobs, self._is_full = jobs[: len(jobs) // 2], True
+            jobs = jobs[: len(jobs) // 2]
+            self._is_full = True
 
     def _try_to_start(self, jobs: list[Job], cache: PagedCache) -> bool:
         """Reads the jobs' tokens and gives each a row, if the cache also has room for the next burst."""
@@ -147,6 +155,7 @@ class GraphEngine:
         return True
 
     def _decode(self, cache: PagedCache) -> list[Completion]:
+        """Runs one burst. If the cache has no room for it, the newest rows go back to the queue first."""
         batch = self._batch
         while not cache.reserve(batch.next_counts(BURST_STEPS).sum(), batch.slots_in_use):
             self._send_back(list(batch.jobs)[-max(len(batch) // 8, 1) :])
@@ -163,7 +172,8 @@ class GraphEngine:
         job, slots = self._batch.remove(request_id, self._version)
         job.completion.finish_reason = reason
         self._cache.forget(("row", request_id))
-        if (session := job.request.session) is not None:
+        session = job.request.session
+        if session is not None:
             self._sessions.add(session)
             self._cache.remember(("session", session), job.sequence()[:-1], slots)
         self._is_full = False

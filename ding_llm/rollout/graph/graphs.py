@@ -12,7 +12,7 @@ class Graphs(Protocol):
 
 
 class CudaGraphs:
-    """The graphs share their memory, as only one runs at a time and none leaves a result there."""
+    """Captures CUDA graphs. They share their memory, as only one runs at a time and none leaves a result there."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -21,7 +21,8 @@ class CudaGraphs:
         self._has_captured = False
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
-        graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
+        graph = torch.cuda.CUDAGraph()
+        main = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(main)
         # This block restores the stream also when a capture fails.
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
@@ -42,7 +43,7 @@ def can_capture(device: torch.device) -> bool:
 
 
 def _run_without_waiting(step: Callable[[], None]) -> None:
-    """A step that waits for the device raises here, and does not spoil a capture."""
+    """Runs a step, and raises if it waits for the device. Inside a capture, that would spoil the capture."""
     before = torch.cuda.get_sync_debug_mode()
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -24,7 +24,7 @@ _TEMPERATURE = 0.8
 def start_graph_engine(
     model: LanguageModel, context_tokens: int | None, max_rows: int, version: int
 ) -> GraphEngine | None:
-    """None if its attention fails the check."""
+    """Returns the engine, or None if its attention fails the check."""
     decoder = Decoder(model, max_rows)
 
     def check_attention() -> None:
@@ -73,7 +73,8 @@ def _check_samples(decoder: Decoder, warm_up: bool = False) -> None:
 
 def _errors(model: LanguageModel, request: Request, completion: Completion) -> Tensor:
     """[3, tokens]: the log-prob's error, the uniform's distance from the token's share, and the reference's error."""
-    sequence, tokens = [*request.prompt, *completion.tokens], model.tensor(completion.tokens)[:, None]
+    sequence = [*request.prompt, *completion.tokens]
+    tokens = model.tensor(completion.tokens)[:, None]
 
     def logprobs(model: LanguageModel) -> Tensor:
         with torch.no_grad(), model.autocast():

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from tiny import assert_close, gradient_of
 
 from ding_llm.model import probe
-from ding_llm.model.cpu import attention as cpu_attention
 from ding_llm.model.cpu import c_build
+from ding_llm.model.cpu import tree_attention as cpu_attention
 from ding_llm.model.prefix_tree import PrefixTree
 from ding_llm.policies import LLMPolicy
 
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(not c_build.vector_lanes(), reason="it is built 
 CPU = torch.device("cpu")
 # Runs of one token, so that branches and roots fall anywhere in a tile.
 runs = st.lists(st.tuples(st.integers(0, 2), st.sampled_from([1, 2, 21, 63, 70])), min_size=1, max_size=3)
-trees = st.lists(runs.map(lambda each: np.repeat(*zip(*each, strict=True))), min_size=1, max_size=4).map(PrefixTree)
+trees = st.lists(runs.map(lambda pairs: np.repeat(*zip(*pairs, strict=True))), min_size=1, max_size=4).map(PrefixTree)
 
 
 @pytest.fixture
@@ -34,24 +34,24 @@ def calls(monkeypatch):
 def textbook(tree, start, query, key, value, scale, window):
     sees = torch.zeros(len(tree), len(tree), dtype=torch.bool)
     for path in tree.paths:
-        for at, node in enumerate(path):
-            sees[node, path[: at + 1][-(window or at + 1) :]] = True
-    key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1).double() for each in (key, value))
+        for index, node in enumerate(path):
+            sees[node, path[: index + 1][-(window or index + 1) :]] = True
+    key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], 1).double() for states in (key, value))
     scores = torch.einsum("qhd,khd->hqk", query.double(), key) * scale
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(~sees[start:], -torch.inf).softmax(-1), value).float()
 
 
 def numbers(queries, keys, heads=6, kv_heads=2, size=64):
     generator, shapes = torch.Generator().manual_seed(0), [(heads, queries, size), *[(kv_heads, keys, size)] * 2]
-    return [torch.randn(each, generator=generator).transpose(0, 1).requires_grad_() for each in shapes]
+    return [torch.randn(shape, generator=generator).transpose(0, 1).requires_grad_() for shape in shapes]
 
 
 def with_gradients(output, inputs):
     grad = torch.randn(output.shape[::-1], generator=torch.Generator().manual_seed(1)).permute(2, 1, 0)
-    return torch.cat([each.flatten() for each in (output, *torch.autograd.grad(output, inputs, grad))])
+    return torch.cat([tensor.flatten() for tensor in (output, *torch.autograd.grad(output, inputs, grad))])
 
 
-@pytest.mark.parametrize("lanes", [each for each in (8, 16) if each <= c_build.vector_lanes()])
+@pytest.mark.parametrize("lanes", [count for count in (8, 16) if count <= c_build.vector_lanes()])
 @pytest.mark.parametrize("size", cpu_attention._HEAD_SIZES)
 @settings(max_examples=25)
 @given(tree=trees, data=st.data())
@@ -72,7 +72,7 @@ def test_threads_repeat_their_result_exactly():
     tree, inputs = PrefixTree([np.arange(500)]), numbers(500, 500, 9, 3)
     attend = cpu_attention.tree_attend_in_c(tree, 0, CPU)
     first, *others = (with_gradients(attend(0, *inputs, None, None), inputs) for _ in range(4))
-    assert all(torch.equal(first, each) for each in others)
+    assert all(torch.equal(first, other) for other in others)
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
@@ -87,7 +87,7 @@ def test_what_is_not_finite_shows(where, bad):
 @pytest.mark.parametrize("architecture", sorted(probe.SHARING_TYPES))
 def test_learner_matches_the_plain_path(architecture, model_dir, calls):
     path = model_dir(architecture, head_dim=64, hidden_size=128, num_attention_heads=2)
-    fast, plain = (LLMPolicy(tiny.config(path, f"model.fast_path={each}")) for each in (True, False))
+    fast, plain = (LLMPolicy(tiny.config(path, f"model.fast_path={fast_path}")) for fast_path in (True, False))
     expected = gradient_of(plain, tiny.experiences())[0]
     assert not calls
     assert_close(gradient_of(fast, tiny.experiences())[0], expected)
@@ -97,7 +97,9 @@ def test_learner_matches_the_plain_path(architecture, model_dir, calls):
 @pytest.mark.parametrize("setting", ["train.activation_checkpointing=true", "lora.rank=2", "algorithm.kl_coef=0.1"])
 def test_held_prefixes_match_the_plain_path(setting, model_dir, calls):
     path, small = model_dir(head_dim=64), "train.tokens_per_microbatch=20"
-    fast, plain = (LLMPolicy(tiny.config(path, setting, small, f"model.fast_path={each}")) for each in (True, False))
+    fast, plain = (
+        LLMPolicy(tiny.config(path, setting, small, f"model.fast_path={fast_path}")) for fast_path in (True, False)
+    )
     assert_close(gradient_of(fast, tiny.experiences())[0], gradient_of(plain, tiny.experiences())[0])
     assert len(set(calls)) > 3
 
@@ -105,7 +107,7 @@ def test_held_prefixes_match_the_plain_path(setting, model_dir, calls):
 @pytest.mark.parametrize("architecture, head_dim", [("llama", 48), ("gpt2", 64)])
 def test_other_head_sizes_are_left_to_torch(architecture, head_dim, model_dir, calls):
     path = model_dir(architecture, head_dim=head_dim)  # GPT-2 ignores that key.
-    fast, plain = (LLMPolicy(tiny.config(path, f"model.fast_path={each}")) for each in (True, False))
+    fast, plain = (LLMPolicy(tiny.config(path, f"model.fast_path={fast_path}")) for fast_path in (True, False))
     assert_close(gradient_of(fast, tiny.experiences())[0], gradient_of(plain, tiny.experiences())[0])
     assert not calls
 
@@ -113,7 +115,7 @@ def test_other_head_sizes_are_left_to_torch(architecture, head_dim, model_dir, c
 def test_bf16_is_left_to_torch(model_dir, calls):
     policy = LLMPolicy(tiny.config(model_dir(head_dim=64)))
     expected, before = gradient_of(policy, tiny.experiences())[0], len(calls)
-    policy._lm.compute_dtype = torch.bfloat16
+    policy.models.policy.compute_dtype = torch.bfloat16
     assert_close(gradient_of(policy, tiny.experiences())[0], expected, 0.1)
     assert len(calls) == before
 
@@ -123,7 +125,7 @@ def test_failure_is_reported_and_training_goes_on(fault, model_dir, tmp_path, mo
     cfg = tiny.config(model_dir(head_dim=64))
     expected = gradient_of(LLMPolicy(cfg), tiny.experiences())[0]
     source = "#error refused" if fault == "no build" else cpu_attention._SOURCE.read_text().replace("- mean[q]", "")
-    monkeypatch.setattr(cpu_attention, "_SOURCE", tmp_path / "cpu_attention.c")
+    monkeypatch.setattr(cpu_attention, "_SOURCE", tmp_path / "tree_attention.c")
     monkeypatch.setattr(cpu_attention, "_serves", cpu_attention._serves.__wrapped__)
     cpu_attention._SOURCE.write_text(source)
     assert_close(gradient_of(LLMPolicy(cfg), tiny.experiences())[0], expected)

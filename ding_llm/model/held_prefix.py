@@ -21,36 +21,37 @@ class HeldPrefix:
     _copies: dict[int, list[Tensor]] = field(default_factory=dict)
 
     def recording(self, attend: Attend) -> Attend:
-        """For the pass that computes the prefix."""
+        """`attend`, keeping the keys and values of the pass that computes the prefix."""
 
         def record(
             layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
         ) -> Tensor:
             if layer not in self._copies:  # Activation checkpointing calls again.
                 self._computed[layer] = key, value
-                self._copies[layer] = [each.detach().requires_grad_(each.requires_grad) for each in (key, value)]
+                self._copies[layer] = [states.detach().requires_grad_(states.requires_grad) for states in (key, value)]
             return attend(layer, query, key, value, scale, window)
 
         return record
 
-    def before(self, attend: Attend) -> Attend:
-        """For a pass whose tokens follow the prefix."""
+    def prepending(self, attend: Attend) -> Attend:
+        """`attend`, with the held keys and values put before those of a pass that follows the prefix."""
         if self.parent is not None:
-            attend = self.parent.before(attend)
+            attend = self.parent.prepending(attend)
 
-        def extend(
+        def prepend(
             layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
         ) -> Tensor:
-            key, value = map(torch.cat, zip(self._copies[layer], (key, value), strict=True))
-            return attend(layer, query, key, value, scale, window)
+            held_key, held_value = self._copies[layer]
+            return attend(layer, query, torch.cat([held_key, key]), torch.cat([held_value, value]), scale, window)
 
-        return extend
+        return prepend
 
     def backward(self) -> None:
+        """Sends the gradients that have gathered in the copies back through the prefix."""
         pairs = [
             (computed, copy.grad)
-            for layer, both in self._computed.items()
-            for computed, copy in zip(both, self._copies[layer], strict=True)
+            for layer, key_and_value in self._computed.items()
+            for computed, copy in zip(key_and_value, self._copies[layer], strict=True)
             if copy.grad is not None
         ]
         if pairs:
@@ -58,6 +59,6 @@ class HeldPrefix:
             torch.autograd.backward(outputs, grads)
 
     def release(self) -> None:
-        """Under activation checkpointing the graph refers back to this object, in a cycle that Python cannot see."""
+        """Drops the tensors. With activation checkpointing, their graph refers back here in a cycle that gc misses."""
         self._computed.clear()
         self._copies.clear()

@@ -1,4 +1,4 @@
-// The twin of `sample` in sampler.py. Unlike that, it makes no copy of the logits.
+// What `sample` of rollout/sampler.py computes, without a copy of the logits. sampler.py builds it.
 
 #include "c_common.h"
 

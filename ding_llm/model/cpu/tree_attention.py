@@ -1,4 +1,4 @@
-"""Training's attention through attention.c. torch's kernel would take most of a step on long prompts."""
+"""Training's attention through tree_attention.c. torch's kernel would take most of a step on long prompts."""
 
 import math
 from ctypes import byref, c_float, c_long, c_void_p
@@ -11,16 +11,17 @@ import torch
 from torch import Tensor
 
 from ding_llm._core.log import logger
-from ding_llm.model.attention import Attend, tree_attend
-from ding_llm.model.first_order import refuse_create_graph
+from ding_llm.model.attention import Attend
+from ding_llm.model.autograd import refuse_create_graph
 from ding_llm.model.prefix_tree import PrefixTree
+from ding_llm.model.tree_attention import tree_attend
 
 from .c_build import build, struct, vector_lanes
 
 _SOURCE = Path(__file__).with_suffix(".c")
 _HEAD_SIZES = (64, 128, 256)
 # Copies of the keys' gradients. More would keep more threads busy, and take longer to add up.
-_MOST_PARTS = 8
+_MAX_PARTS = 8
 _Call = struct(
     **dict.fromkeys(["queries", "keys", "heads", "kv_heads", "window", "threads", "parts"], c_long),
     scale=c_float,
@@ -30,27 +31,30 @@ _Call = struct(
 
 
 def tree_attend_in_c(tree: PrefixTree, start: int, device: torch.device) -> Attend:
-    """The twin of `tree_attend`, to which it leaves what it cannot serve."""
+    """Does what `tree_attend` does, and leaves to it the dtypes and head sizes that the C code cannot serve."""
     nodes = _nodes(tree)
-    plain = cache(lambda: tree_attend(tree, start, device))
+    reference = cache(lambda: tree_attend(tree, start, device))
 
     def attend(
         layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
-        if not (query.is_cpu and query.dtype == key.dtype == value.dtype == torch.float32 and _serves(query.shape[2])):
-            return plain()(layer, query, key, value, scale, window)
-        assert key.shape == value.shape == (len(tree), key.shape[1], query.shape[2]) and len(query) == len(tree) - start
+        head_size = query.shape[2]
+        if not (query.is_cpu and query.dtype == key.dtype == value.dtype == torch.float32 and _serves(head_size)):
+            return reference()(layer, query, key, value, scale, window)
+        assert key.shape == value.shape == (len(tree), key.shape[1], head_size) and len(query) == len(tree) - start
         inputs = query.contiguous(), key.contiguous(), value.contiguous()
-        return _Attention.apply(*inputs, nodes, query.shape[2] ** -0.5 if scale is None else scale, window)
+        return _Attention.apply(*inputs, nodes, head_size**-0.5 if scale is None else scale, window)
 
     return attend
 
 
 @cache
 def _serves(head_size: int) -> bool:
+    """Builds and tries the C code for this head size, and says whether it may be used."""
     if head_size not in _HEAD_SIZES or not vector_lanes() or not _library(head_size):
         return False
-    if not (passed := _passes_trial(head_size)):
+    passed = _passes_trial(head_size)
+    if not passed:
         logger.warning("%s failed its trial, so training on this CPU is slower.", _SOURCE.name)
     return passed
 
@@ -66,15 +70,17 @@ def _library(head_size: int) -> Any:
 @torch.inference_mode(False)
 @torch.enable_grad()
 def _passes_trial(head_size: int) -> bool:
-    """Guards against a compiler that we have not tried."""
-    tree, scale = PrefixTree([np.arange(80), np.arange(80) % 70]), head_size**-0.5
+    """Compares output and gradients with the reference, to guard against a compiler that we have not tried."""
+    tree = PrefixTree([np.arange(80), np.arange(80) % 70])
+    scale = head_size**-0.5
     numbers = torch.randn(4, len(tree), 2, head_size, generator=torch.Generator(), device="cpu", dtype=torch.float32)
     query, key, value, grad = numbers.requires_grad_()
-    plain = tree_attend(tree, 0, numbers.device)(0, query, key, value, scale, None)
-    expected, actual = (
-        torch.stack([output, *torch.autograd.grad(output, (query, key, value), grad)])
-        for output in (plain, _Attention.apply(query, key, value, _nodes(tree), scale, None))
-    )
+
+    def with_gradients(output: Tensor) -> Tensor:
+        return torch.stack([output, *torch.autograd.grad(output, (query, key, value), grad)])
+
+    expected = with_gradients(tree_attend(tree, 0, numbers.device)(0, query, key, value, scale, None))
+    actual = with_gradients(_Attention.apply(query, key, value, _nodes(tree), scale, None))
     return torch.allclose(actual, expected, atol=1e-4)
 
 
@@ -83,25 +89,31 @@ class _Attention(torch.autograd.Function):
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, nodes: Tensor, scale: float, window: int | None
     ) -> Tensor:
-        tensors = query, key, value, torch.empty_like(query), query.new_empty(query.shape[:2])
+        output = torch.empty_like(query)
+        log_sum_exp = query.new_empty(query.shape[:2])
+        call = _call(nodes, scale, window, query, key, value, output, log_sum_exp)
+        _library(query.shape[2]).forward(byref(call))
+        ctx.save_for_backward(query, key, value, output, log_sum_exp)
         ctx.settings = nodes, scale, window
-        _library(query.shape[2]).forward(byref(_call(*ctx.settings, *tensors)))
-        ctx.save_for_backward(*tensors)
-        return tensors[3]
+        return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_create_graph()
-        query, key, *_ = tensors = [each.contiguous() for each in (*ctx.saved_tensors, grad)]
+        tensors = [tensor.contiguous() for tensor in (*ctx.saved_tensors, grad)]
+        query, key = tensors[:2]
         threads = torch.get_num_threads()
-        parts = min(threads // math.gcd(threads, key.shape[1]), _MOST_PARTS)
-        d_query, (d_key, d_value) = torch.empty_like(query), key.new_zeros(2, parts, *key.shape)
+        parts = min(threads // math.gcd(threads, key.shape[1]), _MAX_PARTS)
+        d_query = torch.empty_like(query)
+        d_key, d_value = key.new_zeros(2, parts, *key.shape)
         call = _call(*ctx.settings, *tensors, d_query, d_key, d_value, parts=parts)
         _library(query.shape[2]).backward(byref(call))
         return d_query, d_key.sum(0), d_value.sum(0), None, None, None
 
 
 def _call(nodes: Tensor, scale: float, window: int | None, *tensors: Tensor, parts: int = 0) -> Any:
-    (queries, heads, _), (keys, kv_heads, _) = tensors[0].shape, tensors[1].shape
+    """The C code's argument. `tensors` are in the order of `_Call`, from the query on."""
+    queries, heads, _ = tensors[0].shape
+    keys, kv_heads, _ = tensors[1].shape
     sizes = queries, keys, heads, kv_heads, min(window or keys, keys), torch.get_num_threads(), parts
-    return _Call(*sizes, scale, *(each.data_ptr() for each in (*nodes, *tensors)))
+    return _Call(*sizes, scale, *(tensor.data_ptr() for tensor in (*nodes, *tensors)))

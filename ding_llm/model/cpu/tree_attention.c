@@ -1,4 +1,4 @@
-// The twin of _TreeAttention in fp32, forward and backward. cpu_attention.py builds it and lays out the arguments.
+// Attention over a prefix tree in fp32, forward and backward. tree_attention.py builds it and lays out the arguments.
 // The build defines LANES and HEAD_SIZE.
 //
 // A tile is COLUMNS queries of one key head, one in each lane. It meets its keys a chunk at a time.
