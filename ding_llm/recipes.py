@@ -1,7 +1,7 @@
 """Whole runs, as `ding-llm` makes them. Copy one to change it."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from ding_llm import checks
 from ding_llm.buffer.curriculum.scheduler import load_tasksets
@@ -147,42 +147,3 @@ def _check_updated(ctx: RLContext) -> None:
     else:
         return
     raise RunError(f"The run made no update, so the saved model is the one that it started from. {cause}")
-
-
-# All below is for the doctor, until it uses `build_recipe`.
-class _Recipe(NamedTuple):
-    policy: LLMPolicy
-    fetcher: Any
-    chain: Any
-
-
-def _recipe(cfg: Config) -> _Recipe:
-    recipe = build_recipe(cfg)
-    cfg.train.steps, cfg.data.epochs = recipe.cfg.train.steps, recipe.cfg.data.epochs
-    policy, fetcher, stored = LLMPolicy(cfg), recipe.fetcher, cfg.data.rollouts_path
-    fetcher._cfg = cfg
-    checks.mark_checked(policy)
-
-    def chain() -> Any:
-        if cfg.evaluates:
-            yield build_evaluator(cfg, policy)
-        if recipe.estimator is None:
-            yield from (fetcher, mw.multistep_trainer(policy))
-            return
-        buffer = mw.experience_buffer(cfg)
-        checks.check_store_is_new(cfg, buffer)
-        collect = [fetcher] if stored else [fetcher, mw.rollout_collector(cfg, policy)]
-        collect += [mw.reward_mapper(cfg, policy=policy)] if recipe.rewarded else []
-        yield from [mw.group_refiller(cfg, *collect)] if recipe.refills else collect
-        if "reward_baselines" in policy.inputs and not stored:
-            yield mw.greedy_baseline(cfg, policy)
-        if recipe.rewarded and not stored:
-            yield mw.selector_feedback(fetcher)
-        if cfg.buffer.operators or cfg.buffer.input_save_path:
-            yield mw.experience_operators(cfg)
-        yield mw.advantage_estimator(cfg)
-        yield mw.data_pusher(cfg, buffer)
-        mixer = [mw.expert_mixer(cfg)] if "expert_mask" in policy.inputs else []
-        yield mw.OffPolicyLearner(cfg, policy, buffer, steps=[*mixer, mw.multistep_trainer(policy)])
-
-    return _Recipe(policy, fetcher, chain)
