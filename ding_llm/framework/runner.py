@@ -1,10 +1,10 @@
-"""The task: runs a chain of middleware over a context, iteration after iteration."""
+"""The task: the chain of middleware, how their halves are run, and the API that DI-engine gives it."""
 
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -24,6 +24,7 @@ from .context import Context
 from .events import Events, Payload
 from .halves import Half, Stack, Step, current_stack, discard, push, unwind
 from .host import Host, current_host
+from .loop import Loop
 from .registry import Entry, Lock, Registry, VoidMiddleware, locked
 from .router import Parallel, Role
 from .workers import Workers
@@ -45,7 +46,6 @@ class Task:
     """Use the process-wide `task`: `with task.start(ctx=...):`, then `use` for each middleware, then `run`."""
 
     role = Role
-    _session = None  # TEMP
 
     def __init__(self, status: RunStatus | None = None) -> None:
         self.status = status or RunStatus()
@@ -122,7 +122,6 @@ class Task:
         self.is_looping = False
         """Whether `run` is under way, as opposed to middleware being called by hand."""
         self._last_run_ctx: Any = None
-        self._kept_at_rest: dict[str, Any] = {}
         self.rest_time = time.monotonic()
         """When the last step ended, or `run` began. It is one clock for all savers, so they save the same steps."""
         waits.forget_durations()
@@ -284,17 +283,7 @@ class Task:
     def _run(self, entries: list[Entry], steps: int) -> None:
         self.is_looping = True
         try:
-            if self.progress.ended or self.progress.steps >= steps:
-                self.finish = True
-                logger.info("The run has no steps left. To go on, raise train.steps or data.epochs.")
-            else:
-                self._note_kept_fields()
-                if self.progress.steps:
-                    self.renew()
-                self.last_step = self.ctx.total_step + steps - self.progress.steps - 1
-                self._loop(entries, steps)
-            with self._saving_on_error(), signals.abortable(rescue=partial(self.notify, "on_stop", self.ctx)):
-                self.notify("on_finish", self.ctx)  # A last evaluation may hang.
+            Loop(self, self._registry, partial(self._step, entries), self._abandon_iteration).run(steps)
         except BaseException:
             self._abandon_iteration()
             raise
@@ -302,25 +291,9 @@ class Task:
             self.is_looping = False
             self._last_run_ctx = self.ctx
 
-    def _loop(self, entries: list[Entry], steps: int) -> None:
-        for step in range(self.progress.steps + 1, steps + 1):
-            self._began = time.perf_counter()
-            with self._undoable():
-                ended = self._step(entries, is_last=step == steps)
-            self.progress.steps = step
-            self.progress.ended = ended
-            self.notify("on_step_end", self.ctx)
-            self.rest_time = time.monotonic()
-            with self._saving_on_error():
-                self.notify("at_rest", self.ctx)
-            if self.finish or not self.running:
-                return
-            signals.stop_if_interrupted()
-            self._note_kept_fields()
-            self.renew()
-
     def _step(self, entries: list[Entry], is_last: bool) -> bool:
         """Run the forward halves, and then the backward halves. Returns whether a middleware has set `finish`."""
+        self._began = time.perf_counter()
         if self.async_mode:
             self._submit_chain(entries)
         else:
@@ -334,39 +307,6 @@ class Task:
         unwind(self._stack)
         self._join()
         return ended if is_last else self.finish
-
-    def _undoable(self) -> AbstractContextManager[None]:
-        """Guard a step, if a saver or the host has a use for undoing it."""
-        save = self._save_last_step if self._saves_on_stop else None
-        will_retry = self.host.is_interactive
-        if not (save or will_retry):
-            return nullcontext()
-        return undo.whole_step(self.ctx, self._registry.undo_parts(), self._abandon_iteration, save, will_retry)
-
-    @property
-    def _saves_on_stop(self) -> bool:
-        return any(middleware.saves_on_stop for middleware in self._registry.hooked.values())
-
-    @contextmanager
-    def _saving_on_error(self) -> Iterator[None]:
-        """Guard work between two steps, when the state can be saved as it is."""
-        try:
-            yield
-        except BaseException:
-            self.notify("on_stop", self.ctx)
-            raise
-
-    def _note_kept_fields(self) -> None:
-        self._kept_at_rest = undo.kept_fields(self.ctx) if self._saves_on_stop else {}
-
-    def _save_last_step(self) -> None:
-        """Show the savers the context as the last step left it, as a resumed run renews it first."""
-        undone = self.ctx
-        self.ctx = undo.with_fields(undone, self._kept_at_rest)
-        try:
-            self.notify("on_stop", self.ctx)
-        finally:
-            self.ctx = undone
 
     def _submit_chain(self, entries: list[Entry]) -> None:
         """Overlap the forward halves, except that those with one lock, and the declared ones, keep their order."""

@@ -37,6 +37,7 @@ def slow_steps(monkeypatch):
     """A middleware with which each step takes 16 minutes."""
     clock = SimpleNamespace(seconds=0, perf_counter=time.perf_counter, monotonic=lambda: clock.seconds)
     monkeypatch.setattr("ding_llm.framework.runner.time", clock)
+    monkeypatch.setattr("ding_llm.framework.loop.time", clock)
 
     def pass_time(ctx):
         clock.seconds += 16 * 60
