@@ -6,7 +6,13 @@ from typing import Any
 
 from ding_llm._core.log import Reminder
 from ding_llm.buffer.factory import INPUT_TABLE, open_log
-from ding_llm.buffer.operators import ExperienceOperator, PassRateCalculator, pipeline_metrics, run_operators
+from ding_llm.buffer.operators import (
+    ExperienceOperator,
+    PassRateCalculator,
+    close_operators,
+    pipeline_metrics,
+    run_operators,
+)
 from ding_llm.buffer.stores.store import as_items
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.data.episodes import last_rows
@@ -59,9 +65,7 @@ class experience_operators(Middleware):
 
     def close(self) -> None:
         with ExitStack() as closing:
-            for operator in self._operators:
-                if hasattr(operator, "close"):
-                    closing.callback(operator.close)
+            closing.callback(close_operators, self._operators)
             if self._log:
                 closing.callback(self._log.disconnect)
 

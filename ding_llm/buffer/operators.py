@@ -4,6 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from math import isfinite
 from numbers import Real
 from operator import add, mul, sub, truediv
@@ -215,6 +216,14 @@ def _run_operator(operator: Any, exps: list[Experience]) -> Processed:
     process = operator.process if hasattr(operator, "process") else operator
     kept, metrics = as_pair(process(last_rows(exps)), "An operator", "experiences, metrics")
     return with_earlier_rows(kept, exps), metrics
+
+
+def close_operators(operators: Iterable[Any]) -> None:
+    """Close each that can be closed, even if another fails to."""
+    with ExitStack() as closing:
+        for operator in operators:
+            if hasattr(operator, "close"):
+                closing.callback(operator.close)
 
 
 def pipeline_metrics(metrics: dict[str, Any]) -> dict[str, Any]:

@@ -14,8 +14,6 @@ from ding_llm.errors import InputError, first_line
 
 from .codec import Array, Encoder, ShardedTensor, Unsavable, decode
 
-__all__ = ["BYTES", "TREE", "Encoded", "Unsavable", "read"]
-
 TREE = "loop.json"
 BYTES = "loop.bin"
 _VERSION = 1

@@ -13,10 +13,8 @@ from safetensors.torch import load_file, save_file
 
 from ding_llm.errors import InputError, first_line
 
-from .codec import Array, Encoder, ShardedTensor, ShardOwner, Unsavable, decode, gathered
-from .publish import OccupiedError, publishing
-
-__all__ = ["FILES", "OccupiedError", "ShardedTensor", "gathered", "load_state", "publishing", "save_state"]
+from .codec import Array, Encoder, ShardedTensor, ShardOwner, Unsavable, decode
+from .publish import publishing
 
 FILES = {"state.json", "tensors.safetensors"}
 # State without shards is still written as version 1, which every release reads.

@@ -7,7 +7,14 @@ from contextlib import ExitStack
 from typing import Any
 
 from ding_llm.buffer.factory import INPUT_TABLE, open_log
-from ding_llm.buffer.operators import ExperienceOperator, Processed, operator_name, pipeline_metrics, run_operators
+from ding_llm.buffer.operators import (
+    ExperienceOperator,
+    Processed,
+    close_operators,
+    operator_name,
+    pipeline_metrics,
+    run_operators,
+)
 from ding_llm.buffer.stores.store import Store, as_items
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.data import Experience
@@ -97,9 +104,7 @@ class ExperiencePipeline:
 
     async def close(self) -> None:
         with ExitStack() as closing:
-            for operator in self.operators:
-                if hasattr(operator, "close"):
-                    closing.callback(operator.close)
+            closing.callback(close_operators, self.operators)
             if self._input_log:
                 closing.callback(self._input_log.disconnect)
             await self.output.release()
