@@ -1,26 +1,24 @@
-"""Data-Juicer in a child process. In ours it would install packages, and change logging and `datasets` for everyone."""
+"""Runs Data-Juicer in a child process. In ours it would install packages, and change logging and `datasets`."""
 
 import json
 import os
-import subprocess
-import sys
 import tempfile
-import threading
-import weakref
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from ding_llm._core.child_process import ChildDiedError, ChildProcess
 from ding_llm._core.text_file import read_text
 from ding_llm.errors import InputError, first_line, install_command
 
-_TIMEOUT_SECONDS = 6 * 3600
+_TIMEOUT_HOURS = 6
+_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
 
 
 class DataJuicer:
-    """`operators` are [{name: arguments}]. A config file's `process` list takes their place."""
+    """A session with fixed operators, given as [{name: arguments}]. A config file's `process` list replaces them."""
 
     def __init__(
         self, operators: list[dict[str, Any]] | None, config_path: str | None, processes: int, edits_allowed: bool
@@ -34,7 +32,7 @@ class DataJuicer:
         if (
             not operators
             or not isinstance(operators, list)
-            or not all(isinstance(each, dict) and len(each) == 1 for each in operators)
+            or not all(isinstance(operator, dict) and len(operator) == 1 for operator in operators)
         ):
             raise InputError(
                 "Data-Juicer needs operators, as [{name: arguments}], or a config_path with them under `process`."
@@ -44,17 +42,8 @@ class DataJuicer:
         if find_spec("data_juicer") is None:
             raise InputError(f"Data-Juicer is not installed. Run: {install_command('data-juicer')}")
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        quiet = {
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-            "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
-        }
-        # -P: this folder has modules named like those of the standard library.
-        command = [sys.executable, "-P", str(Path(__file__).with_name("data_juicer_worker.py"))]
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
-        # In a group of its own, so that it outlasts a Ctrl-C for the rest of the step.
-        self._process = subprocess.Popen(command, env=os.environ | quiet, text=True, process_group=0, **pipes)
-        self.close = weakref.finalize(self, _end, self._process, self._log)
+        program = Path(__file__).with_name("data_juicer_worker.py")
+        self._process = ChildProcess(program, environment=os.environ | _QUIET, output=self._log)
         try:
             self._ask({"operators": operators, "processes": processes, "edits_allowed": edits_allowed})
         except BaseException:
@@ -70,35 +59,19 @@ class DataJuicer:
         """
         return list(self._ask({"texts": texts, "columns": columns})) if texts else []
 
+    def close(self) -> None:
+        self._process.close()
+        self._log.close()
+
     def _ask(self, request: dict[str, Any]) -> Any:
-        process = self._process
-        if not self.close.alive:
+        if self._process.closed:
             raise RuntimeError("This Data-Juicer session is closed.")
-        assert process.stdin and process.stdout
-        watchdog = threading.Timer(_TIMEOUT_SECONDS, process.kill)
-        watchdog.daemon = True
-        watchdog.start()
         try:
-            print(json.dumps(request), file=process.stdin, flush=True)
-            line = process.stdout.readline()
-        except BrokenPipeError:
-            line = ""
-        except BaseException:
-            self.close()  # Its answer would be taken for that of the next request.
-            raise
-        finally:
-            watchdog.cancel()
-        if not line:
+            reply = json.loads(self._process.request(json.dumps(request), _TIMEOUT_HOURS * 3600))
+        except (ChildDiedError, TimeoutError):
             self._log.seek(0)
             tail = self._log.read()[-600:].decode(errors="replace").strip()
-            raise RuntimeError(f"Data-Juicer's process ended, or ran for over {_TIMEOUT_SECONDS // 3600} hours: {tail}")
-        reply = json.loads(line)
+            raise RuntimeError(f"Data-Juicer's process ended, or ran for over {_TIMEOUT_HOURS} hours: {tail}") from None
         if "error" in reply:
             raise InputError(f"Data-Juicer: {first_line(ValueError(reply['error']))}")
         return reply["result"]
-
-
-def _end(process: subprocess.Popen[str], log: Any) -> None:
-    process.kill()
-    process.communicate()
-    log.close()

@@ -1,11 +1,12 @@
-"""The child process of `DataJuicer`: one line of JSON in, one out. It imports nothing of ding_llm, to start sooner."""
+"""The child process of `DataJuicer`, which answers requests in JSON. To start sooner, it imports none of ours."""
 
 import difflib
 import inspect
 import json
-import os
 import re
 import sys
+from contextlib import suppress
+from multiprocessing.connection import Connection
 from typing import Any
 
 _STATISTICS = "__dj__stats__"
@@ -15,7 +16,7 @@ _SPAWNS = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spa
 
 
 def forbid_installs(event: str, arguments: tuple[Any, ...]) -> None:
-    """An audit hook, which cannot be removed. Some operators call pip, uv or git by themselves."""
+    """An audit hook that refuses installers, as some operators call pip, uv or git by themselves."""
     command = arguments[1] if event == "subprocess.Popen" else arguments[:3]
     if event in _SPAWNS and re.search(r"""(^|[\s'"])(install|uninstall|clone|develop)([\s'"]|$)""", str(command)):
         raise ImportError(
@@ -31,17 +32,24 @@ class Session:
     def __init__(self, operators: list[dict[str, Any]], processes: int, edits_allowed: bool) -> None:
         from data_juicer.utils.lazy_loader import LazyLoader
 
-        LazyLoader._install_package = staticmethod(_refuse)
+        # It has no setting that keeps it from installing what an operator lacks.
+        LazyLoader._install_package = staticmethod(_refuse)  # noqa: SLF001
         from data_juicer import ops
 
-        self._processes, self._operators, self._mapper = processes, [], ops.Mapper
+        self._processes = processes
+        self._mapper_class = ops.Mapper
+        self._operators: list[tuple[str, Any]] = []
+        allowed = [ops.Filter, ops.Deduplicator, ops.Selector]
+        if edits_allowed:
+            allowed.append(ops.Mapper)
         for ((name, arguments),) in map(dict.items, operators):
             if name not in ops.OPERATORS.modules:
                 raise ValueError(
                     f"no operator {name!r}. Nearest: {difflib.get_close_matches(name, ops.OPERATORS.modules)}."
                 )
-            kind, arguments = ops.OPERATORS.modules[name], arguments or {}
-            if not issubclass(kind, (ops.Filter, ops.Deduplicator, ops.Selector, *[ops.Mapper] * edits_allowed)):
+            kind = ops.OPERATORS.modules[name]
+            arguments = arguments or {}
+            if not issubclass(kind, tuple(allowed)):
                 why = (
                     "would edit text, which sampled replies and lists of messages do not allow"
                     if issubclass(kind, ops.Mapper)
@@ -49,29 +57,31 @@ class Session:
                 )
                 raise ValueError(f"{name} {why}. Use filters, deduplicators and selectors.")
             # Its operators take any keyword, and would ignore a mistyped one.
-            known = {*inspect.signature(kind.__init__).parameters, *kind._BASE_PARAMS}
-            for key in arguments.keys() - known:
+            known = {*inspect.signature(kind.__init__).parameters, *kind._BASE_PARAMS}  # noqa: SLF001
+            if unknown := arguments.keys() - known:
+                key = min(unknown)
                 raise ValueError(f"{name} has no argument {key!r}. Nearest: {difflib.get_close_matches(key, known)}.")
-            self._operators.append(kind(**{"auto_op_parallelism": False, **arguments}))
+            self._operators.append((name, kind(**{"auto_op_parallelism": False, **arguments})))
 
     def run(self, texts: list[dict[str, str]], columns: list[dict[str, Any]] | None) -> list[Any]:
+        """For each row that is kept: its index, its texts, and its statistics."""
         kept: dict[int, dict[str, Any]] = {index: {} for index in range(len(texts))}
-        for each in self._operators:
-            if isinstance(each, self._mapper):
+        for name, operator in self._operators:
+            if isinstance(operator, self._mapper_class):
                 for field in texts[0]:
-                    rows = self._apply(each, [{_INDEX: at, "text": texts[at][field]} for at in kept])
+                    rows = self._apply(operator, [{_INDEX: index, "text": texts[index][field]} for index in kept])
                     if [row[_INDEX] for row in rows] != list(kept):
-                        raise ValueError(f"{each._name} adds or removes rows, which a mapper here must not.")
+                        raise ValueError(f"{name} adds or removes rows, which a mapper here must not.")
                     for row in rows:
                         texts[row[_INDEX]][field] = row["text"]
-                continue
-            rows = [
-                {**(columns[at] if columns else {}), _INDEX: at, "text": "\n".join(texts[at].values())}
-                | ({_STATISTICS: statistics} if statistics else {})
-                for at, statistics in kept.items()
-            ]
-            kept = {row[_INDEX]: row.get(_STATISTICS) or {} for row in self._apply(each, rows)}
-        return [(at, texts[at], statistics) for at, statistics in kept.items()]
+            else:
+                rows = [
+                    {**(columns[index] if columns else {}), _INDEX: index, "text": "\n".join(texts[index].values())}
+                    | ({_STATISTICS: statistics} if statistics else {})
+                    for index, statistics in kept.items()
+                ]
+                kept = {row[_INDEX]: row.get(_STATISTICS) or {} for row in self._apply(operator, rows)}
+        return [(index, texts[index], statistics) for index, statistics in kept.items()]
 
     def _apply(self, operator: Any, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
         from data_juicer.core.data import NestedDataset
@@ -82,22 +92,23 @@ class Session:
         return list(operator.run(NestedDataset(Dataset.from_list(rows))).to_list()) if rows else []
 
 
-def main() -> None:
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # Whatever an operator prints goes to the log.
-    sys.addaudithook(forbid_installs)
+def _serve(connection: Connection) -> None:
+    """The first request that succeeds sets up the session, and each later one runs it."""
     session = None
-    for line in sys.stdin:
+    while True:
+        request = json.loads(connection.recv())
         reply: dict[str, Any] = {"result": None}
         try:
             if session is None:
-                session = Session(**json.loads(line))
+                session = Session(**request)
             else:
-                reply["result"] = session.run(**json.loads(line))
+                reply["result"] = session.run(**request)
         except Exception as error:
             reply = {"error": str(error) or type(error).__name__}
-        print(json.dumps(reply, default=str), file=replies, flush=True)
+        connection.send(json.dumps(reply, default=str))
 
 
 if __name__ == "__main__":
-    main()
+    sys.addaudithook(forbid_installs)
+    with suppress(EOFError, ConnectionError):
+        _serve(Connection(int(sys.argv[1])))

@@ -77,7 +77,7 @@ def assert_follows_training(learner, sampler=None, tolerance=1e-3):
 
 
 def processes(engine):
-    first = psutil.Process(engine._process._process.pid)
+    first = psutil.Process(engine._process.pid)
     return [first, *first.children(recursive=True)]
 
 
@@ -91,7 +91,7 @@ def assert_ended(watched):
     pytest.fail(f"Still running: {left}")
 
 
-def test_p22_tied_embeddings_follow_training_and_reward_rises(make_policy, model_dir):
+def test_tied_embeddings_follow_training_and_reward_rises(make_policy, model_dir):
     policy = make_policy(model_dir(tie_word_embeddings=True), "rollout.samples_per_prompt=8")
     assert isinstance(policy.engine, VllmEngine)
     assert_follows_training(policy)
@@ -106,7 +106,7 @@ def test_collector_takes_weights_and_loads_no_model(architecture, lora, make_pol
     path = model_dir(architecture, **({} if lora else {"moe_intermediate_size": 32, "use_sliding_window": False}))
     collector = make_policy(path, "distributed.collectors=1", *lora)
     assert_follows_training(make_policy(path, *lora), collector, LORA_TOLERANCE if lora else 1e-3)
-    assert not collector._models.loaded("_policy")
+    assert not collector.models.loaded("policy")
 
 
 def test_saved_adapter_is_sampled_from_and_goes_on_training_in_flight(make_policy, model_dir):
@@ -123,7 +123,7 @@ def test_saved_adapter_is_sampled_from_and_goes_on_training_in_flight(make_polic
     assert_sampled_by(policy.model.cpu(), PROMPT, reply, version=4, tolerance=LORA_TOLERANCE)
 
 
-def test_p21_sleep_keeps_the_requests_and_wakes_with_the_current_weights(make_policy, model_dir):
+def test_sleep_keeps_the_requests_and_wakes_with_the_current_weights(make_policy, model_dir):
     path, other = model_dir(), load(model_dir(seed=1))
     engine = make_policy(path).engine
     for version, model in enumerate([load(path), other]):  # Level 1 while there is nothing to send, then level 2.
@@ -229,7 +229,7 @@ def test_auto_takes_vllm_which_follows_training_in_bf16(lora, make_policy, model
 
 
 @pytest.mark.cuda
-def test_p21_sleep_and_close_give_the_gpu_back(make_policy, model_dir):
+def test_sleep_and_close_give_the_gpu_back(make_policy, model_dir):
     policy = make_policy(model_dir(), "vllm.kv_cache_gb=2")
 
     def free_gb():

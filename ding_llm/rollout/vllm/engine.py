@@ -32,16 +32,17 @@ class _Job:
     completion: Completion
     max_tokens: int
 
-    def rest(self) -> tuple[list[int], dict[str, Any]]:
+    def remainder(self) -> tuple[list[int], dict[str, Any]]:
         """The prompt and the sampling fields of what is left to do."""
-        request, done = self.request, self.completion.tokens
+        request = self.request
+        done = self.completion.tokens
         # With the first seed, a continuation would draw the same noise again.
         seed = sample_seed(request.seed, len(done)) if done else request.seed
         return [*map(int, request.prompt), *done], sampling_fields(request, self.max_tokens - len(done), seed)
 
 
 class VllmEngine:
-    """An `Engine`. The requests are kept here, so vLLM can lose them: to new weights, to sleep, or to a restart.
+    """An `Engine` on vLLM. Requests are kept here, so vLLM can lose them: to new weights, to sleep, or to a restart.
 
     `weights` gives the current ones, or None while they are those of `source`. They are read in the next `step`.
     """
@@ -50,16 +51,22 @@ class VllmEngine:
         self, cfg: Config, source: ModelSource, weights: Callable[[], Mapping[str, Tensor] | None], version: int = 0
     ) -> None:
         check_lora(cfg.lora, source)
-        self._cfg, self._source, self._pull, self._version = cfg, source, weights, version
+        self._cfg = cfg
+        self._source = source
+        self._current_weights = weights
+        self._version = version
         self._devices = engine_devices(cfg, pick_device(cfg.model))
         self._arguments = engine_arguments(cfg, source, self._devices[0])
         lora = self._arguments["enable_lora"]
         self._sender = AdapterSender(source, cfg.lora) if lora else ModelSender(source, self._devices)
-        self._given: Mapping[str, Tensor] | None = None
+        self._given_weights: Mapping[str, Tensor] | None = None
         self._ids = itertools.count()
         self._jobs: dict[int, _Job] = {}
         self._sent: set[int] = set()
-        self._asleep = self._stale = False
+        """The requests that vLLM holds."""
+        self._asleep = False
+        self._stale = False
+        """Whether vLLM lacks the current weights."""
         self._start()
         if self._context < min(cfg.vllm.max_context_tokens or math.inf, source.context_tokens or 0):
             logger.warning("vLLM's cache cuts the context to %d tokens. Raise vllm.kv_cache_gb.", self._context)
@@ -89,10 +96,11 @@ class VllmEngine:
             return []
         try:
             self._get_ready()
-            new = {key: job.rest() for key, job in self._jobs.items() if key not in self._sent}
+            new = {key: job.remainder() for key, job in self._jobs.items() if key not in self._sent}
             pieces = self._process.call("step", new, list(self._sent - self._jobs.keys()))
             self._sent = set(self._jobs)
-            return [each for piece in pieces if (each := self._extend(*piece))]
+            finished = [self._extend(*piece) for piece in pieces]
+            return [completion for completion in finished if completion]
         except BaseException:
             self._process.close()  # It may be half updated; the next step starts another.
             raise
@@ -110,8 +118,10 @@ class VllmEngine:
         return len(self._jobs)
 
     def update_weights(self, version: int, weights: Mapping[str, Tensor] | None = None) -> None:
-        """`weights` are not copied, and must stay as they are until the next update."""
-        self._version, self._given, self._stale = version, weights, True
+        """Note the weights for the next `step`. They are not copied, and must not change until the next update."""
+        self._version = version
+        self._given_weights = weights
+        self._stale = True
 
     def sleep(self) -> None:
         """Give the GPU's memory back until there is a request to work on, unless `vllm.sleep` is off."""
@@ -120,7 +130,9 @@ class VllmEngine:
         self._clear()
         # Level 1 moves the weights to the CPU, and level 2 drops them.
         drop = self._sender.sends_everything and self._weights() is not None
-        self._asleep, self._stale = True, self._stale or drop
+        self._asleep = True
+        if drop:
+            self._stale = True
         self._process.call("sleep", 2 if drop else 1)
 
     def close(self) -> None:
@@ -132,7 +144,8 @@ class VllmEngine:
         logger.info("Starting vLLM with %s on %s in %s.", self._source.path, device, self._arguments["dtype"])
         self._free_cached_memory()
         self._process = VllmProcess(environment(self._devices), self._cfg.vllm.timeout_s)
-        self._asleep, self._stale = False, True
+        self._asleep = False
+        self._stale = True
         try:
             self._context: int = self._process.call("start", self._arguments, device)
         except VllmError as error:
@@ -143,6 +156,7 @@ class VllmEngine:
         self._arguments["max_model_len"] = self._context  # Requests count on it, also after a restart.
 
     def _get_ready(self) -> None:
+        """Start, wake and update vLLM, as far as it needs that."""
         if self._process.closed:
             self._start()
         if self._asleep:
@@ -158,10 +172,10 @@ class VllmEngine:
         self._asleep = self._stale = False
 
     def _weights(self) -> Mapping[str, Tensor] | None:
-        return self._pull() if self._given is None else self._given
+        return self._current_weights() if self._given_weights is None else self._given_weights
 
     def _clear(self) -> None:
-        """Unfinished sequences are sent again, so nothing that the old weights computed is used."""
+        """Drop vLLM's requests and cache, which the old weights computed. The next step sends the requests again."""
         self._sent.clear()
         self._process.call("clear")
 
@@ -170,6 +184,7 @@ class VllmEngine:
             torch.cuda.empty_cache()
 
     def _extend(self, key: int, tokens: list[int], logprobs: list[float], reason: str | None) -> Completion | None:
+        """Add tokens to a request's completion, and return that if it is finished."""
         if not all(map(math.isfinite, logprobs)):
             raise FloatingPointError("The model's logits are not finite. If it has been trained, lower train.lr.")
         if reason not in (None, "stop", "length"):

@@ -1,27 +1,21 @@
 """The program of vLLM's process. It is run by its path, and does nothing between two calls of its parent."""
 
 import os
-import shutil
-import signal
 import sys
-import threading
-import time
 import traceback
 from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import Any
 
 # Passes through the model in one call, unless a reply ends first.
 _STEPS_PER_CALL = 16
-# Time for an orderly shutdown, which frees the shared memory of tensor-parallel workers.
-_GRACE_S = 5.0
 
 
 class _Server:
-    """Its public methods are the calls."""
+    """Holds vLLM's engine. Each public method is a call that `VllmProcess` can make."""
 
     def start(self, arguments: dict[str, Any], device_type: str) -> int:
-        """Returns the context that vLLM has room for."""
+        """Start the engine, and return the context length that it has room for."""
         from vllm import EngineArgs, LLMEngine
         from vllm.platforms import current_platform
         from vllm.usage.usage_lib import UsageContext
@@ -38,7 +32,7 @@ class _Server:
     def step(
         self, new: Mapping[int, tuple[list[int], dict[str, Any]]], aborted: Sequence[int]
     ) -> list[tuple[int, list[int], list[float], str | None]]:
-        """Returns (request, further tokens, their log-probs, finish reason)."""
+        """Add and abort requests, then decode. Returns (request, further tokens, their log-probs, finish reason)."""
         from vllm.inputs import tokens_input
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
@@ -47,16 +41,17 @@ class _Server:
             sampling = SamplingParams(**fields, output_kind=RequestOutputKind.DELTA)
             self._engine.add_request(str(key), tokens_input(prompt), sampling, lora_request=self._adapter)
             self._live.add(str(key))
-        pieces, before = [], len(self._live)
+        pieces = []
+        live_before = len(self._live)
         for _ in range(_STEPS_PER_CALL):
             for output in self._engine.step():
                 (piece,) = output.outputs
                 tokens = list(piece.token_ids)
-                logprobs = [each[token].logprob for token, each in zip(tokens, piece.logprobs or [], strict=True)]
+                logprobs = [top[token].logprob for token, top in zip(tokens, piece.logprobs or [], strict=True)]
                 pieces.append((int(output.request_id), tokens, logprobs, piece.finish_reason))
                 if output.finished:
                     self._live.remove(output.request_id)
-            if len(self._live) < before:
+            if len(self._live) < live_before:
                 break
         return pieces
 
@@ -129,21 +124,7 @@ def _serve(connection: Connection) -> None:
         server.shut_down()
 
 
-def _watch_parent(folder: str) -> None:
-    """The parent holds the other end of stdin, so this also notices one that was killed."""
-    os.read(0, 1)
-    time.sleep(_GRACE_S)
-    _end(folder)
-
-
-def _end(folder: str) -> NoReturn:
-    shutil.rmtree(folder, ignore_errors=True)
-    os.killpg(0, signal.SIGKILL)
-    raise SystemExit
-
-
 if __name__ == "__main__":
     os.set_inheritable(int(sys.argv[1]), False)
-    threading.Thread(target=_watch_parent, args=(sys.argv[2],), daemon=True).start()
     _serve(Connection(int(sys.argv[1])))
-    _end(sys.argv[2])
+    os._exit(0)  # vLLM's threads could hold up a usual exit.

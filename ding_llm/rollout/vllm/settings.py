@@ -10,7 +10,7 @@ import torch
 
 from ding_llm.config import Config
 from ding_llm.errors import InputError
-from ding_llm.model.cpu.linear import users_environment
+from ding_llm.model.cpu.onednn_cache import users_environment
 from ding_llm.model.source import ModelSource
 from ding_llm.rollout.eager.engine import DEFAULT_ROWS
 from ding_llm.rollout.engine import Request
@@ -33,12 +33,14 @@ _WEIGHT_FILES = (
 
 
 def sleeps(cfg: Config) -> bool:
+    """Whether vLLM gives its memory back while the policy trains. By default it does if they share a process."""
     return not cfg.distributed.collectors if cfg.vllm.sleep is None else cfg.vllm.sleep
 
 
 def engine_devices(cfg: Config, device: torch.device) -> list[torch.device]:
     """The model's GPU, and those after it."""
-    size, first = cfg.vllm.tensor_parallel_size, device.index or 0
+    size = cfg.vllm.tensor_parallel_size
+    first = device.index or 0
     if device.type != "cuda":
         return [device] * size
     if first + size > (found := torch.cuda.device_count()):
@@ -54,7 +56,7 @@ def environment(devices: list[torch.device]) -> dict[str, str]:
     values["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # It then steps only when told to, so each token's version is known.
     if devices[0].type == "cuda":
         visible = values.get("CUDA_VISIBLE_DEVICES")
-        names = [visible.split(",")[each.index] if visible else str(each.index) for each in devices]
+        names = [visible.split(",")[device.index] if visible else str(device.index) for device in devices]
         return values | {"CUDA_VISIBLE_DEVICES": ",".join(names), "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
     threads = max(torch.get_num_threads() // len(devices), 1)
     # Even in eager mode it would compile its sampler, at each start and with a C++ compiler.
@@ -63,9 +65,12 @@ def environment(devices: list[torch.device]) -> dict[str, str]:
 
 
 def engine_arguments(cfg: Config, source: ModelSource, device: torch.device) -> dict[str, Any]:
-    settings, on_gpu = cfg.vllm, device.type == "cuda"
+    """vLLM's `EngineArgs`: our defaults, then `vllm.args`, then those that the engine relies on."""
+    settings = cfg.vllm
+    on_gpu = device.type == "cuda"
     rank = source.adapter_rank or cfg.lora.rank
     context = settings.max_context_tokens
+    kv_cache_gb = settings.kv_cache_gb or (None if on_gpu else 1)
     fixed: dict[str, Any] = {
         "model": local_folder(source.base_path),
         "skip_tokenizer_init": True,
@@ -76,7 +81,7 @@ def engine_arguments(cfg: Config, source: ModelSource, device: torch.device) -> 
         "max_model_len": min(context, source.context_tokens or context) if context else -1,  # -1: as much as fits.
         "max_num_seqs": cfg.rollout.max_concurrent_samples or (None if on_gpu else DEFAULT_ROWS),
         "gpu_memory_utilization": settings.gpu_memory_utilization or _memory_share(cfg),
-        "kv_cache_memory_bytes": int(size * 2**30) if (size := settings.kv_cache_gb or int(not on_gpu)) else None,
+        "kv_cache_memory_bytes": int(kv_cache_gb * 2**30) if kv_cache_gb else None,
         "enable_sleep_mode": on_gpu and sleeps(cfg),
         "enable_lora": bool(rank),
         "weight_transfer_config": {"backend": "ipc"} if on_gpu and not rank else None,
@@ -88,14 +93,14 @@ def engine_arguments(cfg: Config, source: ModelSource, device: torch.device) -> 
     if rank:
         if rank > _LORA_RANKS[-1]:
             raise InputError(f"vLLM takes LoRA ranks up to {_LORA_RANKS[-1]}. Lower it, or set rollout.engine=torch.")
-        defaults["max_lora_rank"] = min(each for each in _LORA_RANKS if each >= rank)
+        defaults["max_lora_rank"] = min(supported for supported in _LORA_RANKS if supported >= rank)
     if taken := sorted(fixed.keys() & settings.args.keys()):
         raise InputError(f"vllm.args.{taken[0]} is set by the engine, from other keys if at all. Remove it.")
     return defaults | settings.args | fixed
 
 
 def sampling_fields(request: Request, max_tokens: int, seed: int) -> dict[str, Any]:
-    """All that shapes a sample is spelled out, so that no default of vLLM's or the model's can."""
+    """vLLM's `SamplingParams`, all spelled out, so that no default of vLLM's or the model's shapes a sample."""
     return {
         "n": 1,
         "temperature": request.temperature,

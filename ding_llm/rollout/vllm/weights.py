@@ -24,7 +24,7 @@ from .settings import local_folder
 
 
 class ModelSender:
-    """Sends a layer at a time, so that it needs little memory of its own."""
+    """Sends a whole model's weights, a layer at a time, so that it needs little memory of its own."""
 
     def __init__(self, source: ModelSource, devices: list[torch.device]) -> None:
         self._source, self._devices = source, devices
@@ -58,7 +58,7 @@ class ModelSender:
             return AutoModelForCausalLM.from_config(copy.deepcopy(self._source.config))
 
     def _layers(self, names: list[str], weights: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-        """As in a checkpoint, which is what vLLM reads. In memory, transformers renames some and fuses experts."""
+        """Each layer's weights as a checkpoint has them. In memory, transformers renames some and fuses experts."""
         from transformers.core_model_loading import revert_weight_conversion
 
         for _, layer in itertools.groupby(names, lambda name: re.sub(r"(\.\d+)\..*", r"\1", name)):
@@ -73,15 +73,15 @@ class ModelSender:
             process.call("load_files", files)
 
     def _by_ipc(self, process: VllmProcess, layers: Iterator[dict[str, Tensor]]) -> None:
-        """vLLM's IPC weight transfer. Its own sender serves one GPU, and would join the learner's process group."""
+        """Use vLLM's IPC transfer. Its own sender serves one GPU, and would join the learner's process group."""
         process.call("on_workers", "init_weight_transfer_engine", {"packed": False})
         process.call("on_workers", "start_weight_update")
         for layer in layers:
             # Each worker opens the copy on its own GPU, and takes its shard. A tensor that is there is not copied.
-            copies = {device: [each.to(device).contiguous() for each in layer.values()] for device in self._devices}
+            copies = {device: [weight.to(device).contiguous() for weight in layer.values()] for device in self._devices}
             for device in self._devices:
                 torch.cuda.synchronize(device)
-            by_uuid = {str(torch.cuda.get_device_properties(device).uuid): each for device, each in copies.items()}
+            by_uuid = {str(torch.cuda.get_device_properties(device).uuid): copies[device] for device in copies}
             process.call("on_workers", "update_weights", ipc_update(list(layer), by_uuid))
         process.call("on_workers", "finish_weight_update")
         torch.cuda.ipc_collect()
@@ -92,21 +92,21 @@ def ipc_update(names: list[str], copies: Mapping[str, list[Tensor]]) -> dict[str
     tensors = next(iter(copies.values()))
     return {
         "names": names,
-        "dtype_names": [str(each.dtype).removeprefix("torch.") for each in tensors],
-        "shapes": [list(each.shape) for each in tensors],
-        "ipc_handles": [{gpu: reduce_tensor(each[at])[1] for gpu, each in copies.items()} for at in range(len(names))],
+        "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in tensors],
+        "shapes": [list(tensor.shape) for tensor in tensors],
+        "ipc_handles": [{gpu: reduce_tensor(copies[gpu][index])[1] for gpu in copies} for index in range(len(names))],
     }
 
 
 class AdapterSender:
-    """vLLM takes an adapter only as a folder in peft's format."""
+    """Sends a LoRA adapter as a folder in peft's format, which is the only form that vLLM takes."""
 
     sends_everything = False
 
     def __init__(self, source: ModelSource, cfg: LoraConfig) -> None:
-        self._start = local_folder(source.adapter_path) if source.adapter_path else None
-        if self._start:
-            self._config = json.loads(Path(self._start, "adapter_config.json").read_text(encoding="utf-8"))
+        self._initial_adapter = local_folder(source.adapter_path) if source.adapter_path else None
+        if self._initial_adapter:
+            self._config = json.loads(Path(self._initial_adapter, "adapter_config.json").read_text(encoding="utf-8"))
         else:
             assert cfg.rank
             targets = cfg.target_modules or "all-linear"
@@ -114,8 +114,8 @@ class AdapterSender:
 
     def send(self, process: VllmProcess, weights: Mapping[str, Tensor] | None) -> None:
         if weights is None:
-            if self._start:  # A new adapter starts out as no change.
-                process.call("load_adapter", self._start)
+            if self._initial_adapter:  # A new adapter starts out as no change.
+                process.call("load_adapter", self._initial_adapter)
             return
         if any(".experts." in name for name in weights):
             raise InputError(
@@ -126,7 +126,7 @@ class AdapterSender:
         folder.mkdir(exist_ok=True)
         (folder / "adapter_config.json").write_text(json.dumps(self._config), encoding="utf-8")
         # A saved adapter has the prefix of peft's wrapper, and lacks the name that it had in the model.
-        saved = {"base_model.model." + re.sub(r"\.default\b", "", name): each for name, each in weights.items()}
+        saved = {"base_model.model." + re.sub(r"\.default\b", "", name): weight for name, weight in weights.items()}
         file = folder / "adapter_model.safetensors"
         file.unlink(missing_ok=True)  # vLLM may still map the last one.
         _save(saved, str(file))
@@ -134,4 +134,4 @@ class AdapterSender:
 
 
 def _save(tensors: Mapping[str, Tensor], file: str) -> None:
-    save_file({name: each.detach().cpu().contiguous() for name, each in tensors.items()}, file)
+    save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, file)
