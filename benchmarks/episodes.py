@@ -39,28 +39,31 @@ def workflows(policy, turns):
 
 def concurrent(policy, count, turns):
     rows = policy.rollout(problems(count), 1, workflows=workflows(policy, turns))
-    assert [len(each.turns) for each in rows] == [turns] * count
+    assert [len(row.turns) for row in rows] == [turns] * count
     return rows
 
 
 def lockstep(policy, count, turns):
     """As a vector environment does it: all reply, then all step at once. It has the same engine and the same cache."""
-    envs, tokenizer, engine = [Slow(turns) for _ in range(count)], policy.tokenizer, policy.engine
-    stop, limit = tokenizer.eos_token_id, policy.cfg.rollout.max_new_tokens
+    envs = [Slow(turns) for _ in range(count)]
+    tokenizer, engine = policy.tokenizer, policy.engine
+    stop = tokenizer.eos_token_id
+    limit = policy.cfg.rollout.max_new_tokens
 
     def asking(*messages):
         return tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False)
 
     contexts = [
-        tokenizer.encode(asking({"role": "user", "content": env.reset(seed=at)[0]})) for at, env in enumerate(envs)
+        tokenizer.encode(asking({"role": "user", "content": env.reset(seed=index)[0]}))
+        for index, env in enumerate(envs)
     ]
     with ThreadPoolExecutor(count) as pool:
         for turn in range(turns):
             requests = [
-                Request(ids, limit, 1.0, turn * count + at, frozenset([stop]), -1 - at)
-                for at, ids in enumerate(contexts)
+                Request(ids, limit, 1.0, turn * count + index, frozenset([stop]), -1 - index)
+                for index, ids in enumerate(contexts)
             ]
-            replies = [each.tokens for each in generate(engine, requests)]
+            replies = [completion.tokens for completion in generate(engine, requests)]
             results = pool.map(Slow.step, envs, tokenizer.batch_decode(replies, skip_special_tokens=True))
             for ids, reply, (observation, *_) in zip(contexts, replies, results, strict=True):
                 text = asking({"role": "assistant", "content": "@"}, {"role": "user", "content": observation})

@@ -41,7 +41,7 @@ def play(policy, problems=2, samples=None, **how):
 
 def shown(tokenizer, row):
     """The row's text, with « » around what is trained."""
-    runs = itertools.groupby(zip(row.tokens.tolist(), row.action_mask, strict=True), lambda each: each[1])
+    runs = itertools.groupby(zip(row.tokens.tolist(), row.action_mask, strict=True), lambda pair: pair[1])
     return "".join(("«{}»" if acts else "{}").format(tokenizer.decode([t for t, _ in run])) for acts, run in runs)
 
 
@@ -49,7 +49,7 @@ def save_text_model(folder, template="smollm2", eos="<|im_end|>", **config):
     """One token for each byte, and a real model's chat template, from the copies that TRL ships."""
     source = template and files("trl").joinpath(f"chat_templates/{template}.jinja").read_text(encoding="utf-8")
     backend = Tokenizer(
-        models.BPE({each: at for at, each in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
+        models.BPE({byte: index for index, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
     )
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(False, use_regex=False), decoders.ByteLevel()
     special = sorted(set(re.findall(r"<\|\w+\|>|<\w+_of_turn>", source or "")) - {eos})
@@ -90,4 +90,7 @@ class ScriptedEngine:
         return len(self.done)
 
     def release(self, session):
+        pass
+
+    def sleep(self):
         pass

@@ -7,21 +7,28 @@ import traceback
 from collections.abc import Awaitable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-_running: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
+
+class _Running(NamedTuple):
+    loop: asyncio.AbstractEventLoop
+    thread: threading.Thread
+
+
+_running: _Running | None = None
 _starting = threading.Lock()
 
 
 def _loop() -> asyncio.AbstractEventLoop:
-    """One loop for good: async clients bind their connections to the loop that first used them."""
+    """The process's one loop. It stays, as async clients bind their connections to the loop that first used them."""
     global _running
     with _starting:
         if _running is None:
             loop = asyncio.new_event_loop()
-            _running = loop, threading.Thread(target=_run, args=(loop,), name="ding-async", daemon=True)
-            _running[1].start()
-        return _running[0]
+            thread = threading.Thread(target=_run, args=(loop,), name="ding-async", daemon=True)
+            thread.start()
+            _running = _Running(loop, thread)
+        return _running.loop
 
 
 def _run(loop: asyncio.AbstractEventLoop) -> None:
@@ -35,15 +42,18 @@ def abandon_loop() -> str:
     """Leave a blocked loop behind, so that later work gets a new one. Returns where it is blocked."""
     global _running
     blocked, _running = _running, None
-    return stack_of(blocked[1]) if blocked else ""
+    return stack_of(blocked.thread) if blocked else ""
 
 
 def stack_of(thread: threading.Thread) -> str:
-    frame = sys._current_frames().get(thread.ident or 0)
+    """The innermost frames of another thread, as text."""
+    frame = sys._current_frames().get(thread.ident or 0)  # noqa: SLF001
     return "".join(traceback.format_stack(frame, 4)).rstrip() if frame else ""
 
 
 def start(work: Awaitable[Any]) -> Future[Any]:
+    """Begin the work on the loop. Cancelling the future cancels it."""
+
     async def wait() -> Any:
         return await work
 
@@ -51,6 +61,7 @@ def start(work: Awaitable[Any]) -> Future[Any]:
 
 
 def finish(work: Awaitable[Any]) -> Any:
+    """Do the work on the loop and return its result. An interrupt cancels it."""
     future = start(work)
     try:
         return future.result()

@@ -12,6 +12,7 @@ from .current_run import current_run
 from .log import Reminder
 
 _Record = tuple[list[BaseException], int, bool]
+"""The arguments of `FailureWatch.record`."""
 _step: ContextVar[dict["FailureWatch", _Record] | None] = ContextVar("step", default=None)
 
 
@@ -20,13 +21,15 @@ class NoScoreError(InputError):
 
 
 def describe(error: BaseException) -> str:
+    """An error in one line, without secrets."""
     return scrub(f"{type(error).__name__}: {first_line(error)}")
 
 
 @contextmanager
 def withheld() -> Iterator[dict["FailureWatch", _Record]]:
-    """Gathers what the watches are told in here, and judges none of it."""
-    token = _step.set(records := dict[FailureWatch, _Record]())
+    """Gather what the watches are told in this block, and judge none of it."""
+    records: dict[FailureWatch, _Record] = {}
+    token = _step.set(records)
     try:
         yield records
     finally:
@@ -35,7 +38,7 @@ def withheld() -> Iterator[dict["FailureWatch", _Record]]:
 
 @contextmanager
 def one_step() -> Iterator[None]:
-    """All that a watch is told in here counts as one step, which is judged at the end."""
+    """Count all that a watch is told in this block as one step, which is judged at the end."""
     with withheld() as records:
         yield
     for watch, record in records.items():
@@ -47,24 +50,30 @@ class FailureWatch:
 
     def __init__(self, who: str, what: str, max_failed_steps: int, key: str = "") -> None:
         """`key` tells it from others of its name, in the same way in every process."""
-        self._who, self._what, self._limit = who, what, max_failed_steps
+        self._who = who
+        self._what = what
+        self._max_failed_steps = max_failed_steps
         self.arguments = who, what, max_failed_steps, key
-        self._streak, self._has_worked = 0, False
+        """From which another process builds the same watch."""
+        self._failed_steps = 0
+        self._has_worked = False
         self._reminder = Reminder()
 
     def record(self, errors: Sequence[BaseException], attempts: int, whole_step: bool) -> None:
-        """`whole_step`: nothing else was attempted in this step."""
+        """Judge one step's errors. `whole_step`: nothing else was attempted in that step."""
         if (records := _step.get()) is not None:
             earlier, count, whole = records.get(self, ([], 0, False))
             records[self] = [*earlier, *errors], count + attempts, whole or whole_step
             return
-        self._has_worked |= len(errors) < attempts or current_run.resumed
-        self._streak = self._streak + 1 if 10 * len(errors) >= 9 * attempts else 0
+        if len(errors) < attempts or current_run.resumed:
+            self._has_worked = True
+        mostly_failed = 10 * len(errors) >= 9 * attempts
+        self._failed_steps = self._failed_steps + 1 if mostly_failed else 0
         if not errors:
             return
         summary = f"{self._who} failed on {len(errors)} of {attempts} {self._what}"
-        if self._streak >= self._limit or (whole_step and not self._has_worked):
-            since = f"has kept failing for {self._streak} steps" if self._has_worked else "has never worked"
+        if self._failed_steps >= self._max_failed_steps or (whole_step and not self._has_worked):
+            since = f"has kept failing for {self._failed_steps} steps" if self._has_worked else "has never worked"
             error = errors[-1]
             if not isinstance(error, Exception | KeyboardInterrupt):  # A SystemExit could pass for a finished run.
                 error = RuntimeError(f"{self._who} raised {error!r}.")

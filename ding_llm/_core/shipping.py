@@ -16,6 +16,8 @@ PLUGIN_PREFIX = "_ding_llm_plugin_"
 
 
 class Pickler(cloudpickle.Pickler):
+    """cloudpickle, but a function keeps the name of its file."""
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):  # cloudpickle's own way blanks the file name, which a traceback needs.
             return marshal.loads, (marshal.dumps(value),)
@@ -29,8 +31,10 @@ class Parcel(NamedTuple):
     folder: str
     path: list[str]
     files: dict[str, str]
+    """Those of the plug-ins, by module name."""
 
     def open(self) -> Any:
+        """Take on the sender's working folder and import path, and return the value."""
         if os.path.isdir(self.folder):
             os.chdir(self.folder)
         sys.path[:] = dict.fromkeys([*self.path, *sys.path])
@@ -38,11 +42,14 @@ class Parcel(NamedTuple):
 
 
 def pack(value: Any, what: str, fix: str, pickler: type[Pickler] = Pickler) -> Parcel:
+    """Pickle a value. If that fails, the error calls it `what`, and ends with `fix`."""
+    data = io.BytesIO()
     try:
-        pickler(data := io.BytesIO()).dump(value)
+        pickler(data).dump(value)
     except Exception as error:  # Each object refuses in its own way.
         raise InputError(f"{what} cannot be sent to a worker process: {first_line(error)}. {fix}") from error
-    files = {name: str(each.__file__) for name, each in list(sys.modules.items()) if name.startswith(PLUGIN_PREFIX)}
+    modules = list(sys.modules.items())
+    files = {name: str(module.__file__) for name, module in modules if name.startswith(PLUGIN_PREFIX)}
     return Parcel(data.getvalue(), os.getcwd(), list(sys.path), files)
 
 

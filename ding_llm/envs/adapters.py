@@ -23,20 +23,20 @@ class _Adapter(TextEnv):
         self.env = env
 
     def close(self) -> None:
-        getattr(self.env, "close", lambda: None)()
+        if hasattr(self.env, "close"):
+            self.env.close()
 
 
 class GemEnv(_Adapter):
-    """For GEM, and any class with gymnasium's results whose `reset` lacks some arguments. Shows `info["suffix"]`."""
+    """Adapts GEM, and any class with gymnasium's results whose `reset` lacks arguments. Shows `info["suffix"]`."""
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         # GEM's observation wrapper repeats the whole history, which the conversation already holds.
         outer: Any = self
         for layer in layers(env):
-            if hasattr(layer, "obs_queue") and any(
-                each.__name__ == "ObservationWrapper" for each in type(layer).__mro__
-            ):
+            class_names = [kind.__name__ for kind in type(layer).__mro__]
+            if hasattr(layer, "obs_queue") and "ObservationWrapper" in class_names:
                 outer.env = layer.env
             else:
                 outer = layer
@@ -66,7 +66,7 @@ def _with_suffix(result: Any) -> Any:
 
 
 class DIEngineEnv(_Adapter):
-    """For DI-engine's and old gym's form: `seed(seed)`, an observation from `reset()`, and four results from `step`."""
+    """Adapts DI-engine's and old gym's form: `seed(seed)`, an observation from `reset()`, four results of `step`."""
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
         super().reset(seed=seed)
@@ -76,12 +76,12 @@ class DIEngineEnv(_Adapter):
 
     def step(self, action: str) -> Step:
         observation, reward, done, info = self.env.step(action)
-        cut = bool(done and (info or {}).get("TimeLimit.truncated"))
-        return observation, reward, bool(done) and not cut, cut, info
+        truncated = bool(done and (info or {}).get("TimeLimit.truncated"))
+        return observation, reward, bool(done) and not truncated, truncated, info
 
 
 class TextArenaEnv(_Adapter):
-    """For TextArena's games of one player. Only the game's new messages are shown, whatever wraps it."""
+    """Adapts TextArena's games of one player. Only the game's new messages are shown, whatever wraps it."""
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
@@ -96,20 +96,20 @@ class TextArenaEnv(_Adapter):
             raise InputError(
                 f"TextArena refuses a game of one player: {error}. Choose a single-player game."
             ) from error
-        return self._news(), {}
+        return self._new_messages(), {}
 
     def step(self, action: str) -> Step:
         done, info = self.env.step(split_reasoning(action).answer)
-        news = self._news()
+        observation = self._new_messages()
         if not done:
-            return news, 0.0, False, False, dict(info)
+            return observation, 0.0, False, False, dict(info)
         rewards, outcome = self.env.close()
-        return news or outcome[0].get("reason") or "", float(rewards[0]), True, False, {**info, **outcome[0]}
+        return observation or outcome[0].get("reason") or "", float(rewards[0]), True, False, {**info, **outcome[0]}
 
     def close(self) -> None:
-        """TextArena's `close` only reports the result."""
+        """Do nothing, as TextArena's `close` only reports the result."""
 
-    def _news(self) -> str:
+    def _new_messages(self) -> str:
         player, messages = self._game.get_observation()
         return "\n".join(text for sender, text, _ in messages if sender != player)
 
@@ -129,6 +129,7 @@ class ReasoningGymEnv(_Adapter):
         return self._entry["question"], {}
 
     def step(self, action: str) -> Step:
-        said = split_reasoning(action).answer
-        answer = [said, *re.findall(r"<answer>(.*?)</answer>", said, re.DOTALL)][-1].strip()
+        text = split_reasoning(action).answer
+        tagged = re.findall(r"<answer>(.*?)</answer>", text, re.DOTALL)
+        answer = (tagged[-1] if tagged else text).strip()
         return "", float(self._dataset.score_answer(answer, self._entry)), True, False, {}

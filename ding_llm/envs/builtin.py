@@ -12,7 +12,7 @@ from .text import Start, Step, TextEnv
 
 
 def _only_number(reply: str) -> int | None:
-    """None if there are several, so that listing them all earns nothing."""
+    """The whole number in a reply. None if there are several, so that listing them all earns nothing."""
     numbers = re.findall(r"-?\d+(?:\.\d+)?", split_reasoning(reply).answer)
     return int(numbers[0]) if len(numbers) == 1 and len(numbers[0]) < 20 and "." not in numbers[0] else None
 
@@ -22,11 +22,13 @@ class GuessNumber(TextEnv):
 
     def __init__(self, high: int = 9, guesses: int = 4) -> None:
         super().__init__()
-        self._high, self._guesses = int(positive("high", high)), int(positive("guesses", guesses))
+        self._high = int(positive("high", high))
+        self._guesses = int(positive("guesses", guesses))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
         super().reset(seed=seed)
-        self._target, self._left = int(self.np_random.integers(self._high)) + 1, self._guesses
+        self._target = int(self.np_random.integers(self._high)) + 1
+        self._left = self._guesses
         self._range = 1, self._high
         return (
             f"Guess my number from 1 to {self._high}. You have {self._left} tries. Reply with one number.",
@@ -34,20 +36,20 @@ class GuessNumber(TextEnv):
         )
 
     def step(self, action: str) -> Step:
-        guess, (low, high) = _only_number(action), self._range
+        guess = _only_number(action)
         self._left -= 1
         if guess == self._target:
             return "Right.", 1.0, True, False, self._info()
         if guess is None:
             return "Reply with one number.", -0.1, not self._left, False, self._info()
-        self._range = (max(low, guess + 1), high) if guess < self._target else (low, min(high, guess - 1))
-        return (
-            f"{'Higher' if guess < self._target else 'Lower'} than {guess}.",
-            0.0,
-            not self._left,
-            False,
-            self._info(),
-        )
+        low, high = self._range
+        if guess < self._target:
+            self._range = max(low, guess + 1), high
+            hint = f"Higher than {guess}."
+        else:
+            self._range = low, min(high, guess - 1)
+            hint = f"Lower than {guess}."
+        return hint, 0.0, not self._left, False, self._info()
 
     def _info(self) -> dict[str, Any]:
         return {"env_state_hash": f"{self._range} {self._left}"}
@@ -61,11 +63,13 @@ class RunningTotal(TextEnv):
 
     def __init__(self, turns: int = 3, largest: int = 9) -> None:
         super().__init__()
-        self._turns, self._largest = int(positive("turns", turns)), int(positive("largest", largest))
+        self._turns = int(positive("turns", turns))
+        self._largest = int(positive("largest", largest))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
         super().reset(seed=seed)
-        self._total, self._left = int(self.np_random.integers(1, 2 * self._largest + 1)), self._turns
+        self._total = int(self.np_random.integers(1, 2 * self._largest + 1))
+        self._left = self._turns
         start = self._total
         return f"What is {start} {self._change()}? Reply with the number only.", self._info()
 
@@ -78,6 +82,7 @@ class RunningTotal(TextEnv):
         return f"And that {self._change()}?" if self._left else "Done.", reward, not self._left, False, self._info()
 
     def _change(self) -> str:
+        """Add a random amount to the total or take it off, and return that as text."""
         size = int(self.np_random.integers(1, self._largest + 1))
         sign = -1 if size <= self._total and self.np_random.random() < 0.5 else 1
         self._total += sign * size

@@ -46,7 +46,8 @@ class EnvMaker:
         if kind is None and (hasattr(self._factory, "reset") or not callable(self._factory)):
             if args:
                 raise InputError("env_args have no effect on an environment that is already made. Pass its class.")
-            kind, self._factory = type(self._factory), partial(deepcopy, self._factory)
+            kind = type(self._factory)
+            self._factory = partial(deepcopy, self._factory)
         try:
             inspect.signature(self._factory).bind(**args)
         except TypeError as error:
@@ -57,12 +58,14 @@ class EnvMaker:
         self._announced = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_latest": None}
+        return self.__dict__ | {"_latest": None}
 
     def __call__(self) -> Any:
+        """A new instance, in whatever form it has."""
         env = self._factory(**deepcopy(self._args))
         core = layers(env)[-1]
-        previous, self._latest = self._latest, core
+        previous = self._latest
+        self._latest = core
         if core is previous and hasattr(core, "reset") and not _is_dataset(core):
             raise InputError(
                 f"The factory returned the same {type(core).__name__} twice, but episodes run side by side and each "
@@ -71,6 +74,7 @@ class EnvMaker:
         return env
 
     def text_env(self) -> gymnasium.Env[str, str]:
+        """A new instance, behind the adapter that its methods call for."""
         env = self()
         if _is_dataset(env):
             return ReasoningGymEnv(env)
@@ -78,27 +82,27 @@ class EnvMaker:
             raise InputError(
                 f"{type(env).__name__} lacks `reset` or `step`. If its methods are tools, set workflow=tools."
             )
-        takes = inspect.signature(env.reset).parameters
-        if "num_players" in takes:
+        reset_parameters = inspect.signature(env.reset).parameters
+        if "num_players" in reset_parameters:
             return TextArenaEnv(env)
-        if "seed" not in takes and callable(getattr(env, "seed", None)):
+        if "seed" not in reset_parameters and callable(getattr(env, "seed", None)):
             return DIEngineEnv(env)
         if not isinstance(env, gymnasium.Env):
             return GemEnv(env)
         if isinstance(getattr(env, "action_space", None), gymnasium.spaces.Discrete):
-            announced, self._announced = self._announced, True
-            if not announced:
+            if not self._announced:
+                self._announced = True
                 logger.info(
                     "%s has discrete actions, so InWords puts it into words. To choose the wording, wrap it in "
                     "ding_llm.envs.InWords yourself. To get whole replies, give it a text action_space.",
                     type(env.unwrapped).__name__,
                 )
             return InWords(env)
-        return env if {"seed", "options"} <= takes.keys() else GemEnv(env)
+        return env if {"seed", "options"} <= reset_parameters.keys() else GemEnv(env)
 
 
 def _is_dataset(env: Any) -> bool:
-    """Of reasoning-gym."""
+    """Whether this is a dataset of reasoning-gym."""
     return hasattr(env, "score_answer") and not hasattr(env, "step")
 
 
@@ -111,14 +115,16 @@ def _check_names(name: str, entry_point: Any, args: Mapping[str, Any], *more: st
     except (ImportError, gymnasium.error.Error) as error:
         raise InputError(f"env={name} cannot be loaded: {first_line(error)}") from error
     parameters = inspect.signature(made_by).parameters
-    if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-        for key in args.keys() - {*parameters, *more}:
-            raise InputError(
-                f"env={name} has no argument {key!r}. {suggest(key, [*parameters, *more])} Check env_args."
-            )
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return
+    known = [*parameters, *more]
+    for key in args:
+        if key not in known:
+            raise InputError(f"env={name} has no argument {key!r}. {suggest(key, known)} Check env_args.")
 
 
 def _factory(name: str, given: Mapping[str, Any]) -> Callable[..., Any]:
+    """What makes the environment of this name: another library's, the user's own, or gymnasium's."""
     library, _, rest = name.partition(":")
     if library in _LIBRARIES and rest:
         module = import_extra(library, _LIBRARIES[library], f"env={name}")
@@ -129,7 +135,8 @@ def _factory(name: str, given: Mapping[str, Any]) -> Callable[..., Any]:
         one_of(f"{library} environment", rest, module.envs.registration.ENV_REGISTRY)
         _check_names(name, module.envs.registration.ENV_REGISTRY[rest].entry_point, given)
         return lambda **args: module.make(rest, **args)
-    if name not in gymnasium.registry and (library.endswith(".py") or ("-v" not in name and ("." in name or rest))):
+    is_import_path = "-v" not in name and ("." in name or rest)
+    if name not in gymnasium.registry and (library.endswith(".py") or is_import_path):
         found: Callable[..., Any] = _PLUGINS.get(name)
         return found
     if rest:  # gymnasium's own way to name the module that registers an id.

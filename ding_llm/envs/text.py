@@ -10,7 +10,7 @@ Step: TypeAlias = tuple[str, float, bool, bool, dict[str, Any]]
 
 
 class AnyText(gymnasium.spaces.Text):
-    """gymnasium's own space refuses empty text and most characters, which models do write."""
+    """The space of all strings. gymnasium's own refuses empty text and most characters, which models do write."""
 
     def __init__(self) -> None:
         super().__init__(32, min_length=0, charset=string.printable)

@@ -31,15 +31,18 @@ class InWords(gymnasium.Wrapper[Any, Any, Any, Any]):
         invalid_reward: float | None = None,
     ) -> None:
         super().__init__(env)
-        if not isinstance(space := env.action_space, gymnasium.spaces.Discrete):
+        space = env.action_space
+        if not isinstance(space, gymnasium.spaces.Discrete):
             raise InputError(f"Only discrete actions can be put into words, not {space}. Let `step` take text.")
-        self._first, count, lake = int(space.start), int(space.n), isinstance(env.unwrapped, FrozenLakeEnv)
-        usual = ["left", "down", "right", "up"] if lake else [str(self._first + each) for each in range(count)]
-        self._actions = [each.lower() for each in actions or usual]
+        self._first = int(space.start)
+        count = int(space.n)
+        lake = isinstance(env.unwrapped, FrozenLakeEnv)
+        usual = ["left", "down", "right", "up"] if lake else [str(self._first + index) for index in range(count)]
+        self._actions = [name.lower() for name in actions or usual]
         if len(set(self._actions)) != count or len(self._actions) != count:
             raise InputError(f"The environment has {count} actions. Give as many different names, not {self._actions}.")
         names = "|".join(map(re.escape, sorted(self._actions, key=len, reverse=True)))
-        self._named = re.compile(rf"(?<!\w)({names})(?!\w)")
+        self._action_pattern = re.compile(rf"(?<!\w)({names})(?!\w)")
         self._describe = describe or (self._lake if lake else "Observation: {}".format)
         self._rules = (_LAKE_RULES if lake else "") if rules is None else rules
         self._invalid_reward = (0.0 if lake else -1.0) if invalid_reward is None else invalid_reward
@@ -52,7 +55,8 @@ class InWords(gymnasium.Wrapper[Any, Any, Any, Any]):
         return f"{self._rules} {self._ask}\n{self._shown}".lstrip(), self._with_state(info)
 
     def step(self, action: str) -> Step:
-        if not (named := self._named.findall(split_reasoning(action).answer.lower())):
+        named = self._action_pattern.findall(split_reasoning(action).answer.lower())
+        if not named:
             return self._ask, self._invalid_reward, False, False, self._with_state({"invalid_action": True})
         observation, reward, terminated, truncated, info = self.env.step(self._first + self._actions.index(named[-1]))
         self._shown = self._describe(observation)

@@ -30,6 +30,9 @@ from .text import FormatReward, LengthReward, exact_answers, exact_match
 
 RewardFn: TypeAlias = Callable[..., Any]
 Rows: TypeAlias = Sequence[Experience]
+"""Those of one episode."""
+Call: TypeAlias = tuple[dict[str, Any], list[Any]]
+"""Keyword arguments, and the list that gets what the function logs through them."""
 
 REWARD_FN = Registry("reward")
 for _name, _entry in {
@@ -42,14 +45,24 @@ for _name, _entry in {
 }.items():
     REWARD_FN.register_module(_name)(_entry)
 
-_TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric", "environments")
-_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
+_TRL_ARGUMENTS = (
+    "prompts",
+    "completions",
+    "completion_ids",
+    "trainer_state",
+    "log_extra",
+    "log_metric",
+    "environments",
+)
+_VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 # The built-ins that read the answers, each with what raises ValueError for one that it cannot use.
 _READERS = ((numeric_reward, reference_number), (exact_match, exact_answers), (math_verify_reward, reference_text))
 
 
 @dataclass
 class Score:
+    """What one function gave one episode."""
+
     reward: float | None = None
     info: dict[str, Any] = field(default_factory=dict)
     error: BaseException | None = None
@@ -58,41 +71,48 @@ class Score:
 
 
 class Function:
+    """Adapts a reward of any form: TRL's lists, verl's single reply, or verl's batch."""
+
     def __init__(self, cfg: Config, reward: RewardFn | str, args: Mapping[str, Any], shared: Mapping[str, Any]) -> None:
         """`shared` are arguments for all parts of a sum, of which this takes those that it knows."""
         fn: Any = REWARD_FN.get(reward) if isinstance(reward, str) else reward
-        args = {**args, **(_taken(fn, shared) if shared and callable(fn) else {})}
+        if shared and callable(fn):
+            args = {**args, **_taken(fn, shared)}
         self.given = set(args)
         if isinstance(fn, type):
             _check_args(fn, fn.__name__, args)
-            fn, args = REWARD_FN.build(reward, args) if isinstance(reward, str) else fn(**args), {}
+            fn = REWARD_FN.build(reward, args) if isinstance(reward, str) else fn(**args)
+            args = {}
         if isinstance(fn, torch.nn.Module) and hasattr(fn, "name_or_path"):
             fn = RewardModel(fn)
         if not callable(fn):
             raise InputError(f"A reward is a function, a name or `file.py:function`, not {type(reward).__name__}.")
-        self.fn, self._cfg, self._args = fn, cfg, dict(args)
+        self.fn = fn
+        self._cfg = cfg
+        self._args = dict(args)
         own_name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
         self.name: str = reward if isinstance(reward, str) and reward in REWARD_FN else own_name
-        parameters = inspect.signature(fn).parameters.values()
-        self._named = {
-            each.name: each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-        }
-        self._verl_each, self._verl_batch = "solution_str" in self._named, "solution_strs" in self._named
-        self._read_answer = next((reader for each, reader in _READERS if fn is each), None)
-        self.one_at_a_time = self._verl_each or fn is math_verify_reward
+        self._parameters = _named_parameters(fn)
+        self._verl_single = "solution_str" in self._parameters
+        self._verl_batch = "solution_strs" in self._parameters
+        self._read_answer = next((reader for built_in, reader in _READERS if fn is built_in), None)
+        self.is_built_in = bool(self._read_answer) or type(fn) in (FormatReward, LengthReward, RewardModel)
+        self.one_at_a_time = self._verl_single or fn is math_verify_reward
         self.is_async = any(map(inspect.iscoroutinefunction, (fn, inspect.unwrap(fn), type(fn).__call__)))
         _check_args(fn, self.name, args)
 
     def check(self, problems: Sequence[Problem]) -> None:
+        """Refuse problems that lack something which the function needs."""
         columns = _columns(problems)
         if self._read_answer:
             self._check_answers(problems, columns)
             return
-        supplied = _VERL if self._verl_each else [f"{name}s" for name in _VERL] if self._verl_batch else _TRL
-        if self._verl_each or self._verl_batch:
+        supplied: Sequence[str] = _TRL_ARGUMENTS
+        if self._verl_single or self._verl_batch:
             self._check_verl(problems, columns)
+            supplied = _VERL_ARGUMENTS if self._verl_single else [f"{name}s" for name in _VERL_ARGUMENTS]
             columns = []
-        for name, parameter in self._named.items():
+        for name, parameter in self._parameters.items():
             if (
                 parameter.default is parameter.empty
                 and name not in (*supplied, *columns, *self._args)
@@ -103,57 +123,74 @@ class Function:
                     f"nor one of {', '.join(supplied)}. Rename the argument, or give it a default."
                 )
 
-    def arguments(self, episodes: Sequence[Rows], trainer_state: Any) -> tuple[dict[str, Any], list[Any]]:
-        """What to call it with, and the list that will hold what it logs. All are copies, which it may edit."""
+    def arguments(self, episodes: Sequence[Rows], trainer_state: Any) -> Call:
+        """What to call the function with. All are copies, which it may edit."""
         logged: list[Any] = []
-        last = [rows[-1] for rows in episodes]
-        if self._verl_each or self._verl_batch:
-            rows = list(map(_verl_arguments, last))
-            arguments = rows[0] if self._verl_each else {f"{name}s": [each[name] for each in rows] for name in _VERL}
-            if any(row["ground_truth"] is None for row in rows):  # Only a function with **kwargs gets this far.
-                del arguments["ground_truth" if self._verl_each else "ground_truths"]
-            return accepted(self.fn, arguments | self._args), logged
-        problems = [each.problem or Problem("") for each in last]
+        if self._verl_single or self._verl_batch:
+            arguments = self._verl_arguments(episodes)
+        else:
+            arguments = self._trl_arguments(episodes, trainer_state, logged)
+        return accepted(self.fn, arguments), logged
+
+    def scores(self, result: Any, logged: list[Any], size: int) -> list[Score]:
+        """The scores in a call's result and log. One of the wrong form is an error at once."""
+        values = [result] if self._verl_single else self._one_per_reply(result, size, "its result")
+        scores = [self._to_score(value) for value in values]
+        for kind, name, value in logged:
+            if kind == "metric":
+                scores[0].metrics.append((name, value))
+            else:
+                for score, note in zip(scores, self._one_per_reply(value, size, f"log_extra({name!r})"), strict=True):
+                    score.info[name] = _scrubbed(note)
+        return scores
+
+    def _verl_arguments(self, episodes: Sequence[Rows]) -> dict[str, Any]:
+        replies = [_verl_row(rows[-1]) for rows in episodes]
+        names = list(_VERL_ARGUMENTS)
+        if any(reply["ground_truth"] is None for reply in replies):  # Only a function with **kwargs gets this far.
+            names.remove("ground_truth")
+        if self._verl_single:
+            return {name: replies[0][name] for name in names} | self._args
+        return {f"{name}s": [reply[name] for reply in replies] for name in names} | self._args
+
+    def _trl_arguments(self, episodes: Sequence[Rows], trainer_state: Any, logged: list[Any]) -> dict[str, Any]:
+        last_rows = [rows[-1] for rows in episodes]
+        problems = [row.problem or Problem("") for row in last_rows]
         columns = _columns(problems)
-        arguments = {key: [deepcopy(each.row.get(key)) for each in problems] for key in columns}
-        for name in self._named.keys() - arguments.keys():  # A header may be in another case, or have spaces.
+        arguments = {key: [deepcopy(problem.row.get(key)) for problem in problems] for key in columns}
+        for name in self._parameters.keys() - arguments.keys():  # A header may be in another case, or have spaces.
             if alike := matching(columns, [normal(name)]):
                 arguments[name] = arguments[alike[0]]
         if self._read_answer:
             arguments["answer"] = list(map(self._answer_of, problems))
-        if any(each in ENVIRONMENTS for each in last):
-            arguments["environments"] = list(map(ENVIRONMENTS.get, last))
-        elif "environments" in self._named and self._named["environments"].default is inspect.Parameter.empty:
-            arguments.setdefault("environments", [None] * len(last))
-        arguments |= self._args | {
-            "prompts": [deepcopy(each.prompt or "") for each in last],
-            "completions": list(map(_completion, last)),
+        parameter = self._parameters.get("environments")
+        if any(row in ENVIRONMENTS for row in last_rows):
+            arguments["environments"] = list(map(ENVIRONMENTS.get, last_rows))
+        elif parameter and parameter.default is parameter.empty:
+            arguments.setdefault("environments", [None] * len(last_rows))
+        return {
+            **arguments,
+            **self._args,
+            "prompts": [deepcopy(row.prompt or "") for row in last_rows],
+            "completions": list(map(_completion, last_rows)),
             "completion_ids": [joined(rows).completion_ids for rows in episodes],
             "trainer_state": trainer_state,
             "log_extra": lambda column, values: logged.append(("extra", column, values)),
             "log_metric": lambda name, value: logged.append(("metric", name, float(value))),
         }
-        return accepted(self.fn, arguments), logged
 
-    def scores(self, result: Any, logged: list[Any], size: int) -> list[Score]:
-        """The scores in a result. One of the wrong form is an error at once."""
-        scores = []
-        for value in [result] if self._verl_each else self._one_each(result, size, "its result"):
-            info = dict(value) if isinstance(value, Mapping) and "score" in value else {"score": value}
-            reward = self._to_reward(info.pop("score"))
-            scores.append(score := Score(reward, {name: _scrubbed(note) for name, note in info.items()}))
-            for name, number in info.items():
-                if isinstance(number := number.item() if getattr(number, "shape", None) == () else number, Real):
-                    score.metrics.append((name, float(number)))
-        for kind, name, value in logged:
-            if kind == "metric":
-                scores[0].metrics.append((name, value))
-            else:
-                for score, each in zip(scores, self._one_each(value, size, f"log_extra({name!r})"), strict=True):
-                    score.info[name] = _scrubbed(each)
-        return scores
+    def _to_score(self, value: Any) -> Score:
+        """Read a number, or a dict with a `score`. Its other entries are notes, and those that are numbers metrics."""
+        notes = dict(value) if isinstance(value, Mapping) and "score" in value else {"score": value}
+        score = Score(self._to_reward(notes.pop("score")))
+        for name, note in notes.items():
+            score.info[name] = _scrubbed(note)
+            number = note.item() if getattr(note, "shape", None) == () else note
+            if isinstance(number, Real):
+                score.metrics.append((name, float(number)))
+        return score
 
-    def _one_each(self, values: Any, size: int, what: str) -> Sequence[Any]:
+    def _one_per_reply(self, values: Any, size: int, what: str) -> Sequence[Any]:
         values = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(values, list | tuple) or len(values) != size:
             raise InputError(
@@ -173,7 +210,7 @@ class Function:
     def _check_verl(self, problems: Sequence[Problem], columns: list[str]) -> None:
         for problem in problems:
             _extra_info(problem)
-        asked = self._named.keys() & {"ground_truth", "ground_truths"} - self._args.keys()
+        asked = self._parameters.keys() & {"ground_truth", "ground_truths"} - self._args.keys()
         lacking = [problem for problem in problems if _lacks_answer(problem)]
         if not asked or not lacking:
             return
@@ -212,7 +249,7 @@ class Function:
 
 
 def _lacks_answer(problem: Problem) -> bool:
-    """An empty cell is no answer, but verl's own format has "" for a function that reads none."""
+    """Whether the answer is missing or blank. verl's own format may have "" for a function that reads none."""
     return problem.answer is None or (not str(problem.answer).strip() and "reward_model" not in problem.row)
 
 
@@ -220,15 +257,23 @@ def _scrubbed(value: Any) -> Any:
     return scrub(value) if isinstance(value, str) else value
 
 
+def _named_parameters(fn: Any) -> dict[str, inspect.Parameter]:
+    variadic = (inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL)
+    parameters = inspect.signature(fn).parameters
+    return {name: parameter for name, parameter in parameters.items() if parameter.kind not in variadic}
+
+
 def _taken(fn: Any, args: Mapping[str, Any]) -> dict[str, Any]:
     return {} if fn is numeric_reward else accepted(fn, args)  # Its **kwargs are only for other trainers' sake.
 
 
 def _check_args(fn: Any, name: str, args: Mapping[str, Any]) -> None:
-    parameters = inspect.signature(fn).parameters.values() if args else ()
-    named = [each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
-    own = [each for each in named if each not in (*_TRL, *_VERL, "answer")]
-    for key in sorted(args.keys() - named):
+    """Refuse arguments that the function does not take, or would swallow as a misspelling of its own."""
+    if not args:
+        return
+    named = _named_parameters(fn)
+    own = [key for key in named if key not in (*_TRL_ARGUMENTS, *_VERL_ARGUMENTS, "answer")]
+    for key in sorted(args.keys() - named.keys()):
         hint = suggest(key, own) if own else "It names none of its own."
         if not _taken(fn, {key: None}):
             raise InputError(f"The reward {name} has no argument {key!r}. {hint}")
@@ -240,7 +285,7 @@ def _check_args(fn: Any, name: str, args: Mapping[str, Any]) -> None:
 
 
 def _extra_info(problem: Problem) -> Mapping[str, Any]:
-    """A CSV file holds it as JSON text, and so do datasets whose rows differ in its keys."""
+    """verl's `extra_info`. A CSV file holds it as JSON text, and so do datasets whose rows differ in its keys."""
     given = value = problem.row.get("extra_info") or {}
     if isinstance(given, str):
         with suppress(ValueError):
@@ -260,8 +305,9 @@ def _after_prompt(experience: Experience) -> list[dict[str, Any]]:
         return [{"role": "assistant", "content": experience.completion}]
     given = experience.prompt
     begin = len(given) - 1 if isinstance(given, list) else 0
-    replies = [at for at, each in enumerate(experience.messages) if each["role"] == "assistant"]
-    messages = deepcopy(experience.messages[next((at for at in replies if at >= begin), -1) :])
+    replies = [index for index, message in enumerate(experience.messages) if message["role"] == "assistant"]
+    first_reply = next((index for index in replies if index >= begin), -1)
+    messages = deepcopy(experience.messages[first_reply:])
     last: dict[str, Any] = next((message for message in reversed(messages) if message["role"] == "assistant"), {})
     # A message may lack the marks of its reasoning, which the completion has.
     reasoning, answer = split_reasoning(experience.completion)
@@ -275,12 +321,13 @@ def _completion(experience: Experience) -> Any:
     return _after_prompt(experience) if isinstance(experience.prompt, list) else experience.completion
 
 
-def _verl_arguments(experience: Experience) -> dict[str, Any]:
-    problem, messages = experience.problem or Problem(""), _after_prompt(experience)
+def _verl_row(experience: Experience) -> dict[str, Any]:
+    problem = experience.problem or Problem("")
+    messages = _after_prompt(experience)
     turns = len(messages) + 1  # As verl counts them: the prompt, and each message after it.
     return {
         "data_source": problem.row.get("data_source"),
-        "solution_str": "\n".join(str(each.get("content") or "") for each in with_calls_as_text(messages)),
+        "solution_str": "\n".join(str(message.get("content") or "") for message in with_calls_as_text(messages)),
         "ground_truth": deepcopy(problem.answer),
         "extra_info": deepcopy(dict(_extra_info(problem))) | {"num_turns": turns},
     }

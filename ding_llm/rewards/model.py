@@ -16,7 +16,7 @@ from ding_llm.model.source import without_progress_bars
 from .text import reply_text
 
 # Training, evaluation and baselines each build their rewards, and share the weights through this.
-_open: WeakValueDictionary[tuple[Any, ...], torch.nn.Module] = WeakValueDictionary()
+_shared_models: WeakValueDictionary[tuple[Any, ...], torch.nn.Module] = WeakValueDictionary()
 
 
 class RewardModel:
@@ -47,22 +47,25 @@ class RewardModel:
             raise InputError(f"{self._path} has several outputs. Give the `label` to reward: {', '.join(labels)}.")
         self._label = None if label is None else labels[one_of("label", label, labels)]
         self._limit = min(self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 2**31)
-        self._with_prompt, self._batch_size = with_prompt, int(positive("batch_size", batch_size))
+        self._with_prompt = with_prompt
+        self._batch_size = int(positive("batch_size", batch_size))
         # A decoder finds a row's last token by the pad id, which may be missing, or be the real last token too.
         if config.pad_token_id is None or config.pad_token_id != self._tokenizer.pad_token_id:
             self._batch_size = 1
-        self._settings, self._given = ModelConfig(device=device), self._model
-        pick_device(self._settings)
+        self._given = self._model
+        self._settings = ModelConfig(device=device)
+        pick_device(self._settings)  # Refuses one that is not there.
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy loads its own weights. A model that was given has to travel, as it may differ from its files."""
-        return vars(self) | {"_model": self._given}
+        return self.__dict__ | {"_model": self._given}
 
     @torch.no_grad()
     def __call__(
         self, prompts: Sequence[Any], completions: Sequence[Any], log_metric: Callable[[str, float], None] | None = None
     ) -> list[float]:
-        model, tokenizer = self._loaded(), self._tokenizer
+        model = self._loaded()
+        tokenizer = self._tokenizer
         texts = [self._text(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
         if tokenizer.chat_template:
             whole = [token_ids(tokenizer, text) for text in texts]
@@ -86,20 +89,20 @@ class RewardModel:
 
     def _text(self, prompt: Any, completion: Any) -> str:
         if isinstance(prompt, str) and not self._tokenizer.chat_template:
-            return prompt * self._with_prompt + reply_text(completion)
+            return prompt + reply_text(completion) if self._with_prompt else reply_text(completion)
         asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         said = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
-        messages = asked * self._with_prompt + said
+        messages = asked + said if self._with_prompt else said
         if not self._tokenizer.chat_template:
-            return "\n".join(str(each.get("content") or "") for each in messages)
+            return "\n".join(str(message.get("content") or "") for message in messages)
         text: str = self._tokenizer.apply_chat_template(escaped(self._tokenizer, messages), tokenize=False)
         return text
 
     def _loaded(self) -> Any:
         if self._model is None:
-            device, folder = pick_device(self._settings), os.path.isdir(self._path)
-            key = (device, os.path.realpath(self._path), _written(self._path)) if folder else (device, self._path)
-            self._model = _open[key] = _open.get(key) or self._load(device)
+            device = pick_device(self._settings)
+            key = (device, _identity(self._path))
+            self._model = _shared_models[key] = _shared_models.get(key) or self._load(device)
         return self._model
 
     def _load(self, device: torch.device) -> Any:
@@ -117,5 +120,8 @@ class RewardModel:
         return model.to(device).eval()
 
 
-def _written(folder: str) -> float:
-    return os.path.getmtime(os.path.join(folder, "config.json"))
+def _identity(path: str) -> Any:
+    """What tells one model from another: its Hub id, or its folder and when that was written."""
+    if not os.path.isdir(path):
+        return path
+    return os.path.realpath(path), os.path.getmtime(os.path.join(path, "config.json"))

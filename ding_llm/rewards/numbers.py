@@ -90,7 +90,8 @@ class Number(NamedTuple):
 def find_numbers(text: str, last: int | None = None) -> list[Number]:
     """The numbers of a text in `plain_notation`, in order: all, or the `last` few."""
     backwards = reversed(list(_NUMBER.finditer(text)))
-    matches = list(islice((match for match in backwards if not _NO_ANSWER_BEFORE.search(_before(match))), last))[::-1]
+    candidates = (match for match in backwards if not _NO_ANSWER_BEFORE.search(_before(match)))
+    matches = list(islice(candidates, last))[::-1]
     values = [_value_in_context(match) for match in matches]
     numbers = list(map(Number, values, matches))
     for index in range(1, len(matches)):
@@ -132,7 +133,7 @@ def _is_change(first: re.Match[str], second: re.Match[str]) -> bool:
 
 
 def _belong_together(first: re.Match[str], second: re.Match[str], restated: bool) -> bool:
-    """`restated`: the second has the value of the first, as in "1/2 or 50%"."""
+    """Whether two numbers form one expression. `restated`: both have the same value, as in "1/2 or 50%"."""
     between = first.string[first.end() : second.start()]
     if len(between) > _CONTEXT or (restated and between.strip(" ,") == "or"):
         return False
@@ -147,7 +148,8 @@ def _belong_together(first: re.Match[str], second: re.Match[str], restated: bool
 
 
 def _value_in_context(match: re.Match[str]) -> Fraction | None:
-    before, after, value = _before(match), _after(match), _value(match)
+    before, after = _before(match), _after(match)
+    value = _value(match)
     if value is None or _is_part(before, after) or _brackets_leave_doubt(match):
         return None
     if value.denominator > 1 and after.startswith("..."):
@@ -158,7 +160,7 @@ def _value_in_context(match: re.Match[str]) -> Fraction | None:
 
 
 def _brackets_leave_doubt(match: re.Match[str]) -> bool:
-    """`[1,100]` may be a pair, and `(7)` is a loss to an accountant."""
+    """Whether brackets make a number unclear: `[1,100]` may be a pair, and `(7)` is a loss to an accountant."""
     before, after = _before(match), _after(match)
     if "," in match["digits"] and re.search(r"(?:[(\[\]]|\\\{) *\Z", before) and re.match(r" *(?:[)\[\]]|\\\})", after):
         return True
@@ -180,7 +182,8 @@ def _value(match: re.Match[str]) -> Fraction | None:
         if value >= 1:
             return None
         value += int(match["whole"])
-    value *= _SCALES[match["scale"].lower()] if match["scale"] else 1
+    if match["scale"]:
+        value *= _SCALES[match["scale"].lower()]
     return -value if (match["sign"] == "-") != below.startswith("-") else value
 
 

@@ -21,13 +21,16 @@ from .workers import Workers
 Reward = RewardFn | str | Sequence[Any]
 """A function or its name; or a list of those, of (reward, weight), or of {name, weight, args}."""
 
-_EARLIER = ("raw_reward", "unshaped_reward", "reward_parts", "reward_error")
+# What scoring leaves in `info`, and removes before it scores again.
+_SCORING_KEYS = ("raw_reward", "unshaped_reward", "reward_parts", "reward_error")
 # The run itself reads these from `info`, so what a reward gives under such a name is kept as `<part>/<name>`.
-_RESERVED = (*_EARLIER, "model_version", "use_count", "messages", "env", "tool_calls", "tool_errors", "tool_error")
+_RESERVED = (*_SCORING_KEYS, "model_version", "use_count", "messages", "env", "tool_calls", "tool_errors", "tool_error")
 
 
 @dataclass(eq=False)
 class _Part:
+    """One function of a weighted sum."""
+
     label: str
     weight: float
     caller: Caller
@@ -36,14 +39,15 @@ class _Part:
 
 
 class Scorer:
-    """A reward is the weighted sum of its parts, plus what the environment gave. A problem may name its own parts."""
+    """Scores by the weighted sum of a reward's parts, plus what the environment gave. A problem may name its own."""
 
     def __init__(self, cfg: Config, reward: Reward | None = None) -> None:
-        self._cfg, self._named = cfg, cfg.reward if reward is None else reward
+        self._cfg = cfg
+        self._reward = cfg.reward if reward is None else reward
         self._workers = Workers(cfg.reward_workers or 1)
-        self._default = self._parts("numeric" if self._named is None else self._named, {})
-        self._others: dict[str, tuple[_Part, ...]] = {}
-        self.functions = [each.caller.function.fn for each in self._default]
+        self._default_parts = self._build_parts("numeric" if self._reward is None else self._reward, {})
+        self._other_parts: dict[str, tuple[_Part, ...]] = {}
+        self.functions = [part.caller.function.fn for part in self._default_parts]
         self.fn = self.functions[0]
 
     def check(self, problems: Sequence[Problem], unrewarded: Sequence[Problem] | None = None) -> None:
@@ -51,20 +55,21 @@ class Scorer:
 
         `unrewarded` are those that get no reward from an environment or workflow; by default, all.
         """
-        needy = set(map(id, problems if unrewarded is None else unrewarded))
+        unrewarded_ids = set(map(id, problems if unrewarded is None else unrewarded))
         shares = defaultdict(list)
         for problem in problems:
-            shares[self._parts_of(problem, rewarded=id(problem) not in needy)].append(problem)
+            shares[self._parts_of(problem, rewarded=id(problem) not in unrewarded_ids)].append(problem)
         for parts, share in shares.items():
             for part in parts:
                 part.caller.function.check(share)
 
     def score(self, experiences: Sequence[Experience], train_iter: int = 0) -> dict[str, float]:
         """Set each `reward`, following `rollout.on_truncation`. Returns the metrics that the functions gave."""
-        episodes, shares = split_episodes(experiences), defaultdict(list)
+        episodes = split_episodes(experiences)
+        shares = defaultdict(list)  # The episodes that have the same parts.
         for rows in episodes:
             last = rows[-1]
-            last.info = {key: value for key, value in last.info.items() if key not in _EARLIER}
+            last.info = {key: value for key, value in last.info.items() if key not in _SCORING_KEYS}
             last.reward = None if last.failed else reward_after_truncation(self._cfg, last, None)
             if not last.failed and (not last.truncated or self._cfg.rollout.on_truncation == "score"):
                 rewarded = own_return(rows) is not None or _may_be_interrupted(last)
@@ -74,7 +79,8 @@ class Scorer:
             self._score_share(parts, share, train_iter, len(shares) == 1, metrics)
         for *earlier, last in episodes:
             for row in earlier:
-                row.reward, row.info = last.reward, dict(last.info)
+                row.reward = last.reward
+                row.info = dict(last.info)
         return {name: fmean(values) for name, values in metrics.items()}
 
     def close(self) -> None:
@@ -89,13 +95,15 @@ class Scorer:
         whole_step: bool,
         metrics: dict[str, list[float]],
     ) -> None:
+        """Score episodes that have the same parts, and add what the functions measured to `metrics`."""
         values: list[dict[str, float | None]] = [{} for _ in share]
         results = {}
         for part in parts:
             part.caller.function.check([rows[-1].problem or Problem("") for rows in share])
             with waiting_for(f"the reward {part.label}"):
-                results[part] = scores = part.caller.score(share, train_iter)
-            part.names.update(name for each in scores for name in (*each.info, *dict(each.metrics)))
+                scores = part.caller.score(share, train_iter)
+            results[part] = scores
+            part.names.update(name for score in scores for name in (*score.info, *dict(score.metrics)))
         for part, scores in results.items():
             taken = {name for other in parts if other is not part for name in other.names}
             renamed = {name: f"{part.label}/{name}" for name in taken.union(_RESERVED)}
@@ -112,19 +120,24 @@ class Scorer:
             _report_failures(part, scores, none_scored, whole_step)
 
     def _parts_of(self, problem: Problem | None, rewarded: bool) -> tuple[_Part, ...]:
-        own = (problem and problem.settings) or {}
-        name, args = own.get("reward_fn"), own.get("reward_fn_args", {})
-        if rewarded and not name and self._named is None:
+        """The parts that score a problem. If its episode is `rewarded` already, the default reward adds nothing."""
+        settings = (problem and problem.settings) or {}
+        name = settings.get("reward_fn")
+        args = settings.get("reward_fn_args", {})
+        if rewarded and not name and self._reward is None:
             return ()
         if not name and not args:
-            return self._default
-        if (key := repr((name, args))) not in self._others:
-            self._others[key] = self._parts(name or self._named or "numeric", args, key)
-        return self._others[key]
+            return self._default_parts
+        key = repr((name, args))
+        if key not in self._other_parts:
+            self._other_parts[key] = self._build_parts(name or self._reward or "numeric", args, key)
+        return self._other_parts[key]
 
-    def _parts(self, reward: Any, args: Mapping[str, Any], owner: str = "") -> tuple[_Part, ...]:
-        parts, seen = [], Counter(["env"])
-        for entry in reward if isinstance(reward, list | tuple) else [reward]:
+    def _build_parts(self, reward: Any, args: Mapping[str, Any], owner: str = "") -> tuple[_Part, ...]:
+        entries = reward if isinstance(reward, list | tuple) else [reward]
+        parts = []
+        seen = Counter(["env"])  # That label is the environment's.
+        for entry in entries:
             source, weight, own = _entry(entry)
             function = Function(self._cfg, source, own, args)
             seen[function.name] += 1
@@ -132,9 +145,9 @@ class Scorer:
             parts.append(_Part(label, weight, Caller(self._cfg, function, self._workers, f"{label} {owner}")))
         if not parts:
             raise InputError("The list of rewards is empty. Name at least one.")
-        for key in args.keys() - {key for part in parts for key in part.caller.function.given}:
+        if unknown := args.keys() - {key for part in parts for key in part.caller.function.given}:
             labels = " + ".join(part.label for part in parts)
-            raise InputError(f"The reward {labels} has no argument {key!r}. Correct reward_fn_args.")
+            raise InputError(f"The reward {labels} has no argument {min(unknown)!r}. Correct reward_fn_args.")
         return tuple(parts)
 
 
@@ -174,16 +187,19 @@ def _report_failures(part: _Part, scores: Sequence[Score], none_scored: bool, wh
 
 
 def _may_be_interrupted(last: Experience) -> bool:
-    """A user's workflow that met a limit may not have come to give its reward. The default is no stand-in for that."""
+    """Whether a limit may have ended a user's workflow before it gave its reward. The default is no stand-in."""
     own_workflow = bool(last.turns) and "tool_calls" not in last.info
     return own_workflow and last.finish_reason in ("length", "max_turns", "timeout")
 
 
 def _entry(entry: Any) -> tuple[Any, float, Mapping[str, Any]]:
+    """The function or its name, the weight and the arguments of one part."""
     if isinstance(entry, RewardEntry):
         return entry.name, entry.weight, entry.args
     if isinstance(entry, Mapping):
         for key in entry:
             one_of("key of a reward:", key, RewardEntry.model_fields)
         return entry.get("name"), float(entry.get("weight", 1)), entry.get("args", {})
-    return (entry[0], float(entry[1]), {}) if isinstance(entry, tuple) and len(entry) == 2 else (entry, 1.0, {})
+    if isinstance(entry, tuple) and len(entry) == 2:
+        return entry[0], float(entry[1]), {}
+    return entry, 1.0, {}

@@ -28,7 +28,9 @@ def math_verify_reward(completions: Sequence[Any], answer: Sequence[Any]) -> lis
         text = reference_text(given)
         if not (reference := _readings(library, text)):
             raise ValueError(f"math-verify cannot read the reference answer {given!r:.60}.")
-        if (tagged := tagged_answer(reply := answer_text(completion))) is None:
+        reply = answer_text(completion)
+        tagged = tagged_answer(reply)
+        if tagged is None:
             found = _readings(library, reply)
         else:
             found = _readings(library, tagged) if _WORDS.search(tagged.strip()) else []
@@ -40,15 +42,17 @@ def math_verify_reward(completions: Sequence[Any], answer: Sequence[Any]) -> lis
 
 
 def reference_text(answer: Any) -> str:
+    """A dataset's answer as a formula."""
     text = answer_text(str(sole_value(answer)))
     return _as_formula((tagged_answer(text) or text).rpartition("####")[2])
 
 
 def _readings(library: Any, text: str) -> list[Any]:
-    """math-verify takes the e of 2e-1 for Euler's number, which it may be."""
+    """What math-verify parses from a text. `2e-1` is read both ways, as its e may be Euler's number."""
     plain = _written_out(text)
     ambiguous = plain != text and re.search(r"(?<![\w.])[2-9][eE][-+][1-9](?!\d)", text)
-    return [found for each in ([plain, text] if ambiguous else [plain]) for found in library.parse(each, **_STRICT)]
+    forms = [plain, text] if ambiguous else [plain]
+    return [reading for form in forms for reading in library.parse(form, **_STRICT)]
 
 
 def _written_out(text: str) -> str:
@@ -56,8 +60,8 @@ def _written_out(text: str) -> str:
 
 
 def _as_formula(text: str) -> str:
-    """math-verify finds LaTeX only between its delimiters."""
-    marked = any(each in text for each in ("\\boxed", "\\(", "\\[")) or text.replace("\\$", "").count("$") > 1
+    """The text between delimiters, as math-verify finds LaTeX only there."""
+    marked = any(mark in text for mark in ("\\boxed", "\\(", "\\[")) or text.replace("\\$", "").count("$") > 1
     return text if marked else f"${' '.join(text.strip().lstrip('$').split())}$"
 
 

@@ -30,9 +30,10 @@ def reply_text(completion: Any) -> str:
     """A completion's text; of several messages, the assistant's last."""
     if isinstance(completion, str):
         return completion
-    return next(
-        (each.get("content") or "" for each in reversed(completion) if each.get("role", "assistant") == "assistant"), ""
-    )
+    for message in reversed(completion):
+        if message.get("role", "assistant") == "assistant":
+            return message.get("content") or ""
+    return ""
 
 
 def answer_text(completion: Any) -> str:
@@ -53,7 +54,8 @@ def boxes(text: str) -> list[Box]:
 
 
 def _box(opening: re.Match[str]) -> Box:
-    text, depth = opening.string, 1
+    text = opening.string
+    depth = 1
     for brace in _BRACE.finditer(text, opening.end()):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
         if not depth:
@@ -82,21 +84,23 @@ def exact_match(completions: Sequence[Any], answer: Sequence[Any]) -> list[float
     Of a text with `<answer>` tags, only the last ones count; and then the last `\\boxed{}` or `####`, if it has one.
     Reasoning is not read. Decimal numbers are compared by value.
     """
-    replies = map(_plain, map(reply_text, completions))
-    return [float(reply in exact_answers(each)) for reply, each in zip(replies, answer, strict=True)]
+    replies = map(_normalized, map(reply_text, completions))
+    return [float(reply in exact_answers(given)) for reply, given in zip(replies, answer, strict=True)]
 
 
 def exact_answers(answer: Any) -> list[str | Decimal]:
     """All that counts as right, which an empty reply never does."""
     value = sole_value(answer)
     value = value.tolist() if hasattr(value, "tolist") else value
-    given = map(sole_value, value) if isinstance(value, list | tuple) else [value]
-    if not (right := [plain for each in given if each is not None and (plain := _plain(str(each))) != ""]):
+    options = map(sole_value, value) if isinstance(value, list | tuple) else [value]
+    normalized = [_normalized(str(option)) for option in options if option is not None]
+    right = [option for option in normalized if option != ""]
+    if not right:
         raise ValueError(f"the answer {answer!r:.60} is empty")
     return right
 
 
-def _plain(text: str) -> str | Decimal:
+def _normalized(text: str) -> str | Decimal:
     text = _TEXT.sub(r"\1", _marked(stated_answer(answer_text(text))))
     text = " ".join(text.casefold().split())
     text = text.removesuffix(".").rstrip() or text
@@ -138,7 +142,8 @@ class LengthReward:
     def __init__(self, target_tokens: int = 0, span_tokens: int = 256) -> None:
         if target_tokens < 0 or span_tokens < 1:
             raise InputError("target_tokens must be 0 or more, and span_tokens 1 or more.")
-        self._target, self._span = target_tokens, span_tokens
+        self._target = target_tokens
+        self._span = span_tokens
 
     def __call__(self, completion_ids: Sequence[Sequence[int]]) -> list[float]:
         return [max(1 - abs(len(ids) - self._target) / self._span, 0.0) for ids in completion_ids]

@@ -170,7 +170,7 @@ def test_reward_error_is_never_a_quiet_zero():
         scored(lambda completions: 1 / 0)
 
 
-def test_p07_groups_go_by_id_and_equal_or_lone_rewards_get_no_advantage():
+def test_groups_go_by_id_and_equal_or_lone_rewards_get_no_advantage():
     rewards = {"five": [1, 0, 0, 0.5, 1], "two": [0.9, 0.9], "one": [1]}
     replies = [reply(group, reward) for group, values in rewards.items() for reward in values]
     ctx = OnlineRLContext(trajectories=[replies[index] for index in (5, 0, 7, 3, 1, 6, 4, 2)])
@@ -187,7 +187,7 @@ def test_equal_rewards_give_exactly_zero(reward, size):
     assert not np.any([each.advantages for each in ctx.trajectories])
 
 
-def test_p08_unscored_replies_leave_the_baseline_and_are_counted(caplog):
+def test_unscored_replies_leave_the_baseline_and_are_counted(caplog):
     ctx = scored(lambda completions: [1, None, 0, math.nan], [{"prompt": "p"}] * 4, finish=["stop"] * 4)
     replies = list(ctx.trajectories)
     mw.advantage_estimator({})(ctx)
@@ -199,7 +199,7 @@ def test_p08_unscored_replies_leave_the_baseline_and_are_counted(caplog):
 
 
 @pytest.mark.parametrize(("policy", "expected"), [("score", 3), ("zero", 0), ("drop", None)])
-def test_p11_truncation_policy_is_explicit(policy, expected):
+def test_truncation_policy_is_explicit(policy, expected):
     cfg = {"rollout.on_truncation": policy}
     ctx = scored(lambda completions: [3] * len(completions), cfg=cfg, finish=("length", "stop"))
     assert [(each.reward, each.finish_reason) for each in ctx.trajectories] == [(expected, "length"), (3, "stop")]
@@ -214,7 +214,7 @@ def test_p11_truncation_policy_is_explicit(policy, expected):
         (["rollout.max_new_tokens=400"], None, ["no reply has a score"]),
     ],
 )
-def test_p11_step_without_signal_says_why(overrides, reward, words, make_cfg, caplog):
+def test_step_without_signal_says_why(overrides, reward, words, make_cfg, caplog):
     cfg = make_cfg(*overrides)
     (metrics,) = tiny.run_loop(cfg, LLMPolicy(cfg), lambda completions: [reward] * len(completions))
     (message,) = [each for each in caplog.messages if "no learning signal" in each]
