@@ -2,154 +2,185 @@
 
 import asyncio
 import inspect
-import threading
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
 from itertools import groupby
 from types import SimpleNamespace
 from typing import Any
 
-from ding_llm._core import background, math_threads
+from ding_llm._core import background
+from ding_llm._core.alarm_watch import running_user_code, watch_alarms
 from ding_llm._core.failures import FailureWatch
 from ding_llm._core.log import logger
 from ding_llm.config import Config
 from ding_llm.errors import InputError
 
-from .function import Function, Rows, Score
+from .function import Call, Function, Rows, Score
 from .model import RewardModel
 from .symbolic import load_math_verify, math_verify_reward
 from .workers import Workers
 
-_TIMEOUT_S, _MATH_TIMEOUT_S = 30.0, 10.0
+_TIMEOUT_S = 30.0
+_MATH_TIMEOUT_S = 10.0
 # So many single replies must hang, after a step's first call did, for the rest to be given up.
 _PROBES = 4
 
 
 class Caller:
+    """Calls a function in this process or in `workers`. A batch is a list of the indices of one call's episodes."""
+
     def __init__(self, cfg: Config, function: Function, workers: Workers, key: str = "") -> None:
-        self.function, self._cfg, self._workers = function, cfg, workers
+        self.function = function
         self.watch = FailureWatch(f"The reward {function.name}", "replies", cfg.max_failed_steps, key)
-        self._is_math, self._uses_math = function.fn is math_verify_reward, False
+        self._cfg = cfg
+        self._workers = workers
+        self._is_math = function.fn is math_verify_reward
+        self._sets_alarms = False
         if self._is_math:
             load_math_verify()
         if cfg.reward_workers == 0 and cfg.reward_timeout_s:
             raise InputError("Only a process can be stopped at reward_timeout_s. Set reward_workers to 1 or more.")
 
     def score(self, episodes: Sequence[Rows], train_iter: int) -> list[Score]:
-        """A call that fails is made again for each group in it. A group that fails goes on without the culprits."""
+        """Score the episodes. A call that fails is made again for each group, and then for each reply."""
         scores = [Score()] * len(episodes)
         attempt = partial(self._attempt, episodes, train_iter, scores)
-        parts = [list(range(len(episodes)))]
+        indices = list(range(len(episodes)))
         if self.function.one_at_a_time:
-            parts = [[at] for at in parts[0]]
-        elif self._needs_process():  # A hang then holds up one group's time, not the batch's.
-            parts = _groups(parts[0], episodes)
-        failed = attempt(parts, wary=len(episodes) > 2 * _PROBES)
-        if failed and len(groups := _groups(failed[0], episodes)) > 1:
+            batches = [[index] for index in indices]
+        elif self._needs_process():  # A hang then holds up one group's time, not the whole step's.
+            batches = _by_group(indices, episodes)
+        else:
+            batches = [indices]
+        failed = attempt(batches, stop_at_hang=len(episodes) > 2 * _PROBES)
+        groups = _by_group(failed[0], episodes) if failed else []
+        if len(groups) > 1:
             failed = attempt(groups)
-        suspects = [group for group in failed if len(group) > 1]
-        attempt([[at] for group in suspects for at in group])
+        failed_groups = [group for group in failed if len(group) > 1]
+        attempt([[index] for group in failed_groups for index in group])
         # What a reply gets alone cannot stand, as the reward may be relative within its group.
-        attempt([rest for group in suspects if len(rest := [at for at in group if not scores[at].error]) > 1])
+        survivors = [[index for index in group if not scores[index].error] for group in failed_groups]
+        attempt([group for group in survivors if len(group) > 1])
         return scores
 
     def _attempt(
-        self, episodes: Sequence[Rows], train_iter: int, scores: list[Score], parts: list[list[int]], wary: bool = False
+        self,
+        episodes: Sequence[Rows],
+        train_iter: int,
+        scores: list[Score],
+        batches: list[list[int]],
+        stop_at_hang: bool = False,
     ) -> list[list[int]]:
-        """Make one call for each part and enter its scores. Returns the failed parts that are worth another try."""
-        if not parts:
+        """Make one call for each batch and enter its scores. Returns the failed batches that are worth another try."""
+        if not batches:
             return []
-        outcomes = self._call([[episodes[at] for at in part] for part in parts], train_iter, wary)
-        if any(each is None for each in outcomes):
-            spread = [[each] for each in episodes[:: -(len(episodes) // _PROBES)][:_PROBES]]
-            probes = self._call(spread, train_iter)
-            if all(isinstance(each, TimeoutError) for each in probes):
-                probes[-1].add_note(f"So were the first call and {_PROBES} single replies; the rest were not tried.")
-                scores[:] = [Score(error=probes[-1])] * len(scores)
+        inputs = [[episodes[index] for index in batch] for batch in batches]
+        outcomes = self._call(inputs, train_iter, stop_at_hang)
+        untried = [index for index, outcome in enumerate(outcomes) if outcome is None]
+        if untried:
+            if timeout := self._probe_for_hangs(episodes, train_iter):
+                scores[:] = [Score(error=timeout)] * len(scores)
                 return []
-            left = [[episodes[at] for at in part] for part, each in zip(parts, outcomes, strict=True) if each is None]
-            rest = iter(self._call(left, train_iter))
-            outcomes = [next(rest) if each is None else each for each in outcomes]
-        for part, outcome in zip(parts, outcomes, strict=True):
+            later = self._call([inputs[index] for index in untried], train_iter)
+            for index, outcome in zip(untried, later, strict=True):
+                outcomes[index] = outcome
+        for batch, outcome in zip(batches, outcomes, strict=True):
             if isinstance(outcome, BaseException):
-                own = [Score(error=outcome)] * len(part)
+                batch_scores = [Score(error=outcome)] * len(batch)
             else:
-                own = self.function.scores(outcome[0], outcome[1], len(part))
-            for at, score in zip(part, own, strict=True):
-                scores[at] = score
-        return [part for part in parts if scores[part[0]].error]
+                result, logged = outcome
+                batch_scores = self.function.scores(result, logged, len(batch))
+            for index, score in zip(batch, batch_scores, strict=True):
+                scores[index] = score
+        return [batch for batch in batches if scores[batch[0]].error]
 
-    def _call(self, batches: list[list[Rows]], train_iter: int, wary: bool = False) -> list[Any]:
-        """For each batch, (result, log) or an exception; None if `wary` left it untried."""
+    def _probe_for_hangs(self, episodes: Sequence[Rows], train_iter: int) -> TimeoutError | None:
+        """Try single replies from across the step. Returns the last one's error if they all hang."""
+        probes = episodes[:: -(len(episodes) // _PROBES)][:_PROBES]
+        outcomes = self._call([[episode] for episode in probes], train_iter)
+        if not all(isinstance(outcome, TimeoutError) for outcome in outcomes):
+            return None
+        timeout: TimeoutError = outcomes[-1]
+        timeout.add_note(f"So were the first call and {_PROBES} single replies; the rest were not tried.")
+        return timeout
+
+    def _call(self, inputs: list[list[Rows]], train_iter: int, stop_at_hang: bool = False) -> list[Any]:
+        """For each call's episodes, (result, log) or an exception; None if `stop_at_hang` left it untried."""
         from transformers import TrainerState
 
-        function, cfg = self.function, self._cfg
-        state = TrainerState(global_step=train_iter, max_steps=cfg.train.steps or 0)
+        state = TrainerState(global_step=train_iter, max_steps=self._cfg.train.steps or 0)
         if not self._needs_process():
-            before = math_threads.watch()
-            outcomes = self._here([function.arguments(each, state) for each in batches])
-            if isinstance(function.fn, RewardModel) or not self._misused_math_verify(before):
+            outcomes = self._call_here([self.function.arguments(episodes, state) for episodes in inputs])
+            if outcomes is not None:
                 return outcomes
-        plain = SimpleNamespace(**vars(state))  # The class would cost each worker seconds of imports.
-        seconds = cfg.reward_timeout_s or (_MATH_TIMEOUT_S if self._is_math else _TIMEOUT_S)
-        jobs = [(function.arguments(each, plain), seconds * len(each)) for each in batches]
-        prepare = _warm_up if self._is_math else partial(import_module, "math_verify") if self._uses_math else None
-        return self._workers.run(function.fn, prepare, jobs, overlap=function.is_async, wary=wary)
+        plain_state = SimpleNamespace(**vars(state))  # The class would cost each worker seconds of imports.
+        timeout_s = self._cfg.reward_timeout_s or (_MATH_TIMEOUT_S if self._is_math else _TIMEOUT_S)
+        jobs = [(self.function.arguments(episodes, plain_state), timeout_s * len(episodes)) for episodes in inputs]
+        return self._workers.run(self.function.fn, self._preparation(), jobs, self.function.is_async, stop_at_hang)
+
+    def _call_here(self, calls: list[Call]) -> list[Any] | None:
+        """The outcomes in this process. None if the function set an alarm off the main thread, and needs a worker's."""
+        if self.function.is_built_in:
+            return _outcomes(self.function.fn, calls)
+        with watch_alarms() as alarms, running_user_code():
+            outcomes = _outcomes(self.function.fn, calls)
+        if not alarms.refused_at:
+            return outcomes
+        name = self.function.name
+        if self._cfg.reward_workers == 0:
+            raise alarms.error(f"The reward {name}", "Unset reward_workers, or turn that limit off.")
+        logger.info("The reward %s uses signal.alarm off the main thread, so it moves to a worker process.", name)
+        self._sets_alarms = True
+        return None
 
     def _needs_process(self) -> bool:
         if isinstance(self.function.fn, RewardModel):  # It cannot hang on a reply, and each worker would load a copy.
             return False
         if self._cfg.reward_workers is not None:
             return self._cfg.reward_workers > 0
-        return bool(self._cfg.reward_timeout_s) or self._is_math or self._uses_math
+        return bool(self._cfg.reward_timeout_s) or self._is_math or self._sets_alarms
 
-    def _misused_math_verify(self, before: int | None) -> bool:
-        """Whether the calls since `before` may have met math-verify off the main thread, and need a worker."""
-        after, name = math_threads.watch(), self.function.name
-        if before is None and after is not None:  # Imported by these calls, so nobody watched them.
-            off_main = self.function.is_async or threading.current_thread() is not threading.main_thread()
-            misused = off_main and self._cfg.reward_workers is None
-        else:
-            misused = after != before
-        if misused and self._cfg.reward_workers == 0:
-            raise InputError(
-                f"The reward {name} uses math-verify off the main thread, where its time limits raise. "
-                "Unset reward_workers, or pass parsing_timeout=None to `parse` and timeout_seconds=None to `verify`."
-            )
-        if misused:
-            self._uses_math = True
-            logger.info("The reward %s uses math-verify off the main thread, so it moves to a worker process.", name)
-        return misused
-
-    def _here(self, calls: list[Any]) -> list[Any]:
-        results: list[Any] = []
-        for arguments, _ in calls:
-            try:
-                results.append(self.function.fn(**arguments))
-            except (InputError, KeyboardInterrupt):
-                raise
-            except BaseException as error:  # sys.exit() too, which must not pass for the end of the run.
-                results.append(error)
-        if any(map(inspect.isawaitable, results)):
-            results = background.finish(_all_of(results))
-        for each in results:
-            if isinstance(each, InputError | KeyboardInterrupt):
-                raise each
-        return [
-            result if isinstance(result, BaseException) else (result, logged)
-            for result, (_, logged) in zip(results, calls, strict=True)
-        ]
+    def _preparation(self) -> Callable[[], Any] | None:
+        """What a worker does before its first deadline. math-verify takes seconds to load."""
+        if self._is_math:
+            return _warm_up_math_verify
+        if self._sets_alarms and "math_verify" in sys.modules:
+            return partial(import_module, "math_verify")
+        return None
 
 
-async def _all_of(results: list[Any]) -> list[Any]:
-    waits = (each if inspect.isawaitable(each) else asyncio.sleep(0, each) for each in results)
-    return await asyncio.gather(*waits, return_exceptions=True)
+def _outcomes(fn: Callable[..., Any], calls: list[Call]) -> list[Any]:
+    """Make the calls, of which async ones overlap. Returns each one's (result, log) or exception."""
+    results: list[Any] = []
+    for arguments, _ in calls:
+        try:
+            results.append(fn(**arguments))
+        except (InputError, KeyboardInterrupt):
+            raise
+        except BaseException as error:  # sys.exit() too, which must not pass for the end of the run.
+            results.append(error)
+    if any(map(inspect.isawaitable, results)):
+        results = background.finish(_await_all(results))
+    for result in results:
+        if isinstance(result, InputError | KeyboardInterrupt):
+            raise result
+    return [
+        result if isinstance(result, BaseException) else (result, logged)
+        for result, (_, logged) in zip(results, calls, strict=True)
+    ]
 
 
-def _groups(part: list[int], episodes: Sequence[Rows]) -> list[list[int]]:
-    return [list(places) for _, places in groupby(part, lambda at: episodes[at][0].group)]
+async def _await_all(results: list[Any]) -> list[Any]:
+    awaitables = [result if inspect.isawaitable(result) else asyncio.sleep(0, result) for result in results]
+    with running_user_code():
+        return await asyncio.gather(*awaitables, return_exceptions=True)
 
 
-def _warm_up() -> None:
+def _by_group(indices: list[int], episodes: Sequence[Rows]) -> list[list[int]]:
+    return [list(members) for _, members in groupby(indices, lambda index: episodes[index][0].group)]
+
+
+def _warm_up_math_verify() -> None:
     math_verify_reward(["$\\frac{1}{2}$"], ["0.5"])

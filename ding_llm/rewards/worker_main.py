@@ -1,4 +1,7 @@
-"""The program of a scoring process. It is run by its path and imports little, so that a killed one is soon replaced."""
+"""The program of a reward worker. It is run by its path and imports little, so that a killed one is soon replaced.
+
+Each message to the parent is (kind, index of the call, content). workers.py says what the kinds mean.
+"""
 
 import asyncio
 import faulthandler
@@ -11,21 +14,25 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+# A worker cannot make alarms work on threads that the reward starts by itself.
+_ALARM_FIX = "Call that code without a thread of your own, or turn its limit off, as reward_timeout_s takes its place."
+
 
 class _Server:
-    def __init__(self, connection: Connection, dump: int) -> None:
-        self._connection, self._dump = connection, dump
+    def __init__(self, connection: Connection, dump_fd: int) -> None:
+        self._connection = connection
+        self._dump_fd = dump_fd
         self._loop = asyncio.new_event_loop()
-        self._seconds = 0.0
+        self._timeout_s = 0.0
 
     def serve(self) -> None:
-        faulthandler.enable(self._dump)
+        faulthandler.enable(self._dump_fd)
         sys.path[:] = self._connection.recv()  # The package itself may be found only there.
-        from ding_llm._core import math_threads
+        from ding_llm._core.alarm_watch import watch_alarms
 
         functions: dict[int, Any] = {}
         while True:
-            key, definition, payload, self._seconds = self._connection.recv()
+            key, definition, payload, self._timeout_s = self._connection.recv()
             try:
                 if definition is not None:
                     functions[key], prepare = definition.open()
@@ -33,53 +40,57 @@ class _Server:
                         prepare()
                 calls = payload.open()
             except BaseException:
-                self._connection.send(("unloadable", None, traceback.format_exc()))
+                reason = f"A worker process cannot load the reward or its arguments:\n{traceback.format_exc()}"
+                self._connection.send(("refused", None, reason))
                 continue
-            math_threads.watch(lift_limits=True)
-            self._send(pickle.dumps(("started", None, None)))
-            self._run(functions[key], calls)
+            with watch_alarms() as self._alarms:
+                self._send(pickle.dumps(("started", None, None)))
+                self._run(functions[key], calls)
             faulthandler.cancel_dump_traceback_later()
 
     def _run(self, fn: Any, calls: dict[int, Any]) -> None:
-        waits = []
-        for place, (arguments, logged) in calls.items():
+        """Make the calls, and send each outcome as soon as it is there. Async calls overlap."""
+        tasks = []
+        for index, (arguments, logged) in calls.items():
             try:
                 result = fn(**arguments)  # Outside the loop, as it may start one of its own.
                 if inspect.isawaitable(result):
-                    waits.append(self._loop.create_task(self._finish(place, result, logged)))
+                    tasks.append(self._loop.create_task(self._finish(index, result, logged)))
                     continue
-                message = _done(place, result, logged)
+                message = _done(index, result, logged)
             except BaseException as error:
-                message = _raised(place, error)
+                message = _raised(index, error)
             self._send(message)
-        for each in waits:
-            while not each.done():
+        for task in tasks:
+            while not task.done():
                 # From a task that the reward began, these end the loop before they reach whoever awaits it.
                 with suppress(SystemExit, KeyboardInterrupt):
-                    self._loop.run_until_complete(each)
+                    self._loop.run_until_complete(task)
 
-    async def _finish(self, place: int, work: Awaitable[Any], logged: list[Any]) -> None:
+    async def _finish(self, index: int, work: Awaitable[Any], logged: list[Any]) -> None:
         try:
-            message = _done(place, await work, logged)
+            message = _done(index, await work, logged)
         except BaseException as error:
-            message = _raised(place, error)
+            message = _raised(index, error)
         self._send(message)
 
     def _send(self, message: bytes) -> None:
-        # This timer needs no GIL. It shows where a call hangs, and ends it.
-        faulthandler.dump_traceback_later(self._seconds, exit=True, file=self._dump)
-        sys.stdout.flush()
+        if self._alarms.refused_at:
+            error = self._alarms.error("A reward", _ALARM_FIX)
+            message = pickle.dumps(("refused", None, "\n".join([str(error), *error.__notes__])))
+        # This timer needs no GIL. It shows where the next call hangs, and ends it.
+        faulthandler.dump_traceback_later(self._timeout_s, exit=True, file=self._dump_fd)
         self._connection.send_bytes(message)
 
 
-def _done(place: int, result: Any, logged: list[Any]) -> bytes:
-    return pickle.dumps(("done", place, (result.tolist() if hasattr(result, "tolist") else result, logged)))
+def _done(index: int, result: Any, logged: list[Any]) -> bytes:
+    return pickle.dumps(("done", index, (result.tolist() if hasattr(result, "tolist") else result, logged)))
 
 
-def _raised(place: int, error: BaseException) -> bytes:
+def _raised(index: int, error: BaseException) -> bytes:
     from ding_llm._core.failures import describe
 
-    return pickle.dumps(("raised", place, (describe(error), "".join(traceback.format_exception(error)))))
+    return pickle.dumps(("raised", index, (describe(error), "".join(traceback.format_exception(error)))))
 
 
 if __name__ == "__main__":

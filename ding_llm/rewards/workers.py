@@ -1,94 +1,90 @@
-"""Calls functions in processes, which are killed at a deadline."""
+"""Calls reward functions in worker processes, which are killed at a deadline."""
 
-import os
-import signal
-import subprocess
 import sys
 import tempfile
 import time
-import weakref
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from multiprocessing.connection import Pipe, wait
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
+from ding_llm._core.child_process import ChildProcess
 from ding_llm._core.shipping import Parcel, pack
 from ding_llm.errors import InputError
 
-_LOADING_S = 600.0
+_LOADING_TIMEOUT_S = 600.0
 # A worker ends itself at its deadline, and says where it was. This is how long it has for that.
 _GRACE_S = 1.0
-# Kills its process group once its input closes, which happens however this process ends.
-_GUARD = ("/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -s KILL 0")
 
 
 class WorkerError(RuntimeError):
     """A call raised in a worker, or ended it. The traceback from there is in its notes."""
 
 
-class _Worker:
+class _Worker(ChildProcess):
+    """One process of worker_main.py."""
+
     def __init__(self) -> None:
-        self.connection, theirs = Pipe()
-        self._dump = tempfile.TemporaryFile()  # noqa: SIM115
-        shared = theirs.fileno(), self._dump.fileno()
-        command = [sys.executable, "-P", str(Path(__file__).with_name("worker_main.py")), *map(str, shared)]
-        # In a group of their own, so that whatever a reward has started ends with it.
-        guard = subprocess.Popen(_GUARD, stdin=subprocess.PIPE, process_group=0)
-        self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=shared, process_group=guard.pid)
-        theirs.close()
-        self.kill = weakref.finalize(self, _kill, guard, self.process, guard.stdin, self.connection, self._dump)
-        self._known: set[int] = set()
-        self.places: list[int] = []
-        """The calls that are under way."""
-        self.deadline = self._seconds = 0.0
+        self._dump = tempfile.TemporaryFile()  # noqa: SIM115  # Gets its stack if it hangs or crashes.
+        dump_fd = self._dump.fileno()
+        super().__init__(Path(__file__).with_name("worker_main.py"), dump_fd, pass_fds=[dump_fd])
+        self.pending: list[int] = []
+        """The indices of the calls that are under way."""
+        self.deadline = 0.0
+        self._timeout_s = 0.0
+        self._loaded_keys: set[int] = set()
         self._send(sys.path)
 
-    def begin(self, key: int, definition: Parcel, calls: dict[int, Any], seconds: float) -> None:
-        self._send((key, None if key in self._known else definition, _packed(calls), seconds))
-        self._known.add(key)
-        self.places, self.deadline, self._seconds = list(calls), time.monotonic() + _LOADING_S, seconds
+    def begin(self, key: int, definition: Parcel, calls: dict[int, Any], timeout_s: float) -> None:
+        """Start calls of the function that `definition` holds. That is sent only once for each `key`."""
+        self._send((key, None if key in self._loaded_keys else definition, _packed(calls), timeout_s))
+        self._loaded_keys.add(key)
+        self.pending = list(calls)
+        self.deadline = time.monotonic() + _LOADING_TIMEOUT_S
+        self._timeout_s = timeout_s
 
     def collect(self, outcomes: list[Any]) -> Exception | None:
-        """Enter the calls that have finished. If the worker has ended before the rest did, returns why."""
+        """Enter the outcomes of finished calls. If the worker has ended before the rest did, returns why."""
         try:
-            while self.places and self.connection.poll():
-                kind, place, content = self.connection.recv()
-                if kind == "unloadable":
-                    raise InputError(f"A worker process cannot load the reward or its arguments:\n{content}")
-                self.deadline = time.monotonic() + self._seconds + _GRACE_S  # Only now, so that loading does not count.
-                if kind != "started":
-                    outcomes[place] = content if kind == "done" else _noted(WorkerError(content[0]), content[1])
-                    self.places.remove(place)
+            while self.pending and self.connection.poll():
+                kind, index, content = self.connection.recv()
+                if kind == "refused":
+                    raise InputError(content)
+                # The first message is `started`, so loading does not count.
+                self.deadline = time.monotonic() + self._timeout_s + _GRACE_S
+                if kind == "done":
+                    outcomes[index] = content
+                    self.pending.remove(index)
+                elif kind == "raised":
+                    description, trace = content
+                    outcomes[index] = _with_trace(WorkerError(description), trace)
+                    self.pending.remove(index)
         except (EOFError, ConnectionError):
-            return self._ended(late=False)
-        return None if time.monotonic() < self.deadline else self._ended(late=True)
+            return self._fail(overdue=False)
+        return None if time.monotonic() < self.deadline else self._fail(overdue=True)
+
+    def close(self) -> None:
+        super().close()
+        self._dump.close()
 
     def _send(self, message: Any) -> None:
         with suppress(ConnectionError):  # `collect` reports a dead worker.
             self.connection.send(message)
 
-    def _ended(self, late: bool) -> Exception:
+    def _fail(self, overdue: bool) -> Exception:
+        """Close a worker that has died or is overdue, and return the error of its pending calls."""
         self._dump.seek(0)
         trace = self._dump.read().decode(errors="replace")
-        self.kill()
-        if late or trace.startswith("Timeout"):
-            return _noted(TimeoutError(f"Killed after {self._seconds:g} s, the limit from reward_timeout_s."), trace)
-        return _noted(WorkerError(f"The worker process died with exit status {self.process.returncode}."), trace)
+        self.close()
+        if overdue or trace.startswith("Timeout"):
+            error = TimeoutError(f"Killed after {self._timeout_s:g} s, the limit from reward_timeout_s.")
+            return _with_trace(error, trace)
+        return _with_trace(WorkerError(f"The worker process died with exit status {self.poll()}."), trace)
 
 
-def _kill(guard: subprocess.Popen[bytes], process: subprocess.Popen[bytes], *files: Any) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(guard.pid, signal.SIGKILL)
-    process.kill()  # A reward may have left the group.
-    guard.wait()
-    process.wait()
-    for each in files:
-        each.close()
-
-
-def _noted(error: Exception, trace: str) -> Exception:
+def _with_trace(error: Exception, trace: str) -> Exception:
     error.add_note(trace.rstrip())
     return error
 
@@ -106,51 +102,68 @@ class Workers:
         self._size = size
         self._idle: list[_Worker] = []
         self._definitions: dict[int, tuple[Any, Parcel]] = {}
+        """By the function's id. The function is kept too, so that its id stays its own."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Workers, (self._size,)
 
     def run(
-        self, fn: Any, prepare: Any, jobs: Sequence[tuple[Any, float]], overlap: bool = False, wary: bool = False
+        self,
+        fn: Any,
+        prepare: Any,
+        jobs: Sequence[tuple[Any, float]],
+        overlap: bool = False,
+        stop_at_hang: bool = False,
     ) -> list[Any]:
-        """For each ((arguments, their log), seconds): (result, log), or an exception. `prepare` is not timed.
+        """Call `fn` for each ((arguments, their log), timeout), and return each one's (result, log) or exception.
 
-        With `overlap`, a worker takes its whole share at once, and has the seconds anew whenever a call finishes.
-        With `wary`, a timeout before any result ends it, and leaves None for the other jobs.
+        Args:
+            prepare: called once in each worker, without a deadline.
+            overlap: a worker takes its whole share at once, and its timeout begins anew whenever a call finishes.
+            stop_at_hang: a timeout before any result ends this, and leaves None for the other jobs.
         """
-        if id(fn) not in self._definitions:
-            self._definitions[id(fn)] = fn, _packed((fn, prepare))
-        shares = min(self._size, len(jobs)) if overlap else len(jobs)
-        todo = deque(range(first, len(jobs), shares) for first in range(shares))
+        key = id(fn)
+        if key not in self._definitions:
+            self._definitions[key] = fn, _packed((fn, prepare))
+        _, definition = self._definitions[key]
+        share_count = min(self._size, len(jobs)) if overlap else len(jobs)
+        shares: deque[Sequence[int]] = deque(range(first, len(jobs), share_count) for first in range(share_count))
         outcomes: list[Any] = [None] * len(jobs)
         busy: list[_Worker] = []
         try:
-            while todo or busy:
-                while todo and len(busy) < self._size:
-                    calls = {place: jobs[place][0] for place in todo.popleft()}
-                    busy.append(worker := self._take())
-                    worker.begin(id(fn), self._definitions[id(fn)][1], calls, max(jobs[at][1] for at in calls))
-                wait([each.connection for each in busy], min(each.deadline for each in busy) - time.monotonic())
+            while shares or busy:
+                while shares and len(busy) < self._size:
+                    calls = {index: jobs[index][0] for index in shares.popleft()}
+                    worker = self._take()
+                    busy.append(worker)
+                    worker.begin(key, definition, calls, timeout_s=max(jobs[index][1] for index in calls))
+                first_deadline = min(worker.deadline for worker in busy)
+                wait([worker.connection for worker in busy], first_deadline - time.monotonic())
                 for worker in list(busy):
                     failure = worker.collect(outcomes)
-                    if failure or not worker.places:
+                    if failure or not worker.pending:
                         busy.remove(worker)
                         self._idle.append(worker)
-                    if failure and len(worker.places) > 1:  # Any of them may have held up the others.
-                        todo.extend(range(place, place + 1) for place in worker.places)
-                    elif failure and worker.places:
-                        outcomes[worker.places[0]] = failure
-                        if wary and isinstance(failure, TimeoutError) and tuple not in map(type, outcomes):
+                    if failure and len(worker.pending) > 1:  # Any of them may have held up the others.
+                        shares.extend([index] for index in worker.pending)
+                    elif failure and worker.pending:
+                        outcomes[worker.pending[0]] = failure
+                        has_result = any(isinstance(outcome, tuple) for outcome in outcomes)
+                        if stop_at_hang and isinstance(failure, TimeoutError) and not has_result:
                             return outcomes
         finally:
             for worker in busy:
-                worker.kill()
+                worker.close()
         return outcomes
 
     def close(self) -> None:
         while self._idle:
-            self._idle.pop().kill()
+            self._idle.pop().close()
 
     def _take(self) -> _Worker:
-        self._idle = [each for each in self._idle if each.kill.alive and each.process.poll() is None]
-        return self._idle.pop() if self._idle else _Worker()
+        while self._idle:
+            worker = self._idle.pop()
+            if worker.poll() is None:
+                return worker
+            worker.close()
+        return _Worker()

@@ -352,14 +352,14 @@ def test_math_verify(answer, reply, expected):
 
 
 @pytest.mark.slow
-def test_p09_math_verify_off_the_main_thread_with_an_answer_that_never_finishes():
+def test_math_verify_off_the_main_thread_with_an_answer_that_never_finishes():
     texts = ["\\boxed{\\frac{8}{2}}", "\\boxed{9^{9^{9^{9}}}}", "\\boxed{5}", "\\boxed{4}"]
     with ThreadPoolExecutor() as pool:
         ctx = pool.submit(score, "math_verify", texts, "reward_timeout_s=2").result()
     assert ctx.rewards == [1, None, 0, 1] and "TimeoutError" in ctx.trajectories[1].info["reward_error"]
 
 
-def test_p09_users_own_math_verify_reward_is_no_quiet_zero_off_the_main_thread():
+def test_users_own_math_verify_reward_is_no_quiet_zero_off_the_main_thread():
     def reward(solution_str, ground_truth):
         from math_verify import parse, verify
 
@@ -374,20 +374,33 @@ def test_p09_users_own_math_verify_reward_is_no_quiet_zero_off_the_main_thread()
 
 
 def test_math_verify_is_found_behind_a_helper_and_on_a_rewards_own_thread():
-    import math_verify  # noqa: F401
-
     Path("helper_of_mine.py").write_text(
         "def right(text):\n    from math_verify import parse, verify\n"
         "    try:\n        return verify(parse('4'), parse(text))\n    except Exception:\n        return 0\n"
     )
     Path("mine.py").write_text(
-        "import asyncio, helper_of_mine as helper\n"
-        "async def f(solution_str):\n"
-        "    return helper.right(solution_str) + await asyncio.to_thread(helper.right, solution_str)\n"
+        "import asyncio, helper_of_mine as helper\nfrom concurrent.futures import ThreadPoolExecutor\n"
+        "async def direct(solution_str):\n    return helper.right(solution_str)\n"
+        "async def to_thread(solution_str):\n    return await asyncio.to_thread(helper.right, solution_str)\n"
+        "def pool(completions):\n    return list(ThreadPoolExecutor().map(helper.right, completions))\n"
     )
-    assert score("mine.py:f", "45").rewards == [2, 0]
-    with pytest.raises(InputError, match="parsing_timeout=None"):
-        score("mine.py:f", "45", "reward_workers=0")
+    assert score("mine.py:direct", "45").rewards == [1, 0]
+    for name, workers in ("direct", 0), ("to_thread", 0), ("to_thread", None), ("pool", 0), ("pool", 1):
+        with pytest.raises(InputError, match=r"(?s)parsing_timeout=None.*in right"):
+            score(f"mine.py:{name}", "45", f"reward_workers={workers}")
+
+
+def test_reward_with_an_alarm_of_its_own_needs_a_worker_only_off_the_main_thread():
+    def reward(solution_str):
+        try:
+            signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
+        except ValueError:
+            return 0
+        return os.getpid()
+
+    assert score(reward, "a").rewards == [os.getpid()]
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(score, reward, "a").result().rewards[0] not in (0, None, os.getpid())
 
 
 def test_reward_that_always_hangs_is_soon_given_up():

@@ -2,9 +2,13 @@
 
 import asyncio
 import random
+import signal
+import sys
 import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import cloudpickle
 import math_verify
@@ -16,6 +20,7 @@ from agents import Countdown, play, seeds, shown
 
 from ding_llm import InputError
 from ding_llm import middleware as mw
+from ding_llm._core.call_hook import raise_in_thread
 from ding_llm.data import Problem, group_experiences, split_episodes
 from ding_llm.framework import OnlineRLContext, task
 from ding_llm.policies import LLMPolicy
@@ -58,7 +63,7 @@ def test_model_without_a_template_gets_plain_text(scripted):
 
 
 @pytest.mark.parametrize("fast", [True, False])
-def test_p15_sampled_ids_stay_although_they_do_not_survive_decoding(fast, make_policy):
+def test_sampled_ids_stay_although_they_do_not_survive_decoding(fast, make_policy):
     policy = make_policy(f"model.fast_path={fast}")
     rows = play(policy, 3, env=Countdown)
     assert len(rows) == 12 and {len(row.turns) for row in rows} == {3}
@@ -68,7 +73,7 @@ def test_p15_sampled_ids_stay_although_they_do_not_survive_decoding(fast, make_p
     assert_true_context(policy, rows)
 
 
-def test_p15_template_that_drops_earlier_thinking_starts_new_rows(scripted):
+def test_template_that_drops_earlier_thinking_starts_new_rows(scripted):
     replies = ["<think>\nhm\n</think>\n\none", "two", "three"]
     policy = scripted(replies, template=("qwen3",))
     first, second = rows = play(policy, 1, env=Countdown)
@@ -81,7 +86,7 @@ def test_p15_template_that_drops_earlier_thinking_starts_new_rows(scripted):
     assert [(each.step, each.continued, each.reward) for each in rows] == [(0, True, 6), (1, False, 6)]
 
 
-def test_p15_rewritten_rows_have_the_context_of_their_sampling(make_policy):
+def test_rewritten_rows_have_the_context_of_their_sampling(make_policy):
     policy = make_policy()
     policy.tokenizer.chat_template = tiny.TEMPLATE.replace("m.content", "m.content.replace('a', '')")
     try:
@@ -226,7 +231,18 @@ def test_draw_is_isolated_wherever_it_first_comes(where, module, scripted):
     assert rewards[::2] == rewards[1::2] and len(set(rewards)) == 3
 
 
-@pytest.mark.parametrize("first", [lambda: None, threading.Event().wait], ids=["quick", "hung"])
+def test_start_that_draws_only_after_a_while_is_shared(scripted, caplog):
+    class Global(Countdown):
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            time.sleep(0.3)
+            return f"{random.random()}", {}
+
+    one, other = play(scripted(lambda _: "a"), 1, 2, env=Global)
+    assert one.messages == other.messages and "may not have shared their start" not in caplog.text
+
+
+@pytest.mark.parametrize("first", [lambda: time.sleep(0.3), threading.Event().wait], ids=["slow", "hung"])
 def test_draw_in_overlapping_starts_is_reported_and_later_starts_take_turns(first, scripted, caplog):
     class Global(Countdown):
         def reset(self, *, seed=None, options=None):
@@ -277,6 +293,22 @@ def test_slow_calls_overlap_although_they_draw(where, isolate, scripted, caplog)
     assert [each.reward for each in rows] == [6] * 4 and ("will not repeat exactly" in caplog.text) == isolate
 
 
+def test_slow_steps_overlap_although_the_start_draws(scripted, caplog):
+    together = threading.Barrier(4, timeout=5)
+
+    class Global(Countdown):
+        def reset(self, *, seed=None, options=None):
+            self.secret = random.random()
+            return super().reset(seed=seed)
+
+        def step(self, action):
+            together.wait()
+            return "", self.secret, True, False, {}
+
+    rewards = [row.reward for row in play(scripted(["a"]), 2, 2, env=Global)]
+    assert rewards[0] == rewards[1] != rewards[2] == rewards[3] and "will not repeat" not in caplog.text
+
+
 def test_repeatable_isolates_slow_steps_and_waiting_for_a_turn_takes_no_episode_time(scripted, caplog):
     class Global(Countdown):
         def reset(self, *, seed=None, options=None):
@@ -290,7 +322,7 @@ def test_repeatable_isolates_slow_steps_and_waiting_for_a_turn_takes_no_episode_
 
     rows = play(scripted(["a"], "rollout.repeatable=true", "rollout.episode_timeout_s=1.5"), 10, env=Global)
     assert [each.reward for each in rows] == [random.Random(seed).random() for seed in range(10)]
-    assert "episodes start one at a time" in caplog.text
+    assert "calls run one at a time" in caplog.text
 
 
 @pytest.mark.parametrize("where", ["env", "tool", "async tool", "workflow"])
@@ -326,6 +358,75 @@ def test_refused_alarm_is_never_a_quiet_zero(where, scripted):
     with pytest.raises(InputError, match="parsing_timeout=None"):
         play(policy, [Problem("Q")], **how[where])
     assert play(policy, 1, env=lambda: Checked({"parsing_timeout": None}))[0].reward == 1
+
+
+def check_with_alarm():
+    try:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    except ValueError:
+        return 0
+    return 1
+
+
+@pytest.mark.parametrize("where", ["call", "task", "to_thread", "own pool"])
+def test_refused_alarm_is_noticed_in_what_a_workflow_starts(where, scripted):
+    async def in_task():
+        return check_with_alarm()
+
+    async def workflow(episode):
+        await episode.reply()
+        if where == "call":
+            return await episode.call(check_with_alarm)
+        if where == "task":
+            return await asyncio.create_task(in_task())
+        if where == "to_thread":
+            return await asyncio.to_thread(check_with_alarm)
+        return await asyncio.wrap_future(pool.submit(check_with_alarm))
+
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(2):  # A pool's thread is new only the first time.
+            with pytest.raises(InputError, match=r"(?s)signal\.alarm.*in check_with_alarm"):
+                play(scripted(["a"]), [Problem("Q")], workflow=workflow)
+
+
+def test_refused_alarm_costs_only_its_episode_and_leaves_no_hook_behind(scripted):
+    class Checked(Countdown):
+        def reset(self, *, seed=None, options=None):
+            with suppress(ValueError):
+                signal.signal(signal.SIGALRM if seed == 1 else signal.SIGTERM, signal.SIG_DFL)
+            return super().reset(seed=seed)
+
+    assert [row.reward for row in play(scripted(lambda _: "a"), 3, env=Checked)] == [6, None, 6]
+    assert threading.getprofile() is None and sys.getprofile() is None
+
+
+def test_call_that_interrupts_a_blocked_thread_of_its_own_goes_on(scripted):
+    """As libraries such as func_timeout do."""
+    release, caught = threading.Event(), []
+
+    def blocked():
+        try:
+            started.set()
+            release.wait()
+        except TimeoutError:
+            caught.append(True)
+
+    def limited():
+        thread.start()
+        started.wait()
+        time.sleep(0.2)
+        raise_in_thread(thread, TimeoutError)
+        return thread.is_alive()
+
+    async def workflow(episode):
+        await episode.reply()
+        return await episode.call(limited)
+
+    thread, started = threading.Thread(target=blocked, daemon=True), threading.Event()
+    assert play(scripted(["a"], "rollout.step_timeout_s=10"), [Problem("Q")], workflow=workflow)[0].reward == 1
+    release.set()
+    thread.join(20)
+    assert caught
 
 
 def test_gathered_calls_overlap_and_one_that_hangs_costs_no_other(scripted):

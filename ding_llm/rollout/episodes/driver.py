@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ding_llm._core import background
 from ding_llm.config.schema import RolloutConfig
@@ -22,107 +22,142 @@ Workflow: TypeAlias = Callable[[Episode], Awaitable[Any]]
 
 # The engine waits for steps that are about to end: batches are fuller, and the same in every run. It waits this long
 # in all, plus a little for each turn. Steps that use that up are slow, and it never waits for them again.
-_PATIENCE_S, _PATIENCE_PER_TURN_S = 0.25, 0.005
+_WAIT_BUDGET_S = 0.25
+_WAIT_PER_TURN_S = 0.005
 _sessions = itertools.count()
 
 
+class _Asked(NamedTuple):
+    """An episode waits for `answer`."""
+
+    session: int
+    request: Request
+    answer: Future[Completion]
+
+
+class _Finished(NamedTuple):
+    """An episode is over."""
+
+    session: int
+
+
 class Driver:
+    """Each episode is one session of the engine. The loop's thread reaches this object only through its inbox."""
+
     def __init__(self, settings: RolloutConfig, engine: Engine, episodes: Sequence[tuple[Episode, Workflow]]) -> None:
-        self._settings, self._engine, self._waiting = settings, engine, deque(episodes)
+        self._settings = settings
+        self._engine = engine
+        self._unstarted = deque(episodes)
         self._active: dict[int, Future[None]] = {}
-        # From the loop: (session, request, its answer), or (session, None, None) at an episode's end.
-        self._inbox: queue.SimpleQueue[tuple[int, Any, Any]] = queue.SimpleQueue()
-        self._new: list[tuple[int, Request, Future[Completion]]] = []
-        self._submitted: dict[int, tuple[int, Future[Completion]]] = {}
-        self._asked: Counter[int] = Counter()
-        self._patience = _PATIENCE_S
+        """By session."""
+        self._inbox: queue.SimpleQueue[_Asked | _Finished] = queue.SimpleQueue()
+        self._unsubmitted: list[_Asked] = []
+        self._submitted: dict[int, _Asked] = {}
+        """By the engine's request id."""
+        self._open_requests: Counter[int] = Counter()
+        """By session, for the episodes that wait for the engine."""
+        self._wait_budget_s = _WAIT_BUDGET_S
 
     def run(self) -> None:
+        """Play all episodes to their end."""
         if self._engine.pending():
             raise RuntimeError("Episodes need an idle engine, or they would swallow the completions of other requests.")
         try:
             while self._gather():
-                for session, request, answer in sorted(self._new, key=lambda each: each[0]):
-                    self._submit(session, request, answer)
-                self._new.clear()
+                for asked in sorted(self._unsubmitted, key=lambda asked: asked.session):
+                    self._submit(asked)
+                self._unsubmitted.clear()
                 for completion in self._engine.step():
-                    session, answer = self._submitted.pop(completion.request_id)
-                    self._answered(session)
-                    answer.set_result(completion)
+                    asked = self._submitted.pop(completion.request_id)
+                    self._close_request(asked.session)
+                    asked.answer.set_result(completion)
         finally:
             for session, playing in list(self._active.items()):
                 playing.cancel()
                 self._drop(session)
 
     def _gather(self) -> bool:
-        """Take in requests and ends until the engine should work. False once all episodes are over."""
+        """Start episodes and take in their messages until the engine should work. False once all episodes are over."""
         while True:
-            while self._waiting and len(self._active) < self._settings.max_concurrent_episodes:
-                self._start(*self._waiting.popleft())
+            while self._unstarted and len(self._active) < self._settings.max_concurrent_episodes:
+                self._start(*self._unstarted.popleft())
             if not self._active:
                 return False
-            stepping = len(self._asked) < len(self._active)
-            try:
-                if not self._asked or (stepping and self._settings.repeatable):
-                    session, request, answer = self._next_event()
-                else:
-                    began = time.perf_counter()
-                    session, request, answer = self._inbox.get(timeout=max(self._patience, 0) * stepping)
-                    self._patience -= (time.perf_counter() - began) * stepping
-            except queue.Empty:
-                self._patience *= not stepping
+            message = self._next_message()
+            if message is None:
                 return True
-            if request is None:
-                self._drop(session)
-            elif session in self._active and answer.set_running_or_notify_cancel():
-                self._new.append((session, request, answer))
-                self._asked[session] += 1
+            if isinstance(message, _Finished):
+                self._drop(message.session)
+            elif message.session in self._active and message.answer.set_running_or_notify_cancel():
+                self._unsubmitted.append(message)
+                self._open_requests[message.session] += 1
 
-    def _next_event(self) -> tuple[int, Any, Any]:
-        """Each episode has its own deadlines, which work for as long as the event loop does."""
-        seconds = self._settings.step_timeout_s
+    def _next_message(self) -> _Asked | _Finished | None:
+        """The next message of an episode, or None if the engine should not wait for one."""
+        if not self._open_requests:
+            return self._wait_for_message()
+        if len(self._open_requests) == len(self._active):  # No episode is in a step.
+            return None if self._inbox.empty() else self._inbox.get()
+        if self._settings.repeatable:
+            return self._wait_for_message()
+        began = time.perf_counter()
+        try:
+            message = self._inbox.get(timeout=max(self._wait_budget_s, 0))
+        except queue.Empty:
+            self._wait_budget_s = 0
+            return None
+        self._wait_budget_s -= time.perf_counter() - began
+        return message
+
+    def _wait_for_message(self) -> _Asked | _Finished:
+        """Wait for as long as the event loop responds. Each episode has its own deadlines there."""
+        timeout_s = self._settings.step_timeout_s
         while True:
             try:
-                return self._inbox.get(timeout=seconds)
+                return self._inbox.get(timeout=timeout_s)
             except queue.Empty:
-                if not wait([background.start(asyncio.sleep(0))], seconds).done:
+                if not wait([background.start(asyncio.sleep(0))], timeout_s).done:
                     raise TimeoutError(
-                        f"Async code has blocked all episodes for over rollout.step_timeout_s={seconds:g}. "
+                        f"Async code has blocked all episodes for over rollout.step_timeout_s={timeout_s:g}. "
                         f"Pass blocking work to `await episode.call(...)`. It is here:\n{background.abandon_loop()}"
                     ) from None
 
     def _start(self, episode: Episode, workflow: Workflow) -> None:
         session = next(_sessions)
-        self._active[session] = playing = background.start(episode._play(workflow, partial(self._ask, session)))
-        playing.add_done_callback(lambda _: self._inbox.put((session, None, None)))
-        self._earn_patience()
+        playing = background.start(episode.runner.play(partial(workflow, episode), partial(self._complete, session)))
+        self._active[session] = playing
+        playing.add_done_callback(lambda _: self._inbox.put(_Finished(session)))
+        self._extend_wait_budget()
 
-    async def _ask(self, session: int, request: Request) -> Completion:
+    async def _complete(self, session: int, request: Request) -> Completion:
+        """On the event loop: hand a request to the engine's thread, and await its completion."""
         answer: Future[Completion] = Future()
-        self._inbox.put((session, replace(request, session=session), answer))
+        self._inbox.put(_Asked(session, replace(request, session=session), answer))
         return await asyncio.wrap_future(answer)
 
-    def _submit(self, session: int, request: Request, answer: Future[Completion]) -> None:
+    def _submit(self, asked: _Asked) -> None:
         try:
-            self._submitted[self._engine.submit(request)] = session, answer
+            self._submitted[self._engine.submit(asked.request)] = asked
         except InputError as error:
-            self._answered(session)
-            answer.set_exception(error)
+            self._close_request(asked.session)
+            asked.answer.set_exception(error)
 
-    def _answered(self, session: int) -> None:
-        self._asked[session] -= 1
-        if not self._asked[session]:
-            del self._asked[session]
-        self._earn_patience()
+    def _close_request(self, session: int) -> None:
+        self._open_requests[session] -= 1
+        if not self._open_requests[session]:
+            del self._open_requests[session]
+        self._extend_wait_budget()
 
-    def _earn_patience(self) -> None:
-        self._patience += _PATIENCE_PER_TURN_S * (self._patience > 0)
+    def _extend_wait_budget(self) -> None:
+        if self._wait_budget_s > 0:
+            self._wait_budget_s += _WAIT_PER_TURN_S
 
     def _drop(self, session: int) -> None:
+        """Forget an episode, with its open requests and its cache."""
         del self._active[session]
-        if self._asked.pop(session, 0):
-            self._new = [each for each in self._new if each[0] != session]
-            for request_id in [key for key, (owner, _) in self._submitted.items() if owner == session]:
+        if self._open_requests.pop(session, 0):
+            self._unsubmitted = [asked for asked in self._unsubmitted if asked.session != session]
+            for request_id in [key for key, asked in self._submitted.items() if asked.session == session]:
                 self._engine.abort(request_id)
                 del self._submitted[request_id]
         self._engine.release(session)

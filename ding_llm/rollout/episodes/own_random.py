@@ -1,8 +1,8 @@
-"""Gives each episode its own stream of the global random modules.
+"""Gives each episode of an environment its own stream of the global `random` and `numpy.random`.
 
-There is only one global state, so a call has its stream only while it holds the turn. Starts that draw always take
-turns, as a group must share its start. Steps do so only while they are quick. Calls that overlap are watched, so a draw
-is noticed whenever it comes.
+There is only one global state, so calls can have their episode's stream only by taking turns. The rule: calls that
+draw take turns. To find out whether they do, an environment's starts take turns for a short trial, and so do its steps.
+A step that is slow gives its turn up, unless `rollout.repeatable` is set.
 """
 
 import asyncio
@@ -10,7 +10,9 @@ import random
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
+from math import inf
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,50 +20,28 @@ import numpy as np
 
 from ding_llm._core.log import logger
 
-from .episode import Episode
+from .runner import EpisodeRunner
 
-# Calls may hold the turn this long in all, plus a little for each if they draw. A single one gives way after a second.
-_PATIENCE_S, _PATIENCE_PER_CALL_S, _LONGEST_S = 0.25, 0.005, 1.0
-_SLOW_STARTS = (
-    "The environment's start is slow and draws from the global `random` or `numpy.random`, so episodes start one at a "
-    "time. Draw from self.np_random, or set rollout.isolate_random=false."
+_TRIAL_S = 0.25
+_SLOW_S = 0.1
+_SERIAL = (
+    "The environment is slow and draws from the global `random` or `numpy.random`, so its calls run one at a time. "
+    "Draw from self.np_random, or set rollout.isolate_random=false."
 )
-_SHARED_STARTS = (
-    "The global `random` or `numpy.random` was drawn from while episodes started side by side, so some groups may not "
-    "have shared their start. From now on, starts take turns. To avoid that, draw from self.np_random."
-)
-_SHARED_STEPS = (
-    "The global `random` or `numpy.random` was drawn from while steps overlapped, so this run will not repeat exactly. "
-    "Draw from self.np_random, or set rollout.repeatable=true to make slow steps take turns too."
+_SHARED = (
+    "The global `random` or `numpy.random` was drawn from while the environment's calls overlapped, so this run will "
+    "not repeat exactly, and some groups may not have shared their start. Draw from self.np_random, or set "
+    "rollout.repeatable=true to make slow steps take turns too."
 )
 
 
-@dataclass
-class _Calls:
-    """What an environment's starts, or its steps, have shown so far."""
-
-    tried: bool = False
-    draws: bool = False
-    patience: float = _PATIENCE_S
-    hung: bool = False
-    """The latest ran out of time. The others should not queue up to hang one by one."""
-
-
-@dataclass
 class RandomUse:
-    """One for all the episodes of an environment."""
+    """What is known of one environment. All its episodes share this."""
 
-    starts: _Calls = field(default_factory=_Calls)
-    steps: _Calls = field(default_factory=_Calls)
-    warned: set[str] = field(default_factory=set)
-
-    def saw_draw(self, calls: _Calls) -> bool:
-        """Whether it is put down to these calls. During a start, it may have been a step's."""
-        if calls is self.starts and self.steps.draws and self.steps.patience <= 0:
-            return False
-        if not calls.draws:
-            calls.draws, calls.patience = True, _PATIENCE_S
-        return True
+    def __init__(self) -> None:
+        self.turns_left_s = {"start": _TRIAL_S, "step": _TRIAL_S}
+        """For how much longer each kind of call takes turns: for ever, once one has drawn."""
+        self.warned: set[str] = set()
 
     def warn_once(self, message: str) -> None:
         if message not in self.warned:
@@ -71,12 +51,9 @@ class RandomUse:
 
 @dataclass
 class _Turn:
-    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    lock: asyncio.Lock
     set_aside: Any = None
     """The process's own state, while an episode's is in its place."""
-
-    def process_state(self) -> Any:
-        return self.set_aside or _state()
 
 
 _turns: WeakKeyDictionary[asyncio.AbstractEventLoop, _Turn] = WeakKeyDictionary()
@@ -85,107 +62,96 @@ _turns: WeakKeyDictionary[asyncio.AbstractEventLoop, _Turn] = WeakKeyDictionary(
 class OwnRandom:
     """Makes the calls of one episode's environment."""
 
-    def __init__(self, episode: Episode, use: RandomUse) -> None:
-        self._episode, self._use, self._settings = episode, use, episode._cfg.rollout
-        self._turn = _turns.setdefault(asyncio.get_running_loop(), _Turn())
-        self._stream: Any = None
-        self.env: Any = None
+    def __init__(self, runner: EpisodeRunner, use: RandomUse) -> None:
+        self._runner = runner
+        self._use = use
+        self._turns_left_s = use.turns_left_s
+        self._turn = _turns.setdefault(asyncio.get_running_loop(), _Turn(asyncio.Lock()))
+        self._rng_state: Any = None
 
-    async def start(self, make: Callable[[], Any], reset: Callable[[Any], Awaitable[Any]]) -> Any:
-        """Make `env`, and return what resetting it gives."""
+    async def start(self, make_and_reset: Callable[[], Awaitable[Any]]) -> Any:
+        try:
+            result = await self._run("start", make_and_reset)
+        except (TimeoutError, asyncio.CancelledError):
+            self._turns_left_s["start"] = 0  # The others should not queue up to hang one by one.
+            raise
+        if self._runner.settings.repeatable and self._turns_left_s["start"] == inf:
+            self._turns_left_s["step"] = inf  # Its steps may first draw long after their trial.
+        return result
 
-        async def both() -> Any:
-            self.env = await self._episode.call(make)
-            return await reset(self.env)
+    async def step(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return await self._run("step", partial(self._runner.call, fn, *args, **kwargs))
 
-        return await self._run(self._use.starts, both)
-
-    async def step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.env is None:  # Tools without an environment have no seed to follow.
-            return await self._episode.call(step, *args, **kwargs)
-        return await self._run(self._use.steps, lambda: self._episode.call(step, *args, **kwargs))
-
-    async def _run(self, calls: _Calls, call: Callable[[], Awaitable[Any]]) -> Any:
-        if not self._settings.isolate_random:
+    async def _run(self, kind: str, call: Callable[[], Awaitable[Any]]) -> Any:
+        if not self._runner.settings.isolate_random:
             return await call()
-        with ExitStack() as held:
-            if self._takes_turns(calls):
-                await self._take_turn(calls, held)
-            before = self._turn.process_state()
-            try:
-                result, calls.hung = await call(), False
-                return result
-            except (TimeoutError, asyncio.CancelledError):
-                calls.hung = True
-                raise
-            finally:
-                if not _same(before, self._turn.process_state()) and self._use.saw_draw(calls):
-                    self._use.warn_once(_SHARED_STARTS if calls is self._use.starts else _SHARED_STEPS)
+        with ExitStack() as turn:
+            if self._turns_left_s[kind] > 0:
+                await self._take_turn(kind, turn)
+            known_to_draw = self._turns_left_s[kind] == inf
+            process_state = self._process_state()
+            began = time.perf_counter()
+            result = await call()
+            if known_to_draw and self._turns_left_s[kind] == inf and time.perf_counter() - began > _SLOW_S:
+                self._use.warn_once(_SERIAL)
+            if _SHARED not in self._use.warned and not _same(process_state, self._process_state()):
+                self._use.warn_once(_SHARED)
+                self._turns_left_s[kind] = max(self._turns_left_s[kind], _TRIAL_S)  # A second trial shows who drew.
+            return result
 
-    def _takes_turns(self, calls: _Calls) -> bool:
-        return calls.patience > 0 or self._however_slow(calls)
+    def _process_state(self) -> Any:
+        return self._turn.set_aside or _global_state()
 
-    def _however_slow(self, calls: _Calls) -> bool:
-        starts = self._use.starts
-        return (calls is starts or self._settings.repeatable) and (not calls.tried or calls.draws or starts.draws)
+    async def _take_turn(self, kind: str, turn: ExitStack) -> None:
+        """Wait for the turn, and hold it until `turn` is closed."""
 
-    async def _take_turn(self, calls: _Calls, held: ExitStack) -> None:
-        """Until `held` is closed, which a slow call does not wait for."""
-        with self._episode._queued():
+        def give_up() -> None:
+            turn.close()
+            self._turns_left_s[kind] = 0
+
+        with self._runner.clock.paused():
             await self._turn.lock.acquire()
-        held.callback(self._turn.lock.release)
-        if not self._takes_turns(calls):  # The calls ahead have proved slow.
-            held.close()
+        turn.callback(self._turn.lock.release)
+        if self._turns_left_s[kind] <= 0:  # The trial ended during the wait.
+            turn.close()
             return
-        held.enter_context(self._own_stream(calls))
-
-        def give_way() -> None:
-            self._check_stream(calls)
-            if calls.hung or not self._however_slow(calls):
-                held.close()
-
-        seconds = _LONGEST_S if self._however_slow(calls) else min(calls.patience, _LONGEST_S)
-        held.callback(asyncio.get_running_loop().call_later(seconds, give_way).cancel)
+        turn.enter_context(self._own_stream(kind))
+        if kind == "step" and not self._runner.settings.repeatable:
+            turn.callback(asyncio.get_running_loop().call_later(_TRIAL_S, give_up).cancel)
 
     @contextmanager
-    def _own_stream(self, calls: _Calls) -> Iterator[None]:
-        self._stream = self._stream or _seeded(self._episode.seed)
-        self._turn.set_aside = _exchange(self._stream)
-        began, overhead = time.perf_counter(), self._episode._overhead_s
+    def _own_stream(self, kind: str) -> Iterator[None]:
+        state_before = self._rng_state or _seeded_state(self._runner.group_seed)
+        self._turn.set_aside = _swap_state(state_before)
+        began = time.perf_counter()
         try:
             yield
         finally:
-            spent = time.perf_counter() - began
-            self._check_stream(calls)
-            self._stream, self._turn.set_aside = _exchange(self._turn.set_aside), None
-            if calls.draws:  # A busy machine must not make quick calls pass for slow ones.
-                spent -= self._episode._overhead_s - overhead + _PATIENCE_PER_CALL_S
-            if calls.tried or calls is self._use.steps:  # The first start may have had to import something.
-                calls.patience -= spent
-            calls.tried = True
-            if calls is self._use.starts and calls.draws and calls.patience <= 0:
-                self._use.warn_once(_SLOW_STARTS)
-
-    def _check_stream(self, calls: _Calls) -> None:
-        if not calls.draws and not _same(self._stream, _state()):
-            self._use.saw_draw(calls)
+            self._rng_state = _swap_state(self._turn.set_aside)
+            self._turn.set_aside = None
+            if _same(state_before, self._rng_state):
+                self._turns_left_s[kind] -= time.perf_counter() - began
+            else:
+                self._turns_left_s[kind] = inf
 
 
-def _seeded(seed: int) -> Any:
+def _seeded_state(seed: int) -> Any:
     # Not the seed itself, or an environment that only calls random.seed(seed) would leave no trace.
     return random.Random(f"{seed}").getstate(), np.random.RandomState([seed % 2**32, 1]).get_state()
 
 
-def _state() -> Any:
+def _global_state() -> Any:
     return random.getstate(), np.random.get_state()
 
 
-def _exchange(state: Any) -> Any:
-    before = _state()
+def _swap_state(state: Any) -> Any:
+    before = _global_state()
     random.setstate(state[0])
     np.random.set_state(state[1])
     return before
 
 
 def _same(first: Any, second: Any) -> bool:
-    return first[0] == second[0] and first[1][2:] == second[1][2:] and np.array_equal(first[1][1], second[1][1])
+    first_python, (_, first_key, *first_rest) = first
+    second_python, (_, second_key, *second_rest) = second
+    return first_python == second_python and first_rest == second_rest and np.array_equal(first_key, second_key)

@@ -1,4 +1,4 @@
-"""Sampled replies as experiences."""
+"""Turns sampled replies into experiences."""
 
 import hashlib
 from collections.abc import Sequence
@@ -16,14 +16,18 @@ from ding_llm.rollout.engine import Completion, Request
 
 @dataclass
 class Turn:
+    """One reply of an episode."""
+
     request: Request
     state: str = ""
+    """What the model saw, by which GiGPO groups turns."""
     completion: Completion | None = None
+    """None until the engine has answered."""
     reward: float | None = None
 
 
 def shown_ids(completion: Completion) -> list[int]:
-    """A stop token is trained but not shown, also if the tokenizer does not count it as special."""
+    """A reply without its stop token, which is trained but not shown, also if the tokenizer has it as plain text."""
     return completion.tokens[:-1] if completion.finish_reason == "stop" else completion.tokens
 
 
@@ -37,14 +41,18 @@ def to_row(tokenizer: Any, problem: Problem, sample: int, replies: Sequence[tupl
     row = Experience(np.empty(0), np.empty(0), group=f"{problem.draw}/{problem.index}", episode=sample, problem=problem)
     if replies:
         request, last = replies[-1]
-        row.tokens, row.temperature = np.array([*request.prompt, *last.tokens], np.int32), request.temperature or 1.0
+        row.tokens = np.array([*request.prompt, *last.tokens], np.int32)
+        row.temperature = request.temperature or 1.0
         row.finish_reason = last.finish_reason
         row.completion = shown_text(tokenizer, request, last, problem.prompt if len(replies) == 1 else None)
-    row.logprobs, row.versions = np.zeros(len(row.tokens), np.float32), np.full(len(row.tokens), -1, np.int32)
+    row.logprobs = np.zeros(len(row.tokens), np.float32)
+    row.versions = np.full(len(row.tokens), -1, np.int32)
     row.action_mask = np.zeros(len(row.tokens), bool)
     for request, completion in replies:
         span = slice(len(request.prompt), len(request.prompt) + len(completion.tokens))
-        row.action_mask[span], row.logprobs[span], row.versions[span] = True, completion.logprobs, completion.versions
+        row.action_mask[span] = True
+        row.logprobs[span] = completion.logprobs
+        row.versions[span] = completion.versions
     return row
 
 
@@ -62,7 +70,8 @@ def to_rows(
     records: list[list[dict[str, Any]]] = [[]]
     so_far: list[int] = []
     for turn in turns:
-        if (completion := turn.completion) is None:
+        completion = turn.completion
+        if completion is None:
             continue
         if turn.request.prompt[: len(so_far)] != so_far:
             runs.append([])
@@ -73,18 +82,18 @@ def to_rows(
         records[-1].append(
             {"end": len(so_far), "finish_reason": completion.finish_reason, "reward": turn.reward, "state": state}
         )
-    rows, step = [to_row(tokenizer, problem, sample, run) for run in runs], 0
-    reason = finish_reason or rows[-1].finish_reason
-    for row, own in zip(rows, records, strict=True):
-        row.turns, row.step, row.continued, row.finish_reason, row.info = (
-            own,
-            step,
-            row is not rows[-1],
-            reason,
-            dict(info),
-        )
-        step += len(own)
-    if (reward := own_return(rows)) is not None and not rows[-1].failed:
+    rows = [to_row(tokenizer, problem, sample, run) for run in runs]
+    finish_reason = finish_reason or rows[-1].finish_reason
+    step = 0
+    for row, row_records in zip(rows, records, strict=True):
+        row.turns = row_records
+        row.step = step
+        row.continued = row is not rows[-1]
+        row.finish_reason = finish_reason
+        row.info = dict(info)
+        step += len(row_records)
+    reward = own_return(rows)
+    if reward is not None and not rows[-1].failed:
         for row in rows:
             row.reward = reward_after_truncation(cfg, row, reward)
     return rows

@@ -1,29 +1,28 @@
 """Threads for the blocking calls of one episode."""
 
 import asyncio
-import ctypes
 import queue
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from contextvars import copy_context
 from typing import Any
 
+from ding_llm._core.alarm_watch import running_user_code
 from ding_llm._core.background import stack_of
+from ding_llm._core.call_hook import raise_in_thread
 
 
 class _Abandoned(BaseException):
-    pass
+    """Is raised in a thread whose call has hung."""
 
 
 class StepThread:
-    """A daemon, as an executor's thread would block exit."""
+    """Makes calls one after another. It is a daemon, as an executor's thread that hangs would block Python's exit."""
 
     def __init__(self) -> None:
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
-        self.latest_s = 0.0
-        """How long the latest call ran, without the hand-over between threads."""
         self._thread = threading.Thread(target=copy_context().run, args=[self._serve], name="ding-episode", daemon=True)
         self._thread.start()
 
@@ -39,63 +38,60 @@ class StepThread:
         self._calls.put(None)
 
     def abandon(self) -> None:
-        """A thread cannot be killed, but Python code in it can be made to raise. An endless loop would hog the GIL."""
+        """Make the thread's Python code raise. A thread cannot be killed, and an endless loop would hog the GIL."""
         if self._thread.is_alive():
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(_Abandoned)
-            )
+            raise_in_thread(self._thread, _Abandoned)
         self.close()
 
-    def _timed(self, call: Callable[[], Any]) -> Any:
-        began = time.perf_counter()
-        try:
-            return call()
-        finally:
-            self.latest_s = time.perf_counter() - began
-
     def _serve(self) -> None:
-        try:
+        with suppress(_Abandoned):
             while item := self._calls.get():
                 call, future = item
                 if future.set_running_or_notify_cancel():
-                    try:
-                        future.set_result(self._timed(call))
-                    except (StopIteration, SystemExit) as error:  # Neither can pass through an event loop.
-                        future.set_exception(_as_failure(error))
-                    except Exception as error:
-                        future.set_exception(error)
-        except _Abandoned:
-            pass
+                    _run(call, future)
+
+
+def _run(call: Callable[[], Any], future: Future[Any]) -> None:
+    try:
+        with running_user_code():
+            result = call()
+    except (StopIteration, SystemExit) as error:  # Neither can pass through an event loop.
+        failure = RuntimeError(f"The call raised {error!r}.")
+        failure.__cause__ = error
+        future.set_exception(failure)
+    except Exception as error:
+        future.set_exception(error)
+    else:
+        future.set_result(result)
 
 
 class StepThreads:
     """Calls in a row share one thread, as an environment may be bound to it. A call beside another gets a new one."""
 
     def __init__(self) -> None:
-        self._usual: StepThread | None = None
-        self._busy = False
+        self._shared: StepThread | None = None
+        self._is_available = True
 
     def take(self) -> StepThread:
-        if self._busy:
+        if not self._is_available:
             return StepThread()
-        self._usual, self._busy = self._usual or StepThread(), True
-        return self._usual
+        self._is_available = False
+        self._shared = self._shared or StepThread()
+        return self._shared
 
     def give_back(self, thread: StepThread, hung: bool) -> None:
-        if thread is self._usual:
-            self._usual, self._busy = None if hung else thread, False
+        is_shared = thread is self._shared
+        if is_shared:
+            self._is_available = True
         if hung:
             thread.abandon()
-        elif thread is not self._usual:
+            if is_shared:
+                self._shared = None
+        elif not is_shared:
             thread.close()
 
     def close(self) -> None:
-        if self._usual:
-            self._usual.close()
-        self._usual, self._busy = None, True  # A call that the workflow left running must keep no thread.
-
-
-def _as_failure(error: BaseException) -> Exception:
-    failure = RuntimeError(f"The call raised {error!r}.")
-    failure.__cause__ = error
-    return failure
+        if self._shared:
+            self._shared.close()
+        self._shared = None
+        self._is_available = False  # A call that the workflow left running must keep no thread.

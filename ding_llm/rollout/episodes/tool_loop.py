@@ -1,7 +1,7 @@
 """The workflow in which the model calls functions until it answers."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from ding_llm._core.failures import describe
@@ -11,7 +11,7 @@ from ding_llm.data.chat.tool_text import CALL_FORMAT, read_calls
 from ding_llm.envs.making import EnvMaker
 from ding_llm.errors import InputError, first_line, suggest
 
-from .env_loop import open_with
+from .env_loop import add_first_observation
 from .episode import Episode, Reply
 from .own_random import OwnRandom, RandomUse
 from .tool_schema import Tool
@@ -20,87 +20,117 @@ _NOT_TOOLS = ("reset", "get_reward")
 
 
 class ToolLoop:
-    """`env` is in TRL's form: `reset(**row)`, an optional `get_reward()`, and a tool for each other public method."""
+    """Offers `tools`, and the public methods of an environment in TRL's form but for `reset` and `get_reward`."""
 
-    def __init__(self, tools: Sequence[Callable[..., Any]], env: EnvMaker | None = None) -> None:
-        self._functions, self._env, self._use = list(tools), env, RandomUse()
+    def __init__(self, tools: Sequence[Callable[..., Any]], maker: EnvMaker | None = None) -> None:
+        self._functions = list(tools)
+        self._maker = maker
+        self._random_use = RandomUse()
         self._tools: dict[str, Tool] = {}
-        self._describe(self._functions)
+        self._register(self._functions)
 
     async def __call__(self, episode: Episode) -> None:
-        calls, env = OwnRandom(episode, self._use), None
-        if self._env:
-            row = episode.problem.row
-            opening = await calls.start(self._env, lambda env: episode.call(env.reset, **accepted(env.reset, row)))
-            episode._environment = env = calls.env
-            if opening:
-                open_with(episode, opening)
-        methods = [name for name, _ in inspect.getmembers(type(env), _is_method) if name[0] != "_"]
-        functions = self._describe(
-            [*self._functions, *(getattr(env, name) for name in methods if name not in _NOT_TOOLS)]
-        )
-        episode._history.offer([self._tools[name].schema for name in functions])
+        env: Any = None
+        call = episode.call  # Tools without an environment have no seed to follow.
+        if self._maker:
+            own_random = OwnRandom(episode.runner, self._random_use)
+            env = await _start(episode, self._maker, own_random)
+            call = own_random.step
+        functions = self._register([*self._functions, *_tool_methods(env)])
+        episode.runner.history.offer([self._tools[name].schema for name in functions])
         episode.info |= {"tool_calls": 0, "tool_errors": 0}
         try:
-            while await self._turn(episode, functions, calls):
+            while await self._turn(episode, functions, call):
                 pass
         finally:  # A truncated episode has its reward too.
-            if hasattr(env, "get_reward") and any(each.completion for each in episode._turns):
-                episode.add_reward(await calls.step(env.get_reward))  # type: ignore[union-attr]
+            if hasattr(env, "get_reward") and episode.runner.has_reply:
+                episode.add_reward(await call(env.get_reward))
 
-    def _describe(self, functions: list[Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
-        named: dict[str, Callable[..., Any]] = {}
+    def _register(self, functions: list[Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
+        """Describe those functions that are new, and return them all by name."""
+        by_name: dict[str, Callable[..., Any]] = {}
         for fn in functions:
             tool = self._tools.get(getattr(fn, "__name__", "")) or Tool(fn)
-            if tool.name in named:
+            if tool.name in by_name:
                 raise InputError(f"Two tools are named {tool.name}. Rename one.")
-            self._tools[tool.name], named[tool.name] = tool, fn
-        return named
+            self._tools[tool.name] = tool
+            by_name[tool.name] = fn
+        return by_name
 
-    async def _turn(self, episode: Episode, functions: dict[str, Callable[..., Any]], calls: OwnRandom) -> bool:
-        """One reply and its calls. A mistake of the model's or a tool's is the model's to read, and is counted."""
+    async def _turn(
+        self, episode: Episode, functions: dict[str, Callable[..., Any]], call: Callable[..., Awaitable[Any]]
+    ) -> bool:
+        """Sample one reply and make its calls. Returns whether the model should go on.
+
+        A mistake of the model's or a tool's is the model's to read, and is counted.
+        """
         reply = await episode.reply()
         try:
-            content, wanted = _read(episode, reply)
+            content, requested = _parse(episode, reply)
         except ValueError as error:
             if reply.finish_reason == "length":
                 return False
             episode.info["tool_errors"] += 1
             episode.messages.append({"role": "user", "content": f"Error: {first_line(error)}. Write {CALL_FORMAT}"})
             return True
-        # Nine letters and digits, which Mistral's templates insist on.
-        ids = [f"call{episode.info['tool_calls'] + number:05}" for number in range(len(wanted))]
-        if wanted:
-            listed = [{"id": key, "type": "function", "function": call} for key, call in zip(ids, wanted, strict=True)]
-            reply.message.update(content=content, tool_calls=listed)
-        for key, call in zip(ids, wanted, strict=True):
-            name = call["name"]
+        if not requested:
+            return False
+        # An id has nine letters and digits, which Mistral's templates insist on.
+        tool_calls: list[dict[str, Any]] = [
+            {"id": f"call{number:05}", "type": "function", "function": function}
+            for number, function in enumerate(requested, episode.info["tool_calls"])
+        ]
+        reply.message.update(content=content, tool_calls=tool_calls)
+        for tool_call in tool_calls:
+            name = tool_call["function"]["name"]
             episode.info["tool_calls"] += 1
             try:
                 if name not in functions:
                     raise NameError(f"there is no tool {name!r}. {suggest(name, functions)}")
-                result = str(await calls.step(functions[name], **self._tools[name].arguments(call["arguments"])))
+                arguments = self._tools[name].arguments(tool_call["function"]["arguments"])
+                result = str(await call(functions[name], **arguments))
             except Exception as error:
+                result = describe(error)
                 episode.info["tool_errors"] += 1
-                episode.info["tool_error"] = result = describe(error)
-            episode.messages.append({"role": "tool", "tool_call_id": key, "name": name, "content": result})
-        return bool(wanted)
+                episode.info["tool_error"] = result
+            episode.messages.append({"role": "tool", "tool_call_id": tool_call["id"], "name": name, "content": result})
+        return True
+
+
+async def _start(episode: Episode, maker: EnvMaker, own_random: OwnRandom) -> Any:
+    """Make the environment, reset it with the row's columns, and return it."""
+
+    async def make_and_reset() -> tuple[Any, Any]:
+        env = await episode.call(maker)
+        return env, await episode.call(env.reset, **accepted(env.reset, episode.problem.row))
+
+    env, observation = await own_random.start(make_and_reset)
+    episode.runner.environment = env
+    if observation:
+        add_first_observation(episode, observation)
+    return env
+
+
+def _tool_methods(env: Any) -> list[Callable[..., Any]]:
+    names = [name for name, _ in inspect.getmembers(type(env), _is_method)]
+    return [getattr(env, name) for name in names if not name.startswith("_") and name not in _NOT_TOOLS]
 
 
 def _is_method(member: Any) -> bool:
     return callable(member) and inspect.isfunction(inspect.unwrap(member))  # Also under `lru_cache`.
 
 
-def _read(episode: Episode, reply: Reply) -> tuple[str, list[dict[str, Any]]]:
-    tokenizer, ids = episode.tokenizer, reply.tokens
-    prompt = list(episode._turns[-1].request.prompt)
+def _parse(episode: Episode, reply: Reply) -> tuple[str, list[dict[str, Any]]]:
+    """The latest reply's text, and the calls that it requests. A malformed call is a ValueError."""
+    tokenizer = episode.tokenizer
+    prompt = list(episode.runner.turns[-1].request.prompt)
     # With its special tokens, as the tags of a call may be such.
-    text = tokenizer.decode(ids[:-1] if reply.finish_reason == "stop" else ids)
+    text = tokenizer.decode(reply.tokens[:-1] if reply.finish_reason == "stop" else reply.tokens)
     if not split_reasoning(reasoning_opener(tokenizer, prompt) + text).answer:
         return text, []
     if getattr(tokenizer, "response_template", None):  # The model's own account of its format.
-        parsed = tokenizer.parse_response(ids, prefix=prompt)
-        calls = [each.get("function", each) for each in parsed.get("tool_calls") or []]
+        parsed = tokenizer.parse_response(reply.tokens, prefix=prompt)
+        calls = [tool_call.get("function", tool_call) for tool_call in parsed.get("tool_calls") or []]
         if calls:
             reply.message.update(parsed)  # Its reasoning may be a field of its own.
         return parsed.get("content") or "", calls

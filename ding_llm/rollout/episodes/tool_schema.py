@@ -13,21 +13,26 @@ _PLAIN_TYPES = (int, float, str, bool, type(None), list, tuple, dict, Any)
 
 
 class Tool:
+    """A function's `name`, its `schema` in OpenAI's form, and the types of its arguments."""
+
     def __init__(self, fn: Callable[..., Any]) -> None:
         self.name = getattr(fn, "__name__", "")
-        if not inspect.isroutine(inner := inspect.unwrap(fn)) or not self.name.isidentifier():
+        inner = inspect.unwrap(fn)
+        if not inspect.isroutine(inner) or not self.name.isidentifier():
             raise InputError(f"A tool is a named function or method, unlike {fn!r:.60}. Define it with `def`.")
-        self._signature, hints = inspect.signature(fn), get_type_hints(inner)
-        for name in self._signature.parameters.keys() - hints.keys():
-            raise InputError(f"The argument {name!r} of the tool {self.name} has no type. Annotate it.")
+        self._signature = inspect.signature(fn)
+        hints = get_type_hints(inner)
+        if untyped := self._signature.parameters.keys() - hints.keys():
+            raise InputError(f"The argument {min(untyped)!r} of the tool {self.name} has no type. Annotate it.")
         hints = {name: hints[name] for name in self._signature.parameters}
         try:
-            self._types = {name: _checker(hint) for name, hint in hints.items()}
+            self._types = {name: _validator(hint) for name, hint in hints.items()}
             self.schema = self._schema(fn, hints)
         except PydanticUserError as error:
             raise InputError(f"The tool {self.name} takes a type that JSON cannot hold: {first_line(error)}") from None
 
     def arguments(self, given: dict[str, Any]) -> dict[str, Any]:
+        """The model's arguments, converted to their types. A mistake in them raises."""
         self._signature.bind(**given)
         return {name: self._converted(name, value) for name, value in given.items()}
 
@@ -41,7 +46,7 @@ class Tool:
             raise TypeError(f"{'.'.join(map(str, (name, *first['loc'][1:])))}: {first['msg']}") from None
 
     def _schema(self, fn: Callable[..., Any], hints: dict[str, Any]) -> dict[str, Any]:
-        """transformers' own, which is what models were trained on, with pydantic's account of what that leaves out."""
+        """transformers' schema, which models were trained on, with pydantic's account of what that leaves out."""
         from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
         try:
@@ -49,42 +54,47 @@ class Tool:
         except (DocstringParsingException, TypeHintParsingException):  # It insists on a description of each argument.
             parameters = {
                 "type": "object",
-                "properties": {name: _described(hint) for name, hint in hints.items()},
-                "required": [name for name, each in self._signature.parameters.items() if each.default is each.empty],
+                "properties": {name: _json_schema(hint) for name, hint in hints.items()},
+                "required": [
+                    name
+                    for name, parameter in self._signature.parameters.items()
+                    if parameter.default is parameter.empty
+                ],
             }
             function = {"name": self.name, "description": inspect.getdoc(fn) or "", "parameters": parameters}
             return {"type": "function", "function": function}
         properties = schema["function"]["parameters"]["properties"]
         for name, hint in hints.items():
             if not _is_plain(hint):
-                properties[name] = _described(hint) | {"description": properties[name]["description"]}
+                properties[name] = _json_schema(hint) | {"description": properties[name]["description"]}
         return schema
 
 
-def _checker(hint: Any) -> TypeAdapter[Any]:
-    """For a tuple of one, as pydantic takes no settings for a bare model or dataclass."""
+def _validator(hint: Any) -> TypeAdapter[Any]:
+    """A validator for a tuple of one such value, as pydantic takes no settings for a bare model or dataclass."""
     return TypeAdapter(tuple[hint], config=ConfigDict(coerce_numbers_to_str=True))
 
 
 def _is_plain(hint: Any) -> bool:
-    """transformers calls any other type an object, and says no more."""
+    """Whether transformers describes a type in full. It calls any other an object, and says no more."""
     if get_origin(hint) is None:
         return hint in _PLAIN_TYPES
     return get_origin(hint) is Literal or all(map(_is_plain, get_args(hint)))
 
 
-def _described(hint: Any) -> dict[str, Any]:
-    """Without references, as many templates show only an argument's own entry."""
+def _json_schema(hint: Any) -> dict[str, Any]:
+    """A type's JSON schema without references, as many templates show only an argument's own entry."""
     schema = TypeAdapter(hint).json_schema()
     definitions = schema.pop("$defs", {})
 
     def inlined(value: Any, within: frozenset[str]) -> Any:
         if isinstance(value, list):
-            return [inlined(each, within) for each in value]
+            return [inlined(item, within) for item in value]
         if not isinstance(value, dict):
             return value
-        own = {key: inlined(each, within) for key, each in value.items() if key != "$ref"}
-        if (name := str(value.get("$ref")).rpartition("/")[2]) not in definitions:
+        own = {key: inlined(item, within) for key, item in value.items() if key != "$ref"}
+        name = str(value.get("$ref")).rpartition("/")[2]
+        if name not in definitions:
             return own
         return ({"type": "object"} if name in within else inlined(definitions[name], within | {name})) | own
 

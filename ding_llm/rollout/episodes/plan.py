@@ -1,0 +1,96 @@
+"""Builds a workflow from the settings `workflow`, `workflow_args`, `env`, `env_args` and `tools`."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ding_llm._core.alarm_watch import running_user_code
+from ding_llm._core.failures import FailureWatch
+from ding_llm._core.plugins import Registry, accepted
+from ding_llm.config import Config
+from ding_llm.envs.making import EnvMaker
+from ding_llm.errors import InputError
+
+from .driver import Workflow
+from .env_loop import EnvLoop
+from .episode import Episode
+from .tool_loop import ToolLoop
+
+WORKFLOW = Registry("workflow")
+BUILT_IN = ("single_turn", "env", "tools")
+_TOOLS = Registry("tool")
+
+
+@dataclass(eq=False)
+class Plan:
+    """How the problems that share some settings are attempted."""
+
+    workflow: Workflow | None
+    """None: one reply, which needs no episode around it."""
+    may_score: bool
+    """Whether its episodes may bring their own rewards. Those that cannot also need a prompt."""
+    uses_seed: bool
+    watch: FailureWatch
+
+
+def build_plan(cfg: Config, settings: dict[str, Any], key: str, strict: bool) -> Plan:
+    """Build the plan that `key` names in every process. `strict`: all settings are meant for this workflow."""
+    maker = EnvMaker(settings["env"], settings.get("env_args", {})) if "env" in settings else None
+    tools = [_TOOLS.get(tool) if isinstance(tool, str) else tool for tool in settings.get("tools", [])]
+    name = settings.get("workflow") or _default_workflow(maker, tools)
+    workflow: Workflow | None
+    if name == "single_turn":
+        workflow, used, may_score = None, set[str](), False
+    elif name == "env" and maker:
+        workflow, used, may_score = EnvLoop(maker), {"env"}, True
+    elif name == "tools" and (tools or maker):
+        if maker and maker.has_steps and not strict:  # It is inherited, and meant for the workflow `env`.
+            maker = None
+        workflow, used, may_score = ToolLoop(tools, maker), {"env", "tools"}, maker is not None
+    elif name in BUILT_IN:
+        raise InputError(f"The workflow {name} has nothing to work with. Set {name}.")
+    else:
+        workflow, used = _user_workflow(name, settings.get("workflow_args", {}), maker, tools)
+        may_score = True
+    uses_env = maker is not None and "env" in used
+    if uses_env:
+        used.add("env_args")
+    label = name if isinstance(name, str) else getattr(name, "__name__", type(name).__name__)
+    unused = settings.keys() - used - {"workflow"}
+    if strict and unused and not cfg.data.workflow_key:
+        raise InputError(f"{min(unused)} has no effect on the workflow {label}. Unset it, or change the workflow.")
+    who = {"env": "The environment", "tools": "The tool loop"}.get(label, f"The workflow {label}")
+    return Plan(workflow, may_score, uses_env, FailureWatch(who, "episodes", cfg.max_failed_steps, key))
+
+
+def _default_workflow(maker: EnvMaker | None, tools: list[Any]) -> str:
+    if maker and maker.has_steps:
+        return "env"
+    return "tools" if maker or tools else "single_turn"
+
+
+def _user_workflow(
+    source: Any, args: dict[str, Any], maker: EnvMaker | None, tools: list[Any]
+) -> tuple[Workflow, set[str]]:
+    """The user's function with its arguments bound, and the names of the settings that it takes."""
+    if isinstance(source, str):
+        fn = WORKFLOW.build(source, args)
+    else:
+        fn = partial(source, **args) if callable(source) else source
+    inner = fn.func if isinstance(fn, partial) else fn
+    if not inspect.iscoroutinefunction(inner) and not inspect.iscoroutinefunction(type(inner).__call__):
+        raise InputError(f"A workflow is an `async def` of an episode, unlike {inner!r:.60}.")
+    offered: dict[str, Any] = {}
+    if maker:
+        offered["env"] = maker.text_env if maker.has_steps else maker
+    if tools:
+        offered["tools"] = tools
+    taken = accepted(fn, offered)
+    return partial(_play_user_workflow, partial(fn, **taken)), {"workflow_args", *taken}
+
+
+async def _play_user_workflow(fn: Callable[..., Any], episode: Episode) -> Any:
+    with running_user_code():
+        return await fn(episode)
