@@ -76,9 +76,3 @@ def as_number(value: Any, where: str, column: str) -> float:
     except ValueError:
         pass
     raise InputError(f"{where}: {column!r} is {value!r:.40}, which is not clearly a number. Write it like 1234.5.")
-
-
-def checked_messages(messages: list[Any], where: str) -> list[dict[str, Any]]:
-    from .chat.messages import checked_messages
-
-    return checked_messages(messages, where)

@@ -159,7 +159,8 @@ def outputs(trial: Trial) -> Iterator[Finding]:
             check_unused(folder)
     except InputError as error:
         yield Finding("Run folder", "warn", "`ding-llm train` would refuse it.", str(error))
-    groups, room = trial.groups_per_step, cfg.buffer.capacity_groups
+    groups = trial.groups_per_step
+    room = cfg.buffer.capacity_groups
     if not trial.is_offline and cfg.buffer.storage_type == "queue" and not cfg.buffer.replay.enable and groups > room:
         text = f"A step's {groups:,} groups do not fit a queue of {room:,}."
         yield Finding("Buffer", "fail", text, "Raise buffer.capacity_groups.")

@@ -231,7 +231,9 @@ def _run_steps(trial: Trial) -> None:
         try:
             task.run(max_step=_ENOUGH_WITHOUT_SIGNAL)
         finally:
-            trial.failures = [Failures(*watch.arguments[:2], *record[:2]) for watch, record in records.items()]
+            for watch, (errors, attempts, _) in records.items():
+                who, what = watch.arguments[:2]
+                trial.failures.append(Failures(who, what, errors, attempts))
             trial.peak_bytes = peak_bytes(trial.policy.device)
 
 
