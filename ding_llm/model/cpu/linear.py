@@ -11,8 +11,6 @@ from torch import Tensor, nn
 
 from ding_llm.model.autograd import refuse_create_graph
 
-from .onednn_cache import users_environment  # noqa: F401
-
 _FEW_ROWS = 128
 _FEW_WEIGHTS = 4096  # Up to here, a call of oneDNN costs more than it saves.
 _any_layout = ContextVar("any_layout", default=False)
