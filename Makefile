@@ -55,7 +55,7 @@ lint: install
 	rm -rf build/tree && mkdir -p build/tree/ding_llm
 	cp -Rs "$(CURDIR)"/ding_llm/* "$(CURDIR)/middleware" "$(CURDIR)/policies" build/tree/ding_llm
 	cd build/tree && "$(abspath $(BIN))/mypy" --config-file ../../pyproject.toml --cache-dir ../mypy -p ding_llm
-	cd build/tree && "$(abspath $(BIN))/lint-imports" --config ../../pyproject.toml --no-cache
+	cd build/tree && "$(abspath $(BIN))/lint-imports" ../../pyproject.toml --no-cache
 
 $(PEER)/.installed: benchmarks/peer-requirements.txt
 	$(PYTHON) -m venv $(PEER)

@@ -66,7 +66,7 @@ class _Evaluator(Middleware):
         if ctx.last_eval_iter < 0 or ctx.train_iter - ctx.last_eval_iter >= (self._cfg.eval.every or inf):
             self._run(ctx)
 
-    def on_finish(self, ctx: Context) -> None:
+    def on_finish(self, ctx: RLContext) -> None:  # type: ignore[override]
         if ctx.train_iter != ctx.last_eval_iter:
             self._run(ctx)
         self._receive(ctx, wait=True)
@@ -79,7 +79,7 @@ class _Evaluator(Middleware):
             self._remote.refresh()
         return super().around_run(ctx)
 
-    def on_checkpoint(self, ctx: Context) -> None:
+    def on_checkpoint(self, ctx: RLContext) -> None:  # type: ignore[override]
         try:
             self._receive(ctx, wait=True)
         except BaseException:
@@ -96,7 +96,7 @@ class _Evaluator(Middleware):
                 "earlier ones. Use the same data, or begin a new run."
             )
 
-    def _run(self, ctx: Context) -> None:
+    def _run(self, ctx: RLContext) -> None:
         if self._remote:
             self._receive(ctx, wait=True)
             self._remote.start(ctx)
@@ -106,7 +106,7 @@ class _Evaluator(Middleware):
             ctx.last_eval_iter = ctx.train_iter
             self._announce(ctx, ctx)
 
-    def _receive(self, ctx: Context, wait: bool) -> None:
+    def _receive(self, ctx: RLContext, wait: bool) -> None:
         if self._remote and (at_start := self._remote.finished(ctx, wait)):
             self._announce(ctx, at_start)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 def shell() -> Any:
     """IPython's shell, if it serves a notebook."""
-    ipython = sys.modules.get("IPython")
+    ipython: Any = sys.modules.get("IPython")
     found = ipython.get_ipython() if hasattr(ipython, "get_ipython") else None
     return found if hasattr(found, "kernel") else None
 

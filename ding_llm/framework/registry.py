@@ -85,7 +85,7 @@ class Registry:
 
     def undo_parts(self) -> list[Any]:
         """All objects whose state a failed step must give back, each once."""
-        parts = {}
+        parts: dict[int, Any] = {}
         for step in walk([*self.chain, *self.stateful.values()]):
             own = step.undo_parts() if isinstance(step, Declared) else [step]
             parts |= {id(part): part for part in own}
