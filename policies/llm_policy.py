@@ -298,25 +298,6 @@ class LLMPolicy:
             return value is not getattr(self, name)
         return type(self) is LLMPolicy and not name.startswith("_") and name not in dir(self)
 
-    @property
-    def _models(self) -> Models:
-        return self.models
-
-    @property
-    def _lm(self) -> Any:
-        return self.models.current_policy()
-
-    def _set_version(self, version: int) -> None:
-        self.counters.set_version(version)
-
-    @property
-    def _optimizer(self) -> Any:
-        return self.models.optimizer
-
-    @_optimizer.setter
-    def _optimizer(self, optimizer: Any) -> None:
-        self.models.optimizer = optimizer
-
 
 def _make_models(cfg: Config) -> Models:
     if cfg.distributed.learners == 1:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -31,7 +31,7 @@ class Splitter:
     even beyond that budget.
     """
 
-    def __init__(self, batch: Mapping[str, Tensor], _unused: Any = None, *, rows_per_unit: int = 1) -> None:
+    def __init__(self, batch: Mapping[str, Tensor], rows_per_unit: int = 1) -> None:
         names = ("tokens", "start", "action_mask", "temperature")
         tokens, starts, masks, temperatures = (batch[name].cpu().numpy() for name in names)
         self._rows_per_unit = rows_per_unit
