@@ -217,6 +217,6 @@ class _ShardedCritic(Critic):
 def _fingerprints(model: LanguageModel) -> dict[str, tuple[int, float]]:
     """For each parameter, what changes when it is edited: its version, and its sum for edits through `.data`."""
     parameters = dict(model.module.named_parameters())
-    versions = [parameter._version for parameter in parameters.values()]  # noqa: SLF001, RUF100
+    versions = [parameter._version for parameter in parameters.values()]  # noqa: SLF001
     sums = torch.stack([parameter.sum() for parameter in parameters.values()]).tolist()
     return dict(zip(parameters, zip(versions, sums, strict=True), strict=True))
