@@ -356,7 +356,7 @@ def test_a_finished_run_leaves_its_policy_free_and_can_be_resumed(book, model_di
     keys = "'data.path=problems.jsonl', 'reward=tiny:share_of_a'"
     train = f"recipes.train(tiny.config({model_dir()!r}, {keys}, %s));"
     book.run("import gc\nfrom ding_llm import recipes", train % "'train.steps=1'", "gc.collect()")
-    assert book.value("LLMPolicy._newest()") is None
+    assert book.value("LLMPolicy.newest()") is None
     book.run(train % "'train.steps=2', 'resume=true'", train % "'train.steps=1'")
     assert (steps("run"), steps("run-2")) == ([1, 2], [1])
 
