@@ -273,6 +273,23 @@ def test_starts_that_draw_do_not_queue_up_to_hang_one_by_one(scripted):
     assert [each.reward for each in rows] == [None, 6, 6]
 
 
+def test_groups_share_their_start_also_after_starts_have_hung(scripted, caplog):
+    class Global(Countdown):
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            opening = f"{random.random()}"
+            if seed == 1:
+                threading.Event().wait()
+            return opening, {}
+
+    policy = scripted(lambda _: "a", "rollout.step_timeout_s=1")
+    workflows = Workflows(policy.cfg, Global)
+    for _ in range(2):
+        rows = policy.rollout(seeds(3), 2, workflows=workflows)
+        assert [row.reward for row in rows] == [6, 6, None, None, 6, 6] and rows[4].messages == rows[5].messages
+    assert "began in" not in caplog.text
+
+
 @pytest.mark.parametrize(("where", "isolate"), [("step", True), ("step", False), ("reset", False)])
 def test_slow_calls_overlap_although_they_draw(where, isolate, scripted, caplog):
     together = threading.Barrier(4, timeout=5)

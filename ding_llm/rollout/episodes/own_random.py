@@ -41,6 +41,8 @@ class RandomUse:
     def __init__(self) -> None:
         self.turns_left_s = {"start": _TRIAL_S, "step": _TRIAL_S}
         """For how much longer each kind of call takes turns: for ever, once one has drawn."""
+        self.last_start_hung = False
+        """Slow starts then give their turn up too, so that they do not queue up to hang one by one."""
         self.warned: set[str] = set()
 
     def warn_once(self, message: str) -> None:
@@ -73,8 +75,9 @@ class OwnRandom:
         try:
             result = await self._run("start", make_and_reset)
         except (TimeoutError, asyncio.CancelledError):
-            self._turns_left_s["start"] = 0  # The others should not queue up to hang one by one.
+            self._use.last_start_hung = True
             raise
+        self._use.last_start_hung = False
         if self._runner.settings.repeatable and self._turns_left_s["start"] == inf:
             self._turns_left_s["step"] = inf  # Its steps may first draw long after their trial.
         return result
@@ -94,9 +97,11 @@ class OwnRandom:
             result = await call()
             if known_to_draw and self._turns_left_s[kind] == inf and time.perf_counter() - began > _SLOW_S:
                 self._use.warn_once(_SERIAL)
-            if _SHARED not in self._use.warned and not _same(process_state, self._process_state()):
+            if not _same(process_state, self._process_state()):
+                # A new trial shows who drew. Starts get only one, as a slow start holds the others up.
+                if kind == "step" or _SHARED not in self._use.warned:
+                    self._turns_left_s[kind] = max(self._turns_left_s[kind], _TRIAL_S)
                 self._use.warn_once(_SHARED)
-                self._turns_left_s[kind] = max(self._turns_left_s[kind], _TRIAL_S)  # A second trial shows who drew.
             return result
 
     def _process_state(self) -> Any:
@@ -107,7 +112,8 @@ class OwnRandom:
 
         def give_up() -> None:
             turn.close()
-            self._turns_left_s[kind] = 0
+            if kind == "step":
+                self._turns_left_s[kind] = 0
 
         with self._runner.clock.paused():
             await self._turn.lock.acquire()
@@ -116,7 +122,8 @@ class OwnRandom:
             turn.close()
             return
         turn.enter_context(self._own_stream(kind))
-        if kind == "step" and not self._runner.settings.repeatable:
+        may_give_up = self._use.last_start_hung if kind == "start" else not self._runner.settings.repeatable
+        if may_give_up:
             turn.callback(asyncio.get_running_loop().call_later(_TRIAL_S, give_up).cancel)
 
     @contextmanager
