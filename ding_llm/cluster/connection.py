@@ -129,8 +129,8 @@ def _set_sigterm(handler: Any) -> None:
 def local_only(ray: Any) -> Iterator[None]:
     """Settings under which a new Ray node stays on loopback, sends no reports, and wants a token that is new too."""
     # The variables alone are too late: Ray read the one on loopback when it was imported, and it caches the token.
-    constants = ray._private.ray_constants  # noqa: SLF001, RUF100
-    token_loader = ray._raylet.AuthenticationTokenLoader.instance()  # noqa: SLF001, RUF100
+    constants = ray._private.ray_constants  # noqa: SLF001
+    token_loader = ray._raylet.AuthenticationTokenLoader.instance()  # noqa: SLF001
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     was_enabled = constants.ENABLE_RAY_CLUSTER
     constants.ENABLE_RAY_CLUSTER = False
