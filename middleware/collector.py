@@ -28,6 +28,7 @@ class rollout_collector(Middleware):
     roles = (Role.COLLECTOR,)
     reads: tuple[str, ...] = ("problems",)
     writes: tuple[str, ...] = ("trajectories", "rollouts")
+    saves_children = True
 
     def __init__(
         self,
@@ -45,41 +46,43 @@ class rollout_collector(Middleware):
         if self._workflows.may_score:
             self.writes += ("trajectories.reward",)
         self._sampler = GroupSampler(self._cfg, policy, self._workflows)
-        self._remote: CollectAhead | None = None
+        self._collect_ahead: CollectAhead | None = None
+        self.children = []
         if self._cfg.distributed.collectors:
-            self._remote = CollectAhead(self._cfg, policy, self._sampler)
-            self.children = [self._remote]
+            self._collect_ahead = CollectAhead(self._cfg, policy, self._sampler)
+            self.children = [self._collect_ahead]
         elif self._cfg.distributed.max_staleness:
             raise InputError("distributed.max_staleness has no effect in one process. Set distributed.collectors too.")
 
     def __call__(self, ctx: OnlineRLContext) -> None:
-        if self._remote and self._remote.fetches_ahead:
-            task.forward(self._remote, ctx, async_mode=False)  # The task runs its backward half.
+        if self._collect_ahead and self._collect_ahead.fetches_ahead:
+            # On this thread, not on the task's pool. The task runs its backward half.
+            task.forward(self._collect_ahead, ctx, async_mode=False)
         else:
             self._collect_now(ctx).write_to(ctx)
         self._count(ctx)
 
     def take_over(self, before: Sequence[Step], after: Sequence[Step]) -> Sequence[Step]:
-        return self._remote.take_over(before, after) if self._remote else ()
+        return self._collect_ahead.take_over(before, after) if self._collect_ahead else ()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"remote": self._remote.state_dict()} if self._remote else {}
+        return {"remote": self._collect_ahead.state_dict()} if self._collect_ahead else {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if "remote" not in state:
             return
-        if state["remote"]["orders"] and not (self._remote and self._remote.steps_ahead):
+        if state["remote"]["orders"] and not (self._collect_ahead and self._collect_ahead.steps_ahead):
             raise InputError("The checkpoint holds problems that were drawn ahead. Keep its distributed.max_staleness.")
-        if self._remote:
-            self._remote.load_state_dict(state["remote"])
+        if self._collect_ahead:
+            self._collect_ahead.load_state_dict(state["remote"])
 
     def close(self) -> None:
-        if self._remote:
-            self._remote.close()
+        if self._collect_ahead:
+            self._collect_ahead.close()
 
     def _collect_now(self, ctx: OnlineRLContext) -> Collection:
-        if self._remote:
-            return self._remote.collect_now(ctx)
+        if self._collect_ahead:
+            return self._collect_ahead.collect_now(ctx)
         return self._sampler.sample(ctx.problems or [], ctx.collect_kwargs)
 
     def _count(self, ctx: OnlineRLContext) -> None:
@@ -90,8 +93,8 @@ class rollout_collector(Middleware):
         ctx.trajectory_end_idx = episode_ends(ctx.trajectories or [])
         ctx.env_step += count_replies(rollouts)
         ctx.env_episode += len(episode_ends(rollouts))
-        if self._remote:
-            ctx.info_for_logging |= self._remote.metrics()
+        if self._collect_ahead:
+            ctx.info_for_logging |= self._collect_ahead.metrics()
             attach_tokenizer(rollouts, self.policy.tokenizer)
 
 
@@ -138,8 +141,8 @@ class StepCollector(rollout_collector):
         super().load_state_dict(state)
 
     def _play_round(self, ctx: OnlineRLContext) -> Collection:
-        if self._remote and self._remote.fetches_ahead:
-            _, collection = self._remote.next_step(ctx)  # Its own fetcher has no backward half to finish.
+        if self._collect_ahead and self._collect_ahead.fetches_ahead:
+            _, collection = self._collect_ahead.next_step(ctx)  # Its own fetcher has no backward half to finish.
             return collection
         self._fetcher(ctx)
         return self._collect_now(ctx)

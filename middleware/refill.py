@@ -9,7 +9,7 @@ from ding_llm.config import ConfigLike, load_config
 from ding_llm.data import Experience, Problem, group_experiences
 from ding_llm.data.episodes import last_rows
 from ding_llm.framework import Composite, OnlineRLContext, Role, task
-from ding_llm.framework.chain import remaining
+from ding_llm.framework.chain import offer_take_over
 from ding_llm.framework.halves import Step
 from ding_llm.policies.presets import max_refills
 from ding_llm.rollout.metrics import episode_ends, reward_metrics, rollout_metrics
@@ -34,7 +34,7 @@ class group_refiller(Composite):
         wanted = self._cfg.rollout.prompts_per_step
         steps = self.children
         if task.is_looping:  # A collector may run some of the others by itself.
-            steps = [steps[index] for index in remaining(steps)]
+            steps = [steps[index] for index in offer_take_over(steps)]
         series = defaultdict(list)
         problems: list[Problem] = []
         sampled: list[Experience] = []

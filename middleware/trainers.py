@@ -26,7 +26,7 @@ class _Trainer(Middleware):
     roles = (Role.LEARNER,)
     reads = ("train_data",)
     writes = ("train_output",)
-    trains = True
+    updates_policy = True
 
     def around_run(self, ctx: Context) -> AbstractContextManager[Any]:
         _check_chain(self.policy)
@@ -108,7 +108,7 @@ class multistep_trainer(_Trainer):
         if isinstance(self.policy, LLMPolicy):
             return self.policy.device
         if hasattr(self.policy, "_device"):
-            return self.policy._device  # DI-engine's policies have it under this name.
+            return self.policy._device  # noqa: SLF001  # DI-engine's policies have it under this name.
         if hasattr(self.policy, "get_attribute"):
             return self.policy.get_attribute("device")
         raise AttributeError("multistep_trainer needs the policy's device: give it `_device` or `get_attribute`.")

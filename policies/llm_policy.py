@@ -94,7 +94,7 @@ class LLMPolicy:
         samples = settings.samples_per_prompt if samples_per_prompt is None else samples_per_prompt
         temperature = settings.temperature if temperature is None else temperature
         limit = settings.max_new_tokens if max_new_tokens is None else max_new_tokens
-        self.models.sync()
+        self.models.sync_ranks()
         workflows = workflows or self._inference.workflows
         rows = self._inference.play(workflows, self.engine, self.numbered(problems), samples, temperature, limit)
         attach_tokenizer(rows, self.tokenizer)
@@ -127,7 +127,7 @@ class LLMPolicy:
         finally:
             if outputs:  # The weights have changed, also if a later minibatch failed.
                 self.counters.set_version(self.version + 1)
-        self.models.sync()
+        self.models.sync_ranks()
         return outputs if learner.updates_per_batch > 1 else outputs[0]
 
     @_locked

@@ -76,7 +76,7 @@ def _report_forever() -> None:
 
 def _user_code(thread: int) -> str:
     """Where the user's code is: on this thread, and on ours that run tools, environments and async code."""
-    frames = sys._current_frames()
+    frames = sys._current_frames()  # noqa: SLF001
     helpers = [helper.ident or 0 for helper in threading.enumerate() if helper.name.startswith("ding-")]
     places = sorted({_innermost_user_line(frames[ident]) for ident in {thread, *helpers} & frames.keys()} - {""})
     return f" It is in {'; '.join(places[:3])}." if places else ""

@@ -311,7 +311,7 @@ class RolloutConfig(Section):
     max_concurrent_episodes: Count = 256
     """Episodes under way at a time, each with its environment and its KV cache."""
     isolate_random: bool = True
-    """Give each episode its own stream of the global `random` and `numpy.random`. Quick steps then take turns."""
+    """Give each episode its own stream of the global `random` and `numpy.random`. Calls that draw then take turns."""
     repeatable: bool = False
     """Wait for the steps under way before sampling on, and keep their random streams apart, even if they are slow."""
     env_steps_per_collect: Count | None = None

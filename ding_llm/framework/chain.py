@@ -18,10 +18,13 @@ class Declared:
     reads: tuple[str, ...] = ()
     writes: tuple[str, ...] | None = None
     """None: unknown, so it may supply anything."""
-    children: Sequence[Step] = ()
-    """The steps that it runs by itself. They get the task's hooks too."""
-    policy: Any = None
-    """The policy that it samples from, trains or saves."""
+    # These two have no default, which would get in the way of a subclass that is a dataclass or a torch module.
+    children: Sequence[Step]
+    """The steps that it runs by itself, if any. They get the task's hooks too."""
+    policy: Any
+    """The policy that it samples from, trains or saves, if any."""
+    saves_children = False
+    """Whether its state is known to hold that of its children."""
     saves_on_stop = False
     """Whether it needs `on_stop`, for which the task keeps each step undoable."""
     state_is_optional = False
@@ -87,13 +90,14 @@ def walk(steps: Iterable[Step]) -> list[Any]:
 
 def children_of(step: Any) -> Sequence[Step]:
     # A user's middleware may have another use for the name, as a torch module has.
-    if isinstance(step, Declared) and isinstance(step.children, list | tuple):
-        return [child for child in step.children if callable(child)]
+    children = getattr(step, "children", ())
+    if isinstance(step, Declared) and isinstance(children, list | tuple):
+        return [child for child in children if callable(child)]
     return ()
 
 
-def remaining(steps: Sequence[Step]) -> list[int]:
-    """The indices of the steps that no other takes over."""
+def offer_take_over(steps: Sequence[Step]) -> list[int]:
+    """Let each step take others over, and return the indices of those that are left to run."""
     taken: set[int] = set()
     for index, step in enumerate(steps):
         if isinstance(step, Declared):

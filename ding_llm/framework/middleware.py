@@ -20,7 +20,7 @@ class Middleware(Declared):
     """
 
     roles: tuple[Role, ...] = ()
-    trains = False
+    updates_policy = False
     """It updates the weights of its `policy`."""
     per_group = False
     """It can work on any share of a step's groups and keeps no state, so that each collector may run a copy."""
@@ -34,11 +34,19 @@ class Middleware(Declared):
 class Composite(Middleware):
     """A middleware that runs its `children`, and has no state but theirs."""
 
+    saves_children = True
+
     def state_dict(self) -> dict[str, Any]:
         return members_state(self.children)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         load_members_state(self.children, state)
+
+    def close(self) -> None:
+        """Close the children that are no `Middleware`, and so get no hooks from the task."""
+        for child in self.children:
+            if not isinstance(child, Declared) and hasattr(child, "close"):
+                child.close()
 
     def undo_parts(self) -> Sequence[Any]:
         return []  # Each child names its own.

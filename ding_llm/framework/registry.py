@@ -76,8 +76,11 @@ class Registry:
         return steps
 
     def warn_of_unsaved(self) -> None:
-        """Name, once, each middleware with state that turned up only in the loop and is nobody's child."""
-        saved = set(map(id, walk(self.stateful.values())))
+        """Name, once, each middleware with state that turned up only in the loop and may not be saved."""
+        saved = set(self.stateful)
+        for step in walk(self.stateful.values()):
+            if id(step) in saved and isinstance(step, Declared) and step.saves_children:
+                saved.update(map(id, flatten(children_of(step))))
         for key, name in self._unsaved.items():
             if key not in saved and key not in self._reported:
                 self._reported.add(key)

@@ -19,7 +19,7 @@ from ding_llm._core.names import name_of
 from ding_llm.errors import InputError
 
 from . import groups, state, undo
-from .chain import Declared, check_chain, declared_writes, flatten, remaining
+from .chain import Declared, check_chain, declared_writes, flatten, offer_take_over
 from .context import Context
 from .events import Events, Payload
 from .halves import Half, Stack, Step, current_stack, discard, push, unwind
@@ -257,7 +257,7 @@ class Task:
         self.max_step = steps if steps < _ENDLESS else None
         self.progress = state.Progress(self.progress.runs)
         self.rest_time = time.monotonic()
-        entries = [self._registry.entries[index] for index in remaining(self.chain)]
+        entries = [self._registry.entries[index] for index in offer_take_over(self.chain)]
         with ExitStack() as hooks:
             for middleware in list(self._registry.hooked.values()):
                 hooks.enter_context(middleware.around_run(self.ctx))

@@ -161,7 +161,7 @@ class _Copier:
 
 def _changes_of(tensor: Any) -> int:
     """How often a tensor has been changed in place."""
-    return int(tensor._version)
+    return int(tensor._version)  # noqa: SLF001
 
 
 def _is_equal(before: Any, now: Any) -> bool:

@@ -63,7 +63,9 @@ class Runner(Protocol):
     def run(self, fn: PerToken, shares: Sequence[Sequence[Row]]) -> tuple[Tensor, ...]:
         """`fn` of each micro-batch, joined, without gradient."""
 
-    def tracing(self, fn: PerToken, shares: Sequence[Sequence[Row]]) -> AbstractContextManager[tuple[Tensor, ...]]:
+    def run_with_grad(
+        self, fn: PerToken, shares: Sequence[Sequence[Row]]
+    ) -> AbstractContextManager[tuple[Tensor, ...]]:
         """The same with gradient. One `backward()` inside the block reaches the parameters by the block's end."""
 
 
@@ -103,7 +105,7 @@ class LanguageModel:
         return fn(self, rows)
 
     @contextmanager
-    def tracing(self, fn: PerToken, shares: Sequence[Sequence[Row]]) -> Iterator[tuple[Tensor, ...]]:
+    def run_with_grad(self, fn: PerToken, shares: Sequence[Sequence[Row]]) -> Iterator[tuple[Tensor, ...]]:
         (rows,) = shares
         yield fn(self, rows)
 

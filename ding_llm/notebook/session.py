@@ -139,7 +139,7 @@ class Session:
         """Let the chain go on where the last one stopped, if it has its policy. False if it has no part in the run."""
         steps = _middleware_of(chain)
         writers = [step for step in steps if isinstance(step, RunWriter)]
-        trained = [step.policy for step in steps if step.trains]
+        trained = [step.policy for step in steps if step.updates_policy]
         if not trained and not writers:
             return False
         policies = trained or _used_policies(steps)
@@ -231,7 +231,13 @@ def _takes_over_state(step: Middleware) -> bool:
 
 def _used_policies(steps: list[Middleware]) -> list[Any]:
     """The policies that sample or are saved, for a chain that trains by a function of the user's."""
-    return [step.policy for step in steps if step.policy is not None and step.roles != (Role.EVALUATOR,)]
+    users = [step for step in steps if _is_built_in(step) and step.roles != (Role.EVALUATOR,)]
+    return [step.policy for step in users if getattr(step, "policy", None) is not None]
+
+
+def _is_built_in(step: Middleware) -> bool:
+    """A user's own `policy` may be anything, such as a teacher."""
+    return any(base.__module__.startswith("ding_llm.middleware.") for base in type(step).__mro__)
 
 
 def _weak_reference(value: Any) -> Callable[[], Any]:

@@ -64,7 +64,7 @@ class Critic:
         clip_range = self._cfg.critic.cliprange_value
 
         def backward(microbatch: Microbatch) -> None:
-            with self._model.tracing(ValueModel.values, microbatch.shares) as (live,), unread_metrics():
+            with self._model.run_with_grad(ValueModel.values, microbatch.shares) as (live,), unread_metrics():
                 loss, _ = value_loss(values.index_put(microbatch.cells, live), old_values, returns, mask, clip_range)
                 loss.backward()
             values[microbatch.cells] = live.detach()

@@ -66,7 +66,7 @@ class GradientPass:
     def _backward(self, microbatch: Microbatch) -> None:
         """Send one micro-batch forward through the model and the loss, and backward."""
         cells = microbatch.cells
-        with gc_paused(), self._model.tracing(LanguageModel.logprobs, microbatch.shares) as (logprob, entropy):
+        with gc_paused(), self._model.run_with_grad(LanguageModel.logprobs, microbatch.shares) as (logprob, entropy):
             self._record(microbatch, logprob, entropy)
             logprob.retain_grad()
             entropy.retain_grad()
@@ -95,7 +95,7 @@ class GradientPass:
 
         def backward(microbatch: Microbatch) -> None:
             cells = microbatch.cells
-            with gc_paused(), self._model.tracing(LanguageModel.logprobs, microbatch.shares) as outputs:
+            with gc_paused(), self._model.run_with_grad(LanguageModel.logprobs, microbatch.shares) as outputs:
                 torch.autograd.backward(outputs, [self.logprob_grad[cells], self._entropy_grad[cells]])
 
         metrics = self._plain_metrics(loss, metrics)

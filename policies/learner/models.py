@@ -153,10 +153,10 @@ class Models:
         if self._received is not None:
             self.load_trained_weights(self._received)
             self._received = None
-        self.sync()
+        self.sync_ranks()
         self.follow_config()
 
-    def sync(self) -> None:
+    def sync_ranks(self) -> None:
         """Give `policy` and `learner` the same weights. Here they are one."""
 
     def weights_state(self) -> dict[str, Any]:

@@ -13,6 +13,7 @@ import tiny
 
 from ding_llm import InputError, buffer
 from ding_llm import middleware as mw
+from ding_llm._core.child_process import ChildProcess
 from ding_llm.buffer import data_juicer_worker
 from ding_llm.cli import main
 from ding_llm.config import load_config
@@ -162,11 +163,9 @@ def test_data_juicer_installs_nothing_and_explains_bad_operators():
     requests = [{"operators": [operator], "processes": 1, "edits_allowed": False} for operator in cases.values()]
     requests.append({"texts": [{"text": "a b c d e f g h"}], "columns": None})
     before = sorted(Path(pytest.__file__).parents[1].iterdir())
-    command, lines = (
-        [sys.executable, "-P", data_juicer_worker.__file__],
-        "".join(json.dumps(request) + "\n" for request in requests),
-    )
-    answers = subprocess.run(command, input=lines, capture_output=True, text=True, timeout=200).stdout
+    child = ChildProcess(Path(data_juicer_worker.__file__))
+    answers = "".join(child.request(json.dumps(request), 200) for request in requests)
+    child.close()
     assert all(words in answers for words in cases), answers
     assert sorted(Path(pytest.__file__).parents[1].iterdir()) == before
 

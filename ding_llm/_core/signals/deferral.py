@@ -1,7 +1,7 @@
 """The one signal handler.
 
 A deferred signal waits for a block that is `interruptible`, or for the step's end. In a run that saves, it always waits
-for the step's end, where a checkpoint is taken. A second Ctrl-C stops at once, unless the block is `uninterrupted`.
+for the step's end, where a checkpoint is taken. A second Ctrl-C stops at once, but see `uninterrupted`.
 """
 
 import functools
@@ -82,11 +82,11 @@ def interruptible() -> Iterator[None]:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Mark short work that must not be left half done, however often the user interrupts."""
+    """Mark short work that SIGTERM waits for. A kernel outlives Ctrl-C, so there even a repeated one waits."""
     with ExitStack() as stack:
-        if in_kernel():  # The process outlives the interrupt, so this also matters outside a run.
-            stack.enter_context(deferred())
-        stack.enter_context(_flag("uninterrupted"))
+        if in_kernel():
+            stack.enter_context(deferred())  # For work outside a run.
+            stack.enter_context(_flag("uninterrupted"))
         stack.enter_context(work.unabortable())
         yield
 

@@ -63,7 +63,7 @@ class ShardedModel:
         return self._forward(fn, shares, traces=False)
 
     @contextmanager
-    def tracing(self, fn: PerToken, shares: Sequence[Sequence[Row]]) -> Iterator[tuple[Tensor, ...]]:
+    def run_with_grad(self, fn: PerToken, shares: Sequence[Sequence[Row]]) -> Iterator[tuple[Tensor, ...]]:
         outputs = tuple(output.requires_grad_() for output in self._forward(fn, shares, traces=True))
         yield outputs
         ends = np.cumsum([sum(len(row.actions) for row in rows) for rows in self._rows_per_rank(shares)])[:-1]

@@ -70,7 +70,7 @@ class ShardedModels(Models):
 
     def trained_weights(self) -> Mapping[str, Tensor]:
         if self.loaded("policy"):
-            self.sync()
+            self.sync_ranks()
             return super().trained_weights()
         if self._parked_weights is not None:
             return self._parked_weights
@@ -91,10 +91,10 @@ class ShardedModels(Models):
     def load_weights_state(self, state: Mapping[str, Tensor]) -> None:
         if any(model.team.ended for model in self._sharded.values()):
             self._release()
-        self.sync()
+        self.sync_ranks()
         self.learner.load_state_dict(state)
         self._optimizer_lost = False
-        self.sync()
+        self.sync_ranks()
 
     def save(self, folder: Path, merged: bool) -> None:
         if self.loaded("policy"):
@@ -106,7 +106,7 @@ class ShardedModels(Models):
             whole.load_trained_weights(self.trained_weights())
         whole.save(folder, merged)
 
-    def sync(self) -> None:
+    def sync_ranks(self) -> None:
         """Copy updates from the shards to `policy`. Edits to `policy.model` go the other way, so that they count."""
         if not self.loaded("policy") or "policy" not in self._sharded:
             return
