@@ -20,6 +20,7 @@ from ding_llm.config import load_config
 from ding_llm.data import Problem
 from ding_llm.envs import RunningTotal
 from ding_llm.framework import OnlineRLContext, task
+from ding_llm.framework.chain import walk
 from ding_llm.policies import LLMPolicy
 
 pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("roles")]
@@ -266,6 +267,32 @@ def test_a_users_own_parts_behave_as_in_one_process(spread):
         scale["now"] = 7
         task.run(2)
         assert task.ctx.rollouts[0].reward == 7 and [index for _, index, _ in ended] == [*range(1, 8)]
+
+
+def test_the_steps_that_a_collector_takes_over_are_its_children_for_one_run(spread):
+    def fetch(ctx):
+        ctx.keep("finished")
+        ctx.problems = [Problem("1+1=?", index=ctx.total_step)]
+        if ctx.total_step == 3:
+            task.finish = True
+        yield
+        ctx.finished = [*getattr(ctx, "finished", []), ctx.rollouts[0].reward]
+
+    def note(ctx):
+        children.append(walk([collector])[2:])
+        is_last.append(task.finish)
+
+    cfg = spread("distributed.collectors=1", "distributed.max_staleness=2")
+    collector, children, is_last = mw.rollout_collector(cfg, LLMPolicy(cfg)), [], []
+    first = mw.reward_mapper(cfg, lambda completions: [1] * len(completions))
+    second = mw.reward_mapper(cfg, lambda completions: [2] * len(completions))
+    with task.start(ctx=OnlineRLContext()):
+        task.use(fetch).use(collector).use(first).use(note).run(2)
+        task.replace(second).run()
+        assert list(task.state_dict()["middleware"]) == ["rollout_collector", "reward_mapper"]
+    assert children == [[fetch, first]] * 2 + [[fetch, second]] * 2
+    assert is_last == [False, False, False, True]
+    assert task.ctx.finished == [1, 1, 2, 2]
 
 
 def test_a_broken_environment_is_not_hidden_by_a_healthy_one(spread):
