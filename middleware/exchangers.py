@@ -6,9 +6,9 @@ from math import inf
 from typing import Any, Literal
 
 from ding_llm._core.log import logger
-from ding_llm.distributed.channels import EXPERIENCES, FEEDBACK, WEIGHTS
+from ding_llm.distributed.channels import COUNTERS, EXPERIENCES, WEIGHTS
+from ding_llm.distributed.channels.counters import LearnerCounters
 from ding_llm.distributed.channels.experiences import Experiences, join
-from ding_llm.distributed.channels.feedback import Feedback
 from ding_llm.distributed.channels.link import Channel, Link
 from ding_llm.distributed.channels.weights import Weights
 from ding_llm.errors import one_of, positive
@@ -73,12 +73,12 @@ class ContextExchanger(_PeerMiddleware):
         else:
             self._receive_experiences(ctx, is_learner)
         if not is_learner:
-            self._receive_feedback(ctx)
+            self._receive_counters(ctx)
         yield
         if is_collector:
             self._send_experiences(ctx)
         if is_learner:
-            self._link.send(FEEDBACK, Feedback.of(ctx))
+            self._link.send(COUNTERS, LearnerCounters.of(ctx))
 
     def _send_experiences(self, ctx: Context) -> None:
         message = Experiences.of(ctx)
@@ -103,10 +103,10 @@ class ContextExchanger(_PeerMiddleware):
         if hasattr(ctx, "info_for_logging"):
             ctx.info_for_logging |= join(messages).metrics
 
-    def _receive_feedback(self, ctx: Context) -> None:
+    def _receive_counters(self, ctx: Context) -> None:
         timeout = _WAIT_TIMEOUT_S if ctx.total_step >= self._skip_n_iter else 0
-        for feedback in self._receive(FEEDBACK, timeout):
-            ctx.train_iter = feedback.train_iter
+        for counters in self._receive(COUNTERS, timeout):
+            ctx.train_iter = counters.train_iter
 
 
 class PeriodicalModelExchanger(_PeerMiddleware):

@@ -142,6 +142,7 @@ class CollectAhead(Middleware):
     def state_dict(self) -> dict[str, Any]:
         """The problems that have been fetched and not trained on. Their samples are not waited for."""
         queued = [{"fields": step.fields, "metrics": step.metrics, "is_last": step.is_last} for step in self._queue]
+        # "orders" is the queue's key in the stored format.
         return {"orders": queued, "stale_samples": self._stale_samples, "epochs": self._cfg.data.epochs}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -203,7 +204,7 @@ class CollectAhead(Middleware):
     def _resubmit_lost_steps(self, ctx: OnlineRLContext) -> None:
         """Submit the queued steps that no collector has, as after a resume or a stop of the collectors."""
         for offset, step in enumerate(self._queue):
-            if self._collectors.have(step.submission):
+            if self._collectors.still_hold(step.submission):
                 continue
             if step.ctx is None:
                 restore_settings(step.fields.get("problems") or [], self._fetch_steps[0])

@@ -19,8 +19,8 @@ from ding_llm.framework.halves import Stack, Step, push, unwind
 from ding_llm.policies import LLMPolicy
 from ding_llm.rollout.collection import Collection, GroupSampler
 
+from .channels.counters import LearnerCounters
 from .channels.experiences import Experiences, join
-from .channels.feedback import Feedback
 from .failures import FailureReport, FailureTally, failure_reports
 from .pool import WorkerPool
 
@@ -29,7 +29,7 @@ class CollectJob(NamedTuple):
     """Some of a step's problems, for one collector."""
 
     problems: list[Problem]
-    feedback: Feedback
+    counters: LearnerCounters
     collect_kwargs: dict[str, Any]
     rollout_settings: RolloutConfig
     """The learner's `cfg.rollout` as it is now. The user may change it during a run, as to anneal the temperature."""
@@ -89,11 +89,11 @@ class Collectors:
         problems = self._policy.numbered(ctx.problems or [])
         futures = []
         for part in _split(problems, jobs):
-            job = CollectJob(part, Feedback.of(ctx), ctx.collect_kwargs, self._cfg.rollout, task.is_looping)
+            job = CollectJob(part, LearnerCounters.of(ctx), ctx.collect_kwargs, self._cfg.rollout, task.is_looping)
             futures.append(pool.submit(job))
         return Submission(pool, futures)
 
-    def have(self, submission: Submission | None) -> bool:
+    def still_hold(self, submission: Submission | None) -> bool:
         """Whether these jobs are with the collectors. Those that were submitted before a `stop` are lost."""
         return submission is not None and submission.pool is self._pool
 
@@ -159,7 +159,7 @@ class CollectHandler:
     def run(self, job: CollectJob) -> CollectResult:
         # This process's replica of the config follows the user's, for the sampler and the steps that share it.
         self.sampler.cfg.rollout = job.rollout_settings
-        ctx = OnlineRLContext(problems=job.problems, collect_kwargs=job.collect_kwargs, **job.feedback._asdict())
+        ctx = OnlineRLContext(problems=job.problems, collect_kwargs=job.collect_kwargs, **job.counters._asdict())
         ctx.workflows = self.sampler.workflows
         with withheld() as failures:
             self.sampler.sample(job.problems, job.collect_kwargs).write_to(ctx)

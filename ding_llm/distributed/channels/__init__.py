@@ -2,10 +2,10 @@
 
 - `Experiences` go from a collector to the learner.
 - `Weights` go from the learner to the collectors.
-- `Feedback`, the learner's counters, goes from the learner to the collectors.
+- `LearnerCounters`, such as `train_iter`, go from the learner to the collectors.
 
 The workers of a `WorkerPool` and the exchangers of `Parallel.runner` send the same messages. Peers send all three
-through their `Link`. A pool sends only weights that way: feedback goes out with a job, and experiences come back as its
+through their `Link`. A pool sends only weights that way: counters go out with a job, and experiences come back as its
 result, so that the job of a worker that dies can be given to another.
 """
 
@@ -13,4 +13,4 @@ from .link import Channel
 
 EXPERIENCES = Channel("experiences")
 WEIGHTS = Channel("weights", latest_only=True)
-FEEDBACK = Channel("feedback", latest_only=True)
+COUNTERS = Channel("counters", latest_only=True)

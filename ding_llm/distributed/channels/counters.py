@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ding_llm.framework import Context
 
 
-class Feedback(NamedTuple):
+class LearnerCounters(NamedTuple):
     """The counters of the learner's context."""
 
     total_step: int
@@ -15,5 +15,5 @@ class Feedback(NamedTuple):
     env_episode: int
 
     @classmethod
-    def of(cls, ctx: Context) -> "Feedback":
+    def of(cls, ctx: Context) -> "LearnerCounters":
         return cls(*(getattr(ctx, name, 0) for name in cls._fields))
