@@ -44,6 +44,7 @@ setup(
         "numpy>=1.26",
         "openpyxl>=3.1",
         "peft>=0.19",
+        "pillow>=10",
         "psutil>=5.9",
         "pyarrow>=19",
         "pydantic>=2.7,<3",

@@ -196,6 +196,10 @@ class DataConfig(Section):
     """Column of prompts: strings or message lists. Guessed when unambiguous."""
     answer_key: str | None = None
     """Column of answers for built-in rewards, or of replies for `sft`. Guessed when unambiguous."""
+    image_key: str | None = None
+    """Column of images: paths, bytes or PIL images, one or a list. Guessed if named `image` or `images`."""
+    image_processor_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Settings of the model's image processor, such as `size`, which decide how many tokens an image takes."""
     chosen_key: str | None = None
     """For `dpo`: column of the preferred replies. Unset: `chosen`."""
     rejected_key: str | None = None
@@ -208,6 +212,8 @@ class DataConfig(Section):
     """Draw the rows in a new seeded order each epoch."""
     use_chat_template: bool = True
     """Make a string prompt a user turn, if the tokenizer has a chat template."""
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Variables of the chat template, such as `enable_thinking`. A row's own column of that name goes over them."""
     system_prompt: str | None = None
     """System message for prompts that have none."""
     system_prompt_key: str | None = None

@@ -12,6 +12,7 @@ import numpy as np
 from ding_llm.display.objects import experience_html, experience_text
 from ding_llm.scrub import scrubbed
 
+from .images import ImageSpan
 from .problems import Problem
 
 
@@ -48,6 +49,12 @@ class Experience:
     """The episode goes on in the next row. All its rows have its reward and finish reason."""
     messages: list[dict[str, Any]] | None = None
     """An episode's whole conversation, on its last row."""
+    images: list[ImageSpan] = field(default_factory=list)
+    """The images among its tokens, in their order."""
+    kept_counts: np.ndarray | None = None
+    """For each token, how many the sampler chose it from, after top-p, top-k and min-p; 0 where none was cut off."""
+    kept_ids: np.ndarray | None = None
+    """Those tokens' ids, end to end: as many as `kept_counts` adds up to."""
 
     def __post_init__(self) -> None:
         for name, dtype in ARRAYS.items():

@@ -1,6 +1,7 @@
 """A prefix that several passes share, and that goes through the model only once, forward and backward."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,13 +24,11 @@ class HeldPrefix:
     def recording(self, attend: Attend) -> Attend:
         """`attend`, keeping the keys and values of the pass that computes the prefix."""
 
-        def record(
-            layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
-        ) -> Tensor:
+        def record(layer: int, query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
             if layer not in self._copies:  # Activation checkpointing calls again.
                 self._computed[layer] = key, value
                 self._copies[layer] = [states.detach().requires_grad_(states.requires_grad) for states in (key, value)]
-            return attend(layer, query, key, value, scale, window)
+            return attend(layer, query, key, value, *settings)
 
         return record
 
@@ -38,11 +37,9 @@ class HeldPrefix:
         if self.parent is not None:
             attend = self.parent.prepending(attend)
 
-        def prepend(
-            layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
-        ) -> Tensor:
+        def prepend(layer: int, query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
             held_key, held_value = self._copies[layer]
-            return attend(layer, query, torch.cat([held_key, key]), torch.cat([held_value, value]), scale, window)
+            return attend(layer, query, torch.cat([held_key, key]), torch.cat([held_value, value]), *settings)
 
         return prepend
 

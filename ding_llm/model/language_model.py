@@ -1,13 +1,13 @@
 """Runs a causal LM on rows of tokens, by the fast paths that it allows.
 
-`logprobs` is the way of a training pass: `hidden` merges the rows into a prefix tree, `packed` sends that through the
-layers, and the head scores the action tokens. A model that cannot share prefixes gets padded rows instead.
+`scoring.logprobs` is the way of a training pass: `hidden` merges the rows into a prefix tree, `packed` sends that
+through the layers, and the head scores the action tokens. A model that cannot share prefixes gets padded rows instead.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import torch
@@ -16,28 +16,18 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ding_llm.errors import InputError
 
+from . import scoring
 from .attention import Attend, by_layer
-from .head import Head, log_softmax, logprobs_of_logits, rows_per_chunk
+from .head import Head
 from .held_prefix import HeldPrefix
 from .kernels import Kernels
-from .layers import LayerMode, decoder_layers, expert_weights, run_in_mode
+from .layers import LayerMode, decoder_layers, expert_weights, run_in_mode, text_model
 from .prefix_tree import PrefixTree
 from .recompute import recomputing
+from .rows import Row
 from .upload import upload
 
 CPU_MICROBATCH_TOKENS = 576
-
-
-class Row(NamedTuple):
-    """A sequence, and the positions in it of the tokens to score. It ends on the last of them."""
-
-    tokens: np.ndarray
-    actions: np.ndarray
-    temperature: float = 1.0
-
-    @property
-    def inputs(self) -> np.ndarray:
-        return self.tokens[:-1]
 
 
 # (model, rows) -> tensors with a value for each action token, row after row. It may be sent to other processes.
@@ -132,41 +122,20 @@ class LanguageModel:
         """Integers of the host, on the model's device."""
         return upload(ids, self.device)
 
-    def logprobs(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
-        """The log-prob and the entropy of every action token, row after row."""
-        targets = np.concatenate([row.tokens[row.actions] for row in rows]).astype(np.int64)
-        distinct_temperatures, row_temperature_ids = np.unique([row.temperature for row in rows], return_inverse=True)
-        temperature_ids = np.repeat(row_temperature_ids, [len(row.actions) for row in rows])
-        temperatures = upload(distinct_temperatures[:, None], self.device, torch.float32)
-        with self.autocast():
-            if self.head is None:
-                logits = self._own_logits(rows)
-                return logprobs_of_logits(logits, self.tensor(targets), temperatures[self.tensor(temperature_ids)])
-            hidden, indices = self.hidden(rows)
-            # Replies that begin alike ask for the same log-probs, which are computed once.
-            distinct, inverse = np.unique([indices, targets, temperature_ids], axis=1, return_inverse=True)
-            state_index, target, temperature_id = self.tensor(distinct)
-            logprob, entropy = self.head.logprobs(hidden[state_index], target, temperatures[temperature_id])
-        index = self.tensor(inverse.ravel())
-        return logprob[index], entropy[index]
+    logprobs = scoring.logprobs
+    over_vocabulary = scoring.over_vocabulary
 
-    def over_vocabulary(self, rows: Sequence[Row], fn: Callable[[Tensor], Tensor]) -> Tensor:
-        """`fn` of the log-probs [n, vocabulary] at every action token, taken a chunk of tokens at a time."""
-        per_token = np.repeat([row.temperature for row in rows], [len(row.actions) for row in rows])
-        temperatures = upload(per_token[:, None], self.device, torch.float32)
-        with self.autocast():
-            if self.head is None:
-                return fn(log_softmax(self._own_logits(rows), temperatures))
-            hidden, indices = self.hidden(rows)
-            size = rows_per_chunk(self.head.linear.weight)
-            chunks = zip(hidden[self.tensor(indices)].split(size), temperatures.split(size), strict=True)
-            return torch.cat([fn(log_softmax(self.head.logits(states), temperature)) for states, temperature in chunks])
+    def own_logits(self, rows: Sequence[Row]) -> Tensor:
+        """The logits that predict the action tokens, by the model's own forward."""
+        inputs, indices = self._padded(rows)
+        logits: Tensor = self.module(**inputs).logits.flatten(0, 1)
+        return logits[self.tensor(indices)]
 
     def hidden(self, rows: Sequence[Row]) -> tuple[Tensor, np.ndarray]:
         """Final hidden states [N, D], and for every action token the index of the state that predicts it."""
         if not self.shares_prefixes:
             inputs, indices = self._padded(rows)
-            return self.module.base_model(**inputs)[0].flatten(0, 1), indices
+            return text_model(self.module)(**inputs)[0].flatten(0, 1), indices
         tree = PrefixTree([row.inputs for row in rows])
         nodes = np.concatenate([path[row.actions - 1] for path, row in zip(tree.paths, rows, strict=True)])
         states = self.packed(*self._beyond_held(tree))
@@ -180,7 +149,7 @@ class LanguageModel:
                 stack.enter_context(self.kernels.around_lookup(self.module.get_input_embeddings()))
                 if not self.mode.compiled:  # The compiler makes its own choice of what to keep.
                     stack.enter_context(recomputing())
-            output = self.module.base_model(
+            output = text_model(self.module)(
                 input_ids=self.tensor(tokens)[None],
                 position_ids=self.tensor(positions)[None],
                 # Given any 4D mask, transformers builds none of its own, which would be N x N.
@@ -210,12 +179,6 @@ class LanguageModel:
         if self.held:
             attend = self.held.prepending(attend)
         return tree.tokens[start:], tree.positions[start:], attend
-
-    def _own_logits(self, rows: Sequence[Row]) -> Tensor:
-        """The logits that predict the action tokens, by the model's own forward."""
-        inputs, indices = self._padded(rows)
-        logits: Tensor = self.module(**inputs).logits.flatten(0, 1)
-        return logits[self.tensor(indices)]
 
     def _padded(self, rows: Sequence[Row]) -> tuple[dict[str, Any], np.ndarray]:
         """The model's inputs for padded rows, and the flat index of the position that predicts each action token."""

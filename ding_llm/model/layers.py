@@ -18,10 +18,16 @@ class LayerMode:
     checkpointed: bool = False
 
 
+def text_model(module: Any) -> Any:
+    """The stack of decoder layers with its embedding: without the head, and without a multimodal wrapper."""
+    body = module.base_model
+    return body if body.config.get_text_config() is body.config else body.get_decoder()
+
+
 def decoder_layers(module: nn.Module) -> list[Any]:
     from transformers.modeling_layers import GradientCheckpointingLayer
 
-    return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
+    return [layer for layer in text_model(module).modules() if isinstance(layer, GradientCheckpointingLayer)]
 
 
 def expert_weights(module: nn.Module) -> list[Tensor]:

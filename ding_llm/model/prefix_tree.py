@@ -33,11 +33,18 @@ class PrefixTree:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    def image_ends(self) -> np.ndarray:
+        """For each node, the first node after it that is not of the same image. For text, that is the next one."""
+        nodes = np.arange(len(self))
+        continues = (self.tokens[1:] < 0) & (self.tokens[1:] == self.tokens[:-1]) & (self.parents[1:] == nodes[:-1])
+        ends = np.append(nodes[1:][~continues], len(self))
+        return ends[np.searchsorted(ends, nodes, side="right")]
+
 
 def sorted_with_overlap(sequences: Sequence[np.ndarray]) -> list[tuple[int, int]]:
     """Indices in lexicographic order, each with the length of the prefix that it shares with the one before."""
     # Big-endian bytes sort as the numbers do, and compare far faster than lists.
-    order = sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u4").tobytes())
+    order = sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u8").tobytes())
     result = []
     previous = np.empty(0, np.int64)
     for index in order:

@@ -14,20 +14,14 @@ from ding_llm.errors import InputError, first_line
 from . import attention
 from .cpu.linear import use_fastest_linear
 from .cpu.parts import start_cpu_path
+from .families import why_not_sharing
 from .gpu.parts import start_gpu_path
 from .head import Head
-from .language_model import LanguageModel, Row
+from .language_model import LanguageModel
+from .layers import text_model
 from .norm import use_fused_norms
+from .rows import Row
 
-# A short trial cannot see what sets in only on long inputs, such as a window that a model applies through its mask
-# alone. So prefixes are shared only for these types, each of which the tests compare with the plain path.
-SHARING_TYPES = frozenset(
-    {
-        *("llama", "mistral", "mixtral", "smollm3", "granite", "olmo2", "phi3"),
-        *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
-        *("gemma", "gemma3_text", "gpt2"),
-    }
-)
 _ROUNDING = {torch.float32: 2e-4, torch.bfloat16: 0.02}
 _TRIAL_PREFIX = 4
 
@@ -129,35 +123,19 @@ def _find_head(model: LanguageModel) -> Head | None:
     with linear.register_forward_hook(lambda layer, args, output: output * 100):
         expected = module(**inputs).logits
         try:
-            return head if agree(head.logits(module.base_model(**inputs)[0]), expected) else None
+            return head if agree(head.logits(text_model(module)(**inputs)[0]), expected) else None
         except (RuntimeError, TypeError):
             return None
 
 
 def _start_sharing(model: LanguageModel, rows: list[Row], expected: Tensor) -> None:
-    reason = _why_not_sharing(model) or _try_sharing(model, rows, expected)
+    reason = why_not_sharing(model.config.get_text_config())
+    if reason is None:
+        reason = _try_sharing(model, rows, expected) if model.head else "its output layer is not a plain linear one"
     model.shares_prefixes = reason is None
     if reason is not None:
         name = type(model.module).__name__
         logger.warning("%s takes the plain path, with the same results but no shared prefixes: %s.", name, reason)
-
-
-def _why_not_sharing(model: LanguageModel) -> str | None:
-    """What in the model's config keeps it from running on a prefix tree, if anything."""
-    config = model.module.config
-    if config.model_type not in SHARING_TYPES:
-        return f"sharing is not verified for the type {config.model_type}"
-    if model.head is None:
-        return "its output layer is not a plain linear one"
-    if config._attn_implementation != "sdpa":  # noqa: SLF001
-        return "its attention is not plain scaled dot-product attention"
-    rope = getattr(config, "rope_parameters", None) or {}
-    for settings in [rope, *rope.values()]:  # Some models have settings for each type of layer.
-        if isinstance(settings, dict) and settings.get("rope_type") in ("dynamic", "longrope"):
-            return "its position encoding changes with the length of the input"
-    if config.model_type == "qwen2_moe" and "sliding_attention" in config.layer_types:
-        return "its layers do not pass on their sliding window"
-    return None
 
 
 def _try_sharing(model: LanguageModel, rows: list[Row], expected: Tensor) -> str | None:
@@ -165,12 +143,13 @@ def _try_sharing(model: LanguageModel, rows: list[Row], expected: Tensor) -> str
 
     This guards against a release of transformers that changes how a listed type attends.
     """
+    own_attention = model.config.get_text_config()._attn_implementation  # noqa: SLF001
     try:
-        attention.install(model.module)
+        attention.install(text_model(model.module))
         if agree(replace(model, shares_prefixes=True).logprobs(rows)[0], expected, model.precision):
             return None
         failure = "a trial gave other log-probs"
     except Exception as error:
         failure = f"a trial failed ({first_line(error)})"
-    model.module.set_attn_implementation("sdpa")
+    text_model(model.module).set_attn_implementation(own_attention)
     return failure

@@ -6,6 +6,8 @@ from typing import Protocol
 
 from torch import Tensor
 
+from ding_llm.data.images import ImageSpan
+
 
 @dataclass(frozen=True)
 class Request:
@@ -19,6 +21,8 @@ class Request:
     stop_ids: frozenset[int] = frozenset()
     session: int | None = None
     """The engine may keep this sequence's KV cache, for the session's next request, until `release(session)`."""
+    images: Sequence[ImageSpan] = ()
+    """Those of the prompt."""
 
     def __post_init__(self) -> None:
         if not len(self.prompt) or self.max_new_tokens < 1 or not self.temperature >= 0:

@@ -10,9 +10,10 @@ from torch import Tensor
 from ding_llm._core.current_run import current_run
 from ding_llm.config import Config
 from ding_llm.errors import InputError, install_command
+from ding_llm.model.families import SHARING_TYPES
 from ding_llm.model.gpu.parts import wants_triton
 from ding_llm.model.language_model import LanguageModel
-from ding_llm.model.probe import SHARING_TYPES, pick_device
+from ding_llm.model.probe import pick_device
 from ding_llm.model.source import ModelSource
 
 from .eager.engine import DEFAULT_ROWS, TorchEngine
@@ -33,7 +34,7 @@ def engine_name(cfg: Config, source: ModelSource, device: torch.device) -> Liter
         return cfg.rollout.engine
     if quantized or device.type != "cuda" or find_spec("vllm") is None:
         return "torch"
-    has_graphs = wants_triton(cfg.model, device) and source.config.model_type in SHARING_TYPES
+    has_graphs = wants_triton(cfg.model, device) and source.config.get_text_config().model_type in SHARING_TYPES
     sets_vllm = bool(cfg.vllm.model_dump(exclude_defaults=True))
     return "vllm" if cfg.distributed.collectors or sets_vllm or not has_graphs else "torch"
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ding_llm.config import Config
-from ding_llm.model.language_model import LanguageModel, Row, Runner
+from ding_llm.model.language_model import LanguageModel, Runner
+from ding_llm.model.rows import Row
 from ding_llm.policies.losses import value_loss
 from ding_llm.policies.masked import masked_mean, masked_variance, unread_metrics
 

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ding_llm.model.language_model import LanguageModel, PerToken, Row, Runner
+from ding_llm.model.language_model import LanguageModel, PerToken, Runner
+from ding_llm.model.rows import Row
 from ding_llm.model.upload import upload
 
 from .packing import Held, Part, pack_holding, pack_padded, pack_shared

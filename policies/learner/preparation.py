@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ding_llm.config import Config
 from ding_llm.errors import InputError
-from ding_llm.model.language_model import LanguageModel, Row, Runner
+from ding_llm.model.language_model import LanguageModel, Runner
+from ding_llm.model.rows import Row
 from ding_llm.policies.advantages import TokenAdvantageFn
 from ding_llm.policies.advantages.rows import JoinedRows
 from ding_llm.policies.kl import KL_FN, KLFn

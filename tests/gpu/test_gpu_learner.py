@@ -10,10 +10,10 @@ from torch import nn
 
 from ding_llm import InputError
 from ding_llm.data import collate
+from ding_llm.model.families import SHARING_TYPES
 from ding_llm.model.gpu import row_head
 from ding_llm.model.head import logprobs_of_logits
-from ding_llm.model.language_model import Row
-from ding_llm.model.probe import SHARING_TYPES
+from ding_llm.model.rows import Row
 
 pytestmark = ANY_DEVICE
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from recorded_graphs import record_graphs
 
 from ding_llm import InputError
+from ding_llm.model.families import SHARING_TYPES
 from ding_llm.model.layers import expert_weights
-from ding_llm.model.probe import SHARING_TYPES
 from ding_llm.model.shapes import Shapes
 from ding_llm.rollout import Request, generate
 from ding_llm.rollout.graph import decoder, engine

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny import assert_close, gradient_of
 
-from ding_llm.model import probe
+from ding_llm.model import families
 from ding_llm.model.cpu import c_build
 from ding_llm.model.cpu import tree_attention as cpu_attention
 from ding_llm.model.prefix_tree import PrefixTree
@@ -84,7 +84,7 @@ def test_what_is_not_finite_shows(where, bad):
     assert not output[3].isfinite().any() and not torch.autograd.grad(output.sum(), inputs[0])[0][3].isfinite().any()
 
 
-@pytest.mark.parametrize("architecture", sorted(probe.SHARING_TYPES))
+@pytest.mark.parametrize("architecture", sorted(families.SHARING_TYPES))
 def test_learner_matches_the_plain_path(architecture, model_dir, calls):
     path = model_dir(architecture, head_dim=64, hidden_size=128, num_attention_heads=2)
     fast, plain = (LLMPolicy(tiny.config(path, f"model.fast_path={fast_path}")) for fast_path in (True, False))

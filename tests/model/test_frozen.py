@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM
 
 from ding_llm import InputError
 from ding_llm.data import collate
+from ding_llm.model.families import SHARING_TYPES
 from ding_llm.model.memory import Parameters
-from ding_llm.model.probe import SHARING_TYPES
 from ding_llm.policies import LLMPolicy
 
 NARROW = ["bfloat16", "nf4"]

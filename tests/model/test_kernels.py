@@ -17,8 +17,8 @@ from ding_llm.model import fused_layers, head, norm, tree_attention
 from ding_llm.model.cpu import flash_attention, linear
 from ding_llm.model.cpu.tree_attention import tree_attend_in_c
 from ding_llm.model.fused_layers import FusedLayers
-from ding_llm.model.language_model import Row
 from ding_llm.model.prefix_tree import PrefixTree
+from ding_llm.model.rows import Row
 from ding_llm.policies import LLMPolicy
 from ding_llm.rollout import Request
 from ding_llm.rollout.eager import row_blocks

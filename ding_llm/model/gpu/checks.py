@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from ding_llm.model.head import logprobs_of_logits
-from ding_llm.model.language_model import LanguageModel, Row
+from ding_llm.model.language_model import LanguageModel
 from ding_llm.model.prefix_tree import PrefixTree
+from ding_llm.model.rows import Row
 from ding_llm.model.shapes import Shapes
 from ding_llm.model.tree_attention import tree_attend
 from ding_llm.model.upload import upload

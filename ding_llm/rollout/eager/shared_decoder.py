@@ -15,9 +15,10 @@ from ding_llm.model.cpu.linear import any_layout, by_rows
 from ding_llm.model.fused_layers import FusedLayers
 from ding_llm.model.language_model import LanguageModel
 from ding_llm.model.prefix_tree import PrefixTree
-from ding_llm.model.tree_attention import TreeBlocks, attend_folded, fold, unfold
+from ding_llm.model.tree_attention import TreeBlocks
 
 from .kv_pool import KVPool
+from .prefill import attend_in_tree
 from .row_blocks import RowBlocks
 
 _PREFILL_TOKENS = 2048
@@ -173,29 +174,8 @@ class SharedDecoder:
         for start in range(0, len(nodes), _PREFILL_TOKENS):
             chunk = nodes[start : start + _PREFILL_TOKENS]
             blocks = TreeBlocks(tree, chunk, model.device)
-            attend = partial(self._attend_in_tree, blocks, node_slots, model.tensor(slots[chunk]))
+            attend = partial(attend_in_tree, self._pool, blocks, node_slots, model.tensor(slots[chunk]))
             yield _Part(model.tensor(tree.tokens[chunk]), tree.positions[chunk], np.isin(chunk, last), attend)
-
-    def _attend_in_tree(
-        self,
-        blocks: TreeBlocks,
-        node_slots: Tensor,
-        query_slots: Tensor,
-        layer: int,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float | None,
-        window: int | None,
-    ) -> Tensor:
-        """Stores a chunk's keys and values in the pool, and attends to its ancestors there."""
-        self._pool.write(layer, query_slots, torch.stack([key, value], 1))
-        outputs = []
-        for span, keys, bias in blocks.with_biases(query, key, window):
-            k, v = self._pool.read(layer, node_slots[keys][None]).unbind(2)
-            output = attend_folded(fold(query[None, span], key.shape[1]), k, v, bias, scale)
-            outputs.append(unfold(output, query.shape[1])[0])
-        return torch.cat(outputs)
 
     def _decode(self, tokens: Tensor) -> _Part:
         """The part of a pass that reads the next token of each running row."""

@@ -83,10 +83,10 @@ class PagedCache:
 
 
 def _key(tokens: np.ndarray) -> bytes:
-    return tokens.astype(">u4").tobytes()
+    return tokens.astype(">u8").tobytes()
 
 
 def _common_tokens(first: bytes, second: bytes) -> int:
-    length = min(len(first), len(second)) // 4
-    differing = np.flatnonzero(np.frombuffer(first, np.uint32, length) != np.frombuffer(second, np.uint32, length))
+    length = min(len(first), len(second)) // 8
+    differing = np.flatnonzero(np.frombuffer(first, np.uint64, length) != np.frombuffer(second, np.uint64, length))
     return int(differing[0]) if len(differing) else length

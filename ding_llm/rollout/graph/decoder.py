@@ -196,11 +196,10 @@ def _store_and_attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    scale: float | None,
-    window: int | None,
+    *settings: Any,
 ) -> Tensor:
     caches[layer].index_copy_(0, own_slots, torch.stack([key, value], 1))
-    return attend_to_cache(plan, query, caches[layer], slots, scale, window)
+    return attend_to_cache(plan, query, caches[layer], slots, *settings)
 
 
 def _fill(target: Tensor, values: Any) -> None:

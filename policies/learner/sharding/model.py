@@ -15,7 +15,8 @@ from ding_llm._core.shipping import pack
 from ding_llm._core.signals import commit
 from ding_llm.config import Config
 from ding_llm.errors import InputError
-from ding_llm.model.language_model import PerToken, Row
+from ding_llm.model.language_model import PerToken
+from ding_llm.model.rows import Row
 from ding_llm.policies.learner.models import Role
 from ding_llm.policies.learner.sizes import Sizes
 from ding_llm.storage.codec import ShardedTensor

@@ -19,8 +19,9 @@ from ding_llm._core.log_files import sync
 from ding_llm.config import Config
 from ding_llm.config.schema import TrainConfig
 from ding_llm.errors import InputError
-from ding_llm.model.language_model import LanguageModel, PerToken, Row
+from ding_llm.model.language_model import LanguageModel, PerToken
 from ding_llm.model.probe import trial_tokens
+from ding_llm.model.rows import Row
 from ding_llm.policies.learner.critic import ValueModel
 from ding_llm.policies.learner.models import Models, Role
 from ding_llm.policies.learner.optimizer import Optimizer

@@ -1,0 +1,31 @@
+"""Gives each image's placeholder tokens an id of their own, its mark.
+
+All images have the same placeholder. With marks, prefix trees and caches tell sequences apart by their ids alone.
+"""
+
+from collections.abc import Sequence
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from ding_llm.data.images import Image, ImageSpan
+
+_images: WeakValueDictionary[int, Image] = WeakValueDictionary()
+
+
+def marked(tokens: np.ndarray, spans: Sequence[ImageSpan]) -> np.ndarray:
+    """The tokens with marks, which are negative, in place of the images' placeholders."""
+    if not spans:
+        return tokens
+    tokens = tokens.astype(np.int64)
+    for image, start, stop in spans:
+        mark = -1 - int(image.digest[:15], 16)
+        _images[mark] = image
+        span = tokens[start:stop]
+        span[span == span[:1]] = mark
+    return tokens
+
+
+def image_of(mark: int) -> Image:
+    """The image that a mark stands for. The row or request that was marked keeps it alive."""
+    return _images[mark]

@@ -1,0 +1,24 @@
+"""What a training pass is given."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ding_llm.data.images import ImageSpan
+
+from .image_marks import marked
+
+
+class Row(NamedTuple):
+    """A sequence, and the positions in it of the tokens to score. It ends on the last of them."""
+
+    tokens: np.ndarray
+    actions: np.ndarray
+    temperature: float = 1.0
+    images: Sequence[ImageSpan] = ()
+
+    @property
+    def inputs(self) -> np.ndarray:
+        """The tokens that the model reads, with each image's placeholders marked as that image's."""
+        return marked(self.tokens[:-1], self.images)
