@@ -18,6 +18,7 @@ from streamlit.testing.v1 import AppTest
 from ding_llm import InputError, recipes
 from ding_llm.buffer import experience_buffer
 from ding_llm.buffer.priority import PRIORITY_FUNC
+from ding_llm.buffer.stores import sql_client
 from ding_llm.config import Config, load_config
 from ding_llm.config.applicability import training_rules
 from ding_llm.config.changes import flat
@@ -427,7 +428,11 @@ def test_conversations_may_be_in_a_column_of_any_name():
             read_examples(DataConfig(prompt_key="chat"), "rows", [("line 1", {"chat": prompt})])
 
 
-def test_the_retry_settings_reach_the_store():
+def test_the_retry_settings_reach_the_store(monkeypatch):
+    asked = set()
+    monkeypatch.setattr(sql_client, "retrying", lambda action, *settings: asked.add(settings) or action())
     cfg = {"buffer": {"storage_type": "sql", "max_retry_times": 7, "max_retry_interval": 0.5}}
-    config = experience_buffer(cfg).config
-    assert (config.max_retry_times, config.max_retry_interval) == (7, 0.5)
+    store = experience_buffer(cfg)
+    store.push(tiny.experiences()[:3])
+    store.disconnect()
+    assert asked == {(7, 0.5)}
