@@ -37,6 +37,13 @@ SIZES = {
 }
 _MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+_LINEAR = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+}
 # What each architecture needs on top of SIZES, or what makes it differ from Llama. None leaves a size out.
 EXTRAS = {
     "mistral": {"sliding_window": 5},
@@ -54,6 +61,11 @@ EXTRAS = {
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16},
     "mamba": {"state_size": 4, "max_position_embeddings": None},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1, **_MOE},
+    "qwen3_next": {"shared_expert_intermediate_size": 16, **_LINEAR, **_MOE},
+    "qwen3_5_text": _LINEAR,
+    "qwen3_5_moe_text": {"shared_expert_intermediate_size": 16, "intermediate_size": None, **_LINEAR, **_MOE},
+    "olmo_hybrid": _LINEAR,
     "bert": {"is_decoder": True},
 }
 

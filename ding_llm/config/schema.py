@@ -83,6 +83,8 @@ class ModelConfig(Section):
     """What computes attention. `auto` takes `triton` on CUDA. On a CPU, `triton` needs TRITON_INTERPRET=1."""
     compile: bool | None = None
     """Compile the layers and the head with `torch.compile`. Unset: on CUDA."""
+    train_vision: bool = False
+    """Also train what a multimodal model has beside its text model: the vision tower and its projection."""
     frozen_dtype: Literal["auto", "float32", "bfloat16", "nf4"] = "auto"
     """How a LoRA base, the reference and the teacher are held. `auto` takes `bfloat16` where the run computes in it."""
 

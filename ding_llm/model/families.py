@@ -9,6 +9,7 @@ SHARING_TYPES = frozenset(
         *("llama", "mistral", "mixtral", "smollm3", "granite", "olmo2", "phi3"),
         *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
         *("gemma", "gemma3_text", "gpt2"),
+        *("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "olmo_hybrid", "lfm2", "lfm2_moe"),
     }
 )
 

@@ -44,6 +44,13 @@ class Head:
         return _ChunkedLogprobs.apply(hidden, self.linear.weight, self.linear.bias, targets, self, temperature)
 
 
+def head_of(module: Any) -> Head:
+    """The head that a model's config describes."""
+    config = module.config.get_text_config()
+    scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+    return Head(module.get_output_embeddings(), scale, getattr(config, "final_logit_softcapping", None))
+
+
 def log_softmax(logits: Tensor, temperature: Tensor) -> Tensor:
     # Some models forbid tokens with a logit of -inf, and 0 * -inf is NaN.
     return (logits.float() / temperature).log_softmax(-1).clamp(min=torch.finfo(torch.float32).min)

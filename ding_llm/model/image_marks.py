@@ -26,6 +26,10 @@ def marked(tokens: np.ndarray, spans: Sequence[ImageSpan]) -> np.ndarray:
     return tokens
 
 
+def has_images(tokens: np.ndarray) -> bool:
+    return bool(tokens.min(initial=0) < 0)
+
+
 def image_of(mark: int) -> Image:
     """The image that a mark stands for. The row or request that was marked keeps it alive."""
     return _images[mark]

@@ -1,6 +1,6 @@
 """Runs a causal LM on rows of tokens, by the fast paths that it allows.
 
-`scoring.logprobs` is the way of a training pass: `hidden` merges the rows into a prefix tree, `packed` sends that
+`scoring.logprobs` is the way of a training pass: `hidden` merges the rows into a prefix tree, `read` sends that
 through the layers, and the head scores the action tokens. A model that cannot share prefixes gets padded rows instead.
 """
 
@@ -12,20 +12,23 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from ding_llm.errors import InputError
 
-from . import scoring
+from . import recurrent, scoring
 from .attention import Attend, by_layer
-from .head import Head
+from .head import Head, head_of
 from .held_prefix import HeldPrefix
+from .image_marks import has_images
 from .kernels import Kernels
 from .layers import LayerMode, decoder_layers, expert_weights, run_in_mode, text_model
 from .prefix_tree import PrefixTree
 from .recompute import recomputing
+from .recurrent import Recur
 from .rows import Row
+from .tree_recurrence import TreeRecurrence
 from .upload import upload
+from .vision import IMAGE_TYPES, ImageTokens, Vision
 
 CPU_MICROBATCH_TOKENS = 576
 
@@ -70,6 +73,10 @@ class LanguageModel:
     """None: the logits must come from the model's own forward."""
     shares_prefixes: bool = False
     """Whether the model takes our attention, and so can run on a prefix tree."""
+    is_hybrid: bool = False
+    """Whether it shares prefixes and has recurrent layers, so that every pass needs a `Recur`."""
+    vision: Vision | None = None
+    """None: the model takes no images."""
     kernels: Kernels = field(default_factory=Kernels)
     mode: LayerMode = field(default_factory=LayerMode)
     gpu_parts: dict[str, str] = field(default_factory=dict)
@@ -104,10 +111,13 @@ class LanguageModel:
         """Compute a prefix once for all passes in the block, whose rows must begin with it. Blocks may be nested."""
         outer = self.held
         held = HeldPrefix(len(prefix), parent=outer)
+        tree = PrefixTree([prefix])
+        nodes, attend, recur = self._beyond_held(tree, wanted=[len(prefix) - 1])
         try:
             with self.autocast():
-                tokens, positions, attend = self._beyond_held(PrefixTree([prefix]))
-                self.packed(tokens, positions, held.recording(attend))
+                self.read(tree, nodes, held.recording(attend), recur)
+            if recur:
+                held.record_snapshot(recur.snapshots.pop(len(prefix) - 1))
             self.held = held
             yield
             held.backward()
@@ -127,38 +137,77 @@ class LanguageModel:
 
     def own_logits(self, rows: Sequence[Row]) -> Tensor:
         """The logits that predict the action tokens, by the model's own forward."""
-        inputs, indices = self._padded(rows)
-        logits: Tensor = self.module(**inputs).logits.flatten(0, 1)
+        ids, mask, indices = self._padded(rows)
+        if self.vision or has_images(ids):
+            return self.logits_of(self._padded_hidden(ids, mask)[self.tensor(indices)])
+        logits: Tensor = self.module(input_ids=self.tensor(ids), attention_mask=mask, use_cache=False).logits
+        logits = logits.flatten(0, 1)
         return logits[self.tensor(indices)]
+
+    def logits_of(self, hidden: Tensor) -> Tensor:
+        """The logits of final hidden states, for a model that takes images."""
+        return head_of(self.module).logits(hidden)
 
     def hidden(self, rows: Sequence[Row]) -> tuple[Tensor, np.ndarray]:
         """Final hidden states [N, D], and for every action token the index of the state that predicts it."""
         if not self.shares_prefixes:
-            inputs, indices = self._padded(rows)
-            return text_model(self.module)(**inputs)[0].flatten(0, 1), indices
+            ids, mask, indices = self._padded(rows)
+            return self._padded_hidden(ids, mask), indices
         tree = PrefixTree([row.inputs for row in rows])
         nodes = np.concatenate([path[row.actions - 1] for path, row in zip(tree.paths, rows, strict=True)])
-        states = self.packed(*self._beyond_held(tree))
+        states = self.read(tree, *self._beyond_held(tree))
         held_nodes = len(tree) - len(states)
         return states, nodes - held_nodes
 
-    def packed(self, tokens: Any, positions: Any, attend: Attend) -> Tensor:
-        """Final hidden states of tokens laid end to end, with `attend` deciding what each one sees."""
+    def read(self, tree: PrefixTree, nodes: np.ndarray, attend: Attend, recur: Recur | None = None) -> Tensor:
+        """Final hidden states of some nodes of a tree. They hold each of their images whole."""
+        tokens = tree.tokens[nodes]
+        if not has_images(tree.tokens):
+            return self.packed(tokens, tree.positions[nodes], attend, recur)
+        vision = self.require_vision()
+        by_sequence = [vision.positions(tree.tokens[path])[..., :-1] for path in tree.paths]
+        positions = np.empty((*by_sequence[0].shape[:-1], len(tree)), np.int64)
+        positions[..., np.concatenate(tree.paths)] = np.concatenate(by_sequence, -1)
+        images = vision.image_tokens(tokens, self.device) if has_images(tokens) else None
+        return self.packed(tokens, positions[..., nodes], attend, recur, images)
+
+    def packed(
+        self, tokens: Any, positions: Any, attend: Attend, recur: Recur | None = None, images: ImageTokens | None = None
+    ) -> Tensor:
+        """Final hidden states of tokens laid end to end, with `attend` and `recur` deciding what each one sees."""
+        # Given any 4D mask, transformers builds none of its own, which would be N x N.
+        mask: Any = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self.device)
+        if self.is_hybrid:
+            assert recur is not None
+            mask = recurrent.masks(self.mode.outside_compiled_code(recur), mask)
         with ExitStack() as stack:
             if torch.is_grad_enabled():
                 stack.enter_context(self.kernels.around_lookup(self.module.get_input_embeddings()))
                 if not self.mode.compiled:  # The compiler makes its own choice of what to keep.
                     stack.enter_context(recomputing())
+            ids = self.tensor(tokens)[None]
+            inputs = {"input_ids": ids} if images is None else self.require_vision().text_inputs(ids, images)
             output = text_model(self.module)(
-                input_ids=self.tensor(tokens)[None],
-                position_ids=self.tensor(positions)[None],
-                # Given any 4D mask, transformers builds none of its own, which would be N x N.
-                attention_mask=torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self.device),
+                **inputs,
+                position_ids=self.tensor(positions).unsqueeze(-2),
+                attention_mask=mask,
                 use_cache=False,
                 ding_attend=by_layer(attend),
             )
         hidden: Tensor = output[0][0]
         return hidden
+
+    def next_position(self, sequence: np.ndarray) -> int:
+        """The rotary position of a token that follows the sequence. An image may take fewer than it has tokens."""
+        return int(self.require_vision().positions(sequence).max()) if has_images(sequence) else len(sequence)
+
+    def require_vision(self) -> Vision:
+        if self.vision is None:
+            raise InputError(
+                f"A sequence has an image, but a model of the type {self.config.model_type} takes none here. "
+                f"Leave the images out, or use one of these types: {', '.join(IMAGE_TYPES)}."
+            )
+        return self.vision
 
     def layers(self) -> list[Any]:
         return decoder_layers(self.module)
@@ -172,19 +221,36 @@ class LanguageModel:
             run_in_mode(layer, self.mode)
         self.mode.checkpointed = True
 
-    def _beyond_held(self, tree: PrefixTree) -> tuple[np.ndarray, np.ndarray, Attend]:
-        """The arguments of `packed` for the nodes that follow the held prefix, or for all if none is held."""
-        start = self.held.length if self.held else 0
+    def _beyond_held(
+        self, tree: PrefixTree, wanted: Sequence[int] = ()
+    ) -> tuple[np.ndarray, Attend, TreeRecurrence | None]:
+        """The arguments of `read` for the nodes that follow the held prefix, or for all if none is held."""
+        held = self.held
+        start = held.length if held else 0
+        nodes = np.arange(start, len(tree))
         attend = self.kernels.tree_attend(tree, start, self.device)
-        if self.held:
-            attend = self.held.prepending(attend)
-        return tree.tokens[start:], tree.positions[start:], attend
+        if held:
+            attend = held.prepending(attend)
+        if not self.is_hybrid:
+            return nodes, attend, None
+        known = {start - 1: held.snapshot} if held else {}
+        return nodes, attend, TreeRecurrence(tree, nodes, self.device, known, wanted)
 
-    def _padded(self, rows: Sequence[Row]) -> tuple[dict[str, Any], np.ndarray]:
-        """The model's inputs for padded rows, and the flat index of the position that predicts each action token."""
+    def _padded(self, rows: Sequence[Row]) -> tuple[np.ndarray, Tensor, np.ndarray]:
+        """Padded inputs, their mask, and the flat index of the position that predicts each action token."""
         # Padding on the right is never seen by a real token. The mask comes from lengths, as any id may be a real one.
-        ids = pad_sequence([self.tensor(row.inputs) for row in rows], batch_first=True)
-        width = ids.shape[1]
-        mask = self.tensor(np.arange(width) < np.array([[len(row.inputs)] for row in rows]))
+        inputs = [row.inputs for row in rows]
+        width = max(map(len, inputs))
+        mask = np.arange(width) < np.array([[len(sequence)] for sequence in inputs])
+        ids = np.zeros(mask.shape, np.int64)
+        ids[mask] = np.concatenate(inputs)
         indices = np.concatenate([index * width + row.actions - 1 for index, row in enumerate(rows)])
-        return {"input_ids": ids, "attention_mask": mask, "use_cache": False}, indices
+        return ids, self.tensor(mask), indices
+
+    def _padded_hidden(self, ids: np.ndarray, mask: Tensor) -> Tensor:
+        if has_images(ids):
+            output = self.require_vision().forward(ids, self.device, attention_mask=mask, use_cache=False)
+        else:
+            output = text_model(self.module)(input_ids=self.tensor(ids), attention_mask=mask, use_cache=False)
+        hidden: Tensor = output[0].flatten(0, 1)
+        return hidden

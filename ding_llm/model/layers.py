@@ -17,6 +17,14 @@ class LayerMode:
     compiled: bool = False
     checkpointed: bool = False
 
+    def outside_compiled_code(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """The function, for a layer to call. It is not compiled along with the layer."""
+        if not self.compiled:
+            return function
+        from .gpu.compiled import Uncompiled
+
+        return Uncompiled(function)
+
 
 def text_model(module: Any) -> Any:
     """The stack of decoder layers with its embedding: without the head, and without a multimodal wrapper."""

@@ -1,6 +1,6 @@
 """Token sequences merged so that every shared prefix appears once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -32,6 +32,21 @@ class PrefixTree:
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    def chunks(self, nodes: np.ndarray, size: int) -> Iterator[np.ndarray]:
+        """Cuts nodes into chunks of about this size, each of which holds its images whole."""
+        image_nodes = np.flatnonzero(self.tokens[nodes] < 0)
+        marks = self.tokens[nodes[image_nodes]]
+        start = 0
+        while start < len(nodes):
+            stop = start + size
+            following = np.searchsorted(image_nodes, stop)
+            # An image may have text between its tiles, so the chunk goes on for as long as the mark stays the same.
+            while following < len(marks) and following and marks[following] == marks[following - 1]:
+                stop = image_nodes[following] + 1
+                following += 1
+            yield nodes[start:stop]
+            start = stop
 
     def image_ends(self) -> np.ndarray:
         """For each node, the first node after it that is not of the same image. For text, that is the next one."""

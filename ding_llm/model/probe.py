@@ -11,16 +11,17 @@ from ding_llm._core.log import logger
 from ding_llm.config.schema import ModelConfig
 from ding_llm.errors import InputError, first_line
 
-from . import attention
+from . import attention, recurrent
 from .cpu.linear import use_fastest_linear
 from .cpu.parts import start_cpu_path
 from .families import why_not_sharing
 from .gpu.parts import start_gpu_path
-from .head import Head
+from .head import Head, head_of
 from .language_model import LanguageModel
 from .layers import text_model
 from .norm import use_fused_norms
 from .rows import Row
+from .vision import IMAGE_TYPES, ProcessImage, Vision
 
 _ROUNDING = {torch.float32: 2e-4, torch.bfloat16: 0.02}
 _TRIAL_PREFIX = 4
@@ -45,13 +46,17 @@ def pick_compute_dtype(cfg: ModelConfig, device: torch.device) -> torch.dtype:
 
 
 @torch.no_grad()
-def prepare(module: Any, cfg: ModelConfig, device: torch.device | None = None) -> LanguageModel:
+def prepare(
+    module: Any, cfg: ModelConfig, device: torch.device | None = None, process_image: ProcessImage | None = None
+) -> LanguageModel:
     """Wrap a loaded model, with every fast path on that gives the same numbers as its own forward.
 
     `device` is where it is going to run, if the caller has yet to move it there.
     """
     device = device or module.device
     model = LanguageModel(module, module.device)
+    if process_image and module.config.model_type in IMAGE_TYPES:
+        model.vision = Vision(module, process_image)
     if cfg.fast_path and device.type == "cpu":
         start_cpu_path(model)
 
@@ -115,9 +120,7 @@ def _find_head(model: LanguageModel) -> Head | None:
     linear = module.get_output_embeddings()
     if type(linear) not in (nn.Linear, FrozenLinear) or module.base_model is module:
         return None
-    config = module.config.get_text_config()
-    scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-    head = Head(linear, scale, getattr(config, "final_logit_softcapping", None))
+    head = head_of(module)
     inputs = {"input_ids": model.tensor(trial_tokens(model))[None], "use_cache": False}
     # Magnified, so that a cap we do not know of shows even on small logits.
     with linear.register_forward_hook(lambda layer, args, output: output * 100):
@@ -146,10 +149,24 @@ def _try_sharing(model: LanguageModel, rows: list[Row], expected: Tensor) -> str
     own_attention = model.config.get_text_config()._attn_implementation  # noqa: SLF001
     try:
         attention.install(text_model(model.module))
-        if agree(replace(model, shares_prefixes=True).logprobs(rows)[0], expected, model.precision):
+        trial = replace(model, shares_prefixes=True, is_hybrid=recurrent.install(text_model(model.module)))
+        if _agrees_on_tree(trial, rows, expected):
+            model.is_hybrid = trial.is_hybrid
             return None
         failure = "a trial gave other log-probs"
     except Exception as error:
         failure = f"a trial failed ({first_line(error)})"
     text_model(model.module).set_attn_implementation(own_attention)
     return failure
+
+
+def _agrees_on_tree(model: LanguageModel, rows: list[Row], expected: Tensor) -> bool:
+    """Whether the rows get these log-probs in one pass, and also where recurrent layers go on from a state."""
+    if not agree(model.logprobs(rows)[0], expected, model.precision):
+        return False
+    if not model.is_hybrid:
+        return True
+    last_tokens = [row._replace(actions=row.actions[-1:]) for row in rows]
+    ends = np.cumsum([len(row.actions) for row in rows])
+    with model.holding(rows[0].tokens[:_TRIAL_PREFIX]):
+        return agree(model.logprobs(last_tokens)[0], expected[model.tensor(ends - 1)], model.precision)

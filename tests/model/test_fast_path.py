@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from ding_llm import InputError
 from ding_llm.data import Experience, Problem, collate
-from ding_llm.model import families, head, tree_attention
+from ding_llm.model import families, head, recurrent, tree_attention
 from ding_llm.model.prefix_tree import PrefixTree
 from ding_llm.model.rows import Row
 from ding_llm.policies import LLMPolicy
@@ -22,7 +22,7 @@ from ding_llm.policies.learner.packing import pack_padded, pack_shared
 from ding_llm.rollout import Request, generate
 from ding_llm.rollout.eager import row_blocks, shared_decoder
 
-OTHERS = ["gemma2", "gpt_neox", "opt", "bloom", "cohere", "mamba", "lfm2", "bert"]
+OTHERS = ["gemma2", "gpt_neox", "opt", "bloom", "cohere", "mamba", "bert"]
 ALL = sorted(families.SHARING_TYPES) + OTHERS
 sequence_lists = st.lists(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=7).map(np.array), min_size=1)
 
@@ -113,7 +113,7 @@ def test_listed_type_falls_back_for_a_setting_that_sharing_cannot_serve(
 
 
 def test_trial_catches_a_model_that_mixes_tokens_outside_attention(model_dir, monkeypatch, caplog):
-    monkeypatch.setattr(families, "SHARING_TYPES", {"lfm2"})
+    monkeypatch.setattr(recurrent, "mixers", lambda body: [])
     policy = LLMPolicy(tiny.config(model_dir("lfm2")))
     assert tiny.run_loop(policy.cfg, policy)[0]["logprob_gap"] < 1e-5
     assert "plain path" in caplog.text and "a trial" in caplog.text

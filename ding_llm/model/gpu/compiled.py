@@ -44,7 +44,7 @@ def call_compiled(function: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 
 def call_compiled_layer(layer: nn.Module, *args: Any, ding_attend: Callable[..., Tensor], **kwargs: Any) -> Any:
     """Runs a decoder layer compiled, but for its attention. Layers of one kind share the compiled code."""
-    return call_compiled(type(layer).forward, layer, *args, ding_attend=_Uncompiled(ding_attend), **kwargs)
+    return call_compiled(type(layer).forward, layer, *args, ding_attend=Uncompiled(ding_attend), **kwargs)
 
 
 @cache
@@ -54,12 +54,12 @@ def _compiled(function: Callable[..., Any], backend: str) -> Callable[..., Any]:
     return torch.compile(function, dynamic=True, backend=backend, options=options)
 
 
-class _Uncompiled:
+class Uncompiled:
     """Carries a function through compiled code, which then depends on this type and not on the function."""
 
-    def __init__(self, attend: Callable[..., Tensor]) -> None:
-        self._attend = attend
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        self._function = function
 
     @torch.compiler.disable
     def __call__(self, *args: Any) -> Tensor:
-        return self._attend(*args)
+        return self._function(*args)

@@ -6,11 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ding_llm._core.log import logger
+from ding_llm.model.image_marks import has_images
 from ding_llm.model.language_model import LanguageModel
+from ding_llm.model.layers import text_model
 from ding_llm.model.probe import agree, trial_tokens
 
 
@@ -73,12 +76,33 @@ class PlainDecoder:
         rows = [sequences[request_id] for request_id in cohort.request_ids]
         if cohort.cache is not None:
             rows = [tokens[-1:] for tokens in rows]
+        if self._model.vision or any(min(tokens) < 0 for tokens in rows):
+            return self._run_text_model(cohort, sequences)
         name = self._cache_name
         caching = {"use_cache": True, name: cohort.cache} if name else {"use_cache": False}
         output = self._model.module(input_ids=self._model.tensor(rows), **caching, **self._options)
         cohort.cache = output.get(name)
         logits: Tensor = output.logits[:, -1].float()
         return logits
+
+    def _run_text_model(self, cohort: _Cohort, sequences: Mapping[int, list[int]]) -> Tensor:
+        """What `_run` does, for a model that takes images."""
+        model = self._model
+        ids = np.array([sequences[request_id] for request_id in cohort.request_ids])
+        use_cache = self._cache_name is not None
+        if cohort.cache is None and has_images(ids):
+            output = model.require_vision().forward(ids, model.device, use_cache=use_cache)
+        elif cohort.cache is None:
+            output = text_model(model.module)(input_ids=model.tensor(ids), use_cache=use_cache)
+        else:
+            output = text_model(model.module)(
+                input_ids=model.tensor(ids[:, -1:]),
+                position_ids=model.tensor([[model.next_position(sequence[:-1])] for sequence in ids]),
+                past_key_values=cohort.cache,
+                use_cache=True,
+            )
+        cohort.cache = output.get("past_key_values") if use_cache else None
+        return model.logits_of(output[0][:, -1])
 
     @torch.no_grad()
     def _cache_is_exact(self) -> bool:
