@@ -12,11 +12,13 @@ SHARING_TYPES = frozenset(
         *("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "olmo_hybrid", "lfm2", "lfm2_moe"),
     }
 )
+# These have no causal LM of their own, so the tests compare them inside their multimodal wrappers.
+WRAPPED_SHARING_TYPES = frozenset({"qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text"})
 
 
 def why_not_sharing(config: Any) -> str | None:
     """What in a text model's config keeps it from running on a prefix tree, if anything."""
-    if config.model_type not in SHARING_TYPES:
+    if config.model_type not in SHARING_TYPES | WRAPPED_SHARING_TYPES:
         return f"sharing is not verified for the type {config.model_type}"
     if config._attn_implementation != "sdpa":  # noqa: SLF001
         return "its attention is not plain scaled dot-product attention"
