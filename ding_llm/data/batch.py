@@ -1,8 +1,8 @@
 """Experiences as one tree of tensors."""
 
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from .episodes import split_episodes
 from .experience import Experience, is_group
+from .images import ImageSpan
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # treetensor's import warns of torch and numpy names that it uses.
@@ -22,6 +23,39 @@ _PER_TOKEN = {
     "versions": ("version", np.int64, -1, -1),
     "advantages": ("advantages", np.float32, 0, np.nan),
 }
+
+
+class RowImages:
+    """A batch's field `images`, with each row's spans. It is the only field that is no tensor.
+
+    It has as much of a tensor's interface as code needs that moves a batch or picks rows of it, field by field.
+    """
+
+    ndim = 1
+
+    def __init__(self, rows: Iterable[Sequence[ImageSpan]]) -> None:
+        self.rows = [tuple(spans) for spans in rows]
+        self.shape = torch.Size([len(self.rows)])
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __repr__(self) -> str:
+        return f"RowImages({sum(map(len, self.rows))} images in {len(self)} rows)"
+
+    def __getitem__(self, index: Any) -> Any:
+        """One row's spans, or the rows that this index would pick of a tensor."""
+        picked = torch.arange(len(self))[index.cpu() if isinstance(index, torch.Tensor) else index].tolist()
+        return self.rows[picked] if isinstance(picked, int) else RowImages(self.rows[row] for row in picked)
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Images stay on the host, and never change."""
+        return self
+
+    cpu = cuda = clone = detach = to
+
+    def is_floating_point(self) -> bool:
+        return False
 
 
 def collate(experiences: Sequence[Experience], step: int | None = None) -> Any:
@@ -55,11 +89,12 @@ def collate(experiences: Sequence[Experience], step: int | None = None) -> Any:
         fields["step_rewards"] = _extra("step_rewards", list(map(_step_rewards, experiences)), masks, spans)
         fields["continued"] = np.array([row.continued for row in experiences])
         split_episodes(experiences)  # The learner relies on the order that this checks.
+    images = {"images": RowImages(row.images for row in experiences)} if any(row.images for row in experiences) else {}
     for name in dict.fromkeys(name for row in experiences for name in row.extras):
-        if name in fields:
+        if name in fields or name in images:
             raise ValueError(f"A batch already has a field {name!r}. Give the extra another name.")
         fields[name] = _extra(name, [row.extras.get(name) for row in experiences], masks, spans)
-    return to_tree({name: torch.from_numpy(array) for name, array in fields.items()})
+    return to_tree({name: torch.from_numpy(array) for name, array in fields.items()} | images)
 
 
 def as_batch(items: list[Any], step: int) -> Any:
@@ -76,8 +111,11 @@ def concatenate(first: Any, second: Any) -> Any:
     """The rows of two batches, whose groups stay apart. A field that only one has is unknown in the other's rows."""
     parts = [dict(first.items()), dict(second.items())]
     parts[1]["group"] = parts[1]["group"] + len(parts[0]["group"])
-    joined = {}
+    joined: dict[str, Any] = {}
     for name, example in (parts[1] | parts[0]).items():
+        if isinstance(example, RowImages):
+            joined[name] = RowImages(images_of(parts[0]) + images_of(parts[1]))
+            continue
         blank = -1 if name == "version" else 0
         unknown = torch.nan if example.is_floating_point() else blank
         pieces = []
@@ -89,6 +127,12 @@ def concatenate(first: Any, second: Any) -> Any:
             pieces = [pad(piece, (0, width - piece.shape[1]), value=blank) for piece in pieces]
         joined[name] = torch.cat(pieces)
     return to_tree(joined)
+
+
+def images_of(batch: Mapping[str, Any]) -> list[tuple[ImageSpan, ...]]:
+    """Each row's images."""
+    images = dict(batch.items()).get("images")
+    return images.rows if isinstance(images, RowImages) else [()] * len(batch["start"])
 
 
 def _response_span(mask: np.ndarray) -> slice:
@@ -121,7 +165,7 @@ def _extra(name: str, values: list[Any], masks: list[np.ndarray], spans: list[sl
     )
 
 
-def to_tree(tensors: Mapping[str, torch.Tensor]) -> Any:
+def to_tree(tensors: Mapping[str, torch.Tensor | RowImages]) -> Any:
     """A treetensor of these tensors. It is built from a storage, as from a dict it would call repr() on each."""
     return ttorch.Tensor(create_storage(dict(tensors)))
 

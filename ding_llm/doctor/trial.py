@@ -16,6 +16,7 @@ from ding_llm._core.failures import withheld
 from ding_llm._core.names import name_of
 from ding_llm.config import Config
 from ding_llm.data import Experience
+from ding_llm.data.batch import images_of
 from ding_llm.data.episodes import last_rows
 from ding_llm.data.offline import OfflineDataset
 from ding_llm.evaluation import build_evaluator
@@ -189,11 +190,13 @@ class _Conductor:
 def _rows_of(batch: Any) -> list[Experience]:
     """The tokens, actions and groups of a batch's rows, as experiences again."""
     rows = []
-    for index, start in enumerate(batch["start"].tolist()):
+    for index, (start, images) in enumerate(zip(batch["start"].tolist(), images_of(batch), strict=True)):
         actions = start + np.flatnonzero(batch["action_mask"][index].cpu().numpy())
         if len(actions):
             tokens = batch["tokens"][index, : actions[-1] + 1].cpu().numpy()
-            rows.append(Experience(tokens, np.isin(np.arange(len(tokens)), actions), group=int(batch["group"][index])))
+            mask = np.isin(np.arange(len(tokens)), actions)
+            spans = [span for span in images if span.start < len(tokens)]
+            rows.append(Experience(tokens, mask, group=int(batch["group"][index]), images=spans))
     return rows
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ding_llm.errors import InputError
+from ding_llm.model.image_marks import marked
 
 from .engine import Completion, Request
 
@@ -16,6 +17,7 @@ class Job:
     request: Request
     completion: Completion
     prompt: np.ndarray
+    """With its images' marks."""
     max_new_tokens: int
     """The request's, or what the model's context leaves."""
 
@@ -30,7 +32,7 @@ class Job:
             )
         if prompt.min() < 0 or prompt.max() >= vocabulary:
             raise InputError(f"A prompt has ids beyond the model's {vocabulary}. Use the model's own tokenizer.")
-        return cls(request, Completion(request_id), prompt, min(request.max_new_tokens, room))
+        return cls(request, Completion(request_id), marked(prompt, request.images), min(request.max_new_tokens, room))
 
     @property
     def remaining(self) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ding_llm.data.batch import images_of
 from ding_llm.model.language_model import LanguageModel, PerToken, Runner
 from ding_llm.model.rows import Row
 from ding_llm.model.upload import upload
@@ -38,11 +39,12 @@ class Splitter:
         self._rows_per_unit = rows_per_unit
         self._shape = masks.shape
         self._columns = [np.flatnonzero(mask) for mask in masks]
-        self.rows = {
-            index: Row(tokens[index, : start + columns[-1] + 1], start + columns, temperatures[index])
-            for index, (start, columns) in enumerate(zip(starts, self._columns, strict=True))
-            if len(columns)
-        }
+        self.rows: dict[int, Row] = {}
+        for index, (start, columns, spans) in enumerate(zip(starts, self._columns, images_of(batch), strict=True)):
+            if len(columns):
+                end = start + columns[-1] + 1
+                images = [span for span in spans if span.start < end]
+                self.rows[index] = Row(tokens[index, :end], start + columns, temperatures[index], images)
 
     def run(self, model: Runner, indices: Iterable[int], work: _Work) -> tuple[int, int]:
         """Call `work` on micro-batches of these rows. Returns their number, and the tokens that were computed."""

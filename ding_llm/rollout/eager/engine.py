@@ -79,7 +79,7 @@ class TorchEngine:
         job = Job.of(request, request_id, self._context_tokens, vocabulary)
         max_tokens = len(job.prompt) + job.max_new_tokens
         rng = np.random.default_rng(request.seed)
-        self._waiting[request_id] = _Sequence(request, job.completion, list(request.prompt), max_tokens, rng)
+        self._waiting[request_id] = _Sequence(request, job.completion, job.prompt.tolist(), max_tokens, rng)
         return request_id
 
     def step(self) -> list[Completion]:
