@@ -10,7 +10,7 @@ from ding_llm._core.log import logger, show_logs
 from ding_llm._core.signals import uninterrupted
 from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.data import Experience
-from ding_llm.data.records import episode_fields
+from ding_llm.data.records import optional_fields
 from ding_llm.errors import InputError
 from ding_llm.framework import Context, Middleware, RLContext, Role, task
 from ding_llm.notebook import RunWriter, Session, kernel_host
@@ -167,7 +167,7 @@ def _rollout_record(experience: Experience) -> dict[str, Any]:
         "turn": experience.step,
         "taskset": experience.problem and experience.problem.taskset,
         "info": experience.info,
-    } | episode_fields(experience)
+    } | optional_fields(experience)
 
 
 class _TensorBoardLogger(_Logger):

@@ -11,6 +11,7 @@ from ding_llm.config import Config
 from ding_llm.errors import InputError
 
 from .experience import ARRAYS, Experience
+from .images import ImageSpan
 
 ENVIRONMENTS: WeakKeyDictionary[Experience, Any] = WeakKeyDictionary()
 """By an episode's last row, the object that its tools belong to. Rewards may ask it, but it cannot be stored."""
@@ -54,7 +55,7 @@ def joined(rows: Sequence[Experience]) -> Experience:
         name: None
         if any(getattr(row, name) is None for row in rows)
         else np.concatenate([getattr(row, name) for row in rows])
-        for name in ARRAYS
+        for name in (*ARRAYS, "kept_ids")
     }
     extras = {
         name: np.concatenate([row.extras[name] for row in rows]) if np.ndim(value) else value
@@ -64,7 +65,12 @@ def joined(rows: Sequence[Experience]) -> Experience:
     turns = [
         turn | {"end": turn["end"] + start} for row, start in zip(rows, starts, strict=False) for turn in row.turns
     ]
-    return replace(rows[-1], **arrays, extras=extras, turns=turns)
+    images = [
+        ImageSpan(span.image, span.start + start, span.stop + start)
+        for row, start in zip(rows, starts, strict=False)
+        for span in row.images
+    ]
+    return replace(rows[-1], **arrays, extras=extras, turns=turns, images=images)
 
 
 def as_steps(rows: Sequence[Experience]) -> list[list[Experience]]:

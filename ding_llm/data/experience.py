@@ -63,6 +63,21 @@ class Experience:
                 self.per_token(name)
         if len(self.action_mask) and self.action_mask[0]:
             raise ValueError("The first token cannot be an action, as nothing predicts it. Begin with a prompt.")
+        if self.kept_ids is not None:
+            self.kept_ids = np.asarray(self.kept_ids, np.int32)
+        self.check_kept()
+
+    def check_kept(self) -> None:
+        """Refuse kept sets that do not belong to these tokens."""
+        if self.kept_counts is None and self.kept_ids is None:
+            return
+        if self.kept_counts is None or self.kept_ids is None:
+            raise ValueError("`kept_counts` and `kept_ids` belong together. Give both or neither.")
+        counts = self.per_token("kept_counts")
+        if counts.min(initial=0) < 0 or self.kept_ids.shape != (counts.sum(),):
+            raise ValueError(f"`kept_counts` adds up to {counts.sum()} ids, but `kept_ids` has {self.kept_ids.shape}.")
+        if np.count_nonzero(np.repeat(self.tokens, counts) == self.kept_ids) != np.count_nonzero(counts):
+            raise ValueError("Each token must be once among its `kept_ids`. If you edit tokens, set their counts to 0.")
 
     def per_token(self, name: str) -> np.ndarray:
         """The named array, checked to have one value for each token."""
@@ -112,10 +127,10 @@ class Experience:
         return int(known[known.argmin()]) if len(known) else 0  # On short arrays, argmin is faster than min.
 
     def copy(self) -> Self:
-        """A deep copy, which shares only the problem."""
-        arrays = {name: values.copy() for name in ARRAYS if (values := getattr(self, name)) is not None}
-        nested = {name: deepcopy(value) for name in ("turns", "messages") if (value := getattr(self, name)) is not None}
-        return replace(self, **arrays, **nested, info=deepcopy(self.info), extras=deepcopy(self.extras))
+        """A deep copy, which shares only the problem and the images' content."""
+        arrays = {name: values.copy() for name in (*ARRAYS, "kept_ids") if (values := getattr(self, name)) is not None}
+        nested = {name: deepcopy(value) for name in _NESTED if (value := getattr(self, name)) is not None}
+        return replace(self, **arrays, **nested)
 
     def _repr_html_(self) -> str:
         return experience_html(self)
@@ -137,7 +152,16 @@ class Experience:
         return cls(**{**state, "problem": Problem(**problem) if problem else None})
 
 
-ARRAYS = {"tokens": np.int32, "action_mask": bool, "logprobs": np.float32, "versions": np.int32, "advantages": float}
+ARRAYS = {
+    "tokens": np.int32,
+    "action_mask": bool,
+    "logprobs": np.float32,
+    "versions": np.int32,
+    "advantages": float,
+    "kept_counts": np.int32,
+}
+"""The per-token arrays."""
+_NESTED = ("info", "extras", "turns", "messages", "images")
 _FIELD_NAMES = {kind: [entry.name for entry in fields(kind)] for kind in (Experience, Problem)}
 
 

@@ -1,7 +1,9 @@
 """Experiences as JSON records and as bytes. Both lay out their `stored_fields`, and neither holds code."""
 
+import base64
 import json
 import struct
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,7 +20,7 @@ _EPISODE = ("turns", "continued", "messages")
 # These mostly hold one value for the prompt and one for the reply, and would be over half of the bytes.
 _RUN_LENGTH_ENCODED = ("action_mask", "versions", "advantages")
 _MIN_MEAN_RUN_LENGTH = 16
-_DTYPES = {name: np.dtype(dtype).newbyteorder("<") for name, dtype in ARRAYS.items()}
+_DTYPES = {name: np.dtype(dtype).newbyteorder("<") for name, dtype in ARRAYS.items() if name != "kept_counts"}
 
 
 def _json_default(value: Any) -> Any:
@@ -38,16 +40,25 @@ def _header(experience: Experience) -> dict[str, Any]:
     """All fields but the per-token arrays."""
     values = stored_fields(experience)
     problem = stored_fields(experience.problem) if experience.problem else None
-    return {name: values[name] for name in _SCALARS} | {"problem": problem} | episode_fields(experience)
+    return {name: values[name] for name in _SCALARS} | {"problem": problem} | optional_fields(experience)
 
 
-def episode_fields(experience: Experience) -> dict[str, Any]:
-    """The fields that only a row of an episode has filled. A single reply has none."""
-    return {name: value for name in _EPISODE if (value := getattr(experience, name))}
+def optional_fields(experience: Experience) -> dict[str, Any]:
+    """Those of an episode's fields and of the kept sets that are filled."""
+    values = {name: value for name in _EPISODE if (value := getattr(experience, name))}
+    experience.check_kept()
+    if experience.kept_counts is not None and experience.kept_ids is not None:
+        # As a list of numbers, the sets would be most of a record.
+        numbers = np.concatenate([experience.kept_counts, experience.kept_ids]).astype("<i4")
+        values["kept"] = base64.b64encode(zlib.compress(numbers.tobytes(), 1)).decode()
+    return values
 
 
 def _experience(header: Mapping[str, Any], arrays: Mapping[str, Any]) -> Experience:
     values = {name: header[name] for name in (*_SCALARS, *_EPISODE, "problem") if name in header}
+    if "kept" in header:
+        numbers = np.frombuffer(zlib.decompress(base64.b64decode(header["kept"])), "<i4").copy()
+        values["kept_counts"], values["kept_ids"] = np.split(numbers, [len(arrays["tokens"])])
     return Experience.from_state_dict({**values, **arrays})
 
 
@@ -101,7 +112,7 @@ def from_bytes(blob: bytes) -> list[Experience]:
                 arrays[name] = np.frombuffer(writable, _DTYPES[name], length, offset)
                 offset += arrays[name].nbytes
             experiences.append(_experience(header, arrays))
-    except (ValueError, KeyError, TypeError, struct.error) as error:
+    except (ValueError, KeyError, TypeError, struct.error, zlib.error) as error:
         raise InputError(f"A stored experience is damaged ({error}). Delete its group's rows.") from None
     return experiences
 
@@ -115,7 +126,7 @@ def to_record(experience: Experience) -> dict[str, Any]:
     record["prompt"] = experience.prompt
     record["prompt_length"] = prompt_length
     record["response_length"] = len(mask) - prompt_length
-    record |= {name: getattr(experience, name) for name in ARRAYS}
+    record |= {name: getattr(experience, name) for name in _DTYPES}
     record["action_mask"] = mask.astype(int)
     return record
 
@@ -126,9 +137,9 @@ def from_record(record: Any, where: str) -> Experience:
         header = {**record, "step": record.get("turn", 0)}
         if "problem" not in record and record.get("prompt"):
             header["problem"] = {"prompt": record["prompt"], "where": where}
-        arrays = {name: record[name] for name in ARRAYS if name in ("tokens", "action_mask") or name in record}
+        arrays = {name: record[name] for name in _DTYPES if name in ("tokens", "action_mask") or name in record}
         return _experience(header, arrays)
-    except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, zlib.error) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         raise InputError(
             f"{where} is not a stored experience: {cause}. Name a rollouts.jsonl or a buffer's file."
