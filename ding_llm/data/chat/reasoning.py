@@ -67,6 +67,11 @@ def _scan(text: str) -> tuple[tuple[int, int], list[str]]:
     return span, list(opened.values())
 
 
+def marks_in(text: str) -> tuple[list[str], list[str]]:
+    """The marks in a text that open reasoning, and those that close it."""
+    return _OPEN.findall(text), _CLOSE.findall(text)
+
+
 def with_think_tags(text: str) -> str:
     """The text with a model family's own marks written as `<think>` and `</think>`."""
     return re.sub(_FAMILY_CLOSE, "</think>", re.sub(_FAMILY_OPEN, "<think>", text))
