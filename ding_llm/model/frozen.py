@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 from ding_llm._core.log import logger
 from ding_llm.errors import InputError, first_line
 
+from .architecture import is_within, tower_names
 from .layers import expert_weights
 
 
@@ -36,15 +37,19 @@ class FrozenEmbedding(nn.Embedding):
 
 
 def hold_narrow(module: Any) -> None:
-    """Keeps the large matrices of a model that was loaded in bf16 or nf4 as they are, and widens the rest to fp32."""
+    """Keeps the large matrices of a model that was loaded in bf16 or nf4 as they are, and widens the rest to fp32.
+
+    Towers are widened too: they cast their inputs to the dtype of their weights.
+    """
     quantized = getattr(module, "is_loaded_in_4bit", False)
     if quantized:
         from .nf4 import compute_in_activation_dtype
 
         compute_in_activation_dtype(module)
     narrow = set()
-    for layer in module.modules():
-        if frozen_class := _frozen_class(layer):
+    towers = tower_names(module)
+    for name, layer in module.named_modules():
+        if not is_within(name, towers) and (frozen_class := _frozen_class(layer)):
             layer.__class__ = frozen_class
             narrow.add(id(layer.weight))
     narrow |= {id(weight) for weight in expert_weights(module)}

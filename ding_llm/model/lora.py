@@ -1,5 +1,6 @@
 """LoRA adapters, through peft."""
 
+import re
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
@@ -8,12 +9,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
 
 from ding_llm.config.schema import Config, LoraConfig
 from ding_llm.errors import InputError, first_line, suggest
 
+from .architecture import freeze_towers, is_multimodal, is_within, name_of, tower_names, with_wrapper_names
+from .layers import text_model
 from .source import ModelSource
+
+_IN_MIXTURE = re.compile(r"expert|router|\.gate(\.|$)")
 
 
 def check_lora(cfg: LoraConfig, source: ModelSource) -> None:
@@ -39,16 +45,89 @@ def _check_targets(module: Any, targets: list[str]) -> None:
             )
 
 
+def default_targets(module: Any, with_towers: bool) -> list[str]:
+    """Every linear layer but the output, routers and experts, by the end of its name.
+
+    Each has its parent's name too: peft would take a bare `up_proj` to mean the experts as well.
+    """
+    from transformers.pytorch_utils import Conv1D
+
+    head = module.get_output_embeddings()
+    skipped = [] if with_towers else tower_names(module)
+    targets = set()
+    for name, layer in module.named_modules():
+        is_linear = isinstance(layer, nn.Linear | Conv1D) and layer is not head
+        if is_linear and not is_within(name, skipped) and not _IN_MIXTURE.search(name):
+            steps = [step for step in name.split(".")[-2:] if not step.isdigit()]
+            targets.add(name if name[-1].isdigit() else ".".join(steps))
+    return sorted(targets)
+
+
+def text_model_renaming(module: Any) -> dict[str, str]:
+    """peft's `key_mapping` for an adapter that was trained on a multimodal model's text model alone."""
+    if not is_multimodal(module.config):
+        return {}
+    decoder = text_model(module)
+    parts = "|".join(name for name, _ in decoder.named_children())
+    return {
+        rf"^model\.(?=({parts})\.)": f"{name_of(decoder, module)}.",
+        r"^lm_head\.": f"{name_of(module.get_output_embeddings(), module)}.",
+    }
+
+
+def _towers_pattern(module: Any) -> str | None:
+    """peft's `exclude_modules` for all that lies in a tower."""
+    towers = "|".join(map(re.escape, tower_names(module)))
+    return rf"({towers})(\..*)?" if towers else None
+
+
+def _new_adapter(module: Any, cfg: Config) -> Any:
+    import peft
+
+    settings = cfg.lora
+    assert settings.rank
+    targets = [target for target in settings.target_modules or [] if target != "all-linear"]
+    _check_targets(module, targets)
+    if settings.target_modules is None:
+        targets = default_targets(module, cfg.model.train_vision)
+    config = peft.LoraConfig(
+        r=settings.rank,
+        lora_alpha=settings.alpha or 2 * settings.rank,
+        target_modules=targets or "all-linear",
+        exclude_modules=None if cfg.model.train_vision else _towers_pattern(module),
+        task_type="CAUSAL_LM",
+    )
+    return peft.get_peft_model(module, config)
+
+
+def _saved_adapter(module: Any, source: ModelSource) -> tuple[Any, dict[str, Tensor]]:
+    """The source's adapter, and the base model's weights that it replaces, such as retrained embeddings."""
+    import peft
+
+    assert source.adapter_path
+    config = peft.LoraConfig.from_pretrained(source.adapter_path)
+    renaming = text_model_renaming(module)
+    stored = source.adapter_weights(renaming)
+    if stored.keys().isdisjoint(source.adapter_weights()):  # Its targets were not meant for the towers.
+        config.exclude_modules = config.exclude_modules or _towers_pattern(module)
+    model = peft.PeftModel.from_pretrained(
+        module, source.adapter_path, config=config, is_trainable=True, key_mapping=renaming
+    )
+    # An adapter may train whole copies of layers. Those of narrow layers have rounded its values.
+    if narrow := [weight for weight in module.parameters() if weight.requires_grad and weight.dtype != torch.float32]:
+        for weight in narrow:
+            weight.data = weight.data.float()
+        peft.set_peft_model_state_dict(model, dict(stored))
+    own = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    return model, {name: weight.clone() for name, weight in stored.items() if name not in own and "lora_" not in name}
+
+
 class Adapter:
     """Puts the source's adapter, or else a new one, into a transformers model in place, and freezes the rest."""
 
     def __init__(self, module: Any, source: ModelSource, cfg: Config) -> None:
-        import peft
-
         self._source = source
-        settings = cfg.lora
-        targets = [target for target in settings.target_modules or [] if target != "all-linear"]
-        _check_targets(module, targets)
+        self._replaced_weights: dict[str, Tensor] = {}
         try:
             with torch.random.fork_rng([]), warnings.catch_warnings():
                 torch.default_generator.manual_seed(cfg.seed)
@@ -56,25 +135,18 @@ class Adapter:
                 warnings.filterwarnings("error", "Found missing adapter keys")
                 warnings.filterwarnings("ignore", "fan_in_fan_out")
                 if source.adapter_path:
-                    self._peft = peft.PeftModel.from_pretrained(module, source.adapter_path, is_trainable=True)
+                    self._peft, self._replaced_weights = _saved_adapter(module, source)
                 else:
-                    assert settings.rank
-                    config = peft.LoraConfig(
-                        r=settings.rank,
-                        lora_alpha=settings.alpha or 2 * settings.rank,
-                        target_modules=targets or "all-linear",
-                        task_type="CAUSAL_LM",
-                    )
-                    self._peft = peft.get_peft_model(module, config)
-        except (MemoryError, torch.OutOfMemoryError):
+                    self._peft = _new_adapter(module, cfg)
+        except (InputError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # peft, safetensors and the Hub client each raise their own kinds.
             fix = "Name an adapter that fits its base model." if source.adapter_path else "Check lora.target_modules."
             raise InputError(f"Cannot set up LoRA for {source.path}: {first_line(error)[:200]} {fix}") from error
         self._peft.eval()
+        if not cfg.model.train_vision:
+            freeze_towers(module)
         self._weights = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
-        for weight in self._weights.values():  # An adapter may train whole copies of frozen layers.
-            weight.data = weight.data.float()
         self._start = {name: weight.detach().clone() for name, weight in self._weights.items()}
 
     @contextmanager
@@ -97,9 +169,13 @@ class Adapter:
 
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        state = with_wrapper_names(state, self._weights)
         shapes = {name: weight.shape for name, weight in self._weights.items()}
         if {name: weight.shape for name, weight in state.items()} != shapes:
-            raise InputError("The checkpoint holds other weights than this adapter. Use the `lora` keys of its run.")
+            raise InputError(
+                "The checkpoint holds other weights than this adapter. Use the `lora` keys of its run. If it adapts "
+                "experts or a vision tower, set lora.target_modules=all-linear, and for the tower model.train_vision."
+            )
         for name, weight in self._weights.items():
             weight.copy_(state[name])
 
@@ -109,7 +185,11 @@ class Adapter:
         self._peft.active_peft_config.base_model_name_or_path = str(base.resolve() if base.exists() else base)
         self._peft.save_pretrained(str(folder), save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # A blank model card.
-        self._source.tokenizer.save_pretrained(folder)
+        if self._replaced_weights:
+            file = folder / "adapter_model.safetensors"
+            weights = {name: weight.clone() for name, weight in load_file(file).items()}
+            save_file(weights | self._replaced_weights, file, {"format": "pt"})
+        self._source.save_processor(folder)
 
     def save_merged(self, folder: Path) -> None:
         """Write a model that needs no peft. It is merged on the CPU, into the checkpoint's own unrounded weights."""
@@ -118,12 +198,20 @@ class Adapter:
         with tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng([]):
             self.save(Path(scratch))
             base = self._source.load_weights(torch.device("cpu"))
-            output, embedding = base.get_output_embeddings(), base.get_input_embeddings()
-            names = [name for name, layer in base.named_modules() if layer is output or layer is embedding]
-            adapts_either = any(key.startswith(f"{name}.lora_") for key in self._weights for name in names)
-            if output.weight is embedding.weight and adapts_either:
-                # The adapter changes only one of the two, and merging would change both.
-                output.weight = torch.nn.Parameter(output.weight.clone())
-                base.config.tie_word_embeddings = False
-            merged = peft.PeftModel.from_pretrained(base, scratch, torch_device="cpu").merge_and_unload()
+            head = base.get_output_embeddings()
+            was_tied = head.weight is base.get_input_embeddings().weight
+            adapted = peft.PeftModel.from_pretrained(base, scratch, torch_device="cpu")
+            if was_tied:  # The adapter may change the two differently.
+                head.weight = nn.Parameter(head.weight.detach().clone())
+            merged = adapted.merge_and_unload()
+        if was_tied:
+            _tie_if_equal(merged)
         self._source.save(merged, folder)
+
+
+def _tie_if_equal(module: Any) -> None:
+    head, embedding = module.get_output_embeddings(), module.get_input_embeddings()
+    is_tied = torch.equal(head.weight, embedding.weight)
+    if is_tied:
+        head.weight = embedding.weight
+    module.config.tie_word_embeddings = module.config.get_text_config().tie_word_embeddings = is_tied

@@ -7,13 +7,20 @@ from torch import Tensor, nn
 
 from ding_llm.errors import import_extra
 
+from .architecture import is_multimodal, name_of, skeleton, tower_names
+
 bnb = import_extra("bitsandbytes", "nf4", "model.frozen_dtype=nf4")
 
 
-def quantization_config() -> Any:
+def quantization_config(config: Any) -> Any:
+    """Quantises the linear layers of a model's text model, but for its head."""
     from transformers import BitsAndBytesConfig
 
-    return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    skipped = None  # transformers then finds the head.
+    if is_multimodal(config):
+        module = skeleton(config)
+        skipped = [*tower_names(module), name_of(module.get_output_embeddings(), module)]
+    return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", llm_int8_skip_modules=skipped)
 
 
 class Nf4Linear(bnb.nn.Linear4bit):  # type: ignore[name-defined]

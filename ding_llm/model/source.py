@@ -10,15 +10,20 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
+from torch import Tensor
 
 from ding_llm.config import Config
 from ding_llm.data.chat.encoder import PromptEncoder
 from ding_llm.errors import InputError, first_line
 
+from .architecture import auto_class, is_causal_lm, is_multimodal, name_of, published_config, skeleton
 from .cpu.heap import gc_paused
+from .quantized import check_quantization, check_scales_used, forget_quantization, quantization_of, unpacking_options
+from .vision import IMAGE_TYPES
 
 _ADAPTER = "adapter_config.json"
 _CONFIG_FILES = ("config.json", _ADAPTER)
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 
 
@@ -36,7 +41,13 @@ class ModelSource:
 
         with self._explained("config"):
             self.config = self._read_config()
-        if type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or self.config.is_encoder_decoder:
+        self.quantization = quantization_of(self.config)
+        """`fp8` or `mxfp4`, if the checkpoint's weights are unpacked from that."""
+        check_quantization(self.quantization, self.base_path)
+        self.config = published_config(self.config)
+        self.is_multimodal = is_multimodal(self.config)
+        self.takes_images = self.config.model_type in IMAGE_TYPES
+        if not is_causal_lm(self.config):
             raise InputError(f"{path} is a {self.config.model_type} model. {key} must name a causal LM.")
         with self._explained("tokenizer"):
             has_tokenizer = not self.adapter_path or _find_file(self.path, "tokenizer_config.json")
@@ -45,8 +56,15 @@ class ModelSource:
             )
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
             raise InputError(f"{path} has no tokenizer files. Save one there with tokenizer.save_pretrained().")
+        self._processor_files: dict[str, bytes] = {}
+        if self.is_multimodal:
+            with self._explained("processor"):
+                self._read_processor()
 
         text_config = self.config.get_text_config()
+        self._resized_vocabulary = self._adapter_vocabulary() if self.adapter_path else None
+        if self._resized_vocabulary:
+            text_config.vocab_size = self._resized_vocabulary
         limits = (getattr(text_config, key, None) for key in _CONTEXT_KEYS)
         self.context_tokens: int | None = next((limit for limit in limits if limit and limit > 0), None)
         self.stop_ids = _stop_ids(self.base_path, self.tokenizer, self.config, text_config)
@@ -59,27 +77,28 @@ class ModelSource:
 
         Weights that are to train need `float32`: in bf16, small updates round away.
         """
-        from transformers import AutoModelForCausalLM
-
         from .frozen import hold_narrow
 
-        options: dict[str, Any] = {"dtype": torch.float32 if dtype == "float32" else torch.bfloat16}
+        options = unpacking_options(self.quantization)
+        options["dtype"] = torch.float32 if dtype == "float32" else torch.bfloat16
         if dtype == "nf4":
             from .nf4 import quantization_config
 
-            options["quantization_config"] = quantization_config()
+            self.check_frozen_dtype(dtype)
+            options["quantization_config"] = quantization_config(self.config)
         if dtype == "nf4" or device.type != "cpu":
             options["device_map"] = {"": device}
         # transformers' default attention silently leaves this cap out.
         capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
         with self._explained("weights"), without_progress_bars():
-            module, report = AutoModelForCausalLM.from_pretrained(
+            module, report = auto_class(self.config).from_pretrained(
                 self.base_path,
                 **options,
                 attn_implementation="eager" if capped else None,
                 output_loading_info=True,
                 trust_remote_code=False,
             )
+        check_scales_used(report["unexpected_keys"], self.base_path)
         if missing := sorted(report["missing_keys"]):
             raise InputError(
                 f"{self.base_path} lacks {len(missing)} weights of a {type(module).__name__}, such as {missing[0]}, "
@@ -87,9 +106,31 @@ class ModelSource:
             )
         # Eval mode for good: with dropout, the learner would not score the distribution that was sampled.
         module.eval()
+        if self.quantization:
+            forget_quantization(module)
+        if self._resized_vocabulary:
+            with torch.random.fork_rng([]):  # The adapter brings the values.
+                module.resize_token_embeddings(self._resized_vocabulary, mean_resizing=False)
+        if dtype == "float32":
+            module.float()  # MXFP4 unpacks to bf16, whatever is asked for.
         if dtype != "float32":
             hold_narrow(module)
         return module
+
+    def check_frozen_dtype(self, dtype: str) -> None:
+        if dtype == "nf4" and self.quantization:
+            raise InputError(
+                f"{self.base_path} is quantized with {self.quantization}, and cannot be loaded in nf4. "
+                "Set model.frozen_dtype=bfloat16, or name the model that it was made from."
+            )
+
+    def adapter_weights(self, key_mapping: dict[str, str] | None = None) -> dict[str, Tensor]:
+        """The tensors of the adapter's file."""
+        import peft
+
+        assert self.adapter_path
+        with self._explained("adapter"):
+            return peft.load_peft_weights(self.adapter_path, device="cpu", key_mapping=key_mapping)
 
     def save(self, module: Any, folder: Path) -> None:
         """Write a folder that `from_pretrained` loads."""
@@ -105,7 +146,13 @@ class ModelSource:
         finally:
             module.generation_config = generation
         generation.to_json_file(folder / "generation_config.json")
+        self.save_processor(folder)
+
+    def save_processor(self, folder: Path) -> None:
+        """Write the tokenizer with its chat template, and the rest of a multimodal model's processor."""
         self.tokenizer.save_pretrained(folder)
+        for name, content in self._processor_files.items():
+            (folder / name).write_bytes(content)
 
     def _read_config(self) -> Any:
         """The base model's config. For an adapter, this also sets `base_path`, `adapter_path` and `adapter_rank`."""
@@ -120,6 +167,41 @@ class ModelSource:
             self.base_path = adapter["base_model_name_or_path"]
             _check_folder(self.base_path, f"base_model_name_or_path in {file}")
         return AutoConfig.from_pretrained(self.base_path, trust_remote_code=False)
+
+    def _read_processor(self) -> None:
+        """Keeps the processor's files, and takes its chat template: the tokenizer's may be missing, or lack images."""
+        from transformers import ProcessorMixin
+
+        for path in dict.fromkeys([self.base_path, self.path]):  # What an adapter has of its own comes last.
+            for name in _PROCESSOR_FILES:
+                if file := _find_file(path, name):
+                    self._processor_files[name] = Path(file).read_bytes()
+        path = self.tokenizer.name_or_path
+        own, _ = ProcessorMixin.get_processor_dict(path)
+        template = own.get("chat_template") or self.tokenizer.chat_template
+        if not template and path != self.base_path:
+            template = ProcessorMixin.get_processor_dict(self.base_path)[0].get("chat_template")
+        self.tokenizer.chat_template = template
+
+    def _adapter_vocabulary(self) -> int | None:
+        """The number of tokens in the embeddings that the adapter carries, if the base model has another."""
+        module = skeleton(self.config)
+        embedding, head = module.get_input_embeddings(), module.get_output_embeddings()
+        layers = {name_of(layer, module).rpartition(".")[2] for layer in (embedding, head)}
+        rows = {
+            layer: len(weight)
+            for name, weight in self.adapter_weights().items()
+            for layer in layers & set(name.split("."))
+            if name.endswith(".weight") and ".lora_" not in name
+        }
+        if set(rows.values()) <= {len(embedding.weight)}:
+            return None
+        if head.weight is not embedding.weight and (lacking := layers - rows.keys()):
+            raise InputError(
+                f"{self.path} has resized embeddings, but no {lacking.pop()} of that size. "
+                "Save the adapter with save_embedding_layers=True."
+            )
+        return max(rows.values())
 
     @contextmanager
     def _explained(self, part: str) -> Iterator[None]:

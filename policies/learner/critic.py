@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ding_llm.config import Config
+from ding_llm.model.architecture import with_wrapper_names
 from ding_llm.model.language_model import LanguageModel, Runner
 from ding_llm.model.rows import Row
 from ding_llm.policies.losses import value_loss
@@ -87,8 +88,10 @@ class Critic:
 
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, weight in self._trained_weights().items():
-            weight.copy_(state["weights"][name])
+        own = self._trained_weights()
+        weights = with_wrapper_names(state["weights"], own)
+        for name, weight in own.items():
+            weight.copy_(weights[name])
         self._optimizer.load_state_dict(state["optimizer"])
 
     def _trained_weights(self) -> dict[str, Tensor]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -13,11 +13,15 @@ from torch import Tensor
 from ding_llm._core.log import logger
 from ding_llm.config import Config
 from ding_llm.errors import InputError
+from ding_llm.model.architecture import freeze_towers, is_within, tower_names, with_wrapper_names
 from ding_llm.model.gpu.parts import check_kernels_key
+from ding_llm.model.image_processor import image_processor
 from ding_llm.model.language_model import LanguageModel, Runner
+from ding_llm.model.layers import text_model
 from ding_llm.model.lora import Adapter, check_lora
 from ding_llm.model.probe import pick_device, prepare
 from ding_llm.model.source import ModelSource, model_source
+from ding_llm.model.vision import ProcessImage
 from ding_llm.policies.fixed_keys import MODEL_KEYS, OPTIMIZER_KEYS, FixedKeys
 
 from .critic import Critic, ValueModel
@@ -52,6 +56,8 @@ class Models:
         check_lora(self._cfg.lora, self.source)
         check_frozen_dtype(self._cfg)
         check_kernels_key(self._cfg.model, self.device)
+        if self._cfg.model.train_vision and not self.source.is_multimodal:
+            raise InputError(f"{self.source.path} has no vision tower to train. Unset model.train_vision.")
         self._source_of("teacher")
         self._source_of("critic")
 
@@ -164,7 +170,15 @@ class Models:
         return state
 
     def load_weights_state(self, state: Mapping[str, Tensor]) -> None:
-        (self.adapter or self.policy.module).load_state_dict(state)
+        if self.adapter:
+            self.adapter.load_state_dict(state)
+            return
+        module = self.policy.module
+        own = module.state_dict()
+        towers = tower_names(module)
+        # A checkpoint of the text model alone leaves the towers as they are.
+        kept = {name: weight for name, weight in own.items() if is_within(name, towers)}
+        module.load_state_dict(kept | with_wrapper_names(state, own))
 
     def save(self, folder: Path, merged: bool) -> None:
         if self.adapter is None:
@@ -237,18 +251,23 @@ class Models:
         adapter = Adapter(module, source, self._cfg) if has_adapter else None
         if not trains:
             module.requires_grad_(False)
-        model = prepare(module, self._cfg.model, self.device)
+        elif not self._cfg.model.train_vision:
+            freeze_towers(module)
+        elif role == "policy":
+            _check_towers_train(module)
+        model = prepare(module, self._cfg.model, self.device, _process_image(source, self._cfg))
         if role == "critic":
             model = ValueModel.of(model)
         self._apply_sizes(model)
         self._whole_models.append(model)
         if not trains:
             return model, None
+        total, trained = module.num_parameters(), module.num_parameters(only_trainable=True)
         logger.info(
             "Loaded %s (%.1fM parameters%s) as the %s on %s in %s, on the %s path.",
             source.path,
-            module.num_parameters() / 1e6,
-            f", {module.num_parameters(only_trainable=True) / 1e6:.2f}M of them trained" if adapter else "",
+            total / 1e6,
+            f", {trained / 1e6:.2f}M of them trained" if trained < total else "",
             role,
             self.device,
             str(model.compute_dtype).removeprefix("torch."),
@@ -298,7 +317,9 @@ class Models:
         return self._whole_models
 
     def _has_frozen_weights(self) -> bool:
-        return any(not weight.requires_grad for model in self._whole_models for weight in model.module.parameters())
+        """Whether any model is held as `model.frozen_dtype` says. Towers are not."""
+        decoders = [text_model(model.module) for model in self._whole_models]
+        return any(not weight.requires_grad for decoder in decoders for weight in decoder.parameters())
 
     def _apply_sizes(self, model: LanguageModel) -> None:
         model.microbatch_tokens = self.sizes.tokens_per_microbatch
@@ -309,3 +330,18 @@ class Models:
         # A model without such layers raises here, but only if the config itself asks for checkpointing.
         if model.layers() or self._cfg.train.activation_checkpointing:
             model.checkpoint_layers()
+
+
+def _process_image(source: ModelSource, cfg: Config) -> ProcessImage:
+    """Turns an image into the model's inputs. The processor loads with the first, so a run on text needs none."""
+    processor = cache(partial(image_processor, source, cfg))
+    return lambda image: processor().inputs(image)
+
+
+def _check_towers_train(module: Any) -> None:
+    towers = tower_names(module)
+    if not any(weight.requires_grad and is_within(name, towers) for name, weight in module.named_parameters()):
+        raise InputError(
+            "No weight of a vision tower trains, so model.train_vision has no effect. "
+            "Unset it, or start an adapter whose lora.target_modules are unset or name layers of the tower."
+        )

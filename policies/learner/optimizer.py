@@ -95,6 +95,11 @@ class Optimizer:
         return {"moments": self._adamw.state_dict()["state"], "nonfinite_steps": self._nonfinite_steps}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if any(index >= len(self._state_order) for index in state["moments"]):
+            raise InputError(
+                "The checkpoint's optimizer trained more weights than this model does. "
+                "If its run trained a vision tower, set model.train_vision=true."
+            )
         moments = {
             index: {
                 name: value.clone() if name == "step" else self._restore_moment(value, self._state_order[index])

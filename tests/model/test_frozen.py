@@ -41,7 +41,7 @@ def test_a_bf16_checkpoint_computes_the_same_when_held_in_bf16(architecture, mod
     targets = ["lora.target_modules=[in_proj]"] if architecture == "mamba" else []
     narrow, wide = (with_trained_adapter(lora_policy(path, dtype, *targets)) for dtype in ("bfloat16", "float32"))
     has_experts = narrow.models.policy.precision == torch.bfloat16
-    assert has_experts == ("moe" in architecture or architecture == "mixtral")
+    assert has_experts == any(".experts." in name for name, _ in narrow.model.named_parameters())
     assert_close(gradient_of(narrow, batch)[0], gradient_of(wide, batch)[0], 0.05 if has_experts else 1e-4)
     assert narrow.models.policy.shares_prefixes == (architecture in SHARING_TYPES)
     assert frozen_bytes(narrow.model) < 0.55 * frozen_bytes(wide.model) or architecture in ("opt", "mamba")

@@ -73,7 +73,7 @@ def test_arguments_pass_through_unless_the_engine_depends_on_them(arguments):
 
 
 def test_weights_that_vllm_cannot_take_are_refused_before_they_are_sent(model_dir):
-    policy = LLMPolicy(tiny.config(model_dir("qwen3_moe"), "lora.rank=4"))
+    policy = LLMPolicy(tiny.config(model_dir("qwen3_moe"), "lora.rank=4", "lora.target_modules=all-linear"))
     source, weights = ModelSource(policy.cfg.model.path), policy.sampler_weights()
     with pytest.raises(InputError, match=r"experts.*lora\.target_modules"):
         AdapterSender(source, policy.cfg.lora).send(None, weights)

@@ -15,6 +15,7 @@ from ding_llm._core.shipping import pack
 from ding_llm._core.signals import commit
 from ding_llm.config import Config
 from ding_llm.errors import InputError
+from ding_llm.model.architecture import is_within, with_wrapper_names
 from ding_llm.model.language_model import PerToken
 from ding_llm.model.rows import Row
 from ding_llm.policies.learner.models import Role
@@ -91,7 +92,11 @@ class ShardedModel:
         }
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        if _shapes(state) != _shapes(self.state_dict()):
+        state = with_wrapper_names(state, self.layout.state)
+        # A checkpoint of the text model alone leaves the towers as they are.
+        towers = self.layout.towers
+        own = {name: entry for name, entry in self.state_dict().items() if name in state or not is_within(name, towers)}
+        if _shapes(state) != _shapes(own):
             raise InputError(f"The checkpoint holds other weights than this model. {_FIX}")
         weights = {}
         for name, values in state.items():
@@ -180,6 +185,7 @@ def _config_for_ranks(cfg: Config, sizes: Sizes) -> Config:
     keys = cfg.model_dump(include={"model", "lora", "train", "critic", "seed"})
     keys["algorithm"] = {"teacher_path": cfg.algorithm.teacher_path}
     keys["train"]["activation_checkpointing"] = sizes.activation_checkpointing
+    keys["data"] = {"image_processor_kwargs": cfg.data.image_processor_kwargs}
     keys["distributed"] = {"learners": cfg.distributed.learners}
     return Config(**keys)
 

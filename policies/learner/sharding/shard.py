@@ -19,6 +19,7 @@ from ding_llm._core.log_files import sync
 from ding_llm.config import Config
 from ding_llm.config.schema import TrainConfig
 from ding_llm.errors import InputError
+from ding_llm.model.architecture import tower_names
 from ding_llm.model.language_model import LanguageModel, PerToken
 from ding_llm.model.probe import trial_tokens
 from ding_llm.model.rows import Row
@@ -40,6 +41,7 @@ class Layout(NamedTuple):
     shares_prefixes: bool
     gpu_parts: dict[str, str]
     adapted: bool
+    towers: list[str]
     shapes: dict[str, torch.Size]
     """The shape of each parameter. A tied one goes by the first of its names."""
     trained: list[str]
@@ -70,6 +72,7 @@ class Shard:
             model.shares_prefixes,
             model.gpu_parts,
             adapter is not None,
+            [] if role == "critic" else tower_names(model.module),
             {name: parameter.shape for name, parameter in self._parameters.items()},
             list(trained),
             {name: names.get(id(tensor), tensor) for name, tensor in state.items()},

@@ -1,0 +1,46 @@
+"""Checkpoints that were published quantised. FP8 and MXFP4 are unpacked as they load, and the others are refused."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from ding_llm.errors import InputError
+
+_UNPACKING_CONFIGS = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
+_SCALE_NAME = re.compile(r"(weight_scale(_\w+)?|_scale_inv|[._]scales)$")
+_FIX = "Name the model that it was made from. To hold that in 4 bits, set lora.rank and model.frozen_dtype=nf4."
+
+
+def quantization_of(config: Any) -> str | None:
+    """The method by which a checkpoint's config says that it is quantised."""
+    for holder in (config, config.get_text_config()):
+        if settings := getattr(holder, "quantization_config", None):
+            return str(settings.get("quant_method", "an unnamed method"))
+    return None
+
+
+def check_quantization(method: str | None, path: str) -> None:
+    if method is not None and method not in _UNPACKING_CONFIGS:
+        raise InputError(f"{path} is quantized with {method}, and only fp8 and mxfp4 can be unpacked. {_FIX}")
+
+
+def unpacking_options(method: str | None) -> dict[str, Any]:
+    """The arguments with which `from_pretrained` gives plain weights."""
+    import transformers
+
+    if method not in _UNPACKING_CONFIGS:
+        return {}
+    return {"quantization_config": getattr(transformers, _UNPACKING_CONFIGS[method])(dequantize=True)}
+
+
+def check_scales_used(unused_keys: Iterable[str], path: str) -> None:
+    """Refuses weights that were read without their scales, as in a format that transformers does not know."""
+    if scales := sorted(filter(_SCALE_NAME.search, unused_keys)):
+        raise InputError(f"{path} is quantized in a form that cannot be unpacked: {scales[0]} is not used. {_FIX}")
+
+
+def forget_quantization(module: Any) -> None:
+    """Makes an unpacked model save as a plain one."""
+    # transformers undoes the steps of loading when it saves: it would quantise again, under a config that denies it.
+    module._weight_conversions = None  # noqa: SLF001
+    vars(module.config.get_text_config()).pop("quantization_config", None)
