@@ -1,9 +1,11 @@
 """Tiny random models of real architectures, and data for them."""
 
 import json
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -12,6 +14,7 @@ from ding_llm import middleware as mw
 from ding_llm.config import load_config
 from ding_llm.data import Experience, collate
 from ding_llm.framework import OnlineRLContext, task
+from ding_llm.model.families import SHARING_TYPES
 from ding_llm.policies.learner.optimizer import Optimizer
 
 SPECIAL = ["<pad>", "<s>", "</s>", "<unk>", "<user>", "<assistant>", "<system>"]
@@ -44,6 +47,19 @@ _LINEAR = {
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 8,
 }
+_ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "n_group": 1, "topk_group": 1}
+# Values are narrower than keys. In these configs, `head_dim` is the rotary part alone.
+_LATENT = {
+    **{"kv_lora_rank": 12, "q_lora_rank": 12, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 8},
+    **{"num_key_value_heads": 4, "head_dim": None, **_ROUTED},
+}
+# Full layers have wider heads, and fewer of keys. The last two layers reuse the keys and values of the first two.
+_GEMMA4 = {
+    **{"num_hidden_layers": 4, "layer_types": 2 * _MIXED["layer_types"], "sliding_window": 5},
+    **{"global_head_dim": 16, "num_global_key_value_heads": 1, "attention_k_eq_v": True},
+    **{"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "final_logit_softcapping": 2.0},
+}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 128.0, "original_max_position_embeddings": 4}
 # What each architecture needs on top of SIZES, or what makes it differ from Llama. None leaves a size out.
 EXTRAS = {
     "mistral": {"sliding_window": 5},
@@ -57,6 +73,27 @@ EXTRAS = {
     "granite": {"logits_scaling": 2.0, "attention_multiplier": 0.2},
     "gemma2": {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 8, **_MIXED},
     "gemma3_text": {"query_pre_attn_scalar": 4, "final_logit_softcapping": 2.0, **_MIXED},
+    "gemma4_text": {
+        **{"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": len(VOCAB), **_GEMMA4},
+        **{"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16},
+    },
+    "gemma4_unified_text": _GEMMA4,
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "rope_parameters": _YARN, **_MIXED},
+    "llama4_text": {
+        **{"no_rope_layers": [1, 0], "attention_chunk_size": 5, "floor_scale": 3, "attn_scale": 0.5},
+        **{"num_local_experts": 4, "moe_layers": [1], "intermediate_size_mlp": 48},
+    },
+    "glm4_moe": {"use_qk_norm": True, **_ROUTED},
+    "glm4_moe_lite": _LATENT,
+    "deepseek_v3": {"first_k_dense_replace": 1, **_LATENT},
+    "olmo3": _MIXED,
+    "ministral": _MIXED,
+    "ministral3": {"sliding_window": 5, "rope_parameters": {"llama_4_scaling_beta": 0.5, **_YARN}},
+    "cohere2": _MIXED,
+    "exaone4": _MIXED,
+    "ernie4_5_moe": {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 16},
+    "granitemoe": {"num_local_experts": 4, "logits_scaling": 2.0, "attention_multiplier": 0.2},
+    "minimax_m2": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True, "num_key_value_heads": None},
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16},
     "mamba": {"state_size": 4, "max_position_embeddings": None},
@@ -68,6 +105,14 @@ EXTRAS = {
     "olmo_hybrid": _LINEAR,
     "bert": {"is_decoder": True},
 }
+# One family for each thing that the fast paths do differently. The others attend as one of these does.
+DISTINCT_FAMILIES = [
+    *("llama", "gpt2", "qwen3", "mixtral", "gemma2", "gemma4_text", "gpt_oss", "glm4_moe_lite"),
+    *("qwen3_5_text", "lfm2"),
+]
+FAMILIES = [
+    name if name in DISTINCT_FAMILIES else pytest.param(name, marks=pytest.mark.slow) for name in sorted(SHARING_TYPES)
+]
 
 
 def make_tokenizer(template=TEMPLATE, wrapping="<s> $A"):
@@ -80,12 +125,18 @@ def make_tokenizer(template=TEMPLATE, wrapping="<s> $A"):
     )
 
 
+def model_config(architecture, **config):
+    settings = deepcopy(SIZES | EXTRAS.get(architecture, {}) | config)
+    return AutoConfig.for_model(architecture, **{key: value for key, value in settings.items() if value is not None})
+
+
 def save_model(folder, architecture="llama", dtype=torch.float32, generation=None, seed=0, **config):
     torch.manual_seed(seed)
-    settings = {
-        key: value for key, value in (SIZES | EXTRAS.get(architecture, {}) | config).items() if value is not None
-    }
-    AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **settings)).to(dtype).save_pretrained(folder)
+    model = AutoModelForCausalLM.from_config(model_config(architecture, **config))
+    for name, weight in model.named_parameters():
+        if name.endswith(".sinks"):  # They start out too alike to tell the heads apart.
+            torch.nn.init.normal_(weight)
+    model.to(dtype).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     if generation:
         Path(folder, "generation_config.json").write_text(json.dumps(generation))

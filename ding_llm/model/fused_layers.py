@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ding_llm._core.log import logger
 
-from .attention import Attend
+from .attention import Attend, Settings
 from .cpu.linear import Linear, by_rows, product
 from .hooks import forward_hooks, has_global_forward_hooks
 from .language_model import LanguageModel
@@ -29,8 +29,8 @@ class FusedLayer(NamedTuple):
     gate: _Projection
     up: _Projection
     down: _Projection
-    attention: tuple[float | None, int | None]
-    """The scale and the sliding window that the model's own layer attends with."""
+    attention: Settings
+    """Those of the model's own layer."""
 
 
 class FusedLayers:
@@ -40,7 +40,7 @@ class FusedLayers:
         self._model = model
         self._body = model.module.base_model
         self._layers: list[FusedLayer] | None = None
-        self._attention_settings: dict[int, tuple[float | None, int | None]] = {}
+        self._attention_settings: dict[int, Settings] = {}
         supported = model.config.model_type in _TYPES and model.config.hidden_act == "silu" and self._is_plain()
         self.is_exact = supported and self._passes_trial()
         self._tried_forwards = self._forwards()
@@ -78,7 +78,7 @@ class FusedLayers:
                 qk = torch.cat([rms_norm(layer.head_norms[0], query), rms_norm(layer.head_norms[1], key)], 1)
             qk = (qk * cos).addcmul_(qk.roll(half, -1), sin).to(value.dtype)
             query, key = qk.split([heads, kv_heads], 1)
-            x += product(attend(index, query, key, value, *layer.attention).flatten(1), *layer.out)
+            x += product(attend(index, query, key, value, layer.attention).flatten(1), *layer.out)
             normed = rms_norm(layer.norms[1], x)
             gate = nn.functional.silu(product(normed, *layer.gate), inplace=True)
             x += product(gate.mul_(product(normed, *layer.up)), *layer.down)
@@ -122,14 +122,13 @@ class FusedLayers:
 
     @torch.no_grad()
     def _passes_trial(self) -> bool:
-        """Compares with the model's own layers, and notes the scale and window that each of them attends with."""
+        """Compares with the model's own layers, and notes the settings that each of them attends with."""
 
-        def attend(
-            layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
-        ) -> Tensor:
-            self._attention_settings[layer] = scale, window
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, settings: Settings) -> Tensor:
+            self._attention_settings[layer] = settings
             q, k, v = (states.transpose(0, 1) for states in (query, key, value))
-            return nn.functional.scaled_dot_product_attention(q, k, v, scale=scale, enable_gqa=True).transpose(0, 1)
+            output = nn.functional.scaled_dot_product_attention(q, k, v, scale=settings.scale, enable_gqa=True)
+            return output.transpose(0, 1)
 
         tokens = trial_tokens(self._model)
         expected = self._model.packed(tokens, range(len(tokens)), attend)

@@ -11,7 +11,7 @@ from torch import nn
 
 from .gpu.row_head import LOGITS_PER_CHUNK
 from .layers import expert_weights
-from .shapes import Shapes
+from .shapes import AttentionShape, RecurrentShape, Shapes
 
 FP32 = 4
 USABLE_SHARE = 0.9
@@ -22,6 +22,10 @@ _NF4 = 0.5 + FP32 / 64
 # What the head holds for each logit of a chunk.
 _HEAD_BYTES = {"compiled": 8, "eager": 30}
 _SAMPLER_BYTES = 16
+# A running row has its own recurrent state, up to two snapshots, and its share of a step's copies.
+_STATES_PER_ROW = 4
+# Linear attention runs in chunks of so many tokens.
+_LINEAR_CHUNK = 64
 
 
 def free_bytes(device: torch.device) -> int:
@@ -34,14 +38,49 @@ def free_bytes(device: torch.device) -> int:
 
 def slot_bytes(shapes: Shapes, dtype: torch.dtype) -> int:
     """The bytes of one token's keys and values."""
-    return 2 * shapes.layers * shapes.kv_heads * shapes.head_size * dtype.itemsize
+    return sum(_layer_slot_bytes(shapes, dtype))
 
 
-def sampling_bytes(shapes: Shapes, dtype: torch.dtype, rows: int) -> int:
-    """What the graph engine needs beside its cache: one layer of a prefill, and the logits of its rows."""
-    prefill = PREFILL_TOKENS * (4 * FP32 * shapes.hidden + 3 * dtype.itemsize * shapes.mlp)
+def growing_slot_bytes(shapes: Shapes, dtype: torch.dtype) -> int:
+    """The same while a cache grows, which holds one of its layers twice. It is never 0."""
+    return slot_bytes(shapes, dtype) + max(_layer_slot_bytes(shapes, dtype), default=1)
+
+
+def _layer_slot_bytes(shapes: Shapes, dtype: torch.dtype) -> list[int]:
+    return [2 * layer.kv_heads * layer.head_size * dtype.itemsize for layer in shapes.cached.values()]
+
+
+def state_bytes(shapes: Shapes, dtype: torch.dtype) -> int:
+    """The bytes of one sequence's state in all recurrent layers."""
+    return sum(
+        dtype.itemsize * layer.channels * (layer.kernel - 1) + FP32 * layer.heads * layer.key_size * layer.value_size
+        for layer in shapes.mixers
+        if isinstance(layer, RecurrentShape)
+    )
+
+
+def row_state_bytes(shapes: Shapes, dtype: torch.dtype) -> int:
+    """The bytes of the recurrent states that an engine holds for a running row."""
+    return _STATES_PER_ROW * state_bytes(shapes, dtype)
+
+
+def mixer_bytes(layer: AttentionShape | RecurrentShape, dtype: torch.dtype) -> float:
+    """What a layer's attention or recurrence keeps of one token for the backward pass."""
+    if isinstance(layer, AttentionShape):
+        return dtype.itemsize * 2 * (layer.heads + layer.kv_heads) * layer.head_size
+    # transformers' linear attention keeps copies of its inputs, squares of each chunk, and the state after each.
+    head = 8 * (layer.key_size + layer.value_size) + 5 * _LINEAR_CHUNK
+    head += 2 * layer.key_size * layer.value_size // _LINEAR_CHUNK
+    return dtype.itemsize * 6 * layer.channels + FP32 * layer.heads * head
+
+
+def sampling_bytes(shapes: Shapes, dtype: torch.dtype, rows: int) -> float:
+    """What the graph engine needs beside its cache: one layer of a prefill, and the logits and states of its rows."""
+    mlp = dtype.itemsize * (3 * shapes.mlp + 4 * shapes.routes * shapes.hidden)
+    recurrences = [mixer_bytes(layer, dtype) for layer in shapes.mixers if isinstance(layer, RecurrentShape)]
+    prefill = PREFILL_TOKENS * (4 * FP32 * (shapes.hidden + shapes.layer_inputs) + max([mlp, *recurrences]))
     widened_head = FP32 * shapes.vocabulary * shapes.hidden if dtype == torch.float32 else 0
-    return prefill + widened_head + rows * shapes.vocabulary * _SAMPLER_BYTES
+    return prefill + widened_head + rows * (shapes.vocabulary * _SAMPLER_BYTES + row_state_bytes(shapes, dtype))
 
 
 class Parameters(NamedTuple):
@@ -123,15 +162,18 @@ class Footprint:
     def training_pass(self, tokens: int, checkpointing: bool) -> float:
         """The peak of a forward and backward pass, beyond the weights and the optimizer."""
         shapes, size = self.shapes, self.compute_dtype.itemsize
-        attention = 2 * (shapes.heads + shapes.kv_heads) * shapes.head_size
-        # The norms' inputs are in fp32. The rest: their outputs, the attention's tensors and those of a gated MLP.
-        layer = tokens * (4 * FP32 * shapes.hidden + size * (2 * shapes.hidden + attention + 4 * shapes.mlp))
-        kept = shapes.layers * (tokens * FP32 * shapes.hidden if checkpointing else layer)
-        backward = layer * (1.5 if checkpointing else 0.5)
+        # The norms' inputs are in fp32. The rest: their outputs, and the tensors of a gated MLP or of experts.
+        around = 4 * FP32 * shapes.hidden + size * (2 * (1 + shapes.routes) * shapes.hidden + 4 * shapes.mlp)
+        layers = [tokens * (around + mixer_bytes(mixer, self.compute_dtype)) for mixer in shapes.mixers]
+        kept = shapes.layers * tokens * FP32 * shapes.hidden if checkpointing else sum(layers)
+        kept += tokens * 4 * FP32 * shapes.layer_inputs
+        backward = max(layers) * (1.5 if checkpointing else 0.5)
 
         head_mode = "compiled" if self.compiled else "eager"
         head = _HEAD_BYTES[head_mode] * min(tokens * shapes.vocabulary, LOGITS_PER_CHUNK[head_mode])
         # A vocabulary's matrix in fp32: the embedding's gradient, or a narrow head that has to be widened.
         widens = self.dtype != "float32" and self.compute_dtype == torch.float32
-        matrix = FP32 * shapes.vocabulary * shapes.hidden if widens or not self.parameters.adapter else 0
+        matrix = FP32 * shapes.vocabulary * shapes.hidden if widens else 0
+        if not self.parameters.adapter:
+            matrix = FP32 * shapes.vocabulary * max(shapes.hidden, shapes.layer_inputs)
         return self.bf16_copies() + kept + max(backward, head) + matrix

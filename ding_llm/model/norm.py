@@ -10,17 +10,10 @@ from .cpu.norm import cpu_rms_norm
 
 # Each is `weight * x / sqrt(mean(x ** 2) + variance_epsilon)`.
 _FAMILIES = (
-    "Llama",
-    "Mistral",
-    "Mixtral",
-    "SmolLM3",
-    "Granite",
-    "Olmo2",
-    "Phi3",
-    "Qwen2",
-    "Qwen2Moe",
-    "Qwen3",
-    "Qwen3Moe",
+    *("Llama", "SmolLM3", "Granite", "Olmo2", "Olmo3", "Phi3"),
+    *("Mistral", "Mixtral", "Ministral", "Ministral3"),
+    *("Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe"),
+    *("Glm", "Glm4", "Glm4Moe"),
 )
 
 

@@ -1,6 +1,6 @@
 """Compiles each kernel for one GPU, as the product launches it, and prints its shared memory. It needs no GPU.
 
-Usage: compile_kernels.py CAPABILITY DTYPE HEAD_SIZE...
+Usage: compile_kernels.py CAPABILITY DTYPE HEAD_SIZE[+cap][+sinks]...
 """
 
 import json
@@ -13,6 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
+from ding_llm.model.attention import Settings
 from ding_llm.model.gpu import paged_attention, paged_kernels, tree_attention, tree_kernels
 from ding_llm.model.prefix_tree import PrefixTree
 
@@ -49,24 +50,26 @@ class Compiler:
         )
 
 
-def launch_all(dtype, head_size):
+def launch_all(dtype, head_size, features):
+    settings = Settings(cap=50.0 if "cap" in features else None, sinks=torch.zeros(12) if "sinks" in features else None)
     tree, cpu = PrefixTree([np.arange(4)]), torch.device("cpu")
     query, key = (torch.zeros(4, heads, head_size, dtype=dtype, requires_grad=True) for heads in (12, 2))
-    tree_attention.tree_attend_in_triton(tree, 0, cpu)(0, query, key, key, None, None).sum().backward()
+    tree_attention.tree_attend_in_triton(tree, 0, cpu)(0, query, key, key, settings).sum().backward()
     plan, numbers = tree_attention.TreePlan(tree, np.arange(4), cpu), torch.zeros(4, dtype=torch.int32)
-    tree_attention.attend_to_cache(plan, query, torch.stack([key, key], 1), numbers, None, None)
+    tree_attention.attend_to_cache(plan, query, torch.stack([key, key], 1), numbers, settings)
     for splits in (1, 8):
         paged_attention.count_splits = lambda programs, device, splits=splits: splits
-        paged_attention.paged_attention(numbers.long(), numbers, 0, query, key, key, None, None)
+        paged_attention.paged_attention(numbers.long(), numbers, 0, query, key, key, settings)
 
 
 if __name__ == "__main__":
-    capability, dtype, *head_sizes = sys.argv[1:]
+    capability, dtype, *layers = sys.argv[1:]
     results, target = [], GPUTarget("cuda", int(capability), 32)
     kernels = {tree_kernels: ("forward", "query_gradient", "key_gradient"), paged_kernels: ("attend", "join_splits")}
     for module, names in kernels.items():
         for name in names:
             setattr(module, name, Compiler(getattr(module, name), target, results))
-    for head_size in head_sizes:
-        launch_all(getattr(torch, dtype), int(head_size))
+    for layer in layers:
+        head_size, *features = layer.split("+")
+        launch_all(getattr(torch, dtype), int(head_size), features)
     print(json.dumps(results))

@@ -12,7 +12,7 @@ from ding_llm.storage import gathered, load_state, save_state
 pytestmark = pytest.mark.cuda
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3", "qwen3_moe", "gemma2"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "qwen3_moe", "gemma2", "gemma4_text", "gpt_oss", "cohere"])
 @pytest.mark.parametrize(("autocast", "tolerance"), [(False, 1e-4), (True, 0.05)])
 @pytest.mark.parametrize("fast", [True, False])
 def test_gradient_and_samples_match_the_cpu(architecture, autocast, tolerance, fast, model_dir):

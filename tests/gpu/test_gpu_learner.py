@@ -10,7 +10,6 @@ from torch import nn
 
 from ding_llm import InputError
 from ding_llm.data import collate
-from ding_llm.model.families import SHARING_TYPES
 from ding_llm.model.gpu import row_head
 from ding_llm.model.head import logprobs_of_logits
 from ding_llm.model.rows import Row
@@ -25,8 +24,8 @@ def logprobs_of(policy, batch):
         ].cpu()
 
 
-@pytest.mark.parametrize("architecture", sorted(SHARING_TYPES))
-def test_every_family_matches_the_reference(architecture, model_dir):
+@pytest.mark.parametrize("architecture", tiny.DISTINCT_FAMILIES)
+def test_every_kind_of_family_matches_the_reference(architecture, model_dir):
     path, batch = model_dir(architecture), tiny.experiences()
     policy, reference = triton_policy(path), reference_policy(path)
     torch.testing.assert_close(logprobs_of(policy, batch), logprobs_of(reference, batch), rtol=0, atol=1e-4)
@@ -51,7 +50,7 @@ def test_the_critic_takes_the_same_path(model_dir):
 
 
 def test_a_model_on_the_plain_path_says_why_and_keeps_the_row_head(model_dir):
-    path, batch = model_dir("gemma2"), tiny.experiences()
+    path, batch = model_dir("cohere"), tiny.experiences()
     policy = triton_policy(path)
     assert_close(gradient_of(policy, batch)[0], gradient_of(reference_policy(path), batch)[0])
     assert policy.gpu_parts == {"tree attention": "off: this model takes the plain path", "row head": "on"}

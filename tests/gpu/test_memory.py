@@ -175,8 +175,8 @@ def test_a_gpu_without_bf16_computes_and_holds_in_fp32(make_cfg, monkeypatch):
         ("llama", "distributed.collectors=1", "vllm"),
         ("llama", "vllm.kv_cache_gb=4", "vllm"),
         ("llama", "model.kernels=torch", "vllm"),
-        ("gemma2", "", "vllm"),
-        ("gemma2", "lora.rank=2 model.frozen_dtype=nf4", "torch"),
+        ("cohere", "", "vllm"),
+        ("cohere", "lora.rank=2 model.frozen_dtype=nf4", "torch"),
     ],
 )
 def test_the_engine_that_auto_takes_on_a_gpu_with_vllm(architecture, settings, name, model_dir, monkeypatch):

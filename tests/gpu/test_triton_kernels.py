@@ -8,15 +8,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import textbook
 import torch
 from gpu_path import ANY_DEVICE, DEVICE
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny import assert_close
 
+from ding_llm.model.attention import Mask, Settings
 from ding_llm.model.gpu import paged_attention, tiles, tree_attention
 from ding_llm.model.prefix_tree import PrefixTree
+from ding_llm.model.tree_attention import Sight
 
+SINKS = [-1.0, 0.5, 2.0, 4.0]
 DTYPES = [(torch.float32, 1e-5), pytest.param(torch.bfloat16, 0.01, marks=pytest.mark.cuda)]
 # What one block of threads may take, by compute capability.
 SHARED_MEMORY = {75: 64 << 10, 80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
@@ -36,24 +40,18 @@ def small_blocks(monkeypatch):
 
 
 def branching_tree():
+    """The stem and its first branch each have an image that lies across the edge of a block."""
     scale = 1 if DEVICE.type == "cpu" else 5
     stem, first, second, other = (np.arange(size * scale) + 1000 * n for n, size in enumerate((19, 17, 6, 9)))
+    stem[12 * scale : 18 * scale], first[10 * scale : 15 * scale] = -1, -2
     return PrefixTree([np.concatenate([stem, first]), np.concatenate([stem, second]), other])
 
 
-def sees(tree, window):
-    visible = np.zeros((len(tree), len(tree)), bool)
-    for path in tree.paths:
-        for position, node in enumerate(path):
-            visible[node, path[max(position + 1 - (window or len(path)), 0) : position + 1]] = True
-    return visible
-
-
-def textbook(query, key, value, visible, scale):
-    key, value = (states.double().repeat_interleave(query.shape[1] // key.shape[1], 1) for states in (key, value))
-    scores = torch.einsum("qhd,khd->hqk", query.double(), key) * (scale or query.shape[2] ** -0.5)
-    weights = scores.masked_fill(~torch.tensor(visible, device=DEVICE), -torch.inf).softmax(-1)
-    return torch.einsum("hqk,khd->qhd", weights, value)
+def with_sinks(settings):
+    """The settings, with any list of sinks as a tensor."""
+    if settings.sinks is None:
+        return settings
+    return settings._replace(sinks=torch.tensor(settings.sinks, device=DEVICE, requires_grad=True))
 
 
 def random_states(count, head_size, dtype):
@@ -64,14 +62,22 @@ def random_states(count, head_size, dtype):
 @on_any_device
 @pytest.mark.parametrize(("dtype", "tolerance"), DTYPES)
 @pytest.mark.parametrize(
-    ("head_size", "start", "window", "scale"), [(8, 0, None, None), (96, 18, 5, 0.2), (256, 3, 20, None)]
+    ("head_size", "start", "settings"),
+    [
+        (8, 0, Settings()),
+        (96, 18, Settings(0.2, Mask(window=5))),
+        (256, 3, Settings(mask=Mask(window=20), cap=0.5)),
+        (64, 3, Settings(mask=Mask(chunk=18), sinks=SINKS)),
+        (512, 9, Settings(mask=Mask(window=4, whole_images=True), cap=50.0)),
+    ],
 )
-def test_tree_attention_and_its_gradients(head_size, start, window, scale, dtype, tolerance, small_blocks):
-    tree = branching_tree()
+def test_tree_attention_and_its_gradients(head_size, start, settings, dtype, tolerance, small_blocks):
+    tree, settings = branching_tree(), with_sinks(settings)
     query, key, value = random_states(len(tree), head_size, dtype)
     inputs = [states.requires_grad_() for states in (query[start:], key, value)]
-    actual = tree_attention.tree_attend_in_triton(tree, start, DEVICE)(0, *inputs, scale, window)
-    expected = textbook(*inputs, sees(tree, window)[start:], scale)
+    actual = tree_attention.tree_attend_in_triton(tree, start, DEVICE)(0, *inputs, settings)
+    expected = textbook.attention(tree, slice(start, None), *inputs, settings)
+    inputs += [] if settings.sinks is None else [settings.sinks]
     assert_close(actual, expected, tolerance)
     direction = torch.randn_like(actual)
     gradients = torch.autograd.grad(actual, inputs, direction, retain_graph=DEVICE.type == "cuda")
@@ -83,23 +89,36 @@ def test_tree_attention_and_its_gradients(head_size, start, window, scale, dtype
 
 @on_any_device
 @pytest.mark.parametrize(("dtype", "tolerance"), DTYPES)
-def test_prefill_reads_the_cache_in_place_and_no_unwritten_slot(dtype, tolerance, small_blocks):
-    tree = branching_tree()
+@pytest.mark.parametrize(
+    "settings", [Settings(mask=Mask(window=7)), Settings(None, Mask(whole_images=True), 0.5, SINKS)]
+)
+def test_prefill_reads_the_cache_in_place_and_no_unwritten_slot(settings, dtype, tolerance, small_blocks):
+    tree, settings = branching_tree(), with_sinks(settings)
     query, key, value = random_states(len(tree), 24, dtype)
-    nodes, slots = np.r_[10:21, 30:38], torch.randperm(2 * len(tree), device=DEVICE)[: len(tree)]
+    scale = 1 if DEVICE.type == "cpu" else 5
+    nodes = np.r_[10 * scale : 21 * scale, 27 * scale : 38 * scale]
+    slots = torch.randperm(2 * len(tree), device=DEVICE)[: len(tree)]
     cache = torch.full((2 * len(tree), 2, 2, 24), torch.nan, dtype=dtype, device=DEVICE)
-    cache[slots[:38]] = torch.stack([key, value], 1)[:38]
+    cache[slots[: 38 * scale]] = torch.stack([key, value], 1)[: 38 * scale]
     plan = tree_attention.TreePlan(tree, nodes, DEVICE)
-    actual = tree_attention.attend_to_cache(plan, query[nodes], cache, slots.int(), None, 7)
-    assert_close(actual, textbook(query[nodes], key, value, sees(tree, 7)[nodes], None), tolerance)
+    actual = tree_attention.attend_to_cache(plan, query[nodes], cache, slots.int(), settings)
+    assert_close(actual, textbook.attention(tree, nodes, query[nodes], key, value, settings), tolerance)
 
 
 @on_any_device
 @pytest.mark.parametrize(("dtype", "tolerance"), DTYPES)
-@pytest.mark.parametrize(("head_size", "splits", "window"), [(8, 1, None), (96, 4, None), (256, 2, 20)])
-def test_paged_attention(head_size, splits, window, dtype, tolerance, small_blocks, monkeypatch):
+@pytest.mark.parametrize(
+    ("head_size", "splits", "settings"),
+    [
+        (8, 1, Settings()),
+        (96, 4, Settings(sinks=SINKS)),
+        (256, 2, Settings(mask=Mask(window=20), cap=0.5)),
+        (512, 1, Settings(mask=Mask(chunk=12), sinks=SINKS)),
+    ],
+)
+def test_paged_attention(head_size, splits, settings, dtype, tolerance, small_blocks, monkeypatch):
     monkeypatch.setattr(paged_attention, "count_splits", lambda programs, device: splits)
-    tree = branching_tree()
+    tree, settings = branching_tree(), with_sinks(settings)
     query, key, value = random_states(len(tree), head_size, dtype)
     paths = [*tree.paths[:2], tree.paths[2][:1]]
     last, slots = [path[-1] for path in paths], torch.randperm(len(tree), device=DEVICE)
@@ -110,28 +129,28 @@ def test_paged_attention(head_size, splits, window, dtype, tolerance, small_bloc
     addresses = torch.tensor(paged_attention.addresses_of(table, [cache[:0], cache]), device=DEVICE)
     lengths = torch.tensor([*(len(path) - 1 for path in paths), -1], dtype=torch.int32, device=DEVICE)
     rows = [*last, 0]
-    actual = paged_attention.paged_attention(addresses, lengths, 1, query[rows], key[rows], value[rows], None, window)
-    assert_close(actual[:3], textbook(query[last], key, value, sees(tree, window)[last], None), tolerance)
+    actual = paged_attention.paged_attention(addresses, lengths, 1, query[rows], key[rows], value[rows], settings)
+    assert_close(actual[:3], textbook.attention(tree, last, query[last], key, value, settings), tolerance)
     assert actual[3].isfinite().all() and torch.equal(cache, filled)
 
 
 @given(
     st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=12).map(np.array), min_size=1, max_size=6),
-    st.sampled_from([None, 1, 4]),
+    st.builds(Mask, st.sampled_from([None, 1, 4]), st.sampled_from([None, 5])),
     st.randoms(use_true_random=False),
 )
-def test_no_block_that_a_query_sees_is_skipped(sequences, window, rng):
+def test_no_block_that_a_query_sees_is_skipped(sequences, mask, rng):
     tree = PrefixTree(sequences)
     nodes = np.array(sorted(rng.sample(range(len(tree)), rng.randint(1, len(tree)))))
-    queries, keys = sees(tree, window)[nodes].nonzero()
-    assert tree_attention.visible_blocks(tree, nodes, 3, window)[queries // 3, keys // 3].all()
+    queries, keys = textbook.sees(tree, mask)[nodes].nonzero()
+    assert tree_attention.visible_blocks(tree, Sight.of(tree, nodes, mask), 3)[queries // 3, keys // 3].all()
 
 
 def test_blocks_of_other_branches_and_beyond_the_window_are_skipped():
     tree = PrefixTree([np.arange(640) + 1000 * n for n in range(4)])
-    nodes = np.arange(len(tree))
-    assert tree_attention.visible_blocks(tree, nodes, 64, None).sum() == 4 * 55
-    assert tree_attention.visible_blocks(tree, nodes, 64, 64).sum() == 4 * 19
+    for mask, blocks in ((Mask(), 55), (Mask(window=64), 19), (Mask(chunk=128), 15)):
+        sight = Sight.of(tree, np.arange(len(tree)), mask)
+        assert tree_attention.visible_blocks(tree, sight, 64).sum() == 4 * blocks
 
 
 @pytest.mark.slow

@@ -2,13 +2,14 @@
 
 import numpy as np
 import pytest
+import textbook
 import tiny
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny import assert_close, gradient_of
 
-from ding_llm.model import families
+from ding_llm.model.attention import Mask, Settings
 from ding_llm.model.cpu import c_build
 from ding_llm.model.cpu import tree_attention as cpu_attention
 from ding_llm.model.prefix_tree import PrefixTree
@@ -31,16 +32,6 @@ def calls(monkeypatch):
     return seen
 
 
-def textbook(tree, start, query, key, value, scale, window):
-    sees = torch.zeros(len(tree), len(tree), dtype=torch.bool)
-    for path in tree.paths:
-        for index, node in enumerate(path):
-            sees[node, path[: index + 1][-(window or index + 1) :]] = True
-    key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], 1).double() for states in (key, value))
-    scores = torch.einsum("qhd,khd->hqk", query.double(), key) * scale
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~sees[start:], -torch.inf).softmax(-1), value).float()
-
-
 def numbers(queries, keys, heads=6, kv_heads=2, size=64):
     generator, shapes = torch.Generator().manual_seed(0), [(heads, queries, size), *[(kv_heads, keys, size)] * 2]
     return [torch.randn(shape, generator=generator).transpose(0, 1).requires_grad_() for shape in shapes]
@@ -60,18 +51,18 @@ def test_any_tree_matches_the_formula(lanes, size, tree, data):
     start, window = data.draw(st.integers(0, len(tree) - 1)), data.draw(st.sampled_from([None, 1, 5, 64, 10**12]))
     # The largest scale leaves most keys without a chance.
     scale, threads = data.draw(st.sampled_from([None, 0.02, 2.0])), data.draw(st.sampled_from([1, 2, 5]))
-    inputs = numbers(len(tree) - start, len(tree), *heads, size)
+    inputs, how = numbers(len(tree) - start, len(tree), *heads, size), Settings(scale, Mask(window))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cpu_attention, "vector_lanes", lambda: lanes)
         patch.setattr(torch, "get_num_threads", lambda: threads)
-        actual = with_gradients(cpu_attention.tree_attend_in_c(tree, start, CPU)(0, *inputs, scale, window), inputs)
-    assert_close(actual, with_gradients(textbook(tree, start, *inputs, scale or size**-0.5, window), inputs))
+        actual = with_gradients(cpu_attention.tree_attend_in_c(tree, start, CPU)(0, *inputs, how), inputs)
+    assert_close(actual, with_gradients(textbook.attention(tree, slice(start, None), *inputs, how).float(), inputs))
 
 
 def test_threads_repeat_their_result_exactly():
     tree, inputs = PrefixTree([np.arange(500)]), numbers(500, 500, 9, 3)
     attend = cpu_attention.tree_attend_in_c(tree, 0, CPU)
-    first, *others = (with_gradients(attend(0, *inputs, None, None), inputs) for _ in range(4))
+    first, *others = (with_gradients(attend(0, *inputs, Settings()), inputs) for _ in range(4))
     assert all(torch.equal(first, other) for other in others)
 
 
@@ -80,18 +71,26 @@ def test_threads_repeat_their_result_exactly():
 def test_what_is_not_finite_shows(where, bad):
     inputs = numbers(90, 90)
     inputs[where].data[3] = bad
-    output = cpu_attention.tree_attend_in_c(PrefixTree([np.arange(90)]), 0, CPU)(0, *inputs, None, None)
+    output = cpu_attention.tree_attend_in_c(PrefixTree([np.arange(90)]), 0, CPU)(0, *inputs, Settings())
     assert not output[3].isfinite().any() and not torch.autograd.grad(output.sum(), inputs[0])[0][3].isfinite().any()
 
 
-@pytest.mark.parametrize("architecture", sorted(families.SHARING_TYPES))
+# The layers that the C code serves: those that attend without a cap, sinks or chunks, at one of its head sizes.
+C_LAYERS = {"gemma2": 0, "gpt_oss": 0, "deepseek_v3": 0, "glm4_moe_lite": 0, "gemma4_text": 2, "llama4_text": 1}
+C_LAYERS |= dict.fromkeys(["lfm2", "lfm2_moe", "olmo_hybrid", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"], 1)
+
+
+@pytest.mark.parametrize("architecture", tiny.FAMILIES)
 def test_learner_matches_the_plain_path(architecture, model_dir, calls):
-    path = model_dir(architecture, head_dim=64, hidden_size=128, num_attention_heads=2)
+    sizes = {"head_dim": 64, "hidden_size": 128, "num_attention_heads": 2}
+    path = model_dir(architecture, **{} if "kv_lora_rank" in tiny.EXTRAS.get(architecture, {}) else sizes)
     fast, plain = (LLMPolicy(tiny.config(path, f"model.fast_path={fast_path}")) for fast_path in (True, False))
     expected = gradient_of(plain, tiny.experiences())[0]
     assert not calls
+    assert fast.models.policy.shares_prefixes
+    calls.clear()
     assert_close(gradient_of(fast, tiny.experiences())[0], expected)
-    assert len(calls) == 3 * 2  # For each layer: as the model loads, forward and backward.
+    assert len(calls) == 2 * C_LAYERS.get(architecture, 2)  # Forward and backward.
 
 
 @pytest.mark.parametrize("setting", ["train.activation_checkpointing=true", "lora.rank=2", "algorithm.kl_coef=0.1"])

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from ding_llm import InputError
 from ding_llm.data import Experience, Problem, collate
-from ding_llm.model import families, head, recurrent, tree_attention
+from ding_llm.model import head, recurrent, tree_attention
 from ding_llm.model.prefix_tree import PrefixTree
 from ding_llm.model.rows import Row
 from ding_llm.policies import LLMPolicy
@@ -22,8 +22,8 @@ from ding_llm.policies.learner.packing import pack_padded, pack_shared
 from ding_llm.rollout import Request, generate
 from ding_llm.rollout.eager import row_blocks, shared_decoder
 
-OTHERS = ["gemma2", "gpt_neox", "opt", "bloom", "cohere", "mamba", "bert"]
-ALL = sorted(families.SHARING_TYPES) + OTHERS
+OTHERS = ["gpt_neox", "opt", "bloom", "cohere", "mamba", "bert"]
+ALL = tiny.FAMILIES + OTHERS
 sequence_lists = st.lists(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=7).map(np.array), min_size=1)
 
 

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from tiny import assert_close, gradient_of
 
 from ding_llm.data import Experience, collate
-from ding_llm.model import families
 from ding_llm.model.prefix_tree import PrefixTree
 from ding_llm.policies import LLMPolicy
 from ding_llm.policies.learner.packing import Held, pack_holding
@@ -38,7 +37,7 @@ def held_and_plain(path, *settings):
     ]
 
 
-@pytest.mark.parametrize("architecture", sorted(families.SHARING_TYPES))
+@pytest.mark.parametrize("architecture", tiny.FAMILIES)
 def test_gradient_matches_the_plain_path(architecture, model_dir):
     (held, metrics), (plain, _) = (gradient_of(side, fewshot()) for side in held_and_plain(model_dir(architecture)))
     assert_close(held, plain)

@@ -14,6 +14,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from ding_llm import InputError
 from ding_llm.data import Problem
 from ding_llm.model import fused_layers, head, norm, tree_attention
+from ding_llm.model.attention import Settings
 from ding_llm.model.cpu import flash_attention, linear
 from ding_llm.model.cpu.tree_attention import tree_attend_in_c
 from ding_llm.model.fused_layers import FusedLayers
@@ -163,7 +164,7 @@ def test_second_derivative_is_refused(part, make_cfg, onednn):
     policy, x = LLMPolicy(make_cfg()), torch.ones(4, 1, 64, requires_grad=True)
     if "attention" in part:
         attend = tree_attention.tree_attend if part == "attention" else tree_attend_in_c
-        output = attend(PrefixTree([np.arange(4)]), 0, x.device)(0, x, x, x, None, None)
+        output = attend(PrefixTree([np.arange(4)]), 0, x.device)(0, x, x, x, Settings())
     elif part == "head":
         output = policy.models.policy.head.logprobs(x[:, 0, :32], torch.arange(4), torch.ones(4, 1))[0]
     else:

@@ -64,7 +64,7 @@ class _Weights:
         norms = tuple(map(self._norm, (*layer.norms, *(layer.head_norms or ()))))
         projections = layer.qkv, layer.out, layer.gate, layer.up, layer.down
         linears = tuple(self._linear(weight, bias) for weight, bias in projections)
-        scale, window = layer.attention
+        scale, window = layer.attention.scale, layer.attention.mask.window
         return _Layer(norms, linears, scale or 0, window or 0)  # Without a scale, the trial fails.
 
     def _norm(self, norm: Any) -> Any:

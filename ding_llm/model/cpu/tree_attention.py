@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from ding_llm._core.log import logger
-from ding_llm.model.attention import Attend
+from ding_llm.model.attention import Attend, Settings
 from ding_llm.model.autograd import refuse_create_graph
+from ding_llm.model.image_marks import has_images
 from ding_llm.model.prefix_tree import PrefixTree
 from ding_llm.model.tree_attention import tree_attend
 
@@ -31,19 +32,20 @@ _Call = struct(
 
 
 def tree_attend_in_c(tree: PrefixTree, start: int, device: torch.device) -> Attend:
-    """Does what `tree_attend` does, and leaves to it the dtypes and head sizes that the C code cannot serve."""
+    """Does what `tree_attend` does, and leaves to it the dtypes, head sizes and settings that the C code lacks."""
     nodes = _nodes(tree)
     reference = cache(lambda: tree_attend(tree, start, device))
+    with_images = has_images(tree.tokens)
 
-    def attend(
-        layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
-        head_size = query.shape[2]
-        if not (query.is_cpu and query.dtype == key.dtype == value.dtype == torch.float32 and _serves(head_size)):
-            return reference()(layer, query, key, value, scale, window)
+    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, settings: Settings) -> Tensor:
+        head_size, mask = query.shape[2], settings.mask
+        in_fp32 = query.is_cpu and query.dtype == key.dtype == value.dtype == torch.float32
+        is_plain = settings.has_plain_softmax and not mask.chunk and not (mask.whole_images and with_images)
+        if not (in_fp32 and is_plain and _serves(head_size)):
+            return reference()(layer, query, key, value, settings)
         assert key.shape == value.shape == (len(tree), key.shape[1], head_size) and len(query) == len(tree) - start
         inputs = query.contiguous(), key.contiguous(), value.contiguous()
-        return _Attention.apply(*inputs, nodes, head_size**-0.5 if scale is None else scale, window)
+        return _Attention.apply(*inputs, nodes, settings.scale or head_size**-0.5, mask.window)
 
     return attend
 
@@ -79,7 +81,7 @@ def _passes_trial(head_size: int) -> bool:
     def with_gradients(output: Tensor) -> Tensor:
         return torch.stack([output, *torch.autograd.grad(output, (query, key, value), grad)])
 
-    expected = with_gradients(tree_attend(tree, 0, numbers.device)(0, query, key, value, scale, None))
+    expected = with_gradients(tree_attend(tree, 0, numbers.device)(0, query, key, value, Settings(scale)))
     actual = with_gradients(_Attention.apply(query, key, value, _nodes(tree), scale, None))
     return torch.allclose(actual, expected, atol=1e-4)
 

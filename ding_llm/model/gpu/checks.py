@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ding_llm.model.attention import Mask, Settings
 from ding_llm.model.head import logprobs_of_logits
 from ding_llm.model.language_model import LanguageModel
 from ding_llm.model.prefix_tree import PrefixTree
 from ding_llm.model.rows import Row
-from ding_llm.model.shapes import Shapes
+from ding_llm.model.shapes import AttentionShape, Shapes
 from ding_llm.model.tree_attention import tree_attend
 from ding_llm.model.upload import upload
 
@@ -32,22 +33,27 @@ class Mismatch(Exception):
 
 
 def check_tree_attention(model: LanguageModel) -> None:
-    """Checks outputs and gradients, with and without a sliding window."""
+    """Checks outputs and gradients for each size of layer, with the default settings and with the model's kind."""
+    for shape in _attention_shapes(model):
+        _check_tree_attention(model, shape)
+
+
+def _check_tree_attention(model: LanguageModel, shape: AttentionShape) -> None:
     from .tree_attention import tree_attend_in_triton
 
-    shapes = Shapes.of(model.config)
     tree = PrefixTree(branches(model))
     start = 2
-    window = _BRANCH[model.device.type] // 2
-    query, d_out = _random(model, 2, len(tree) - start, shapes.heads, shapes.head_size)
-    key, value = _random(model, 2, len(tree), shapes.kv_heads, shapes.head_size)
+    settings = _settings(model, shape)
+    sinks = [] if settings.sinks is None else [settings.sinks.requires_grad_()]
+    query, d_out = _random(model, 2, len(tree) - start, shape.heads, shape.head_size)
+    key, value = _random(model, 2, len(tree), shape.kv_heads, shape.head_size)
 
     def results(make_attend: Callable[..., Callable[..., Tensor]], dtype: torch.dtype) -> list[Tensor]:
         attend = make_attend(tree, start, model.device)
         inputs = [tensor.to(dtype).detach().requires_grad_() for tensor in (query, key, value)]
         with torch.enable_grad():
-            outputs = [attend(0, *inputs, None, None), attend(0, *inputs, 0.05, window)]
-            return [*outputs, *torch.autograd.grad(outputs, inputs, [d_out.to(dtype)] * 2)]
+            outputs = [attend(0, *inputs, Settings()), attend(0, *inputs, settings)]
+            return [*outputs, *torch.autograd.grad(outputs, inputs + sinks, [d_out.to(dtype)] * 2)]
 
     expected = results(tree_attend, torch.float32)
     _compare(results(tree_attend_in_triton, model.compute_dtype), expected, ROUNDING[model.compute_dtype])
@@ -55,19 +61,24 @@ def check_tree_attention(model: LanguageModel) -> None:
 
 def check_paged_attention(model: LanguageModel) -> None:
     """Checks decoding and prefill, which both read a cache: with few rows, whose keys are split, and with many."""
+    for shape in _attention_shapes(model):
+        _check_paged_attention(model, shape)
+
+
+def _check_paged_attention(model: LanguageModel, shape: AttentionShape) -> None:
     from .paged_attention import addresses_of, paged_attention
     from .tree_attention import TreePlan, attend_to_cache
 
     device = model.device
-    shapes = Shapes.of(model.config)
     tree = PrefixTree(branches(model))
-    query = _random(model, len(tree), shapes.heads, shapes.head_size)
-    key, value = _random(model, 2, len(tree), shapes.kv_heads, shapes.head_size)
-    expected = tree_attend(tree, 0, device)(0, query.float(), key.float(), value.float(), None, None)
+    settings = _settings(model, shape)
+    query = _random(model, len(tree), shape.heads, shape.head_size)
+    key, value = _random(model, 2, len(tree), shape.kv_heads, shape.head_size)
+    expected = tree_attend(tree, 0, device)(0, query.float(), key.float(), value.float(), settings)
     slots = np.random.default_rng(0).permutation(len(tree))
     cache = torch.stack([key, value], 1)[model.tensor(slots.argsort())]
     plan = TreePlan(tree, np.arange(len(tree)), device)
-    prefilled = attend_to_cache(plan, query, cache, upload(slots, device, torch.int32), None, None)
+    prefilled = attend_to_cache(plan, query, cache, upload(slots, device, torch.int32), settings)
     _compare([prefilled], [expected], ROUNDING[model.compute_dtype])
 
     path = tree.paths[-1]
@@ -76,8 +87,21 @@ def check_paged_attention(model: LanguageModel) -> None:
         addresses = model.tensor(addresses_of(table, [cache]))
         nodes = model.tensor(path[positions])
         lengths = upload(positions, device, torch.int32)
-        decoded = paged_attention(addresses, lengths, 0, query[nodes], key[nodes], value[nodes], None, None)
+        decoded = paged_attention(addresses, lengths, 0, query[nodes], key[nodes], value[nodes], settings)
         _compare([decoded], [expected[nodes]], ROUNDING[model.compute_dtype])
+
+
+def _attention_shapes(model: LanguageModel) -> list[AttentionShape]:
+    return sorted(set(Shapes.of(model.config).cached.values()))
+
+
+def _settings(model: LanguageModel, shape: AttentionShape) -> Settings:
+    """Settings that take the same kernels as the model's own, with values that matter on a check's short input."""
+    branch = _BRANCH[model.device.type]
+    is_capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
+    has_sinks = any(name.endswith(".sinks") for name, _ in model.module.named_parameters())
+    sinks = _random(model, shape.heads, dtype=torch.float32) if has_sinks else None
+    return Settings(0.05, Mask(window=branch, chunk=branch * 7 // 4), 1.0 if is_capped else None, sinks)
 
 
 def check_row_head(model: LanguageModel, head: RowHead) -> None:

@@ -6,8 +6,10 @@ import torch
 import triton
 from torch import Tensor
 
+from ding_llm.model.attention import UNLIMITED, Settings
+
 from . import paged_kernels
-from .tiles import NO_WINDOW, pipeline_stages, tile_sizes
+from .tiles import pipeline_stages, score_arguments, tile_sizes
 
 _MAX_SPLITS = 16
 
@@ -27,8 +29,7 @@ def paged_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    scale: float | None,
-    window: int | None,
+    settings: Settings,
 ) -> Tensor:
     """Stores each row's new key and value after its `lengths` older ones, and attends to them all.
 
@@ -44,14 +45,15 @@ def paged_attention(
     parts = out if splits == 1 else lse.new_empty((rows, heads, splits, head_size))
     with torch.cuda.device_of(query):
         paged_kernels.attend[rows, kv_heads, splits](
-            *(query, key, value, parts, lse, addresses, lengths),
-            *(layer, float(scale or head_size**-0.5), window or NO_WINDOW),
+            *(query, key, value, settings.sinks, parts, lse, addresses, lengths, layer),
+            *score_arguments(settings, head_size),
+            *(settings.mask.window or UNLIMITED, settings.mask.chunk or UNLIMITED),
             HEADS=heads,
             KV_HEADS=kv_heads,
             GROUP=max(triton.next_power_of_2(heads // kv_heads), 16),
             SPLITS=splits,
             **sizes,
-            num_stages=pipeline_stages(query.dtype),
+            num_stages=pipeline_stages(head_size, query.dtype),
         )
         if splits > 1:
             paged_kernels.join_splits[(rows * heads,)](parts, lse, out, head_size, sizes["WIDTH"], splits, num_warps=1)

@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
-from .tiles import LOG2_E, LOWEST, add_block, dot, load_tile, store_tile
+from .tiles import LOG2_E, LOWEST, add_block, base2_scores, dot, load_tile, store_tile
 
 
-@triton.jit(do_not_specialize=["layer", "window"])
+@triton.jit(do_not_specialize=["layer", "window", "chunk"])
 def attend(
-    Q, K, V, Out, Lse, Addresses, Lengths, layer, scale, window,
+    Q, K, V, Sinks, Out, Lse, Addresses, Lengths, layer, scale, cap, window, chunk,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
     GROUP: tl.constexpr, SPLITS: tl.constexpr,
 ):  # fmt: skip
@@ -25,27 +25,32 @@ def attend(
     peak = tl.full([GROUP], LOWEST, tl.float32)
     total = tl.full([GROUP], 0.0, tl.float32)
     out = tl.full([GROUP, WIDTH], 0.0, tl.float32)
-    if split == 0:  # The first split starts from the new token, and stores it.
+    if split == 0:  # The first split starts from the new token and any sink, and stores the token.
         dims = tl.arange(0, WIDTH)
         inside = dims < HEAD_SIZE
         new_k = tl.load(K + (row * KV_HEADS + kv_head) * HEAD_SIZE + dims, inside, 0.0)
         new_v = tl.load(V + (row * KV_HEADS + kv_head) * HEAD_SIZE + dims, inside, 0.0)
-        peak = tl.sum(q.to(tl.float32) * new_k.to(tl.float32)[None, :], 1) * (scale * LOG2_E)
+        peak = base2_scores(tl.sum(q.to(tl.float32) * new_k.to(tl.float32)[None, :], 1), scale, cap)
         total += 1.0
         out += new_v.to(tl.float32)[None, :]
+        if Sinks is not None:
+            sinks = tl.load(Sinks + heads % HEADS, real, 0.0).to(tl.float32) * LOG2_E
+            new_peak = tl.maximum(peak, sinks)
+            weight = tl.exp2(peak - new_peak)
+            peak, total, out = new_peak, weight + tl.exp2(sinks - new_peak), out * weight[:, None]
         if length >= 0:
             own = cache + (tl.load(table + length).to(tl.int64) * 2 * KV_HEADS + kv_head) * HEAD_SIZE + dims
             tl.store(own, new_k, inside)
             tl.store(own + KV_HEADS * HEAD_SIZE, new_v, inside)
 
-    oldest = tl.maximum(length + 1 - window, 0)
+    oldest = tl.maximum(length + 1 - window, tl.maximum(length, 0) // chunk * chunk)
     for start in range(oldest + split * BLOCK, length, SPLITS * BLOCK):
         positions = start + tl.arange(0, BLOCK)
         known = positions < length
         offsets = (tl.load(table + positions, known, 0).to(tl.int64) * 2 * KV_HEADS + kv_head) * HEAD_SIZE
         k = load_tile(cache, offsets, known, HEAD_SIZE, WIDTH)
         v = load_tile(cache, offsets + KV_HEADS * HEAD_SIZE, known, HEAD_SIZE, WIDTH)
-        scores = tl.where(known[None, :], dot(q, tl.trans(k)) * (scale * LOG2_E), -float("inf"))
+        scores = tl.where(known[None, :], base2_scores(dot(q, tl.trans(k)), scale, cap), -float("inf"))
         peak, total, out = add_block(peak, total, out, scores, v)
 
     total = tl.maximum(total, 1e-30)  # A split may have had no keys.

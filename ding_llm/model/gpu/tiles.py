@@ -4,9 +4,10 @@ import torch
 import triton
 import triton.language as tl
 
+from ding_llm.model.attention import Settings
+
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-1e30)
-NO_WINDOW = 1 << 30
 # The backward kernels hold about six tiles, and sm_89 and sm_120 have 99 KB of shared memory. GPUs without bf16
 # have 64 KB.
 _TILE_NUMBERS = {torch.bfloat16: 64 * 128, torch.float32: 32 * 64}
@@ -19,8 +20,14 @@ def tile_sizes(head_size: int, dtype: torch.dtype) -> dict[str, int]:
     return {"HEAD_SIZE": head_size, "WIDTH": width, "BLOCK": block}
 
 
-def pipeline_stages(dtype: torch.dtype) -> int:
-    return 1 if dtype == torch.float32 else 2
+def pipeline_stages(head_size: int, dtype: torch.dtype) -> int:
+    """How many blocks of keys a program loads at a time. Each takes shared memory."""
+    return 1 if dtype == torch.float32 or head_size > 256 else 2
+
+
+def score_arguments(settings: Settings, head_size: int) -> tuple[float, float | None]:
+    """The `scale` and `cap` of `base2_scores`."""
+    return float(settings.scale or head_size**-0.5), float(settings.cap) if settings.cap else None
 
 
 @triton.jit
@@ -39,6 +46,27 @@ def load_tile(base, offsets, live, HEAD_SIZE: tl.constexpr, WIDTH: tl.constexpr)
 def store_tile(base, offsets, live, tile, HEAD_SIZE: tl.constexpr, WIDTH: tl.constexpr):
     dims = tl.arange(0, WIDTH)[None, :]
     tl.store(base + offsets[:, None] + dims, tile.to(base.dtype.element_ty), live[:, None] & (dims < HEAD_SIZE))
+
+
+@triton.jit
+def base2_scores(products, scale, cap):
+    """The scores of the products of queries and keys, for a softmax in base 2. `cap` may be None."""
+    if cap is None:
+        scores = products * (scale * LOG2_E)
+    else:
+        decay = tl.exp2(tl.abs(products) * (-2 * LOG2_E * scale / cap))  # Triton has no tanh of its own.
+        size = (1 - decay) / (1 + decay) * (cap * LOG2_E)
+        scores = tl.where(products < 0, -size, size)
+    return scores
+
+
+@triton.jit
+def through_cap(d_scores, scores, cap):
+    """Takes the gradient of capped scores back through the tanh."""
+    if cap is not None:
+        tanh = scores / (cap * LOG2_E)
+        d_scores *= 1 - tanh * tanh
+    return d_scores
 
 
 @triton.jit

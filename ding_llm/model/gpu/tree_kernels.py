@@ -1,23 +1,22 @@
 """Triton kernels for attention over a prefix tree. Each program visits only the blocks on its list.
 
-Queries are [queries, HEADS, HEAD_SIZE], and `Nodes` holds the node of each. `End` and `Depth` describe the tree.
+Queries are [queries, HEADS, HEAD_SIZE], and `Last` and `Oldest` are their `Sight`. `End` and `Depth` describe the tree.
 Program i's list is `Blocks[Starts[i] : Starts[i + 1]]`. Every result has one writer, so gradients repeat bit for bit.
 """
 
 import triton
 import triton.language as tl
 
-from .tiles import LOG2_E, LOWEST, add_block, dot, load_tile, store_tile
+from .tiles import LOG2_E, LOWEST, add_block, base2_scores, dot, load_tile, store_tile, through_cap
 
-_VARYING = ["num_queries", "num_keys", "window"]
+_VARYING = ["num_queries", "num_keys"]
 
 
 @triton.jit
-def _visible(nodes, keys, known, End, Depth, window):
-    """[queries, keys]: whether the key is the query or an ancestor within its window. Node -1 sees nothing."""
-    end = tl.load(End + keys, known, 0)
-    distance = tl.load(Depth + nodes, nodes >= 0, 0)[:, None] - tl.load(Depth + keys, known, 0)[None, :]
-    return (keys[None, :] <= nodes[:, None]) & (nodes[:, None] < end[None, :]) & (distance < window)
+def _visible(last, oldest, keys, known, End, Depth):
+    """[queries, keys]: whether the key is the node `last` or an ancestor, and not too old. Node -1 sees nothing."""
+    end, depth = tl.load(End + keys, known, 0), tl.load(Depth + keys, known, 0)
+    return (keys[None, :] <= last[:, None]) & (last[:, None] < end[None, :]) & (oldest[:, None] <= depth[None, :])
 
 
 @triton.jit
@@ -27,7 +26,7 @@ def _offsets(tokens, head, HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr):
 
 @triton.jit(do_not_specialize=_VARYING)
 def forward(
-    Q, K, V, Slots, Out, Lse, Nodes, End, Depth, Starts, Blocks, num_queries, num_keys, scale, window,
+    Q, K, V, Slots, Sinks, Out, Lse, Last, Oldest, End, Depth, Starts, Blocks, num_queries, num_keys, scale, cap,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
     CACHED: tl.constexpr,
 ):  # fmt: skip
@@ -35,12 +34,15 @@ def forward(
     block, head = tl.program_id(0), tl.program_id(1)
     rows = block * BLOCK + tl.arange(0, BLOCK)
     live = rows < num_queries
-    nodes = tl.load(Nodes + rows, live, -1)
+    last, oldest = tl.load(Last + rows, live, -1), tl.load(Oldest + rows, live, 0)
     own = _offsets(rows, head, HEADS, HEAD_SIZE)
     q = load_tile(Q, own, live, HEAD_SIZE, WIDTH)
 
     peak = tl.full([BLOCK], LOWEST, tl.float32)
     total = tl.full([BLOCK], 0.0, tl.float32)
+    if Sinks is not None:  # `Lse` then includes the sink, which is all that the backward kernels need of it.
+        peak = total + tl.load(Sinks + head).to(tl.float32) * LOG2_E
+        total += 1.0
     out = tl.full([BLOCK, WIDTH], 0.0, tl.float32)
     for entry in range(tl.load(Starts + block), tl.load(Starts + block + 1)):
         keys = tl.load(Blocks + entry) * BLOCK + tl.arange(0, BLOCK)
@@ -49,8 +51,8 @@ def forward(
         offsets = _offsets(places, head // (HEADS // KV_HEADS), KV_HEADS, HEAD_SIZE)
         k = load_tile(K, offsets, known, HEAD_SIZE, WIDTH)
         v = load_tile(V, offsets, known, HEAD_SIZE, WIDTH)
-        visible = _visible(nodes, keys, known, End, Depth, window)
-        scores = tl.where(visible, dot(q, tl.trans(k)) * (scale * LOG2_E), -float("inf"))
+        visible = _visible(last, oldest, keys, known, End, Depth)
+        scores = tl.where(visible, base2_scores(dot(q, tl.trans(k)), scale, cap), -float("inf"))
         peak, total, out = add_block(peak, total, out, scores, v)
 
     total = tl.where(live, total, 1.0)
@@ -60,14 +62,14 @@ def forward(
 
 @triton.jit(do_not_specialize=_VARYING)
 def query_gradient(
-    Q, K, V, Out, DOut, Lse, Delta, DQ, Nodes, End, Depth, Starts, Blocks, num_queries, num_keys, scale, window,
+    Q, K, V, Out, DOut, Lse, Delta, DQ, Last, Oldest, End, Depth, Starts, Blocks, num_queries, num_keys, scale, cap,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Also writes `Delta`, each output's dot product with its gradient, which `key_gradient` reads."""
     block, head = tl.program_id(0), tl.program_id(1)
     rows = block * BLOCK + tl.arange(0, BLOCK)
     live = rows < num_queries
-    nodes = tl.load(Nodes + rows, live, -1)
+    last, oldest = tl.load(Last + rows, live, -1), tl.load(Oldest + rows, live, 0)
     own = _offsets(rows, head, HEADS, HEAD_SIZE)
     q = load_tile(Q, own, live, HEAD_SIZE, WIDTH)
     d_out = load_tile(DOut, own, live, HEAD_SIZE, WIDTH)
@@ -82,16 +84,17 @@ def query_gradient(
         offsets = _offsets(keys, head // (HEADS // KV_HEADS), KV_HEADS, HEAD_SIZE)
         k = load_tile(K, offsets, known, HEAD_SIZE, WIDTH)
         v = load_tile(V, offsets, known, HEAD_SIZE, WIDTH)
-        visible = _visible(nodes, keys, known, End, Depth, window)
-        probs = tl.exp2(tl.where(visible, dot(q, tl.trans(k)) * (scale * LOG2_E) - lse[:, None], -float("inf")))
-        d_scores = probs * (dot(d_out, tl.trans(v)) - delta[:, None])
+        visible = _visible(last, oldest, keys, known, End, Depth)
+        scores = base2_scores(dot(q, tl.trans(k)), scale, cap)
+        probs = tl.exp2(tl.where(visible, scores - lse[:, None], -float("inf")))
+        d_scores = through_cap(probs * (dot(d_out, tl.trans(v)) - delta[:, None]), scores, cap)
         dq += dot(d_scores.to(k.dtype), k)
     store_tile(DQ, own, live, dq * scale, HEAD_SIZE, WIDTH)
 
 
 @triton.jit(do_not_specialize=_VARYING)
 def key_gradient(
-    Q, K, V, DOut, Lse, Delta, DK, DV, Nodes, End, Depth, Starts, Blocks, num_queries, num_keys, scale, window,
+    Q, K, V, DOut, Lse, Delta, DK, DV, Last, Oldest, End, Depth, Starts, Blocks, num_queries, num_keys, scale, cap,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Writes DK and DV for each query head. The caller sums those that share a key head."""
@@ -107,16 +110,17 @@ def key_gradient(
     for entry in range(tl.load(Starts + block), tl.load(Starts + block + 1)):
         rows = tl.load(Blocks + entry) * BLOCK + tl.arange(0, BLOCK)
         live = rows < num_queries
-        nodes = tl.load(Nodes + rows, live, -1)
+        last, oldest = tl.load(Last + rows, live, -1), tl.load(Oldest + rows, live, 0)
         offsets = _offsets(rows, head, HEADS, HEAD_SIZE)
         q = load_tile(Q, offsets, live, HEAD_SIZE, WIDTH)
         d_out = load_tile(DOut, offsets, live, HEAD_SIZE, WIDTH)
         lse = tl.load(Lse + rows * HEADS + head, live, 0.0)
         delta = tl.load(Delta + rows * HEADS + head, live, 0.0)
-        visible = tl.trans(_visible(nodes, keys, known, End, Depth, window))
-        probs = tl.exp2(tl.where(visible, dot(k, tl.trans(q)) * (scale * LOG2_E) - lse[None, :], -float("inf")))
+        visible = tl.trans(_visible(last, oldest, keys, known, End, Depth))
+        scores = base2_scores(dot(k, tl.trans(q)), scale, cap)
+        probs = tl.exp2(tl.where(visible, scores - lse[None, :], -float("inf")))
         dv += dot(probs.to(v.dtype), d_out)
-        d_scores = probs * (dot(v, tl.trans(d_out)) - delta[None, :])
+        d_scores = through_cap(probs * (dot(v, tl.trans(d_out)) - delta[None, :]), scores, cap)
         dk += dot(d_scores.to(k.dtype), q)
     own = _offsets(keys, head, HEADS, HEAD_SIZE)
     store_tile(DK, own, known, dk * scale, HEAD_SIZE, WIDTH)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ding_llm.model.attention import Settings
 from ding_llm.model.tree_attention import TreeBlocks, attend_folded, fold, unfold
 
 from .kv_pool import KVPool
@@ -17,14 +18,13 @@ def attend_in_tree(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    scale: float | None,
-    window: int | None,
+    settings: Settings,
 ) -> Tensor:
     """Stores a chunk's keys and values in the pool, and attends to its ancestors there."""
     pool.write(layer, query_slots, torch.stack([key, value], 1))
     outputs = []
-    for span, keys, bias in blocks.with_biases(query, key, window):
+    for span, keys, bias in blocks.with_biases(query, key, settings.mask):
         k, v = pool.read(layer, node_slots[keys][None]).unbind(2)
-        output = attend_folded(fold(query[None, span], key.shape[1]), k, v, bias, scale)
+        output = attend_folded(fold(query[None, span], key.shape[1]), k, v, bias, settings)
         outputs.append(unfold(output, query.shape[1])[0])
     return torch.cat(outputs)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ding_llm.model.attention import Attend
+from ding_llm.model.attention import Attend, Mask, Settings
 from ding_llm.model.prefix_tree import sorted_with_overlap
 from ding_llm.model.tree_attention import as_bias, attend_folded, fold, unfold
 from ding_llm.model.upload import upload
@@ -24,16 +24,14 @@ _READ_COST = 8
 
 
 class _View(NamedTuple):
-    """What the layers with one sliding window read."""
+    """What the layers with one mask read."""
 
     slots: Tensor
     """[B, K]: the pool's slots, then a stand-in for each token to come."""
     known: int
     """How many of the K columns were in the pool when the blocks were laid out."""
-    visible: Tensor
-    """[B, Q, K]"""
-    ages: Tensor | None
-    """[B, Q, K]: how far each key lies behind a row's first new token, if there is a window."""
+    positions: Tensor
+    """[B, Q, K]: each key's position in the row, or -1 if it is another row's."""
 
 
 class RowBlocks:
@@ -53,7 +51,8 @@ class RowBlocks:
         self._size = _best_size([len(path) for path in self._paths], [shared for _, shared in order])
         while len(self._paths) % self._size:  # Idle places fill the last block.
             self._paths.append(self._paths[-1])
-        self._views: dict[int | None, _View] = {}
+        self._lengths = np.array([len(path) for path in self._paths])
+        self._views: dict[Mask, _View] = {}
         self._pairs: dict[int, Tensor] = {}
         self._bytes = 0
 
@@ -69,19 +68,15 @@ class RowBlocks:
         rows = np.zeros(len(self._paths), np.int64)  # An idle place repeats row 0.
         rows[places] = np.arange(len(request_ids))
         place_of_row, row_of_place = upload(places, self._device), upload(rows, self._device)
-        biases: dict[int | None, Tensor] = {}
+        biases: dict[Mask, Tensor] = {}
 
-        def attend(
-            layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
-        ) -> Tensor:
-            heads, kv_heads = query.shape[1], key.shape[1]
-            view = self._view(window)
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, settings: Settings) -> Tensor:
+            heads, kv_heads, mask = query.shape[1], key.shape[1], settings.mask
+            view = self._view(mask)
             end = view.known + (step + 1) * size
-            if window not in biases:
-                visible = view.visible
-                if window and view.ages is not None:
-                    visible = visible & (view.ages < window - step)
-                biases[window] = as_bias(visible[..., :end], heads // kv_heads, query.dtype)
+            if mask not in biases:
+                oldest = upload(mask.oldest(self._lengths + step), self._device, torch.int32).view(-1, size, 1)
+                biases[mask] = as_bias(view.positions[..., :end] >= oldest, heads // kv_heads, query.dtype)
                 view.slots[:, end - size : end] = new_slots[row_of_place].view(-1, size)
             new = torch.stack([key, value], 1)
             self._pool.write(layer, new_slots, new)
@@ -91,7 +86,7 @@ class RowBlocks:
             else:
                 pairs = self._read(layer, view.slots, end, new[0].nbytes)
             folded = fold(query.contiguous().index_select(0, row_of_place).unflatten(0, (-1, size)), kv_heads)
-            output = attend_folded(folded, pairs[:, :, 0], pairs[:, :, 1], biases[window], scale)
+            output = attend_folded(folded, pairs[:, :, 0], pairs[:, :, 1], biases[mask], settings)
             return unfold(output, heads).flatten(0, 1).index_select(0, place_of_row)
 
         return attend
@@ -104,28 +99,22 @@ class RowBlocks:
         self._pairs[layer] = self._pool.read(layer, slots)
         return self._pairs[layer][:, :end]
 
-    def _view(self, window: int | None) -> _View:
-        if window not in self._views:
+    def _view(self, mask: Mask) -> _View:
+        if mask not in self._views:
             size = self._size
-            seen = [path[-window:] for path in self._paths] if window else self._paths
+            seen = [path[oldest:] for path, oldest in zip(self._paths, mask.oldest(self._lengths), strict=True)]
             unions = [np.unique(np.concatenate(seen[start : start + size])) for start in range(0, len(seen), size)]
             known = max(map(len, unions))
             # Filled up with a slot that has been written: a masked NaN from unused memory would still spread.
-            slots = np.full((len(unions), known + _TOKENS * size), seen[0][0])
-            unseen = np.iinfo(np.int32).max
-            ages = np.full((len(unions), size, slots.shape[1]), unseen, np.int32)
-            for place, path in enumerate(seen):
+            slots = np.full((len(unions), known + _TOKENS * size), self._paths[0][0])
+            positions = np.full((len(unions), size, slots.shape[1]), -1, np.int32)
+            for place, (path, length) in enumerate(zip(seen, self._lengths, strict=True)):
                 block, row = divmod(place, size)
                 slots[block, : len(unions[block])] = unions[block]
-                ages[block, row, np.searchsorted(unions[block], path)] = np.arange(len(path), 0, -1)
-                ages[block, row, known + row :: size] = -np.arange(_TOKENS)
-            self._views[window] = _View(
-                upload(slots, self._device),
-                known,
-                upload(ages != unseen, self._device, torch.bool),
-                upload(ages, self._device, torch.int32) if window else None,
-            )
-        return self._views[window]
+                positions[block, row, np.searchsorted(unions[block], path)] = np.arange(length - len(path), length)
+                positions[block, row, known + row :: size] = length + np.arange(_TOKENS)
+            self._views[mask] = _View(upload(slots, self._device), known, upload(positions, self._device, torch.int32))
+        return self._views[mask]
 
 
 def _best_size(lengths: Sequence[int], overlaps: Sequence[int]) -> int:

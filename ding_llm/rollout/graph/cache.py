@@ -23,8 +23,10 @@ class PagedCache:
     def __init__(self, shapes: Shapes, dtype: torch.dtype, device: torch.device, budget: int) -> None:
         self.budget = budget
         self.capacity = 0
-        slot = 2, shapes.kv_heads, shapes.head_size
-        self.layers: list[Tensor] = [torch.empty((0, *slot), dtype=dtype, device=device) for _ in range(shapes.layers)]
+        self.layers: list[Tensor] = [torch.empty((0, 0), dtype=dtype, device=device) for _ in range(shapes.layers)]
+        """Each is [slots, 2, kv heads, D], but empty for a layer without keys and values of its own."""
+        for index, layer in shapes.cached.items():
+            self.layers[index] = self.layers[index].view(0, 2, layer.kv_heads, layer.head_size)
         self._free = np.empty(0, np.int64)
         self._prefixes: dict[Hashable, _Prefix] = {}
 
