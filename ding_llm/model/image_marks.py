@@ -10,7 +10,8 @@ import numpy as np
 
 from ding_llm.data.images import Image, ImageSpan
 
-_images: WeakValueDictionary[int, Image] = WeakValueDictionary()
+# By mark and identity, as one of two equal images may outlive the other.
+_images: WeakValueDictionary[tuple[int, int], Image] = WeakValueDictionary()
 
 
 def marked(tokens: np.ndarray, spans: Sequence[ImageSpan]) -> np.ndarray:
@@ -20,7 +21,7 @@ def marked(tokens: np.ndarray, spans: Sequence[ImageSpan]) -> np.ndarray:
     tokens = tokens.astype(np.int64)
     for image, start, stop in spans:
         mark = -1 - int(image.digest[:15], 16)
-        _images[mark] = image
+        _images[mark, id(image)] = image
         span = tokens[start:stop]
         span[span == span[:1]] = mark
     return tokens
@@ -32,4 +33,4 @@ def has_images(tokens: np.ndarray) -> bool:
 
 def image_of(mark: int) -> Image:
     """The image that a mark stands for. The row or request that was marked keeps it alive."""
-    return _images[mark]
+    return next(image for (own_mark, _), image in list(_images.items()) if own_mark == mark)
