@@ -146,7 +146,9 @@ class LanguageModel:
 
     def logits_of(self, hidden: Tensor) -> Tensor:
         """The logits of final hidden states, for a model that takes images."""
-        return head_of(self.module).logits(hidden)
+        head = head_of(self.module)
+        logits: Tensor = head.linear(hidden).float() * head.scale
+        return torch.tanh(logits / head.cap) * head.cap if head.cap else logits
 
     def hidden(self, rows: Sequence[Row]) -> tuple[Tensor, np.ndarray]:
         """Final hidden states [N, D], and for every action token the index of the state that predicts it."""
@@ -185,14 +187,14 @@ class LanguageModel:
                 stack.enter_context(self.kernels.around_lookup(self.module.get_input_embeddings()))
                 if not self.mode.compiled:  # The compiler makes its own choice of what to keep.
                     stack.enter_context(recomputing())
-            ids = self.tensor(tokens)[None]
+            ids, positions = self.tensor(tokens)[None], self.tensor(positions)
             inputs = {"input_ids": ids} if images is None else self.require_vision().text_inputs(ids, images)
             output = text_model(self.module)(
                 **inputs,
-                position_ids=self.tensor(positions).unsqueeze(-2),
+                position_ids=positions.unsqueeze(-2),
                 attention_mask=mask,
                 use_cache=False,
-                ding_attend=by_layer(attend),
+                ding_attend=by_layer(attend, positions),
             )
         hidden: Tensor = output[0][0]
         return hidden

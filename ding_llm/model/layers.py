@@ -29,7 +29,9 @@ class LayerMode:
 def text_model(module: Any) -> Any:
     """The stack of decoder layers with its embedding: without the head, and without a multimodal wrapper."""
     body = module.base_model
-    return body if body.config.get_text_config() is body.config else body.get_decoder()
+    if body.config.get_text_config() is not body.config:
+        body = body.get_decoder()
+    return getattr(body, "model", body)  # Llama 4's causal LM calls itself its own base model.
 
 
 def decoder_layers(module: nn.Module) -> list[Any]:
@@ -67,5 +69,18 @@ class _LayerForward:
 
             forward = partial(call_compiled_layer, self.layer)
         if self.mode.checkpointed and torch.is_grad_enabled():
-            return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+            return checkpoint(_repeatable(forward, kwargs), *args, use_reentrant=False)
         return forward(*args, **kwargs)
+
+
+def _repeatable(forward: Callable[..., Any], kwargs: dict[str, Any]) -> Callable[..., Any]:
+    """A layer's forward with its keywords, for a checkpoint to call twice.
+
+    Gemma 4's layers add their keys and values to one dict. A checkpoint that kept it would form a cycle with their
+    graph, which gc misses, so the second call gets a copy of what the first one found.
+    """
+    if "shared_kv_states" not in kwargs:
+        return partial(forward, **kwargs)
+    unused = [kwargs.pop("shared_kv_states")]
+    found = dict(unused[0])
+    return lambda *args: forward(*args, **kwargs, shared_kv_states=unused.pop() if unused else dict(found))

@@ -118,7 +118,7 @@ def _find_head(model: LanguageModel) -> Head | None:
 
     module = model.module
     linear = module.get_output_embeddings()
-    if type(linear) not in (nn.Linear, FrozenLinear) or module.base_model is module:
+    if type(linear) not in (nn.Linear, FrozenLinear) or text_model(module) is module:
         return None
     head = head_of(module)
     inputs = {"input_ids": model.tensor(trial_tokens(model))[None], "use_cache": False}
