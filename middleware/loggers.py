@@ -10,6 +10,7 @@ from ding_llm._core.log import logger, show_logs
 from ding_llm._core.signals import uninterrupted
 from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.data import Experience
+from ding_llm.data.chat.messages import images_in
 from ding_llm.data.records import optional_fields
 from ding_llm.errors import InputError
 from ding_llm.framework import Context, Middleware, RLContext, Role, task
@@ -114,6 +115,15 @@ class jsonl_logger(_Logger):
         sample = rollouts[:: math.ceil(len(rollouts) / 4)]
         sample_bytes = sum(len(json.dumps(to_json(_rollout_record(row)))) for row in sample)
         step_bytes = sample_bytes * sum(len(row.tokens) for row in rollouts) / sum(len(row.tokens) for row in sample)
+        # Images of the data are kept once in the whole run, but an environment's may be new in each step.
+        observed = {span.image for row in rollouts if row.turns for span in row.images}
+        given = {
+            image
+            for row in rollouts
+            if row.problem and isinstance(row.problem.prompt, list)
+            for image in images_in(row.problem.prompt)
+        }
+        step_bytes += sum(len(image.data) for image in observed - given)
         steps = self._steps or task.max_step or self._folder.cfg.train.steps or 1000
         if (size := step_bytes * (steps // every)) >= _LARGE_LOG_BYTES:
             self._has_told_size = True

@@ -13,6 +13,7 @@ from ding_llm._core.log import Reminder, logger, printable
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.config.environment import dumped
 from ding_llm.data import Experience, group_experiences
+from ding_llm.data.chat.messages import text_of
 from ding_llm.data.episodes import last_rows
 from ding_llm.errors import InputError, first_line, import_extra
 from ding_llm.framework import Context, RLContext, Role, task
@@ -185,4 +186,4 @@ def _some_replies(step: int, rollouts: Sequence[Experience]) -> list[list[Any]]:
 def _as_text(prompt: str | list[dict[str, Any]] | None) -> str:
     if isinstance(prompt, str):
         return prompt
-    return "\n".join(f"{message.get('role')}: {message.get('content')}" for message in prompt or [])
+    return "\n".join(f"{message.get('role')}: {text_of(message.get('content'))}" for message in prompt or [])

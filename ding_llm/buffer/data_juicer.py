@@ -51,13 +51,14 @@ class DataJuicer:
             raise
 
     def run(
-        self, texts: list[dict[str, str]], columns: list[dict[str, Any]] | None = None
+        self, texts: list[dict[str, str]], columns: list[dict[str, Any]] | None = None, images: list[str] | None = None
     ) -> list[tuple[int, dict[str, str], dict[str, Any]]]:
         """For each row that is kept: its index, its texts, and its statistics.
 
         A mapper edits each of a row's texts. A filter sees them joined, as `text`, beside the row's `columns`.
+        Rows that differ in their `images`, which are digests, are no duplicates.
         """
-        return list(self._ask({"texts": texts, "columns": columns})) if texts else []
+        return list(self._ask({"texts": texts, "columns": columns, "images": images})) if texts else []
 
     def close(self) -> None:
         self._process.close()

@@ -38,6 +38,7 @@ class Session:
 
         self._processes = processes
         self._mapper_class = ops.Mapper
+        self._deduplicator_class = ops.Deduplicator
         self._operators: list[tuple[str, Any]] = []
         allowed = [ops.Filter, ops.Deduplicator, ops.Selector]
         if edits_allowed:
@@ -63,7 +64,9 @@ class Session:
                 raise ValueError(f"{name} has no argument {key!r}. Nearest: {difflib.get_close_matches(key, known)}.")
             self._operators.append((name, kind(**{"auto_op_parallelism": False, **arguments})))
 
-    def run(self, texts: list[dict[str, str]], columns: list[dict[str, Any]] | None) -> list[Any]:
+    def run(
+        self, texts: list[dict[str, str]], columns: list[dict[str, Any]] | None, images: list[str] | None
+    ) -> list[Any]:
         """For each row that is kept: its index, its texts, and its statistics."""
         kept: dict[int, dict[str, Any]] = {index: {} for index in range(len(texts))}
         for name, operator in self._operators:
@@ -80,8 +83,20 @@ class Session:
                     | ({_STATISTICS: statistics} if statistics else {})
                     for index, statistics in kept.items()
                 ]
-                kept = {row[_INDEX]: row.get(_STATISTICS) or {} for row in self._apply(operator, rows)}
+                if images and isinstance(operator, self._deduplicator_class):
+                    rows = self._deduplicate(operator, rows, images)
+                else:
+                    rows = self._apply(operator, rows)
+                kept = {row[_INDEX]: row.get(_STATISTICS) or {} for row in rows}
         return [(index, texts[index], statistics) for index, statistics in kept.items()]
+
+    def _deduplicate(self, operator: Any, rows: list[dict[str, Any]], images: list[str]) -> list[dict[str, Any]]:
+        """Apply a deduplicator among the rows that have the same images."""
+        alike: dict[str, list[dict[str, Any]]] = {}
+        for row in rows:
+            alike.setdefault(images[row[_INDEX]], []).append(row)
+        kept = [row for group in alike.values() for row in (self._apply(operator, group) if len(group) > 1 else group)]
+        return sorted(kept, key=lambda row: row[_INDEX])
 
     def _apply(self, operator: Any, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
         from data_juicer.core.data import NestedDataset

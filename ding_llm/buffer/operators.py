@@ -16,7 +16,9 @@ import numpy as np
 from ding_llm._core.plugins import Registry
 from ding_llm.config.schema import OperatorConfig
 from ding_llm.data import Experience, group_experiences
+from ding_llm.data.chat.messages import text_of
 from ding_llm.data.episodes import last_rows, with_earlier_rows
+from ding_llm.data.images import digests_in
 from ding_llm.errors import InputError, as_pair, one_of
 
 from .data_juicer import DataJuicer
@@ -175,7 +177,7 @@ class DataJuicerOperator(ExperienceOperator):
         texts = [{"text": row.completion} for row in exps]
         columns = [{"prompt": as_text(row.problem.prompt) if row.problem else "", "reward": row.reward} for row in exps]
         kept = []
-        for index, _, statistics in self._juicer.run(texts, columns):
+        for index, _, statistics in self._juicer.run(texts, columns, [digests_in(row.images) for row in exps]):
             exps[index].info |= statistics
             kept.append(exps[index])
         return kept, {
@@ -190,7 +192,7 @@ class DataJuicerOperator(ExperienceOperator):
 def as_text(prompt: Any) -> str:
     """A prompt as one string, with a line for each message."""
     if isinstance(prompt, list):
-        return "\n".join(str(message.get("content") or "") for message in prompt)
+        return "\n".join(text_of(message.get("content")) for message in prompt)
     return str(prompt)
 
 

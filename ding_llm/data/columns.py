@@ -16,7 +16,8 @@ ANSWER_KEYS = ("answer", "solution", "ground_truth", "final_answer", "target", "
 REPLY_KEYS = ("completion", "response", "answer", "output", "solution", "target")
 SYSTEM_KEYS = ("system", "system_prompt")
 USUAL_NAMES = frozenset({*PROMPT_KEYS, *CONVERSATION_KEYS, *ANSWER_KEYS, *REPLY_KEYS, "text", "chosen", "rejected"})
-_MEDIA_KEYS = ("image", "images", "video", "videos", "audio", "audios")
+IMAGE_KEYS = ("image", "images")
+_MEDIA_KEYS = ("video", "videos", "audio", "audios")
 
 
 def normal(name: Any) -> str:
@@ -25,7 +26,7 @@ def normal(name: Any) -> str:
 
 
 def columns_of(rows: Sequence[tuple[str, Any]]) -> list[str]:
-    """The keys of all rows, in order of appearance. Refuses a row that is no mapping, or that holds media."""
+    """The keys of all rows, in order of appearance. Refuses a row that is no mapping, or that holds video or audio."""
     found: dict[str, Any] = {}
     for where, row in rows:
         if not isinstance(row, dict | Mapping):
@@ -42,8 +43,8 @@ def _refuse_media(rows: Sequence[tuple[str, Any]], columns: Sequence[str]) -> No
             is_empty = value is None or (isinstance(value, str | list) and not value)
             if not is_empty:
                 raise InputError(
-                    f"{where}: {column!r} holds media, but only text is supported for now. "
-                    "If the text is enough by itself, remove or rename the column."
+                    f"{where}: {column!r} holds media, but only text and images are supported. "
+                    "If the rest is enough by itself, remove or rename the column."
                 )
 
 

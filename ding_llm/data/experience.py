@@ -66,6 +66,12 @@ class Experience:
         if self.kept_ids is not None:
             self.kept_ids = np.asarray(self.kept_ids, np.int32)
         self.check_kept()
+        self.images = [ImageSpan(*span) for span in self.images]
+        earliest = 0
+        for _, start, stop in self.images:
+            if not earliest <= start < stop <= len(self.tokens) or self.action_mask[start:stop].any():
+                raise ValueError(f"An image lies at {start}:{stop}. Each must be whole, in order, and no action.")
+            earliest = stop
 
     def check_kept(self) -> None:
         """Refuse kept sets that do not belong to these tokens."""
@@ -170,6 +176,8 @@ def stored_fields(record: Experience | Problem) -> dict[str, Any]:
     if isinstance(record, Experience):
         return {name: getattr(record, name) for name in _FIELD_NAMES[Experience]}
     values = {name: getattr(record, name) for name in _FIELD_NAMES[Problem]}
+    if record.text_prompt is None:
+        del values["text_prompt"]
     if record.settings:  # They may hold the API keys of a reward or an environment.
         values["settings"] = scrubbed(record.settings)
     return values

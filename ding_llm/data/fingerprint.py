@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from .experience import Experience
+from .images import Image
 from .problems import Problem
 
 
@@ -38,10 +39,12 @@ def _content(value: Any) -> Any:
     if isinstance(value, Experience):
         if value.problem and value.problem.row and not value.scored:  # An example, whose tokens follow from its row.
             return _content(value.problem)
-        return _content([value.tokens, value.action_mask, value.reward])
+        return _content([value.tokens, value.action_mask, value.reward, *value.images])
+    if isinstance(value, Image):
+        return value.digest
     if isinstance(value, torch.Tensor):
         return _content(value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy())
-    if hasattr(value, "__array_interface__"):  # Also an image.
+    if hasattr(value, "__array_interface__"):  # Also a PIL image.
         array = np.asarray(value)
         return _content(array.tolist() if array.dtype.hasobject else array.tobytes())
     if isinstance(value, bytes):

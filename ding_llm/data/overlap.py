@@ -6,6 +6,10 @@ import unicodedata
 from collections.abc import Collection, Sequence
 from typing import Any, TypeVar
 
+from ding_llm._core.image_refs import replaced
+
+from .chat.messages import images_in, text_of
+from .images import Image
 from .layouts import Sample
 from .problems import Problem
 
@@ -75,12 +79,12 @@ def _prompt(item: Problem | Sample) -> str | list[dict[str, Any]]:
 
 
 def _question(item: Problem | Sample) -> str:
-    """What the model is asked, regardless of spacing, system messages and the answer. Without a prompt, the row."""
+    """What the model is asked and shown, regardless of spacing, system messages and the answer; or else the row."""
     prompt = _prompt(item)
     if not prompt:
         return _cells(item, _problem(item).row)
     if isinstance(prompt, list):
-        asked = [message for message in prompt if message["role"] != "system"] or prompt
+        asked = [message for message in prompt if message["role"] != "system" or images_in([message])] or prompt
         prompt = " ".join(map(_text, asked))
     return " ".join(unicodedata.normalize("NFC", prompt).split())
 
@@ -95,8 +99,8 @@ def _system(item: Problem | Sample) -> str:
 
 def _cells(item: Problem | Sample, columns: Collection[str]) -> str:
     row = _problem(item).row
-    cells = [(str(column), str(row[column])) for column in columns if row.get(column) not in (None, "")]
-    return json.dumps(sorted(cells))
+    filled = [column for column in columns if row.get(column) not in (None, "")]
+    return json.dumps(sorted((str(column), str(replaced(row[column], _as_digest))) for column in filled))
 
 
 def _columns(items: Sequence[Problem | Sample]) -> set[str]:
@@ -110,5 +114,8 @@ def _sources(items: Sequence[Problem | Sample]) -> set[str]:
 
 
 def _text(message: dict[str, Any]) -> str:
-    content = message.get("content") or ""
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+    return text_of(message.get("content"), with_digests=True)
+
+
+def _as_digest(value: Any) -> Any:
+    return value.digest if isinstance(value, Image) else value

@@ -29,6 +29,8 @@ class Problem:
     """For this problem alone: `reward_fn`, `reward_fn_args`, `repeat_times`, `rollout_args`, or keys of a workflow."""
     decimal_comma: bool = False
     """Its file has `;` between cells, so a comma in a number may be the decimal mark."""
+    text_prompt: str | None = None
+    """The row's prompt, if that is a string which its images have made a message."""
 
 
 ProblemSource: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any] | Problem] | range

@@ -5,15 +5,19 @@ import json
 import struct
 import zlib
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from ding_llm._core.image_refs import digest_of, resolved
 from ding_llm.errors import InputError
 
 from .experience import ARRAYS, Experience, stored_fields
+from .images import Image, ImageSpan, is_image
+from .stored_images import FindImage, NamedImages
 
-_MAGIC = b"DLX1"
+_MAGIC = b"DLX%d"
 _LENGTH = struct.Struct("<I")
 _SCALARS = ("group", "episode", "step", "reward", "finish_reason", "completion", "temperature", "info", "extras")
 _EPISODE = ("turns", "continued", "messages")
@@ -23,7 +27,9 @@ _MIN_MEAN_RUN_LENGTH = 16
 _DTYPES = {name: np.dtype(dtype).newbyteorder("<") for name, dtype in ARRAYS.items() if name != "kept_counts"}
 
 
-def _json_default(value: Any) -> Any:
+def _json_default(images: NamedImages, value: Any) -> Any:
+    if is_image(value):
+        return images.reference(value)
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, Mapping):
@@ -33,7 +39,14 @@ def _json_default(value: Any) -> Any:
     )
 
 
-to_text = json.JSONEncoder(default=_json_default, separators=(",", ":")).encode
+def to_text(value: Any, images: NamedImages) -> str:
+    """JSON, with references to the value's images, which are added to `images`."""
+    return json.dumps(value, default=partial(_json_default, images), separators=(",", ":"))
+
+
+def format_version(experiences: Sequence[Experience]) -> int:
+    """2 with images or kept sets, which earlier releases would leave out in silence; else 1."""
+    return 2 if any(row.images or row.kept_ids is not None for row in experiences) else 1
 
 
 def _header(experience: Experience) -> dict[str, Any]:
@@ -44,8 +57,10 @@ def _header(experience: Experience) -> dict[str, Any]:
 
 
 def optional_fields(experience: Experience) -> dict[str, Any]:
-    """Those of an episode's fields and of the kept sets that are filled."""
+    """Those of an episode's fields, the images and the kept sets that are filled."""
     values = {name: value for name in _EPISODE if (value := getattr(experience, name))}
+    if experience.images:
+        values["images"] = [span._asdict() for span in experience.images]
     experience.check_kept()
     if experience.kept_counts is not None and experience.kept_ids is not None:
         # As a list of numbers, the sets would be most of a record.
@@ -56,14 +71,20 @@ def optional_fields(experience: Experience) -> dict[str, Any]:
 
 def _experience(header: Mapping[str, Any], arrays: Mapping[str, Any]) -> Experience:
     values = {name: header[name] for name in (*_SCALARS, *_EPISODE, "problem") if name in header}
+    values["images"] = [ImageSpan(**span) for span in header.get("images", ())]
+    if not all(isinstance(span.image, Image) for span in values["images"]):
+        raise ValueError("one of its images is no reference to a stored one")
     if "kept" in header:
         numbers = np.frombuffer(zlib.decompress(base64.b64decode(header["kept"])), "<i4").copy()
         values["kept_counts"], values["kept_ids"] = np.split(numbers, [len(arrays["tokens"])])
     return Experience.from_state_dict({**values, **arrays})
 
 
-def to_bytes(experiences: Sequence[Experience]) -> bytes:
-    """`DLX1`, the length of a JSON list of headers, that list, and then each experience's arrays."""
+def to_bytes(experiences: Sequence[Experience], images: NamedImages | None = None) -> bytes:
+    """`DLX` and the version, the length of a JSON list of headers, that list, and then each experience's arrays.
+
+    Its images are added to `images`. Without that, they follow the arrays, each after its length.
+    """
     headers, arrays = [], []
     for experience in experiences:
         header: dict[str, Any] = _header(experience) | {"length": len(experience.tokens), "arrays": [], "runs": {}}
@@ -77,8 +98,15 @@ def to_bytes(experiences: Sequence[Experience]) -> bytes:
                 header["arrays"].append(name)
                 arrays.append(values.tobytes())
         headers.append(header)
-    text = to_text(headers).encode()
-    return b"".join([_MAGIC, _LENGTH.pack(len(text)), text, *arrays])
+    own_images = NamedImages()
+    text = to_text(headers, own_images).encode()
+    if images is None:
+        files = [image.data for image in own_images.values()]
+        arrays += [_LENGTH.pack(len(data)) + data for data in files]
+    else:
+        images.update(own_images)
+    version = 2 if own_images else format_version(experiences)
+    return b"".join([_MAGIC % version, _LENGTH.pack(len(text)), text, *arrays])
 
 
 def _runs(values: np.ndarray) -> list[tuple[Any, int]]:
@@ -98,11 +126,12 @@ def _from_runs(runs: list[list[Any]], length: int, dtype: np.dtype) -> np.ndarra
     return values
 
 
-def from_bytes(blob: bytes) -> list[Experience]:
-    if blob[:4] != _MAGIC:
+def from_bytes(blob: bytes, find: FindImage | None = None) -> list[Experience]:
+    """`find` gives the images that the blob does not hold itself."""
+    if blob[:4] not in (_MAGIC % 1, _MAGIC % 2):
         raise InputError("This row was not written by ding_llm, or by a later release. Pickles are never read.")
     writable = bytearray(blob)
-    experiences = []
+    parts = []
     try:
         offset = 8 + _LENGTH.unpack_from(blob, 4)[0]
         for header in json.loads(blob[8:offset]):
@@ -111,10 +140,32 @@ def from_bytes(blob: bytes) -> list[Experience]:
             for name in header["arrays"]:
                 arrays[name] = np.frombuffer(writable, _DTYPES[name], length, offset)
                 offset += arrays[name].nbytes
-            experiences.append(_experience(header, arrays))
+            parts.append((header, arrays))
+        if blob[:4] == _MAGIC % 2:
+            find = _own_images_or(find, blob, offset)
+            parts = [(resolved(header, find), arrays) for header, arrays in parts]
+        return [_experience(header, arrays) for header, arrays in parts]
+    except InputError:
+        raise
     except (ValueError, KeyError, TypeError, struct.error, zlib.error) as error:
         raise InputError(f"A stored experience is damaged ({error}). Delete its group's rows.") from None
-    return experiences
+
+
+def _own_images_or(find: FindImage | None, blob: bytes, offset: int) -> FindImage:
+    """Finds the images that the blob has from `offset` on, if it has any."""
+    images = {}
+    while offset < len(blob):
+        start = offset + _LENGTH.size
+        offset = start + _LENGTH.unpack_from(blob, offset)[0]
+        image = Image.of(bytes(blob[start:offset]), "A stored image")
+        images[image.digest] = image
+    if not images:
+        return find or _needs_table
+    return lambda name: images[digest_of(name)]
+
+
+def _needs_table(name: str) -> Image:
+    raise InputError("This row's images are in a table of their own. Read it through its store, or in a session.")
 
 
 def to_record(experience: Experience) -> dict[str, Any]:
@@ -131,14 +182,17 @@ def to_record(experience: Experience) -> dict[str, Any]:
     return record
 
 
-def from_record(record: Any, where: str) -> Experience:
+def from_record(record: Any, where: str, find: FindImage) -> Experience:
     """The experience of a `to_record`, or of a line of `rollouts.jsonl`, which has a prompt but no problem."""
     try:
+        record = resolved(record, find)
         header = {**record, "step": record.get("turn", 0)}
         if "problem" not in record and record.get("prompt"):
             header["problem"] = {"prompt": record["prompt"], "where": where}
         arrays = {name: record[name] for name in _DTYPES if name in ("tokens", "action_mask") or name in record}
         return _experience(header, arrays)
+    except InputError:
+        raise
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError, zlib.error) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         raise InputError(

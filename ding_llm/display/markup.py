@@ -32,6 +32,7 @@ overflow-wrap:anywhere;unicode-bidi:isolate}
 & .d-plots{display:flex;flex-wrap:wrap;gap:6px 14px;margin:6px 0}
 & .d-bar{display:inline-block;width:120px;height:8px;margin-right:10px;border-radius:4px;background:#8884}
 & .d-bar span{display:block;height:100%;border-radius:4px;background:#388bfd}
+& img{display:block;max-width:100%;margin:2px 0;border:1px solid #8885}
 & svg{display:block;max-width:100%}
 & svg text{fill:currentColor;font-size:10px;opacity:.75}
 """.replace("\n", "").replace("&", ".ding-llm.ding-llm.ding-llm")

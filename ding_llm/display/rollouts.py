@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any, TypeAlias
 
 from .markup import clipped, code, counted, details, dim, escape, number, page, pairs
+from .pictures import image_spans, picture
 from .tokens import legend, token_strip
 
 _Record: TypeAlias = Mapping[str, Any]
@@ -133,6 +134,8 @@ def _card(group: list[_Episode], tokenizer: Any, open_tokens: bool) -> str:
     opening = list(takewhile(lambda message: message.get("role") != "assistant", first.get("messages") or []))
     prompt = opening or first.get("prompt") or ""
     asked = _conversation(prompt) if isinstance(prompt, list) else code(prompt)
+    if not prompt:  # A whole conversation as an example has only tokens.
+        asked += "".join(picture(image) for image, _, _ in image_spans(first))
     head = f'<b>{escape(_title(first))}</b> &nbsp;{dim(_outcome(group))}<div class="d-body">{asked}</div>'
     rows = (_reply(episode, opening, mean, tokenizer, open_tokens) for episode in group)
     return f'<div class="d-card"><div class="d-head">{head}</div>{"".join(rows)}</div>'
@@ -172,7 +175,7 @@ def _conversation(messages: Sequence[Any], turns: Sequence[_Record] = ()) -> str
     remaining_turns = iter(turns if matched else ())
     rows = []
     for message in messages:
-        body = code(_content(message))
+        body = _content(message)
         turn = next(remaining_turns, {}) if message.get("role") == "assistant" else {}
         if _reward(turn) is not None:
             body += f" &nbsp;{dim(f'reward {_score(turn)}')}"
@@ -183,8 +186,18 @@ def _conversation(messages: Sequence[Any], turns: Sequence[_Record] = ()) -> str
 
 
 def _content(message: _Record) -> str:
+    """A message's text, images and tool calls, as HTML."""
     content = message.get("content") or ""
-    if isinstance(content, list):
-        content = "".join(str(part.get("text", part) if isinstance(part, Mapping) else part) for part in content)
+    html, text = "", ""
+    for part in content if isinstance(content, list) else [content]:
+        if _is_image(part):
+            html += (code(text) if text else "") + picture(part["image"])
+            text = ""
+        else:
+            text += str(part.get("text", part) if isinstance(part, Mapping) else part)
     calls = [json.dumps(call, ensure_ascii=False, default=str) for call in message.get("tool_calls") or []]
-    return "\n".join(filter(None, [str(content), *calls]))
+    return html + code("\n".join(filter(None, [text, *calls])))
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "image" and "image" in part

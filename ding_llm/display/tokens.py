@@ -5,6 +5,7 @@ from math import exp, isfinite
 from typing import Any
 
 from .markup import dim, escape, page
+from .pictures import folded, image_spans
 
 NO_TOKENIZER = "No tokenizer is at hand, so tokens are shown by their ids."
 _LEGEND = (
@@ -48,7 +49,9 @@ def token_strip(record: Mapping[str, Any], tokenizer: Any) -> str:
     ids, mask, logprobs = (_listed(record.get(name)) for name in ("tokens", "action_mask", "logprobs"))
     if len(mask) != len(ids) or len(logprobs) not in (0, len(ids)):
         return dim("Its tokens, action_mask and logprobs differ in length.")
-    cells = map(_token, ids, token_texts(ids, tokenizer), mask, logprobs or [None] * len(ids))
+    cells = list(map(_token, ids, token_texts(ids, tokenizer), mask, logprobs or [None] * len(ids)))
+    for _, start, stop in reversed(image_spans(record)):
+        cells[start:stop] = [f'<span class="d-given d-flag">{folded(start, stop)}</span>']
     return f'<div class="d-tokens"><code>{"".join(cells)}</code></div>'
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ding_llm._core.plugins import accepted
+from ding_llm.data.chat.messages import as_content, parts_of
 from ding_llm.data.chat.reasoning import split_reasoning
 from ding_llm.errors import InputError
 
@@ -48,6 +49,8 @@ class GemEnv(_Adapter):
         match result:
             case (str(observation), {"prefix": str(prefix)} as info):
                 return prefix + observation.removeprefix(prefix), info
+            case (observation, {"prefix": str(prefix)} as info) if content := as_content(observation, "An observation"):
+                return [*parts_of(prefix), *parts_of(content)], info
         return result
 
     def step(self, action: str) -> Any:
@@ -62,6 +65,10 @@ def _with_suffix(result: Any) -> Any:
         case (str(observation), *rest, {"suffix": str(suffix)} as info):
             text = observation if observation.endswith(suffix) else f"{observation.rstrip()}\n{suffix}"
             return (text, *rest, info)
+        case (observation, *rest, {"suffix": str(suffix)} as info) if content := as_content(
+            observation, "An observation"
+        ):
+            return ([*parts_of(content), *parts_of(suffix)], *rest, info)
     return result
 
 

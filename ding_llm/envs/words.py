@@ -7,10 +7,12 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.toy_text.frozen_lake import FrozenLakeEnv
 
+from ding_llm.data.chat.messages import as_content, parts_of, text_of
 from ding_llm.data.chat.reasoning import split_reasoning
+from ding_llm.data.images import is_image
 from ding_llm.errors import InputError
 
-from .text import AnyText, Start, Step
+from .text import AnyText
 
 _LAKE_RULES = "You are P on a frozen lake. Reach the goal G. F and S are safe, and H is a hole."
 
@@ -20,13 +22,14 @@ class InWords(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     A reply that names none gets `invalid_reward`, and the environment does not move. FrozenLake needs no arguments.
     Elsewhere actions are by default their numbers, and `invalid_reward` is -1, so that stalling does not pay.
+    `describe` gives text, a PIL image, or a list of those. By default, a PIL image is shown as it is.
     """
 
     def __init__(
         self,
         env: gymnasium.Env[Any, Any],
         actions: Sequence[str] | None = None,
-        describe: Callable[[Any], str] | None = None,
+        describe: Callable[[Any], Any] | None = None,
         rules: str | None = None,
         invalid_reward: float | None = None,
     ) -> None:
@@ -43,30 +46,40 @@ class InWords(gymnasium.Wrapper[Any, Any, Any, Any]):
             raise InputError(f"The environment has {count} actions. Give as many different names, not {self._actions}.")
         names = "|".join(map(re.escape, sorted(self._actions, key=len, reverse=True)))
         self._action_pattern = re.compile(rf"(?<!\w)({names})(?!\w)")
-        self._describe = describe or (self._lake if lake else "Observation: {}".format)
+        self._describe = describe or (self._lake if lake else _as_it_is)
         self._rules = (_LAKE_RULES if lake else "") if rules is None else rules
         self._invalid_reward = (0.0 if lake else -1.0) if invalid_reward is None else invalid_reward
         self._ask = f"Reply with one of: {', '.join(self._actions)}."
         self.observation_space, self.action_space = AnyText(), AnyText()
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Start:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(seed=seed, options=options)
-        self._shown = self._describe(observation)
-        return f"{self._rules} {self._ask}\n{self._shown}".lstrip(), self._with_state(info)
+        self._show(observation)
+        opening = f"{self._rules} {self._ask}\n".lstrip()
+        shown = opening + self._shown if isinstance(self._shown, str) else [*parts_of(opening), *self._shown]
+        return shown, self._with_state(info)
 
-    def step(self, action: str) -> Step:
+    def step(self, action: str) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         named = self._action_pattern.findall(split_reasoning(action).answer.lower())
         if not named:
             return self._ask, self._invalid_reward, False, False, self._with_state({"invalid_action": True})
         observation, reward, terminated, truncated, info = self.env.step(self._first + self._actions.index(named[-1]))
-        self._shown = self._describe(observation)
+        self._show(observation)
         return self._shown, float(reward), terminated, truncated, self._with_state(info)
 
+    def _show(self, observation: Any) -> None:
+        described = self._describe(observation)
+        self._shown = as_content(described, "An observation") or str(described)
+
     def _with_state(self, info: dict[str, Any]) -> dict[str, Any]:
-        return {"env_state_hash": self._shown} | info
+        return {"env_state_hash": text_of(self._shown, with_digests=True)} | info
 
     def _lake(self, position: Any) -> str:
         lake: Any = self.env.unwrapped
         cells = lake.desc.astype(str)
         cells.flat[int(position)] = "P"
         return "\n".join(map(" ".join, cells))
+
+
+def _as_it_is(observation: Any) -> Any:
+    return observation if is_image(observation) else f"Observation: {observation}"

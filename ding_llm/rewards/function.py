@@ -16,10 +16,12 @@ import torch
 from ding_llm._core.plugins import Registry, accepted
 from ding_llm.config import Config
 from ding_llm.data import Experience, Problem
+from ding_llm.data.chat.messages import text_of
 from ding_llm.data.chat.reasoning import split_reasoning
 from ding_llm.data.chat.tool_text import with_calls_as_text
 from ding_llm.data.columns import ANSWER_KEYS, matching, normal
 from ding_llm.data.episodes import ENVIRONMENTS, joined
+from ding_llm.data.images import as_pil
 from ding_llm.errors import InputError, suggest
 from ding_llm.scrub import scrub
 
@@ -124,13 +126,14 @@ class Function:
                 )
 
     def arguments(self, episodes: Sequence[Rows], trainer_state: Any) -> Call:
-        """What to call the function with. All are copies, which it may edit."""
+        """What to call the function with. All are copies, which it may edit. Replies share a PIL image."""
         logged: list[Any] = []
         if self._verl_single or self._verl_batch:
             arguments = self._verl_arguments(episodes)
         else:
             arguments = self._trl_arguments(episodes, trainer_state, logged)
-        return accepted(self.fn, arguments), logged
+        arguments = accepted(self.fn, arguments)
+        return arguments if self.is_built_in else as_pil(arguments), logged
 
     def scores(self, result: Any, logged: list[Any], size: int) -> list[Score]:
         """The scores in a call's result and log. One of the wrong form is an error at once."""
@@ -171,7 +174,7 @@ class Function:
         return {
             **arguments,
             **self._args,
-            "prompts": [deepcopy(row.prompt or "") for row in last_rows],
+            "prompts": [deepcopy(_prompt(row) or "") for row in last_rows],
             "completions": list(map(_completion, last_rows)),
             "completion_ids": [joined(rows).completion_ids for rows in episodes],
             "trainer_state": trainer_state,
@@ -317,8 +320,13 @@ def _after_prompt(experience: Experience) -> list[dict[str, Any]]:
     return messages
 
 
+def _prompt(experience: Experience) -> Any:
+    """The prompt in the row's own form: a string stays one, though its images have made it a message."""
+    return (experience.problem and experience.problem.text_prompt) or experience.prompt
+
+
 def _completion(experience: Experience) -> Any:
-    return _after_prompt(experience) if isinstance(experience.prompt, list) else experience.completion
+    return _after_prompt(experience) if isinstance(_prompt(experience), list) else experience.completion
 
 
 def _verl_row(experience: Experience) -> dict[str, Any]:
@@ -327,7 +335,7 @@ def _verl_row(experience: Experience) -> dict[str, Any]:
     turns = len(messages) + 1  # As verl counts them: the prompt, and each message after it.
     return {
         "data_source": problem.row.get("data_source"),
-        "solution_str": "\n".join(str(message.get("content") or "") for message in with_calls_as_text(messages)),
+        "solution_str": "\n".join(text_of(message.get("content")) for message in with_calls_as_text(messages)),
         "ground_truth": deepcopy(problem.answer),
         "extra_info": deepcopy(dict(_extra_info(problem))) | {"num_turns": turns},
     }

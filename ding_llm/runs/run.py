@@ -1,7 +1,7 @@
 """Reads run folders, also while they are being written. It does not import torch."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from functools import lru_cache
@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from ding_llm._core.image_refs import FOLDER, resolved
 from ding_llm._core.yaml_text import as_yaml, read_run_config
 from ding_llm.display import Rollouts
 from ding_llm.display.curves import plot, plots, points
@@ -70,7 +71,7 @@ class Run:
         lines = _lines_at(self._rollouts, step)
         if group is not None:
             lines = [line for line in lines if str(line.get("group")) == str(group)]
-        return Rollouts(lines, self.tokenizer)
+        return self._shown(lines)
 
     def groups(self, step: int | None = None) -> list[Rollouts]:
         """`rollouts(step)`, split by group."""
@@ -82,12 +83,12 @@ class Run:
 
     def eval_rollouts(self, train_iter: int | None = None) -> Rollouts:
         """The lines of `eval_rollouts.jsonl` for an evaluation, by default the latest."""
-        return Rollouts(_lines_at(self._eval_rollouts, train_iter), self.tokenizer)
+        return self._shown(_lines_at(self._eval_rollouts, train_iter))
 
     def search(self, text: str, step: int | None = None, limit: int | None = 100) -> Rollouts:
         """Up to `limit` whole replies or episodes whose prompt or text holds `text` in any case, latest step first."""
         found = (rows for rows in episodes_of(self._rollouts.read(step)) if mentions(rows, text))
-        return Rollouts((row for rows in islice(found, limit) for row in rows), self.tokenizer)
+        return self._shown(row for rows in islice(found, limit) for row in rows)
 
     @property
     def tokenizer(self) -> Any:
@@ -131,6 +132,10 @@ class Run:
             *(f"<div>{dim(note)}</div>" for note in self.notes),
         )
 
+    def _shown(self, lines: Iterable[dict[str, Any]]) -> Rollouts:
+        """The lines, with the `Path` of its file for each image."""
+        return Rollouts((resolved(line, self.folder.joinpath) for line in lines), self.tokenizer)
+
     def _facts(self, metrics: list[dict[str, Any]]) -> list[tuple[str, Any]]:
         found = {"model": self._setting("model", "path"), "algorithm": self._setting("algorithm", "name")}
         found["steps"] = len(metrics)
@@ -172,7 +177,7 @@ def find_runs(root: str | os.PathLike[str] = "runs") -> list[Run]:
         seen.add(real)
         skipped = {"__pycache__", "node_modules", "site-packages"}
         if _is_run(Path(folder)):
-            skipped |= {"checkpoints", "model", "tensorboard"}
+            skipped |= {"checkpoints", "model", "tensorboard", FOLDER}
             with suppress(OSError, InputError):  # It was removed meanwhile.
                 files = [Path(folder, name) for name in (*_LOGS, "config.yaml")]
                 last_written[Run(folder)] = max((file.stat().st_mtime for file in files if file.exists()), default=0)

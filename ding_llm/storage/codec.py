@@ -22,6 +22,8 @@ from easydict import EasyDict
 
 from ding_llm.data import Experience, Problem
 from ding_llm.data.experience import stored_fields
+from ding_llm.data.image_values import to_image
+from ding_llm.data.images import Image, ImageSpan, is_image
 from ding_llm.errors import one_of
 
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
@@ -143,6 +145,9 @@ class Encoder(ABC):
     def encode_bytes(self, value: bytes) -> Any:
         raise Unsavable(value)
 
+    def encode_image(self, image: Image) -> Any:
+        raise Unsavable(image)
+
     def encode(self, value: Any) -> Any:
         if isinstance(value, Array):  # First, as a numpy float is a float too.
             return self.encode_array(value)
@@ -150,6 +155,8 @@ class Encoder(ABC):
             return value
         if isinstance(value, bytes):
             return self.encode_bytes(value)
+        if is_image(value):
+            return self.encode_image(to_image(value, "An image that is to be saved"))
         if isinstance(value, Deferred):
             return self.encode(value.resolve())
         return self._typed_node(value) if self.keeps_types else self._plain_node(value)
@@ -179,7 +186,7 @@ class Encoder(ABC):
         for name, kind in _SEQUENCES.items():
             if type(value) is kind:
                 return {name: self._items(value)}
-        if isinstance(value, torch.Size):
+        if isinstance(value, torch.Size | ImageSpan):
             return {"tuple": self._items(value)}
         if type(value) is defaultdict and value.default_factory in _DEFAULT_FACTORIES.values():
             factory: Any = value.default_factory

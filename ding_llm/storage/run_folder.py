@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from filelock import BaseFileLock, FileLock, Timeout
 
@@ -19,6 +19,9 @@ from ding_llm.config import Config
 from ding_llm.config.environment import dumped
 from ding_llm.config.places import STARTED_IN
 from ding_llm.errors import InputError
+
+if TYPE_CHECKING:
+    from ding_llm.data.stored_images import NamedImages
 
 _RESUME = "With resume=true, a chain that has a CkptSaver continues it."
 NO_CHECKPOINT = "It has no checkpoint to resume from."
@@ -154,8 +157,12 @@ class RunFolder:
         return self._path / name
 
     def append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
-        """Add lines of strict JSON to a file."""
-        lines = "".join(json.dumps(to_json(record)) + "\n" for record in records)
+        """Add lines of strict JSON to a file. The images that they refer to are kept once, beside it."""
+        from ding_llm.data.stored_images import NamedImages  # A run folder is opened before torch is imported.
+
+        images = NamedImages()
+        lines = "".join(json.dumps(to_json(record, images)) + "\n" for record in records)
+        images.write(self.path(name).parent)
         with self.path(name).open("a", encoding="utf-8") as file:
             file.write(lines)
 
@@ -171,16 +178,18 @@ class RunFolder:
         self._created = True
 
 
-def to_json(value: Any) -> Any:
-    """`value` in JSON's types. JSON has no NaN or infinity, so those become null."""
+def to_json(value: Any, images: "NamedImages | None" = None) -> Any:
+    """`value` in JSON's types. JSON has no NaN or infinity, so those become null. `images` gets its images."""
     if type(value) is int or type(value) is str:  # Most values are token ids.
         return value
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): to_json(item) for key, item in value.items()}
+        return {str(key): to_json(item, images) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [to_json(item) for item in value]
+        return [to_json(item, images) for item in value]
     if isinstance(value, float):
         return value if math.isfinite(value) else None
-    return value if value is None or isinstance(value, str | int) else str(value)
+    if value is None or isinstance(value, str | int):
+        return value
+    return images.reference(value) if images is not None and images.takes(value) else str(value)

@@ -10,6 +10,7 @@ import streamlit as st
 from ding_llm._core.log import visible
 from ding_llm.display import rollouts_html
 from ding_llm.display.markup import clipped, number
+from ding_llm.display.pictures import folded, image_spans
 from ding_llm.runs import Run
 from ding_llm.runs.episodes import Episode, episodes_of, mentions
 
@@ -158,4 +159,7 @@ def _show_table(run: Run, episodes: Sequence[Episode]) -> None:
             continue
         table = pd.DataFrame({"token": list(map(repr, run.token_texts(ids))), **columns})
         table["log-prob"] = table["log-prob"].astype(float).where(table["mask"] != 0)  # A given token has none.
+        for _, start, stop in image_spans(row):
+            table.loc[start, "token"] = folded(start, stop)
+            table = table.drop(index=range(start + 1, stop))
         st.dataframe(table if with_prompt else table[table["mask"].cumsum() > 0], placeholder="")

@@ -148,8 +148,8 @@ def test_other_layouts(name, content, settings, expected):
         ("a.json", '[\n{"prompt": "a"},\n{"prompt": "b"}', "line 3: not valid JSON"),
         ("a.json", '[\n{"prompt": "a"},\n', "line 3: not valid JSON"),
         ("a.json", '{"train": [{"prompt": "a"}], "test": [{"prompt": "b"}]}', "several lists"),
-        ("a.jsonl", '{"prompt": "a", "image": "cat.png"}', "line 1: 'image' holds media"),
-        ("a.jsonl", '{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', "only text is supported"),
+        ("a.jsonl", '{"prompt": "a", "video": "cat.mp4"}', "line 1: 'video' holds media"),
+        ("a.jsonl", '{"prompt": [{"role": "user", "content": [{"type": "audio"}]}]}', "only text and images"),
         ("a.jsonl", '{"prompt": "a", "x": ' + "[" * 70 + "]" * 70 + "}", "line 1: the row is nested over 64"),
         ("a.json", "[" * 100_000, "nested over 64"),
         ("a.jsonl", '\n{"prompt": "' + "a" * 10_000_001 + '"}', "line 2: the row has over 10,000,000"),
@@ -326,7 +326,7 @@ def test_settings_of_a_task_formatter_reach_the_loop(make_cfg):
     with pytest.raises(InputError, match="Unknown reward in the sample"):
         formatter.format({"q": "b", "a": 1, "judge": "os:system"})
     with pytest.raises(InputError, match="Only text"):
-        buffer.TaskFormatter({"format": {"image_key": "picture"}}).format({"prompt": "a"})
+        buffer.TaskFormatter({"format": {"video_key": "clip"}}).format({"prompt": "a"})
 
 
 @pytest.mark.parametrize(("concatenated", "trained"), [(False, "d</s>"), (True, "b</s>d</s>")])

@@ -8,6 +8,7 @@ import pytest
 from ding_llm.data import Experience
 from ding_llm.data.episodes import joined
 from ding_llm.data.records import from_bytes, from_record, to_bytes, to_record, to_text
+from ding_llm.data.stored_images import NamedImages
 from ding_llm.distributed.channels.experiences import Experiences
 from ding_llm.storage import loop_format
 
@@ -25,7 +26,7 @@ WAYS = {
     "copy": lambda row, _: row.copy(),
     "state": lambda row, _: Experience.from_state_dict(row.state_dict()),
     "blob": lambda row, _: from_bytes(to_bytes([row, row]))[1],
-    "record": lambda row, _: from_record(json.loads(to_text(to_record(row))), "here"),
+    "record": lambda row, _: from_record(json.loads(to_text(to_record(row), NamedImages())), "here", None),
     "checkpoint": through_checkpoint,
     "channel": lambda row, _: Experiences.from_bytes(Experiences({"a": [row]}, [], {}).to_bytes()).data["a"][0],
 }

@@ -12,6 +12,7 @@ from ding_llm.buffer.stores.sql import table_items
 from ding_llm.buffer.stores.store import is_database_url
 from ding_llm.config.schema import CurationConfig, DataConfig
 from ding_llm.data.columns import CONVERSATION_KEYS, PROMPT_KEYS, as_number, columns_of, find_column
+from ding_llm.data.images import digests_in
 from ding_llm.data.readers import Rows, read_rows
 from ding_llm.errors import InputError, one_of
 
@@ -129,15 +130,16 @@ def _run_data_juicer(settings: CurationConfig, rows: Rows, fields: list[str]) ->
     operators = [{operator.name: operator.args} for operator in settings.operators]
     juicer = DataJuicer(operators, settings.config_path, settings.num_process, editable)
     try:
-        results = juicer.run([{field: as_text(row[field]) for field in fields} for _, row in rows], columns)
+        texts = [{field: as_text(row[field]) for field in fields} for _, row in rows]
+        results = juicer.run(texts, columns, [digests_in(row) for _, row in rows])
     finally:
         juicer.close()
     kept = []
-    for index, texts, stats in results:
+    for index, edited, stats in results:
         where, original = rows[index]
         row = copy(original)  # Its class says how its numbers are written.
         if editable:
-            row.update(texts)
+            row.update(edited)
         kept.append(_Candidate(where, row, stats))
     return kept
 

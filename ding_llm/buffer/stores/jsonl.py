@@ -14,7 +14,8 @@ from ding_llm._core.log import logger
 from ding_llm._core.log_files import rewind, synced_size
 from ding_llm.data import Experience, Problem
 from ding_llm.data.experience import is_group
-from ding_llm.data.records import from_record, to_record, to_text
+from ding_llm.data.records import format_version, from_record, to_record, to_text
+from ding_llm.data.stored_images import NamedImages, in_folder
 from ding_llm.errors import InputError
 from ding_llm.storage.codec import Deferred
 
@@ -22,7 +23,7 @@ from .store import BufferedData, Demand, Store, WriterCount, is_json_file
 
 LINE_START = '{"version"'
 """How the line of each experience begins."""
-_VERSION = 1
+_VERSIONS = (1, 2)
 _LOCK_TIMEOUT_S = 60
 _writers_by_path: dict[Path, WriterCount] = defaultdict(WriterCount)
 
@@ -62,8 +63,10 @@ class JsonlStore(Store):
     def offer(self, items: list[BufferedData]) -> bool:
         if self._writers.closed:
             raise self._closed_error()
-        text = "".join(to_text(record) + "\n" for item in items for record in _records(item.data))
+        images = NamedImages()
+        text = "".join(to_text(record, images) + "\n" for item in items for record in _records(item.data))
         self._path.parent.mkdir(parents=True, exist_ok=True)
+        images.write(self._path.parent)
         self._writes += 1
         try:
             with FileLock(self._path.with_name(f".{self._path.name}.lock"), _LOCK_TIMEOUT_S):
@@ -138,14 +141,15 @@ class JsonlStore(Store):
     def _groups(self) -> Iterator[tuple[list[Experience], _Position]]:
         """Each group from the position on, with the position after it. An empty one stands for a torn write."""
         group: list[Experience] = []
+        find_image = in_folder(self._path.parent, self.name)
         for record, before, after in self._lines():
             if record is _TORN_LINE:
                 group = []
                 yield [], after
                 continue
             where = f"{self.name}, line {after.line}"
-            experience = from_record(record, where)
-            if record.get("version", _VERSION) != _VERSION:
+            experience = from_record(record, where, find_image)
+            if record.get("version", 1) not in _VERSIONS:
                 raise InputError(f"{where} has format version {record['version']}. Upgrade ding_llm to read it.")
             place, size = record.get("member", (0, 1))
             if place != len(group):  # Members are missing. This line is of use only if it begins a new group.
@@ -207,7 +211,8 @@ def _version(group: list[Experience]) -> int:
 def _records(data: Any) -> list[Any]:
     """The lines of one item: a group's experiences, a problem's row, or any other value as it is."""
     if is_group(data):
-        return [{"version": _VERSION, "member": (place, len(data)), **to_record(row)} for place, row in enumerate(data)]
+        version = format_version(data)
+        return [{"version": version, "member": (place, len(data)), **to_record(row)} for place, row in enumerate(data)]
     if isinstance(data, Problem):
         return [data.row or {"prompt": data.prompt, "answer": data.answer}]
     return [data]

@@ -4,11 +4,13 @@ from typing import Any, Literal
 
 import sqlalchemy as sa
 
+from ding_llm._core.image_refs import resolved
 from ding_llm.data.records import from_bytes
 from ding_llm.errors import InputError
 from ding_llm.scrub import hide_forms
 
 from .sql_engine import init_engine, retrying
+from .sql_images import in_table
 
 
 def table_items(url: str, table: str | None, schema_type: Literal["sft", "dpo"] | None) -> tuple[str, list[Any]]:
@@ -19,14 +21,16 @@ def table_items(url: str, table: str | None, schema_type: Literal["sft", "dpo"] 
 
     def read() -> list[Any]:
         with engine.begin() as connection:
-            return list(connection.execute(sa.select(model.__table__).order_by(model.__table__.c.id)))
+            rows = connection.execute(sa.select(model.__table__).order_by(model.__table__.c.id)).all()
+            find_image = in_table(connection, model.__table__)
+            if schema_type:
+                return [from_bytes(row.experience_bytes, find_image) for row in rows]
+            return [(f"{name}, id {row.id}", resolved(row.raw_task, find_image)) for row in rows]
 
     try:
-        rows = retrying(read, times=3, interval=1.0)
+        items = retrying(read, times=3, interval=1.0)
     finally:
         engine.dispose()
-    if not rows:
+    if not items:
         raise InputError(f"{name} has no rows. Fill it with load_from_dataset.")
-    if schema_type:
-        return name, [from_bytes(row.experience_bytes) for row in rows]
-    return name, [(f"{name}, id {row.id}", row.raw_task) for row in rows]
+    return name, items

@@ -40,9 +40,13 @@ def init_engine(db_url: str, table_name: str, schema_type: str | None, create: b
                     return missing
             elif not create:
                 names = sa.inspect(connection).get_table_names()
-                tables = [name for name in names if not name.endswith(("_clients", "_leases"))]
+                tables = [name for name in names if not name.endswith(("_clients", "_leases", "_images"))]
                 raise InputError(f"{db_url} has no table {table_name!r}. {suggest(table_name, tables)}")
-            model.metadata.create_all(connection)
+            # A mere reader leaves an earlier release's database, which has no table of images, as it is.
+            needed = [
+                table for name, table in model.metadata.tables.items() if create or name != f"{table_name}_images"
+            ]
+            model.metadata.create_all(connection, needed)
             return set()
 
     try:
@@ -112,7 +116,7 @@ def advisory_lock(connection: sa.Connection, name: str) -> None:
 
 @cache
 def _mapped_class(name: str, schema_type: str | None) -> Any:
-    """The table's class, whose metadata also has the tables of its clients and, for rollouts, of its leases."""
+    """The table's class, whose metadata also has the tables of its clients, its images and any leases."""
 
     class Base(DeclarativeBase):
         pass
@@ -124,6 +128,12 @@ def _mapped_class(name: str, schema_type: str | None) -> Any:
         sa.Column("token", sa.String(48), primary_key=True),
         sa.Column("holds", sa.Integer),  # As a writer; null for one that only reads.
         sa.Column("expires", sa.Double, nullable=False),
+    )
+    sa.Table(
+        f"{name}_images",
+        Base.metadata,
+        sa.Column("name", sa.String(80), primary_key=True),
+        sa.Column("data", sa.LargeBinary, nullable=False),
     )
     if schema_type == "experience":
         columns = model.__table__.c

@@ -13,11 +13,13 @@ import sqlalchemy as sa
 from ding_llm._core.log import logger
 from ding_llm.config.schema import BufferConfig
 from ding_llm.data import Experience
+from ding_llm.data.stored_images import NamedImages
 from ding_llm.errors import InputError
 from ding_llm.storage.codec import Deferred
 
 from .sql_client import SQLClient, serial
 from .sql_engine import advisory_lock, process_token
+from .sql_images import in_table, insert_images
 from .sql_models import ExperienceModel, restore
 from .store import BufferedData, Demand
 
@@ -61,8 +63,11 @@ class SQLRolloutStore(SQLClient):
         self._check_schema(items)
         # The keys ascend, which indexes take cheaply.
         keys = [f"{self._key_prefix}{process_token()}{next(serial):010x}" for _ in items]
+        images = NamedImages()
         rows = [
-            row for item, key in zip(items, keys, strict=True) for row in ExperienceModel.columns_for(item.data, key)
+            row
+            for item, key in zip(items, keys, strict=True)
+            for row in ExperienceModel.columns_for(item.data, key, images)
         ]
         attempts = itertools.count()
 
@@ -73,6 +78,7 @@ class SQLRolloutStore(SQLClient):
             is_retry = next(attempts) > 0
             if is_retry and connection.scalar(sa.select(sa.exists().where(self._table.c.group_key == keys[0]))):
                 return  # The attempt that seemed to fail was committed.
+            insert_images(connection, self._table, images)
             connection.execute(self._table.insert(), rows)
 
         self._transaction(insert)
@@ -299,11 +305,12 @@ class SQLRolloutStore(SQLClient):
         query = sa.select(
             *columns["id", "group_key", "msg_id", "consumed", "experience_bytes", "reward", "model_version"]
         )
+        find_image = in_table(connection, self._table)
         for chunk in _chunks(list(groups)):
             rows = connection.execute(query.where(columns.group_key.in_(chunk))).all()
             for _, key, msg_id, consumed, blob, reward, version in sorted(rows, key=lambda row: row[0]):
                 try:
-                    experience = restore(blob, reward, version)
+                    experience = restore(blob, reward, version, find_image)
                 except InputError as error:
                     raise InputError(f"{self.name}, group_key {key}: {error}") from None
                 experience.info |= {"msg_id": msg_id, "use_count": consumed}

@@ -9,6 +9,7 @@ from ding_llm.config.schema import BufferConfig
 from ding_llm.data import Experience
 from ding_llm.data.readers.json_files import json_lines
 from ding_llm.data.records import from_record
+from ding_llm.data.stored_images import in_folder
 from ding_llm.errors import InputError
 
 from .jsonl import LINE_START, JsonlStore
@@ -51,7 +52,8 @@ def _file_groups(path: str) -> list[list[Experience]]:
             return [item.data for item in JsonlStore(path).take(EVERYTHING)]
         file.seek(0)
         groups: dict[Any, list[Experience]] = {}
+        find_image = in_folder(Path(path).expanduser().parent, path)
         for where, record in json_lines(file, path):
-            experience = from_record(record, where)
+            experience = from_record(record, where, find_image)
             groups.setdefault((record.get("step"), str(experience.group)), []).append(experience)
     return list(groups.values())

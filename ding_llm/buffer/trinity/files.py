@@ -9,6 +9,7 @@ from tqdm.auto import tqdm
 
 from ding_llm._core.log import logger
 from ding_llm.buffer.stores.jsonl import JsonlStore
+from ding_llm.config.schema import DataConfig
 from ding_llm.data import Problem
 from ding_llm.data.readers import Part, Rows, read_rows
 
@@ -90,7 +91,12 @@ def _rows(config: StorageConfig) -> tuple[str, Rows]:
     named = config.format.model_dump(
         include={"prompt_key", "response_key", "messages_key", "chosen_key", "rejected_key"}
     )
-    return read_rows(config.path, Part(config.split, config.subset_name), named.values())
+    return read_rows(
+        config.path,
+        Part(config.split, config.subset_name),
+        named.values(),
+        DataConfig(image_key=config.format.image_key),
+    )
 
 
 class TaskFileReader(BaseFileReader):

@@ -32,8 +32,8 @@ _PROBLEM_SETTINGS = {"repeat_times", "rollout_args", "workflow_args", "reward_fn
 
 def _standardised(settings: FormatConfig, name: str, rows: Rows) -> tuple[DataConfig, Rows]:
     """The `data` keys that mean the same, and the rows with the usual names for columns that have no such key."""
-    if settings.image_key or settings.video_key:
-        raise InputError("Only text is supported for now. Unset image_key and video_key.")
+    if settings.video_key:
+        raise InputError("Only text and images are supported. Unset video_key.")
     columns = columns_of(rows)
 
     def column(key: str) -> str | None:
@@ -59,6 +59,7 @@ def _standardised(settings: FormatConfig, name: str, rows: Rows) -> tuple[DataCo
     data = DataConfig(
         prompt_key=column("prompt_key"),
         answer_key=column("response_key"),
+        image_key=settings.image_key and find_column(name, columns, "format.image_key", settings.image_key),
         system_prompt=settings.system_prompt,
         system_prompt_key=column("system_prompt_key"),
         train_on="replies" if settings.enable_concatenated_multi_turn else "last_reply",
@@ -98,6 +99,7 @@ class TaskFormatter:
                 prompt = problem.prompt
                 turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
                 problem.prompt = [*turns, {"role": "assistant", "content": settings.reply_prefix}]
+                problem.text_prompt = None
         return problems
 
 

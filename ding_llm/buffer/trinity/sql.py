@@ -6,14 +6,17 @@ from typing import Any, Self
 
 import sqlalchemy as sa
 
+from ding_llm._core.image_refs import resolved
 from ding_llm._core.log import logger
 from ding_llm.buffer.stores.sql_client import SQLClient
 from ding_llm.buffer.stores.sql_engine import advisory_lock, retrying
+from ding_llm.buffer.stores.sql_images import in_table, insert_images
 from ding_llm.buffer.stores.sql_rollouts import SQLRolloutStore
 from ding_llm.buffer.stores.store import BufferedData, Demand, Store
-from ding_llm.config.schema import BufferConfig
+from ding_llm.config.schema import BufferConfig, DataConfig
 from ding_llm.data.readers import Part, read_rows
 from ding_llm.data.records import from_bytes
+from ding_llm.data.stored_images import FindImage, NamedImages
 from ding_llm.errors import InputError
 
 from .access import StoreReader, StoreWriter
@@ -42,7 +45,11 @@ class _ConfiguredTable(Store):
     def load_from_dataset(cls, dataset: Any, config: StorageLike) -> Self:
         """Insert all rows of a dataset: examples and pairs formatted, problems as they are."""
         storage = cls(config)  # type: ignore[arg-type]
-        name, rows = read_rows(dataset, Part(storage.config.split, storage.config.subset_name))
+        name, rows = read_rows(
+            dataset,
+            Part(storage.config.split, storage.config.subset_name),
+            data=DataConfig(image_key=storage.config.format.image_key),
+        )
         if storage.config.schema_type is None:
             TaskFormatter(storage.config).format_rows(name, rows)  # Refuses bad rows before any is stored.
             data: Sequence[Any] = [row for _, row in rows]
@@ -79,12 +86,14 @@ class SQLStorage(SQLClient, _ConfiguredTable):
         self.cursor = self.config.index
 
     def offer(self, items: list[BufferedData]) -> bool:
-        rows = self._rows_for(items)
+        images = NamedImages()
+        rows = self._rows_for(items, images)
 
         def insert(connection: sa.Connection) -> None:
             self._require_open(connection)
             # Otherwise a reader's cursor could pass a lower id that commits later.
             advisory_lock(connection, self._table_name)
+            insert_images(connection, self._table, images)
             if rows:
                 connection.execute(self._table.insert(), rows)
 
@@ -97,7 +106,7 @@ class SQLStorage(SQLClient, _ConfiguredTable):
             rows = self._transaction(lambda connection: connection.execute(query.limit(demand.size)).all())
             if not rows or (len(rows) < demand.size and not demand.partial):
                 return []
-            items = self._items_of(rows)
+            items = self._transaction(lambda connection: self._items_of(rows, in_table(connection, self._table)))
             self.cursor = rows[-1].id
             return items
 
@@ -110,7 +119,7 @@ class SQLStorage(SQLClient, _ConfiguredTable):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.cursor = state["current_index"]
 
-    def _rows_for(self, items: list[BufferedData]) -> list[dict[str, Any]]:
+    def _rows_for(self, items: list[BufferedData], images: NamedImages) -> list[dict[str, Any]]:
         if self.config.schema_type == "experience":
             raise InputError(
                 f"{type(self).__name__} cannot store rollouts. Use SQLRolloutStorage or get_buffer_writer."
@@ -121,10 +130,10 @@ class SQLStorage(SQLClient, _ConfiguredTable):
             if any(len(group) % 2 for group in data):
                 raise InputError("A DPO table takes pairs of experiences, chosen then rejected, in one group.")
             data = [group[start : start + 2] for group in data for start in range(0, len(group), 2)]
-        return [self._database.model.columns_for(item) for item in data]
+        return [self._database.model.columns_for(item, images) for item in data]
 
-    def _items_of(self, rows: Sequence[Any]) -> list[BufferedData]:
-        return [BufferedData(from_bytes(row.experience_bytes)) for row in rows]
+    def _items_of(self, rows: Sequence[Any], find_image: FindImage) -> list[BufferedData]:
+        return [BufferedData(from_bytes(row.experience_bytes, find_image)) for row in rows]
 
 
 class SQLTaskStorage(SQLStorage):
@@ -157,8 +166,9 @@ class SQLTaskStorage(SQLStorage):
         super().load_state_dict(state)
         self._batches = state["batches"]
 
-    def _items_of(self, rows: Sequence[Any]) -> list[BufferedData]:
-        problems = self._formatter.format_rows(self.name, [(f"{self.name}, id {row.id}", row.raw_task) for row in rows])
+    def _items_of(self, rows: Sequence[Any], find_image: FindImage) -> list[BufferedData]:
+        tasks = [(f"{self.name}, id {row.id}", resolved(row.raw_task, find_image)) for row in rows]
+        problems = self._formatter.format_rows(self.name, tasks)
         for problem, row in zip(problems, rows, strict=True):
             problem.index = row.id - 1
         return [BufferedData(problem) for problem in problems]

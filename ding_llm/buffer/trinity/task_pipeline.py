@@ -7,6 +7,7 @@ from typing import Any
 from ding_llm.buffer.curriculum.task_pipeline import curate, is_configured
 from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.data.readers import read_rows
+from ding_llm.data.stored_images import NamedImages
 from ding_llm.errors import InputError, first_line
 from ding_llm.storage.run_folder import to_json
 
@@ -49,8 +50,10 @@ class TaskPipeline:
         else:
             rows = curate(self.config, *read_rows(None, data=self._cfg.data), self._cfg.data.prompt_key)
         self._output.parent.mkdir(parents=True, exist_ok=True)
+        images = NamedImages()
         with self._partial.open("w", encoding="utf-8") as file:
-            file.writelines(json.dumps(to_json(row)) + "\n" for _, row in rows)
+            file.writelines(json.dumps(to_json(row, images)) + "\n" for _, row in rows)
+        images.write(self._output.parent)
         self._partial.replace(self._output)
         return {"sample_num": len(rows)}
 

@@ -1,13 +1,23 @@
-"""Checks a list of chat messages that came from a dataset or an environment."""
+"""Checks chat messages that came from a dataset, an environment or a workflow, and brings them into one form.
+
+A `content` is text, or a list of the parts `{"type": "text", "text": ...}` and `{"type": "image", "image": Image}`.
+"""
 
 import json
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
 
 from ding_llm.data.columns import normal
+from ding_llm.data.image_values import image_field, is_blank, is_pixel_array, to_image
+from ding_llm.data.images import Image, is_image
 from ding_llm.errors import InputError, one_of
 
+Content: TypeAlias = str | list[dict[str, Any]]
+
+_IMAGE_PARTS = ("image", "image_url", "input_image")
+_OTHER_MEDIA = re.compile("video|audio")
 _SHAREGPT_ROLES = {
     **dict.fromkeys(["human", "user"], "user"),
     **dict.fromkeys(["gpt", "chatgpt", "assistant", "bot", "bing", "bard", "model", "function_call"], "assistant"),
@@ -16,16 +26,95 @@ _SHAREGPT_ROLES = {
 }
 
 
-def checked_messages(messages: list[Any], where: str) -> list[dict[str, Any]]:
-    """The messages, with those of ShareGPT's layout as `role` and `content`. Anything but text is an error."""
-    messages = [_from_sharegpt(message, where) for message in messages]
-    for message in messages:
-        if _is_text_message(message):
-            continue
-        if _holds_media(message):
-            raise InputError(f"{where}: a message holds media, but only text is supported for now. Remove it.")
-        raise InputError(f"{where}: each message needs a `role` and text as `content`, unlike {message!r:.60}.")
-    return messages
+def checked_messages(messages: list[Any], where: str, open_places: bool = False) -> list[dict[str, Any]]:
+    """The messages in one form. Anything but text and images is an error.
+
+    With `open_places`, an image part may lack its image, which the row has elsewhere.
+    """
+    return [_checked(_from_sharegpt(message, where), where, open_places) for message in messages]
+
+
+def as_content(value: Any, where: str) -> Content | None:
+    """A message's content for text, an image, or a list of those or of parts. None for anything else."""
+    if isinstance(value, str):
+        return str(value)
+    parts = []
+    for item in value if isinstance(value, list | tuple) else [value]:
+        if isinstance(item, str):
+            parts.append({"type": "text", "text": item})
+        elif is_image(item) or is_pixel_array(item):
+            parts.append({"type": "image", "image": to_image(item, f"{where}: an image")})
+        elif isinstance(item, Mapping) and "type" in item and (part := _part(item, where, open_places=False)):
+            parts.append(part)
+        else:
+            return None
+    return parts or None
+
+
+def parts_of(content: Content | None) -> list[dict[str, Any]]:
+    if isinstance(content, list):
+        return content
+    return [{"type": "text", "text": content}] if content else []
+
+
+def images_in(messages: Iterable[Mapping[str, Any]]) -> list[Image]:
+    """Those of checked messages, in their order."""
+    return [part["image"] for message in messages for part in parts_of(message.get("content")) if "image" in part]
+
+
+def text_of(content: Any, with_digests: bool = False) -> str:
+    """The text of a content. With digests in the places of its `Image`s, it tells checked contents apart."""
+    texts = []
+    for part in parts_of(content):
+        if isinstance(part, Mapping):
+            image = part.get("image") if with_digests else None
+            texts.append(f"<image {image.digest}>" if isinstance(image, Image) else str(part.get("text") or ""))
+    return "".join(texts)
+
+
+def image_part(part: Any, where: str, folder: Path = Path()) -> dict[str, Any] | None:
+    """The part with an `Image`, or as it is if it only marks a place. None if it is no image part."""
+    if not isinstance(part, Mapping):
+        return None
+    kind = part.get("type")
+    if kind not in _IMAGE_PARTS and (kind is not None or is_blank(part.get("image"))):
+        return None
+    if (held := image_field(part)) is None:
+        return {"type": "image"} | ({} if part.get("index") is None else {"index": part["index"]})
+    return {"type": "image", "image": to_image(held, f"{where}: an image", folder)}
+
+
+def _checked(message: Any, where: str, open_places: bool) -> Any:
+    if isinstance(message, Mapping) and isinstance(message.get("role"), str):
+        for key in ("image", "images", "audio", "video"):
+            if not is_blank(value := message.get(key)) and (not isinstance(value, list) or value):
+                raise InputError(f"{where}: a message has {key!r} beside its content. Only image parts in it are read.")
+        content = message.get("content")
+        if isinstance(content, str) or (content is None and message.get("tool_calls")):
+            return message
+        if isinstance(content, list | tuple):
+            parts = [_part(part, where, open_places) for part in content]
+            if message["role"] == "assistant" and any(part and "text" not in part for part in parts):
+                raise InputError(f"{where}: the assistant's message has an image, which no model writes. Remove it.")
+            if all(parts):
+                return {**message, "content": parts}
+    raise InputError(f"{where}: each message needs a `role` and text as `content`, unlike {message!r:.60}.")
+
+
+def _part(part: Any, where: str, open_places: bool) -> dict[str, Any] | None:
+    if is_image(part):
+        part = {"type": "image", "image": part}
+    if not isinstance(part, Mapping):
+        return None
+    if image := image_part(part, where):
+        if "image" not in image and not open_places:
+            raise InputError(f"{where}: an image part has no image. Give it one as `image`.")
+        return image
+    # Arrow gives each part the fields of all, and templates take any part with the key `image` for one.
+    filled = {key: value for key, value in part.items() if key == "text" or not is_blank(value)}
+    if _OTHER_MEDIA.search(str(part.get("type") or list(filled))):
+        raise InputError(f"{where}: a message holds video or audio, but only text and images are supported. Remove it.")
+    return filled if isinstance(part.get("text"), str) and "image" not in filled else None
 
 
 def _from_sharegpt(message: Any, where: str) -> Any:
@@ -51,19 +140,3 @@ def _from_sharegpt(message: Any, where: str) -> Any:
         "content": "",
         "tool_calls": [{"type": "function", "function": call} for call in functions],
     }
-
-
-def _is_text_message(message: Any) -> bool:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        return False
-    content = message.get("content")
-    if isinstance(content, list):
-        return all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content)
-    return isinstance(content, str) or (content is None and bool(message.get("tool_calls")))
-
-
-def _holds_media(message: Any) -> bool:
-    parts = message.get("content") if isinstance(message, Mapping) else None
-    if not isinstance(parts, list):
-        return False
-    return any(re.match("image|video|audio", str(part.get("type"))) for part in parts if isinstance(part, Mapping))

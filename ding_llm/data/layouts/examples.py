@@ -22,6 +22,7 @@ from ding_llm.data.problems import Problem
 from ding_llm.data.readers import Rows
 from ding_llm.errors import InputError
 
+from .images import RowImages
 from .prompts import JoinedPrompt, prompt_of, system_prompt_of
 
 Turns: TypeAlias = str | list[dict[str, Any]]
@@ -59,6 +60,8 @@ def read_examples(data: DataConfig, name: str, rows: Rows, keys_bind: bool = Tru
             named_prompt = None
         if data.system_prompt_key not in columns:
             data = data.model_copy(update={"system_prompt_key": None})
+        if data.image_key and data.image_key not in columns:
+            data = data.model_copy(update={"image_key": None})
     joined = JoinedPrompt.find(columns, data, named_prompt)
     prompt_key = _prompt_column(name, columns, named_prompt, joined)
     reply_key = find_column(name, columns, "data.answer_key", named_reply, REPLY_KEYS)
@@ -78,6 +81,7 @@ def read_examples(data: DataConfig, name: str, rows: Rows, keys_bind: bool = Tru
             f"whose columns data.prompt_key and data.answer_key can name.{pairs}"
         )
     system_key = find_column(name, columns, "data.system_prompt_key", data.system_prompt_key, SYSTEM_KEYS)
+    images = RowImages(data, name, columns)
 
     samples = []
     for index, (where, row) in enumerate(rows):
@@ -95,7 +99,8 @@ def read_examples(data: DataConfig, name: str, rows: Rows, keys_bind: bool = Tru
         else:
             reply = _turns(row, text_key, where)
         problem = Problem(prompt, None, dict(row), index, where, system_prompt=system_prompt_of(row, system_key, where))
-        samples.append(Sample(problem, [reply], plain=not prompt and isinstance(reply, str)))
+        plain = not prompt and isinstance(reply, str)
+        samples.append(Sample(problem, images.place(problem, [reply], plain), plain))
     return samples
 
 
@@ -118,6 +123,7 @@ def read_pairs(data: DataConfig, name: str, rows: Rows) -> list[Sample]:
     if prompt_key is None and matching(columns, PROMPT_KEYS):
         raise InputError(f"{name}: cannot tell which of {columns} holds the prompts. Set data.prompt_key.")
     system_key = find_column(name, columns, "data.system_prompt_key", data.system_prompt_key, SYSTEM_KEYS)
+    images = RowImages(data, name, columns)
 
     samples = []
     for index, (where, row) in enumerate(rows):
@@ -129,7 +135,8 @@ def read_pairs(data: DataConfig, name: str, rows: Rows) -> list[Sample]:
         else:
             prompt = _prompt(row, prompt_key, where, joined)
         problem = Problem(prompt, None, dict(row), index, where, system_prompt=system_prompt_of(row, system_key, where))
-        samples.append(Sample(problem, replies, plain=prompt_key is None and not are_conversations))
+        plain = prompt_key is None and not are_conversations
+        samples.append(Sample(problem, images.place(problem, replies, plain), plain))
     return samples
 
 
@@ -169,7 +176,7 @@ def _turns(row: Mapping[str, Any], key: Any, where: str) -> Turns:
     if isinstance(value, str | int | float) and not isinstance(value, bool) and value == value:
         return str(value)
     if value and isinstance(value, list | Mapping):
-        return checked_messages(value if isinstance(value, list) else [value], where)
+        return checked_messages(value if isinstance(value, list) else [value], where, open_places=True)
     found = f"is {value!r:.40}" if key in row else "is missing"
     raise InputError(f"{where}: {key!r} {found}. Give it text or a list of messages.")
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from ding_llm._core.log import logger
 from ding_llm.config.schema import DataConfig
+from ding_llm.data.chat.messages import checked_messages
 from ding_llm.data.columns import (
     ANSWER_KEYS,
     CONVERSATION_KEYS,
@@ -24,6 +25,7 @@ from ding_llm.data.readers import Rows
 from ding_llm.data.readers.delimited import SemicolonRow
 from ding_llm.errors import InputError
 
+from .images import RowImages
 from .prompts import JoinedPrompt, prompt_of, system_prompt_of
 
 _LONE_PROMPTS = (*PROMPT_KEYS, "message", "conversation", "text", "task", "sentence", "word")
@@ -33,8 +35,9 @@ _LONE_PROMPTS = (*PROMPT_KEYS, "message", "conversation", "text", "task", "sente
 def read_problems(data: DataConfig, name: str, rows: Rows, needs_prompts: bool = True) -> list[Problem]:
     """One problem for each row. Rows may lack a prompt unless `needs_prompts`, or if they have a `seed` instead."""
     if all(isinstance(row, Problem) for _, row in rows):
-        return [replace(row, index=index) for index, (_, row) in enumerate(rows)]
+        return _given_problems(data, name, [row for _, row in rows], needs_prompts)
     columns = columns_of(rows)
+    images = RowImages(data, name, columns, are_played=not needs_prompts)
     joined = JoinedPrompt.find(columns, data, data.prompt_key)
     prompt_key = _prompt_column(name, columns, data.prompt_key, joined)
     find_column(name, columns, "data.workflow_key", data.workflow_key)  # Refuses a key that names no column.
@@ -64,9 +67,9 @@ def read_problems(data: DataConfig, name: str, rows: Rows, needs_prompts: bool =
         full_row = row if type(row) is dict and len(row) == len(blank_row) else blank_row | dict(row)
         system = system_prompt_of(row, system_key, where)
         decimal_comma = isinstance(row, SemicolonRow)
-        problems.append(
-            Problem(prompt, answer, full_row, index, where, system_prompt=system, decimal_comma=decimal_comma)
-        )
+        problem = Problem(prompt, answer, full_row, index, where, system_prompt=system, decimal_comma=decimal_comma)
+        images.place(problem)
+        problems.append(problem)
 
     bare = sum(not problem.prompt and seed_of(problem.row, problem.where) is None for problem in problems)
     if bare:
@@ -75,6 +78,19 @@ def read_problems(data: DataConfig, name: str, rows: Rows, needs_prompts: bool =
             "reads their columns. If one of %.200s holds the prompts, set data.prompt_key.",
             *(name, bare, len(problems), columns),
         )
+    return problems
+
+
+def _given_problems(data: DataConfig, name: str, given: list[Problem], needs_prompts: bool) -> list[Problem]:
+    columns = list({column: None for problem in given for column in problem.row})
+    if not matching(columns, [normal(data.image_key)]):
+        data = data.model_copy(update={"image_key": None if data.image_key else data.image_key})
+    images = RowImages(data, name, columns, are_played=not needs_prompts)
+    problems = [replace(problem, index=index) for index, problem in enumerate(given)]
+    for problem in problems:
+        if isinstance(problem.prompt, list):
+            problem.prompt = checked_messages(problem.prompt, problem.where, open_places=True)
+        images.place(problem)
     return problems
 
 

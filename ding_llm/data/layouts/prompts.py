@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ding_llm.config.schema import DataConfig
-from ding_llm.data.chat.messages import checked_messages
+from ding_llm.data.chat.messages import checked_messages, text_of
 from ding_llm.data.columns import MESSAGE_KEYS, PROMPT_KEYS, matching, normal
 from ding_llm.errors import InputError
 
@@ -53,7 +53,7 @@ class JoinedPrompt:
     def _question(self, row: Mapping[str, Any], passages: dict[str, Any], where: str) -> Any:
         """The question, after those of the passages that it does not hold already."""
         question = prompt_of(row, self.column, where)
-        asked = question if isinstance(question, str) else "\n".join(str(turn.get("content")) for turn in question)
+        asked = question if isinstance(question, str) else "\n".join(text_of(turn.get("content")) for turn in question)
         missing = {column: part for column, part in passages.items() if not (isinstance(part, str) and part in asked)}
         for column, part in missing.items():
             # A column called `prompt` may well be whole, with a context that is meant for the reward.
@@ -82,7 +82,7 @@ class JoinedPrompt:
                 f"{where}: {self.history!r} must be a list of [prompt, reply] pairs. Correct or rename it."
             )
         turns = [{"role": role, "content": text} for pair in history for role, text in zip(_ROLES, pair, strict=True)]
-        return checked_messages([*turns, {"role": "user", "content": prompt}], where)
+        return checked_messages([*turns, {"role": "user", "content": prompt}], where, open_places=True)
 
 
 def prompt_of(row: Mapping[str, Any], key: str, where: str) -> Any:
@@ -90,7 +90,7 @@ def prompt_of(row: Mapping[str, Any], key: str, where: str) -> Any:
     if isinstance(prompt, str) and prompt.strip():
         return prompt
     if isinstance(prompt, list) and prompt:
-        return checked_messages(prompt, where)
+        return checked_messages(prompt, where, open_places=True)
     found = f"is {prompt!r:.40}" if key in row else "is missing"
     raise InputError(f"{where}: {key!r} {found}. A prompt is some text or a list of messages.")
 

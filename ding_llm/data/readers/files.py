@@ -10,6 +10,7 @@ from ding_llm.errors import InputError
 
 from .arrow import arrow_batches, arrow_rows
 from .delimited import read_delimited
+from .image_cells import as_image_folder, with_images
 from .json_files import read_json
 from .sheets import read_sheet
 
@@ -30,6 +31,8 @@ class FileOptions:
     encoding: str | None
     limit: int | None
     """No more rows than this are needed."""
+    image_keys: Collection[str]
+    """Names of the columns whose text names images."""
 
 
 def file_kind(name: str) -> str | None:
@@ -44,6 +47,13 @@ def is_file_name(name: str) -> bool:
 
 def read_file(path: str, name: str, options: FileOptions, sheet: str | None = None) -> Iterator[tuple[str, Any]]:
     """Each row's place in words, and its value. `name` is what the user calls the file that lies at `path`."""
+    folder = Path(path).expanduser().parent
+    is_metadata = Path(name).name.partition(".")[0] == "metadata"
+    for where, row in _read_rows(path, name, options, sheet):
+        yield where, with_images(as_image_folder(row) if is_metadata else row, where, options.image_keys, folder)
+
+
+def _read_rows(path: str, name: str, options: FileOptions, sheet: str | None) -> Iterator[tuple[str, Any]]:
     if _suffix(name) in _UNREADABLE:
         raise InputError(f"Cannot read {name}. Save it as JSONL, JSON, CSV, TSV, xlsx or parquet.")
     kind = file_kind(name)

@@ -38,6 +38,8 @@ def read_folder_or_hub(
             raise InputError(f"{name} has no subset {subset!r}. Choose from: {', '.join(builder.builder_configs)}.")
         splits = {str(key): files for key, files in builder.config.data_files.items()}
         files = list(splits[one_of(f"split of {name}:", split or default_split, splits)])
+        if builder.name == "imagefolder" and folder.exists():  # Its metadata files name the images.
+            files = [file for file in files if file_kind(file)] or files
         kinds = {file_kind(file) for file in files}
         # Its reader changes no value of a parquet file, and what it prepares can be read offline.
         if None in kinds or (kinds <= {"parquet", "arrow"} and not folder.exists()):

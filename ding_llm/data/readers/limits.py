@@ -33,13 +33,13 @@ def lines(file: IO[str], path: str) -> Iterator[str]:
 
 
 def check_row(row: Any, where: str) -> None:
-    """Refuse a row that is too large or nested too deeply."""
+    """Refuse a row that is too large or nested too deeply. Bytes are images as a rule, which have their own limit."""
     level = [row]
     size = 0
     for _ in range(MAX_DEPTH + 1):
         deeper: list[Any] = []
         for value in level:
-            if isinstance(value, str | bytes):
+            if isinstance(value, str):
                 size += len(value)
             elif isinstance(value, list | tuple | Mapping):
                 size += len(value)

@@ -5,15 +5,17 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from ding_llm.config.schema import DataConfig
-from ding_llm.data.columns import USUAL_NAMES, normal
+from ding_llm.data.columns import IMAGE_KEYS, USUAL_NAMES, normal
 from ding_llm.errors import InputError
 from ding_llm.scrub import hide_forms
 
 from .files import FileOptions, file_kind, read_file
 from .folders import is_folder_or_hub_id, read_folder_or_hub
+from .image_cells import with_images
 from .in_memory import DatasetRows, read_in_memory
 
 Rows: TypeAlias = list[tuple[str, Any]]
@@ -52,7 +54,8 @@ def read_rows(
     split, start, stop = _parse_split(part.split)
     limit = int(stop) if stop and stop.isdigit() and (start or "0").isdigit() else None
     named = *columns, data.prompt_key, data.answer_key, data.chosen_key, data.rejected_key, *data.feature_keys
-    options = FileOptions(USUAL_NAMES | {normal(column) for column in named if column}, data.encoding, limit)
+    known = USUAL_NAMES | {normal(column) for column in named if column}
+    options = FileOptions(known, data.encoding, limit, [normal(data.image_key)] if data.image_key else IMAGE_KEYS)
 
     if isinstance(source, str | os.PathLike):
         name = os.fspath(source)
@@ -64,6 +67,9 @@ def read_rows(
     rows = table[_position(start, len(table)) : _position(stop, len(table))]
     if not rows:
         raise InputError(f"{name} has no rows{f' in {part.split}' if part.split else ''}. Give it at least one.")
+    if isinstance(found, DatasetRows) or not isinstance(source, str | os.PathLike):  # A file's rows have theirs.
+        folder = Path(name).expanduser() if isinstance(source, str | os.PathLike) else Path()
+        rows = [(where, with_images(row, where, options.image_keys, folder)) for where, row in rows]
     return name, rows
 
 
