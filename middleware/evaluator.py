@@ -10,6 +10,7 @@ from typing import Any
 
 from ding_llm._core.failures import one_step
 from ding_llm._core.log import logger
+from ding_llm._core.plugins import accepted
 from ding_llm._core.signals import interruptible
 from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.data import Experience, Problem, group_experiences
@@ -30,6 +31,7 @@ from ding_llm.policies import LLMPolicy
 from ding_llm.rewards.scorer import Reward, Scorer
 from ding_llm.rollout import Workflows
 from ding_llm.rollout.metrics import reward_metrics
+from ding_llm.rollout.options import CONTROLS, controls_for
 from ding_llm.runs.intervals import summarise
 
 from .fetchers import fitting_problems
@@ -243,7 +245,8 @@ class interaction_evaluator(_Evaluator):
 
     def _evaluate_set(self, ctx: Context, problems: list[Problem]) -> dict[str, Any]:
         settings = self._cfg.eval
-        sampled, logged = self._scored(ctx, problems, settings.samples_per_prompt, self._cfg.rollout.temperature)
+        temperature = self._cfg.rollout.temperature if settings.temperature is None else settings.temperature
+        sampled, logged = self._scored(ctx, problems, settings.samples_per_prompt, temperature)
         greedy, greedy_logged = self._scored(ctx, problems, int(settings.greedy), 0.0)
         main = last_rows(sampled or greedy)
         both = last_rows(sampled + greedy)
@@ -274,11 +277,22 @@ class interaction_evaluator(_Evaluator):
     def _scored(
         self, ctx: Context, problems: list[Problem], samples: int, temperature: float
     ) -> tuple[list[Experience], dict[str, float]]:
-        limit = self._cfg.rollout.max_new_tokens
-        workflows = self._workflows.as_argument()
-        experiences = self.policy.rollout(problems, samples, temperature, limit, **workflows) if samples else []
+        limit = self._cfg.eval.max_new_tokens or self._cfg.rollout.max_new_tokens
+        options = self._rollout_options()
+        experiences = self.policy.rollout(problems, samples, temperature, limit, **options) if samples else []
         with interruptible():
             return experiences, self._scorer.score(experiences, ctx.train_iter)
+
+    def _rollout_options(self) -> dict[str, Any]:
+        """The keywords of `policy.rollout`. A user's own policy gets only those that it takes, or that were set."""
+        settings = self._cfg.eval
+        own = settings.model_dump(include=set(CONTROLS), exclude_none=True)
+        return {
+            **accepted(self.policy.rollout, {"seed": settings.seed, "for_training": False}),
+            **settings.model_dump(include={"seed"}, exclude_defaults=True),
+            **controls_for(self.policy, self._cfg.rollout.model_dump() | own),
+            **self._workflows.as_argument(),
+        }
 
 
 def _overall(outputs: list[dict[str, Any]]) -> dict[str, Any]:

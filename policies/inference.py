@@ -9,6 +9,7 @@ from ding_llm.config import Config
 from ding_llm.data import Experience, Problem
 from ding_llm.rollout import Engine, Workflows
 from ding_llm.rollout.engines import make_engine
+from ding_llm.rollout.options import Sampling
 
 from .learner.models import Models
 
@@ -38,20 +39,14 @@ class Inference:
         return self.engine
 
     def play(
-        self,
-        workflows: Workflows,
-        engine: Engine,
-        problems: Sequence[Problem],
-        samples_per_prompt: int,
-        temperature: float,
-        max_new_tokens: int,
+        self, workflows: Workflows, engine: Engine, problems: Sequence[Problem], sampling: Sampling
     ) -> list[Experience]:
         """Run the problems' workflows to their end. An interrupt leaves none of their requests in the engine."""
         source = self._models.source
         was_idle = not engine.pending()
         try:
             with interruptible():
-                return workflows.run(source, engine, problems, samples_per_prompt, temperature, max_new_tokens)
+                return workflows.run(source, engine, problems, sampling)
         except KeyboardInterrupt:
             if was_idle and engine.pending():  # The interrupt came before a request could be noted, or aborted.
                 self.close()

@@ -16,9 +16,11 @@ from torch import Tensor
 from ding_llm._core.current_run import current_run
 from ding_llm._core.log import logger
 from ding_llm.config import Config, ConfigLike, load_config
+from ding_llm.config.checks import enforce, vision_findings
 from ding_llm.data import Experience, Problem
 from ding_llm.display.objects import attach_tokenizer
 from ding_llm.rollout import Engine, Workflows
+from ding_llm.rollout.options import Sampling
 from ding_llm.storage.codec import gathered
 from ding_llm.storage.publish import publishing
 
@@ -88,15 +90,19 @@ class LLMPolicy:
         temperature: float | None = None,
         max_new_tokens: int | None = None,
         workflows: Workflows | None = None,
+        **options: Any,
     ) -> list[Experience]:
-        """Sample replies or episodes, group after group. The defaults come from the config; temperature 0 is greedy."""
-        settings = self.cfg.rollout
-        samples = settings.samples_per_prompt if samples_per_prompt is None else samples_per_prompt
-        temperature = settings.temperature if temperature is None else temperature
-        limit = settings.max_new_tokens if max_new_tokens is None else max_new_tokens
+        """Sample replies or episodes, group after group. The defaults come from the config; temperature 0 is greedy.
+
+        `options` are `top_p`, `top_k`, `min_p`, `stop`, `thinking_tokens` (-1 for no limit) and `seed`, and
+        `for_training=False` for replies that need no kept sets.
+        """
+        options.update(samples_per_prompt=samples_per_prompt, temperature=temperature, max_new_tokens=max_new_tokens)
+        sampling = Sampling.of(self.cfg, options, "the options of a rollout")
+        sampling.check(self.models.source)
         self.models.sync_ranks()
         workflows = workflows or self._inference.workflows
-        rows = self._inference.play(workflows, self.engine, self.numbered(problems), samples, temperature, limit)
+        rows = self._inference.play(workflows, self.engine, self.numbered(problems), sampling)
         attach_tokenizer(rows, self.tokenizer)
         return rows
 
@@ -302,6 +308,7 @@ class LLMPolicy:
 def _make_models(cfg: Config) -> Models:
     if cfg.distributed.learners == 1:
         return Models(cfg)
+    enforce(vision_findings(cfg))
     from .learner.sharding.models import ShardedModels  # Imports FSDP, which takes a while.
 
     return ShardedModels(cfg)

@@ -99,6 +99,7 @@ def training_rules(cfg: Config, facts: RunFacts) -> list[Rule]:
         _warn("data.seeds", unless=episodes and not cfg.data.path),
         _warn("data.max_tokens", "data.train_on", unless=not online or mixes),
         _warn("data.chosen_key", "data.rejected_key", unless=facts.data == "pairs"),
+        _warn("data.image_key", "data.chat_template_kwargs", unless=not stored or mixes or evaluates),
         _hide("data.split", unless="://" not in (cfg.data.path or "")),
         # Rewards and episodes
         _warn("reward", unless=online),
@@ -110,6 +111,8 @@ def training_rules(cfg: Config, facts: RunFacts) -> list[Rule]:
         # Sampling
         _warn("rollout", unless=online),
         _warn("rollout.samples_per_prompt", unless=not stored),
+        _warn("rollout.top_p", "rollout.top_k", "rollout.min_p", unless=not stored or eval_samples),
+        _warn("rollout.stop", "rollout.thinking_tokens", unless=not stored or eval_samples),
         _warn("rollout.on_truncation", unless=facts.rewarded),
         _warn("rollout.max_turns", "rollout.max_episode_tokens", unless=episodes),
         _warn("rollout.episode_timeout_s", "rollout.step_timeout_s", unless=episodes),
@@ -149,6 +152,7 @@ def training_rules(cfg: Config, facts: RunFacts) -> list[Rule]:
         _refuse("eval.seeds", unless=episodes and not eval_rows),
         _warn("eval", unless=evaluates, switches=("eval.path", "eval.split", "eval.sets", "eval.seeds")),
         _warn("eval.samples_per_prompt", "eval.greedy", unless=online),
+        *_evaluation_sampling_rules(cfg, online),
         _hide("eval.pass_threshold", unless=online),
         _warn("wandb", unless=cfg.wandb.enable, switches=("wandb.enable",)),
         # Processes
@@ -169,7 +173,16 @@ def evaluation_rules(cfg: Config, online: bool) -> list[Rule]:
         _warn("data.seeds", "data.rollouts_path", "eval.every", "eval.stop_value", unless=False),
         _warn("rollout", "reward_workers", "reward_timeout_s", unless=online),
         _warn("eval.samples_per_prompt", "eval.greedy", "eval.pass_threshold", unless=online),
+        *_evaluation_sampling_rules(cfg, online),
         _warn("rollout.samples_per_prompt", unless=False),
+    ]
+
+
+def _evaluation_sampling_rules(cfg: Config, online: bool) -> list[Rule]:
+    samples = online and cfg.eval.samples_per_prompt
+    return [
+        _warn("eval.max_new_tokens", "eval.seed", unless=online),
+        _warn("eval.temperature", "eval.top_p", "eval.top_k", "eval.min_p", unless=samples),
     ]
 
 

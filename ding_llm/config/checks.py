@@ -33,6 +33,7 @@ def training_findings(cfg: Config, facts: RunFacts) -> Iterator[Finding]:
     """What any chain that trains would ignore, lack, or fail to keep up with."""
     yield from _keys_without_effect(cfg, facts)
     yield from _algorithm(cfg, facts)
+    yield from vision_findings(cfg)
     if facts.online:
         yield from _throughput(cfg, facts)
 
@@ -59,10 +60,22 @@ def _algorithm(cfg: Config, facts: RunFacts) -> Iterator[Finding]:
         yield Finding(text, blocks=False)
     if facts.max_refills and cfg.rollout.samples_per_prompt < 2 and _samples(cfg, facts):
         yield Finding("Refills keep only groups with unequal rewards. Raise rollout.samples_per_prompt above 1.")
+    if cfg.rollout.top_k == 1 and _samples(cfg, facts):
+        text = "With rollout.top_k=1 every token is certain, so there is no gradient. Raise it, or set eval.top_k."
+        yield Finding(text, "rollout.top_k", blocks=False)
     if "teacher_logprobs" in facts.inputs and cfg.algorithm.teacher_path is None:
         yield Finding(f"algorithm.name={name} needs a teacher. Set algorithm.teacher_path to a Hub id or a folder.")
     if facts.builtin_loss and (facts.builtin_loss == "dpo") != (facts.data == "pairs"):
         yield Finding(f"The loss dpo needs pairs, and pairs need it, so algorithm.loss={loss} does not fit {name}.")
+
+
+def vision_findings(cfg: Config) -> Iterator[Finding]:
+    if cfg.model.train_vision and cfg.distributed.learners > 1:
+        yield Finding(
+            "model.train_vision needs one learner, as ranks whose rows have no image would skip the vision tower. "
+            "Unset it, or set distributed.learners=1.",
+            "model.train_vision",
+        )
 
 
 def _throughput(cfg: Config, facts: RunFacts) -> Iterator[Finding]:

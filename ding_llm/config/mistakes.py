@@ -1,7 +1,7 @@
 """Turns pydantic's errors into messages that name the key and the fix."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from ding_llm.errors import suggest
 from ding_llm.scrub import scrubbed
 
-from .schema import OperatorConfig, Place, RewardEntry, TasksetEntry, WorkflowEntry, all_keys
+from .schema import NEUTRAL_SAMPLING, OperatorConfig, Place, RewardEntry, TasksetEntry, WorkflowEntry, all_keys
 
 # What other trainers call these keys, where no likeness of the names would tell.
 _NAMES_ELSEWHERE = {
@@ -18,6 +18,9 @@ _NAMES_ELSEWHERE = {
     "batch_size": "rollout.prompts_per_step",
     "num_generations": "rollout.samples_per_prompt",
     "max_completion_length": "rollout.max_new_tokens",
+    **{name: f"rollout.{name}" for name in ("top_p", "top_k", "min_p")},
+    **dict.fromkeys(["stop_strings", "stop_sequences"], "rollout.stop"),
+    **dict.fromkeys(["thinking_budget", "thinking_token_budget"], "rollout.thinking_tokens"),
     "gradient_checkpointing": "train.activation_checkpointing",
 }
 _ENTRY_TYPES: dict[str | int, type[BaseModel]] = {
@@ -27,7 +30,6 @@ _ENTRY_TYPES: dict[str | int, type[BaseModel]] = {
     "reward": RewardEntry,
     "workflows": WorkflowEntry,
 }
-_REFUSED_SAMPLING = {"top_p", "top_k", "min_p", "repetition_penalty"}
 
 
 def explain(error: ValidationError, typed: Mapping[Place, str]) -> str:
@@ -42,6 +44,29 @@ def explain(error: ValidationError, typed: Mapping[Place, str]) -> str:
         else:
             lines.append(_bad_value(place, value, details["type"], details["msg"]))
     return "\n".join(lines)
+
+
+def explain_options(error: ValidationError, where: str, known: Collection[str]) -> str:
+    """The same for sampling options that were given outside the config."""
+    lines = []
+    for details in error.errors():
+        name = str(details["loc"][0])
+        if details["type"] != "extra_forbidden":
+            mistake = _bad_value(details["loc"], details["input"], details["type"], details["msg"])
+        elif name in NEUTRAL_SAMPLING:
+            mistake = _refused(name)
+        else:
+            mistake = f"there is no option {name!r}. {suggest(name, known)}"
+        lines.append(f"In {where}, {mistake}")
+    return "\n".join(lines)
+
+
+def _refused(key: str) -> str:
+    neutral = NEUTRAL_SAMPLING[key.rpartition(".")[2]]
+    return (
+        f"{key} is refused at any value but {neutral}, as the sampler has no such option. "
+        "Shape the replies with temperature, top_p, top_k or min_p."
+    )
 
 
 def _bad_value(place: Place, value: Any, kind: str, message: str) -> str:
@@ -66,11 +91,10 @@ def _unknown_key(place: Place, value: Any) -> str:
     while isinstance(value, dict) and value:  # Of a mistyped section, name a whole key.
         name, value = next(iter(value.items()))
         key += f".{name}"
-    if key.rpartition(".")[2] in _REFUSED_SAMPLING:
-        return (
-            f"{key} is refused: replies would come from another distribution than the one that is trained. "
-            "Lower rollout.temperature instead."
-        )
+    name = key.rpartition(".")[2]
+    if name in NEUTRAL_SAMPLING:
+        is_neutral = value in (None, NEUTRAL_SAMPLING[name])
+        return f"Unknown config key {key!r}. It changes nothing, so remove it." if is_neutral else _refused(key)
     nearest = _nearest_key(key)
     hint = f"Did you mean {nearest!r}?" if nearest else "`ding-llm train --help` lists the keys."
     return f"Unknown config key {key!r}. {hint}"

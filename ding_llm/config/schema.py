@@ -7,7 +7,7 @@ from datetime import datetime
 from operator import attrgetter
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, PrivateAttr, Tag
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, PrivateAttr, Tag, model_validator
 from pydantic.fields import FieldInfo
 
 from ding_llm.scrub import holds_args, learn_variable, scrubbed
@@ -30,6 +30,18 @@ def _entry_from_name(value: Any) -> Any:
     return {"name": value} if isinstance(value, str) else value
 
 
+def _or_else(neutral: Any, *spellings: Any) -> BeforeValidator:
+    """Takes other programs' ways to turn a key off for ours."""
+    return BeforeValidator(lambda value: neutral if value in spellings else value)
+
+
+def _as_strings(value: Any) -> Any:
+    """Takes one string, which may hold commas, for a list of it."""
+    if value is None or value == "":
+        return []
+    return [value] if isinstance(value, str) else value
+
+
 def _path_to_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
@@ -42,6 +54,24 @@ Weight = Annotated[_Number, Field(ge=0)]
 _Decay = Annotated[_Number, Field(ge=0, lt=1)]
 _Names = Annotated[list[str], BeforeValidator(split_names)]
 PathText = Annotated[str, Field(min_length=1), BeforeValidator(_path_to_text)]
+TopP = Annotated[_Positive, Field(le=1), _or_else(1.0, None)]
+TopK = Annotated[Whole, _or_else(0, None, -1, "-1")]
+MinP = Annotated[Weight, Field(le=1), _or_else(0.0, None)]
+Stop = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_strings)]
+ThinkingTokens = Annotated[Whole | None, _or_else(None, -1, "-1")]
+
+NEUTRAL_SAMPLING = {
+    "repetition_penalty": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "typical_p": 1,
+    "min_tokens": 0,
+    "min_new_tokens": 0,
+    "num_beams": 1,
+    "do_sample": True,
+    "logprobs": 0,
+}
+"""Other programs' sampling options that this one lacks, each with the value at which it changes nothing."""
 
 
 Place: TypeAlias = tuple[str | int, ...]
@@ -70,9 +100,19 @@ class Section(BaseModel):
                 yield name, value
 
 
+class SamplingSection(Section):
+    @model_validator(mode="before")
+    @classmethod
+    def _without_neutral_options(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping):
+            return values
+        neutral = {name for name, value in NEUTRAL_SAMPLING.items() if values.get(name) in (None, value)}
+        return {name: value for name, value in values.items() if name not in neutral}
+
+
 class ModelConfig(Section):
     path: PathText | None = None
-    """Hub id or folder of a transformers causal LM, or of a LoRA adapter to go on training."""
+    """Hub id or folder of a transformers causal LM or multimodal model, or of a LoRA adapter to go on training."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     """`cpu`, `cuda` or `cuda:N`; `auto` takes CUDA where there is one."""
     autocast: bool = True
@@ -147,6 +187,7 @@ class TasksetEntry(WorkflowEntry):
     encoding: str | None = None
     prompt_key: str | None = None
     answer_key: str | None = None
+    image_key: str | None = None
     system_prompt: str | None = None
     reward: _Reward | None = None
     """The reward of this set's problems, in place of `reward`."""
@@ -288,12 +329,12 @@ class LoraConfig(Section):
     alpha: _Positive | None = None
     """The adapter's output is scaled by alpha / rank. Unset: twice the rank."""
     target_modules: Annotated[_Names, Field(min_length=1)] | None = None
-    """Names of the layers to adapt, such as `q_proj,v_proj`. Unset: every linear layer but the output."""
+    """The layers to adapt, such as `q_proj,v_proj`. Unset: every linear one but the output, routers and experts."""
     save: Literal["adapter", "merged"] = "adapter"
     """Save the adapter alone, or a whole model with the adapter merged in."""
 
 
-class RolloutConfig(Section):
+class RolloutConfig(SamplingSection):
     engine: Literal["auto", "torch", "vllm"] = "auto"
     """What samples the replies. `auto` takes vLLM on a GPU, if installed, where the built-in's graphs do not serve."""
     prompts_per_step: Count = 8
@@ -304,6 +345,16 @@ class RolloutConfig(Section):
     """Limit on a reply. The model's context may cut it sooner."""
     temperature: _Positive = 1.0
     """Divides the logits, in the sampler and the learner alike."""
+    top_p: TopP = 1.0
+    """Sample from the fewest tokens that have this much probability. The learner scores the same set."""
+    top_k: TopK = 0
+    """Sample from this many of the likeliest tokens. At 0 or -1 from all, or with `top_p` or `min_p` from 256."""
+    min_p: MinP = 0.0
+    """Sample from the tokens that have at least this share of the likeliest one's probability."""
+    stop: Stop = Field(default_factory=list)
+    """Strings that end a reply. The string stays in the reply, and is trained."""
+    thinking_tokens: ThinkingTokens = None
+    """Close a reply's reasoning once it has this many tokens. The closing is not trained. Unset: no limit."""
     on_truncation: Literal["score", "zero", "drop"] = "score"
     """What a limit has cut is scored as it stands (`score`), given 0 (`zero`) or left unscored (`drop`)."""
     max_concurrent_samples: Count | None = None
@@ -418,6 +469,8 @@ class TrainConfig(Section):
     """Steps over which the learning rate rises to its peak."""
     tokens_per_microbatch: Count | None = None
     """Tokens in one forward and backward pass; a longer row runs alone. Unset: 576, or on a GPU by the free memory."""
+    balance_coef: Weight | None = None
+    """Weight of a mixture of experts' balancing loss, while its router trains; 0 for none. Unset: the model's own."""
     max_nonfinite_steps: Count = 5
     """The run stops after this many updates in a row whose gradient was not finite."""
     activation_checkpointing: bool | None = None
@@ -434,7 +487,7 @@ class TrainConfig(Section):
     """Most batches that `OffPolicyLearner` trains on in one step."""
 
 
-class EvalConfig(Section):
+class EvalConfig(SamplingSection):
     path: PathText | None = None
     """File, folder or Hub id of held-out rows, with the columns of `data.path`."""
     split: str | None = None
@@ -451,6 +504,18 @@ class EvalConfig(Section):
     """Use only the first this many rows."""
     samples_per_prompt: Whole = 1
     """Sampled replies to each problem. At 0 the greedy reply gives the score."""
+    temperature: Weight | None = None
+    """That of the sampled replies. Unset: `rollout.temperature`."""
+    top_p: TopP | None = None
+    """Their top-p. Unset: `rollout.top_p`."""
+    top_k: TopK | None = None
+    """Their top-k. Unset: `rollout.top_k`."""
+    min_p: MinP | None = None
+    """Their min-p. Unset: `rollout.min_p`."""
+    max_new_tokens: Count | None = None
+    """Limit on a reply, sampled or greedy. Unset: `rollout.max_new_tokens`."""
+    seed: Whole = 0
+    """Decides the evaluation's samples. It does not follow `seed`, so that runs are compared on the same draws."""
     greedy: bool = True
     """Also score one greedy reply to each problem."""
     pass_threshold: _Number = 1.0
@@ -518,7 +583,7 @@ class Config(WorkflowEntry):
     resume: bool = False
     """Continue the run in `out` from its latest checkpoint, or begin it if there is none yet."""
     seed: Whole = 0
-    """Decides the order of problems and every sample."""
+    """Decides the order of problems and every sample of training."""
     out: PathText = Field(default_factory=lambda: f"runs/{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}")
     """The run folder. Unless it is resumed, an earlier run there is refused. Unset: `runs/<date>-<time>-<process>`."""
     version: Literal[1] = 1

@@ -64,6 +64,8 @@ def collate(experiences: Sequence[Experience], step: int | None = None) -> Any:
     `tokens` [B, L] is padded on the right. The per-token fields are [B, T] and cover the response only: column t
     of row i belongs to `tokens[i, start[i] + t]`. A field that no experience has is left out; where only some
     lack it, they hold NaN. `step` is how many steps the run has made, which schedules follow.
+
+    `kept_ids` has each row's sets end to end, in the sizes of `kept_counts` [B, T], and is padded on the right.
     """
     masks = [row.per_token("action_mask").astype(bool) for row in experiences]
     spans = [_response_span(mask) for mask in masks]
@@ -85,6 +87,9 @@ def collate(experiences: Sequence[Experience], step: int | None = None) -> Any:
                 for row, mask, span in zip(experiences, masks, spans, strict=True)
             ]
             fields[name] = _pad(values, dtype, blank)
+    if any(row.kept_counts is not None for row in experiences):
+        counts, ids = zip(*map(_kept_sets, experiences, masks, spans), strict=True)
+        fields["kept_counts"], fields["kept_ids"] = _pad(counts, np.int32, 0), _pad(ids, np.int32, 0)
     if any(row.turns for row in experiences):
         fields["step_rewards"] = _extra("step_rewards", list(map(_step_rewards, experiences)), masks, spans)
         fields["continued"] = np.array([row.continued for row in experiences])
@@ -139,6 +144,14 @@ def _response_span(mask: np.ndarray) -> slice:
     """From the first action to the last."""
     actions = np.flatnonzero(mask)
     return slice(actions[0], actions[-1] + 1) if len(actions) else slice(0, 0)
+
+
+def _kept_sets(experience: Experience, mask: np.ndarray, span: slice) -> tuple[np.ndarray, np.ndarray]:
+    """The size of each action's set, over the span of the response, and those sets' ids."""
+    experience.check_kept()
+    if experience.kept_counts is None or experience.kept_ids is None:
+        return np.zeros(span.stop - span.start, np.int32), np.zeros(0, np.int32)
+    return (experience.kept_counts * mask)[span], experience.kept_ids[np.repeat(mask, experience.kept_counts)]
 
 
 def _step_rewards(experience: Experience) -> np.ndarray:

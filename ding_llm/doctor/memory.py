@@ -13,7 +13,8 @@ import torch
 
 from ding_llm.model.gpu.parts import ON
 from ding_llm.model.head import LOGITS_PER_CHUNK
-from ding_llm.model.memory import FP32, Footprint, slot_bytes
+from ding_llm.model.memory import FP32, Footprint, mixer_bytes, row_state_bytes, slot_bytes
+from ding_llm.model.shapes import RecurrentShape
 from ding_llm.policies.learner.sizes import footprints, resident_bytes
 
 from .record import Learner, Trial
@@ -134,7 +135,8 @@ def _activations(trial: Trial, learner: Learner, shape: Shape, model: Footprint)
         floats_per_layer = 5 * shapes.hidden + 2 * shapes.mlp
     else:
         floats_per_layer = 8 * shapes.hidden + 2 * shapes.mlp
-    layer = learner.dtype.itemsize * floats_per_layer
+    recurrent = [mixer_bytes(mixer, learner.dtype) for mixer in shapes.mixers if isinstance(mixer, RecurrentShape)]
+    layer = learner.dtype.itemsize * floats_per_layer + max(recurrent, default=0)
     per_token = layer + shapes.layers * FP32 * shapes.hidden if checkpointing else shapes.layers * layer
     logits = 3 * min(tokens * shapes.vocabulary, LOGITS_PER_CHUNK[device] if fast else math.inf)
     in_place = model.parameters.adapter or (fast and device == "cpu")
@@ -155,10 +157,11 @@ def _engine_bytes(trial: Trial, learner: Learner, shape: Shape, model: Footprint
     groups = min(shape.groups / (cfg.distributed.collectors or 1), at_once / shape.samples)
     tokens = replace(shape, groups=groups).tokens(learner.shares_prefixes)
     slot = slot_bytes(model.shapes, learner.dtype)
+    states = groups * shape.samples * row_state_bytes(model.shapes, learner.dtype)
     if trial.policy.gpu_parts.get("paged attention") == ON:  # Rows wait for room, so only one has to fit.
-        return float(shape.longest_row * slot)
+        return float(shape.longest_row * slot + states)
     copies = 3 if learner.shares_prefixes else 1.5  # The pool grows by half, and decoding rows read a copy.
-    return float(copies * tokens * slot)
+    return float(copies * tokens * slot + states)
 
 
 def _capacity(device: torch.device) -> int:

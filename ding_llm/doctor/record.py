@@ -1,7 +1,6 @@
 """What a trial saw."""
 
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 from ding_llm.config import Config
@@ -12,6 +11,7 @@ from ding_llm.display.markup import counted
 from ding_llm.policies import LLMPolicy
 from ding_llm.policies.learner.sizes import Sizes
 from ding_llm.policies.presets import preset_of
+from ding_llm.rollout.metrics import longest_reply
 
 
 class TrialStep(NamedTuple):
@@ -192,9 +192,3 @@ class Trial:
         if cfg.resume:
             differences.append("it began from model.path, not from the checkpoint")
         return differences
-
-
-def longest_reply(row: Experience) -> int:
-    """The sampled tokens of the row's longest turn."""
-    ends = [0, *(turn["end"] for turn in row.turns)] if row.turns else [0, len(row.tokens)]
-    return max(int(row.action_mask[start:end].sum()) for start, end in pairwise(ends))

@@ -6,8 +6,9 @@ from statistics import fmean, pstdev
 
 from ding_llm._core.failures import NoScoreError
 from ding_llm.data import Experience
+from ding_llm.rollout.metrics import longest_reply
 
-from .record import Trial, longest_reply
+from .record import Trial
 from .report import Finding, Status
 from .tracebacks import explain
 
@@ -31,7 +32,7 @@ def truncation(trial: Trial) -> Iterator[Finding]:
         return
     unsure = trial.cut_by_trial
     cut = [row for row in episodes if _is_cut(row) and row not in unsure]
-    lengths = list(map(longest_reply, episodes))
+    lengths = list(map(episodes))
     text = (
         f"{_share(len(cut), len(episodes), trial.noun)} were truncated. "
         f"Tokens in a reply: mean {fmean(lengths):.0f}, most {max(lengths)}."
@@ -77,7 +78,8 @@ def _truncation_advice(trial: Trial, reason: str) -> str:
         context += ", or raise vllm.max_context_tokens or vllm.kv_cache_gb." if trial.engine == "vllm" else "."
     return {
         "length": f"Raise rollout.max_new_tokens (now {rollout.max_new_tokens}), or ask for short replies in "
-        "data.system_prompt. If they ramble on, choose an instruct model in model.path.",
+        "data.system_prompt. If they ramble on, set rollout.stop, or choose an instruct model in model.path. "
+        "If they reason for too long, set rollout.thinking_tokens.",
         "context": context,
         "max_turns": f"Raise rollout.max_turns (now {rollout.max_turns}), or let the environment end its episodes.",
         "timeout": f"Raise rollout.episode_timeout_s (now {rollout.episode_timeout_s}).",
@@ -193,7 +195,10 @@ def _why_no_signal(trial: Trial, varied: int) -> str:
     if cfg.rollout.samples_per_prompt == 1:
         return f"{cfg.algorithm.name} compares the replies to one prompt. Raise rollout.samples_per_prompt (now 1)."
     if all(len({row.completion for row in group}) == 1 for group in trial.groups):
-        return f"All replies to a prompt are the same. Raise rollout.temperature (now {cfg.rollout.temperature:g})."
+        advice = f"Raise rollout.temperature (now {cfg.rollout.temperature:g})"
+        for key in cfg.rollout.model_dump(include={"top_p", "top_k", "min_p"}, exclude_defaults=True):
+            advice += f", or loosen rollout.{key}"
+        return f"All replies to a prompt are the same. {advice}."
     return (
         "The reward depends only on the prompt. Check that `reward` reads the reply, or choose problems in data.path "
         "that the model solves only sometimes."

@@ -8,6 +8,7 @@ import numpy as np
 from ding_llm.data.images import ImageSpan
 
 from .image_marks import marked
+from .kept_sets import KeptSets
 
 
 class Row(NamedTuple):
@@ -17,6 +18,8 @@ class Row(NamedTuple):
     actions: np.ndarray
     temperature: float = 1.0
     images: Sequence[ImageSpan] = ()
+    kept: KeptSets | None = None
+    """For each action, the set that it is scored within. None: the whole vocabulary."""
 
     @property
     def inputs(self) -> np.ndarray:

@@ -1,7 +1,8 @@
 """Engines, which sample from a model, and the workflows that call them."""
 
-from .engine import Completion, Engine, Request, generate
+from .engine import Completion, Engine, Request
 from .episodes.episode import Episode, Reply
 from .episodes.workflows import WORKFLOW, Workflows
+from .steering import generate
 
 __all__ = ["WORKFLOW", "Completion", "Engine", "Episode", "Reply", "Request", "Workflows", "generate"]

@@ -1,7 +1,6 @@
 """Samples the groups of a step's problems, and joins the results of several collectors or rounds."""
 
 import time
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -13,6 +12,7 @@ from ding_llm.data.episodes import own_return
 
 from .episodes.workflows import Workflows
 from .metrics import reward_metrics, rollout_metrics
+from .options import controls_for
 
 
 @dataclass
@@ -74,13 +74,14 @@ class GroupSampler:
         """Call `policy.rollout` once for each set of sampling options that the problems have."""
         began = time.perf_counter()
         defaults = self.cfg.rollout.model_dump(include={"samples_per_prompt", "temperature", "max_new_tokens"})
-        by_options = defaultdict(list)
+        defaults |= controls_for(self.policy, self.cfg.rollout.model_dump())
+        by_options: dict[str, tuple[dict[str, Any], list[Problem]]] = {}
         for problem in problems:
             options = {**defaults, **_own_options(problem), **collect_kwargs}
-            by_options[tuple(options.items())].append(problem)
+            by_options.setdefault(repr(options), (options, []))[1].append(problem)
         rollouts: list[Experience] = []
-        for option_items, alike in by_options.items():
-            rollouts += self.policy.rollout(alike, **dict(option_items), **self.workflows.as_argument())
+        for options, alike in by_options.values():
+            rollouts += self.policy.rollout(alike, **options, **self.workflows.as_argument())
         metrics: dict[str, Any] = rollout_metrics(rollouts, time.perf_counter() - began)
         if own_return(rollouts) is not None:
             metrics |= reward_metrics(rollouts)

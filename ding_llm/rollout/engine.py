@@ -1,12 +1,21 @@
 """What every engine offers."""
 
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Mapping, MutableSequence, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol
 
+import numpy as np
 from torch import Tensor
 
 from ding_llm.data.images import ImageSpan
+
+from .stop_strings import StopStrings
+from .thinking import ThinkingBudget
+
+DEFAULT_TOP_K = 256
+"""The `top_k` of a request that has only `top_p` or `min_p`. It bounds the sets that are stored and scored."""
 
 
 @dataclass(frozen=True)
@@ -23,10 +32,50 @@ class Request:
     """The engine may keep this sequence's KV cache, for the session's next request, until `release(session)`."""
     images: Sequence[ImageSpan] = ()
     """Those of the prompt."""
+    min_p: float = 0.0
+    """After the temperature, keep the tokens that have this share of the likeliest one's probability."""
+    top_k: int = 0
+    """Of those, keep this many of the likeliest. 0 or less keeps all, but see `DEFAULT_TOP_K`."""
+    top_p: float = 1.0
+    """Of those, keep the fewest that have this share of their probability."""
+    needs_kept: bool = True
+    """Whether the completion must say which tokens were kept, as the learner will score it."""
+    stop: StopStrings | None = None
+    thinking: ThinkingBudget | None = None
+    """An engine only pauses the reply there. `Steering`, which `generate` uses, closes the reasoning and goes on."""
+    is_continuation: bool = False
+    """It goes on with a paused reply, whose cache is held. So it should start before the requests that wait."""
 
     def __post_init__(self) -> None:
         if not len(self.prompt) or self.max_new_tokens < 1 or not self.temperature >= 0:
             raise ValueError("A request needs a prompt, max_new_tokens of at least 1, and no negative temperature.")
+        if not (0 < self.top_p <= 1 and 0 <= self.min_p <= 1):
+            raise ValueError("A request needs a top_p above 0, a min_p of at least 0, and neither above 1.")
+
+    def most_kept(self, vocabulary: int) -> int:
+        """How many tokens the sampler keeps at most; 0 if it cuts none off, as for a greedy reply."""
+        if not self.temperature:
+            return 0
+        if 0 < self.top_k < vocabulary:
+            return self.top_k
+        return min(DEFAULT_TOP_K, vocabulary) if self.top_p < 1 or self.min_p > 0 else 0
+
+    @property
+    def cuts_tokens_off(self) -> bool:
+        return bool(self.temperature) and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
+
+    @cached_property
+    def may_end_early(self) -> bool:
+        return bool(self.stop or self.thinking)
+
+    def early_end(self, tokens: Sequence[int], checked: int = 0) -> int | None:
+        """The length at which a stop string or the thinking budget ends these tokens of the reply, or None.
+
+        An engine asks as it goes, with the number that it has `checked`, and ends the reply there with `stop`. One that
+        does not ask only wastes time, as `Steering` cuts its replies back.
+        """
+        ends = [rule.end(tokens, checked) for rule in (self.stop, self.thinking) if rule]
+        return min((end for end in ends if end is not None), default=None)
 
 
 @dataclass
@@ -40,6 +89,26 @@ class Completion:
     versions: list[int] = field(default_factory=list)
     finish_reason: str = ""
     """`stop`, `length` or `abort`."""
+    kept_counts: list[int] = field(default_factory=list)
+    """For each sampled token, how many it was chosen from. Empty if the request cuts none off, or needs no sets."""
+    kept_ids: MutableSequence[int] = field(default_factory=lambda: array("i"))
+    """Their ids, end to end. `logprobs` are those within these sets."""
+    forced: list[int] = field(default_factory=list)
+    """The indices of the tokens that `Steering` put in. They were not sampled: log-prob 0, version -1."""
+    past_stop: str | None = None
+    """If `Steering` has found that a stop string ended the reply: what the last token has beyond that string."""
+
+    def add_kept(self, sets: np.ndarray) -> None:
+        """Append the kept ids [tokens, most kept] of further tokens, which are padded with -1."""
+        is_kept = sets >= 0
+        self.kept_counts += is_kept.sum(1).tolist()
+        self.kept_ids += array("i", sets[is_kept].astype(np.int32).tobytes())
+
+    def cut(self, length: int) -> None:
+        """End the reply after this many tokens, with `stop`."""
+        del self.tokens[length:], self.logprobs[length:], self.versions[length:], self.kept_counts[length:]
+        del self.kept_ids[sum(self.kept_counts) :]
+        self.finish_reason = "stop"
 
 
 class Engine(Protocol):
@@ -68,21 +137,3 @@ class Engine(Protocol):
 
     def close(self) -> None:
         """Drop all requests and free the caches."""
-
-
-def generate(engine: Engine, requests: Sequence[Request]) -> list[Completion]:
-    """Run requests to their end on an idle engine, and return the completions in the same order."""
-    if engine.pending():
-        raise RuntimeError("generate() needs an idle engine, or it would swallow the completions of other requests.")
-    ids: list[int] = []
-    done: dict[int, Completion] = {}
-    try:
-        for request in requests:
-            ids.append(engine.submit(request))
-        while engine.pending():
-            done |= {completion.request_id: completion for completion in engine.step()}
-    finally:
-        for request_id in ids:
-            if request_id not in done:
-                engine.abort(request_id)
-    return [done[request_id] for request_id in ids]

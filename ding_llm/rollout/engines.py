@@ -10,7 +10,7 @@ from torch import Tensor
 from ding_llm._core.current_run import current_run
 from ding_llm.config import Config
 from ding_llm.errors import InputError, install_command
-from ding_llm.model.families import SHARING_TYPES
+from ding_llm.model.families import SHARING_TYPES, WRAPPED_SHARING_TYPES
 from ding_llm.model.gpu.parts import wants_triton
 from ding_llm.model.language_model import LanguageModel
 from ding_llm.model.probe import pick_device
@@ -34,7 +34,8 @@ def engine_name(cfg: Config, source: ModelSource, device: torch.device) -> Liter
         return cfg.rollout.engine
     if quantized or device.type != "cuda" or find_spec("vllm") is None:
         return "torch"
-    has_graphs = wants_triton(cfg.model, device) and source.config.get_text_config().model_type in SHARING_TYPES
+    model_type = source.config.get_text_config().model_type
+    has_graphs = wants_triton(cfg.model, device) and model_type in SHARING_TYPES | WRAPPED_SHARING_TYPES
     sets_vllm = bool(cfg.vllm.model_dump(exclude_defaults=True))
     return "vllm" if cfg.distributed.collectors or sets_vllm or not has_graphs else "torch"
 

@@ -20,6 +20,8 @@ class Job:
     """With its images' marks."""
     max_new_tokens: int
     """The request's, or what the model's context leaves."""
+    most_kept: int
+    """The tokens that the sampler keeps at most; 0 for all."""
 
     @classmethod
     def of(cls, request: Request, request_id: int, context_tokens: int | None, vocabulary: int) -> "Job":
@@ -32,7 +34,19 @@ class Job:
             )
         if prompt.min() < 0 or prompt.max() >= vocabulary:
             raise InputError(f"A prompt has ids beyond the model's {vocabulary}. Use the model's own tokenizer.")
-        return cls(request, Completion(request_id), marked(prompt, request.images), min(request.max_new_tokens, room))
+        limit = min(request.max_new_tokens, room)
+        return cls(
+            request, Completion(request_id), marked(prompt, request.images), limit, request.most_kept(vocabulary)
+        )
+
+    @property
+    def cuts(self) -> tuple[float, int, float]:
+        """Its row of the `cuts` of `keep_likeliest`."""
+        return self.request.min_p, self.most_kept, self.request.top_p
+
+    @property
+    def reports_kept(self) -> bool:
+        return self.most_kept > 0 and self.request.needs_kept
 
     @property
     def remaining(self) -> int:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from statistics import fmean, pstdev
 from typing import Any
 
+import numpy as np
+
 from ding_llm.data import Experience
 from ding_llm.data.episodes import last_rows
 
@@ -27,6 +29,14 @@ def count_replies(experiences: Sequence[Experience]) -> int:
     return count
 
 
+def longest_reply(row: Experience) -> int:
+    """The tokens of the row's longest reply, as `rollout.max_new_tokens` counts them: the sampled and the forced."""
+    if not row.turns:
+        return int(row.action_mask.sum() + row.info.get("forced_tokens", 0))
+    masks = np.split(row.action_mask, [turn["end"] for turn in row.turns[:-1]])
+    return max(int(mask.sum() + turn.get("forced_tokens", 0)) for mask, turn in zip(masks, row.turns, strict=True))
+
+
 def rollout_metrics(experiences: Sequence[Experience], seconds: float) -> dict[str, float]:
     """Counts and lengths of what was sampled in `seconds`."""
     if not experiences:
@@ -42,6 +52,8 @@ def rollout_metrics(experiences: Sequence[Experience], seconds: float) -> dict[s
         "truncated": sum(episode.truncated for episode in episodes),
         "rollout_time": seconds,
     }
+    if forced := sum(row.info.get("forced_tokens", 0) for row in experiences):
+        metrics["forced_tokens"] = forced
     return metrics | _conversation_metrics(experiences, episodes)
 
 

@@ -128,6 +128,8 @@ def _default_in_words(setting: Setting) -> str:
     _, found, words = setting.meaning.partition("Unset: ")
     if found:
         return words.replace("`", "").removesuffix(".")
+    if setting.kind == "yaml" and setting.default == []:
+        return 'none; write ["one", "another"]'
     return "none; write key: value" if setting.kind == "yaml" else "unset"
 
 

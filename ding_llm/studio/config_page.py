@@ -56,7 +56,7 @@ _SECTIONS = {
     "Checkpoints, logging and the rest": "",
 }
 _SAMPLING = (
-    "There is no `top_p` or `top_k`: replies come from the whole distribution, which is the one that is trained. "
+    "With `top_p`, `top_k` or `min_p`, the learner scores each token within the set that the sampler kept. "
     "The log-prob of each sampled token is always kept."
 )
 

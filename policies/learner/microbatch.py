@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from ding_llm.data.batch import images_of
+from ding_llm.errors import InputError
+from ding_llm.model.kept_sets import KeptSets
 from ding_llm.model.language_model import LanguageModel, PerToken, Runner
 from ding_llm.model.rows import Row
 from ding_llm.model.upload import upload
@@ -36,6 +38,7 @@ class Splitter:
     def __init__(self, batch: Mapping[str, Tensor], rows_per_unit: int = 1) -> None:
         names = ("tokens", "start", "action_mask", "temperature")
         tokens, starts, masks, temperatures = (batch[name].cpu().numpy() for name in names)
+        kept = [batch[name].cpu().numpy() for name in ("kept_counts", "kept_ids") if name in batch]
         self._rows_per_unit = rows_per_unit
         self._shape = masks.shape
         self._columns = [np.flatnonzero(mask) for mask in masks]
@@ -44,7 +47,10 @@ class Splitter:
             if len(columns):
                 end = start + columns[-1] + 1
                 images = [span for span in spans if span.start < end]
-                self.rows[index] = Row(tokens[index, :end], start + columns, temperatures[index], images)
+                row = Row(tokens[index, :end], start + columns, temperatures[index], images)
+                self.rows[index] = (
+                    _with_kept_sets(row, masks[index], *(field[index] for field in kept)) if kept else row
+                )
 
     def run(self, model: Runner, indices: Iterable[int], work: _Work) -> tuple[int, int]:
         """Call `work` on micro-batches of these rows. Returns their number, and the tokens that were computed."""
@@ -108,6 +114,14 @@ class Splitter:
         cells = np.stack([np.repeat(indices, list(map(len, columns))), np.concatenate(columns)])
         row, column = upload(cells, model.device)
         return Microbatch([[self.rows[index] for index in share] for share in shares], (row, column))
+
+
+def _with_kept_sets(row: Row, mask: np.ndarray, counts: np.ndarray, ids: np.ndarray) -> Row:
+    """The row with the sets of its actions, from its part of a batch. The mask may have lost tokens since `collate`."""
+    sets = KeptSets(counts, ids[: counts.sum()]).where(mask != 0)
+    if np.count_nonzero(sets.ids == row.tokens[row.actions][sets.owners]) != np.count_nonzero(sets.counts):
+        raise InputError("A token of the batch is not among its `kept_ids`. Edit tokens and sets before `collate`.")
+    return row._replace(kept=sets)
 
 
 def _pack(model: Runner, units: list[list[np.ndarray]]) -> Iterator[Part]:

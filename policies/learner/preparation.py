@@ -22,6 +22,8 @@ from .objective import Objective
 
 # The fields that the learner adds to any batch that needs them.
 _PROVIDED = {"old_logprob", "entropy", "ref_logprob", "teacher_logprobs"}
+# The fields that only the models read.
+_FOR_MODELS = {"images", "kept_ids"}
 # What to do about a missing field.
 _FIXES = {
     "advantages": "Use advantage_estimator before data_pusher.",
@@ -150,7 +152,7 @@ class Preparer:
                 batch["ref_logprob"] = splitter.logprobs(reference)
         if "teacher_logprobs" in needed and "teacher_logprobs" not in batch:
             teacher = self._models.teacher
-            _check_teacher_can_read(teacher, batch["tokens"])
+            _check_teacher_can_read(teacher, batch)
             batch["teacher_logprobs"] = splitter.logprobs(teacher)
 
     def _add_advantages(
@@ -162,7 +164,7 @@ class Preparer:
             batch["values"] = self._models.critic.values(batch)
         own_rows = ~batch.get("expert_mask", torch.zeros_like(batch["start"])).bool()
         inputs = batch | self._learner_inputs(batch, splitter, needed, own_rows)
-        inputs = {name: value[own_rows] for name, value in inputs.items()}
+        inputs = {name: value[own_rows] for name, value in inputs.items() if name not in _FOR_MODELS}
         episodes = None
         if "continued" in inputs and inputs["continued"].any():
             episodes = JoinedRows(inputs)
@@ -271,10 +273,12 @@ def _entropy_and_necs(logprobs: Tensor) -> Tensor:
     return torch.stack([entropy, (probs.square() * (entropy[:, None] + logprobs)).sum(-1)], -1)
 
 
-def _check_teacher_can_read(teacher: Runner, tokens: Tensor) -> None:
+def _check_teacher_can_read(teacher: Runner, batch: Mapping[str, Tensor]) -> None:
     config = teacher.config.get_text_config()
-    if tokens.numel() and int(tokens.max()) >= config.vocab_size:
-        raise InputError(f"The policy sampled id {int(tokens.max())}, which the teacher lacks. Name one that has it.")
+    tokens = batch["tokens"]
+    for ids in (tokens, batch.get("kept_ids", tokens)):
+        if ids.numel() and int(ids.max()) >= config.vocab_size:
+            raise InputError(f"The policy sampled id {int(ids.max())}, which the teacher lacks. Name one that has it.")
     if tokens.shape[1] > (getattr(config, "max_position_embeddings", None) or tokens.shape[1]):
         raise InputError(
             f"A row of {tokens.shape[1]} tokens is beyond the teacher's context. Lower rollout.max_new_tokens."

@@ -11,6 +11,9 @@ from hypothesis import strategies as st
 from ding_llm import InputError
 from ding_llm._core.yaml_text import as_yaml, read_yaml
 from ding_llm.config import load_config
+from ding_llm.config.applicability import RunFacts
+from ding_llm.config.changes import checked_changes
+from ding_llm.config.checks import enforce, training_findings
 from ding_llm.runs import Run
 
 
@@ -171,3 +174,59 @@ def test_replace_gives_a_changed_copy_and_leaves_the_original(monkeypatch):
     for bad in ({"train.steps": 0}, {"train.stepz": 1}):
         with pytest.raises(ValueError, match=r"step"):
             cfg.replace(bad)
+
+
+def test_sampling_values_that_change_nothing_are_the_defaults():
+    neutral = "top_p=1 top_p=null top_k=0 top_k=-1 min_p=0 min_p=null stop=[] stop=null thinking_tokens=-1"
+    for setting in [*neutral.split(), "repetition_penalty=1.0", "presence_penalty=0", "do_sample=true"]:
+        assert load_config(None, [f"rollout.{setting}"]).rollout == load_config().rollout, setting
+    evaluation = load_config(None, ["eval.top_k=-1", "eval.top_p=null", "eval.repetition_penalty=1"]).eval
+    assert (evaluation.top_k, evaluation.top_p) == (0, None)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("rollout.top_p=0", "greater than 0"),
+        ("rollout.top_p=90", "less than or equal to 1"),
+        ("rollout.top_k=-2", "rollout.top_k=-2"),
+        ("rollout.min_p=false", "should be a number"),
+        ("rollout.stop=['']", "rollout.stop.0"),
+        ("rollout.repetition_penalty=1.1", "refused at any value but 1"),
+        ("top_k=20", "Did you mean 'rollout.top_k'"),
+    ],
+)
+def test_a_wrong_sampling_value_is_named(setting, message):
+    with pytest.raises(InputError, match=message):
+        load_config(None, [setting])
+
+
+def test_stop_strings_stay_as_typed():
+    assert load_config(None, ["rollout.stop=Q: a, b #c"]).rollout.stop == ["Q: a, b #c"]
+    assert load_config(None, [r'rollout.stop=["\n\n", " ,"]']).rollout.stop == ["\n\n", " ,"]
+    assert load_config({"rollout.stop": "[END]"}).rollout.stop == ["[END]"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"rollout.top_p": 0.9},
+        {"rollout.stop": ["\n"]},
+        {"rollout.thinking_tokens": 0},
+        {"eval.seed": 1},
+        {"data.image_key": "photo"},
+        {"data.image_processor_kwargs": {"size": 64}},
+        {"data.chat_template_kwargs": {"enable_thinking": False}},
+        {"model.train_vision": True},
+    ],
+)
+def test_resuming_refuses_other_sampling_images_or_templates(change):
+    cfg = load_config()
+    with pytest.raises(InputError, match=f"allow_changes=.{min(change)}"):
+        checked_changes(cfg.model_dump(mode="json"), cfg.replace(change).model_dump(mode="json"))
+
+
+def test_a_vision_tower_trains_on_one_learner_only():
+    cfg = load_config({"model.train_vision": True, "distributed.learners": 2})
+    with pytest.raises(InputError, match="train_vision needs one learner"):
+        enforce(training_findings(cfg, RunFacts("examples")))

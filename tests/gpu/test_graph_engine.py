@@ -1,5 +1,7 @@
 """The graph engine gives the eager engine's samples, also when its steps are replayed from a record."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import tiny
@@ -10,7 +12,6 @@ from hypothesis import strategies as st
 from recorded_graphs import record_graphs
 
 from ding_llm import InputError
-from ding_llm.model.families import SHARING_TYPES
 from ding_llm.model.layers import expert_weights
 from ding_llm.model.shapes import Shapes
 from ding_llm.rollout import Request, generate
@@ -18,6 +19,7 @@ from ding_llm.rollout.graph import decoder, engine
 from ding_llm.rollout.graph.cache import PagedCache
 from ding_llm.rollout.graph.decoder import Decoder
 from ding_llm.rollout.graph.engine import GraphEngine
+from ding_llm.rollout.stop_strings import StopStrings
 
 pytestmark = ANY_DEVICE
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1}  # The interpreter's time goes by the key heads.
@@ -64,7 +66,7 @@ def change_weights(policy):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", sorted(SHARING_TYPES))
+@pytest.mark.parametrize("architecture", tiny.DISTINCT_FAMILIES)
 def test_every_family_samples_as_the_reference(architecture, model_dir, monkeypatch):
     if DEVICE.type == "cpu":
         record_graphs(monkeypatch)
@@ -170,6 +172,40 @@ def test_stop_tokens_the_context_and_aborts(path):
         short.submit(requests(2)[1])
 
 
+def test_a_row_stops_on_the_device_at_a_stop_token(path, monkeypatch):
+    monkeypatch.setattr(engine, "BURST_STEPS", 3)
+    graph_engine, (request,) = unchecked_engine(triton_policy(path)), requests(1, 3)
+    (whole,) = generate(reference_policy(path).engine, [request])
+    lengths, attend = [], decoder.paged_attention
+
+    def noting(addresses, row_lengths, layer, *rest):
+        lengths.extend(row_lengths[:1].tolist() if layer == 0 else [])
+        return attend(addresses, row_lengths, layer, *rest)
+
+    monkeypatch.setattr(decoder, "paged_attention", noting)
+    generate(graph_engine, [replace(request, stop_ids=frozenset(whole.tokens[:1]))])
+    assert lengths == [len(request.prompt) - 1, -1, -1]
+
+
+def test_records_keep_the_eager_engines_sets_and_end_at_its_stop_strings(path, monkeypatch):
+    records = record_graphs(monkeypatch)
+    policy, eager = triton_policy(path), reference_policy(path).engine
+    cuts = [{"top_k": 3}, {"top_p": 0.7, "min_p": 0.1}, {}, {"top_k": 2, "needs_kept": False}]
+    asked = [replace(request, **cut) for request, cut in zip(requests(4, 4), cuts, strict=True)]
+    stop = StopStrings(policy.tokenizer, [policy.tokenizer.decode(generate(eager, asked)[1].tokens[1:3])])
+    asked[1] = replace(asked[1], stop=stop)
+    for request in asked:
+        policy.engine.submit(request)
+    policy.engine.step()
+    policy.engine.sleep()  # The rows leave, and come back with what they have.
+    replies, expected = finish(policy.engine), generate(eager, asked)
+    assert_same_replies(replies, expected)
+    for reply, reference in zip(replies, expected, strict=True):
+        assert (reply.kept_counts, reply.kept_ids) == (reference.kept_counts, reference.kept_ids)
+    assert [len(reply.kept_counts) for reply in replies] == [4, 3, 0, 0]
+    assert policy.gpu_parts["CUDA graphs"] == "on" and records[-1].replays
+
+
 def test_shared_prompts_and_sessions_are_read_once(path, monkeypatch):
     graph_engine, eager = unchecked_engine(triton_policy(path)), reference_policy(path).engine
     prefilled, prompt = tokens_prefilled(graph_engine, monkeypatch), tiny.ids("abcabc1+2")
@@ -244,7 +280,7 @@ token_lists = st.lists(st.lists(st.sampled_from([0, 1, 256]), max_size=5).map(np
 
 @given(token_lists, token_lists)
 def test_lookup_finds_the_longest_remembered_beginning(remembered, wanted):
-    cache = PagedCache(Shapes(1, 1, 1, 1, 1, 1, 1, 1), torch.float32, DEVICE, 0)
+    cache = PagedCache(Shapes.of(tiny.model_config("llama")), torch.float32, DEVICE, 0)
     for owner, tokens in enumerate(remembered):
         cache.remember(owner, tokens, tokens)
     for tokens, found in zip(wanted, cache.lookup(wanted), strict=True):

@@ -217,11 +217,11 @@ def test_eos_is_trained_when_it_is_also_the_pad_token(fast, model_dir):
     assert tiny.own_logprobs(policy.model, short) > before + 0.05
 
 
-def test_temperature_is_in_both_log_probs_and_top_p_is_refused(make_cfg):
+def test_temperature_is_in_both_log_probs_and_a_repetition_penalty_is_refused(make_cfg):
     cfg = make_cfg("rollout.temperature=0.6")
     assert run_loop(cfg, LLMPolicy(cfg))[0]["logprob_gap"] < 1e-5
-    with pytest.raises(InputError, match=r"rollout\.top_p is refused"):
-        make_cfg("rollout.temperature=0.6", "rollout.top_p=0.8")
+    with pytest.raises(InputError, match=r"rollout\.repetition_penalty is refused"):
+        make_cfg("rollout.temperature=0.6", "rollout.repetition_penalty=1.2")
 
 
 def test_tied_embeddings_survive_training_syncing_and_saving(model_dir):

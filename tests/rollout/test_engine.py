@@ -1,6 +1,7 @@
 """The contract of an engine. `make test` holds the built-in one to it, and `make test-vllm` vLLM."""
 
 import asyncio
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -8,12 +9,14 @@ import pytest
 import tiny
 import torch
 from agents import Countdown, play
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from ding_llm import InputError
-from ding_llm.data import Experience, Problem
+from ding_llm.data import Experience, Problem, collate
 from ding_llm.policies import LLMPolicy
 from ding_llm.rollout import Request, generate
+from ding_llm.rollout.stop_strings import StopStrings
+from ding_llm.rollout.thinking import ReasoningMarks, ThinkingBudget
 
 PROMPT = tiny.ids("abc1+2=")
 (EXTRA_STOP,) = tiny.ids("h")
@@ -66,6 +69,27 @@ def assert_sampled_by(model, prompt, reply, temperature=1.0, version=None, toler
     tiny.assert_close(torch.tensor(reply.logprobs)[chosen], expected, tolerance)
 
 
+@torch.no_grad()
+def assert_sampled_within_sets(model, request, reply):
+    """The reply's sets and log-probs are those of transformers' own warpers."""
+    logits = model(torch.tensor([[*request.prompt, *reply.tokens[:-1]]])).logits[0, -len(reply.tokens) :]
+    logits = MinPLogitsWarper(request.min_p)(None, logits / request.temperature)
+    logits = TopPLogitsWarper(request.top_p)(None, TopKLogitsWarper(request.top_k or 256)(None, logits))
+    sets = np.split(reply.kept_ids, np.cumsum(reply.kept_counts)[:-1])
+    assert [sorted(ids) for ids in sets] == [row.isfinite().nonzero()[:, 0].tolist() for row in logits]
+    expected = logits.log_softmax(-1)[range(len(logits)), reply.tokens]
+    assert reply.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def budget(tokens, opened_by_prompt=True):
+    """For the tiny vocabulary, in which <system> opens the reasoning and <user> closes it."""
+    tokenizer = tiny.make_tokenizer()
+    backend = tokenizer.backend_tokenizer
+    renamed = backend.to_str().replace("<system>", "<think>").replace("<user>", "</think>")
+    marks = ReasoningMarks(type(tokenizer)(tokenizer_object=backend.from_str(renamed)))
+    return ThinkingBudget(tokens, marks, opened_by_prompt)
+
+
 def drain(engine):
     done = []
     while engine.pending():
@@ -102,6 +126,59 @@ def test_tokens_are_drawn_as_often_as_the_model_says(policy):
     expected = (load(policy.cfg.model.path)(torch.tensor([PROMPT])).logits[0, -1] / 0.3).softmax(-1)
     shares = np.bincount([reply.tokens[0] for reply in replies], minlength=len(expected)) / len(replies)
     assert shares == pytest.approx(expected.tolist(), abs=0.06)
+
+
+def test_each_request_keeps_its_own_sets_beside_whole_and_greedy_ones(policy):
+    cuts = [{"top_k": 3}, {"top_p": 0.6}, {"min_p": 0.5}, {"top_k": 20, "top_p": 0.9, "min_p": 0.1}]
+    requests = [Request(PROMPT, 20, 0.7, seed, **cut) for seed, cut in enumerate(cuts)]
+    others = [Request(PROMPT, 20), Request(PROMPT, 20, top_k=10**6), Request(PROMPT, 20, 0, top_k=2, top_p=0.5)]
+    *replies, unrecorded = generate(policy.engine, [*requests, *others, replace(requests[0], needs_kept=False)])
+    model = load(policy.cfg.model.path)
+    for request, reply in zip(requests, replies, strict=False):
+        assert_sampled_within_sets(model, request, reply)
+    for reply in replies[len(requests) :]:
+        assert_sampled_by(model, PROMPT, reply)
+        assert not reply.kept_counts and not reply.kept_ids
+    assert unrecorded.tokens == replies[0].tokens and not unrecorded.kept_counts
+
+
+def test_the_learner_scores_what_the_sampler_kept(make_policy):
+    policy = make_policy("rollout.top_p=0.9", "rollout.top_k=20", "rollout.max_new_tokens=20", "train.lr=0")
+    rows = policy.rollout([Problem("1+1=")]) + play(policy, 1, env=Countdown)
+    for row in rows:
+        row.advantages = row.action_mask * 1.0
+        assert ((row.kept_counts > 0) == row.action_mask).all() and row.kept_counts.max() <= 20
+    assert policy.forward(collate(rows))["logprob_gap"] < 1e-5
+    bare = [replace(row, kept_counts=None, kept_ids=None, versions=None) for row in rows]
+    assert policy.forward(collate(bare))["logprob_gap"] > 0.05
+
+
+def test_the_engine_itself_ends_a_reply_at_a_stop_string(policy):
+    request = Request(PROMPT, 60, seed=1, top_k=10)
+    (whole,) = generate(policy.engine, [request])
+    text = policy.tokenizer.decode(whole.tokens[17:20])
+    length = next(end for end in range(60) if text in policy.tokenizer.decode(whole.tokens[:end]))
+    policy.engine.submit(replace(request, stop=StopStrings(policy.tokenizer, ["never", text])))
+    (reply,) = drain(policy.engine)
+    assert (reply.tokens, reply.finish_reason) == (whole.tokens[:length], "stop")
+    assert_sampled_within_sets(load(policy.cfg.model.path), request, reply)
+
+
+def test_a_reply_goes_on_after_its_reasoning_is_closed(policy):
+    opener, closer = (tiny.VOCAB.index(token) for token in ("<system>", "<user>"))
+    requests = [Request(PROMPT, 30, seed=seed, thinking=budget(5)) for seed in range(6)]
+    wholes = generate(policy.engine, [replace(request, thinking=None) for request in requests])
+    replies, model = generate(policy.engine, requests), load(policy.cfg.model.path)
+    for whole, reply in zip(wholes, replies, strict=True):
+        is_open, expected = True, []
+        for index, token in enumerate(reply.tokens[:-1]):
+            expected += [index] if is_open and index >= 5 else []
+            is_open = token == opener or (is_open and token != closer)
+        assert reply.forced == expected and all(reply.tokens[index] == closer for index in expected)
+        assert [index for index, version in enumerate(reply.versions) if version < 0] == expected
+        assert reply.tokens[:5] == whole.tokens[:5] and len(reply.tokens) >= 29 and reply.finish_reason == "length"
+        assert_sampled_by(model, PROMPT, reply, version=0)
+    assert any(5 in reply.forced for reply in replies) and any(len(reply.forced) > 1 for reply in replies)
 
 
 def test_samples_depend_on_their_seeds_alone(make_policy):

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import tiny
 import torch
-from test_engine import PROMPT, VLLM, assert_sampled_by, drain, load
+from test_engine import PROMPT, VLLM, assert_sampled_by, assert_sampled_within_sets, drain, load
 
 from ding_llm import InputError
 from ding_llm.data import Problem, collate
@@ -19,6 +19,7 @@ from ding_llm.framework import task
 from ding_llm.model.source import ModelSource
 from ding_llm.policies import LLMPolicy
 from ding_llm.rollout import Request, generate
+from ding_llm.rollout.vllm import engine as vllm_engine
 from ding_llm.rollout.vllm.engine import VllmEngine
 from ding_llm.rollout.vllm.process import VllmError
 from ding_llm.rollout.vllm.settings import engine_arguments
@@ -252,3 +253,20 @@ def test_a_collector_samples_with_vllm_for_a_sharded_learner(make_policy, model_
     assert all(each["logprob_gap"] < 1e-3 and each["grad_norm"] > 0 for each in history)
     assert "Collector 1: Starting vLLM" in caplog.text and "Collector 1: Loaded" not in caplog.text
     assert not isinstance(policy.engine, VllmEngine)
+
+
+def test_kept_sets_are_whole_across_ties_and_parts_or_else_refused(make_policy, model_dir, monkeypatch):
+    monkeypatch.setattr(vllm_engine, "_ROOM_FOR_TIES", 1)
+    monkeypatch.setattr(vllm_engine, "_LOGPROBS_PER_PART", 40)
+    engine, model = make_policy(model_dir()).engine, load(model_dir())
+    model.lm_head.weight.data[10:16] = model.lm_head.weight.data[10]
+    engine.update_weights(1, model.state_dict())
+    request = Request(PROMPT, 40, top_k=3)
+    (reply,) = generate(engine, [request])
+    assert len(reply.tokens) == 40 and min(reply.kept_counts) == 3 and max(reply.kept_counts) >= 6
+    assert_sampled_within_sets(model, request, reply)
+
+    fields = vllm_engine.sampling_fields  # As if the log-probs were those from before the cut.
+    monkeypatch.setattr(vllm_engine, "sampling_fields", lambda *args: fields(*args) | {"top_k": 0})
+    with pytest.raises(InputError, match="does not tell which tokens its sampler kept"):
+        generate(engine, [request])

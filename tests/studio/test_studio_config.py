@@ -373,10 +373,10 @@ def test_a_file_is_replaced_only_on_request():
     form.click("replace")
     assert load_config("other.yaml").model.path == "some/model"
     assert form.app.code[0].value == "ding-llm train other.yaml"
-    Path("bad.yaml").write_text("rollout: {top_p: 0.9}\n'**<b>': 1")
+    Path("bad.yaml").write_text("rollout: {repetition_penalty: 1.2}\n'**<b>': 1")
     form.enter({"open_path": "bad.yaml"})
     form.click("load")
-    assert "rollout.top_p is refused" in form.notices("error")
+    assert "rollout.repetition_penalty is refused" in form.notices("error")
     assert any("**&lt;b&gt;" in html.proto.body for html in form.app.get("html"))
     assert form.cfg.model.path == "some/model"
     Path("good.yaml").write_text("model.path: another")

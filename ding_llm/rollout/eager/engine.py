@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from ding_llm.model.language_model import LanguageModel
 from ding_llm.model.upload import upload
 from ding_llm.rollout.engine import Completion, Request
 from ding_llm.rollout.jobs import NOT_FINITE, Job
-from ding_llm.rollout.sampler import sample
+from ding_llm.rollout.sampler import keep_likeliest, sample
 
 from .decoder import Decoder
 from .plain_decoder import PlainDecoder
@@ -34,25 +35,34 @@ _LARGE_ROUND = 128
 
 @dataclass
 class _Sequence:
-    request: Request
-    completion: Completion
+    job: Job
     tokens: list[int]
     """The prompt and the reply so far."""
-    max_tokens: int
     rng: np.random.Generator
 
-    def add(self, token: int, logprob: float, version: int) -> None:
-        """Appends a sampled token, and sets `finish_reason` if it ends the reply."""
-        if not math.isfinite(logprob):
-            raise FloatingPointError(NOT_FINITE)
-        self.tokens.append(token)
-        self.completion.tokens.append(token)
-        self.completion.logprobs.append(logprob)
-        self.completion.versions.append(version)
-        if token in self.request.stop_ids:
-            self.completion.finish_reason = "stop"
-        elif len(self.tokens) >= self.max_tokens:
-            self.completion.finish_reason = "length"
+    def add(self, tokens: list[int], logprobs: list[float], kept: np.ndarray | None, version: int) -> None:
+        """Appends sampled tokens up to the one that ends the reply, if any, and then sets `finish_reason`."""
+        request, completion = self.job.request, self.job.completion
+        before = len(completion.tokens)
+        for token, logprob in zip(tokens, logprobs, strict=True):
+            if not math.isfinite(logprob):
+                raise FloatingPointError(NOT_FINITE)
+            self.tokens.append(token)
+            completion.tokens.append(token)
+            completion.logprobs.append(logprob)
+            completion.versions.append(version)
+            if token in request.stop_ids or (request.may_end_early and self._ends_early()):
+                completion.finish_reason = "stop"
+            elif not self.job.remaining:
+                completion.finish_reason = "length"
+            if completion.finish_reason:
+                break
+        if kept is not None and self.job.reports_kept:
+            completion.add_kept(kept[: len(completion.tokens) - before])
+
+    def _ends_early(self) -> bool:
+        reply = self.job.completion.tokens
+        return self.job.request.early_end(reply, len(reply) - 1) is not None
 
 
 class TorchEngine:
@@ -77,9 +87,11 @@ class TorchEngine:
         request_id = next(self._ids)
         vocabulary = len(self._model.module.get_input_embeddings().weight)
         job = Job.of(request, request_id, self._context_tokens, vocabulary)
-        max_tokens = len(job.prompt) + job.max_new_tokens
-        rng = np.random.default_rng(request.seed)
-        self._waiting[request_id] = _Sequence(request, job.completion, job.prompt.tolist(), max_tokens, rng)
+        sequence = _Sequence(job, job.prompt.tolist(), np.random.default_rng(request.seed))
+        if request.is_continuation:
+            self._waiting = {request_id: sequence} | self._waiting
+        else:
+            self._waiting[request_id] = sequence
         return request_id
 
     def step(self) -> list[Completion]:
@@ -143,38 +155,49 @@ class TorchEngine:
         running = {request_id: sequence.tokens for request_id, sequence in self._running.items()}
         request_ids, logits = self._decoder.advance(running)
         sequences = [self._running[request_id] for request_id in request_ids]
-        tokens, logprobs = self._sample_burst(sequences, logits)
-        for sequence, row_tokens, row_logprobs in zip(sequences, tokens.tolist(), logprobs.tolist(), strict=True):
-            for token, logprob in zip(row_tokens, row_logprobs, strict=True):
-                if not sequence.completion.finish_reason:
-                    sequence.add(token, logprob, self._version)
-        return [sequence.completion.request_id for sequence in sequences if sequence.completion.finish_reason]
+        tokens, logprobs, kept = self._sample_burst(sequences, logits)
+        by_row = zip(sequences, tokens.tolist(), logprobs.tolist(), kept, strict=True)
+        for sequence, row_tokens, row_logprobs, row_kept in by_row:
+            sequence.add(row_tokens, row_logprobs, row_kept, self._version)
+        completions = [sequence.job.completion for sequence in sequences]
+        return [completion.request_id for completion in completions if completion.finish_reason]
 
-    def _sample_burst(self, sequences: list[_Sequence], logits: Tensor) -> tuple[Tensor, Tensor]:
-        """Samples tokens and log-probs [rows, steps], from these logits on. Nothing here waits for the device."""
-        steps = min(self._burst_tokens, *(sequence.max_tokens - len(sequence.tokens) for sequence in sequences))
-        any_greedy = any(sequence.request.temperature == 0 for sequence in sequences)
-        temperatures = upload([[sequence.request.temperature] for sequence in sequences], logits.device, torch.float32)
+    def _sample_burst(self, sequences: list[_Sequence], logits: Tensor) -> tuple[Tensor, Tensor, Iterable[Any]]:
+        """Samples tokens and log-probs [rows, steps] from these logits on, and gives each row's kept ids or None.
+
+        Nothing between two tokens waits for the device.
+        """
+        jobs = [sequence.job for sequence in sequences]
+        steps = min(self._burst_tokens, *(job.remaining for job in jobs))
+        any_greedy = any(job.request.temperature == 0 for job in jobs)
+        temperatures = upload([[job.request.temperature] for job in jobs], logits.device, torch.float32)
+        most_kept = max(job.most_kept for job in jobs)
+        cuts = upload([job.cuts for job in jobs], logits.device, torch.float64) if most_kept else None
         draws = np.array([sequence.rng.random(steps) for sequence in sequences])
         tokens: list[Tensor] = []
         logprobs: list[Tensor] = []
+        kept: list[Tensor] = []
         for uniforms in upload(draws, logits.device, torch.float64).split(1, 1):
             if tokens:
                 assert isinstance(self._decoder, SharedDecoder)  # The other's bursts are of one token.
                 logits = self._decoder.extend(tokens[-1])
+            if cuts is not None:
+                logits, kept_ids = keep_likeliest(logits, temperatures, cuts, most_kept)
+                kept.append(kept_ids)
             token, logprob = self._sampler(logits, temperatures, uniforms, any_greedy)
             tokens.append(token)
             logprobs.append(logprob)
-        return torch.stack(tokens, 1), torch.stack(logprobs, 1)
+        kept_by_row = torch.stack(kept, 1).cpu().numpy() if kept else [None] * len(jobs)
+        return torch.stack(tokens, 1), torch.stack(logprobs, 1), kept_by_row
 
     def _remove(self, request_id: int) -> Completion:
         sequence = self._running.pop(request_id, None) or self._waiting.pop(request_id)
-        session = sequence.request.session
+        session = sequence.job.request.session
         if session is not None and self._decoder.keeps_sessions:
             self._sessions.add(session)
             self._decoder.keep(request_id, sequence.tokens, session)
         self._free_if_idle()
-        return sequence.completion
+        return sequence.job.completion
 
     def _free_if_idle(self) -> None:
         if not self.pending() and not self._sessions:

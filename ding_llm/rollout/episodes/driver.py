@@ -15,6 +15,7 @@ from ding_llm._core import background
 from ding_llm.config.schema import RolloutConfig
 from ding_llm.errors import InputError
 from ding_llm.rollout.engine import Completion, Engine, Request
+from ding_llm.rollout.steering import Steering
 
 from .episode import Episode
 
@@ -47,6 +48,7 @@ class Driver:
     def __init__(self, settings: RolloutConfig, engine: Engine, episodes: Sequence[tuple[Episode, Workflow]]) -> None:
         self._settings = settings
         self._engine = engine
+        self._steering = Steering(engine)
         self._unstarted = deque(episodes)
         self._active: dict[int, Future[None]] = {}
         """By session."""
@@ -67,7 +69,7 @@ class Driver:
                 for asked in sorted(self._unsubmitted, key=lambda asked: asked.session):
                     self._submit(asked)
                 self._unsubmitted.clear()
-                for completion in self._engine.step():
+                for completion in self._steering.step():
                     asked = self._submitted.pop(completion.request_id)
                     self._close_request(asked.session)
                     asked.answer.set_result(completion)
@@ -137,7 +139,7 @@ class Driver:
 
     def _submit(self, asked: _Asked) -> None:
         try:
-            self._submitted[self._engine.submit(asked.request)] = asked
+            self._submitted[self._steering.submit(asked.request)] = asked
         except InputError as error:
             self._close_request(asked.session)
             asked.answer.set_exception(error)
@@ -158,6 +160,6 @@ class Driver:
         if self._open_requests.pop(session, 0):
             self._unsubmitted = [asked for asked in self._unsubmitted if asked.session != session]
             for request_id in [key for key, asked in self._submitted.items() if asked.session == session]:
-                self._engine.abort(request_id)
+                self._steering.abort(request_id)
                 del self._submitted[request_id]
         self._engine.release(session)

@@ -17,6 +17,7 @@ class Reply:
     text: str
     """Without special tokens. `ding_llm.data.split_reasoning` tells its reasoning from its answer."""
     tokens: list[int]
+    """With any that were forced, to close its reasoning."""
     finish_reason: str
     """`stop` or `length`."""
     message: dict[str, Any]
@@ -47,8 +48,13 @@ class Episode:
         """The same for the whole group: the row's `seed`, or else one for this draw of the problem."""
         return self.runner.group_seed
 
-    async def reply(self, messages: Messages | None = None, max_new_tokens: int | None = None) -> Reply:
-        """Sample a reply to `self.messages` and add it to them; or to other `messages`, which stay as they are."""
+    async def reply(
+        self, messages: Messages | None = None, max_new_tokens: int | None = None, **controls: Any
+    ) -> Reply:
+        """Sample a reply to `self.messages` and add it to them; or to other `messages`, which stay as they are.
+
+        `controls` are this reply's `stop`, `top_p`, `top_k`, `min_p` and `thinking_tokens`.
+        """
         if isinstance(messages, str):
             raise InputError("reply() takes messages, not text. Pass [{'role': 'user', 'content': text}].")
         asked = list(self.messages if messages is None else messages)
@@ -56,7 +62,8 @@ class Episode:
             raise InputError(f"{self.problem.where} has no prompt. Add a message to episode.messages before reply().")
         history = self.runner.history
         prompt_text, prompt = history.context(asked)
-        turn = await self.runner.sample(prompt, max_new_tokens, state=self.state or asked[-1].get("content"))
+        options = {"max_new_tokens": max_new_tokens or None, **controls}
+        turn = await self.runner.sample(prompt, options, self.state or asked[-1].get("content"), asked)
         reply = self._reply_of(turn)
         answered = history.record(asked, prompt_text, prompt + reply.tokens, reply.message["content"])
         if messages is None:
@@ -67,9 +74,10 @@ class Episode:
             self.runner.side_conversation = answered
         return replace(reply, message=answered[-1])
 
-    async def generate(self, tokens: Sequence[int], max_new_tokens: int | None = None) -> Reply:
-        """Sample a continuation of token ids, with no template."""
-        turn = await self.runner.sample(list(map(int, tokens)), max_new_tokens, state=self.state or list(tokens))
+    async def generate(self, tokens: Sequence[int], max_new_tokens: int | None = None, **controls: Any) -> Reply:
+        """Sample a continuation of token ids, with no template. `controls` are those of `reply`."""
+        options = {"max_new_tokens": max_new_tokens or None, **controls}
+        turn = await self.runner.sample(list(map(int, tokens)), options, self.state or list(tokens))
         reply = self._reply_of(turn)
         self.runner.side_conversation = [*self.messages, reply.message]
         return reply
@@ -93,6 +101,7 @@ class Episode:
         text = shown_text(self.tokenizer, turn.request, completion, self.runner.problem.prompt if is_first else None)
         # The chat template gets only what the model wrote, as it adds its own marks.
         content = self.tokenizer.decode(shown_ids(completion), skip_special_tokens=True)
+        content = content.removesuffix(completion.past_stop or "")
         return Reply(text, list(completion.tokens), completion.finish_reason, {"role": "assistant", "content": content})
 
 

@@ -11,6 +11,7 @@ from ding_llm.config import Config
 from ding_llm.data import Experience, Problem
 from ding_llm.data.chat.reasoning import decode_reply, reasoning_opener
 from ding_llm.data.episodes import own_return, reward_after_truncation
+from ding_llm.errors import InputError
 from ding_llm.rollout.engine import Completion, Request
 
 
@@ -28,12 +29,17 @@ class Turn:
 
 def shown_ids(completion: Completion) -> list[int]:
     """A reply without its stop token, which is trained but not shown, also if the tokenizer has it as plain text."""
-    return completion.tokens[:-1] if completion.finish_reason == "stop" else completion.tokens
+    has_stop_token = completion.finish_reason == "stop" and completion.past_stop is None
+    return completion.tokens[:-1] if has_stop_token else completion.tokens
 
 
 def shown_text(tokenizer: Any, request: Request, completion: Completion, messages: Any = None) -> str:
-    """The reply for rewards, environments and people, with its reasoning marked. `messages` are those it follows."""
-    return decode_reply(tokenizer, shown_ids(completion), reasoning_opener(tokenizer, request.prompt, messages))
+    """The reply for rewards, environments and people, with its reasoning marked. `messages` are those it follows.
+
+    After a stop string, it ends with that string.
+    """
+    text = decode_reply(tokenizer, shown_ids(completion), reasoning_opener(tokenizer, request.prompt, messages))
+    return text.removesuffix(completion.past_stop or "")
 
 
 def to_row(tokenizer: Any, problem: Problem, sample: int, replies: Sequence[tuple[Request, Completion]]) -> Experience:
@@ -53,7 +59,26 @@ def to_row(tokenizer: Any, problem: Problem, sample: int, replies: Sequence[tupl
         row.action_mask[span] = True
         row.logprobs[span] = completion.logprobs
         row.versions[span] = completion.versions
+        if completion.forced:
+            row.action_mask[span][completion.forced] = False
+            row.info["forced_tokens"] = row.info.get("forced_tokens", 0) + len(completion.forced)
+        if request.needs_kept and request.cuts_tokens_off:
+            _add_kept_sets(row, span, completion)
     return row
+
+
+def _add_kept_sets(row: Experience, span: slice, completion: Completion) -> None:
+    """Add the sets of a reply, which lies in this span of the row and after those that have theirs."""
+    is_sampled = row.action_mask[span]
+    if len(completion.kept_counts) != is_sampled.sum():
+        raise InputError(
+            "The engine does not tell which tokens top_p, top_k or min_p kept, and the learner has to score those. "
+            "Have it fill in each completion's kept_counts and kept_ids, or unset those keys."
+        )
+    if row.kept_counts is None or row.kept_ids is None:
+        row.kept_counts, row.kept_ids = np.zeros(len(row.tokens), np.int32), np.zeros(0, np.int32)
+    row.kept_counts[span][is_sampled] = completion.kept_counts
+    row.kept_ids = np.concatenate([row.kept_ids, np.asarray(completion.kept_ids, np.int32)])
 
 
 def to_rows(
@@ -82,6 +107,8 @@ def to_rows(
         records[-1].append(
             {"end": len(so_far), "finish_reason": completion.finish_reason, "reward": turn.reward, "state": state}
         )
+        if completion.forced:
+            records[-1][-1]["forced_tokens"] = len(completion.forced)
     rows = [to_row(tokenizer, problem, sample, run) for run in runs]
     finish_reason = finish_reason or rows[-1].finish_reason
     step = 0
@@ -90,7 +117,7 @@ def to_rows(
         row.step = step
         row.continued = row is not rows[-1]
         row.finish_reason = finish_reason
-        row.info = dict(info)
+        row.info = info | row.info
         step += len(row_records)
     reward = own_return(rows)
     if reward is not None and not rows[-1].failed:

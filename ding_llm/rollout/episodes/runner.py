@@ -2,7 +2,8 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from math import inf, isfinite
 from typing import Any, TypeAlias
@@ -16,6 +17,7 @@ from ding_llm.data.problems import seed_of
 from ding_llm.errors import InputError
 from ding_llm.model.source import ModelSource
 from ding_llm.rollout.engine import Completion, Request
+from ding_llm.rollout.options import Sampling
 from ding_llm.rollout.sampler import sample_seed
 
 from .clock import EpisodeClock
@@ -34,13 +36,7 @@ class EpisodeRunner:
     """Plays one workflow on the event loop, and records it. The workflow reaches it through its `Episode`."""
 
     def __init__(
-        self,
-        cfg: Config,
-        source: ModelSource,
-        problem: Problem,
-        sample_index: int,
-        temperature: float,
-        max_new_tokens: int,
+        self, cfg: Config, source: ModelSource, problem: Problem, sample_index: int, sampling: Sampling
     ) -> None:
         self.settings = cfg.rollout
         self.source = source
@@ -56,8 +52,7 @@ class EpisodeRunner:
         self.end_reason: str | None = None
         self.error: BaseException | None = None
         self._cfg = cfg
-        self._temperature = temperature
-        self._max_new_tokens = max_new_tokens
+        self._sampling = sampling
         self._threads = StepThreads()
 
     @property
@@ -90,8 +85,12 @@ class EpisodeRunner:
             fix = "Turn that limit off, as rollout.step_timeout_s takes its place."
             self.error = alarms.error("An environment, tool or workflow", fix)
 
-    async def sample(self, prompt: list[int], max_new_tokens: int | None, state: Any) -> Turn:
-        """Sample one reply and record it. If the episode has met a limit, end its workflow instead."""
+    async def sample(self, prompt: list[int], options: Mapping[str, Any], state: Any, messages: Any = None) -> Turn:
+        """Sample one reply and record it. If the episode has met a limit, end its workflow instead.
+
+        `options` go over the episode's own. `messages` are those that the prompt shows.
+        """
+        sampling = self._sampling.for_reply(options, "a reply's arguments")
         number = len(self.turns)
         room = min(self.settings.max_episode_tokens or inf, self.source.context_tokens or inf) - len(prompt)
         if number >= self.settings.max_turns:
@@ -102,8 +101,8 @@ class EpisodeRunner:
             raise _LimitReached
         # The first reply has the seed that it would have in `single_turn`.
         seed = self._derived_seed(self.sample_index, number) if number else self._derived_seed(self.sample_index)
-        limit = int(min(max_new_tokens or self._max_new_tokens, room))
-        turn = Turn(Request(prompt, limit, self._temperature, seed, self.source.stop_ids), repr(state))
+        request = sampling.request(self.source, prompt, seed, messages)
+        turn = Turn(replace(request, max_new_tokens=int(min(request.max_new_tokens, room))), repr(state))
         self.turns.append(turn)
         with self.clock.waiting():
             turn.completion = await self._complete(turn.request)
@@ -160,7 +159,7 @@ class EpisodeRunner:
         return rows
 
     def _derived_seed(self, *keys: int) -> int:
-        return sample_seed(self._cfg.seed, self.problem.index, self.problem.draw or 0, *keys)
+        return sample_seed(self._sampling.seed, self.problem.index, self.problem.draw or 0, *keys)
 
     def _failure_in(self, error: BaseException) -> BaseException | None:
         """What a workflow raised, without what only ended it at a limit."""

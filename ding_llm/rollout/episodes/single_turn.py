@@ -5,29 +5,25 @@ from collections.abc import Sequence
 from ding_llm.config import Config
 from ding_llm.data import Experience, Problem
 from ding_llm.model.source import ModelSource
-from ding_llm.rollout.engine import Engine, Request, generate
+from ding_llm.rollout.engine import Engine
+from ding_llm.rollout.options import Sampling
 from ding_llm.rollout.sampler import sample_seed
+from ding_llm.rollout.steering import generate
 
 from .rows import to_row
 
 
 def single_turn(
-    cfg: Config,
-    source: ModelSource,
-    engine: Engine,
-    problems: Sequence[Problem],
-    samples: int,
-    temperature: float,
-    max_new_tokens: int,
+    cfg: Config, source: ModelSource, engine: Engine, problems: Sequence[Problem], sampling: Sampling
 ) -> list[Experience]:
-    """`samples` unscored replies to each problem, with the members of a group side by side."""
+    """Unscored replies to each problem, with the members of a group side by side."""
     encoder = source.encoder(cfg)
     requests, owners = [], []
     for problem in problems:
         prompt = encoder.encode(problem)
-        for sample in range(samples):
-            seed = sample_seed(cfg.seed, problem.index, problem.draw or 0, sample)
-            requests.append(Request(prompt, max_new_tokens, temperature, seed, source.stop_ids))
+        for sample in range(sampling.samples_per_prompt):
+            seed = sample_seed(sampling.seed, problem.index, problem.draw or 0, sample)
+            requests.append(sampling.request(source, prompt, seed, problem.prompt))
             owners.append((problem, sample))
     return [
         to_row(source.tokenizer, *owner, [(request, completion)])

@@ -13,6 +13,7 @@ from ding_llm.data.problems import seed_of
 from ding_llm.errors import InputError, one_of
 from ding_llm.model.source import ModelSource
 from ding_llm.rollout.engine import Engine
+from ding_llm.rollout.options import Sampling
 
 from .driver import Driver
 from .env_loop import EnvLoop
@@ -68,26 +69,21 @@ class Workflows:
         return [problem for problem in problems if not self._plan_of(problem).may_score]
 
     def run(
-        self,
-        source: ModelSource,
-        engine: Engine,
-        problems: Sequence[Problem],
-        samples: int,
-        temperature: float,
-        max_new_tokens: int,
+        self, source: ModelSource, engine: Engine, problems: Sequence[Problem], sampling: Sampling
     ) -> list[Experience]:
-        """Play `samples` episodes of each problem, and return their rows with those of a group side by side."""
+        """Play a group of episodes for each problem, and return their rows with those of a group side by side."""
         cfg = self._cfg
+        samples = sampling.samples_per_prompt
         planned = [(problem, self._plan_of(problem)) for problem in problems]
         single = [problem for problem, plan in planned if plan.workflow is None]
-        replies = iter(single_turn(cfg, source, engine, single, samples, temperature, max_new_tokens))
+        replies = iter(single_turn(cfg, source, engine, single, sampling))
 
         groups: list[tuple[Plan, list[Episode]]] = []
         for problem, plan in planned:
             group = []
             if plan.workflow:
                 for sample in range(samples):
-                    group.append(Episode(EpisodeRunner(cfg, source, problem, sample, temperature, max_new_tokens)))
+                    group.append(Episode(EpisodeRunner(cfg, source, problem, sample, sampling)))
             groups.append((plan, group))
         to_play = [(episode, plan.workflow) for plan, group in groups if plan.workflow for episode in group]
         Driver(cfg.rollout, engine, to_play).run()

@@ -1,4 +1,7 @@
-"""The running requests as arrays, so that the host's work for a burst has no loop over rows or tokens."""
+"""The running requests as arrays, so that the host's work for a burst has no loop over rows or tokens.
+
+Only the rows with stop strings, a thinking budget or kept sets are looked at one by one.
+"""
 
 from typing import NamedTuple
 
@@ -21,6 +24,23 @@ class Burst(NamedTuple):
     temperatures: np.ndarray
     uniforms: np.ndarray
     """[rows, steps]"""
+    stop_ids: np.ndarray
+    """[rows, any], padded with -1."""
+    cuts: np.ndarray
+    """[rows, 3], for `keep_likeliest`."""
+
+    @property
+    def most_kept(self) -> int:
+        return int(self.cuts[:, 1].max())
+
+
+class Sampled(NamedTuple):
+    """A burst's results [rows, steps]. Past a row's count, or its stop token, they mean nothing."""
+
+    tokens: np.ndarray
+    logprobs: np.ndarray
+    kept: np.ndarray | None
+    """[rows, steps, any]: the kept ids, padded with -1. None if no row cuts any off."""
 
 
 class Batch:
@@ -30,9 +50,13 @@ class Batch:
         self.jobs: dict[int, Job] = {}
         """By request id, the oldest first."""
         self._rows: dict[int, int] = {}
+        self._watched: dict[int, list[int]] = {}
+        """By request id, the whole reply so far of each job that may end early."""
         self._free_rows = list(reversed(range(max_rows)))
         self._last, self._lengths, self._sampled, self._limits = np.zeros((4, max_rows), np.int64)
         self._temperatures = np.zeros(max_rows, np.float32)
+        self._cuts = np.zeros((max_rows, 3))
+        self._may_end_early, self._reports_kept = np.zeros((2, max_rows), bool)
         self._stop_ids = np.zeros((max_rows, 0), np.int64)
         self._slots = np.zeros((max_rows, 0), np.int32)
         self._tokens = np.zeros((max_rows, 0), np.int32)
@@ -58,6 +82,9 @@ class Batch:
         self._sampled[row] = 0
         self._limits[row] = limit
         self._temperatures[row] = request.temperature
+        self._cuts[row] = job.cuts
+        self._may_end_early[row] = request.may_end_early
+        self._reports_kept[row] = job.reports_kept
         self._slots[row, : len(slots)] = slots
         self._stop_ids[row] = -1
         self._stop_ids[row, : len(request.stop_ids)] = list(request.stop_ids)
@@ -65,6 +92,8 @@ class Batch:
         self._uniforms[row, :limit] = np.random.default_rng(request.seed).random(job.max_new_tokens)[-limit:]
         self._rows[job.completion.request_id] = row
         self.jobs[job.completion.request_id] = job
+        if request.may_end_early:
+            self._watched[job.completion.request_id] = list(job.completion.tokens)
 
     def remove(self, request_id: int, version: int) -> tuple[Job, np.ndarray]:
         """Returns the job with its completion up to date, and the slots of all its tokens but the last."""
@@ -74,6 +103,7 @@ class Batch:
         job.completion.logprobs += self._logprobs[row, :count].tolist()
         job.completion.versions += [version] * count
         self._free_rows.append(row)
+        self._watched.pop(request_id, None)
         return job, self._slots[row, : self._lengths[row]]
 
     def slots_in_use(self) -> np.ndarray:
@@ -97,15 +127,22 @@ class Batch:
         uniforms = np.zeros((len(rows), len(steps)))
         uniforms[index, step] = self._uniforms[rows[index], self._sampled[rows[index]] + step]
         table = self._slots[rows, : (lengths + counts).max()]
-        return Burst(self._last[rows], lengths, counts, table, self._temperatures[rows], uniforms)
+        settings = self._temperatures[rows], uniforms, self._stop_ids[rows], self._cuts[rows]
+        return Burst(self._last[rows], lengths, counts, table, *settings)
 
-    def record(self, counts: np.ndarray, tokens: np.ndarray, logprobs: np.ndarray) -> dict[int, str]:
-        """Takes a burst's results [rows, steps] up to each row's first stop token. Returns who finished, and why."""
+    def record(self, counts: np.ndarray, sampled: Sampled) -> dict[int, str]:
+        """Takes a burst's results up to where each row's reply ends. Returns who finished, and why."""
+        tokens, logprobs, kept = sampled
         rows = self._active()
+        request_ids = list(self._rows)
         steps = np.arange(tokens.shape[1])
         stops = (tokens[:, :, None] == self._stop_ids[rows, None, :]).any(2) & (steps < counts[:, None])
         stopped = stops.any(1)
         counts = np.where(stopped, stops.argmax(1) + 1, counts)
+        for place in np.flatnonzero(self._may_end_early[rows]):
+            count = self._count_to_early_end(request_ids[place], tokens[place, : counts[place]])
+            if count is not None:
+                counts[place], stopped[place] = count, True
         index, step = np.nonzero(steps < counts[:, None])
         if not np.isfinite(logprobs[index, step]).all():
             raise FloatingPointError(NOT_FINITE)
@@ -114,9 +151,19 @@ class Batch:
         self._last[rows] = tokens[np.arange(len(rows)), counts - 1]
         self._lengths[rows] += counts
         self._sampled[rows] += counts
-        request_ids = list(self._rows)
+        if kept is not None:
+            for place in np.flatnonzero(self._reports_kept[rows]):
+                self.jobs[request_ids[place]].completion.add_kept(kept[place, : counts[place]])
         finished = np.flatnonzero(stopped | (self._sampled[rows] == self._limits[rows]))
         return {request_ids[place]: "stop" if stopped[place] else "length" for place in finished}
+
+    def _count_to_early_end(self, request_id: int, new_tokens: np.ndarray) -> int | None:
+        """How many of a row's new tokens belong to its reply, if a stop string or its thinking budget ends that."""
+        reply = self._watched[request_id]
+        checked = len(reply)
+        reply += new_tokens.tolist()
+        end = self.jobs[request_id].request.early_end(reply, checked)
+        return None if end is None else end - checked
 
     def _active(self) -> np.ndarray:
         return np.fromiter(self._rows.values(), np.int64, len(self._rows))

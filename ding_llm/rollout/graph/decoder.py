@@ -20,14 +20,16 @@ from ding_llm.model.layers import LayerMode
 from ding_llm.model.memory import PREFILL_TOKENS
 from ding_llm.model.prefix_tree import PrefixTree
 from ding_llm.model.upload import upload
-from ding_llm.rollout.sampler import sample
+from ding_llm.rollout.sampler import keep_likeliest, sample
 
-from .batch import Burst
+from .batch import Burst, Sampled
 from .graphs import Graphs
 from .sampling_model import SamplingModel
 
 BURST_STEPS = 16
 """Tokens decoded between two looks by the host. The GPU idles during each look."""
+# A row stops on the device at this many of its stop ids. At any others, only the host ends it, after the burst.
+_DEVICE_STOP_IDS = 16
 
 
 def bucket_of(rows: int) -> int:
@@ -51,7 +53,8 @@ class Decoder:
         self._sampler = SamplingModel(learner, self.mode)
         self._make_graphs: Callable[[], Graphs] | None = None
         self._graphs: Graphs | None = None
-        self._replays: dict[int, Callable[[], None]] = {}
+        self._replays: dict[tuple[int, int], Callable[[], None]] = {}
+        """By the rows, and by the width of the kept sets."""
         self._reminder = Reminder()
 
         rows = bucket_of(max_rows)
@@ -61,10 +64,14 @@ class Decoder:
         self._lengths = zeros(rows, dtype=torch.int32)  # -1 for padding, and for a row that has ended.
         self._ends = zeros(rows, dtype=torch.int32)
         self._temperatures = zeros(rows, dtype=torch.float32)
+        self._cuts = zeros((rows, 3), dtype=torch.float64)
+        self._stop_ids = zeros((rows, _DEVICE_STOP_IDS), dtype=torch.int64)
         self._step_index = zeros(1, dtype=torch.int64)
         self._uniforms = zeros((BURST_STEPS, rows), dtype=torch.float64)
         self._sampled = zeros((BURST_STEPS, rows), dtype=torch.int64)
         self._logprobs = zeros((BURST_STEPS, rows), dtype=torch.float32)
+        self._kept: dict[int, Tensor] = {}
+        """By width, [steps, rows, width]. Each is made when it is first needed."""
 
     def use_graphs(self, make_graphs: Callable[[], Graphs] | None) -> None:
         """Drops the graphs so far. With None, each step is launched from Python."""
@@ -84,7 +91,7 @@ class Decoder:
         """Prepares the largest bucket first: the compiler tunes for it, and smaller graphs fit into its memory."""
         rows = bucket_of(self.max_rows)
         self._pad_all_rows()
-        self._step_for(rows)()
+        self._step_for(rows, 0)()
 
     def prefill(self, tree: PrefixTree, slots: np.ndarray, nodes: np.ndarray, caches: Sequence[Tensor]) -> None:
         """Computes the keys and values of these nodes. `slots` has every node's, and the others are filled already."""
@@ -97,10 +104,12 @@ class Decoder:
             with self._inference():
                 model.packed(tree.tokens[chunk], tree.positions[chunk], attend)
 
-    def decode(self, burst: Burst, caches: Sequence[Tensor]) -> tuple[np.ndarray, np.ndarray]:
-        """The sampled tokens and their log-probs [rows, steps]. Past a row's count they mean nothing."""
+    def decode(self, burst: Burst, caches: Sequence[Tensor]) -> Sampled:
+        """Samples a burst. A row ends on the device after its count of tokens, or after a stop token."""
         rows, steps = burst.uniforms.shape
-        step = self._step_for(bucket_of(rows))
+        width = self._kept_width(burst.most_kept)
+        step = self._step_for(bucket_of(rows), width)
+        stop_ids = burst.stop_ids[:, :_DEVICE_STOP_IDS]
         table = upload(np.ascontiguousarray(burst.table), self.learner.device, torch.int32)
         self._pad_all_rows()
         _fill(self._addresses, addresses_of(table, caches))
@@ -109,19 +118,35 @@ class Decoder:
         _fill(self._ends[:rows], burst.lengths + burst.counts)
         _fill(self._temperatures[:rows], burst.temperatures)
         _fill(self._uniforms[:steps, :rows], burst.uniforms.T)
+        _fill(self._stop_ids.fill_(-1)[:rows, : stop_ids.shape[1]], stop_ids)
+        if width:
+            _fill(self._cuts[:rows], burst.cuts)
         for _ in range(steps):
             step()
-        return self._sampled[:steps, :rows].T.cpu().numpy(), self._logprobs[:steps, :rows].T.cpu().numpy()
+
+        def by_row(results: Tensor) -> np.ndarray:
+            return results[:steps, :rows].transpose(0, 1).cpu().numpy()
+
+        return Sampled(by_row(self._sampled), by_row(self._logprobs), by_row(self._kept[width]) if width else None)
+
+    def _kept_width(self, most_kept: int) -> int:
+        """The width of the graph that serves sets of this size, whose buffer then exists. 0 cuts nothing off."""
+        if not most_kept:
+            return 0
+        width = min(1 << (most_kept - 1).bit_length(), len(self.learner.module.get_output_embeddings().weight))
+        if width not in self._kept:
+            self._kept[width] = self._sampled.new_zeros((*self._sampled.shape, width), dtype=torch.int32)
+        return width
 
     def _pad_all_rows(self) -> None:
         self._lengths.fill_(-1)
         self._step_index.zero_()
 
-    def _step_for(self, rows: int) -> Callable[[], None]:
+    def _step_for(self, rows: int, width: int) -> Callable[[], None]:
         """What runs one step for a bucket: its graph, which is captured on first use, or else `_step` itself."""
-        if rows in self._replays:
-            return self._replays[rows]
-        step = partial(self._step, rows)
+        if (rows, width) in self._replays:
+            return self._replays[rows, width]
+        step = partial(self._step, rows, width)
         if self._make_graphs is None:
             return step
         if self._sampler.has_hooks():
@@ -131,16 +156,16 @@ class Decoder:
         step()
         try:
             self._graphs = self._graphs or self._make_graphs()
-            self._replays[rows] = self._graphs.capture(step)
+            self._replays[rows, width] = self._graphs.capture(step)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # The step itself has just run.
             self.use_graphs(None)
             turn_off(self.learner, "CUDA graphs", describe(error))
         self._pad_all_rows()
-        return self._replays.get(rows, step)
+        return self._replays.get((rows, width), step)
 
-    def _step(self, rows: int) -> None:
+    def _step(self, rows: int, width: int) -> None:
         """Reads each row's last token and samples its next. It never waits for the device."""
         model = self._sampler.model
         head = self.learner.head
@@ -156,13 +181,19 @@ class Decoder:
             # Copies, as compiled code tells views apart.
             temperatures = self._temperatures[:rows].clone()
             uniforms = self._uniforms.index_select(0, index)[0, :rows].clone()
-            sample_tokens = self._sampling_function()
-            sampled, logprobs = sample_tokens(product, bias, head.scale, head.cap, temperatures, uniforms)
+            finish = bias, head.scale, head.cap
+            if width:
+                logits = finished_logits(product, *finish)
+                product, kept = keep_likeliest(logits, temperatures[:, None], self._cuts[:rows], width)
+                self._kept[width][:, :rows].index_copy_(0, index, kept[None].int())
+                finish = None, 1.0, None
+            sampled, logprobs = self._sampling_function()(product, *finish, temperatures, uniforms)
 
         self._sampled[:, :rows].index_copy_(0, index, sampled[None])
         self._logprobs[:, :rows].index_copy_(0, index, logprobs[None])
         tokens.copy_(sampled)
-        goes_on = (lengths >= 0) & (lengths + 1 < self._ends[:rows])
+        stops = (sampled[:, None] == self._stop_ids[:rows]).any(1)
+        goes_on = (lengths >= 0) & (lengths + 1 < self._ends[:rows]) & ~stops
         lengths.copy_(torch.where(goes_on, lengths + 1, -1))
         index.add_(1)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ding_llm._core.log import Reminder
 from ding_llm.errors import InputError
-from ding_llm.model.memory import USABLE_SHARE, free_bytes, sampling_bytes, slot_bytes
+from ding_llm.model.memory import USABLE_SHARE, free_bytes, growing_slot_bytes, sampling_bytes
 from ding_llm.model.prefix_tree import PrefixTree
 from ding_llm.model.shapes import Shapes
 from ding_llm.rollout.engine import Completion, Request
@@ -47,7 +47,11 @@ class GraphEngine:
     def submit(self, request: Request) -> int:
         request_id = next(self._ids)
         vocabulary = len(self._model.module.get_input_embeddings().weight)
-        self._waiting[request_id] = Job.of(request, request_id, self._context_tokens, vocabulary)
+        job = Job.of(request, request_id, self._context_tokens, vocabulary)
+        if request.is_continuation:
+            self._waiting = {request_id: job} | self._waiting
+        else:
+            self._waiting[request_id] = job
         return request_id
 
     def step(self) -> list[Completion]:
@@ -110,8 +114,7 @@ class GraphEngine:
         self._decoder.refresh()
         dtype, device = self._model.compute_dtype, self._model.device
         room = USABLE_SHARE * free_bytes(device) - sampling_bytes(self._shapes, dtype, self._decoder.max_rows)
-        # While the cache grows, one of its layers is held twice.
-        slot = slot_bytes(self._shapes, dtype) * (1 + 1 / self._shapes.layers)
+        slot = growing_slot_bytes(self._shapes, dtype)
         budget = self._cache_tokens or int(max(room, free_bytes(device) / 4) / slot)
         self._cache = PagedCache(self._shapes, dtype, device, budget)
         return self._cache
@@ -163,8 +166,8 @@ class GraphEngine:
         if not batch:
             return []
         counts = batch.next_counts(BURST_STEPS)
-        tokens, logprobs = self._decoder.decode(batch.burst(counts, cache.take(counts.sum())), cache.layers)
-        finished = batch.record(counts, tokens, logprobs)
+        sampled = self._decoder.decode(batch.burst(counts, cache.take(counts.sum())), cache.layers)
+        finished = batch.record(counts, sampled)
         return [self._finish(request_id, reason) for request_id, reason in finished.items()]
 
     def _finish(self, request_id: int, reason: str) -> Completion:

@@ -10,7 +10,8 @@ from torch import Tensor
 from ding_llm.model.gpu import checks
 from ding_llm.model.gpu.parts import try_part
 from ding_llm.model.language_model import LanguageModel
-from ding_llm.rollout.engine import Completion, Request, generate
+from ding_llm.rollout.engine import Completion, Request
+from ding_llm.rollout.steering import generate
 
 from . import graphs
 from .decoder import BURST_STEPS, Decoder

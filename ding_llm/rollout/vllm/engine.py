@@ -1,4 +1,8 @@
-"""The engine that samples with vLLM."""
+"""The engine that samples with vLLM.
+
+A kept set is read from the top log-probs, which are -inf outside it. vLLM's own `return_sampling_mask` needs its Triton
+model runner, and makes it refuse every greedy request.
+"""
 
 import itertools
 import math
@@ -16,6 +20,7 @@ from ding_llm.model.lora import check_lora
 from ding_llm.model.probe import pick_device
 from ding_llm.model.source import ModelSource
 from ding_llm.rollout.engine import Completion, Request
+from ding_llm.rollout.jobs import NOT_FINITE
 from ding_llm.rollout.sampler import sample_seed
 
 from .process import VllmError, VllmProcess
@@ -24,6 +29,10 @@ from .weights import AdapterSender, ModelSender
 
 # vLLM refuses a higher one. It raises a lower one, which the learner would not.
 _MIN_TEMPERATURE, _MAX_TEMPERATURE = 0.01, 2.0
+# vLLM also keeps the tokens that tie with the last of the top k, which in bf16 is common.
+_ROOM_FOR_TIES = 16
+# vLLM holds a request's top log-probs as Python objects until it ends, so one with kept sets is sent in parts.
+_LOGPROBS_PER_PART = 1 << 15
 
 
 @dataclass
@@ -31,6 +40,9 @@ class _Job:
     request: Request
     completion: Completion
     max_tokens: int
+    top_k: int
+    top_logprobs: int
+    """How many to ask for, to find the kept set among them; 0 if none is needed."""
 
     def remainder(self) -> tuple[list[int], dict[str, Any]]:
         """The prompt and the sampling fields of what is left to do."""
@@ -38,7 +50,10 @@ class _Job:
         done = self.completion.tokens
         # With the first seed, a continuation would draw the same noise again.
         seed = sample_seed(request.seed, len(done)) if done else request.seed
-        return [*map(int, request.prompt), *done], sampling_fields(request, self.max_tokens - len(done), seed)
+        count = self.max_tokens - len(done)
+        if self.top_logprobs:
+            count = min(count, math.ceil(_LOGPROBS_PER_PART / self.top_logprobs))
+        return [*map(int, request.prompt), *done], sampling_fields(request, count, seed, self.top_k, self.top_logprobs)
 
 
 class VllmEngine:
@@ -64,6 +79,9 @@ class VllmEngine:
         self._jobs: dict[int, _Job] = {}
         self._sent: set[int] = set()
         """The requests that vLLM holds."""
+        self._to_resend: set[int] = set()
+        """Those of them whose remainder has to be sent anew."""
+        self._vocabulary: int = source.config.get_text_config().vocab_size
         self._asleep = False
         self._stale = False
         """Whether vLLM lacks the current weights."""
@@ -79,7 +97,7 @@ class VllmEngine:
             raise InputError(
                 f"A prompt of {size} tokens fills the engine's context of {self._context}. Shorten it{fix}."
             )
-        vocabulary = self._source.config.get_text_config().vocab_size
+        vocabulary = self._vocabulary
         if not 0 <= min(request.prompt) <= max(request.prompt) < vocabulary:
             raise InputError(f"A prompt has ids beyond the model's {vocabulary}. Use the model's own tokenizer.")
         if request.temperature and not _MIN_TEMPERATURE <= request.temperature <= _MAX_TEMPERATURE:
@@ -88,7 +106,10 @@ class VllmEngine:
                 f"{request.temperature}. Change rollout.temperature, or set rollout.engine=torch."
             )
         key = next(self._ids)
-        self._jobs[key] = _Job(request, Completion(key), min(request.max_new_tokens, self._context - size))
+        top_k = request.most_kept(vocabulary)
+        top_logprobs = min(top_k + _ROOM_FOR_TIES, vocabulary) if top_k and request.needs_kept else 0
+        limit = min(request.max_new_tokens, self._context - size)
+        self._jobs[key] = _Job(request, Completion(key), limit, top_k, top_logprobs)
         return key
 
     def step(self) -> list[Completion]:
@@ -96,9 +117,11 @@ class VllmEngine:
             return []
         try:
             self._get_ready()
-            new = {key: job.remainder() for key, job in self._jobs.items() if key not in self._sent}
-            pieces = self._process.call("step", new, list(self._sent - self._jobs.keys()))
+            going_on = (self._sent - self._to_resend) & self._jobs.keys()
+            new = {key: job.remainder() for key, job in self._jobs.items() if key not in going_on}
+            pieces = self._process.call("step", new, list(self._sent - going_on))
             self._sent = set(self._jobs)
+            self._to_resend.clear()
             finished = [self._extend(*piece) for piece in pieces]
             return [completion for completion in finished if completion]
         except BaseException:
@@ -183,15 +206,44 @@ class VllmEngine:
         if self._devices[0].type == "cuda":
             torch.cuda.empty_cache()
 
-    def _extend(self, key: int, tokens: list[int], logprobs: list[float], reason: str | None) -> Completion | None:
+    def _extend(
+        self, key: int, tokens: list[int], logprobs: list[float], kept: list[list[int]], reason: str | None
+    ) -> Completion | None:
         """Add tokens to a request's completion, and return that if it is finished."""
+        if key not in self._jobs or key in self._to_resend:  # vLLM has gone on past the point where it was cut.
+            return None
         if not all(map(math.isfinite, logprobs)):
-            raise FloatingPointError("The model's logits are not finite. If it has been trained, lower train.lr.")
+            raise FloatingPointError(NOT_FINITE)
         if reason not in (None, "stop", "length"):
             raise VllmError(f"vLLM ended a request with the reason {reason!r}. VLLM_LOGGING_LEVEL=INFO shows its log.")
-        completion = self._jobs[key].completion
+        job = self._jobs[key]
+        if job.top_logprobs and not self._are_whole(job, kept):
+            # That does not depend on which token was drawn, so to draw it again adds no bias.
+            job.top_logprobs = min(2 * job.top_logprobs, self._vocabulary)
+            self._to_resend.add(key)
+            return None
+        completion = job.completion
+        checked = len(completion.tokens)
         completion.tokens += tokens
         completion.logprobs += logprobs
         completion.versions += [self._version] * len(tokens)
-        completion.finish_reason = reason or ""
-        return self._jobs.pop(key).completion if reason else None
+        if job.top_logprobs:
+            completion.kept_counts += map(len, kept)
+            completion.kept_ids.extend(itertools.chain.from_iterable(kept))
+        if job.request.may_end_early and (end := job.request.early_end(completion.tokens, checked)) is not None:
+            completion.cut(end)
+        elif reason == "length" and len(completion.tokens) < job.max_tokens:
+            self._to_resend.add(key)
+        else:
+            completion.finish_reason = reason or ""
+        return self._jobs.pop(key).completion if completion.finish_reason else None
+
+    def _are_whole(self, job: _Job, kept: list[list[int]]) -> bool:
+        """Whether the top log-probs have reached past the end of each set."""
+        largest = max(map(len, kept), default=0)
+        if job.top_k < largest == self._vocabulary:
+            raise InputError(
+                "This vLLM does not tell which tokens its sampler kept, and the learner has to score those. "
+                "Unset rollout.top_p, rollout.top_k and rollout.min_p, or set rollout.engine=torch."
+            )
+        return largest < job.top_logprobs or largest == self._vocabulary

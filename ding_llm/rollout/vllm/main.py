@@ -1,5 +1,6 @@
 """The program of vLLM's process. It is run by its path, and does nothing between two calls of its parent."""
 
+import math
 import os
 import sys
 import traceback
@@ -31,8 +32,8 @@ class _Server:
 
     def step(
         self, new: Mapping[int, tuple[list[int], dict[str, Any]]], aborted: Sequence[int]
-    ) -> list[tuple[int, list[int], list[float], str | None]]:
-        """Add and abort requests, then decode. Returns (request, further tokens, their log-probs, finish reason)."""
+    ) -> list[tuple[int, list[int], list[float], list[list[int]], str | None]]:
+        """Abort and add requests, then decode. Returns (request, new tokens, log-probs, kept ids, finish reason)."""
         from vllm.inputs import tokens_input
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
@@ -46,9 +47,8 @@ class _Server:
         for _ in range(_STEPS_PER_CALL):
             for output in self._engine.step():
                 (piece,) = output.outputs
-                tokens = list(piece.token_ids)
-                logprobs = [top[token].logprob for token, top in zip(tokens, piece.logprobs or [], strict=True)]
-                pieces.append((int(output.request_id), tokens, logprobs, piece.finish_reason))
+                logprobs, kept = _read_logprobs(piece.logprobs) if piece.token_ids else ([], [])
+                pieces.append((int(output.request_id), list(piece.token_ids), logprobs, kept, piece.finish_reason))
                 if output.finished:
                     self._live.remove(output.request_id)
             if len(self._live) < live_before:
@@ -93,6 +93,16 @@ class _Server:
     def _abort(self, keys: set[str]) -> None:
         self._engine.abort_request(list(keys & self._live))
         self._live -= keys
+
+
+def _read_logprobs(flat: Any) -> tuple[list[float], list[list[int]]]:
+    """For each position, the sampled token's log-prob, which comes first, and those of the likeliest that were kept."""
+    logprobs, kept = [], []
+    for start, end in zip(flat.start_indices, flat.end_indices, strict=True):
+        logprobs.append(flat.logprobs[start])
+        likeliest = zip(flat.token_ids[start + 1 : end], flat.logprobs[start + 1 : end], strict=True)
+        kept.append([token for token, logprob in likeliest if logprob > -math.inf])
+    return logprobs, kept
 
 
 def _load_files(worker: Any, files: list[str]) -> None:

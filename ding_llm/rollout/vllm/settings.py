@@ -76,6 +76,7 @@ def engine_arguments(cfg: Config, source: ModelSource, device: torch.device) -> 
         "skip_tokenizer_init": True,
         "generation_config": "vllm",
         "logprobs_mode": "processed_logprobs",  # The default leaves the temperature out.
+        "max_logprobs": source.config.get_text_config().vocab_size,
         "tensor_parallel_size": settings.tensor_parallel_size,
         "distributed_executor_backend": "mp" if settings.tensor_parallel_size > 1 else "uni",
         "max_model_len": min(context, source.context_tokens or context) if context else -1,  # -1: as much as fits.
@@ -99,15 +100,15 @@ def engine_arguments(cfg: Config, source: ModelSource, device: torch.device) -> 
     return defaults | settings.args | fixed
 
 
-def sampling_fields(request: Request, max_tokens: int, seed: int) -> dict[str, Any]:
+def sampling_fields(request: Request, max_tokens: int, seed: int, top_k: int, top_logprobs: int) -> dict[str, Any]:
     """vLLM's `SamplingParams`, all spelled out, so that no default of vLLM's or the model's shapes a sample."""
     return {
         "n": 1,
         "temperature": request.temperature,
         "seed": seed % 2**63,
-        "top_p": 1.0,
-        "top_k": 0,
-        "min_p": 0.0,
+        "top_p": request.top_p,
+        "top_k": top_k,
+        "min_p": request.min_p,
         "presence_penalty": 0.0,
         "frequency_penalty": 0.0,
         "repetition_penalty": 1.0,
@@ -116,7 +117,8 @@ def sampling_fields(request: Request, max_tokens: int, seed: int) -> dict[str, A
         "max_tokens": max_tokens,
         "stop_token_ids": sorted(request.stop_ids),
         "ignore_eos": True,
-        "logprobs": 0,
+        "logprobs": top_logprobs,
+        "flat_logprobs": True,
         "detokenize": False,
     }
 
