@@ -86,10 +86,13 @@ def _check_tokens(experience: Experience, tokenizer: Any) -> None:
     """Refuse a tokenizer that does not decode the last reply's tokens to its stored text."""
     start = experience.turns[-2]["end"] if len(experience.turns) > 1 else 0
     ids = experience.tokens[start:][experience.action_mask[start:]].tolist()
+    if forced := (experience.turns[-1] if experience.turns else experience.info).get("forced_tokens"):
+        ids = experience.tokens[-len(ids) - forced :].tolist()  # They are in the text, though they are no actions.
     texts = [tokenizer.decode(shown, skip_special_tokens=True) for shown in (ids, ids[:-1])]
     texts += [decode_reply(tokenizer, shown) for shown in (ids, ids[:-1])]
     # The completion may begin with a mark that the prompt wrote.
     texts += ["<think>" + text for text in texts]
+    texts += [text[: len(experience.completion)] for text in texts]  # A stop string may end within a token.
     if experience.completion and split_reasoning(experience.completion) not in map(split_reasoning, texts):
         raise InputError(
             f"The stored tokens of {experience.completion!r:.40} mean other text to this model's tokenizer. "

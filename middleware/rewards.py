@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-import numpy as np
 import torch
 
 from ding_llm._core.log import Reminder, logger
@@ -18,7 +17,7 @@ from ding_llm.framework.middleware import load_members_state, members_state
 from ding_llm.policies import LLMPolicy
 from ding_llm.policies.presets import overlong_buffer_tokens
 from ding_llm.rewards.scorer import Reward, Scorer
-from ding_llm.rollout.metrics import reward_metrics
+from ding_llm.rollout.metrics import longest_reply, reward_metrics
 from ding_llm.utils import calculate_reward_with_implicit_kl
 
 
@@ -103,8 +102,7 @@ class reward_mapper(Middleware):
         """How far the longest reply reaches into the overlong buffer, from 0 to 1. Each reply has its own limit."""
         if not self._buffer_tokens:
             return 0.0
-        replies = np.split(experience.action_mask, [turn["end"] for turn in experience.turns])
-        spare = self._cfg.rollout.max_new_tokens - max(int(mask.sum()) for mask in replies)
+        spare = self._cfg.rollout.max_new_tokens - longest_reply(experience)
         return min(max(1 - spare / self._buffer_tokens, 0.0), 1.0)
 
 
@@ -129,7 +127,10 @@ class greedy_baseline(reward_mapper):
         problems = [group[0].problem for group in groups if group[0].problem]
         limit = ctx.collect_kwargs.get("max_new_tokens", self._cfg.rollout.max_new_tokens)
         workflows = getattr(ctx, "workflows", None)  # Left there by the collector.
-        greedy = self.policy.rollout(problems, 1, 0.0, limit, **(workflows.as_argument() if workflows else {}))
+        options = {name: ctx.collect_kwargs[name] for name in ("stop", "thinking_tokens") if name in ctx.collect_kwargs}
+        greedy = self.policy.rollout(
+            problems, 1, 0.0, limit, **options, **(workflows.as_argument() if workflows else {})
+        )
         self._score(greedy, ctx.train_iter)
         kept = []
         baselines = []

@@ -17,6 +17,8 @@ REPLY_KEYS = ("completion", "response", "answer", "output", "solution", "target"
 SYSTEM_KEYS = ("system", "system_prompt")
 USUAL_NAMES = frozenset({*PROMPT_KEYS, *CONVERSATION_KEYS, *ANSWER_KEYS, *REPLY_KEYS, "text", "chosen", "rejected"})
 IMAGE_KEYS = ("image", "images")
+NO_IMAGES = "none"
+"""The `data.image_key` that shows the model no column's images."""
 _MEDIA_KEYS = ("video", "videos", "audio", "audios")
 
 

@@ -73,7 +73,7 @@ def _named(name: str, where: str, folder: Path) -> Image:
         if url[1].lower() != "file":
             raise InputError(f"{where} is a URL ({url[0]}), and nothing is fetched. Download it, and give its path.")
         name = unquote(re.sub("^localhost/", "/", name[url.end() :]))
-    path = folder / os.path.expanduser(name)
+    path = os.path.join(folder, os.path.expanduser(name)).removeprefix("./")
     if "\\" in name and not os.path.exists(path):  # It was written on Windows.
-        path = folder / name.replace("\\", "/")
+        path = path.replace("\\", "/")
     return Image.at(path, where)

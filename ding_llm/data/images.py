@@ -1,6 +1,7 @@
 """Images, and their places among a sequence's tokens."""
 
 import hashlib
+import os
 import re
 import stat
 from collections.abc import Iterator
@@ -33,7 +34,8 @@ class Image:
 
     __slots__ = ("__weakref__", "_digest", "_size", "_source", "_suffix", "where")
 
-    def __init__(self, source: bytes | Path, where: str, digest: str | None) -> None:
+    def __init__(self, source: bytes | str, where: str, digest: str | None) -> None:
+        """Use `of`, `of_pil` or `at`."""
         self._source = source
         self._digest = digest
         self._size: tuple[int, int] | None = None
@@ -54,14 +56,14 @@ class Image:
     def of_pil(cls, image: Any, where: str = "An image") -> "Image":
         """A PIL image as it is now."""
         if getattr(image, "tile", None) and getattr(image, "filename", None):  # Opened, and neither read nor changed.
-            return cls.at(Path(image.filename), where)
+            return cls.at(os.fsdecode(image.filename), where)
         with _decoding(where):
             return cls.of(pixels.png(image), where)
 
     @classmethod
-    def at(cls, path: Path, where: str = "An image", digest: str | None = None) -> "Image":
+    def at(cls, path: str | Path, where: str = "An image", digest: str | None = None) -> "Image":
         """The image in a file. With a `digest`, other content is refused."""
-        return cls(path.absolute(), f"{where} ({path})", digest)
+        return cls(os.path.join(os.getcwd(), path), f"{where} ({path})", digest)
 
     @property
     def data(self) -> bytes:
@@ -69,7 +71,7 @@ class Image:
             return self._source
         self.check_file()
         with self._reading():
-            data = self._source.read_bytes()
+            data = Path(self._source).read_bytes()
         digest = hashlib.sha256(data).hexdigest()
         if self._digest not in (None, digest):
             raise InputError(f"{self.where} has changed since it was first read. Restore it, or begin a new run.")
@@ -104,9 +106,9 @@ class Image:
 
     def check_file(self) -> None:
         """Refuse a file that is missing or too long, without reading it."""
-        if isinstance(self._source, Path):
+        if isinstance(self._source, str):
             with self._reading():
-                status = self._source.stat()
+                status = os.stat(self._source)
             if not stat.S_ISREG(status.st_mode):
                 raise InputError(f"{self.where} is not a file. Name the image's file.")
             _check_length(status.st_size, self.where)
@@ -136,10 +138,10 @@ class Image:
         return hash(self.digest)
 
     def __repr__(self) -> str:
-        return f"Image({self._source})" if isinstance(self._source, Path) else f"Image({self.digest[:12]})"
+        return f"Image({self._source})" if isinstance(self._source, str) else f"Image({self.digest[:12]})"
 
     def __reduce__(self) -> Any:
-        if isinstance(self._source, Path):  # By way of the one in memory, so that equal ones are written once.
+        if isinstance(self._source, str):  # By way of the one in memory, so that equal ones are written once.
             return copy, (Image.of(self.data, self.where),)
         return _unpickled, (self._source, self.where)
 

@@ -72,5 +72,5 @@ def entry_data(cfg: Config, entry: TasksetEntry) -> DataConfig:
     if entry.selector:  # The features and arguments of `data` are for its selector.
         changes = {"feature_keys": [], "selector_args": {}} | changes
     if not entry.path:  # Seeds have no columns to name.
-        changes |= {"prompt_key": None, "answer_key": None, "workflow_key": None}
+        changes |= {"prompt_key": None, "answer_key": None, "image_key": None, "workflow_key": None}
     return cfg.data.model_copy(update=changes)

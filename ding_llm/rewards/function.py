@@ -174,7 +174,7 @@ class Function:
         return {
             **arguments,
             **self._args,
-            "prompts": [deepcopy(_prompt(row) or "") for row in last_rows],
+            "prompts": [deepcopy((row.prompt if self.is_built_in else _prompt(row)) or "") for row in last_rows],
             "completions": list(map(_completion, last_rows)),
             "completion_ids": [joined(rows).completion_ids for rows in episodes],
             "trainer_state": trainer_state,

@@ -213,7 +213,7 @@ def test_images_are_used_or_refused(row, message):
 def test_image_key_chooses_what_the_model_sees():
     row = {"prompt": "q", "img": png(0), "target": png(1)}
     assert load([row], image_key="img")[0].prompt == [user(FIRST, "q")]
-    assert load([row], image_key="")[0].prompt == "q"
+    assert load_problems(load_config({}, ["data.image_key=none"]), [row])[0].prompt == "q"
     assert load([{"prompt": "an <image> tag"}])[0].prompt == "an <image> tag"
     assert buffer.TaskFormatter({"format": {"image_key": "img"}}).format(row).prompt == [user(FIRST, "q")]
     with pytest.raises(InputError, match="Did you mean 'img'"):

@@ -4,12 +4,15 @@ import json
 from dataclasses import replace
 
 import pytest
+import tiny
 
+from ding_llm import middleware as mw
 from ding_llm.data import Experience
 from ding_llm.data.episodes import joined
 from ding_llm.data.records import from_bytes, from_record, to_bytes, to_record, to_text
 from ding_llm.data.stored_images import NamedImages
 from ding_llm.distributed.channels.experiences import Experiences
+from ding_llm.framework import OnlineRLContext, task
 from ding_llm.storage import loop_format
 
 
@@ -58,3 +61,15 @@ def test_joined_rows_have_the_sets_of_all():
 def test_sets_that_do_not_fit_the_tokens_are_refused(change, message):
     with pytest.raises(ValueError, match=message):
         replace(sampled(), **change)
+
+
+def test_a_run_folder_is_trained_from_with_its_kept_sets_and_forced_tokens(model_dir):
+    forced = replace(sampled(), completion="012", info={"forced_tokens": 1}, action_mask=[0, 1, 0, 1])
+    cfg = mw.ding_init(tiny.config(model_dir()))
+    with task.start(ctx=OnlineRLContext()):
+        task.use(lambda ctx: setattr(ctx, "rollouts", [forced]))
+        task.use(mw.jsonl_logger())
+        task.run(max_step=1)
+    ctx = OnlineRLContext()
+    mw.rollout_replayer(cfg, "run")(ctx)
+    assert ctx.trajectories[0].kept_ids.tolist() == [5, 7, 70000, 9, 2]

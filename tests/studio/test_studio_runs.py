@@ -176,6 +176,15 @@ def test_episodes_stay_whole_and_evaluations_can_be_read():
     assert _replies(_run(app)) == ["held out"]
 
 
+def test_images_are_shown_and_their_tokens_folded():
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/v2/images", "runs/mine")
+    app = _run()
+    app.toggle("table").set_value(True)
+    _run(app).checkbox("with_prompt").check()
+    assert _html(_run(app)).count('src="data:image/jpeg') == 8
+    assert list(app.dataframe[0].value["token"])[1::2] == ["[image, 4 tokens]"] * 2
+
+
 def test_the_runs_of_earlier_releases_open():
     app = _run()
     app.text_input("folder_field").set_value(str(Path(__file__).parents[1] / "fixtures"))

@@ -16,6 +16,7 @@ from ding_llm.errors import InputError, one_of
 from ding_llm.model.source import tokenizer_and_stop_ids
 from ding_llm.rewards import REWARD_FN
 from ding_llm.rollout.episodes.workflows import workflow_names
+from ding_llm.rollout.options import checked_options
 
 from .config import FormatConfig, StorageConfig, StorageLike, storage_config
 
@@ -59,7 +60,7 @@ def _standardised(settings: FormatConfig, name: str, rows: Rows) -> tuple[DataCo
     data = DataConfig(
         prompt_key=column("prompt_key"),
         answer_key=column("response_key"),
-        image_key=settings.image_key and find_column(name, columns, "format.image_key", settings.image_key),
+        image_key=settings.image_key,
         system_prompt=settings.system_prompt,
         system_prompt_key=column("system_prompt_key"),
         train_on="replies" if settings.enable_concatenated_multi_turn else "last_reply",
@@ -72,8 +73,7 @@ class TaskFormatter:
 
     def __init__(self, config: StorageLike) -> None:
         self.config = storage_config(config)
-        for key in self.config.rollout_args:
-            one_of("entry of rollout_args", key, ("temperature", "max_new_tokens"))
+        checked_options(self.config.rollout_args, "rollout_args")
 
     def format(self, sample: Mapping[str, Any]) -> Problem:
         return self.format_rows("The sample", [("the sample", sample)])[0]

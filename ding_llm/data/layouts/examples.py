@@ -10,6 +10,7 @@ from ding_llm.data.chat.messages import checked_messages
 from ding_llm.data.columns import (
     CONVERSATION_KEYS,
     MESSAGE_KEYS,
+    NO_IMAGES,
     PROMPT_KEYS,
     REPLY_KEYS,
     SHAREGPT_KEYS,
@@ -60,7 +61,7 @@ def read_examples(data: DataConfig, name: str, rows: Rows, keys_bind: bool = Tru
             named_prompt = None
         if data.system_prompt_key not in columns:
             data = data.model_copy(update={"system_prompt_key": None})
-        if data.image_key and data.image_key not in columns:
+        if data.image_key not in (*columns, NO_IMAGES):
             data = data.model_copy(update={"image_key": None})
     joined = JoinedPrompt.find(columns, data, named_prompt)
     prompt_key = _prompt_column(name, columns, named_prompt, joined)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ding_llm.config.schema import DataConfig
 from ding_llm.data.chat.messages import images_in, parts_of
-from ding_llm.data.columns import IMAGE_KEYS, USUAL_NAMES, find_column, matching, normal
+from ding_llm.data.columns import IMAGE_KEYS, NO_IMAGES, USUAL_NAMES, find_column, matching, normal
 from ding_llm.data.images import Image, is_image
 from ding_llm.data.problems import Problem
 from ding_llm.data.readers.image_cells import image_cell
@@ -25,7 +25,7 @@ class RowImages:
 
     def __init__(self, data: DataConfig, name: str, columns: Sequence[str], are_played: bool = False) -> None:
         self._columns = matching(columns, IMAGE_KEYS) if data.image_key is None else []  # Rows may use either name.
-        if data.image_key:
+        if data.image_key not in (None, NO_IMAGES):
             self._columns = [str(find_column(name, columns, "data.image_key", data.image_key))]
         may_leave_out = are_played or data.image_key is not None
         self._others = [] if may_leave_out else [column for column in columns if column not in self._columns]
@@ -52,7 +52,8 @@ class RowImages:
             cell = image_cell(problem.row.get(column), f"{problem.where}: the image in {column!r}")
             if not cell:
                 continue
-            problem.row = problem.row | {column: cell}
+            if cell is not problem.row[column]:
+                problem.row = problem.row | {column: cell}
             images = cell if isinstance(cell, list) else [cell]
             if found and images != found:
                 raise InputError(f"{problem.where}: each of {self._columns} holds images. Set data.image_key to one.")
@@ -89,7 +90,7 @@ class RowImages:
                 raise InputError(
                     f"{problem.where}: {column!r} holds images or other media, which the model would not see. Set "
                     f"data.image_key={column} to show it these images. If they are not for the model, set "
-                    f'data.image_key to the column of those that are, or to "" if there is none.'
+                    f"data.image_key to the column of those that are, or to {NO_IMAGES}."
                 )
 
 

@@ -12,6 +12,7 @@ from ding_llm.data.columns import (
     ANSWER_KEYS,
     CONVERSATION_KEYS,
     MESSAGE_KEYS,
+    NO_IMAGES,
     PROMPT_KEYS,
     SHAREGPT_KEYS,
     SYSTEM_KEYS,
@@ -83,8 +84,8 @@ def read_problems(data: DataConfig, name: str, rows: Rows, needs_prompts: bool =
 
 def _given_problems(data: DataConfig, name: str, given: list[Problem], needs_prompts: bool) -> list[Problem]:
     columns = list({column: None for problem in given for column in problem.row})
-    if not matching(columns, [normal(data.image_key)]):
-        data = data.model_copy(update={"image_key": None if data.image_key else data.image_key})
+    if data.image_key and not matching(columns, [normal(data.image_key)]):  # They need not have their rows.
+        data = data.model_copy(update={"image_key": NO_IMAGES})
     images = RowImages(data, name, columns, are_played=not needs_prompts)
     problems = [replace(problem, index=index) for index, problem in enumerate(given)]
     for problem in problems:

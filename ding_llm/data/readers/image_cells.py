@@ -68,12 +68,12 @@ def as_image_folder(row: Any) -> Any:
 def _evident_images(value: Any, where: str, folder: Path) -> Any:
     """An `Image` for what can be nothing else, and a message with one in each of its image parts."""
     is_encoded = isinstance(value, bytes) and bool(suffix_of(value))
-    if isinstance(value, Mapping):
+    if isinstance(value, dict):
         if "role" in value and isinstance(parts := value.get("content"), list):
             images = [image_part(part, where, folder) for part in parts]
             if any(images):
                 return {**value, "content": [image or part for image, part in zip(images, parts, strict=True)]}
-        is_encoded = value.keys() in ({"bytes", "path"}, {KEY}) and not _is_empty(value)
+        is_encoded = (KEY in value or ("bytes" in value and value.keys() == {"bytes", "path"})) and not _is_empty(value)
     return to_image(value, f"{where}: an image", folder) if is_encoded or is_image(value) else value
 
 
