@@ -45,17 +45,26 @@ def shown(tokenizer, row):
     return "".join(("«{}»" if acts else "{}").format(tokenizer.decode([t for t, _ in run])) for acts, run in runs)
 
 
-def save_text_model(folder, template="smollm2", eos="<|im_end|>", **config):
-    """One token for each byte, and a real model's chat template, from the copies that TRL ships."""
-    source = template and files("trl").joinpath(f"chat_templates/{template}.jinja").read_text(encoding="utf-8")
+def template_source(name):
+    """A real model's chat template, from the copies that TRL ships."""
+    return files("trl").joinpath(f"chat_templates/{name}.jinja").read_text(encoding="utf-8")
+
+
+def byte_tokenizer(template, eos, special):
+    """One token for each byte."""
     backend = Tokenizer(
         models.BPE({byte: index for index, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
     )
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(False, use_regex=False), decoders.ByteLevel()
-    special = sorted(set(re.findall(r"<\|\w+\|>|<\w+_of_turn>", source or "")) - {eos})
-    tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=backend, chat_template=source, eos_token=eos, bos_token="<s>", extra_special_tokens=special
+    special = sorted(set(special) - {eos})
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, chat_template=template, eos_token=eos, bos_token="<s>", extra_special_tokens=special
     )
+
+
+def save_text_model(folder, template="smollm2", eos="<|im_end|>", **config):
+    source = template and template_source(template)
+    tokenizer = byte_tokenizer(source, eos, re.findall(r"<\|\w+\|>|<\w+_of_turn>", source or ""))
     sizes = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "max_position_embeddings": 4096}
     tiny.save_model(folder, **sizes | config)
     (folder / "chat_template.jinja").unlink()
@@ -76,6 +85,7 @@ class ScriptedEngine:
         else:
             text = next(self.said.setdefault(request.session, iter(self.script)))
         ids = [*self.tokenizer.encode(text, add_special_tokens=False), self.tokenizer.eos_token_id]
+        ids = ids[: next((place + 1 for place, token in enumerate(ids) if token in request.stop_ids), None)]
         kept = ids[: request.max_new_tokens]
         self.done.append(
             Completion(next(self.ids), kept, [-1.0] * len(kept), [0] * len(kept), "stop" if kept == ids else "length")

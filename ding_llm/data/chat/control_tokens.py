@@ -17,15 +17,25 @@ _REPLY_TAGS = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})
 def escaped(tokenizer: Any, value: Any) -> Any:
     """A text, or a message or other JSON value, with each control token in it marked as text."""
     pattern = _pattern(tokenizer, str(tokenizer.chat_template), tuple(tokenizer.all_special_tokens))
+    return _marked(value, pattern)
 
-    def escape(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {escape(key): escape(inner) for key, inner in item.items()}
-        if isinstance(item, list):
-            return [escape(inner) for inner in item]
-        return pattern.sub(rf"\g<0>{_MARK}", item) if isinstance(item, str) else item
 
-    return escape(value)
+def as_text(value: Any, token: str) -> Any:
+    """The same for this one token, of whatever kind it is."""
+    return _marked(value, re.compile(f"{re.escape(token[0])}(?={re.escape(token[1:])})"))
+
+
+def _marked(value: Any, pattern: re.Pattern[str]) -> Any:
+    if isinstance(value, dict):
+        return {_marked(key, pattern): _marked(item, pattern) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_marked(item, pattern) for item in value]
+    return pattern.sub(rf"\g<0>{_MARK}", value) if isinstance(value, str) else value
+
+
+def continuing_ids(tokenizer: Any, text: str) -> list[int]:
+    """The ids of a text that follows other text."""
+    return token_ids(tokenizer, _MARK + text)
 
 
 def token_ids(tokenizer: Any, text: str) -> list[int]:

@@ -5,13 +5,11 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .reasoning import answer_span
+from .call_forms import Call, Untyped, checked_call, literal, read_json, split_calls
+from .reasoning import answer_span, is_reasoning
 
 CALL_FORMAT = '<tool_call>{"name": ..., "arguments": {...}}</tool_call>'
-_TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|$)", re.DOTALL)
-_FUNCTION = re.compile(r"<function=([^>]+)>")
-_PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
-_MARKERS = re.compile(r"^\s*(<\|python_tag\|>|\[TOOL_CALLS\])")
+_BARE_CALL = re.compile(r'[\s\[]*\{(?=.*"name"\s*:).*"(?:arguments|parameters)"\s*:', re.DOTALL)
 
 
 def with_tools_described(messages: list[dict[str, Any]], tools: Sequence[Any]) -> list[dict[str, Any]]:
@@ -38,7 +36,8 @@ def with_calls_as_text(
         if not (is_result or message.get("tool_calls")) or keep(turn):
             plain.append(message)
         elif message.get("tool_calls"):
-            plain.append({"role": "assistant", "content": content + "".join(map(_as_text, message["tool_calls"]))})
+            others = {key: value for key, value in message.items() if key != "tool_calls"}
+            plain.append(others | {"content": content + "".join(map(_as_text, message["tool_calls"]))})
         elif index > 0 and messages[index - 1]["role"] == "tool":
             plain[-1]["content"] += f"\n<tool_response>{content}</tool_response>"
         else:
@@ -52,45 +51,44 @@ def _as_text(call: dict[str, Any]) -> str:
     return f"<tool_call>{body}</tool_call>"
 
 
-def read_calls(text: str) -> tuple[str, list[dict[str, Any]]]:
-    """The text around the calls, and each one's name and arguments. A malformed call is a `ValueError`.
+def read_calls(text: str, tools: Sequence[Any] = ()) -> tuple[str, list[Call]]:
+    """The text around a reply's calls, and the calls. A malformed one is a `ValueError`.
 
-    Reads `<tool_call>` tags around JSON or `<function=>` (Hermes, Qwen), and a reply of only JSON (Llama, Mistral).
+    They may be in any family's form, or be a reply of only JSON (Llama). One that the model only thinks about is none.
+    The schemas of the `tools` give a type to the arguments of forms that have none.
     """
-    start, end = answer_span(text)  # A call that the model only thinks about is none.
-    thought, said = text[:start], text[start:end]
-    if tagged := _TAGGED.findall(said):
-        return thought + _TAGGED.sub("", said).rstrip(), [_tagged(body) for body in tagged]
-    try:
-        value = json.loads(_MARKERS.sub("", said))
-        calls = value if isinstance(value, list) else [value]
-        if calls and all(call.keys() & {"arguments", "parameters"} for call in calls):
-            return thought, list(map(_call, calls))
-    except (ValueError, AttributeError, RecursionError):
-        if _MARKERS.match(said):
-            raise ValueError("the call is not valid JSON") from None
+    written, last = split_calls(text, is_reasoning)
+    if written:
+        around = "".join(call.before for call in written) + last
+        return around.rstrip(), [_typed(call, tools) for block in written for call in block.read()]
+    start, end = answer_span(text)
+    if _BARE_CALL.match(text, start, end):
+        values = read_json(text[start:end])
+        if all(isinstance(value, dict) and value.keys() & {"arguments", "parameters"} for value in values):
+            return text[:start], list(map(checked_call, values))
     return text, []
 
 
-def _tagged(body: str) -> dict[str, Any]:
-    if function := _FUNCTION.match(body.strip()):
-        return {"name": function[1], "arguments": dict(_PARAMETER.findall(body))}
+def _typed(call: Call, tools: Sequence[Any]) -> Call:
+    functions = {function["name"]: function for function in (tool.get("function", tool) for tool in tools)}
+    schemas = functions.get(call["name"], {}).get("parameters", {}).get("properties", {})
+    arguments = {
+        key: _value(str(value), schemas.get(key, {})) if isinstance(value, Untyped) else value
+        for key, value in call["arguments"].items()
+    }
+    return checked_call(call | {"arguments": arguments})
+
+
+def _value(text: str, schema: dict[str, Any]) -> Any:
+    """What the text spells; but the text itself where a string is allowed, unless that is a null which is, too."""
+    types = _json([choice.get("type") for choice in schema.get("anyOf", [schema])])
+    is_null = (schema.get("nullable") or "null" in types) and text in ("null", "None")
+    if "string" in types and not is_null:
+        return text
     try:
-        return _call(json.loads(body))
-    except (json.JSONDecodeError, RecursionError):
-        raise ValueError("the call is not valid JSON") from None
-
-
-def _call(value: Any) -> dict[str, Any]:
-    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
-        raise ValueError("the call has no name")
-    arguments = value.get("arguments", value.get("parameters", {}))
-    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    if not isinstance(arguments, dict):
-        raise ValueError("the arguments are not an object")
-    call = {"name": value["name"], "arguments": arguments}
-    _json(call).encode()  # An escape may spell half of a surrogate pair, which no tokenizer takes.
-    return call
+        return literal(text)
+    except ValueError:
+        return text
 
 
 def _json(value: Any) -> str:

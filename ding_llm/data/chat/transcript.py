@@ -4,15 +4,17 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from ding_llm.data.layouts.examples import Sample, Turns, shared_length
-from ding_llm.data.problems import Problem
+from ding_llm.data.images import ImageSpan
+from ding_llm.data.layouts.examples import Sample, Turns
 from ding_llm.errors import InputError
 
+from .conversation import Conversation, Reply
 from .encoder import PromptEncoder
+from .reasoning import decode_reply
+from .template import Messages
+from .turns import Unusable, text_in, with_prefill
 
-
-class Unusable(Exception):
-    """A row that has nothing to train on. The message says why, to follow "because"."""
+__all__ = ["Transcriber", "Transcript", "Unusable"]
 
 
 @dataclass
@@ -21,6 +23,7 @@ class Transcript:
 
     tokens: list[int] = field(default_factory=list)
     mask: list[bool] = field(default_factory=list)
+    images: list[ImageSpan] = field(default_factory=list)
 
     def extend(self, context: list[int], reply: list[int]) -> None:
         """Add a reply. `context` is all that comes before it, this transcript included."""
@@ -40,21 +43,28 @@ class Transcriber:
         problem, prompt = sample.problem, sample.problem.prompt
         if isinstance(reply, str) and not reply.strip():
             raise Unusable("the reply is empty")
-        if isinstance(reply, str) and (sample.plain or (isinstance(prompt, str) and not self.encoder.uses_template)):
+        if isinstance(reply, str) and (sample.plain or self.encoder.is_plain(problem)):
             return [self._plain(sample, reply)]
         messages = sample.messages(reply)
         first = 1 if isinstance(prompt, str) else max(len(prompt), 1)
+        prefill = ""
+        if 1 < first < len(messages) and _continues(messages[first - 1], messages[first]):
+            first -= 1
+            prefill = text_in(messages.pop(first))
+            messages[first] = messages[first] | {"content": with_prefill(prefill, text_in(messages[first]))}
         turns = [index for index in range(first, len(messages)) if messages[index]["role"] == "assistant"]
         if not turns:
             raise Unusable("there is no assistant turn after a prompt")
         if self.encoder.data.train_on == "last_reply":
             turns = turns[-1:]
+        conversation = Conversation(self.encoder, self.stop_ids, problem)
         transcripts = [Transcript()]
         for index in turns:
-            context, own = self._turn(messages[: index + 1], problem)
+            context, own = self._turn(conversation, messages[: index + 1], prefill if index == first else "")
             if context[: len(transcripts[-1].tokens)] != transcripts[-1].tokens:
                 transcripts.append(Transcript())
             transcripts[-1].extend(context, own)
+            transcripts[-1].images = conversation.image_spans(context, messages[: index + 1])
         return transcripts
 
     def _plain(self, sample: Sample, reply: str) -> Transcript:
@@ -67,74 +77,40 @@ class Transcriber:
             prompt = f"{system}\n\n{prompt}"
         whole = self.encoder.tokenize(f"{prompt}{reply}", problem, plain=True)
         context = self.encoder.tokenize(str(prompt), problem, plain=True) if prompt else whole[:1]
-        own = self._after(context, whole, reply, problem)
+        own = self.encoder.ids_after(context, whole, reply, problem)
         transcript = Transcript()
         transcript.extend(context, own if own[-1:] == [eos] else [*own, eos])
         return transcript
 
-    def _turn(self, messages: list[dict[str, Any]], problem: Problem) -> tuple[list[int], list[int]]:
+    def _turn(self, conversation: Conversation, messages: Messages, prefill: str) -> tuple[list[int], list[int]]:
         """The ids that the model would be given before the last message, and those that it should then write."""
-        encoder = self.encoder
-        content = messages[-1].get("content")
-        has_calls = bool(messages[-1].get("tool_calls"))
-        has_content = content.strip() if isinstance(content, str) else content
-        if not (has_calls or has_content):
+        message, problem = messages[-1], conversation.problem
+        if not (text_in(message)[len(prefill) :].strip() or message.get("tool_calls")):
             raise Unusable("a reply is empty")
-
-        before = encoder.render(messages[:-1], problem, add_generation_prompt=True)
-        after = encoder.render(messages, problem)
-        context = encoder.tokenize(before, problem, plain=False)
-        whole = encoder.tokenize(after, problem, plain=False)
-        if after.startswith(before):
-            own = self._after(context, whole, after[len(before) :], problem)
-        elif after.startswith(encoder.render(messages[:-1], problem)):
-            # The generation prompt opens something that a finished turn does not show, such as a thinking block.
-            context = context[: shared_length(context, whole)]
-            own = whole[len(context) :]
-        else:
-            own = []
-
-        stop = self._stop_index(own, content)
-        if stop is not None:
-            own = own[: stop + 1]  # What follows is never sampled.
-        if all(token in self.stop_ids for token in own):
+        writer = self.encoder.turn_writer(problem, messages)
+        turn = writer.rest_of(messages, prefill) if prefill else writer.turn(messages)
+        own = conversation.ids_of(turn, message) if turn.reply else []
+        stop_ids = conversation.stop_ids
+        if all(token in stop_ids for token in own):
             raise Unusable("the chat template marks no assistant span")
-        if isinstance(content, str) and not has_calls and squeezed(content) not in squeezed(after):
-            # The template shows only a part, such as what follows the thinking. The model is to write it all.
-            ending = [] if stop is None else [own[stop]]
-            context = encoder.tokenize(before, problem, plain=False)
-            own = encoder.tokenize(content[_already_written(before, content) :], problem, plain=False) + ending
-        if stop is None:  # Some templates end a turn on no token that would stop the model.
-            own = [*own, self._eos()]
+        if own[-1] not in stop_ids:  # The token is the next turn's first, or the template has none.
+            endings = self.encoder.endings(problem, frozenset(self.stop_ids))
+            ending = endings.call if message.get("tool_calls") else endings.answer
+            own.append(self._eos() if ending is None else ending)
+        context = conversation.tokens_of(turn.prompt, messages[:-1])
+        text = decode_reply(self.encoder.tokenizer, own[:-1])
+        index, content = len(messages) - 1, message.get("content")
+        conversation.replies.append(
+            Reply(turn.prompt, context + own, len(context), prefill, text, index, message, content)
+        )
         return context, own
-
-    def _stop_index(self, ids: list[int], content: Any) -> int | None:
-        """Where the template's stop token is among a turn's ids, after any that the turn's own text spells."""
-        spelled = 0
-        if isinstance(content, str):
-            content_ids = self.encoder.tokenizer.encode(content, add_special_tokens=False, verbose=False)
-            spelled = sum(token in self.stop_ids for token in content_ids)
-        stops = [index for index, token in enumerate(ids) if token in self.stop_ids]
-        return stops[spelled] if len(stops) > spelled else None
 
     def _eos(self) -> int:
         if self.encoder.tokenizer.eos_token_id is None:
             raise InputError("The tokenizer has no EOS token to end a reply with. Set its eos_token.")
         return int(self.encoder.tokenizer.eos_token_id)
 
-    def _after(self, context: list[int], whole: list[int], text: str, problem: Problem) -> list[int]:
-        """The ids of `text`, which is what `whole` has after `context`."""
-        if whole[: len(context)] == context:
-            return whole[len(context) :]
-        # A token spans the border. The model is given the prompt alone, so the reply must start a new one.
-        return self.encoder.tokenize(text, problem, plain=False)
 
-
-def _already_written(prompt: str, reply: str) -> int:
-    """How many of the reply's first characters, such as `<think>`, the prompt ends on. One alone is a coincidence."""
-    return max((size for size in range(2, 17) if prompt.endswith(reply[:size])), default=0)
-
-
-def squeezed(text: str) -> str:
-    """The text without any white space, for comparing what a template may have respaced."""
-    return "".join(text.split())
+def _continues(earlier: dict[str, Any], message: dict[str, Any]) -> bool:
+    """Whether a prompt's last message is a prefill, which sampling would continue with the next."""
+    return earlier["role"] == message["role"] == "assistant" and not earlier.get("tool_calls")

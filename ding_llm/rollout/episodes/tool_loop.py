@@ -6,13 +6,14 @@ from typing import Any
 
 from ding_llm._core.failures import describe
 from ding_llm._core.plugins import accepted
-from ding_llm.data.chat.reasoning import reasoning_opener, split_reasoning
-from ding_llm.data.chat.tool_text import CALL_FORMAT, read_calls
+from ding_llm.data.chat.call_reader import CallReader
+from ding_llm.data.chat.messages import as_content
+from ding_llm.data.images import as_pil, is_image
 from ding_llm.envs.making import EnvMaker
 from ding_llm.errors import InputError, first_line, suggest
 
 from .env_loop import add_first_observation
-from .episode import Episode, Reply
+from .episode import Episode
 from .own_random import OwnRandom, RandomUse
 from .tool_schema import Tool
 
@@ -37,10 +38,10 @@ class ToolLoop:
             env = await _start(episode, self._maker, own_random)
             call = own_random.step
         functions = self._register([*self._functions, *_tool_methods(env)])
-        episode.runner.history.offer([self._tools[name].schema for name in functions])
+        reader = episode.runner.history.offer([self._tools[name].schema for name in functions])
         episode.info |= {"tool_calls": 0, "tool_errors": 0}
         try:
-            while await self._turn(episode, functions, call):
+            while await self._turn(episode, reader, functions, call):
                 pass
         finally:  # A truncated episode has its reward too.
             if hasattr(env, "get_reward") and episode.runner.has_reply:
@@ -58,7 +59,11 @@ class ToolLoop:
         return by_name
 
     async def _turn(
-        self, episode: Episode, functions: dict[str, Callable[..., Any]], call: Callable[..., Awaitable[Any]]
+        self,
+        episode: Episode,
+        reader: CallReader,
+        functions: dict[str, Callable[..., Any]],
+        call: Callable[..., Awaitable[Any]],
     ) -> bool:
         """Sample one reply and make its calls. Returns whether the model should go on.
 
@@ -66,21 +71,21 @@ class ToolLoop:
         """
         reply = await episode.reply()
         try:
-            content, requested = _parse(episode, reply)
+            fields = episode.runner.history.calls_in_latest(reader)
         except ValueError as error:
             if reply.finish_reason == "length":
                 return False
             episode.info["tool_errors"] += 1
-            episode.messages.append({"role": "user", "content": f"Error: {first_line(error)}. Write {CALL_FORMAT}"})
+            episode.messages.append({"role": "user", "content": f"Error: {first_line(error)}. {reader.advice}"})
             return True
-        if not requested:
+        if not fields:
             return False
         # An id has nine letters and digits, which Mistral's templates insist on.
         tool_calls: list[dict[str, Any]] = [
             {"id": f"call{number:05}", "type": "function", "function": function}
-            for number, function in enumerate(requested, episode.info["tool_calls"])
+            for number, function in enumerate(fields["tool_calls"], episode.info["tool_calls"])
         ]
-        reply.message.update(content=content, tool_calls=tool_calls)
+        reply.message.update(fields, tool_calls=tool_calls)
         for tool_call in tool_calls:
             name = tool_call["function"]["name"]
             episode.info["tool_calls"] += 1
@@ -88,7 +93,7 @@ class ToolLoop:
                 if name not in functions:
                     raise NameError(f"there is no tool {name!r}. {suggest(name, functions)}")
                 arguments = self._tools[name].arguments(tool_call["function"]["arguments"])
-                result = str(await call(functions[name], **arguments))
+                result = _as_result(await call(functions[name], **arguments), name)
             except Exception as error:
                 result = describe(error)
                 episode.info["tool_errors"] += 1
@@ -102,7 +107,7 @@ async def _start(episode: Episode, maker: EnvMaker, own_random: OwnRandom) -> An
 
     async def make_and_reset() -> tuple[Any, Any]:
         env = await episode.call(maker)
-        return env, await episode.call(env.reset, **accepted(env.reset, episode.problem.row))
+        return env, await episode.call(env.reset, **accepted(env.reset, as_pil(episode.problem.row)))
 
     env, observation = await own_random.start(make_and_reset)
     episode.runner.environment = env
@@ -120,18 +125,10 @@ def _is_method(member: Any) -> bool:
     return callable(member) and inspect.isfunction(inspect.unwrap(member))  # Also under `lru_cache`.
 
 
-def _parse(episode: Episode, reply: Reply) -> tuple[str, list[dict[str, Any]]]:
-    """The latest reply's text, and the calls that it requests. A malformed call is a ValueError."""
-    tokenizer = episode.tokenizer
-    prompt = list(episode.runner.turns[-1].request.prompt)
-    # With its special tokens, as the tags of a call may be such.
-    text = tokenizer.decode(reply.tokens[:-1] if reply.finish_reason == "stop" else reply.tokens)
-    if not split_reasoning(reasoning_opener(tokenizer, prompt) + text).answer:
-        return text, []
-    if getattr(tokenizer, "response_template", None):  # The model's own account of its format.
-        parsed = tokenizer.parse_response(reply.tokens, prefix=prompt)
-        calls = [tool_call.get("function", tool_call) for tool_call in parsed.get("tool_calls") or []]
-        if calls:
-            reply.message.update(parsed)  # Its reasoning may be a field of its own.
-        return parsed.get("content") or "", calls
-    return read_calls(text)
+def _as_result(value: Any, name: str) -> Any:
+    """What a tool returned as a message's content: an image, or a list that holds one, as parts; else as text."""
+    items = value if isinstance(value, list | tuple) else [value]
+    if not any(is_image(item) or (isinstance(item, dict) and item.get("type") == "image") for item in items):
+        return str(value)
+    items = [item if is_image(item) or (isinstance(item, dict) and "type" in item) else str(item) for item in items]
+    return as_content(items, f"The result of {name}") or str(value)
