@@ -48,16 +48,14 @@ _LINEAR = {
     "linear_value_head_dim": 8,
 }
 _ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "n_group": 1, "topk_group": 1}
-# Values are narrower than keys. In these configs, `head_dim` is the rotary part alone.
-_LATENT = {
-    **{"kv_lora_rank": 12, "q_lora_rank": 12, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 8},
-    **{"num_key_value_heads": 4, "head_dim": None, **_ROUTED},
-}
+# Values are narrower than keys.
+_LATENT = {"kv_lora_rank": 12, "q_lora_rank": 12, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 8}
 # Full layers have wider heads, and fewer of keys. The last two layers reuse the keys and values of the first two.
 _GEMMA4 = {
     **{"num_hidden_layers": 4, "layer_types": 2 * _MIXED["layer_types"], "sliding_window": 5},
     **{"global_head_dim": 16, "num_global_key_value_heads": 1, "attention_k_eq_v": True},
     **{"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "final_logit_softcapping": 2.0},
+    "initializer_range": 0.05,  # Its scores are not scaled down, so larger weights would magnify rounding.
 }
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 128.0, "original_max_position_embeddings": 4}
 # What each architecture needs on top of SIZES, or what makes it differ from Llama. None leaves a size out.
@@ -84,8 +82,8 @@ EXTRAS = {
         **{"num_local_experts": 4, "moe_layers": [1], "intermediate_size_mlp": 48},
     },
     "glm4_moe": {"use_qk_norm": True, **_ROUTED},
-    "glm4_moe_lite": _LATENT,
-    "deepseek_v3": {"first_k_dense_replace": 1, **_LATENT},
+    "glm4_moe_lite": _LATENT | _ROUTED,
+    "deepseek_v3": {"first_k_dense_replace": 1, **_LATENT, **_ROUTED},
     "olmo3": _MIXED,
     "ministral": _MIXED,
     "ministral3": {"sliding_window": 5, "rope_parameters": {"llama_4_scaling_beta": 0.5, **_YARN}},
@@ -107,7 +105,7 @@ EXTRAS = {
 }
 # One family for each thing that the fast paths do differently. The others attend as one of these does.
 DISTINCT_FAMILIES = [
-    *("llama", "gpt2", "qwen3", "mixtral", "gemma2", "gemma4_text", "gpt_oss", "glm4_moe_lite"),
+    *("llama", "gpt2", "qwen3", "mixtral", "gemma2", "gemma4_text", "gpt_oss", "llama4_text", "glm4_moe_lite"),
     *("qwen3_5_text", "lfm2"),
 ]
 FAMILIES = [
@@ -127,6 +125,8 @@ def make_tokenizer(template=TEMPLATE, wrapping="<s> $A"):
 
 def model_config(architecture, **config):
     settings = deepcopy(SIZES | EXTRAS.get(architecture, {}) | config)
+    if "kv_lora_rank" in settings:  # There, `head_dim` means the rotary part alone, and every head has its own keys.
+        settings |= {"head_dim": None, "num_key_value_heads": settings["num_attention_heads"]}
     return AutoConfig.for_model(architecture, **{key: value for key, value in settings.items() if value is not None})
 
 

@@ -83,7 +83,7 @@ def install(module: Any) -> None:
     module.set_attn_implementation(name)
 
 
-def by_layer(attend: Attend, positions: Any = None) -> Callable[..., Tensor]:
+def by_layer(attend: Attend, positions: Tensor) -> Callable[..., Tensor]:
     """`attend`, taking the attention module. Compiled code that read the module's index would serve one layer."""
     return partial(_attend_as_layer, attend, positions)
 

@@ -6,7 +6,7 @@ from typing import Any
 # alone. So prefixes are shared only for these types, each of which the tests compare with the plain path.
 SHARING_TYPES = frozenset(
     {
-        *("llama", "smollm3", "granite", "granitemoe", "olmo2", "olmo3", "phi3"),
+        *("llama", "llama4_text", "smollm3", "granite", "granitemoe", "olmo2", "olmo3", "phi3"),
         *("mistral", "mixtral", "ministral", "ministral3"),
         *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
         *("gemma", "gemma2", "gemma3_text", "gemma4_text", "gemma4_unified_text"),

@@ -1,16 +1,17 @@
 """How much memory a model takes to hold, train and sample from, by arithmetic on its config."""
 
-from collections.abc import Sequence
-from copy import deepcopy
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import psutil
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from .architecture import is_within, skeleton, tower_names
 from .gpu.row_head import LOGITS_PER_CHUNK
 from .layers import expert_weights
+from .lora import default_targets
 from .shapes import AttentionShape, RecurrentShape, Shapes
 
 FP32 = 4
@@ -69,7 +70,7 @@ def mixer_bytes(layer: AttentionShape | RecurrentShape, dtype: torch.dtype) -> f
     if isinstance(layer, AttentionShape):
         return dtype.itemsize * 2 * (layer.heads + layer.kv_heads) * layer.head_size
     # transformers' linear attention keeps copies of its inputs, squares of each chunk, and the state after each.
-    head = 8 * (layer.key_size + layer.value_size) + 5 * _LINEAR_CHUNK
+    head = 7 * (layer.key_size + layer.value_size) + 5 * _LINEAR_CHUNK
     head += 2 * layer.key_size * layer.value_size // _LINEAR_CHUNK
     return dtype.itemsize * 6 * layer.channels + FP32 * layer.heads * head
 
@@ -94,29 +95,39 @@ class Parameters(NamedTuple):
     """Of input and output."""
     adapter: int
     """Not a part of the total."""
+    frozen_towers: int
+    """Of the towers for images or sound, unless they train. A tower is always held in fp32."""
 
     @classmethod
-    def of(cls, config: Any, lora_rank: int | None = None, lora_targets: Sequence[str] | None = None) -> "Parameters":
-        from transformers import AutoModelForCausalLM
+    def of(
+        cls,
+        config: Any,
+        lora_rank: int | None = None,
+        lora_targets: Sequence[str] | None = None,
+        train_vision: bool = False,
+    ) -> "Parameters":
         from transformers.pytorch_utils import Conv1D
 
-        with torch.device("meta"):
-            module = AutoModelForCausalLM.from_config(deepcopy(config))
-        head = module.get_output_embeddings()
+        module = skeleton(config)
+        head, towers = module.get_output_embeddings(), tower_names(module)
+        in_towers = {weight for name, weight in module.named_parameters() if is_within(name, towers)}
         linear = {
             name: layer.weight
             for name, layer in module.named_modules()
             if isinstance(layer, nn.Linear | Conv1D) and layer is not head
         }
         tables = {layer.weight for layer in module.modules() if isinstance(layer, nn.Embedding) or layer is head}
-        endings = tuple(f".{target}" for target in lora_targets or () if target != "all-linear")
-        adapted = [weight for name, weight in linear.items() if not endings or f".{name}".endswith(endings)]
+        targets = default_targets(module, train_vision) if lora_targets is None else lora_targets
+        endings = tuple(f".{target}" for target in targets if target != "all-linear")
+        adapted = {weight for name, weight in linear.items() if not endings or f".{name}".endswith(endings)}
+        frozen_towers = set() if train_vision else in_towers
         return cls(
-            total=sum(weight.numel() for weight in module.parameters()),
-            linear=sum(weight.numel() for weight in linear.values()),
-            experts=sum(weight.numel() for weight in expert_weights(module)),
-            embeddings=sum(weight.numel() for weight in tables),
-            adapter=(lora_rank or 0) * sum(sum(weight.shape) for weight in adapted),
+            total=_count(module.parameters()),
+            linear=_count(set(linear.values()) - in_towers),
+            experts=_count(expert_weights(module)),
+            embeddings=_count(tables - in_towers),
+            adapter=(lora_rank or 0) * sum(sum(weight.shape) for weight in adapted - frozen_towers),
+            frozen_towers=_count(frozen_towers),
         )
 
     def bytes_held(self, dtype: str) -> float:
@@ -126,6 +137,10 @@ class Parameters(NamedTuple):
         in_bf16 = self.experts + self.embeddings
         rest = self.total - self.linear - in_bf16
         return (_NF4 if dtype == "nf4" else 2) * self.linear + 2 * in_bf16 + FP32 * rest
+
+
+def _count(weights: Iterable[Tensor]) -> int:
+    return sum(weight.numel() for weight in weights)
 
 
 @dataclass(frozen=True)
@@ -141,7 +156,7 @@ class Footprint:
 
     @property
     def trained(self) -> int:
-        return self.parameters.adapter or self.parameters.total
+        return self.parameters.adapter or self.parameters.total - self.parameters.frozen_towers
 
     def weights(self) -> float:
         """The base weights and the adapter, which is held twice, as its start is the reference."""
@@ -163,7 +178,10 @@ class Footprint:
         """The peak of a forward and backward pass, beyond the weights and the optimizer."""
         shapes, size = self.shapes, self.compute_dtype.itemsize
         # The norms' inputs are in fp32. The rest: their outputs, and the tensors of a gated MLP or of experts.
-        around = 4 * FP32 * shapes.hidden + size * (2 * (1 + shapes.routes) * shapes.hidden + 4 * shapes.mlp)
+        # Experts compute in the dtype of their weights.
+        mlp_size = FP32 if shapes.routes and self.dtype == "float32" else size
+        mlp = mlp_size * (4 * shapes.mlp + 2 * shapes.routes * shapes.hidden)
+        around = (4 * FP32 + 2 * size) * shapes.hidden + mlp
         layers = [tokens * (around + mixer_bytes(mixer, self.compute_dtype)) for mixer in shapes.mixers]
         kept = shapes.layers * tokens * FP32 * shapes.hidden if checkpointing else sum(layers)
         kept += tokens * 4 * FP32 * shapes.layer_inputs

@@ -109,7 +109,7 @@ def footprints(
         role_source = ModelSource(path) if path else source
         trains = role in ("policy", "critic")
         rank = role_source.adapter_rank or (cfg.lora.rank if trains else None)
-        parameters = Parameters.of(role_source.config, rank, cfg.lora.target_modules)
+        parameters = Parameters.of(role_source.config, rank, cfg.lora.target_modules, cfg.model.train_vision)
         dtype = "float32" if trains and not rank else frozen_dtype
         models[role] = Footprint(Shapes.of(role_source.config), parameters, dtype, compute_dtype, compiled)
     if models["policy"].parameters.adapter:  # With an adapter, the reference takes no second model.

@@ -43,7 +43,6 @@ class Compiler:
         self.results.append(
             {
                 "kernel": self.kernel.__name__,
-                "head_size": constants["HEAD_SIZE"],
                 "shared": compiled.metadata.shared,
                 "atomics": "atom." in compiled.asm["ptx"],
             }
@@ -72,4 +71,6 @@ if __name__ == "__main__":
     for layer in layers:
         head_size, *features = layer.split("+")
         launch_all(getattr(torch, dtype), int(head_size), features)
+        for result in results:
+            result.setdefault("layer", layer)
     print(json.dumps(results))

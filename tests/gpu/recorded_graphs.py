@@ -5,6 +5,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ding_llm.model.attention import Mask, Settings
 from ding_llm.model.gpu.paged_attention import paged_attention
 from ding_llm.rollout.graph import decoder, graphs
 
@@ -16,11 +17,17 @@ HOST_METHODS = {"tolist", "numpy", "item", "cpu", "__bool__", "__int__", "__floa
 @torch.library.custom_op(
     "ding_llm_tests::paged_attention",
     mutates_args=(),
-    schema="(Tensor a, Tensor n, int layer, Tensor q, Tensor k, Tensor v, float? scale, int? window) -> Tensor",
+    schema="(Tensor a, Tensor n, int layer, Tensor q, Tensor k, Tensor v, "
+    "float? scale, int? window, int? chunk, float? cap, Tensor? sinks) -> Tensor",
 )
-def paged_attention_operator(a, n, layer, q, k, v, scale, window):
+def _operator(a, n, layer, q, k, v, scale, window, chunk, cap, sinks):
+    return paged_attention(a, n, layer, q, k, v, Settings(scale, Mask(window, chunk), cap, sinks))
+
+
+def paged_attention_operator(*args):
     """One operation in the record, as the kernel is one launch in a graph."""
-    return paged_attention(a, n, layer, q, k, v, scale, window)
+    *tensors, (scale, mask, cap, sinks) = args
+    return _operator(*tensors, scale, mask.window, mask.chunk, cap, sinks)
 
 
 class _NoHostMethods(TorchFunctionMode):

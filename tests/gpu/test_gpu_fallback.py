@@ -6,6 +6,7 @@ import torch
 from gpu_path import ANY_DEVICE, DEVICE, reference_policy, triton_policy
 from recorded_graphs import Record, record_graphs
 from torch.nn.functional import relu, silu
+from triton.runtime.errors import OutOfResources
 
 from ding_llm.doctor import diagnose
 from ding_llm.model.gpu import compiled, paged_attention, row_head, tree_attention
@@ -96,6 +97,22 @@ def test_a_broken_part_is_turned_off(fault, path, monkeypatch, caplog):
     assert [name for name, state in policy.gpu_parts.items() if state != "on"] == [part]
     reason = "no kernel image" if "raises" in fault else "the reference"
     assert reason in policy.gpu_parts[part] and f"Turned off {part}: " in caplog.text
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=0)
+    assert gap < 1e-4
+
+
+def test_kernels_that_do_not_fit_only_the_widest_heads_are_turned_off(model_dir, monkeypatch):
+    stages, path = tree_attention.pipeline_stages, model_dir("gemma4_text")
+
+    def small_gpu(head_size, dtype):
+        if head_size == tiny.EXTRAS["gemma4_text"]["global_head_dim"]:
+            raise OutOfResources(1 << 17, 1 << 16, "shared memory")
+        return stages(head_size, dtype)
+
+    monkeypatch.setattr(tree_attention, "pipeline_stages", small_gpu)
+    policy = triton_policy(path, *SETTINGS)
+    (actual, gap), (expected, _) = two_steps(policy), two_steps(reference_policy(path, *SETTINGS))
+    assert "shared memory" in policy.gpu_parts["tree attention"] and policy.models.policy.shares_prefixes
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=0)
     assert gap < 1e-4
 

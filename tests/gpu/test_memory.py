@@ -1,25 +1,30 @@
 """The accounting of memory against measured peaks, and the sizes that follow from it."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import tiny
+import tiny_vision
 import torch
 from gpu_path import ANY_DEVICE, DEVICE
-from transformers import LlamaConfig, Qwen2Config
+from transformers import AutoConfig, LlamaConfig, Qwen2Config
 
 from ding_llm import InputError
 from ding_llm.config import load_config
 from ding_llm.data import Experience, collate
-from ding_llm.model import probe
+from ding_llm.model import probe, recurrent
 from ding_llm.model.gpu import row_head
-from ding_llm.model.memory import FP32, USABLE_SHARE, sampling_bytes
+from ding_llm.model.memory import FP32, USABLE_SHARE, sampling_bytes, slot_bytes, state_bytes
+from ding_llm.model.rows import Row
+from ding_llm.model.shapes import Shapes
 from ding_llm.policies import LLMPolicy
 from ding_llm.policies.learner import sizes
 from ding_llm.policies.learner.sizes import Sizes, fit_sizes, footprints, resident_bytes, sizes_in
 from ding_llm.recipes import train
 from ding_llm.rollout import engines
+from ding_llm.rollout.graph.cache import PagedCache
 from ding_llm.storage import load_state, save_state
 
 LLAMA_8B = LlamaConfig(intermediate_size=14336, num_key_value_heads=8, vocab_size=128256)
@@ -77,6 +82,60 @@ def test_the_accounting_bounds_the_measured_peak_of_a_pass(settings, compiled, m
             assert measured - widened <= model.training_pass(1024, checkpointing) <= 1.5 * measured
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_the_accounting_bounds_the_measured_peak_of_linear_attention(checkpointing, model_dir, monkeypatch):
+    monkeypatch.setattr(probe, "pick_compute_dtype", lambda cfg, device: torch.bfloat16)
+    widths = {"hidden_size": 128, "intermediate_size": 384, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    layers = {"num_hidden_layers": 4, "layer_types": ["linear_attention"] * 3 + ["full_attention"]}
+    settings = f"model.device={DEVICE.type}", "model.compile=false", f"train.activation_checkpointing={checkpointing}"
+    policy, mask = LLMPolicy(tiny.config(model_dir("qwen3_5_text", **widths, **layers), *settings)), np.arange(513) > 0
+    batch = collate([Experience(np.arange(513) % 20 + 5, mask, group=0, reward=0.0, advantages=1.0 * mask)])
+    policy.forward(batch)
+    measured = peak_bytes(lambda: policy.forward(batch))
+    model = footprints(policy.cfg, policy.models.source, (), "float32", torch.bfloat16, False)["policy"]
+    assert measured <= model.training_pass(512, checkpointing) <= 1.5 * measured
+
+
+@pytest.mark.parametrize("architecture", tiny.FAMILIES)
+def test_the_cache_and_the_accounting_have_the_sizes_of_the_models_own_tensors(architecture, model_dir):
+    model, slots = LLMPolicy(tiny.config(model_dir(architecture))).models.policy, {}
+
+    def attend(layer, query, key, value, settings):
+        slots[layer] = torch.stack([key[0], value[0]])
+        return query
+
+    model.kernels = replace(model.kernels, tree_attend=lambda tree, start, device: attend)
+    model.hidden([Row(np.arange(4), np.array([1]))])
+    shapes = Shapes.of(model.config)
+    cache = PagedCache(shapes, torch.float32, torch.device("cpu"), 8)
+    assert cache.reserve(8, lambda: np.empty(0, np.int64)) and len(cache.layers) == len(model.layers())
+    held = {index: layer.shape[1:] for index, layer in enumerate(cache.layers) if layer.numel()}
+    assert held == {index: slot.shape for index, slot in slots.items()}
+    assert slot_bytes(shapes, torch.float32) == sum(slot.nbytes for slot in slots.values())
+    states = [tensor for state in recurrent.blank_snapshot(model.module).values() for tensor in state.values()]
+    assert state_bytes(shapes, torch.float32) == sum(tensor.nbytes for tensor in states)
+
+
+def test_layers_that_reuse_keys_or_are_recurrent_take_no_cache_also_inside_a_wrapper():
+    gemma = Shapes.of(AutoConfig.for_model("gemma4", text_config={"num_kv_shared_layers": 18}))
+    assert slot_bytes(gemma, torch.bfloat16) == 2 * 2 * 4 * (10 * 256 + 2 * 512)
+    qwen = Shapes.of(AutoConfig.for_model("qwen3_5"))
+    assert slot_bytes(qwen, torch.bfloat16) == 2 * 2 * 4 * 8 * 256
+    assert state_bytes(qwen, torch.bfloat16) == 24 * (4 * 32 * 128 * 128 + 2 * 3 * 8192)
+
+
+@pytest.mark.parametrize("train_vision", [False, True])
+@pytest.mark.parametrize("rank", [None, 2])
+def test_the_accounting_knows_what_trains_in_a_multimodal_model(rank, train_vision, tmp_path):
+    settings = [f"model.train_vision={train_vision}", *["lora.rank=2", "model.frozen_dtype=bfloat16"] * bool(rank)]
+    policy = LLMPolicy(tiny.config(tiny_vision.save_model(tmp_path, "qwen2_5_vl"), *settings))
+    model = footprints(policy.cfg, policy.models.source, (), "bfloat16", torch.float32, False)["policy"]
+    assert model.trained == sum(weight.numel() for weight in policy.model.parameters() if weight.requires_grad)
+    base = [weight for name, weight in policy.model.named_parameters() if "lora_" not in name]
+    assert model.parameters.bytes_held(model.dtype) == sum(weight.nbytes for weight in base)
+
+
 def planned(config, gigabytes, *overrides, helpers=()):
     cfg, source = load_config({}, overrides), SimpleNamespace(config=config, adapter_rank=None)
     dtype = sizes_in(cfg).get("frozen_dtype", "bfloat16")
@@ -105,6 +164,13 @@ def test_sizes_follow_the_memory_and_leave_room_for_other_models():
     assert planned(QWEN_1_5B, 85, "rollout.max_new_tokens=30000")[0].activation_checkpointing
     given = "train.tokens_per_microbatch=77", "rollout.max_concurrent_samples=5", "train.activation_checkpointing=false"
     assert planned(QWEN_1_5B, 8, *given)[0] == Sizes(77, 5, False, "float32")
+
+
+def test_a_hybrids_rows_leave_room_for_their_states():
+    chosen, models = planned(AutoConfig.for_model("qwen3_5_text"), 40, "lora.rank=16")
+    states = 4 * chosen.max_concurrent_samples * state_bytes(models["policy"].shapes, torch.bfloat16)
+    room = 40e9 - sum(resident_bytes(models).values())
+    assert room / 4 < states < room
 
 
 @pytest.fixture

@@ -155,15 +155,21 @@ def test_blocks_of_other_branches_and_beyond_the_window_are_skipped():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("capability", "dtype"),
-    [(80, "bfloat16"), (89, "bfloat16"), (90, "bfloat16"), (120, "bfloat16"), (75, "float32"), (89, "float32")],
+    ("capability", "dtype", "layers"),
+    [
+        (80, "bfloat16", "64 96 128 256"),
+        (89, "bfloat16", "64 96 128 256 512 64+sinks 256+cap"),
+        (90, "bfloat16", "64 96 128 256 512"),
+        (120, "bfloat16", "64 96 128 256"),
+        (75, "float32", "128"),
+        (89, "float32", "256"),
+    ],
 )
-def test_kernels_compile_within_shared_memory(capability, dtype, tmp_path):
+def test_kernels_compile_within_shared_memory(capability, dtype, layers, tmp_path):
     """sm_75 has no bf16. In fp32, which is slow to compile, the largest head size that fits stands for all."""
-    head_sizes = ["64", "96", "128", "256"] if dtype == "bfloat16" else ["128" if capability == 75 else "256"]
     script = Path(__file__).with_name("compile_kernels.py")
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    output = subprocess.check_output([sys.executable, script, str(capability), dtype, *head_sizes], env=environment)
+    output = subprocess.check_output([sys.executable, script, str(capability), dtype, *layers.split()], env=environment)
     results = json.loads(output)
-    assert len({(result["kernel"], result["head_size"]) for result in results}) == 5 * len(head_sizes)
+    assert len({(result["kernel"], result["layer"]) for result in results}) == 5 * len(layers.split())
     assert [result for result in results if result["shared"] > SHARED_MEMORY[capability] or result["atomics"]] == []

@@ -82,8 +82,7 @@ C_LAYERS |= dict.fromkeys(["lfm2", "lfm2_moe", "olmo_hybrid", "qwen3_next", "qwe
 
 @pytest.mark.parametrize("architecture", tiny.FAMILIES)
 def test_learner_matches_the_plain_path(architecture, model_dir, calls):
-    sizes = {"head_dim": 64, "hidden_size": 128, "num_attention_heads": 2}
-    path = model_dir(architecture, **{} if "kv_lora_rank" in tiny.EXTRAS.get(architecture, {}) else sizes)
+    path = model_dir(architecture, head_dim=64, hidden_size=128, num_attention_heads=2)
     fast, plain = (LLMPolicy(tiny.config(path, f"model.fast_path={fast_path}")) for fast_path in (True, False))
     expected = gradient_of(plain, tiny.experiences())[0]
     assert not calls

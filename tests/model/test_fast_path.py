@@ -138,6 +138,21 @@ def test_model_stays_an_ordinary_transformers_model(make_cfg):
     assert torch.equal(LLMPolicy(cfg).model.generate(**inputs), expected)
 
 
+@pytest.mark.parametrize("architecture", tiny.FAMILIES)
+def test_a_group_of_8_computes_its_prompt_once(architecture, model_dir):
+    policy = LLMPolicy(tiny.config(model_dir(architecture), "rollout.samples_per_prompt=8", "rollout.max_new_tokens=2"))
+    assert policy.engine.pending() == 0
+    seen = tokens_seen(policy)
+    replies = policy.rollout([Problem("abcdefgh" * 5)])
+    prompt = len(replies[0].tokens) - len(replies[0].completion_ids)
+    assert len(replies) == 8 and prompt <= sum(seen) <= prompt + 8
+    seen.clear()
+    for reply in replies:
+        reply.advantages = reply.action_mask * 1.0
+    policy.forward(collate(replies))
+    assert prompt <= sum(seen) <= prompt + 8
+
+
 def test_each_distinct_token_is_computed_once(make_cfg):
     policy = LLMPolicy(make_cfg("rollout.max_new_tokens=12", "rollout.samples_per_prompt=6"))
     assert policy.engine.pending() == 0

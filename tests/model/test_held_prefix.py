@@ -45,6 +45,13 @@ def test_gradient_matches_the_plain_path(architecture, model_dir):
     assert (metrics["microbatches"], metrics["trained_tokens"]) == (6, 30 + 3 * (11 + 2 + 4 * 6))
 
 
+@pytest.mark.parametrize("architecture", ["gemma4_text", "gpt_oss", "llama4_text"])
+def test_shared_keys_sinks_and_positions_survive_activation_checkpointing(architecture, model_dir):
+    held, _ = held_and_plain(model_dir(architecture), "train.activation_checkpointing=true")
+    _, plain = held_and_plain(model_dir(architecture))
+    assert_close(gradient_of(held, fewshot())[0], gradient_of(plain, fewshot())[0])
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -81,13 +88,14 @@ def test_tokens_that_reach_the_model_are_those_reported(model_dir):
     assert seen[0] == 30 and max(seen[1:]) <= 15
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-def test_failure_leaves_nothing_held(checkpointing, model_dir):
-    policy, calls, states = held_and_plain(model_dir(), f"train.activation_checkpointing={checkpointing}")[0], [], []
+@pytest.mark.parametrize(("architecture", "checkpointing"), [("llama", False), ("llama", True), ("gemma4_text", True)])
+def test_failure_leaves_nothing_held(architecture, checkpointing, model_dir):
+    setting, calls, states = f"train.activation_checkpointing={checkpointing}", [], []
+    policy = held_and_plain(model_dir(architecture), setting)[0]
     expected, loss = gradient_of(policy, fewshot())[0], policy.loss
-    policy.model.model.layers[1].self_attn.v_proj.register_forward_hook(
-        lambda *args: states.append(weakref.ref(args[2]))
-    )
+    attention = policy.model.model.layers[1].self_attn
+    values = attention.v_proj or attention.v_norm
+    values.register_forward_hook(lambda *args: states.append(weakref.ref(args[2])))
 
     def failing(logprob):
         calls.append(1)
