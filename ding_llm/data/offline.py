@@ -8,7 +8,8 @@ import numpy as np
 from ding_llm._core.log import logger
 from ding_llm.errors import InputError
 
-from .chat.transcript import Transcriber, Transcript, Unusable
+from .chat.transcript import Transcriber, Transcript
+from .chat.turns import Unusable
 from .experience import Experience
 from .layouts import Sample
 
@@ -65,28 +66,34 @@ def _transcribe(sample: Sample, transcriber: Transcriber, all_tokens: bool) -> l
     if limit is not None and transcripts[0].mask.index(True) > limit:
         raise Unusable("the prompt is longer than data.max_prompt_tokens")
     if all_tokens:
-        tokens = transcripts[-1].tokens
-        return [Transcript(tokens, [index > 0 for index in range(len(tokens))])]
+        whole = transcripts[-1]
+        mask = [index > 0 for index in range(len(whole.tokens))]
+        for _, start, stop in whole.images:
+            mask[start:stop] = [False] * (stop - start)
+        return [Transcript(whole.tokens, mask, whole.images)]
     return transcripts
 
 
 def _cut(sample: Sample, transcripts: list[Transcript], limit: int | None) -> list[Experience]:
-    """The transcripts as experiences of at most `limit` tokens."""
-    rows = [
-        Experience(
-            np.array(transcript.tokens[:limit]),
-            np.array(transcript.mask[:limit]),
-            group=sample.problem.index,
-            finish_reason="stop" if len(transcript.tokens[:limit]) == len(transcript.tokens) else "length",
-            problem=sample.problem,
-            temperature=1.0,
-        )
-        for transcript in transcripts
-        if any(transcript.mask[:limit])
-    ]
+    """The transcripts as experiences of at most `limit` tokens. A cut within an image moves to before it."""
+    rows = []
+    for transcript in transcripts:
+        end = min(len(transcript.tokens), limit or len(transcript.tokens))
+        end = next((span.start for span in transcript.images if span.start < end < span.stop), end)
+        if any(transcript.mask[:end]):
+            row = Experience(
+                np.array(transcript.tokens[:end]),
+                np.array(transcript.mask[:end]),
+                group=sample.problem.index,
+                finish_reason="stop" if end == len(transcript.tokens) else "length",
+                problem=sample.problem,
+                temperature=1.0,
+                images=[span for span in transcript.images if span.stop <= end],
+            )
+            rows.append(row)
     if len(rows) < len(sample.replies):
         raise Unusable(f"the limit of {limit} tokens cuts off the whole reply: raise data.max_tokens if you can")
-    if len(sample.replies) > 1 and np.array_equal(rows[0].tokens, rows[1].tokens):
+    if len(sample.replies) > 1 and np.array_equal(rows[0].tokens, rows[1].tokens) and rows[0].images == rows[1].images:
         extent = " up to the limit" if rows[0].truncated else ""
         raise Unusable(f"the chosen and the rejected reply are the same{extent}")
     return rows

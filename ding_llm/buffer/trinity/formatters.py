@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
-from ding_llm.config.schema import DataConfig
+from ding_llm.config.schema import Config, DataConfig
 from ding_llm.data import Experience, Problem
 from ding_llm.data.chat.encoder import PromptEncoder
 from ding_llm.data.chat.transcript import Transcriber
@@ -13,7 +14,8 @@ from ding_llm.data.layouts import Sample, read_examples, read_pairs, read_proble
 from ding_llm.data.offline import OfflineDataset, encode_samples
 from ding_llm.data.readers import Rows
 from ding_llm.errors import InputError, one_of
-from ding_llm.model.source import tokenizer_and_stop_ids
+from ding_llm.model.image_processor import ImageProcessor, image_processor
+from ding_llm.model.source import ModelSource, tokenizer_and_stop_ids
 from ding_llm.rewards import REWARD_FN
 from ding_llm.rollout.episodes.workflows import workflow_names
 from ding_llm.rollout.options import checked_options
@@ -112,6 +114,12 @@ class ExperienceFormatter(ABC):
         self.format_config = format_config
         self.tokenizer, self._stop_ids = tokenizer_and_stop_ids(tokenizer_path)
         self.tokenizer.chat_template = format_config.chat_template or self.tokenizer.chat_template
+        self._tokenizer_path = tokenizer_path
+
+    @cached_property
+    def _image_processor(self) -> ImageProcessor:
+        """That of the model at `tokenizer_path`, as it is published."""
+        return image_processor(ModelSource(self._tokenizer_path, "tokenizer_path"), Config())
 
     @abstractmethod
     def format(self, sample: Mapping[str, Any]) -> Any: ...
@@ -120,7 +128,8 @@ class ExperienceFormatter(ABC):
         """One group for each usable row. Each experience has its whole conversation in `info["messages"]`."""
         data, rows = _standardised(self.format_config, name, rows)
         samples = self._samples(data, name, rows)
-        dataset = encode_samples(samples, Transcriber(PromptEncoder(self.tokenizer, data, None), self._stop_ids))
+        encoder = PromptEncoder(self.tokenizer, data, None, lambda: self._image_processor)
+        dataset = encode_samples(samples, Transcriber(encoder, self._stop_ids))
         for group in dataset:
             sample = samples[int(group[0].group)]
             for place, experience in enumerate(group):
