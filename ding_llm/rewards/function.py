@@ -19,6 +19,7 @@ from ding_llm.data import Experience, Problem
 from ding_llm.data.chat.messages import text_of
 from ding_llm.data.chat.reasoning import split_reasoning
 from ding_llm.data.chat.tool_text import with_calls_as_text
+from ding_llm.data.chat.turns import reasoning_in
 from ding_llm.data.columns import ANSWER_KEYS, matching, normal
 from ding_llm.data.episodes import ENVIRONMENTS, joined
 from ding_llm.data.images import as_pil
@@ -315,7 +316,12 @@ def _after_prompt(experience: Experience) -> list[dict[str, Any]]:
     # A message may lack the marks of its reasoning, which the completion has.
     reasoning, answer = split_reasoning(experience.completion)
     content = last.get("content")
-    if reasoning and isinstance(content, str) and reasoning in content and content.endswith(answer):
+    if (
+        reasoning
+        and isinstance(content, str)
+        and reasoning in reasoning_in(last) + content
+        and content.endswith(answer)
+    ):
         last["content"] = experience.completion
     return messages
 

@@ -14,8 +14,6 @@ from .reasoning import decode_reply
 from .template import Messages
 from .turns import Unusable, text_in, with_prefill
 
-__all__ = ["Transcriber", "Transcript", "Unusable"]
-
 
 @dataclass
 class Transcript:
