@@ -187,7 +187,7 @@ def _conversation(messages: Sequence[Any], turns: Sequence[_Record] = ()) -> str
 
 def _content(message: _Record) -> str:
     """A message's text, images and tool calls, as HTML."""
-    content = message.get("content") or ""
+    content: Any = message.get("content") or ""
     html, text = "", ""
     for part in content if isinstance(content, list) else [content]:
         if _is_image(part):

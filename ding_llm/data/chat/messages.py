@@ -38,7 +38,7 @@ def as_content(value: Any, where: str) -> Content | None:
     """A message's content for text, an image, or a list of those or of parts. None for anything else."""
     if isinstance(value, str):
         return str(value)
-    parts = []
+    parts: list[dict[str, Any]] = []
     for item in value if isinstance(value, list | tuple) else [value]:
         if isinstance(item, str):
             parts.append({"type": "text", "text": item})
