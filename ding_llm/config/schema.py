@@ -240,7 +240,7 @@ class DataConfig(Section):
     answer_key: str | None = None
     """Column of answers for built-in rewards, or of replies for `sft`. Guessed when unambiguous."""
     image_key: str | None = None
-    """Column of images: paths, bytes or PIL images, one or a list. Guessed if named `image` or `images`."""
+    """Column of images (paths, bytes or PIL images; one or a list), or `none`. Guessed if named `image` or `images`."""
     image_processor_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Settings of the model's image processor, such as `size`, which decide how many tokens an image takes."""
     chosen_key: str | None = None

@@ -18,7 +18,7 @@ from .config_fields import settings
 from .relevance import data_kind, hidden_keys
 
 _SETS = ("eval.sets", "data.tasksets")
-_DATASET = ("data.path", "data.split", "data.subset", "data.prompt_key", "data.answer_key")
+_DATASET = ("data.path", "data.split", "data.subset", "data.prompt_key", "data.answer_key", "data.image_key")
 _PRIORITY_FN, _PRIORITY_ARGS = "buffer.replay.priority_fn", "buffer.replay.priority_fn_args"
 _LOGS = ("metrics.jsonl", "evals.jsonl")
 _BATCH = ("train.groups_per_batch", "train.rows_per_batch")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ding_llm._core.failures import describe
-from ding_llm.data.chat.messages import checked_messages
+from ding_llm.data.chat.messages import as_content, checked_messages, parts_of, text_of
 from ding_llm.envs.making import EnvMaker
 from ding_llm.errors import InputError
 
@@ -35,9 +35,9 @@ class EnvLoop:
         own_random = OwnRandom(episode.runner, self._random_use)
         try:
             observation, info = _checked(await own_random.start(make_and_reset), "reset")
-            add_first_observation(episode, observation)
+            observed = add_first_observation(episode, observation)
             while True:
-                episode.state = str(info.get("env_state_hash", observation))
+                episode.state = str(info.get("env_state_hash", _state_of(observed)))
                 reply = await episode.reply()
                 episode.add_reward(0)  # The episode is the environment's to score, also if this step never ends.
                 result = await own_random.step(env.step, reply.text)
@@ -47,7 +47,8 @@ class EnvLoop:
                     episode.info["env"] = scalars
                 if terminated or truncated:
                     break
-                episode.messages += _as_messages(observation)
+                observed = _as_messages(observation)
+                episode.messages += observed
             if isinstance(observation, str) and observation:
                 episode.messages += _as_messages(observation)
             episode.end(truncated=not terminated)
@@ -56,14 +57,22 @@ class EnvLoop:
                 await _close(episode, env)
 
 
-def add_first_observation(episode: Episode, observation: Any) -> None:
-    """Join the first observation to the row's prompt. One that repeats the prompt takes its place."""
+def add_first_observation(episode: Episode, observation: Any) -> Messages:
+    """Join the first observation to the row's prompt, and return it as messages.
+
+    A text that repeats the prompt takes its place.
+    """
+    observed = _as_messages(observation)
     last = episode.messages[-1] if episode.messages else {}
-    if isinstance(observation, str) and last.get("role") == "user" and isinstance(last["content"], str):
-        prompt = last["content"]
-        last["content"] = observation if prompt in observation else f"{prompt}\n\n{observation}".rstrip("\n")
-    else:
-        episode.messages += _as_messages(observation)
+    if _is_messages(observation) or last.get("role") != "user":
+        episode.messages += observed
+        return observed
+    prompt, content = last["content"], observed[0]["content"]
+    if isinstance(prompt, str) and isinstance(content, str):
+        last["content"] = content if prompt in content else f"{prompt}\n\n{content}".rstrip("\n")
+    elif content:
+        last["content"] = [*parts_of(prompt), *parts_of("\n\n"), *parts_of(content)]
+    return observed
 
 
 async def _close(episode: Episode, env: Any) -> None:
@@ -73,15 +82,26 @@ async def _close(episode: Episode, env: Any) -> None:
         episode.info["close_error"] = describe(error)
 
 
+def _is_messages(observation: Any) -> bool:
+    if not isinstance(observation, list) or not observation:
+        return False
+    return all(isinstance(item, Mapping) and ("role" in item or "type" not in item) for item in observation)
+
+
 def _as_messages(observation: Any) -> Messages:
-    if isinstance(observation, str):
-        return [{"role": "user", "content": str(observation)}]
-    if isinstance(observation, list) and observation and all(isinstance(item, Mapping) for item in observation):
+    """An observation as it is now. The environment may go on to draw into the same image."""
+    if _is_messages(observation):
         return [dict(message) for message in checked_messages(observation, "An observation")]
+    if (content := as_content(observation, "An observation")) is not None:
+        return [{"role": "user", "content": content}]
     raise InputError(
-        f"The environment's observation is {observation!r:.60}. Return text or a list of messages, "
-        "or wrap the environment in ding_llm.envs.InWords."
+        f"The environment's observation is {observation!r:.60}. Return text, a PIL image, a list of those or a list "
+        "of messages, or wrap the environment in ding_llm.envs.InWords."
     )
+
+
+def _state_of(observed: Messages) -> str:
+    return "\n".join(text_of(message.get("content"), with_digests=True) for message in observed)
 
 
 def _checked(result: Any, method: str) -> tuple[Any, ...]:

@@ -3,8 +3,12 @@
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
+from ding_llm.data import Problem
+from ding_llm.data.chat.messages import text_of
+from ding_llm.data.images import as_pil
 from ding_llm.errors import InputError
 
 from .history import Messages
@@ -30,18 +34,21 @@ class Episode:
     def __init__(self, runner: EpisodeRunner) -> None:
         self.runner = runner
         """The engine's side, for the built-in workflows. It is no part of the documented interface."""
-        problem = runner.problem
-        self.problem = replace(problem, prompt=deepcopy(problem.prompt), row=deepcopy(problem.row))
-        """A copy, which the workflow may edit."""
         self.sample = runner.sample_index
         """Its place in its group."""
         self.tokenizer = runner.source.tokenizer
-        self.messages = _as_messages(self.problem.prompt)
+        self.messages = _as_messages(deepcopy(runner.problem.prompt))
         """The conversation, at first the problem's prompt. Add to it, or edit it."""
         self.info: dict[str, Any] = {}
         """Goes to the experience's `info`."""
         self.state: str | None = None
         """Names the state in which the next reply is made, for GiGPO. Unset: the last message does."""
+
+    @cached_property
+    def problem(self) -> Problem:
+        """A copy, which the workflow may edit. The images in its row are PIL images."""
+        problem = self.runner.problem
+        return replace(problem, prompt=deepcopy(problem.prompt), row=as_pil(deepcopy(problem.row)))
 
     @property
     def seed(self) -> int:
@@ -63,7 +70,8 @@ class Episode:
         history = self.runner.history
         prompt_text, prompt = history.context(asked)
         options = {"max_new_tokens": max_new_tokens or None, **controls}
-        turn = await self.runner.sample(prompt, options, self.state or asked[-1].get("content"), asked)
+        state = self.state or text_of(asked[-1].get("content"), with_digests=True)
+        turn = await self.runner.sample(prompt, options, state, asked)
         reply = self._reply_of(turn)
         answered = history.record(asked, prompt_text, prompt + reply.tokens, reply.message["content"])
         if messages is None:
