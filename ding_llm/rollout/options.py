@@ -21,6 +21,7 @@ from ding_llm.config.schema import (
     Whole,
 )
 from ding_llm.data.chat.reasoning import reasoning_opener
+from ding_llm.data.images import ImageSpan
 from ding_llm.errors import InputError
 from ding_llm.model.source import ModelSource
 
@@ -70,8 +71,15 @@ class Sampling(SamplingSection):
         if self.thinking_tokens is not None:
             _marks_of(source)
 
-    def request(self, source: ModelSource, prompt: Sequence[int], seed: int, messages: Any = None) -> Request:
-        """The request for one reply. `messages` are those that the prompt shows."""
+    def request(
+        self,
+        source: ModelSource,
+        prompt: Sequence[int],
+        messages: Any,
+        stop_ids: frozenset[int],
+        images: Sequence[ImageSpan],
+    ) -> Request:
+        """The request for a reply, but for its seed. `messages` and `images` are those that the prompt shows."""
         thinking = None
         if self.thinking_tokens is not None:
             is_open = bool(reasoning_opener(source.tokenizer, prompt, messages))
@@ -81,8 +89,8 @@ class Sampling(SamplingSection):
             prompt,
             self.max_new_tokens,
             self.temperature,
-            seed,
-            source.stop_ids,
+            stop_ids=stop_ids,
+            images=tuple(images),
             min_p=self.min_p,
             top_k=0 if keeps_all else self.top_k,
             top_p=self.top_p,

@@ -138,7 +138,7 @@ def test_every_template_that_names_reasoning_has_a_closing_that_rewards_understa
     found = {}
     for file in files("trl").joinpath("chat_templates").iterdir():
         source = tokenizer.chat_template = file.read_text(encoding="utf-8")
-        if file.name.endswith(".jinja") and any(mark in source for mark in ("</think>", "<|channel", "[THINK]")):
+        if file.name.endswith(".jinja") and any(mark in source for mark in ("<think>", "<|channel", "[THINK]")):
             closing = tokenizer.decode(ReasoningMarks(tokenizer).closing([]))
             found[file.name] = split_reasoning(f"a{closing}b").answer.strip()
     assert len(found) > 10 and set(found.values()) == {"b"}, found

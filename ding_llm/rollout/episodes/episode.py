@@ -12,7 +12,7 @@ from ding_llm.data.images import as_pil
 from ding_llm.errors import InputError
 
 from .history import Messages
-from .rows import Turn, shown_ids, shown_text
+from .rows import Turn, shown_text
 from .runner import EpisodeRunner
 
 
@@ -72,8 +72,8 @@ class Episode:
         options = {"max_new_tokens": max_new_tokens or None, **controls}
         state = self.state or text_of(asked[-1].get("content"), with_digests=True)
         turn = await self.runner.sample(prompt, options, state, asked)
-        reply = self._reply_of(turn)
-        answered = history.record(asked, prompt_text, prompt + reply.tokens, reply.message["content"])
+        reply = self._reply_of(turn, asked)
+        answered = history.record(asked, prompt_text, prompt + reply.tokens, reply.text)
         if messages is None:
             # The reply is added, or takes the place of a final assistant message that it continues.
             self.messages[len(answered) - 1 : len(asked)] = answered[-1:]
@@ -86,7 +86,7 @@ class Episode:
         """Sample a continuation of token ids, with no template. `controls` are those of `reply`."""
         options = {"max_new_tokens": max_new_tokens or None, **controls}
         turn = await self.runner.sample(list(map(int, tokens)), options, self.state or list(tokens))
-        reply = self._reply_of(turn)
+        reply = self._reply_of(turn, None)
         self.runner.side_conversation = [*self.messages, reply.message]
         return reply
 
@@ -102,15 +102,11 @@ class Episode:
         """Say how the episode ended. Otherwise it is truncated if its last reply was."""
         self.runner.end("truncated" if truncated else "stop")
 
-    def _reply_of(self, turn: Turn) -> Reply:
+    def _reply_of(self, turn: Turn, messages: Messages | None) -> Reply:
         completion = turn.completion
         assert completion
-        is_first = turn is self.runner.turns[0]
-        text = shown_text(self.tokenizer, turn.request, completion, self.runner.problem.prompt if is_first else None)
-        # The chat template gets only what the model wrote, as it adds its own marks.
-        content = self.tokenizer.decode(shown_ids(completion), skip_special_tokens=True)
-        content = content.removesuffix(completion.past_stop or "")
-        return Reply(text, list(completion.tokens), completion.finish_reason, {"role": "assistant", "content": content})
+        text = shown_text(self.tokenizer, turn.request, completion, messages)
+        return Reply(text, list(completion.tokens), completion.finish_reason, {"role": "assistant", "content": text})
 
 
 def _as_messages(prompt: Any) -> Messages:

@@ -11,6 +11,7 @@ from ding_llm.config import Config
 from ding_llm.data import Experience, Problem
 from ding_llm.data.chat.reasoning import decode_reply, reasoning_opener
 from ding_llm.data.episodes import own_return, reward_after_truncation
+from ding_llm.data.images import ImageSpan
 from ding_llm.errors import InputError
 from ding_llm.rollout.engine import Completion, Request
 
@@ -49,6 +50,7 @@ def to_row(tokenizer: Any, problem: Problem, sample: int, replies: Sequence[tupl
         request, last = replies[-1]
         row.tokens = np.array([*request.prompt, *last.tokens], np.int32)
         row.temperature = request.temperature or 1.0
+        row.images = list(request.images)
         row.finish_reason = last.finish_reason
         row.completion = shown_text(tokenizer, request, last, problem.prompt if len(replies) == 1 else None)
     row.logprobs = np.zeros(len(row.tokens), np.float32)
@@ -94,14 +96,18 @@ def to_rows(
     runs: list[list[tuple[Request, Completion]]] = [[]]
     records: list[list[dict[str, Any]]] = [[]]
     so_far: list[int] = []
+    images: list[ImageSpan] = []
     for turn in turns:
         completion = turn.completion
         if completion is None:
             continue
-        if turn.request.prompt[: len(so_far)] != so_far:
+        # Another image of the same size has the same tokens.
+        earlier_images = [span for span in turn.request.images if span.start < len(so_far)]
+        if turn.request.prompt[: len(so_far)] != so_far or earlier_images != images:
             runs.append([])
             records.append([])
         so_far = [*turn.request.prompt, *completion.tokens]
+        images = list(turn.request.images)
         state = hashlib.blake2b(turn.state.encode(), digest_size=8).hexdigest()
         runs[-1].append((turn.request, completion))
         records[-1].append(

@@ -101,8 +101,9 @@ class EpisodeRunner:
             raise _LimitReached
         # The first reply has the seed that it would have in `single_turn`.
         seed = self._derived_seed(self.sample_index, number) if number else self._derived_seed(self.sample_index)
-        request = sampling.request(self.source, prompt, seed, messages)
-        turn = Turn(replace(request, max_new_tokens=int(min(request.max_new_tokens, room))), repr(state))
+        images = self.history.image_spans(prompt, messages or [])
+        request = sampling.request(self.source, prompt, messages, self.history.stop_ids, images)
+        turn = Turn(replace(request, seed=seed, max_new_tokens=int(min(request.max_new_tokens, room))), repr(state))
         self.turns.append(turn)
         with self.clock.waiting():
             turn.completion = await self._complete(turn.request)

@@ -1,6 +1,7 @@
 """The simplest workflow: one reply to a prompt."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ding_llm.config import Config
 from ding_llm.data import Experience, Problem
@@ -21,9 +22,13 @@ def single_turn(
     requests, owners = [], []
     for problem in problems:
         prompt = encoder.encode(problem)
+        stop_ids = encoder.stop_ids(problem, source.stop_ids)
+        request = sampling.request(
+            source, prompt, problem.prompt, stop_ids, encoder.image_spans(prompt, problem.prompt)
+        )
         for sample in range(sampling.samples_per_prompt):
             seed = sample_seed(sampling.seed, problem.index, problem.draw or 0, sample)
-            requests.append(sampling.request(source, prompt, seed, problem.prompt))
+            requests.append(replace(request, seed=seed))
             owners.append((problem, sample))
     return [
         to_row(source.tokenizer, *owner, [(request, completion)])

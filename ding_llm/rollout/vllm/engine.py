@@ -90,6 +90,8 @@ class VllmEngine:
             logger.warning("vLLM's cache cuts the context to %d tokens. Raise vllm.kv_cache_gb.", self._context)
 
     def submit(self, request: Request) -> int:
+        if request.images:
+            raise InputError("The vLLM engine takes no images. Set rollout.engine=torch.")
         size = len(request.prompt)
         if size >= self._context:
             limit = "max_context_tokens" if self._context == self._cfg.vllm.max_context_tokens else "kv_cache_gb"
