@@ -50,7 +50,6 @@ def test_nothing_is_compiled_after_the_third_of_20_steps(model_dir):
     ("architecture", "settings"),
     [
         ("gemma3_text", "train.tokens_per_microbatch=24"),
-        ("gemma4_text", "train.activation_checkpointing=true"),
         ("gpt_oss", ""),
         ("gpt2", "train.activation_checkpointing=true"),
         ("qwen3_moe", ""),

@@ -57,7 +57,8 @@ def test_learner_matches_transformers(architecture, model_dir, small_chunks, cap
     total = sum(row.advantages[-1] * values.sum() for row, values in zip(batch, logprobs, strict=True))
     gradients = torch.autograd.grad(-total / sum(map(len, logprobs)), model.parameters(), materialize_grads=True)
     for fast in (True, False):
-        policy = LLMPolicy(tiny.config(path, f"model.fast_path={fast}", "rollout.temperature=0.7"))
+        settings = f"model.fast_path={fast}", "rollout.temperature=0.7", "train.balance_coef=0"
+        policy = LLMPolicy(tiny.config(path, *settings))
         assert policy.models.policy.shares_prefixes == (fast and architecture not in OTHERS)
         assert (policy.models.policy.head is not None) == (fast and architecture != "bert")
         torch.testing.assert_close(
