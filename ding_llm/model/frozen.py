@@ -1,5 +1,6 @@
 """Weights that do not train, held in bf16 or in 4 bits. The model computes as it would with them in fp32."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -52,6 +53,8 @@ def hold_narrow(module: Any) -> None:
         if not is_within(name, towers) and (frozen_class := _frozen_class(layer)):
             layer.__class__ = frozen_class
             narrow.add(id(layer.weight))
+        elif type(layer).__name__ == "Llama4TextExperts":  # Other experts cast their input themselves.
+            layer.forward = partial(_in_dtype_of_experts, layer)
     narrow |= {id(weight) for weight in expert_weights(module)}
     _widen(module, keep=narrow)
     try:  # A trial run.
@@ -72,6 +75,11 @@ def _frozen_class(layer: nn.Module) -> type | None:
         return FrozenEmbedding
     classes: dict[type, type] = {nn.Linear: FrozenLinear, Conv1D: FrozenConv1D}
     return classes.get(type(layer))
+
+
+def _in_dtype_of_experts(experts: Any, x: Tensor) -> Tensor:
+    output: Tensor = type(experts).forward(experts, x.to(experts.down_proj.dtype))
+    return output.to(x.dtype)
 
 
 def _widen(module: nn.Module, keep: set[int]) -> None:

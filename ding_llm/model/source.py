@@ -4,6 +4,8 @@ import json
 import os
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
+from copy import copy
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -14,10 +16,13 @@ from torch import Tensor
 
 from ding_llm.config import Config
 from ding_llm.data.chat.encoder import PromptEncoder
+from ding_llm.data.chat.template import ChatTemplate
+from ding_llm.data.chat.template_probe import probe_of
 from ding_llm.errors import InputError, first_line
 
 from .architecture import auto_class, is_causal_lm, is_multimodal, name_of, published_config, skeleton
 from .cpu.heap import gc_paused
+from .image_processor import ImageProcessor, image_processor
 from .quantized import check_quantization, check_scales_used, forget_quantization, quantization_of, unpacking_options
 from .vision import IMAGE_TYPES
 
@@ -56,6 +61,7 @@ class ModelSource:
             )
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
             raise InputError(f"{path} has no tokenizer files. Save one there with tokenizer.save_pretrained().")
+        self._image_processors: dict[str, ImageProcessor] = {}
         self._processor_files: dict[str, bytes] = {}
         if self.is_multimodal:
             with self._explained("processor"):
@@ -70,7 +76,14 @@ class ModelSource:
         self.stop_ids = _stop_ids(self.base_path, self.tokenizer, self.config, text_config)
 
     def encoder(self, cfg: Config) -> PromptEncoder:
-        return PromptEncoder(self.tokenizer, cfg.data, self.context_tokens)
+        return PromptEncoder(self.tokenizer, cfg.data, self.context_tokens, partial(self.image_processor, cfg))
+
+    def image_processor(self, cfg: Config) -> ImageProcessor:
+        """It loads at the first call, so a run on text needs none."""
+        key = json.dumps(cfg.data.image_processor_kwargs, default=str)
+        if key not in self._image_processors:
+            self._image_processors[key] = image_processor(self, cfg)
+        return self._image_processors[key]
 
     def load_weights(self, device: torch.device, dtype: str = "float32") -> Any:
         """The base model, read straight to the device in `float32`, `bfloat16` or `nf4`, whatever the checkpoint holds.
@@ -117,6 +130,18 @@ class ModelSource:
             hold_narrow(module)
         return module
 
+    def check_token_id(self, largest: int) -> None:
+        """Refuses a token that the model has no embedding for. Some tokenizers have such tokens, and never use them."""
+        known = getattr(self.config.get_text_config(), "vocab_size", None)
+        if known is None or largest < known:
+            return
+        if largest >= len(self.tokenizer):
+            raise InputError(f"A sequence has ids beyond the model's {known}. Use the model's own tokenizer.")
+        raise InputError(
+            f"The token {self.tokenizer.convert_ids_to_tokens(largest)!r} has the id {largest}, but {self.path} has "
+            f"embeddings for {known} tokens. Grow it with resize_token_embeddings(len(tokenizer)), and save it."
+        )
+
     def check_frozen_dtype(self, dtype: str) -> None:
         if dtype == "nf4" and self.quantization:
             raise InputError(
@@ -145,7 +170,7 @@ class ModelSource:
                 module.save_pretrained(folder)
         finally:
             module.generation_config = generation
-        generation.to_json_file(folder / "generation_config.json")
+        self._stopping_at_turn_end(generation).to_json_file(folder / "generation_config.json")
         self.save_processor(folder)
 
     def save_processor(self, folder: Path) -> None:
@@ -153,6 +178,16 @@ class ModelSource:
         self.tokenizer.save_pretrained(folder)
         for name, content in self._processor_files.items():
             (folder / name).write_bytes(content)
+
+    def _stopping_at_turn_end(self, generation: Any) -> Any:
+        """A generation config that also stops where the chat template ends a turn, as the model learns to."""
+        if not self.tokenizer.chat_template:
+            return generation
+        endings = probe_of(ChatTemplate.of(self.tokenizer)).endings(self.stop_ids)
+        if undeclared := {token for token in endings if token is not None} - self.stop_ids:
+            generation = copy(generation)
+            generation.eos_token_id = sorted(self.stop_ids | undeclared)
+        return generation
 
     def _read_config(self) -> Any:
         """The base model's config. For an adapter, this also sets `base_path`, `adapter_path` and `adapter_rank`."""

@@ -9,8 +9,11 @@ import torch
 
 from ding_llm.config.schema import ModelConfig
 from ding_llm.data.chat.control_tokens import escaped, token_ids
+from ding_llm.data.chat.messages import images_in, text_of
+from ding_llm.data.chat.template import ChatTemplate
 from ding_llm.errors import InputError, first_line, one_of, positive
 from ding_llm.model.probe import pick_device
+from ding_llm.model.quantized import check_scales_used, quantization_of, unpacking_options
 from ding_llm.model.source import without_progress_bars
 
 from .text import reply_text
@@ -46,11 +49,15 @@ class RewardModel:
         if label is None and len(labels) > 1:
             raise InputError(f"{self._path} has several outputs. Give the `label` to reward: {', '.join(labels)}.")
         self._label = None if label is None else labels[one_of("label", label, labels)]
-        self._limit = min(self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 2**31)
+        self._unpacking = unpacking_options(quantization_of(config)) if self._model is None else {}
+        text_config = config.get_text_config()
+        context = getattr(text_config, "max_position_embeddings", None) or 2**31
+        self._limit = min(self._tokenizer.model_max_length, context)
         self._with_prompt = with_prompt
         self._batch_size = int(positive("batch_size", batch_size))
         # A decoder finds a row's last token by the pad id, which may be missing, or be the real last token too.
-        if config.pad_token_id is None or config.pad_token_id != self._tokenizer.pad_token_id:
+        pad_id = getattr(text_config, "pad_token_id", None)
+        if pad_id is None or pad_id != self._tokenizer.pad_token_id:
             self._batch_size = 1
         self._given = self._model
         self._settings = ModelConfig(device=device)
@@ -93,10 +100,15 @@ class RewardModel:
         asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         said = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
         messages = asked + said if self._with_prompt else said
+        if self._with_prompt and images_in(asked):
+            raise InputError(
+                "A reward model reads only text, so it cannot judge a reply to an image. "
+                "Use a reward function, or set with_prompt=false to score the reply alone."
+            )
+        messages = [{**message, "content": text_of(message.get("content"))} for message in messages]
         if not self._tokenizer.chat_template:
-            return "\n".join(str(message.get("content") or "") for message in messages)
-        text: str = self._tokenizer.apply_chat_template(escaped(self._tokenizer, messages), tokenize=False)
-        return text
+            return "\n".join(message["content"] for message in messages)
+        return ChatTemplate.of(self._tokenizer).apply(escaped(self._tokenizer, messages))
 
     def _loaded(self) -> Any:
         if self._model is None:
@@ -111,12 +123,16 @@ class RewardModel:
         with without_progress_bars():
             model, report = AutoModelForSequenceClassification.from_pretrained(
                 self._path,
+                **self._unpacking,
                 dtype="auto" if device.type == "cuda" else torch.float32,
                 output_loading_info=True,
                 trust_remote_code=False,
             )
+        check_scales_used(report["unexpected_keys"], self._path)
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"{self._path} lacks {missing[0]}, so its scores would be random. Name a classifier.")
+        if self._unpacking and device.type != "cuda":
+            model.float()  # MXFP4 unpacks to bf16, whatever is asked for.
         return model.to(device).eval()
 
 

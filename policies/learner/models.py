@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from functools import cache, cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -15,13 +15,11 @@ from ding_llm.config import Config
 from ding_llm.errors import InputError
 from ding_llm.model.architecture import freeze_towers, is_within, tower_names, with_wrapper_names
 from ding_llm.model.gpu.parts import check_kernels_key
-from ding_llm.model.image_processor import image_processor
 from ding_llm.model.language_model import LanguageModel, Runner
 from ding_llm.model.layers import text_model
 from ding_llm.model.lora import Adapter, check_lora
 from ding_llm.model.probe import pick_device, prepare
 from ding_llm.model.source import ModelSource, model_source
-from ding_llm.model.vision import ProcessImage
 from ding_llm.policies.fixed_keys import MODEL_KEYS, OPTIMIZER_KEYS, FixedKeys
 
 from .critic import Critic, ValueModel
@@ -55,6 +53,8 @@ class Models:
         """Refuse what can be known to be wrong without any weights."""
         check_lora(self._cfg.lora, self.source)
         check_frozen_dtype(self._cfg)
+        if self._cfg.lora.rank or self.source.adapter_path:
+            self.source.check_frozen_dtype(self._cfg.model.frozen_dtype)
         check_kernels_key(self._cfg.model, self.device)
         if self._cfg.model.train_vision and not self.source.is_multimodal:
             raise InputError(f"{self.source.path} has no vision tower to train. Unset model.train_vision.")
@@ -255,7 +255,8 @@ class Models:
             freeze_towers(module)
         elif role == "policy":
             _check_towers_train(module)
-        model = prepare(module, self._cfg.model, self.device, _process_image(source, self._cfg))
+        cfg = self._cfg  # The model must not keep these models alive.
+        model = prepare(module, cfg.model, self.device, lambda image: source.image_processor(cfg).inputs(image))
         if role == "critic":
             model = ValueModel.of(model)
         self._apply_sizes(model)
@@ -330,12 +331,6 @@ class Models:
         # A model without such layers raises here, but only if the config itself asks for checkpointing.
         if model.layers() or self._cfg.train.activation_checkpointing:
             model.checkpoint_layers()
-
-
-def _process_image(source: ModelSource, cfg: Config) -> ProcessImage:
-    """Turns an image into the model's inputs. The processor loads with the first, so a run on text needs none."""
-    processor = cache(partial(image_processor, source, cfg))
-    return lambda image: processor().inputs(image)
 
 
 def _check_towers_train(module: Any) -> None:

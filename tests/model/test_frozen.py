@@ -35,7 +35,7 @@ def frozen_bytes(module):
     return sum(tensor.nbytes for tensor in weights + scales)
 
 
-@pytest.mark.parametrize("architecture", [*sorted(SHARING_TYPES), "gemma2", "opt", "mamba"])
+@pytest.mark.parametrize("architecture", [*tiny.FAMILIES, "cohere", "opt", "mamba"])
 def test_a_bf16_checkpoint_computes_the_same_when_held_in_bf16(architecture, model_dir):
     path, batch = model_dir(architecture, dtype=torch.bfloat16, hidden_size=48, head_dim=12), tiny.experiences()
     targets = ["lora.target_modules=[in_proj]"] if architecture == "mamba" else []

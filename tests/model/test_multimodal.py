@@ -19,6 +19,7 @@ from ding_llm.data import Experience, collate
 from ding_llm.model.image_processor import image_processor
 from ding_llm.model.source import ModelSource
 from ding_llm.policies import LLMPolicy
+from ding_llm.rewards.model import RewardModel
 
 TOKENS = torch.tensor([tiny.ids("1+2=abc")])
 
@@ -102,6 +103,14 @@ def test_narrow_policy_critic_and_teacher_read_images_and_resume(architecture, d
     torch.testing.assert_close(resumed.sampler_weights(), policy.sampler_weights(), rtol=0, atol=0)
 
 
+def test_llama_4_keeps_its_experts_narrow_and_has_a_critic(vision_dir):
+    policy = policy_of(vision_dir("llama4"), "algorithm.name=ppo", "lora.rank=2", "model.frozen_dtype=bfloat16")
+    assert tiny.run_loop(policy.cfg, policy, lambda completions: [1.0] * len(completions))[0]["critic/grad_norm"] > 0
+    assert policy.models.policy.precision == torch.bfloat16
+    expected = tiny_vision.load_model(vision_dir("llama4"))(input_ids=TOKENS).logits
+    assert_close(policy.model(input_ids=TOKENS).logits, expected, 0.05)
+
+
 @pytest.mark.parametrize("lora", [[], ["lora.rank=2"]])
 def test_a_checkpoint_of_the_text_model_alone_resumes_in_the_wrapper(lora, vision_dir):
     path = vision_dir("qwen3_5")
@@ -119,7 +128,7 @@ def test_a_checkpoint_of_the_text_model_alone_resumes_in_the_wrapper(lora, visio
     assert_close(wrapper.model(input_ids=TOKENS).logits, text.model(TOKENS).logits)
 
 
-@pytest.mark.parametrize("architecture", ["qwen3_5"])
+@pytest.mark.parametrize("architecture", ["qwen3_5", "llama4"])
 def test_an_adapter_of_the_text_model_alone_goes_on_training_in_the_wrapper(architecture, vision_dir):
     base = transformers.AutoModelForCausalLM.from_pretrained(vision_dir(architecture))
     adapted = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
@@ -156,3 +165,12 @@ def test_a_model_that_needs_an_image_in_every_sequence_is_refused():
     transformers.BlipConfig().save_pretrained("blip")
     with pytest.raises(InputError, match="must name a causal LM"):
         ModelSource("blip")
+
+
+def test_a_reward_model_refuses_a_prompt_with_an_image_unless_it_reads_only_the_reply(model_dir):
+    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(model_dir(), num_labels=1)
+    prompt = [{"role": "user", "content": [{"type": "image", "image": tiny_vision.image()}]}]
+    with pytest.raises(InputError, match="reads only text"):
+        RewardModel(classifier)([prompt], ["3"])
+    of_reply = RewardModel(classifier, with_prompt=False)
+    assert of_reply([prompt], ["3"]) == of_reply(["1+2"], ["3"])

@@ -1,6 +1,5 @@
 """Gets the learner's weights into vLLM: a whole model's, or an adapter's."""
 
-import copy
 import itertools
 import json
 import re
@@ -15,12 +14,40 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
-from ding_llm.config.schema import LoraConfig
+from ding_llm.config.schema import Config, LoraConfig
 from ding_llm.errors import InputError
+from ding_llm.model.architecture import is_within, skeleton, tower_names
+from ding_llm.model.lora import text_model_renaming
 from ding_llm.model.source import ModelSource
 
 from .process import VllmProcess
 from .settings import local_folder
+
+_PLAIN_LORA_WEIGHT = re.compile(r"\.lora_([AB]\.weight|embedding_[AB])$")
+
+
+def why_not_vllm(cfg: Config, source: ModelSource) -> str | None:
+    """What would keep vLLM from holding the learner's weights, and what to do about it, if anything."""
+    has_adapter = bool(cfg.lora.rank or source.adapter_path)
+    if has_adapter and cfg.model.frozen_dtype == "nf4":
+        return "vLLM cannot sample from an nf4 base. Set rollout.engine=torch, or unset model.frozen_dtype."
+    if source.quantization:
+        return (
+            f"vLLM would run {source.base_path} quantized with {source.quantization}, and the learner unpacks it. "
+            "Set rollout.engine=torch, or start from the plain copy that policy.save_model(folder, merged=True) writes."
+        )
+    if has_adapter and cfg.model.train_vision:
+        return "vLLM takes no adapter on a vision tower. Set rollout.engine=torch, or unset model.train_vision."
+    if source.adapter_path:
+        module = skeleton(source.config)
+        towers = {tower.rpartition(".")[2] for tower in tower_names(module)}
+        for name in source.adapter_weights():
+            if not _PLAIN_LORA_WEIGHT.search(name) or towers & set(name.split(".")):
+                return (
+                    f"vLLM takes only LoRA matrices of the text model, and the adapter also has {name}. "
+                    "Set rollout.engine=torch, or start from a model saved with lora.save=merged."
+                )
+    return None
 
 
 class ModelSender:
@@ -31,13 +58,17 @@ class ModelSender:
 
     @property
     def sends_everything(self) -> bool:
-        """Whether vLLM can do without what it holds. Not if its checkpoint has buffers, which are never sent."""
-        return not self._skeleton.state_dict().keys() & dict(self._skeleton.named_buffers()).keys()
+        """Whether vLLM can do without what it holds. Buffers and frozen towers are never sent."""
+        has_buffers = self._skeleton.state_dict().keys() & dict(self._skeleton.named_buffers()).keys()
+        return not has_buffers and not self._source.is_multimodal
 
     def send(self, process: VllmProcess, weights: Mapping[str, Tensor] | None) -> None:
         if weights is None:
             return
-        names = [name for name, _ in self._skeleton.named_parameters()]
+        towers = tower_names(self._skeleton)
+        names = [
+            name for name, _ in self._skeleton.named_parameters() if name in weights or not is_within(name, towers)
+        ]
         if missing := [name for name in names if name not in weights]:
             raise InputError(
                 f"vLLM needs all weights in an update, and {len(missing)} are missing, such as {missing[0]}. "
@@ -51,11 +82,7 @@ class ModelSender:
 
     @cached_property
     def _skeleton(self) -> Any:
-        """The model's structure, with no weights."""
-        from transformers import AutoModelForCausalLM
-
-        with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(copy.deepcopy(self._source.config))
+        return skeleton(self._source.config)
 
     def _layers(self, names: list[str], weights: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
         """Each layer's weights as a checkpoint has them. In memory, transformers renames some and fuses experts."""
@@ -104,29 +131,31 @@ class AdapterSender:
     sends_everything = False
 
     def __init__(self, source: ModelSource, cfg: LoraConfig) -> None:
-        self._initial_adapter = local_folder(source.adapter_path) if source.adapter_path else None
-        if self._initial_adapter:
-            self._config = json.loads(Path(self._initial_adapter, "adapter_config.json").read_text(encoding="utf-8"))
+        self._source = source
+        if source.adapter_path:
+            file = Path(local_folder(source.adapter_path), "adapter_config.json")
+            self._config = json.loads(file.read_text(encoding="utf-8"))
         else:
             assert cfg.rank
             targets = cfg.target_modules or "all-linear"
             self._config = {"r": cfg.rank, "lora_alpha": cfg.alpha or 2 * cfg.rank, "target_modules": targets}
 
     def send(self, process: VllmProcess, weights: Mapping[str, Tensor] | None) -> None:
-        if weights is None:
-            if self._initial_adapter:  # A new adapter starts out as no change.
-                process.call("load_adapter", self._initial_adapter)
+        if weights is not None:
+            # A saved adapter has the prefix of peft's wrapper, and lacks the name that it had in the model.
+            saved = {"base_model.model." + re.sub(r"\.default\b", "", name): weight for name, weight in weights.items()}
+        elif self._source.adapter_path:
+            saved = self._source.adapter_weights(text_model_renaming(skeleton(self._source.config)))
+        else:  # A new adapter starts out as no change.
             return
-        if any(".experts." in name for name in weights):
+        if any(".experts." in name for name in saved):
             raise InputError(
                 "The vLLM engine takes no adapter on the experts of a mixture. "
-                "Name only attention layers in lora.target_modules, or set rollout.engine=torch."
+                "Unset lora.target_modules or name only attention layers in it, or set rollout.engine=torch."
             )
         folder = process.folder / "adapter"
         folder.mkdir(exist_ok=True)
         (folder / "adapter_config.json").write_text(json.dumps(self._config), encoding="utf-8")
-        # A saved adapter has the prefix of peft's wrapper, and lacks the name that it had in the model.
-        saved = {"base_model.model." + re.sub(r"\.default\b", "", name): weight for name, weight in weights.items()}
         file = folder / "adapter_model.safetensors"
         file.unlink(missing_ok=True)  # vLLM may still map the last one.
         _save(saved, str(file))
