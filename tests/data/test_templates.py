@@ -42,6 +42,7 @@ ENDINGS = {
     "inkling": ["<|content_model_end_sampling|>"],
     "laguna": ["</assistant>"],
     "llama3": ["<|eot_id|>"],
+    "olmo3_instruct.*_training": ["<|im_end|>"],
     "llava|mistral|olmo": ["</s>"],
     "muse": ["<|eot|>"],
     "phi3|phi4_mini": ["<|end|>"],
@@ -311,6 +312,39 @@ def test_tokenizers_own_response_template_reads_the_same_call(name, chat_with, m
     assert rows[-1].messages[2] == messages[2] and chat.turns(rows) == turns
 
 
+def test_text_after_a_stop_string_does_not_repeat_the_rest_of_its_token(chat_with):
+    async def workflow(episode):
+        await episode.reply(stop=["<tool_"])
+        episode.messages[-1]["content"] += "call>b"
+        await episode.reply()
+
+    chat = chat_with("qwen3")
+    (row,) = chat.play(["a<tool_call>", "c<|im_end|>"], workflow=workflow)
+    assert agents.shown(chat.tokenizer, row).endswith("assistant\n«a<tool_call>»b«c<|im_end|>»")
+    assert row.messages[1] == assistant("a<tool_call>bc")
+
+
+@pytest.mark.parametrize("reply", ["<think>\nSo ponder</think>First", "<think> ponder</think>First"])
+def test_reply_that_opens_the_reasoning_after_a_prefill_does_so_once(reply, chat_with):
+    chat = chat_with("qwen3")
+    prompt = [user("Question"), assistant("<think>\nSo ")]
+    ((context, trained),) = chat.turns(chat.taught(prompt=prompt, completion=[assistant(reply)]))
+    assert (context, trained) == (chat.prompt(prompt), "ponder\n</think>\n\nFirst<|im_end|>")
+
+
+def test_system_prompt_that_moves_to_the_last_question_is_in_each_turns_context(chat_with):
+    chat = chat_with(None, template=MOVING_SYSTEM)
+    messages = [{"role": "system", "content": "Rules."}, user("Question"), assistant("First"), user("More")]
+    assert chat.turns(chat.taught(messages=[*messages, assistant("Second")])) == [
+        ("[INST]Rules.Question[/INST]", "First</s>"),
+        ("[INST]Question[/INST]First</s>[INST]Rules.More[/INST]", "Second</s>"),
+    ]
+
+
+MOVING_SYSTEM = (
+    "{% for m in messages[1:] %}{% if m.role == 'user' %}[INST]{{ messages[0].content if loop.last else '' }}"
+    "{{ m.content }}[/INST]{% else %}{{ m.content }}</s>{% endif %}{% endfor %}"
+)
 OWN_FORM = (
     "{{ tools | tojson if tools else '' }}{% for m in messages %}<|{{ m.role }}|>{{ m.content }}"
     "{% for call in m.tool_calls or [] %}RUN {{ call.function.name }} WITH {{ call.function.arguments | tojson }};"

@@ -26,9 +26,14 @@ from ding_llm.data.chat.tool_text import read_calls
 from ding_llm.framework import OnlineRLContext
 from ding_llm.policies import LLMPolicy
 from ding_llm.rollout import Workflows
+from ding_llm.rollout.episodes.tool_schema import Tool
 
 QUESTION = [{"role": "user", "content": "Q"}]
 XML = "<tool_call>\n<function=add>\n<parameter=a>\n2\n</parameter>\n<parameter=b>3</parameter></function></tool_call>"
+
+DEEPSEEK = "<|tool_calls_begin|><|tool_call_begin|>{}<|tool_sep|>{}<|tool_call_end|><|tool_calls_end|>".translate(
+    str.maketrans("|_", "\uff5c\u2581")
+)
 
 
 def add(a: int, b: int) -> int:
@@ -245,6 +250,15 @@ def test_model_that_was_shown_a_call_by_sft_makes_it_on_the_real_engine(text_mod
         ("[1, 2]", []),
         ("42", []),
         (f"<think>{call()}</think>no", []),
+        (f"<think><tool_call></think>{call('a')}<think>{call()}</think>{call('b')}", ["a", "b"]),
+        (call("a", text="<thought>x</thought><think>") + call("b"), ["a", "b"]),
+        ('{"name": "a", "parameters": {}}; {"name": "b", "parameters": {}}', ["a", "b"]),
+        ('<|channel|>commentary to=functions.a <|constrain|>json<|message|>{"x": 1}', ["a"]),
+        ("<|channel|>final<|message|>Send it to=functions.a", []),
+        ("<function=a>{}</function>", ["a"]),
+        ("[TOOL_CALLS]a[CALL_ID]abcdefghi[ARGS]{}", ["a"]),
+        (DEEPSEEK.format("function", "a\n```json\n{}\n```"), ["a"]),
+        (DEEPSEEK.format("a", "{}"), ["a"]),
     ],
 )
 def test_formats_of_calls(text, names):
@@ -262,6 +276,39 @@ def test_any_reply_is_read_or_refused(parts):
     except ValueError:
         return
     assert all(isinstance(each["arguments"], dict) and each["name"].encode() for each in calls)
+
+
+@given(
+    st.sampled_from(
+        [
+            *("<tool_call>", "<tool_call><function=a>", "<function_calls>", "<|tool_call_start|>", "[TOOL_CALLS]"),
+            *("<|tool_call>call:", " to=functions.a<|message|>", "<x:function_calls>", "<|python_tag|>"),
+        ]
+    ),
+    st.lists(st.sampled_from(['<|"|>', "<arg_key>", "<parameter=b>", "</parameter>", "[ARGS]", *"a(){}[]=:,'1*\0"])),
+)
+def test_call_that_was_begun_is_read_or_refused_and_never_an_answer(opening, parts):
+    try:
+        calls = read_calls(opening + "".join(parts))[1]
+    except ValueError:
+        return
+    assert calls and json.loads(json.dumps(calls)) == calls
+
+
+@pytest.mark.parametrize("code", ["a(x=open('f', 'w'))", "a(x=1 + y)", "a(**{})", "a(1)", "import os", "a(x={1})"])
+def test_python_in_a_call_is_never_run(code):
+    with pytest.raises(ValueError, match=r"plain value|keyword arguments"):
+        read_calls(f"<function_calls>{code}</function_calls>")
+
+
+def test_schema_types_the_arguments_of_a_form_that_has_only_text():
+    def note(text: str, title: str | None, count: int | None, tags: list[str]):
+        pass
+
+    written = {"text": "null", "title": "null", "count": "7", "tags": "['a', 'null']"}
+    body = "".join(f"<arg_key>{key}</arg_key><arg_value>{value}</arg_value>" for key, value in written.items())
+    (read,) = read_calls(f"<tool_call>note{body}</tool_call>", [Tool(note).schema])[1]
+    assert read["arguments"] == {"text": "null", "title": None, "count": 7, "tags": ["a", "null"]}
 
 
 def test_bad_tools_are_refused_at_once():

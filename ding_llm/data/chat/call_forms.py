@@ -37,7 +37,7 @@ def checked_call(value: Any) -> Call:
     """A call from an object that has a name and arguments, under any of their usual keys."""
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
         raise ValueError("the call has no name")
-    arguments = next((value[key] for key in ("arguments", "parameters", "args") if key in value), {})
+    arguments: Any = next((value[key] for key in ("arguments", "parameters", "args") if key in value), {})
     arguments = _json(arguments) if isinstance(arguments, str) else arguments
     if not isinstance(arguments, dict):
         raise ValueError("the arguments are not an object")
@@ -223,20 +223,22 @@ class WrittenCall(NamedTuple):
         return calls
 
 
-def split_calls(text: str, is_reasoning: Callable[[str], bool]) -> tuple[list[WrittenCall], str]:
-    """The calls in a reply, and the text after the last. There is none where the text before it `is_reasoning`."""
+def split_calls(text: str, open_marks: Callable[[str], str], opener: str = "") -> tuple[list[WrittenCall], str]:
+    """The calls in a reply, and the text after the last. One in the reasoning is none.
+
+    `open_marks` gives the marks of the reasoning that a text leaves open. `opener` is the prompt's.
+    """
     calls: list[WrittenCall] = []
-    outside = ""
     start = position = 0
     while opening := _OPENING.search(text, position):
-        before = text[start : opening.start()]
+        opener = open_marks(opener + text[position : opening.start()])
         position = opening.end()
-        if is_reasoning(outside + before):
+        if opener:
             continue
+        before = text[start : opening.start()]
         form = _FORMS[(opening.lastindex or 0) - 1]
         closing = re.compile(rf"{form.closing}|\Z").search(text, position)
         assert closing
         calls.append(WrittenCall(before, text[opening.start() : closing.end()], text[position : closing.start()], form))
-        outside += before
         start = position = closing.end()
     return calls, text[start:]

@@ -92,10 +92,11 @@ class Conversation:
 
     def _text_after(self, reply: Reply, text: str, messages: Messages) -> str | None:
         """What follows an earlier reply in the text; None unless both it and its context are shown as they were."""
-        if reply.index >= len(messages) or not text.startswith(reply.context):
+        context = reply.context if text.startswith(reply.context) else reply.context.rstrip()
+        if reply.index >= len(messages) or not text.startswith(context):
             return None
         for shown in self._shown_forms(reply, messages):
-            if (rest := text_after(text[len(reply.context) :], shown)) is not None:
+            if (rest := text_after(text[len(context) :], shown)) is not None:
                 return rest
         return None
 

@@ -88,9 +88,14 @@ def marks_in(text: str) -> tuple[list[str], list[str]]:
     return _OPEN.findall(text), _CLOSE.findall(text)
 
 
+def open_marks(text: str) -> str:
+    """The marks of the reasoning that is still open at the text's end."""
+    return "".join(_scan(text)[1])
+
+
 def is_reasoning(text: str) -> bool:
     """Whether the text ends inside the reasoning."""
-    return bool(_scan(text)[1])
+    return bool(open_marks(text))
 
 
 def closing_of(opening: str) -> str:
@@ -140,7 +145,7 @@ def reasoning_opener(tokenizer: Any, prompt: Sequence[int], messages: Any = None
         return with_think_tags(mark[0])
     if isinstance(messages, list) and messages and messages[-1]["role"] == "assistant":
         prefill = str(messages[-1].get("content") or "")
-        return with_think_tags("".join(_scan(prefill)[1]))
+        return with_think_tags(open_marks(prefill))
     return ""
 
 
@@ -154,7 +159,7 @@ def decode_reply(tokenizer: Any, ids: Sequence[int], opener: str = "") -> str:
     whole: str = tokenizer.decode(ids)
     if whole == text:
         return with_opener(text, opener)
-    calls, last = split_calls(whole, lambda before: is_reasoning(opener + before))
+    calls, last = split_calls(whole, open_marks, opener)
     if not (calls or _CALL_TOKEN.search(whole)) and _MARK.findall(whole) == _MARK.findall(text):
         return with_opener(text, opener)
     text = ""

@@ -138,7 +138,10 @@ class TemplateProbe:
             return Endings(None, None)
         before_user = self._after_question(answer, {"role": "user", "content": "Go."}).partition(_ANSWER)[2]
         after_call = self._after_question(call).partition(_VALUE)[2]
-        if after_answer.strip():
+        asking = self._render(for_reply=True).partition(_QUESTION)[2]
+        if after_answer.strip() and after_answer == asking:  # The template always asks for another reply.
+            of_answer = of_call = first_token(after_answer)
+        elif after_answer.strip():
             # A conversation's last turn may have more after it than the others, or end on another token.
             of_answer = ending(shared_start(after_answer, before_user)) or ending(after_answer)
             of_call = of_answer if of_answer and of_answer in after_call else ending(after_call)

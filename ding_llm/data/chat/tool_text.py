@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .call_forms import Call, Untyped, checked_call, literal, read_json, split_calls
-from .reasoning import answer_span, is_reasoning
+from .reasoning import answer_span, open_marks
 
 CALL_FORMAT = '<tool_call>{"name": ..., "arguments": {...}}</tool_call>'
 _BARE_CALL = re.compile(r'[\s\[]*\{(?=.*"name"\s*:).*"(?:arguments|parameters)"\s*:', re.DOTALL)
@@ -57,7 +57,7 @@ def read_calls(text: str, tools: Sequence[Any] = ()) -> tuple[str, list[Call]]:
     They may be in any family's form, or be a reply of only JSON (Llama). One that the model only thinks about is none.
     The schemas of the `tools` give a type to the arguments of forms that have none.
     """
-    written, last = split_calls(text, is_reasoning)
+    written, last = split_calls(text, open_marks)
     if written:
         around = "".join(call.before for call in written) + last
         return around.rstrip(), [_typed(call, tools) for block in written for call in block.read()]
