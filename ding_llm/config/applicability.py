@@ -170,7 +170,7 @@ def evaluation_rules(cfg: Config, online: bool) -> list[Rule]:
         _refuse("reward", "env", "tools", "workflow", "data.workflow_key", "eval.sets", "eval.seeds", unless=online),
         _warn("data.path", unless=split_of_data or not cfg.evaluates),
         _warn("data.split", "data.tasksets", unless=not cfg.evaluates),
-        _warn("data.seeds", "data.rollouts_path", "eval.every", "eval.stop_value", unless=False),
+        _warn("data.seeds", "data.rollouts_path", "eval.every", "eval.stop_value", "seed", unless=False),
         _warn("rollout", "reward_workers", "reward_timeout_s", unless=online),
         _warn("eval.samples_per_prompt", "eval.greedy", "eval.pass_threshold", unless=online),
         *_evaluation_sampling_rules(cfg, online),

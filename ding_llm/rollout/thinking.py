@@ -67,4 +67,5 @@ def _reasoning_form(tokenizer: Any) -> ReasoningForm | None:
     if tokenizer.chat_template and (form := probe_of(ChatTemplate.of(tokenizer)).reasoning):
         return form
     openers, closers = marks_in(" ".join(tokenizer.get_added_vocab()))
+    openers.append("<|channel>thought")  # Gemma 4's is a token and a word.
     return next((ReasoningForm(mark, closing_of(mark)) for mark in openers if closing_of(mark) in closers), None)

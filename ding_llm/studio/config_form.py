@@ -1,5 +1,6 @@
 """A widget for each kind of setting. The draft holds the values, so that a hidden widget loses none."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from functools import partial
@@ -140,6 +141,8 @@ def _as_text(setting: Setting, value: Any) -> str:
         return "null"
     if setting.kind == "names":
         return ", ".join(value)
+    if setting.key == "rollout.stop":  # YAML would write a line break as two.
+        return json.dumps(value, ensure_ascii=False)
     if setting.kind == "yaml" and isinstance(value, dict | list | tuple):
         return as_yaml(value, one_line=not isinstance(value, dict)).rstrip("\n")
     return str(value)

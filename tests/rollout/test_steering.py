@@ -133,13 +133,16 @@ def test_a_budget_closes_only_what_is_open_and_fits(template, said, options, exp
     assert agents.shown(policy.tokenizer, row).endswith(expected) and row.finish_reason == reason
 
 
+@pytest.mark.slow
 def test_every_template_that_names_reasoning_has_a_closing_that_rewards_understand(tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(agents.save_text_model(tmp_path, None))
+    tokenizer.add_tokens(["<|channel>", "<channel|>"])  # Some of Gemma 4's templates write no reasoning.
     found = {}
     for file in files("trl").joinpath("chat_templates").iterdir():
         source = tokenizer.chat_template = file.read_text(encoding="utf-8")
         if file.name.endswith(".jinja") and any(mark in source for mark in ("<think>", "<|channel", "[THINK]")):
             closing = tokenizer.decode(ReasoningMarks(tokenizer).closing([]))
+            assert ("<channel|>" in closing) == ("<|channel>" in source), file.name
             found[file.name] = split_reasoning(f"a{closing}b").answer.strip()
     assert len(found) > 10 and set(found.values()) == {"b"}, found
 

@@ -2,9 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -38,31 +37,24 @@ class _Sequence:
     job: Job
     tokens: list[int]
     """The prompt and the reply so far."""
+    max_tokens: int
     rng: np.random.Generator
 
-    def add(self, tokens: list[int], logprobs: list[float], kept: np.ndarray | None, version: int) -> None:
-        """Appends sampled tokens up to the one that ends the reply, if any, and then sets `finish_reason`."""
+    def add(self, token: int, logprob: float, version: int) -> None:
+        """Appends a sampled token, and sets `finish_reason` if it ends the reply."""
+        if not math.isfinite(logprob):
+            raise FloatingPointError(NOT_FINITE)
         request, completion = self.job.request, self.job.completion
-        before = len(completion.tokens)
-        for token, logprob in zip(tokens, logprobs, strict=True):
-            if not math.isfinite(logprob):
-                raise FloatingPointError(NOT_FINITE)
-            self.tokens.append(token)
-            completion.tokens.append(token)
-            completion.logprobs.append(logprob)
-            completion.versions.append(version)
-            if token in request.stop_ids or (request.may_end_early and self._ends_early()):
-                completion.finish_reason = "stop"
-            elif not self.job.remaining:
-                completion.finish_reason = "length"
-            if completion.finish_reason:
-                break
-        if kept is not None and self.job.reports_kept:
-            completion.add_kept(kept[: len(completion.tokens) - before])
-
-    def _ends_early(self) -> bool:
-        reply = self.job.completion.tokens
-        return self.job.request.early_end(reply, len(reply) - 1) is not None
+        reply = completion.tokens
+        self.tokens.append(token)
+        reply.append(token)
+        completion.logprobs.append(logprob)
+        completion.versions.append(version)
+        ends_early = request.may_end_early and request.early_end(reply, len(reply) - 1) is not None
+        if ends_early or token in request.stop_ids:
+            completion.finish_reason = "stop"
+        elif len(self.tokens) >= self.max_tokens:
+            completion.finish_reason = "length"
 
 
 class TorchEngine:
@@ -87,7 +79,9 @@ class TorchEngine:
         request_id = next(self._ids)
         vocabulary = len(self._model.module.get_input_embeddings().weight)
         job = Job.of(request, request_id, self._context_tokens, vocabulary)
-        sequence = _Sequence(job, job.prompt.tolist(), np.random.default_rng(request.seed))
+        sequence = _Sequence(
+            job, job.prompt.tolist(), len(job.prompt) + job.max_new_tokens, np.random.default_rng(request.seed)
+        )
         if request.is_continuation:
             self._waiting = {request_id: sequence} | self._waiting
         else:
@@ -156,19 +150,26 @@ class TorchEngine:
         request_ids, logits = self._decoder.advance(running)
         sequences = [self._running[request_id] for request_id in request_ids]
         tokens, logprobs, kept = self._sample_burst(sequences, logits)
-        by_row = zip(sequences, tokens.tolist(), logprobs.tolist(), kept, strict=True)
-        for sequence, row_tokens, row_logprobs, row_kept in by_row:
-            sequence.add(row_tokens, row_logprobs, row_kept, self._version)
-        completions = [sequence.job.completion for sequence in sequences]
-        return [completion.request_id for completion in completions if completion.finish_reason]
+        finished = []
+        for row, (row_tokens, row_logprobs) in enumerate(zip(tokens.tolist(), logprobs.tolist(), strict=True)):
+            sequence = sequences[row]
+            completion = sequence.job.completion
+            for token, logprob in zip(row_tokens, row_logprobs, strict=True):
+                sequence.add(token, logprob, self._version)
+                if completion.finish_reason:
+                    finished.append(completion.request_id)
+                    break
+            if kept is not None and sequence.job.reports_kept:
+                completion.add_kept(kept[row, : len(completion.tokens) - len(completion.kept_counts)])
+        return finished
 
-    def _sample_burst(self, sequences: list[_Sequence], logits: Tensor) -> tuple[Tensor, Tensor, Iterable[Any]]:
-        """Samples tokens and log-probs [rows, steps] from these logits on, and gives each row's kept ids or None.
+    def _sample_burst(self, sequences: list[_Sequence], logits: Tensor) -> tuple[Tensor, Tensor, np.ndarray | None]:
+        """Samples tokens and log-probs [rows, steps] from these logits on, with the kept ids if any row has a set.
 
         Nothing between two tokens waits for the device.
         """
         jobs = [sequence.job for sequence in sequences]
-        steps = min(self._burst_tokens, *(job.remaining for job in jobs))
+        steps = min(self._burst_tokens, *(sequence.max_tokens - len(sequence.tokens) for sequence in sequences))
         any_greedy = any(job.request.temperature == 0 for job in jobs)
         temperatures = upload([[job.request.temperature] for job in jobs], logits.device, torch.float32)
         most_kept = max(job.most_kept for job in jobs)
@@ -187,7 +188,7 @@ class TorchEngine:
             token, logprob = self._sampler(logits, temperatures, uniforms, any_greedy)
             tokens.append(token)
             logprobs.append(logprob)
-        kept_by_row = torch.stack(kept, 1).cpu().numpy() if kept else [None] * len(jobs)
+        kept_by_row = torch.stack(kept, 1).cpu().numpy() if kept else None
         return torch.stack(tokens, 1), torch.stack(logprobs, 1), kept_by_row
 
     def _remove(self, request_id: int) -> Completion:

@@ -1,0 +1,64 @@
+"""Images in prompts and observations reach the sampler and the rows."""
+
+import gymnasium
+import pytest
+import tiny
+import tiny_vision
+import torch
+from agents import play
+
+from ding_llm.data import Problem
+from ding_llm.policies import LLMPolicy
+
+
+@pytest.fixture
+def policy(tmp_path):
+    path = tiny_vision.save_model(tmp_path / "model", "qwen2_5_vl")
+    return LLMPolicy(tiny.config(path, "rollout.samples_per_prompt=2", "rollout.max_new_tokens=3", "rollout.top_k=4"))
+
+
+def shown(seed):
+    return [{"role": "user", "content": [{"type": "image", "image": tiny_vision.image(seed)}]}]
+
+
+def images_of(row):
+    return [span.image.open() for span in row.images]
+
+
+class Frames(gymnasium.Env):
+    """Draws each frame into the same image."""
+
+    def reset(self, *, seed=None, options=None):
+        self.frame, self.turn = tiny_vision.pil_image(0), 0
+        return self.frame, {}
+
+    def step(self, action):
+        self.turn += 1
+        self.frame.paste(tiny_vision.pil_image(self.turn))
+        return ["b", self.frame], 1, self.turn == 2, False, {}
+
+
+def test_a_reply_is_sampled_from_its_image(policy):
+    model = tiny_vision.load_model(policy.cfg.model.path)
+    for seed, row in enumerate(policy.rollout([Problem(shown(0)), Problem(shown(1))], 1, 0)):
+        assert images_of(row) == [tiny_vision.pil_image(seed)]
+        tiny.assert_close(torch.tensor(row.logprobs[row.action_mask]), tiny_vision.own_logprobs(model, row))
+
+
+def test_observations_join_the_prompt_and_name_the_state(policy):
+    first, second = play(policy, [Problem("a")], env=Frames)
+    assert images_of(first) == [tiny_vision.pil_image(0), tiny_vision.pil_image(1)]
+    assert [message["role"] for message in first.messages] == ["user", "assistant"] * 2
+    states = [[turn["state"] for turn in row.turns] for row in (first, second)]
+    assert states[0] == states[1] and len(set(states[0])) == 2
+
+
+def test_a_replaced_image_begins_a_new_row(policy):
+    async def swap(episode):
+        await episode.reply()
+        episode.messages[0] = {"role": "user", "content": [episode.problem.row["other"].copy()]}
+        episode.messages.append({"role": "user", "content": "a"})
+        await episode.reply()
+
+    rows = play(policy, [Problem(shown(0), row={"other": tiny_vision.image(1)})], 1, workflow=swap)
+    assert [images_of(row) for row in rows] == [[tiny_vision.pil_image(0)], [tiny_vision.pil_image(1)]]
