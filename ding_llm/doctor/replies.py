@@ -32,7 +32,7 @@ def truncation(trial: Trial) -> Iterator[Finding]:
         return
     unsure = trial.cut_by_trial
     cut = [row for row in episodes if _is_cut(row) and row not in unsure]
-    lengths = list(map(episodes))
+    lengths = list(map(longest_reply, episodes))
     text = (
         f"{_share(len(cut), len(episodes), trial.noun)} were truncated. "
         f"Tokens in a reply: mean {fmean(lengths):.0f}, most {max(lengths)}."

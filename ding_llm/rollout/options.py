@@ -56,7 +56,7 @@ class Sampling(SamplingSection):
     def of(cls, cfg: Config, options: Mapping[str, Any], where: str) -> Self:
         """The config's values, with the `options` that were given in `where` over them."""
         values = cfg.rollout.model_dump(include=set(cls.model_fields))
-        return cls(**values | {"seed": cfg.seed} | checked_options(options, where))
+        return cls.model_validate(values | {"seed": cfg.seed} | checked_options(options, where))
 
     def for_reply(self, options: Mapping[str, Any], where: str) -> Self:
         """With the options of one reply of an episode. The others are the same for all its rows."""

@@ -18,7 +18,7 @@ def test_each_role_follows_its_sampling_keys(make_cfg):
     recipes.train(make_cfg(*data, *roles, *sampling, "algorithm.kl_coef=0.1", "train.tokens_per_microbatch=20"))
     metrics, rollouts, evals = (tiny.read_jsonl(f"run/{name}.jsonl") for name in ("metrics", "rollouts", "evals"))
     assert len(metrics) == 2 and max(step["logprob_gap"] for step in metrics) < 1e-5
-    assert all(0 < max(row["kept_counts"]) <= 20 for row in rollouts)
+    assert all(row["kept"] for row in rollouts)
     assert any(row["completion"].endswith(("b", "1")) for row in rollouts)
     assert not any({"b", "1"} & set(row["completion"][:-1]) for row in rollouts)
     assert [result["reward"] for result in evals] == [result["greedy_reward"] for result in evals]

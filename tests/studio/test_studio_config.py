@@ -174,6 +174,7 @@ def _another_value(setting):
         "names": [("a, b", ["a", "b"])],
         "yaml": [("a: 1e-5", {"a": 1e-5}), ("[0.5, 0.6]", [0.5, 0.6]), ("a: {}", {"a": {}})],
     }
+    tries["yaml"].append((r'["a, b", "\n"]', ["a, b", "\n"]))
     for text, value in tries[setting.kind]:
         try:
             load_config({setting.key: value})

@@ -110,8 +110,8 @@ class VllmEngine:
         key = next(self._ids)
         top_k = request.most_kept(vocabulary)
         top_logprobs = min(top_k + _ROOM_FOR_TIES, vocabulary) if top_k and request.needs_kept else 0
-        limit = min(request.max_new_tokens, self._context - size)
-        self._jobs[key] = _Job(request, Completion(key), limit, top_k, top_logprobs)
+        max_tokens = min(request.max_new_tokens, self._context - size)
+        self._jobs[key] = _Job(request, Completion(key), max_tokens, top_k, top_logprobs)
         return key
 
     def step(self) -> list[Completion]:
