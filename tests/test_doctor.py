@@ -93,6 +93,11 @@ def assert_quiet(diagnosis, *passed):
 SAMPLED = "Truncation", "Log-prob gap", "Weight sync"
 
 
+def test_the_gap_is_measured_within_kept_sets_and_the_weights_are_moved_without_them(cfg_of):
+    diagnosis = diagnose(cfg_of("rollout.min_p=1"))  # Every set has one token, whose log-prob no weights move.
+    assert {"Log-prob gap", "Weight sync"} <= having(diagnosis, "ok").keys(), diagnosis
+
+
 def test_a_healthy_set_up_is_quiet_and_stays_small(cfg_of):
     cfg = cfg_of("rollout.prompts_per_step=512", "rollout.samples_per_prompt=64", "train.steps=100000")
     before = cfg.model_dump()

@@ -38,7 +38,7 @@ def move_weights(policy: LLMPolicy, rows: Sequence[Experience]) -> float:
 
     The engine hears of it as it does of a step's update.
     """
-    rows = _spread(rows, 1)
+    rows = [replace(row, kept_counts=None, kept_ids=None) for row in _spread(rows, 1)]
     before = _logprobs(policy, rows)
     moved = 0.0
     for scale in (0.1, 0.15, 0.25, 0.4, 0.7, 1.2, 2.0, 4.0, 8.0):

@@ -247,9 +247,10 @@ def _sample_after_update(trial: Trial) -> None:
     earlier_warnings = len(trial.warnings)
     moved = move_weights(trial.policy, trial.rows)
     problems = [group[0].problem for group in trial.groups if group[0].problem and len(group[0].tokens)]
+    whole_vocabulary = {"top_p": 1, "top_k": 0, "min_p": 0}  # Within a set of one token, any weights agree.
     ctx = OnlineRLContext(
         problems=problems[: max(2, cfg.distributed.collectors)],
-        collect_kwargs={"samples_per_prompt": 2, "max_new_tokens": min(trial.reply_limit, 8)},
+        collect_kwargs={"samples_per_prompt": 2, "max_new_tokens": min(trial.reply_limit, 8), **whole_vocabulary},
     )
     if cfg.distributed.collectors:  # The trial's own processes are the ones that must have followed the update.
         collector = next(step for step in walk(task.chain) if isinstance(step, mw.rollout_collector))

@@ -12,6 +12,7 @@ from ding_llm import InputError
 from ding_llm.data import Problem, collate
 from ding_llm.data.batch import concatenate
 from ding_llm.model import head
+from ding_llm.model.kept_sets import KeptSets, logprobs_in_sets, restricted
 from ding_llm.policies import LLMPolicy
 from ding_llm.policies.learner.microbatch import Splitter
 from ding_llm.policies.learner.preparation import _vocabulary_statistics
@@ -110,3 +111,18 @@ def test_replayed_rows_keep_their_sets(make_cfg):
     cfg = make_cfg(*CUTS, "train.lr=0", "buffer.storage_type=sql", "buffer.replay.enable=true")
     cfg.train.groups_per_batch = 2
     assert max(step["logprob_gap"] for step in tiny.run_loop(cfg, LLMPolicy(cfg), steps=2)) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_under_autocast_the_operands_are_rounded_but_not_the_logits(dtype):
+    torch.manual_seed(0)
+    linear, hidden = torch.nn.Linear(16, 9, bias=False, dtype=dtype), torch.randn(2, 16, requires_grad=True)
+    sets, targets = KeptSets(np.array([3, 2]), np.array([4, 0, 7, 7, 1])), np.array([0, 1])
+    with torch.autocast("cpu", torch.bfloat16):
+        logprob, _ = logprobs_in_sets(head.Head(linear), hidden, sets, targets, torch.ones(2, 1))
+    logits = restricted(hidden.bfloat16().float() @ linear.weight.bfloat16().float().T, sets)
+    expected = logits.log_softmax(-1)[[0, 1], targets]
+    tiny.assert_close(logprob, expected, 1e-6)
+    gradients = (torch.autograd.grad(values.sum(), [hidden, linear.weight]) for values in (logprob, expected))
+    for actual, reference in zip(*gradients, strict=True):
+        tiny.assert_close(actual.float(), reference.float(), 0.01)
