@@ -108,10 +108,15 @@ class _Cache:
 
     def __init__(self, layer: int, state: State) -> None:
         self.state = dict(state)
-        self.layers = {layer: self}
+        self._layer = layer
         self.conv_states = [state.get("conv")]
         self.recurrent_states = [state.get("recurrent")]
         self._continues = bool(state)
+
+    @property
+    def layers(self) -> dict[int, "_Cache"]:
+        """Not an attribute: that cycle would keep a checkpointed layer's activations until gc runs."""
+        return {self._layer: self}
 
     def has_previous_state(self, *args: Any, **kwargs: Any) -> bool:
         return self._continues
