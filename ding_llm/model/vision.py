@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -49,20 +50,19 @@ class Vision:
         self._process = process
         self._features: OrderedDict[int, Tensor] = OrderedDict()
         self._grids: OrderedDict[int, np.ndarray] = OrderedDict()
-        self._wrapper.register_load_state_dict_post_hook(lambda *_: self._features.clear())
+        self._wrapper.register_load_state_dict_post_hook(partial(_forget, self._features))
 
     def positions(self, sequence: np.ndarray) -> np.ndarray:
         """The rotary position of each token and of the one to come: [T + 1], or [3, T + 1] where images have a grid."""
-        positions = np.arange(len(sequence) + 1)
         if not hasattr(self._wrapper, "get_rope_index"):
-            return positions
-        positions = np.tile(positions, (3, 1))
+            return np.arange(len(sequence) + 1)
+        positions = np.tile(np.arange(len(sequence) + 1), (3, 1))
         image_tokens = np.flatnonzero(sequence < 0)
         while len(image_tokens):
             start = image_tokens[0]
             grid = self._grid(int(sequence[start]))
             stop = start + grid.shape[1]
-            _check_count(np.count_nonzero(sequence[start:stop] == sequence[start]), grid.shape[1])
+            _check_count(int((sequence[start:stop] == sequence[start]).sum()), grid.shape[1])
             positions[:, stop:] += grid.max() + 1 - grid.shape[1]
             positions[:, start:stop] = positions[0, start] + grid
             image_tokens = image_tokens[grid.shape[1] :]
@@ -76,7 +76,7 @@ class Vision:
         features: list[Tensor] = []
         for mark in dict.fromkeys(marks.tolist()):
             own = self._encoded(mark, device)
-            count = np.count_nonzero(marks == mark)
+            count = int((marks == mark).sum())
             _check_count(count, own.shape[1])
             rows[marks == mark] = sum(earlier.shape[1] for earlier in features) + np.arange(count) % own.shape[1]
             features.append(own)
@@ -141,6 +141,10 @@ class Vision:
                 self._grids.popitem(last=False)
             self._grids[mark] = positions[:, 0].numpy()
         return self._grids[mark]
+
+
+def _forget(features: dict[int, Tensor], *hook_arguments: Any) -> None:
+    features.clear()
 
 
 def _check_count(placeholders: int, features: int) -> None:

@@ -25,8 +25,8 @@ class _Saved(NamedTuple):
 
 
 class _Row(NamedTuple):
-    index: int
-    """Its place in the tensors of `StateCache.layers`."""
+    place: int
+    """Its index in the tensors of `StateCache.layers`."""
     at_fork: _Saved | None
     at_prompt: _Saved | None
 
@@ -34,16 +34,18 @@ class _Row(NamedTuple):
 class StateCache:
     """A state for each running request, and the snapshots that those and the sessions hold."""
 
-    def __init__(self, model: LanguageModel) -> None:
+    def __init__(self, model: LanguageModel, max_sessions: int | None = None) -> None:
+        """Beyond `max_sessions`, the session that has waited longest loses its snapshots."""
         self._model = model
+        self._max_sessions = max_sessions
         with model.autocast():
-            self._blank = blank_snapshot(model.module)
+            self.blank = blank_snapshot(model.module)
         self.clear()
 
     def clear(self) -> None:
         self.layers: dict[int, State] = {
             layer: {name: tensor.new_empty((0, *tensor.shape)) for name, tensor in state.items()}
-            for layer, state in self._blank.items()
+            for layer, state in self.blank.items()
         }
         self._rows: dict[int, _Row] = {}
         self._free: list[int] = []
@@ -82,11 +84,11 @@ class StateCache:
                 for length in lengths
             )
             self._rows[request_id] = _Row(self._free.pop(), at_fork, at_prompt)
-        self._write(request_ids, [snapshots[path[-1]] if len(path) else self._blank for path in tree.paths])
+        self._write(request_ids, [snapshots[path[-1]] if len(path) else self.blank for path in tree.paths])
 
     def indices(self, request_ids: Collection[int]) -> list[int]:
         """Where these requests' states lie in `layers`."""
-        return [self._rows[request_id].index for request_id in request_ids]
+        return [self._rows[request_id].place for request_id in request_ids]
 
     def step(self, request_ids: Collection[int]) -> Recur:
         """A `Recur` for one more token of each of these requests."""
@@ -111,14 +113,17 @@ class StateCache:
         latest = row.at_prompt
         if tokens is not None:
             snapshot = {
-                layer: {name: store[row.index].clone() for name, store in stores.items()}
+                layer: {name: store[row.place].clone() for name, store in stores.items()}
                 for layer, stores in self.layers.items()
             }
             latest = _saved(tokens, snapshot)
+        self.release(session)
+        if len(self._sessions) == self._max_sessions:
+            self.release(next(iter(self._sessions)))
         self._sessions[session] = [entry for entry in (row.at_fork, latest) if entry]
 
     def remove(self, request_id: int) -> None:
-        self._free.append(self._rows.pop(request_id).index)
+        self._free.append(self._rows.pop(request_id).place)
 
     def release(self, session: int) -> None:
         self._sessions.pop(session, None)

@@ -5,6 +5,7 @@ Usage: compile_kernels.py CAPABILITY DTYPE HEAD_SIZE[+cap][+sinks]...
 
 import json
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
 from ding_llm.model.attention import Settings
-from ding_llm.model.gpu import paged_attention, paged_kernels, tree_attention, tree_kernels
+from ding_llm.model.gpu import paged_attention, paged_kernels, paged_states, tree_attention, tree_kernels
 from ding_llm.model.prefix_tree import PrefixTree
 
 
@@ -59,12 +60,15 @@ def launch_all(dtype, head_size, features):
     for splits in (1, 8):
         paged_attention.count_splits = lambda programs, device, splits=splits: splits
         paged_attention.paged_attention(numbers.long(), numbers, 0, query, key, key, settings)
+    states = paged_states.PagedStates({0: {"recurrent": query[0]}}, cpu)
+    states.step(numbers, SimpleNamespace(layer=0, run=lambda hidden, state: (hidden, state)), query)
 
 
 if __name__ == "__main__":
     capability, dtype, *layers = sys.argv[1:]
     results, target = [], GPUTarget("cuda", int(capability), 32)
     kernels = {tree_kernels: ("forward", "query_gradient", "key_gradient"), paged_kernels: ("attend", "join_splits")}
+    kernels[paged_states] = ("copy_rows",)
     for module, names in kernels.items():
         for name in names:
             setattr(module, name, Compiler(getattr(module, name), target, results))

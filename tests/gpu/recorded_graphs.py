@@ -6,7 +6,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ding_llm.model.attention import Mask, Settings
+from ding_llm.model.gpu import paged_states
 from ding_llm.model.gpu.paged_attention import paged_attention
+from ding_llm.model.gpu.paged_states import copy_states
 from ding_llm.rollout.graph import decoder, graphs
 
 # What waits for the device, or copies the host's data to it. A graph can hold neither.
@@ -28,6 +30,13 @@ def paged_attention_operator(*args):
     """One operation in the record, as the kernel is one launch in a graph."""
     *tensors, (scale, mask, cap, sinks) = args
     return _operator(*tensors, scale, mask.window, mask.chunk, cap, sinks)
+
+
+@torch.library.custom_op("ding_llm_tests::copy_states", mutates_args=("rows",))
+def copy_states_operator(
+    rows: torch.Tensor, addresses: torch.Tensor, store: int, indices: torch.Tensor, to_store: bool
+) -> None:
+    copy_states(rows, addresses, store, indices, to_store)
 
 
 class _NoHostMethods(TorchFunctionMode):
@@ -78,4 +87,5 @@ def record_graphs(monkeypatch):
     monkeypatch.setattr(graphs, "CudaGraphs", RecordedGraphs)
     monkeypatch.setattr(graphs, "can_capture", lambda device: True)
     monkeypatch.setattr(decoder, "paged_attention", paged_attention_operator)
+    monkeypatch.setattr(paged_states, "copy_states", copy_states_operator)
     return records

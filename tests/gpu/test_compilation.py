@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from gpu_path import ANY_DEVICE, DEVICE, reference_policy, triton_policy
+from gpu_path import ANY_DEVICE, DEVICE, assert_same_replies, reference_policy, requests, triton_policy
 from tiny import assert_close, gradient_of
 from torch._dynamo.utils import counters
 
 from ding_llm.data import Problem, collate
 from ding_llm.model.gpu import compiled
+from ding_llm.rollout import generate
 
 pytestmark = [*ANY_DEVICE, pytest.mark.slow]
 
@@ -51,6 +52,7 @@ def test_nothing_is_compiled_after_the_third_of_20_steps(model_dir):
     [
         ("gemma3_text", "train.tokens_per_microbatch=24"),
         ("gpt_oss", ""),
+        ("qwen3_5_text", "train.tokens_per_microbatch=24 train.activation_checkpointing=true"),
         ("gpt2", "train.activation_checkpointing=true"),
         ("qwen3_moe", ""),
         ("llama", "lora.rank=2 model.frozen_dtype=nf4 train.activation_checkpointing=true"),
@@ -62,6 +64,13 @@ def test_compiled_gradients_match_the_reference(architecture, settings, model_di
     policy = triton_policy(path, "model.compile=true", "model.kernels=auto", *settings.split())
     assert_close(gradient_of(policy, batch)[0], gradient_of(reference_policy(path, *settings.split()), batch)[0])
     assert policy.gpu_parts["compilation"] == "on"
+
+
+def test_a_hybrid_decodes_compiled(model_dir, traced_only):
+    path = model_dir("lfm2", num_attention_heads=2, num_key_value_heads=1)
+    policy = triton_policy(path, "model.compile=true")
+    assert_same_replies(generate(policy.engine, requests(2)), generate(reference_policy(path).engine, requests(2)))
+    assert policy.gpu_parts["compiled decoding"] == "on"
 
 
 def test_layers_share_their_compiled_code_and_run_later_hooks(model_dir, traced_only):

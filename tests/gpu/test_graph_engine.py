@@ -43,9 +43,9 @@ def unchecked_engine(policy, rows=4, **options):
 def tokens_prefilled(graph_engine, monkeypatch):
     counts, prefill = [], graph_engine._decoder.prefill
 
-    def counted(tree, slots, nodes, caches):
-        counts.append(len(nodes))
-        prefill(tree, slots, nodes, caches)
+    def counted(request_ids, tree, slots, is_cached, caches):
+        counts.append((~is_cached).sum())
+        prefill(request_ids, tree, slots, is_cached, caches)
 
     monkeypatch.setattr(graph_engine._decoder, "prefill", counted)
     return counts

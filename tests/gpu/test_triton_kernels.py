@@ -171,5 +171,5 @@ def test_kernels_compile_within_shared_memory(capability, dtype, layers, tmp_pat
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     output = subprocess.check_output([sys.executable, script, str(capability), dtype, *layers.split()], env=environment)
     results = json.loads(output)
-    assert len({(result["kernel"], result["layer"]) for result in results}) == 5 * len(layers.split())
+    assert len({(result["kernel"], result["layer"]) for result in results}) == 6 * len(layers.split())
     assert [result for result in results if result["shared"] > SHARED_MEMORY[capability] or result["atomics"]] == []

@@ -23,7 +23,6 @@ from ding_llm.rollout.eager import shared_decoder
 FIRST, SECOND, TALL = tiny_vision.image(0), tiny_vision.image(1), tiny_vision.image(2, (16, 32))
 # The first two differ only in their image.
 PROMPTS = [("abc", FIRST, "1+2="), ("abc", SECOND, "1+2="), ("abc", FIRST, "1", TALL, "2", FIRST, "?"), ("abc1+2=",)]
-TRITON = "model.kernels=triton", "model.compile=false"
 
 
 @pytest.fixture(scope="module")

@@ -17,6 +17,8 @@ class Burst(NamedTuple):
     """Each row's last token, which the model has yet to read."""
     lengths: np.ndarray
     """The tokens before it, which are in the cache."""
+    position_lags: np.ndarray
+    """How far its rotary position is behind that number, as an image may take fewer positions than tokens."""
     counts: np.ndarray
     """The tokens to sample."""
     table: np.ndarray
@@ -53,7 +55,7 @@ class Batch:
         self._watched: dict[int, list[int]] = {}
         """By request id, the whole reply so far of each job that may end early."""
         self._free_rows = list(reversed(range(max_rows)))
-        self._last, self._lengths, self._sampled, self._limits = np.zeros((4, max_rows), np.int64)
+        self._last, self._lengths, self._sampled, self._limits, self._position_lags = np.zeros((5, max_rows), np.int64)
         self._temperatures = np.zeros(max_rows, np.float32)
         self._cuts = np.zeros((max_rows, 3))
         self._may_end_early, self._reports_kept = np.zeros((2, max_rows), bool)
@@ -66,8 +68,8 @@ class Batch:
     def __len__(self) -> int:
         return len(self.jobs)
 
-    def add(self, job: Job, last_token: int, slots: np.ndarray) -> None:
-        """Gives a job a row. `slots` hold all of its tokens but the last."""
+    def add(self, job: Job, last_token: int, slots: np.ndarray, position: int) -> None:
+        """Gives a job a row. `slots` hold all of its tokens but the last, which has this rotary position."""
         request = job.request
         limit = job.remaining
         self._slots = _widened(self._slots, len(slots) + limit)
@@ -79,6 +81,7 @@ class Batch:
         row = self._free_rows.pop()
         self._last[row] = last_token
         self._lengths[row] = len(slots)
+        self._position_lags[row] = len(slots) - position
         self._sampled[row] = 0
         self._limits[row] = limit
         self._temperatures[row] = request.temperature
@@ -128,7 +131,7 @@ class Batch:
         uniforms[index, step] = self._uniforms[rows[index], self._sampled[rows[index]] + step]
         table = self._slots[rows, : (lengths + counts).max()]
         settings = self._temperatures[rows], uniforms, self._stop_ids[rows], self._cuts[rows]
-        return Burst(self._last[rows], lengths, counts, table, *settings)
+        return Burst(self._last[rows], lengths, self._position_lags[rows], counts, table, *settings)
 
     def record(self, counts: np.ndarray, sampled: Sampled) -> dict[int, str]:
         """Takes a burst's results up to where each row's reply ends. Returns who finished, and why."""

@@ -1,9 +1,10 @@
 """The device's side of sampling: prefill, and bursts of decoding steps that a graph can hold."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from ding_llm._core.log import Reminder
 from ding_llm.model.gpu.paged_attention import addresses_of, paged_attention
+from ding_llm.model.gpu.paged_states import PagedStates
 from ding_llm.model.gpu.parts import describe, turn_off
 from ding_llm.model.gpu.row_head import finished_logits, fp32_product
 from ding_llm.model.gpu.tree_attention import TreePlan, attend_to_cache
@@ -19,8 +21,10 @@ from ding_llm.model.language_model import LanguageModel
 from ding_llm.model.layers import LayerMode
 from ding_llm.model.memory import PREFILL_TOKENS
 from ding_llm.model.prefix_tree import PrefixTree
+from ding_llm.model.recurrent import Recur
 from ding_llm.model.upload import upload
 from ding_llm.rollout.sampler import keep_likeliest, sample
+from ding_llm.rollout.states import StateCache
 
 from .batch import Burst, Sampled
 from .graphs import Graphs
@@ -29,7 +33,7 @@ from .sampling_model import SamplingModel
 BURST_STEPS = 16
 """Tokens decoded between two looks by the host. The GPU idles during each look."""
 # A row stops on the device at this many of its stop ids. At any others, only the host ends it, after the burst.
-_DEVICE_STOP_IDS = 16
+DEVICE_STOP_IDS = 16
 
 
 def bucket_of(rows: int) -> int:
@@ -62,16 +66,20 @@ class Decoder:
         self._addresses = zeros(2 + len(learner.layers()), dtype=torch.int64)
         self._tokens = zeros(rows, dtype=torch.int64)
         self._lengths = zeros(rows, dtype=torch.int32)  # -1 for padding, and for a row that has ended.
+        self._position_lags = zeros(rows, dtype=torch.int32)
         self._ends = zeros(rows, dtype=torch.int32)
         self._temperatures = zeros(rows, dtype=torch.float32)
         self._cuts = zeros((rows, 3), dtype=torch.float64)
-        self._stop_ids = zeros((rows, _DEVICE_STOP_IDS), dtype=torch.int64)
+        self._stop_ids = zeros((rows, DEVICE_STOP_IDS), dtype=torch.int64)
         self._step_index = zeros(1, dtype=torch.int64)
         self._uniforms = zeros((BURST_STEPS, rows), dtype=torch.float64)
         self._sampled = zeros((BURST_STEPS, rows), dtype=torch.int64)
         self._logprobs = zeros((BURST_STEPS, rows), dtype=torch.float32)
         self._kept: dict[int, Tensor] = {}
         """By width, [steps, rows, width]. Each is made when it is first needed."""
+        self.states = StateCache(learner, max_sessions=max_rows) if learner.is_hybrid else None
+        self._paged_states = PagedStates(self.states.blank, learner.device) if self.states else None
+        self._state_indices = zeros(rows, dtype=torch.int32)
 
     def use_graphs(self, make_graphs: Callable[[], Graphs] | None) -> None:
         """Drops the graphs so far. With None, each step is launched from Python."""
@@ -93,34 +101,49 @@ class Decoder:
         self._pad_all_rows()
         self._step_for(rows, 0)()
 
-    def prefill(self, tree: PrefixTree, slots: np.ndarray, nodes: np.ndarray, caches: Sequence[Tensor]) -> None:
-        """Computes the keys and values of these nodes. `slots` has every node's, and the others are filled already."""
+    def prefill(
+        self,
+        request_ids: list[int],
+        tree: PrefixTree,
+        slots: np.ndarray,
+        is_cached: np.ndarray,
+        caches: Sequence[Tensor],
+    ) -> None:
+        """Reads new requests' tokens. `slots` has every node's, and some of them are filled already."""
         model = self._sampler.model
         device_slots = upload(slots, model.device, torch.int32)
-        for start in range(0, len(nodes), PREFILL_TOKENS):
-            chunk = nodes[start : start + PREFILL_TOKENS]
+        chunks: Iterable[tuple[np.ndarray, Recur | None]]
+        if self.states:
+            chunks = self.states.prefill(request_ids, tree, is_cached, rereads_last=False, size=PREFILL_TOKENS)
+        else:
+            chunks = zip(tree.chunks(np.flatnonzero(~is_cached), PREFILL_TOKENS), repeat(None))
+        for chunk, recur in chunks:
             plan = TreePlan(tree, chunk, model.device)
             attend = partial(_store_and_attend, caches, plan, device_slots, model.tensor(slots[chunk]))
             with self._inference():
-                model.packed(tree.tokens[chunk], tree.positions[chunk], attend)
+                model.read(tree, chunk, attend, recur)
 
-    def decode(self, burst: Burst, caches: Sequence[Tensor]) -> Sampled:
+    def decode(self, request_ids: list[int], burst: Burst, caches: Sequence[Tensor]) -> Sampled:
         """Samples a burst. A row ends on the device after its count of tokens, or after a stop token."""
         rows, steps = burst.uniforms.shape
         width = self._kept_width(burst.most_kept)
         step = self._step_for(bucket_of(rows), width)
-        stop_ids = burst.stop_ids[:, :_DEVICE_STOP_IDS]
+        stop_ids = burst.stop_ids[:, :DEVICE_STOP_IDS]
         table = upload(np.ascontiguousarray(burst.table), self.learner.device, torch.int32)
         self._pad_all_rows()
         _fill(self._addresses, addresses_of(table, caches))
         _fill(self._tokens[:rows], burst.tokens)
         _fill(self._lengths[:rows], burst.lengths)
+        _fill(self._position_lags[:rows], burst.position_lags)
         _fill(self._ends[:rows], burst.lengths + burst.counts)
         _fill(self._temperatures[:rows], burst.temperatures)
         _fill(self._uniforms[:steps, :rows], burst.uniforms.T)
         _fill(self._stop_ids.fill_(-1)[:rows, : stop_ids.shape[1]], stop_ids)
         if width:
             _fill(self._cuts[:rows], burst.cuts)
+        if self.states and self._paged_states:
+            _fill(self._paged_states.addresses, self._paged_states.addresses_of(self.states.layers))
+            _fill(self._state_indices[:rows], self.states.indices(request_ids))
         for _ in range(steps):
             step()
 
@@ -173,8 +196,12 @@ class Decoder:
         linear = model.module.get_output_embeddings()
         index = self._step_index
         tokens, lengths = self._tokens[:rows], self._lengths[:rows]
+        positions = (lengths - self._position_lags[:rows]).clamp(min=0)
+        recur = None
+        if self._paged_states:
+            recur = partial(self._paged_states.step, torch.where(lengths >= 0, self._state_indices[:rows], -1))
         with self._inference():
-            hidden = model.packed(tokens, lengths.clamp(min=0), partial(paged_attention, self._addresses, lengths))
+            hidden = model.packed(tokens, positions, partial(paged_attention, self._addresses, lengths), recur)
         with torch.no_grad():
             product = fp32_product(hidden.to(model.compute_dtype), linear.weight.to(model.compute_dtype).T)
             bias = None if linear.bias is None else linear.bias.detach()

@@ -17,7 +17,7 @@ from ding_llm.rollout.jobs import Job
 
 from .batch import Batch
 from .cache import PagedCache
-from .decoder import BURST_STEPS, Decoder
+from .decoder import BURST_STEPS, DEVICE_STOP_IDS, Decoder
 
 
 class GraphEngine:
@@ -32,6 +32,7 @@ class GraphEngine:
     ) -> None:
         self._decoder = decoder
         self._model = decoder.learner
+        self._states = decoder.states
         self._shapes = Shapes.of(decoder.learner.config)
         self._context_tokens = context_tokens
         self._version = version
@@ -48,6 +49,10 @@ class GraphEngine:
         request_id = next(self._ids)
         vocabulary = len(self._model.module.get_input_embeddings().weight)
         job = Job.of(request, request_id, self._context_tokens, vocabulary)
+        if request.images:
+            self._model.require_vision()
+        if job.prompt[-1] < 0:  # The last token is read as a sampled one is.
+            raise InputError("A prompt ends on an image's placeholder. Add the text that follows the image.")
         if request.is_continuation:
             self._waiting = {request_id: job} | self._waiting
         else:
@@ -86,6 +91,8 @@ class GraphEngine:
         self._sessions.discard(session)
         if self._cache is not None:
             self._cache.forget(("session", session))
+        if self._states:
+            self._states.release(session)
         self._sleep_if_idle()
 
     def pending(self) -> int:
@@ -102,6 +109,8 @@ class GraphEngine:
         """Frees the cache. Unfinished requests keep their tokens, and the graphs stay."""
         self._send_back(list(self._batch.jobs))
         self._cache = None
+        if self._states:
+            self._states.clear()
         self._is_full = False
 
     def close(self) -> None:
@@ -143,16 +152,17 @@ class GraphEngine:
         slots = np.full(len(tree), -1)
         for path, known in zip(tree.paths, cache.lookup(inputs), strict=True):
             slots[path[: len(known)]] = known
-        unread = np.flatnonzero(slots < 0)
+        is_cached = slots >= 0
+        unread = np.flatnonzero(~is_cached)
         burst = self._batch.next_counts(BURST_STEPS).sum() + sum(min(job.remaining, BURST_STEPS) for job in jobs)
-        reused = slots[slots >= 0]
+        reused = slots[is_cached]
         if not cache.reserve(len(unread) + burst, lambda: np.concatenate([self._batch.slots_in_use(), reused])):
             return False
         slots[unread] = cache.take(len(unread))
-        self._decoder.prefill(tree, slots, unread, cache.layers)
-        for job, sequence, path in zip(jobs, sequences, tree.paths, strict=True):
-            request_id = job.completion.request_id
-            self._batch.add(job, sequence[-1], slots[path])
+        request_ids = [job.completion.request_id for job in jobs]
+        self._decoder.prefill(request_ids, tree, slots, is_cached, cache.layers)
+        for request_id, job, sequence, path in zip(request_ids, jobs, sequences, tree.paths, strict=True):
+            self._batch.add(job, sequence[-1], slots[path], self._model.next_position(sequence[:-1]))
             del self._waiting[request_id]
             cache.remember(("row", request_id), sequence[:-1], slots[path])
         return True
@@ -166,7 +176,8 @@ class GraphEngine:
         if not batch:
             return []
         counts = batch.next_counts(BURST_STEPS)
-        sampled = self._decoder.decode(batch.burst(counts, cache.take(counts.sum())), cache.layers)
+        burst = batch.burst(counts, cache.take(counts.sum()))
+        sampled = self._decoder.decode(list(batch.jobs), burst, cache.layers)
         finished = batch.record(counts, sampled)
         return [self._finish(request_id, reason) for request_id, reason in finished.items()]
 
@@ -174,11 +185,15 @@ class GraphEngine:
         assert self._cache is not None
         job, slots = self._batch.remove(request_id, self._version)
         job.completion.finish_reason = reason
-        self._cache.forget(("row", request_id))
         session = job.request.session
         if session is not None:
             self._sessions.add(session)
             self._cache.remember(("session", session), job.sequence()[:-1], slots)
+            if self._states:
+                # Where only the host sees a reply's end, the device may have gone on.
+                ran_on = job.request.may_end_early or len(job.request.stop_ids) > DEVICE_STOP_IDS
+                self._states.keep(request_id, session, None if ran_on else job.sequence()[:-1])
+        self._forget_row(request_id)
         self._is_full = False
         self._sleep_if_idle()
         return job.completion
@@ -188,8 +203,13 @@ class GraphEngine:
         jobs = {request_id: self._batch.remove(request_id, self._version)[0] for request_id in request_ids}
         self._waiting = jobs | self._waiting
         for request_id in request_ids:
-            assert self._cache is not None
-            self._cache.forget(("row", request_id))
+            self._forget_row(request_id)
+
+    def _forget_row(self, request_id: int) -> None:
+        assert self._cache is not None
+        self._cache.forget(("row", request_id))
+        if self._states:
+            self._states.remove(request_id)
 
     def _sleep_if_idle(self) -> None:
         if not self.pending() and not self._sessions:

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ding_llm.model import recurrent
+from ding_llm.model.architecture import is_within, tower_names
 from ding_llm.model.hooks import forward_hooks, has_global_forward_hooks
 from ding_llm.model.language_model import LanguageModel
-from ding_llm.model.layers import LayerMode, run_in_mode
+from ding_llm.model.layers import LayerMode, run_in_mode, text_model
 
 
 class SamplingModel:
@@ -23,7 +25,15 @@ class SamplingModel:
         self._sources: list[Tensor] = []
         self._copies: list[Tensor] = []
         module = self._clone_tree(learner.module)
-        self.model = LanguageModel(module, learner.device, learner.compute_dtype, shares_prefixes=True, mode=mode)
+        self.model = LanguageModel(
+            module,
+            learner.device,
+            learner.compute_dtype,
+            shares_prefixes=True,
+            is_hybrid=recurrent.install(text_model(module)),
+            vision=learner.vision,
+            mode=mode,
+        )
         for layer in self.model.layers():
             run_in_mode(layer, mode)
 
@@ -42,9 +52,11 @@ class SamplingModel:
 
     def _clone_tree(self, root: nn.Module) -> nn.Module:
         clones: dict[str, nn.Module] = {}
+        towers = tower_names(root)
         for path, module in root.named_modules(remove_duplicate=False):  # Parents come before their children.
             clones[path] = _shallow_copy(module)
-            self._narrow_weights(clones[path])
+            if not is_within(path, towers):  # Images go through the learner's own tower.
+                self._narrow_weights(clones[path])
             if path:
                 parent, _, name = path.rpartition(".")
                 clones[parent].add_module(name, clones[path])
