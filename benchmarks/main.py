@@ -18,6 +18,7 @@ WORKLOADS = {
     "sft": tables.offline,
     "dpo": tables.offline,
     "scaling": tables.scaling,
+    "hybrid": tables.hybrid,
     "learning": learning.compare,
 }
 

@@ -8,6 +8,7 @@ from turns import Turns
 from ding_llm import middleware as mw
 from ding_llm.config import load_config
 from ding_llm.framework import OfflineRLContext, OnlineRLContext, task
+from ding_llm.model import families
 from ding_llm.policies import LLMPolicy
 from ding_llm.rollout import Request, generate
 
@@ -15,6 +16,8 @@ turns = Turns()
 job = turns.job
 settings = {"model.path": job["model"], "model.device": job["device"], "data.shuffle": False, "seed": job["seed"]}
 settings |= {"train.lr": job["lr"], "out": str(turns.folder / "run")}
+if job.get("plain"):  # Not `model.fast_path=false`, which would also give up the chunked head.
+    families.SHARING_TYPES = frozenset()
 
 
 def sample() -> None:

@@ -3,11 +3,13 @@
 import functools
 import json
 import sys
+import tempfile
 import time
 from argparse import Namespace
 from pathlib import Path
 from statistics import mean, median
 
+import tiny_hybrid
 import torch
 from race import OURS, markdown, overhead, race, take_turns
 
@@ -87,6 +89,22 @@ def scaling(name: str, args: Namespace) -> str:
         table.append([label, *(f"{own:{form}} ({own / low:.1f}x)" if low else "" for own, low, form in cells)])
     header = "step; seconds; GFLOP needed; GB beyond libraries, weights and optimizer; tokens held; distinct tokens"
     return markdown(header, table)
+
+
+def hybrid(name: str, args: Namespace) -> str:
+    """A small Qwen3.5 with and without shared prefixes. No two questions have their examples in common."""
+    job = _grpo_job("fewshot", args)
+    data = _gsm8k(args.data)
+    texts = [f"{row['question']}\n{row['answer']}" for row in data]
+    job["rows"] = [
+        {"prompt": "\n\n".join([*texts[-5 * (index + 1) :][:5], data[index]["question"]])}
+        for index in range(len(job["rows"]))
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        tiny_hybrid.save(folder, args.model)
+        job["model"] = folder
+        reports = take_turns({OURS: (OURS, job), "its plain path": (OURS, job | {"plain": True})}, args)
+    return _steps(reports)
 
 
 def _grpo_job(shape: str, args: Namespace, times: int = 1) -> dict:
