@@ -153,22 +153,20 @@ def _next_steps(out: Path) -> str:
 
 
 def _accuracy_in_plain_transformers(folder: Path, problems: list["Problem"], cfg: Config) -> float:
-    """The greedy accuracy of a saved model, sampled without this library."""
+    """The greedy accuracy of a saved model, sampled by transformers' own `generate`."""
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
+    from ding_llm.model.source import model_source
     from ding_llm.rewards import numeric_reward
 
     logging.disable_progress_bar()
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)  # An adapter's base may be in bf16.
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    if tokenizer.chat_template and cfg.data.use_chat_template:
-        system = [{"role": "system", "content": cfg.data.system_prompt}] if cfg.data.system_prompt else []
-        chats = [[*system, {"role": "user", "content": problem.prompt}] for problem in problems]
-        inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
-    else:
-        inputs = tokenizer([problem.prompt for problem in problems], padding=True, return_tensors="pt")
+    encoder = model_source(cfg).encoder(cfg)
+    prompts = [encoder.encode(problem) for problem in problems]
+    inputs = tokenizer.pad({"input_ids": prompts}, return_tensors="pt")
     limits = {"max_new_tokens": cfg.rollout.max_new_tokens, "pad_token_id": tokenizer.pad_token_id}
     replies = model.generate(**inputs, **limits, do_sample=False)[:, inputs.input_ids.shape[1] :]
     completions = tokenizer.batch_decode(replies, skip_special_tokens=True)
