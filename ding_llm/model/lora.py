@@ -88,7 +88,11 @@ def _new_adapter(module: Any, cfg: Config) -> Any:
     assert settings.rank
     targets = [target for target in settings.target_modules or [] if target != "all-linear"]
     _check_targets(module, targets)
-    if settings.target_modules is None:
+    # Llama 4's router is a linear layer with two outputs, which peft would adapt and then fail to run.
+    routers = [f".{name}" for name, layer in module.named_modules() if type(layer).__name__ == "Llama4Router"]
+    if any(router.endswith(f".{target}") for router in routers for target in targets):
+        raise InputError("peft cannot adapt this model's routers. Take them out of lora.target_modules.")
+    if settings.target_modules is None or (routers and not targets):
         targets = default_targets(module, cfg.model.train_vision)
     config = peft.LoraConfig(
         r=settings.rank,

@@ -130,18 +130,6 @@ class ModelSource:
             hold_narrow(module)
         return module
 
-    def check_token_id(self, largest: int) -> None:
-        """Refuses a token that the model has no embedding for. Some tokenizers have such tokens, and never use them."""
-        known = getattr(self.config.get_text_config(), "vocab_size", None)
-        if known is None or largest < known:
-            return
-        if largest >= len(self.tokenizer):
-            raise InputError(f"A sequence has ids beyond the model's {known}. Use the model's own tokenizer.")
-        raise InputError(
-            f"The token {self.tokenizer.convert_ids_to_tokens(largest)!r} has the id {largest}, but {self.path} has "
-            f"embeddings for {known} tokens. Grow it with resize_token_embeddings(len(tokenizer)), and save it."
-        )
-
     def check_frozen_dtype(self, dtype: str) -> None:
         if dtype == "nf4" and self.quantization:
             raise InputError(

@@ -61,6 +61,20 @@ class Models:
         self._source_of("teacher")
         self._source_of("critic")
 
+    def check_token_id(self, largest: int) -> None:
+        """Refuse a token that the policy has no embedding for. Some tokenizers have such tokens, and never use them."""
+        config = self.policy.config if self.loaded("policy") else self.source.config  # The user may have resized it.
+        known = getattr(config.get_text_config(), "vocab_size", None)
+        if known is None or largest < known:
+            return
+        tokenizer = self.source.tokenizer
+        if largest >= len(tokenizer):
+            raise InputError(f"A sequence has ids beyond the model's {known}. Use the model's own tokenizer.")
+        raise InputError(
+            f"The token {tokenizer.convert_ids_to_tokens(largest)!r} has the id {largest}, but {self.source.path} has "
+            f"embeddings for {known} tokens. Grow it with resize_token_embeddings(len(tokenizer)), and save it."
+        )
+
     def loaded(self, part: Role | Literal["optimizer"]) -> bool:
         return part in self._parts
 

@@ -103,6 +103,13 @@ def test_narrow_policy_critic_and_teacher_read_images_and_resume(architecture, d
     torch.testing.assert_close(resumed.sampler_weights(), policy.sampler_weights(), rtol=0, atol=0)
 
 
+def test_llama_4s_routers_are_never_adapted(vision_dir):
+    policy = policy_of(vision_dir("llama4"), "lora.rank=2", "lora.target_modules=all-linear")
+    assert policy.sampler_weights() and not [name for name in policy.sampler_weights() if "router" in name]
+    with pytest.raises(InputError, match="cannot adapt this model's routers"):
+        policy_of(vision_dir("llama4"), "lora.rank=2", "lora.target_modules=router").state_dict()
+
+
 def test_llama_4_keeps_its_experts_narrow_and_has_a_critic(vision_dir):
     policy = policy_of(vision_dir("llama4"), "algorithm.name=ppo", "lora.rank=2", "model.frozen_dtype=bfloat16")
     assert tiny.run_loop(policy.cfg, policy, lambda completions: [1.0] * len(completions))[0]["critic/grad_norm"] > 0
