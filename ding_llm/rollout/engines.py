@@ -19,6 +19,7 @@ from ding_llm.model.source import ModelSource
 from .eager.engine import DEFAULT_ROWS, TorchEngine
 from .engine import Engine
 from .vllm.engine import VllmEngine
+from .vllm.weights import why_not_vllm
 
 
 def engine_name(cfg: Config, source: ModelSource, device: torch.device) -> Literal["torch", "vllm"]:
@@ -26,13 +27,11 @@ def engine_name(cfg: Config, source: ModelSource, device: torch.device) -> Liter
 
     On a GPU, `auto` takes vLLM for collectors, if a `vllm` key is set, or if the model has no graph engine.
     """
-    # vLLM would load the checkpoint's own weights, and so sample from another model than the one that learns.
-    quantized = cfg.model.frozen_dtype == "nf4" and bool(cfg.lora.rank or source.adapter_path)
-    if cfg.rollout.engine == "vllm" and quantized:
-        raise InputError("vLLM cannot sample from an nf4 base. Set rollout.engine=torch, or unset model.frozen_dtype.")
+    if cfg.rollout.engine == "vllm" and (obstacle := why_not_vllm(cfg, source)):
+        raise InputError(obstacle)
     if cfg.rollout.engine != "auto":
         return cfg.rollout.engine
-    if quantized or device.type != "cuda" or find_spec("vllm") is None:
+    if device.type != "cuda" or find_spec("vllm") is None or why_not_vllm(cfg, source):
         return "torch"
     model_type = source.config.get_text_config().model_type
     has_graphs = wants_triton(cfg.model, device) and model_type in SHARING_TYPES | WRAPPED_SHARING_TYPES

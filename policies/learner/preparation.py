@@ -84,6 +84,8 @@ class Preparer:
     def _on_device(self, data: Mapping[str, Tensor], version: int) -> dict[str, Tensor]:
         if not hasattr(data, "items") or not {"tokens", "start", "action_mask", "temperature"} <= set(data.keys()):
             raise TypeError(f"A policy trains on a batch from collate(experiences), not on {type(data).__name__}.")
+        if data["tokens"].numel():
+            self._models.check_token_id(int(data["tokens"].max()))
         batch = {name: value.to(self._models.device) for name, value in data.items()}
         batch["temperature"] = batch["temperature"].nan_to_num(self._cfg.rollout.temperature)
         batch.setdefault("step", torch.full_like(batch["start"], version))

@@ -1,5 +1,6 @@
 """What is saved loads in the class that the checkpoint was published in, and gives the trained model's logits."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import transformers
 from safetensors.torch import load_file
 from tiny import assert_close
 
+from ding_llm import InputError
 from ding_llm.data import collate
 from ding_llm.model.families import SHARING_TYPES
 from ding_llm.policies import LLMPolicy
@@ -105,6 +107,17 @@ def test_a_narrow_base_does_not_round_what_an_adapter_carries(settings, model_di
     LLMPolicy(tiny.config("start", "model.frozen_dtype=bfloat16")).save_model("saved")
     weights = [load_file(f"{folder}/adapter_model.safetensors") for folder in ("saved", "start")]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_a_tokenizer_may_be_larger_than_the_model_until_such_a_token_is_met():
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.add_tokens(["<cue>"])
+    tokenizer.save_pretrained(tiny.save_model("model"))
+    policy, rows = LLMPolicy(tiny.config("model")), tiny.experiences()
+    assert policy.forward(collate(rows))["grad_norm"] > 0
+    rows[0] = dataclasses.replace(rows[0], tokens=[*rows[0].tokens[:-1], len(tiny.VOCAB)])
+    with pytest.raises(InputError, match=r"'<cue>'.*resize_token_embeddings"):
+        policy.forward(collate(rows))
 
 
 def test_a_saved_model_stops_on_the_token_that_its_template_ends_a_turn_with():

@@ -91,6 +91,8 @@ def engine_arguments(cfg: Config, source: ModelSource, device: torch.device) -> 
     if not on_gpu:  # Compiling takes minutes there, and prompts share only whole blocks.
         defaults |= {"enforce_eager": True, "block_size": 32}
         fixed["enable_chunked_prefill"] = False  # A seeded request fails there if its prompt is split.
+    if source.is_multimodal:  # It is given only token ids, and has no tokenizer to build a processor with.
+        defaults["language_model_only"] = True
     if rank:
         if rank > _LORA_RANKS[-1]:
             raise InputError(f"vLLM takes LoRA ranks up to {_LORA_RANKS[-1]}. Lower it, or set rollout.engine=torch.")
