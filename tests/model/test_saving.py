@@ -48,7 +48,8 @@ def test_whole_model_adapter_and_merged_model_load_in_the_published_class(archit
         assert (expected - untrained(input_ids=TOKENS).logits).abs().max() > 0.01
         for folder, merged in saves.items():
             policy.save_model(folder, merged)
-            loaded, report = published.from_pretrained(folder, output_loading_info=True)
+            # transformers' default attention leaves out Gemma 2's cap.
+            loaded, report = published.from_pretrained(folder, attn_implementation="eager", output_loading_info=True)
             assert not report["missing_keys"] and not report["unexpected_keys"]
             assert_close(loaded(input_ids=TOKENS).logits, expected)
             assert folder == "adapter" or config_of(folder)["architectures"] == [class_name]
