@@ -58,7 +58,7 @@ def main(cfg):
     blanked = [row | {"image": draw(0, random.Random())} for row in held_out]
     blank_before = accuracy(cfg, policy, blanked)
     with task.start(ctx=OnlineRLContext()):
-        task.use(mw.interaction_evaluator(cfg, policy, held_out, numeric_reward))
+        task.use(mw.interaction_evaluator(cfg, policy, held_out, reward=numeric_reward))
         task.use(mw.problem_fetcher(cfg, make_problems(cfg.train.steps * cfg.rollout.prompts_per_step, seed=2)))
         task.use(mw.rollout_collector(cfg, policy))
         task.use(mw.reward_mapper(cfg, numeric_reward))
