@@ -21,6 +21,8 @@ class HeldPrefix:
     parent: "HeldPrefix | None"
     snapshot: Snapshot = field(default_factory=dict)
     """The state of a hybrid model's recurrent layers after the prefix."""
+    expert_usage: Tensor | float = 0.0
+    """`Routers.usage`, summed over the tokens that `parent` does not hold."""
     _keys_and_values: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
     _computed_and_copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
@@ -37,6 +39,9 @@ class HeldPrefix:
     def record_snapshot(self, snapshot: Snapshot) -> None:
         for layer, state in snapshot.items():
             self.snapshot[layer] = {name: self._copy(tensor) for name, tensor in state.items()}
+
+    def record_expert_usage(self, usage: Tensor) -> None:
+        self.expert_usage = self._copy(usage)
 
     def prepending(self, attend: Attend) -> Attend:
         """`attend`, with the held keys and values put before those of a pass that follows the prefix."""

@@ -25,6 +25,7 @@ from .layers import LayerMode, decoder_layers, expert_weights, run_in_mode, text
 from .prefix_tree import PrefixTree
 from .recompute import recomputing
 from .recurrent import Recur
+from .routing import Routers, recording_prefix
 from .rows import Row
 from .tree_recurrence import TreeRecurrence
 from .upload import upload
@@ -53,6 +54,9 @@ class Runner(Protocol):
     @property
     def precision(self) -> torch.dtype: ...
 
+    @property
+    def balance_coef(self) -> float | None: ...
+
     def run(self, fn: PerToken, shares: Sequence[Sequence[Row]]) -> tuple[Tensor, ...]:
         """`fn` of each micro-batch, joined, without gradient."""
 
@@ -77,6 +81,8 @@ class LanguageModel:
     """Whether it shares prefixes and has recurrent layers, so that every pass needs a `Recur`."""
     vision: Vision | None = None
     """None: the model takes no images."""
+    routers: Routers | None = None
+    """None: the model has no balancing loss."""
     kernels: Kernels = field(default_factory=Kernels)
     mode: LayerMode = field(default_factory=LayerMode)
     gpu_parts: dict[str, str] = field(default_factory=dict)
@@ -96,6 +102,11 @@ class LanguageModel:
         narrow = any(weight.dtype == torch.bfloat16 for weight in expert_weights(self.module))
         return torch.bfloat16 if narrow else self.compute_dtype
 
+    @property
+    def balance_coef(self) -> float | None:
+        """The model's own weight for its balancing loss. None if it has no such loss, or its routers are frozen."""
+        return self.routers.coef if self.routers and self.routers.train else None
+
     @torch.no_grad()
     def run(self, fn: PerToken, shares: Sequence[Sequence[Row]]) -> tuple[Tensor, ...]:
         (rows,) = shares
@@ -114,7 +125,7 @@ class LanguageModel:
         tree = PrefixTree([prefix])
         nodes, attend, recur = self._beyond_held(tree, wanted=[len(prefix) - 1])
         try:
-            with self.autocast():
+            with self.autocast(), recording_prefix(self.routers, held):
                 self.read(tree, nodes, held.recording(attend), recur)
             if recur:
                 held.record_snapshot(recur.snapshots.pop(len(prefix) - 1))

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from ding_llm.config import Config
-from ding_llm.model.architecture import with_wrapper_names
+from ding_llm.model.architecture import is_multimodal, with_wrapper_names
 from ding_llm.model.language_model import LanguageModel, Runner
+from ding_llm.model.layers import text_model
 from ding_llm.model.rows import Row
 from ding_llm.policies.losses import value_loss
 from ding_llm.policies.masked import masked_mean, masked_variance, unread_metrics
 
+from .balance import BalanceTerm
 from .microbatch import Microbatch, Splitter
 from .optimizer import Optimizer, Stepper
 
@@ -29,6 +31,8 @@ class ValueModel(LanguageModel):
     def of(cls, model: LanguageModel) -> "ValueModel":
         """The language model's body under a new value head."""
         body = model.module.base_model
+        if body is model.module and not is_multimodal(body.config):  # Llama 4 calls itself its own base model.
+            body = text_model(body)
         width = model.module.get_output_embeddings().weight.shape[1]
         # From zero, so that the first advantages are plain returns rather than noise. A scalar could not be sharded.
         head = nn.ParameterDict({"weight": torch.zeros(width), "bias": torch.zeros(1)}).to(model.device)
@@ -64,21 +68,25 @@ class Critic:
         mask = batch["action_mask"]
         values = old_values.clone()
         clip_range = self._cfg.critic.cliprange_value
+        balance = BalanceTerm(self._cfg, self._model, mask)
+        forward = balance.added_to(ValueModel.values)
 
         def backward(microbatch: Microbatch) -> None:
-            with self._model.run_with_grad(ValueModel.values, microbatch.shares) as (live,), unread_metrics():
+            with self._model.run_with_grad(forward, microbatch.shares) as (live, *added), unread_metrics():
                 loss, _ = value_loss(values.index_put(microbatch.cells, live), old_values, returns, mask, clip_range)
-                loss.backward()
+                (loss + balance.of_microbatch(added)).backward()
             values[microbatch.cells] = live.detach()
 
         splitter = Splitter(batch)
         self._optimizer.zero_grad()
-        splitter.run(self._model, splitter.rows, backward)
+        with balance.watching():
+            splitter.run(self._model, splitter.rows, backward)
         variance = masked_variance(returns, mask).item()
         unexplained = masked_variance(returns - old_values, mask).item()
         metrics = self._optimizer.step(lr) | {
             "value_mean": masked_mean(old_values, mask).item(),
             "explained_variance": 1 - unexplained / variance if variance > 1e-12 else 0.0,
+            **balance.metrics(),
         }
         _, loss_metrics = value_loss(values, old_values, returns, mask, clip_range)
         return loss_metrics | {f"critic/{name}": value for name, value in metrics.items()}

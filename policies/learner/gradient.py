@@ -11,6 +11,7 @@ from ding_llm.model.cpu.heap import gc_paused
 from ding_llm.model.language_model import LanguageModel, Runner
 from ding_llm.policies.masked import masked_mean, unread_metrics
 
+from .balance import BalanceTerm
 from .microbatch import Microbatch, Splitter
 from .objective import Objective
 
@@ -26,7 +27,6 @@ class GradientPass:
     """
 
     def __init__(self, cfg: Config, model: Runner, objective: Objective, batch: Mapping[str, Tensor]) -> None:
-        self._cfg = cfg
         self._model = model
         self._objective = objective
         self._batch = batch
@@ -40,13 +40,27 @@ class GradientPass:
         self.logprob_grad = torch.zeros_like(self._entropy)
         """The loss's derivative by each log-prob."""
         self._entropy_grad = torch.zeros_like(self._entropy)
+        self._balance = BalanceTerm(cfg, model, self._mask)
+        self._logprobs = self._balance.added_to(LanguageModel.logprobs)
+        self._skips_rows = cfg.model.fast_path and not self._balance.coef
+        """Whether rows without gradient get no pass. The balancing loss has one in every row."""
         self.found_coupling = False
         """Whether the placeholders changed the gradient, which means that the loss couples rows without saying so."""
 
     def run(self) -> dict[str, Any]:
         """Add the gradient to the model's parameters, and return the metrics."""
-        if self._objective.couples_rows:
-            return self._run_coupled()
+        with self._balance.watching():
+            metrics = self._run_coupled() if self._objective.couples_rows else self._run_with_placeholders()
+        if balance := self._balance.metrics():
+            metrics["total_loss"] += self._balance.coef * balance["balance_loss"]
+        return metrics | balance
+
+    def evaluate(self) -> dict[str, Any]:
+        """The metrics alone, without the balancing loss."""
+        self._measure(self._splitter.rows)
+        return self._final_metrics()
+
+    def _run_with_placeholders(self) -> dict[str, Any]:
         idle = self._idle_rows()
         trained = [row for row in self._splitter.rows if row not in idle]
         microbatches, tokens = self._splitter.run(self._model, trained, self._backward)
@@ -58,21 +72,16 @@ class GradientPass:
             self.found_coupling = bool((exact - used).norm() > 1e-4 * exact.norm())
         return self._final_metrics() | self._work_metrics(trained, microbatches, tokens)
 
-    def evaluate(self) -> dict[str, Any]:
-        """The metrics alone."""
-        self._measure(self._splitter.rows)
-        return self._final_metrics()
-
     def _backward(self, microbatch: Microbatch) -> None:
         """Send one micro-batch forward through the model and the loss, and backward."""
         cells = microbatch.cells
-        with gc_paused(), self._model.run_with_grad(LanguageModel.logprobs, microbatch.shares) as (logprob, entropy):
+        with gc_paused(), self._model.run_with_grad(self._logprobs, microbatch.shares) as (logprob, entropy, *added):
             self._record(microbatch, logprob, entropy)
             logprob.retain_grad()
             entropy.retain_grad()
             with unread_metrics(self._objective.is_builtin):
                 loss, _ = self._loss(self.logprob.index_put(cells, logprob), self._entropy.index_put(cells, entropy))
-                loss.backward()
+                (loss + self._balance.of_microbatch(added)).backward()
         if logprob.grad is not None:
             self.logprob_grad[cells] = logprob.grad
         if entropy.grad is not None:
@@ -89,14 +98,16 @@ class GradientPass:
             self.logprob_grad.copy_(torch.where(self._mask, logprob.grad, 0))
         if entropy.grad is not None:
             self._entropy_grad.copy_(torch.where(self._mask, entropy.grad, 0))
-        if self._cfg.model.fast_path:
+        if self._skips_rows:
             idle = self._zero_rows(self.logprob_grad) & self._zero_rows(self._entropy_grad)
             trained = [row for row in trained if row not in idle]
 
         def backward(microbatch: Microbatch) -> None:
             cells = microbatch.cells
-            with gc_paused(), self._model.run_with_grad(LanguageModel.logprobs, microbatch.shares) as outputs:
-                torch.autograd.backward(outputs, [self.logprob_grad[cells], self._entropy_grad[cells]])
+            with gc_paused(), self._model.run_with_grad(self._logprobs, microbatch.shares) as outputs:
+                logprob, entropy, *added = outputs
+                linear = (logprob * self.logprob_grad[cells]).sum() + (entropy * self._entropy_grad[cells]).sum()
+                (linear + self._balance.of_microbatch(added)).backward()
 
         metrics = self._plain_metrics(loss, metrics)
         microbatches, tokens = self._splitter.run(self._model, trained, backward)
@@ -135,7 +146,7 @@ class GradientPass:
 
     def _idle_rows(self) -> set[int]:
         """The rows that need no pass: they have no advantage, and no KL term or regulariser gives them a gradient."""
-        if not self._cfg.model.fast_path or "advantages" not in self._batch or not self._splitter.rows:
+        if not self._skips_rows or "advantages" not in self._batch or not self._splitter.rows:
             return set()
         idle = self._without_gradient(self._zero_rows(self._batch["advantages"]))
         # That answer came from placeholders. Where they may be off, ask again with the true values.

@@ -19,9 +19,11 @@ from ding_llm.model.language_model import LanguageModel, Runner
 from ding_llm.model.layers import text_model
 from ding_llm.model.lora import Adapter, check_lora
 from ding_llm.model.probe import pick_device, prepare
+from ding_llm.model.routing import Routers
 from ding_llm.model.source import ModelSource, model_source
 from ding_llm.policies.fixed_keys import MODEL_KEYS, OPTIMIZER_KEYS, FixedKeys
 
+from .balance import check_balance_coef
 from .critic import Critic, ValueModel
 from .optimizer import Optimizer, Stepper
 from .sizes import Sizes, check_frozen_dtype, choose_sizes, follows_memory, recorded_sizes, sizes_in
@@ -271,6 +273,10 @@ class Models:
             _check_towers_train(module)
         cfg = self._cfg  # The model must not keep these models alive.
         model = prepare(module, cfg.model, self.device, lambda image: source.image_processor(cfg).inputs(image))
+        if trains:
+            model.routers = Routers.of(module, model.mode)
+        if role == "policy":
+            check_balance_coef(self._cfg, model)
         if role == "critic":
             model = ValueModel.of(model)
         self._apply_sizes(model)

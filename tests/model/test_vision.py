@@ -93,7 +93,8 @@ def assert_sampler_matches(policy, own_model):
 def test_learner_and_engine_match_transformers(architecture, fast, vision_dir, monkeypatch):
     monkeypatch.setattr(shared_decoder, "_PREFILL_TOKENS", 6)
     path = vision_dir(architecture)
-    policy = LLMPolicy(tiny.config(path, f"model.fast_path={fast}", "rollout.max_concurrent_samples=5"))
+    settings = f"model.fast_path={fast}", "rollout.max_concurrent_samples=5", "train.balance_coef=0"
+    policy = LLMPolicy(tiny.config(path, *settings))
     assert policy.models.policy.shares_prefixes == fast
     own_model = tiny_vision.load_model(path, attn_implementation="eager")
     assert_gradient_matches(policy, own_model)

@@ -17,6 +17,7 @@ import numpy as np
 import psutil
 import pytest
 import tiny
+import tiny_vision
 import torch
 from tiny import assert_close
 from transformers import AutoModelForCausalLM
@@ -25,7 +26,8 @@ from ding_llm import InputError
 from ding_llm.cli import main
 from ding_llm.cluster.connection import ray_session
 from ding_llm.config import load_config
-from ding_llm.data import collate
+from ding_llm.data import Experience, collate
+from ding_llm.model.image_processor import image_processor
 from ding_llm.policies import LLMPolicy
 from ding_llm.policies.losses import masked_mean
 from ding_llm.storage import gathered, load_state, save_state
@@ -113,7 +115,7 @@ def rank_processes():
         ("llama", "algorithm.name=clipv"),
         ("llama", "algorithm.name=jsd algorithm.teacher_path={teacher}"),
         ("mixtral", ""),
-        ("gemma2", ""),
+        ("cohere", ""),
     ],
 )
 def test_run_has_the_same_samples_metrics_and_weights(architecture, settings, pair, model_dir):
@@ -123,6 +125,20 @@ def test_run_has_the_same_samples_metrics_and_weights(architecture, settings, pa
     assert_same_state(two.state_dict(), one.state_dict())
     assert max(metrics["microbatches"] for metrics in actual) > 1
     assert max(metrics["grad_norm"] for metrics in actual) > 0
+
+
+def test_a_wrapper_with_experts_trains_alike_where_only_one_rank_has_an_image():
+    path = tiny_vision.save_model("model", "qwen3_5_moe", router_aux_loss_coef=0.5)
+    cfg = tiny.config(path, *SMALL)
+    one, two = LLMPolicy(cfg), LLMPolicy(load_config(cfg, [TWO]))
+    processor = image_processor(one.models.source, cfg)
+    tokens, spans = tiny_vision.tokens_and_spans(one.tokenizer, processor, "12", tiny_vision.image(), "=abc")
+    mask = np.arange(len(tokens)) >= len(tokens) - 3
+    row = Experience(tokens, mask, group=9, reward=0.0, advantages=mask * 1.0, images=spans)
+    assert train_both(one, two, collate([row, *tiny.experiences()]))["balance_loss"] > 1
+    train_both(one, two)
+    two.load_state_dict(one.state_dict())
+    assert_same_state(two.state_dict(), one.state_dict(), exact=True)
 
 
 @pytest.mark.parametrize("name", ["sft", "dpo"])
@@ -321,7 +337,8 @@ def test_dead_rank_is_named_and_a_checkpoint_goes_on_with_three(pair):
 SCRIPT = """
 import asyncio, itertools, sys
 import tiny
-from ding_llm.data import collate
+from ding_llm.data import Experience, collate
+from ding_llm.model.image_processor import image_processor
 from ding_llm.policies import LLMPolicy
 
 async def cell(path, fate):  # As in a notebook, an event loop is running.

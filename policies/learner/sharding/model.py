@@ -52,6 +52,7 @@ class ShardedModel:
         self.precision = self.layout.precision
         self.shares_prefixes = self.layout.shares_prefixes
         self.gpu_parts = self.layout.gpu_parts
+        self.balance_coef = self.layout.balance_coef
         self.microbatch_tokens = sizes.tokens_per_microbatch
         logger.info("The %s is sharded over %d ranks.", role, self.ranks)
 

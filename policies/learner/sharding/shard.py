@@ -40,6 +40,7 @@ class Layout(NamedTuple):
     precision: torch.dtype
     shares_prefixes: bool
     gpu_parts: dict[str, str]
+    balance_coef: float | None
     adapted: bool
     towers: list[str]
     shapes: dict[str, torch.Size]
@@ -71,6 +72,7 @@ class Shard:
             model.precision,
             model.shares_prefixes,
             model.gpu_parts,
+            model.balance_coef,
             adapter is not None,
             [] if role == "critic" else tower_names(model.module),
             {name: parameter.shape for name, parameter in self._parameters.items()},
