@@ -92,6 +92,7 @@ def collate(experiences: Sequence[Experience], step: int | None = None) -> Any:
         fields["kept_counts"], fields["kept_ids"] = _pad(counts, np.int32, 0), _pad(ids, np.int32, 0)
     if any(row.turns for row in experiences):
         fields["step_rewards"] = _extra("step_rewards", list(map(_step_rewards, experiences)), masks, spans)
+    if any(row.turns or row.continued for row in experiences):
         fields["continued"] = np.array([row.continued for row in experiences])
         split_episodes(experiences)  # The learner relies on the order that this checks.
     images = {"images": RowImages(row.images for row in experiences)} if any(row.images for row in experiences) else {}

@@ -11,11 +11,14 @@ from ding_llm.errors import InputError
 from .chat.transcript import Transcriber, Transcript
 from .chat.turns import Unusable
 from .experience import Experience
-from .layouts import Sample
+from .layouts.examples import Sample, Turns
 
 
 class OfflineDataset(list[list[Experience]]):
-    """One group of experiences for each usable row. A pair's group is its chosen row, then its rejected one."""
+    """One group of experiences for each usable row. A pair's group is its chosen reply, then its rejected one.
+
+    A reply is several rows if the template rewrites its earlier turns. In a pair, all but the last are `continued`.
+    """
 
     dropped = 0
     truncated = 0
@@ -37,14 +40,14 @@ def encode_samples(samples: Sequence[Sample], transcriber: Transcriber, all_toke
     first: dict[str, str] = {}  # For each reason, where it was first met.
     for sample in samples:
         try:
-            transcripts = _transcribe(sample, transcriber, all_tokens)
-            dataset.append(_cut(sample, transcripts, limit))
+            replies = [_transcribe(sample, reply, transcriber, all_tokens) for reply in sample.replies]
+            dataset.append(_group([_cut(sample, transcripts, limit) for transcripts in replies]))
         except Unusable as reason:
             reasons[str(reason)] += 1
             first.setdefault(str(reason), sample.problem.where)
             continue
         usable.append(sample)
-        if limit is not None and any(len(transcript.tokens) > limit for transcript in transcripts):
+        if limit is not None and any(len(transcript.tokens) > limit for reply in replies for transcript in reply):
             dataset.truncated += 1
     dataset.dropped = reasons.total()
     dataset.samples = usable
@@ -58,10 +61,8 @@ def encode_samples(samples: Sequence[Sample], transcriber: Transcriber, all_toke
     return dataset
 
 
-def _transcribe(sample: Sample, transcriber: Transcriber, all_tokens: bool) -> list[Transcript]:
-    transcripts = [transcript for reply in sample.replies for transcript in transcriber(sample, reply)]
-    if len(transcripts) > len(sample.replies) > 1:
-        raise Unusable("the template rewrites earlier turns, so a reply is not one row: set data.train_on=last_reply")
+def _transcribe(sample: Sample, reply: Turns, transcriber: Transcriber, all_tokens: bool) -> list[Transcript]:
+    transcripts = transcriber(sample, reply)
     limit = transcriber.encoder.data.max_prompt_tokens
     if limit is not None and transcripts[0].mask.index(True) > limit:
         raise Unusable("the prompt is longer than data.max_prompt_tokens")
@@ -91,9 +92,20 @@ def _cut(sample: Sample, transcripts: list[Transcript], limit: int | None) -> li
                 images=[span for span in transcript.images if span.stop <= end],
             )
             rows.append(row)
-    if len(rows) < len(sample.replies):
+    if not rows:
         raise Unusable(f"the limit of {limit} tokens cuts off the whole reply: raise data.max_tokens if you can")
-    if len(sample.replies) > 1 and np.array_equal(rows[0].tokens, rows[1].tokens) and rows[0].images == rows[1].images:
-        extent = " up to the limit" if rows[0].truncated else ""
-        raise Unusable(f"the chosen and the rejected reply are the same{extent}")
     return rows
+
+
+def _group(replies: list[list[Experience]]) -> list[Experience]:
+    """The rows of an example's one reply, or of a pair's two."""
+    if len(replies) == 1:
+        return replies[0]
+    chosen, rejected = ([(row.tokens.tolist(), row.images) for row in rows] for rows in replies)
+    if chosen == rejected:
+        extent = " up to the limit" if replies[0][-1].truncated else ""
+        raise Unusable(f"the chosen and the rejected reply are the same{extent}")
+    for rows in replies:
+        for row in rows[:-1]:
+            row.continued = True
+    return [row for rows in replies for row in rows]

@@ -49,8 +49,9 @@ class GradientPass:
 
     def run(self) -> dict[str, Any]:
         """Add the gradient to the model's parameters, and return the metrics."""
+        is_coupled = self._objective.couples(self._batch)
         with self._balance.watching():
-            metrics = self._run_coupled() if self._objective.couples_rows else self._run_with_placeholders()
+            metrics = self._run_coupled() if is_coupled else self._run_with_placeholders()
         if balance := self._balance.metrics():
             metrics["total_loss"] += self._balance.coef * balance["balance_loss"]
         return metrics | balance

@@ -11,7 +11,9 @@ def split_into_minibatches(
 ) -> list[np.ndarray]:
     """The rows of each part. Groups stay whole, so there may be fewer parts; expert rows are dealt out evenly."""
     groups = batch["group"].cpu().numpy()
-    groups = groups[np.arange(len(groups)) // rows_per_unit * rows_per_unit]  # A unit goes with its first row.
+    is_last = ~batch["continued"].bool().cpu().numpy() if "continued" in batch else np.ones(len(groups), bool)
+    units = (np.cumsum(is_last) - is_last) // rows_per_unit  # The rows of one reply count as one.
+    groups = groups[np.searchsorted(units, units)]  # A unit goes with its first row.
     expert = batch["expert_mask"].cpu().numpy() if "expert_mask" in batch else np.zeros(len(groups), bool)
     own_groups = np.unique(groups[~expert])
     expert_groups = np.setdiff1d(groups, own_groups)

@@ -2,14 +2,17 @@ import json
 from itertools import groupby
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny
+import torch
 
 from ding_llm import InputError
 from ding_llm import middleware as mw
 from ding_llm.data.batch import as_batch
 from ding_llm.model.source import model_source
 from ding_llm.policies import LLMPolicy
+from ding_llm.policies.learner.minibatch import split_into_minibatches
 
 ONE_TURN = "<s><user>a</s><assistant>[bc</s>]"
 
@@ -217,3 +220,31 @@ def test_sft_loss_is_that_of_transformers_whatever_the_rollout_temperature(make_
     expected = policy.model(batch.tokens, labels=batch.tokens).loss.item()
     assert policy.evaluate(batch)["total_loss"] == pytest.approx(expected, rel=1e-5) and policy.version == 0
     assert policy.forward(batch)["total_loss"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("settings", [[], ["train.tokens_per_microbatch=1"]])
+def test_reply_of_a_pair_counts_once_though_the_template_splits_it(settings, load, make_cfg):
+    forgetful = tiny.TEMPLATE.replace("m.content", "m.content if loop.last else m.content.split('=')[-1]")
+    long, short = chat("h=b", "c", "g=d", first="assistant"), chat("e", first="assistant")
+    rows = [
+        {"prompt": chat("a"), "chosen": long, "rejected": short},
+        {"prompt": chat("f"), "chosen": short, "rejected": long},
+    ]
+    pairs = load(rows, "algorithm.name=dpo", template=forgetful)
+    assert list(map(shown, pairs[0])) == [
+        "<s><user>a</s><assistant>[h=b</s>]",
+        "<s><user>a</s><assistant>b</s><user>c</s><assistant>[g=d</s>]",
+        "<s><user>a</s><assistant>[e</s>]",
+    ]
+    policy, batch = LLMPolicy(make_cfg("algorithm.name=dpo", *settings)), as_batch(pairs, 0)
+    logprobs = []
+    for row in pairs[0] + pairs[1]:
+        tokens = torch.tensor(row.tokens).long()
+        each_token = policy.model(tokens[None]).logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])
+        logprobs.append(each_token[torch.tensor(row.action_mask[1:])].sum())
+    margins = 0.1 * (torch.stack(logprobs) * torch.tensor([1, 1, -1, 1, -1, -1])).view(2, 3).sum(1)
+    loss = -torch.nn.functional.logsigmoid(margins - margins.detach()).mean()  # The reference is the model itself.
+    norm = torch.nn.utils.get_total_norm(torch.autograd.grad(loss, list(policy.model.parameters())))
+    assert policy.forward(batch)["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
+    parts = split_into_minibatches(dict(batch.items()), 2, 2, np.random.default_rng(0))
+    assert sorted(part.tolist() for part in parts) == [[0, 1, 2], [3, 4, 5]]

@@ -132,6 +132,11 @@ class ExperienceFormatter(ABC):
         dataset = encode_samples(samples, Transcriber(encoder, self._stop_ids))
         for group in dataset:
             sample = samples[int(group[0].group)]
+            if any(experience.continued for experience in group):
+                raise InputError(
+                    f"{sample.problem.where}: the template rewrites earlier turns, so this pair is more than two rows. "
+                    "Unset enable_concatenated_multi_turn."
+                )
             for place, experience in enumerate(group):
                 experience.info["messages"] = sample.messages(sample.replies[place % len(sample.replies)])
         return dataset
