@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 import tiny
+import tiny_vision
 
 from ding_llm.cli import main
 from ding_llm.config import load_config
+from ding_llm.runs import Run
 
 DEMOS = Path(__file__).parents[2] / "demos"
 
@@ -52,6 +54,15 @@ def test_sft_demo(run_demo):
 def test_curriculum_demo(run_demo):
     output = run_demo("curriculum.py", "rollout.prompts_per_step=2")
     assert "groups with signal" in output and "random" in output and "difficulty_based" in output
+
+
+def test_images_demo(run_demo, tmp_path):
+    model = tiny_vision.save_model(tmp_path / "model")
+    tile = "data.image_processor_kwargs.max_image_size.longest_edge=16"
+    output = run_demo("images.py", f"model.path={model}", tile, "rollout.prompts_per_step=2")
+    assert "Held-out return" in output and "With blank pictures" in output
+    pictures = {row["images"][0]["image"] for step in (1, 2) for row in Run("run").rollouts(step)}
+    assert len(pictures) == 4 and all(picture.is_file() for picture in pictures)
 
 
 @pytest.mark.parametrize("name", ["multi_turn", "tools", "sentiment"])

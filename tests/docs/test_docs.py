@@ -1,6 +1,7 @@
 """Every fenced block of every page runs, and the pages' links, keys and commands exist."""
 
 import csv
+import functools
 import json
 import re
 import shlex
@@ -11,6 +12,7 @@ import agents
 import manual
 import pytest
 import tiny
+import tiny_vision
 import yaml
 from manual import FILES, PAGES, check_command, extras, file_name
 
@@ -36,13 +38,27 @@ ROWS = [
 ]
 
 
-def shrink(cfg, model):
+@pytest.fixture(scope="module")
+def stand_in(tmp_path_factory, text_model):
+    """`stand_in(hub_id)` is the folder of a tiny model of the same kind."""
+
+    @functools.cache
+    def get(hub_id):
+        for name, architecture in {"SmolVLM": "idefics3", "Qwen3.5": "qwen3_5"}.items():
+            if name in hub_id:
+                return tiny_vision.save_model(tmp_path_factory.mktemp("vision"), architecture)
+        return text_model("qwen3") if "Qwen3" in hub_id else text_model()
+
+    return get
+
+
+def shrink(cfg, stand_in):
     """Make a config's run take a moment, on a tiny model."""
     if not cfg.model.path:
         return cfg
     if not Path(cfg.model.path).exists():
         assert re.fullmatch(r"(?!runs/)[\w-]+/[\w.-]+", cfg.model.path), "Neither a folder nor a Hub id."
-        cfg.model.path = model
+        cfg.model.path = stand_in(cfg.model.path)
     for key in ("prompts_per_step", "samples_per_prompt", "max_turns", "max_new_tokens"):
         setattr(cfg.rollout, key, min(getattr(cfg.rollout, key), 2))
     cfg.train.steps = min(cfg.train.steps or 2, 2)
@@ -63,24 +79,27 @@ def needs_more(cfg):
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory, text_model):
+def folder(tmp_path_factory, stand_in):
     """What the pages take a reader to have: data, the files of other pages, and a finished run."""
     root = tmp_path_factory.mktemp("reader")
     for name in ("problems", "test", "math", "mixed", "held_out"):
         tiny.write_jsonl(root / f"{name}.jsonl", ROWS)
+    (root / "pictures").mkdir()
+    (root / "pictures/three.png").write_bytes(tiny_vision.png())
+    tiny.write_jsonl(root / "counting.jsonl", [row | {"image": "pictures/three.png"} for row in ROWS])
     with (root / "trivia.csv").open("w", newline="") as file:
         csv.writer(file).writerows([list(ROWS[0]), *(row.values() for row in ROWS)])
     for name, code in FILES.items():
         (root / name).write_text(code, encoding="utf-8")
     paths = [f"data.path={root / 'problems.jsonl'}", f"eval.path={root / 'test.jsonl'}", f"out={root / 'runs/mine'}"]
-    recipes.train(shrink(load_config(root / "config.yaml", paths), text_model()))
+    recipes.train(shrink(load_config(root / "config.yaml", paths), stand_in))
     return root
 
 
 @pytest.fixture
-def reader(folder, text_model, monkeypatch, tmp_path):
+def reader(folder, stand_in, monkeypatch, tmp_path):
     validate, train = Config.model_validate, recipes.train
-    monkeypatch.setattr(Config, "model_validate", lambda tree: shrink(validate(tree), text_model()))
+    monkeypatch.setattr(Config, "model_validate", lambda tree: shrink(validate(tree), stand_in))
     monkeypatch.setattr(recipes, "train", lambda cfg: needs_more(cfg) or train(cfg))
     # In one process, a task has the middleware of all roles.
     monkeypatch.setattr(Parallel, "runner", lambda workers: lambda main, *args: main(*args))

@@ -1,4 +1,4 @@
-"""The pages for look-up agree with the code: config keys, algorithms, middleware and metrics."""
+"""The pages for look-up agree with the code: config keys, models, algorithms, middleware and metrics."""
 
 import re
 import runpy
@@ -8,6 +8,7 @@ import pytest
 import tiny
 
 from ding_llm import middleware, recipes
+from ding_llm.model.families import SHARING_TYPES, WRAPPED_SHARING_TYPES
 from ding_llm.policies.advantages import ADVANTAGE_FN
 from ding_llm.policies.losses import POLICY_LOSS_FN
 from ding_llm.policies.presets import PRESETS
@@ -62,7 +63,8 @@ RUNS = {
     "mix_chord": (*LOGGED, "data.expert_path=rows.jsonl"),
     "multi_step_grpo": (*EPISODES, "algorithm.loss=importance_sampling"),
     "gigpo": EPISODES,
-    "ppo": (*LOGGED, "algorithm.kl_penalty_coef=0.1"),
+    "ppo": (*LOGGED, "algorithm.kl_penalty_coef=0.1", "model.path={mixture}"),
+    "rloo": (*LOGGED, "model.path={thinker}", "rollout.thinking_tokens=0", "rollout.max_new_tokens=16"),
     "on_policy_distill": ("algorithm.teacher_path={model}",),
     "jsd": ("algorithm.teacher_path={model}",),
     "sft": ("algorithm.loss=sft_is",),
@@ -118,13 +120,19 @@ def test_the_table_of_presets_is_complete():
     assert {name for row in rows for name in manual.spans(row[0])} == set(PRESETS)
 
 
-def test_metrics_are_those_that_runs_write(make_cfg, model_dir, tmp_path):
+def test_the_table_of_model_types_is_complete():
+    rows = manual.table_rows(manual.section("docs/models.md", "The fast path"))
+    assert {name for row in rows for name in manual.spans(row[1])} == SHARING_TYPES | WRAPPED_SHARING_TYPES
+
+
+def test_metrics_are_those_that_runs_write(make_cfg, model_dir, text_model, tmp_path):
     tiny.write_jsonl("rows.jsonl", tiny.rows(2))
     tiny.write_jsonl("pairs.jsonl", [{"prompt": "1+1=?", "chosen": "2", "rejected": "3"}])
     (tmp_path / "own.py").write_text(OWN_CODE)
+    models = {"{model}": model_dir(), "{mixture}": model_dir("mixtral"), "{thinker}": text_model("qwen3_5_think")}
     written = set()
     for name in PRESETS:
-        own = [setting.replace("{model}", model_dir()) for setting in RUNS.get(name, LOGGED)]
+        own = [re.sub(r"\{\w+\}", lambda found: models[found[0]], setting) for setting in RUNS.get(name, LOGGED)]
         sizes = "train.steps=1", "rollout.max_new_tokens=2", "rollout.samples_per_prompt=2"
         recipes.train(make_cfg("data.path=rows.jsonl", *sizes, f"algorithm.name={name}", f"out={name}", *own))
         for file in [*(tmp_path / name).glob("metrics.jsonl"), *(tmp_path / name).glob("evals.jsonl")]:
