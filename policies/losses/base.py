@@ -79,7 +79,8 @@ class PolicyLossFn(metaclass=PolicyLossFnMeta):
     @property
     def select_keys(self) -> list[str]:
         """The inputs besides `logprob`, in the backend's spelling."""
-        names = [name for name in named_inputs(self) if name not in PolicyLossFnMeta.ignore_keys]
+        ignored = {*PolicyLossFnMeta.ignore_keys, "continued"}  # No other backend has rows that continue.
+        names = [name for name in named_inputs(self) if name not in ignored]
         return [_SPELLINGS[self.backend].get(name, name) for name in names]
 
     def attach(self, normalizer: float) -> None:
