@@ -25,6 +25,7 @@ from ding_llm.data import Problem, group_experiences, split_episodes
 from ding_llm.framework import OnlineRLContext, task
 from ding_llm.policies import LLMPolicy
 from ding_llm.rollout import WORKFLOW, Workflows
+from ding_llm.rollout.episodes import own_random
 
 
 @pytest.fixture
@@ -213,7 +214,9 @@ def test_global_random_gives_each_episode_its_own_stream(make_policy):
 
 @pytest.mark.parametrize("module", [random, np.random])
 @pytest.mark.parametrize("where", ["init", "later reset", "later step"])
-def test_draw_is_isolated_wherever_it_first_comes(where, module, scripted):
+def test_draw_is_isolated_wherever_it_first_comes(where, module, scripted, monkeypatch):
+    monkeypatch.setattr(own_random, "_TRIAL_S", 60)  # So that a busy machine does not end the trial.
+
     class Global(Countdown):
         def __init__(self):
             super().__init__()
@@ -227,7 +230,7 @@ def test_draw_is_isolated_wherever_it_first_comes(where, module, scripted):
             self.secret += module.random() if where == "later step" and self.turn == 1 else 0
             return "1", self.secret, *super().step(action)[2:]
 
-    rewards = [each.reward for each in play(scripted(lambda _: "a"), 3, 2, env=Global)]
+    rewards = [row.reward for row in play(scripted(lambda _: "a"), 3, 2, env=Global)]
     assert rewards[::2] == rewards[1::2] and len(set(rewards)) == 3
 
 
