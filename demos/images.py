@@ -71,7 +71,8 @@ def main(cfg):
         task.use(mw.progress_bar())
         task.run(max_step=cfg.train.steps)
     report(cfg, task.ctx, shown=0)
-    print(f"With blank pictures: {blank_before:.3f} before, {accuracy(cfg, policy, blanked):.3f} after")
+    blank_after = accuracy(cfg, policy, blanked)
+    print(f"With blank pictures: {blank_before:.3f} before, {blank_after:.3f} after. Guessing gets {1 / 6:.3f}.")
 
 
 def accuracy(cfg, policy, rows):
