@@ -1,22 +1,26 @@
 """Checkpoints that were published quantised. FP8 and MXFP4 are unpacked as they load, and the others are refused."""
 
+import json
+import math
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
+
+from safetensors import safe_open
 
 from ding_llm.errors import InputError
 
 _UNPACKING_CONFIGS = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
 _SCALE_NAME = re.compile(r"(weight_scale(_\w+)?|_scale_inv|[._]scales)$")
+_DEFAULT_BLOCK = (128, 128)
 _FIX = "Name the model that it was made from. To hold that in 4 bits, set lora.rank and model.frozen_dtype=nf4."
 
 
 def quantization_of(config: Any) -> str | None:
     """The method by which a checkpoint's config says that it is quantised."""
-    for holder in (config, config.get_text_config()):
-        if settings := getattr(holder, "quantization_config", None):
-            return str(settings.get("quant_method", "an unnamed method"))
-    return None
+    settings = _settings_of(config)
+    return str(settings.get("quant_method", "an unnamed method")) if settings else None
 
 
 def check_quantization(method: str | None, path: str) -> None:
@@ -33,6 +37,22 @@ def unpacking_options(method: str | None) -> dict[str, Any]:
     return {"quantization_config": getattr(transformers, _UNPACKING_CONFIGS[method])(dequantize=True)}
 
 
+def check_whole_blocks(config: Any, path: str) -> None:
+    """Refuses an FP8 matrix that ends in a part of a block. transformers would spread its scales evenly over it."""
+    block = _settings_of(config).get("weight_block_size", _DEFAULT_BLOCK)
+    if quantization_of(config) != "fp8" or not block:
+        return
+    shapes = _stored_shapes(path)
+    for name, shape in shapes.items():
+        grid = shapes.get(f"{name}_scale_inv") or shapes.get(f"{name.removesuffix('weight')}scale") or []
+        for side, block_side, scales in zip(reversed(shape), reversed(block), reversed(grid), strict=False):
+            if side % block_side and 1 < scales == math.ceil(side / block_side):
+                raise InputError(
+                    f"{path} is quantized in blocks of {block_side}, which do not divide the side {side} of {name}, "
+                    f"and transformers cannot unpack that. {_FIX}"
+                )
+
+
 def check_scales_used(unused_keys: Iterable[str], path: str) -> None:
     """Refuses weights that were read without their scales, as in a format that transformers does not know."""
     if scales := sorted(filter(_SCALE_NAME.search, unused_keys)):
@@ -44,3 +64,24 @@ def forget_quantization(module: Any) -> None:
     # transformers undoes the steps of loading when it saves: it would quantise again, under a config that denies it.
     module._weight_conversions = None  # noqa: SLF001
     vars(module.config.get_text_config()).pop("quantization_config", None)
+
+
+def _settings_of(config: Any) -> dict[str, Any]:
+    holders = (config, config.get_text_config())
+    return next(filter(None, (getattr(holder, "quantization_config", None) for holder in holders)), {})
+
+
+def _stored_shapes(path: str) -> dict[str, list[int]]:
+    """The shape of each tensor in a checkpoint's safetensors files, from their headers."""
+    from transformers.utils import cached_file
+
+    try:
+        files = [cached_file(path, "model.safetensors")]
+    except OSError:
+        index = json.loads(Path(cached_file(path, "model.safetensors.index.json")).read_text(encoding="utf-8"))
+        files = [cached_file(path, shard) for shard in sorted(set(index["weight_map"].values()))]
+    shapes: dict[str, list[int]] = {}
+    for file in files:
+        with safe_open(file, "pt") as tensors:
+            shapes |= {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118
+    return shapes

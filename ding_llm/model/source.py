@@ -23,7 +23,14 @@ from ding_llm.errors import InputError, first_line
 from .architecture import auto_class, is_causal_lm, is_multimodal, name_of, published_config, skeleton
 from .cpu.heap import gc_paused
 from .image_processor import ImageProcessor, image_processor
-from .quantized import check_quantization, check_scales_used, forget_quantization, quantization_of, unpacking_options
+from .quantized import (
+    check_quantization,
+    check_scales_used,
+    check_whole_blocks,
+    forget_quantization,
+    quantization_of,
+    unpacking_options,
+)
 from .vision import IMAGE_TYPES
 
 _ADAPTER = "adapter_config.json"
@@ -45,11 +52,11 @@ class ModelSource:
         import transformers
 
         with self._explained("config"):
-            self.config = self._read_config()
-        self.quantization = quantization_of(self.config)
+            self._stored_config = self._read_config()
+        self.quantization = quantization_of(self._stored_config)
         """`fp8` or `mxfp4`, if the checkpoint's weights are unpacked from that."""
         check_quantization(self.quantization, self.base_path)
-        self.config = published_config(self.config)
+        self.config = published_config(self._stored_config)
         self.is_multimodal = is_multimodal(self.config)
         self.takes_images = self.config.model_type in IMAGE_TYPES
         if not is_causal_lm(self.config):
@@ -104,6 +111,7 @@ class ModelSource:
         # transformers' default attention silently leaves this cap out.
         capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
         with self._explained("weights"), without_progress_bars():
+            check_whole_blocks(self._stored_config, self.base_path)
             module, report = auto_class(self.config).from_pretrained(
                 self.base_path,
                 **options,

@@ -1,6 +1,7 @@
 """FP8 and MXFP4 checkpoints train and save as plain ones. Others are refused."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -96,6 +97,39 @@ def test_other_methods_are_refused_before_any_weight_is_read(method):
 def test_scales_that_loading_would_leave_out_are_refused(settings):
     quantize(tiny.save_model, lambda name, weight: as_fp8(name, weight, "_scale"), settings)
     with pytest.raises(InputError, match="weight_scale is not used"):
+        ModelSource("packed").load_weights(torch.device("cpu"))
+
+
+def in_blocks(side):
+    """An `as_fp8` with a scale for each block, of which those at the edges may be smaller."""
+
+    def pack(name, weight):
+        if not name.endswith("_proj.weight"):
+            return {name: weight}, weight
+        rows, columns = weight.shape
+        scales = (1 + torch.rand(-(-rows // side), -(-columns // side))) / 256
+        spread = scales.repeat_interleave(side, 0).repeat_interleave(side, 1)[:rows, :columns]
+        stored = (weight / spread).to(torch.float8_e4m3fn)
+        return {name: stored, f"{name}_scale_inv": scales}, stored.float() * spread
+
+    return pack
+
+
+@pytest.mark.parametrize("side", [16, 64])
+def test_whole_blocks_and_a_single_one_are_unpacked_exactly(side):
+    quantize(tiny.save_model, in_blocks(side), FP8 | {"weight_block_size": [side, side]})
+    packed, plain = (ModelSource(folder).load_weights(torch.device("cpu")) for folder in ("packed", "plain"))
+    torch.testing.assert_close(packed.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("width", [48, 80], ids=["spread evenly", "no even spread"])
+def test_a_matrix_that_ends_in_a_part_of_a_block_is_refused(width):
+    save = partial(tiny.save_model, intermediate_size=width)
+    quantize(save, in_blocks(32), FP8 | {"weight_block_size": [32, 32]})
+    Path("packed/model.safetensors").rename("packed/shard.safetensors")
+    index = {"weight_map": dict.fromkeys(load_file("packed/shard.safetensors"), "shard.safetensors"), "metadata": {}}
+    Path("packed/model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(InputError, match=rf"blocks of 32, which do not divide the side {width} of .*mlp"):
         ModelSource("packed").load_weights(torch.device("cpu"))
 
 
