@@ -19,6 +19,7 @@ from ding_llm.model.source import ModelSource
 from .eager.engine import DEFAULT_ROWS, TorchEngine
 from .engine import Engine
 from .vllm.engine import VllmEngine
+from .vllm.images import expects_images, why_no_images
 from .vllm.weights import why_not_vllm
 
 
@@ -26,12 +27,16 @@ def engine_name(cfg: Config, source: ModelSource, device: torch.device) -> Liter
     """Resolves `rollout.engine`.
 
     On a GPU, `auto` takes vLLM for collectors, if a `vllm` key is set, or if the model has no graph engine.
+    It takes the built-in engine wherever vLLM could refuse, also for a model whose images may yet come.
     """
+    image_obstacle = why_no_images(cfg, source) if source.takes_images else None
     if cfg.rollout.engine == "vllm" and (obstacle := why_not_vllm(cfg, source)):
         raise InputError(obstacle)
+    if cfg.rollout.engine == "vllm" and image_obstacle and expects_images(cfg):
+        raise InputError(image_obstacle)
     if cfg.rollout.engine != "auto":
         return cfg.rollout.engine
-    if device.type != "cuda" or find_spec("vllm") is None or why_not_vllm(cfg, source):
+    if device.type != "cuda" or find_spec("vllm") is None or image_obstacle or why_not_vllm(cfg, source):
         return "torch"
     model_type = source.config.get_text_config().model_type
     has_graphs = wants_triton(cfg.model, device) and model_type in SHARING_TYPES | WRAPPED_SHARING_TYPES

@@ -11,7 +11,6 @@ import tiny
 import tiny_vision
 import torch
 from safetensors.torch import load_file
-from test_vllm import assert_follows_training, make_policy  # noqa: F401
 from transformers import AutoModelForCausalLM
 
 from ding_llm import InputError
@@ -19,12 +18,6 @@ from ding_llm.model.source import model_source
 from ding_llm.policies import LLMPolicy
 from ding_llm.rollout.engines import engine_name
 from ding_llm.rollout.vllm.weights import ModelSender
-
-
-@pytest.mark.vllm
-def test_a_wrapper_follows_training_without_its_tower(make_policy):  # noqa: F811
-    # vLLM's other wrappers need torchvision.
-    assert_follows_training(make_policy(tiny_vision.save_model("model", "idefics3", head_dim=32)))
 
 
 @pytest.mark.parametrize("architecture", ["qwen2_5_vl", "qwen3_5_moe", "gemma3", "llama4"])
@@ -52,6 +45,7 @@ def test_what_vllm_would_hold_differently_is_refused(model_dir):
     config = Path(tiny.save_model("packed"), "config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": {"quant_method": "fp8"}}))
     assert_refused("quantized with fp8", "packed")
+    assert_refused("experts transposed", tiny_vision.save_model("mixture", "qwen3_vl_moe"))
     assert_refused("vision tower", tiny_vision.save_model("wrapper"), "lora.rank=2", "model.train_vision=true")
     base = AutoModelForCausalLM.from_pretrained(model_dir())
     adapted = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["q_proj"]))

@@ -23,6 +23,7 @@ from ding_llm.rollout.engine import Completion, Request
 from ding_llm.rollout.jobs import NOT_FINITE
 from ding_llm.rollout.sampler import sample_seed
 
+from .images import ImageSender, expects_images, why_no_images
 from .process import VllmError, VllmProcess
 from .settings import engine_arguments, engine_devices, environment, sampling_fields, sleeps
 from .weights import AdapterSender, ModelSender
@@ -44,8 +45,8 @@ class _Job:
     top_logprobs: int
     """How many to ask for, to find the kept set among them; 0 if none is needed."""
 
-    def remainder(self) -> tuple[list[int], dict[str, Any]]:
-        """The prompt and the sampling fields of what is left to do."""
+    def remainder(self) -> tuple[list[int], list[tuple[str, int, int]], dict[str, Any]]:
+        """The prompt, its images' digests and spans, and the sampling fields of what is left to do."""
         request = self.request
         done = self.completion.tokens
         # With the first seed, a continuation would draw the same noise again.
@@ -53,13 +54,16 @@ class _Job:
         count = self.max_tokens - len(done)
         if self.top_logprobs:
             count = min(count, math.ceil(_LOGPROBS_PER_PART / self.top_logprobs))
-        return [*map(int, request.prompt), *done], sampling_fields(request, count, seed, self.top_k, self.top_logprobs)
+        spans = [(image.digest, int(start), int(stop)) for image, start, stop in request.images]
+        fields = sampling_fields(request, count, seed, self.top_k, self.top_logprobs)
+        return [*map(int, request.prompt), *done], spans, fields
 
 
 class VllmEngine:
     """An `Engine` on vLLM. Requests are kept here, so vLLM can lose them: to new weights, to sleep, or to a restart.
 
     `weights` gives the current ones, or None while they are those of `source`. They are read in the next `step`.
+    Unless the config speaks of images, vLLM starts without the vision tower, and starts again with it at the first one.
     """
 
     def __init__(
@@ -71,7 +75,8 @@ class VllmEngine:
         self._current_weights = weights
         self._version = version
         self._devices = engine_devices(cfg, pick_device(cfg.model))
-        self._arguments = engine_arguments(cfg, source, self._devices[0])
+        self._has_tower = expects_images(cfg) and not why_no_images(cfg, source)
+        self._arguments = engine_arguments(cfg, source, self._devices[0], self._has_tower)
         lora = self._arguments["enable_lora"]
         self._sender = AdapterSender(source, cfg.lora) if lora else ModelSender(source, self._devices)
         self._given_weights: Mapping[str, Tensor] | None = None
@@ -86,19 +91,11 @@ class VllmEngine:
         self._stale = False
         """Whether vLLM lacks the current weights."""
         self._start()
-        if self._context < min(cfg.vllm.max_context_tokens or math.inf, source.context_tokens or 0):
-            logger.warning("vLLM's cache cuts the context to %d tokens. Raise vllm.kv_cache_gb.", self._context)
 
     def submit(self, request: Request) -> int:
-        if request.images:
-            raise InputError("The vLLM engine takes no images. Set rollout.engine=torch.")
-        size = len(request.prompt)
-        if size >= self._context:
-            limit = "max_context_tokens" if self._context == self._cfg.vllm.max_context_tokens else "kv_cache_gb"
-            fix = "" if self._context == self._source.context_tokens else f", or raise vllm.{limit}"
-            raise InputError(
-                f"A prompt of {size} tokens fills the engine's context of {self._context}. Shorten it{fix}."
-            )
+        if request.images and not self._has_tower:
+            self._add_tower()
+        max_tokens = self._max_tokens(request)
         vocabulary = self._vocabulary
         if not 0 <= min(request.prompt) <= max(request.prompt) < vocabulary:
             raise InputError(f"A prompt has ids beyond the model's {vocabulary}. Use the model's own tokenizer.")
@@ -110,7 +107,6 @@ class VllmEngine:
         key = next(self._ids)
         top_k = request.most_kept(vocabulary)
         top_logprobs = min(top_k + _ROOM_FOR_TIES, vocabulary) if top_k and request.needs_kept else 0
-        max_tokens = min(request.max_new_tokens, self._context - size)
         self._jobs[key] = _Job(request, Completion(key), max_tokens, top_k, top_logprobs)
         return key
 
@@ -121,6 +117,8 @@ class VllmEngine:
             self._get_ready()
             going_on = (self._sent - self._to_resend) & self._jobs.keys()
             new = {key: job.remainder() for key, job in self._jobs.items() if key not in going_on}
+            if images := [span.image for key in new for span in self._jobs[key].request.images]:
+                self._images.send(images)
             pieces = self._process.call("step", new, list(self._sent - going_on))
             self._sent = set(self._jobs)
             self._to_resend.clear()
@@ -164,11 +162,31 @@ class VllmEngine:
         self._jobs.clear()
         self._process.close()
 
+    def _max_tokens(self, request: Request) -> int:
+        size = len(request.prompt)
+        if size >= self._context:
+            limit = "max_context_tokens" if self._context == self._cfg.vllm.max_context_tokens else "kv_cache_gb"
+            fix = "" if self._context == self._source.context_tokens else f", or raise vllm.{limit}"
+            raise InputError(
+                f"A prompt of {size} tokens fills the engine's context of {self._context}. Shorten it{fix}."
+            )
+        return min(request.max_new_tokens, self._context - size)
+
+    def _add_tower(self) -> None:
+        """End vLLM, so that the next step starts it with the vision tower."""
+        if obstacle := why_no_images(self._cfg, self._source):
+            raise InputError(obstacle)
+        self._arguments = engine_arguments(self._cfg, self._source, self._devices[0], with_tower=True)
+        self._has_tower = True
+        logger.info("vLLM needs its vision tower, so it starts again. With data.image_key set, it starts only once.")
+        self._process.close()
+
     def _start(self) -> None:
         device = self._devices[0].type
         logger.info("Starting vLLM with %s on %s in %s.", self._source.path, device, self._arguments["dtype"])
         self._free_cached_memory()
         self._process = VllmProcess(environment(self._devices), self._cfg.vllm.timeout_s)
+        self._images = ImageSender(self._cfg, self._source, self._process)
         self._asleep = False
         self._stale = True
         try:
@@ -178,7 +196,11 @@ class VllmEngine:
                 f"vLLM cannot start: {str(error)[:1000]}\n"
                 "Check the `vllm` keys, or set rollout.engine=torch. VLLM_LOGGING_LEVEL=INFO shows vLLM's log."
             ) from error
+        if self._arguments["max_model_len"] == -1 and self._context < (self._source.context_tokens or 0):
+            logger.warning("vLLM's cache cuts the context to %d tokens. Raise vllm.kv_cache_gb.", self._context)
         self._arguments["max_model_len"] = self._context  # Requests count on it, also after a restart.
+        for job in self._jobs.values():  # The tower takes memory, so it alone may shorten the context.
+            job.max_tokens = self._max_tokens(job.request)
 
     def _get_ready(self) -> None:
         """Start, wake and update vLLM, as far as it needs that."""

@@ -10,6 +10,8 @@ from typing import Any
 
 # Passes through the model in one call, unless a reply ends first.
 _STEPS_PER_CALL = 16
+# The inputs that have one entry for an image. The others have one for each of its tiles or patches.
+_PER_IMAGE_INPUTS = ("image_grid_thw", "num_patches")
 
 
 class _Server:
@@ -28,19 +30,19 @@ class _Server:
         self._engine = LLMEngine.from_engine_args(EngineArgs(**arguments), UsageContext.LLM_CLASS)
         self._live: set[str] = set()
         self._adapter: Any = None
+        self._images: dict[str, Any] = {}
         return int(self._engine.model_config.max_model_len)
 
     def step(
-        self, new: Mapping[int, tuple[list[int], dict[str, Any]]], aborted: Sequence[int]
+        self, new: Mapping[int, tuple[list[int], list[tuple[str, int, int]], dict[str, Any]]], aborted: Sequence[int]
     ) -> list[tuple[int, list[int], list[float], list[list[int]], str | None]]:
         """Abort and add requests, then decode. Returns (request, new tokens, log-probs, kept ids, finish reason)."""
-        from vllm.inputs import tokens_input
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         self._abort({str(key) for key in aborted})
-        for key, (prompt, fields) in new.items():
+        for key, (prompt, spans, fields) in new.items():
             sampling = SamplingParams(**fields, output_kind=RequestOutputKind.DELTA)
-            self._engine.add_request(str(key), tokens_input(prompt), sampling, lora_request=self._adapter)
+            self._engine.add_request(str(key), self._input(prompt, spans), sampling, lora_request=self._adapter)
             self._live.add(str(key))
         pieces = []
         live_before = len(self._live)
@@ -63,6 +65,24 @@ class _Server:
             self._engine.step()
         if not self._engine.reset_prefix_cache():
             raise RuntimeError("The prefix cache is still in use.")
+        self._engine.reset_encoder_cache()
+
+    def add_image(self, digest: str, arrays: Mapping[str, Any]) -> None:
+        import torch
+        from vllm.multimodal.inputs import MultiModalFieldConfig, MultiModalKwargsItems
+
+        tensors, fields = {}, {}
+        for name, array in arrays.items():
+            tensor = torch.from_numpy(array)
+            tensors[name] = tensor.to(self._engine.model_config.dtype) if tensor.is_floating_point() else tensor
+            if name in _PER_IMAGE_INPUTS:
+                fields[name] = MultiModalFieldConfig.batched("image", keep_on_cpu=True)
+            else:
+                fields[name] = MultiModalFieldConfig.flat_from_sizes("image", torch.tensor([len(tensor)]))
+        (self._images[digest],) = MultiModalKwargsItems.from_hf_inputs(tensors, fields)["image"]
+
+    def drop_image(self, digest: str) -> None:
+        del self._images[digest]
 
     def load_files(self, files: list[str]) -> None:
         self._engine.collective_rpc(_load_files, args=(files,))
@@ -89,6 +109,22 @@ class _Server:
     def shut_down(self) -> None:
         if hasattr(self, "_engine"):
             self._engine.engine_core.shutdown()
+
+    def _input(self, prompt: list[int], spans: list[tuple[str, int, int]]) -> Any:
+        """A prompt that vLLM takes as it is. Its caches tell images apart by their digests."""
+        import torch
+        from vllm.inputs import mm_input, tokens_input
+        from vllm.multimodal.inputs import MultiModalKwargsItems, PlaceholderRange
+
+        if not spans:
+            return tokens_input(prompt)
+        digests = [digest for digest, _, _ in spans]
+        places = [
+            PlaceholderRange(start, stop - start, is_embed=torch.tensor(prompt[start:stop]) == prompt[start])
+            for _, start, stop in spans
+        ]
+        items = MultiModalKwargsItems({"image": [self._images[digest] for digest in digests]})
+        return mm_input(prompt, items, {"image": digests}, {"image": places})
 
     def _abort(self, keys: set[str]) -> None:
         self._engine.abort_request(list(keys & self._live))

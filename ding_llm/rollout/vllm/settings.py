@@ -64,7 +64,9 @@ def environment(devices: list[torch.device]) -> dict[str, str]:
     return defaults | values | {"OMP_NUM_THREADS": str(threads)}
 
 
-def engine_arguments(cfg: Config, source: ModelSource, device: torch.device) -> dict[str, Any]:
+def engine_arguments(
+    cfg: Config, source: ModelSource, device: torch.device, with_tower: bool = False
+) -> dict[str, Any]:
     """vLLM's `EngineArgs`: our defaults, then `vllm.args`, then those that the engine relies on."""
     settings = cfg.vllm
     on_gpu = device.type == "cuda"
@@ -91,7 +93,11 @@ def engine_arguments(cfg: Config, source: ModelSource, device: torch.device) -> 
     if not on_gpu:  # Compiling takes minutes there, and prompts share only whole blocks.
         defaults |= {"enforce_eager": True, "block_size": 32}
         fixed["enable_chunked_prefill"] = False  # A seeded request fails there if its prompt is split.
-    if source.is_multimodal:  # It is given only token ids, and has no tokenizer to build a processor with.
+    if with_tower:
+        fixed |= _tower_arguments(source)
+        # vLLM leaves room for the largest image that these settings allow.
+        defaults["mm_processor_kwargs"] = dict(cfg.data.image_processor_kwargs)
+    elif source.is_multimodal:
         defaults["language_model_only"] = True
     if rank:
         if rank > _LORA_RANKS[-1]:
@@ -137,6 +143,17 @@ def local_folder(path: str) -> str:
                     cached_file(path, shard)
             return os.path.abspath(file.parent)
     raise InputError(f"Cannot get the weights of {path}. Name a model's folder, or a Hub id that this machine reaches.")
+
+
+def _tower_arguments(source: ModelSource) -> dict[str, Any]:
+    return {
+        "language_model_only": False,
+        "limit_mm_per_prompt": {"video": 0},
+        "skip_tokenizer_init": False,  # vLLM builds the model's processor, if only to plan its memory.
+        "tokenizer": local_folder(source.tokenizer.name_or_path),
+        "mm_device_do_normalize": False,  # The pixels come normalized.
+        "mm_processor_cache_gb": 0,
+    }
 
 
 def _memory_share(cfg: Config) -> float:

@@ -36,6 +36,8 @@ def why_not_vllm(cfg: Config, source: ModelSource) -> str | None:
             f"vLLM would run {source.base_path} quantized with {source.quantization}, and the learner unpacks it. "
             "Set rollout.engine=torch, or start from the plain copy that policy.save_model(folder, merged=True) writes."
         )
+    if source.config.model_type == "qwen3_vl_moe":
+        return "vLLM reads this model's experts transposed from how transformers writes them. Set rollout.engine=torch."
     if has_adapter and cfg.model.train_vision:
         return "vLLM takes no adapter on a vision tower. Set rollout.engine=torch, or unset model.train_vision."
     if source.adapter_path:
