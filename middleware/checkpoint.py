@@ -16,6 +16,7 @@ from ding_llm.errors import InputError, Terminated, first_line, positive
 from ding_llm.framework import Context, RLContext, Role, task
 from ding_llm.notebook import RunWriter, Session, kernel_host
 from ding_llm.policies import LLMPolicy
+from ding_llm.policies.upgrade import keep_former_values
 from ding_llm.storage.checkpoints import START, Checkpoint, Checkpoints, saving, set_aside
 from ding_llm.storage.codec import Unsavable
 from ding_llm.storage.loop_format import Encoded
@@ -230,9 +231,9 @@ class CkptSaver(RunWriter):
         return bool(self._train_freq and ctx.train_iter - (self._records.last_saved or 0) >= self._train_freq)
 
     def _begin(self, ctx: Context) -> None:
-        self._settings.begin()
         if self.resumes and (found := self._checkpoints.latest()):
             return self._continue_from(found)
+        self._settings.begin()
         if self.resumes:
             check_unused(self._root, ["metrics.jsonl", "model"], NO_CHECKPOINT)
             logger.info("%s holds no checkpoint yet, so the run begins.", self._root)
@@ -247,7 +248,12 @@ class CkptSaver(RunWriter):
                 f"{found.folder} is of a later task.start than this one. "
                 "Give each stage a CkptSaver and a folder of its own."
             )
-        changes = self._settings.resume_from(loop["config"], loop["task"])
+        stored = loop["config"]
+        if self._cfg and stored:
+            has_evaluated = loop["task"]["context"].get("last_eval_value", -inf) > -inf
+            stored = keep_former_values(self._cfg, stored, self._cfg.evaluates or has_evaluated)
+        self._settings.begin()
+        changes = self._settings.resume_from(stored, loop["task"])
         if found.policy is not None:
             self._learner.load_state_dict(found.policy)
         task.load_state_dict(loop["task"])

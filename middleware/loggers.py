@@ -15,6 +15,7 @@ from ding_llm.data.records import optional_fields
 from ding_llm.errors import InputError
 from ding_llm.framework import Context, Middleware, RLContext, Role, task
 from ding_llm.notebook import RunWriter, Session, kernel_host
+from ding_llm.policies.upgrade import with_former_values
 from ding_llm.storage.run_folder import RunFolder, to_json
 
 from .metrics import as_list, is_number, step_metrics, to_number
@@ -30,14 +31,14 @@ def ding_init(cfg: ConfigLike) -> Config:
     In a notebook, calling it again for the same folder keeps the run, and a used folder gives way to a new one.
     """
     if task.host.is_interactive and not task.router.is_active:
-        cfg = load_config(cfg)
+        cfg = with_former_values(load_config(cfg))
         show_logs()
         session = kernel_host.session_for(cfg)
         current_run.config = session.cfg
         current_run.folder = session.folder
         return session.cfg
     current_run.config = current_run.folder = None
-    cfg = load_config(cfg)
+    cfg = with_former_values(load_config(cfg))
     show_logs()
     if not task.router.is_active:  # Among peers, only the one that logs may claim the folder.
         current_run.folder = RunFolder(cfg)

@@ -19,6 +19,7 @@ from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.config.checks import enforce, vision_findings
 from ding_llm.data import Experience, Problem
 from ding_llm.display.objects import attach_tokenizer
+from ding_llm.errors import InputError
 from ding_llm.rollout import Engine, Workflows
 from ding_llm.rollout.options import Sampling
 from ding_llm.storage.codec import gathered
@@ -30,6 +31,7 @@ from .inference import Inference
 from .learner.learner import Learner
 from .learner.models import Models
 from .presets import build_loss
+from .upgrade import with_frozen_towers
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -272,11 +274,17 @@ class LLMPolicy:
             **self.counters.state_dict(),
             "coupled_loss": objective.name if objective.couples_rows else None,
             "sizes": self.models.sizes_state(),
+            "train_vision": self.cfg.model.train_vision,
         }
 
     @_locked
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        state = gathered(dict(state))
+        if state.get("train_vision") not in (None, self.cfg.model.train_vision):
+            raise InputError(
+                "The checkpoint's run had another model.train_vision, so its optimizer is for other weights. "
+                "Undo that change, or begin a new run from its saved model."
+            )
+        state = with_frozen_towers(gathered(dict(state)), self.cfg, self.models)
         self.models.load_sizes_state(state.get("sizes"))
         self.models.load_weights_state(state["model"])
         self.models.forget_received()

@@ -45,21 +45,28 @@ def _check_targets(module: Any, targets: list[str]) -> None:
             )
 
 
+def is_mixture(module: Any) -> bool:
+    return any(_IN_MIXTURE.search(name) for name, _ in module.named_modules())
+
+
 def default_targets(module: Any, with_towers: bool) -> list[str]:
     """Every linear layer but the output, routers and experts, by the end of its name.
 
-    Each has its parent's name too: peft would take a bare `up_proj` to mean the experts as well.
+    Each has its parent's name too: peft would take a bare `up_proj` to mean the experts as well. One whose end would
+    also name a layer of another kind, as in Gemma 4's tower, goes by its whole name.
     """
     from transformers.pytorch_utils import Conv1D
 
     head = module.get_output_embeddings()
     skipped = [] if with_towers else tower_names(module)
+    layers = {name: layer for name, layer in module.named_modules() if not is_within(name, skipped)}
+    others = [f".{name}" for name, layer in layers.items() if not isinstance(layer, nn.Linear | Conv1D)]
     targets = set()
-    for name, layer in module.named_modules():
-        is_linear = isinstance(layer, nn.Linear | Conv1D) and layer is not head
-        if is_linear and not is_within(name, skipped) and not _IN_MIXTURE.search(name):
-            steps = [step for step in name.split(".")[-2:] if not step.isdigit()]
-            targets.add(name if name[-1].isdigit() else ".".join(steps))
+    for name, layer in layers.items():
+        if isinstance(layer, nn.Linear | Conv1D) and layer is not head and not _IN_MIXTURE.search(name):
+            end = ".".join(step for step in name.split(".")[-2:] if not step.isdigit())
+            is_ambiguous = name[-1].isdigit() or any(other.endswith(f".{end}") for other in others)
+            targets.add(name if is_ambiguous else end)
     return sorted(targets)
 
 
@@ -177,8 +184,8 @@ class Adapter:
         shapes = {name: weight.shape for name, weight in self._weights.items()}
         if {name: weight.shape for name, weight in state.items()} != shapes:
             raise InputError(
-                "The checkpoint holds other weights than this adapter. Use the `lora` keys of its run. If it adapts "
-                "experts or a vision tower, set lora.target_modules=all-linear, and for the tower model.train_vision."
+                "The checkpoint holds other weights than this adapter. Use the `lora` keys of its run. "
+                "If it adapts experts, set lora.target_modules=all-linear."
             )
         for name, weight in self._weights.items():
             weight.copy_(state[name])

@@ -97,8 +97,7 @@ class Optimizer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if any(index >= len(self._state_order) for index in state["moments"]):
             raise InputError(
-                "The checkpoint's optimizer trained more weights than this model does. "
-                "If its run trained a vision tower, set model.train_vision=true."
+                "The checkpoint's optimizer trained more weights than this model does. Freeze only what its run froze."
             )
         moments = {
             index: {
