@@ -13,7 +13,7 @@ from ding_llm.data.chat.messages import images_in, text_of
 from ding_llm.data.chat.template import ChatTemplate
 from ding_llm.errors import InputError, first_line, one_of, positive
 from ding_llm.model.probe import pick_device
-from ding_llm.model.quantized import check_scales_used, quantization_of, unpacking_options
+from ding_llm.model.quantized import check_scales_used, check_whole_blocks, quantization_of, unpacking_options
 from ding_llm.model.source import without_progress_bars
 
 from .text import reply_text
@@ -50,6 +50,8 @@ class RewardModel:
             raise InputError(f"{self._path} has several outputs. Give the `label` to reward: {', '.join(labels)}.")
         self._label = None if label is None else labels[one_of("label", label, labels)]
         self._unpacking = unpacking_options(quantization_of(config)) if self._model is None else {}
+        if self._unpacking:
+            check_whole_blocks(config, self._path)
         text_config = config.get_text_config()
         context = getattr(text_config, "max_position_embeddings", None) or 2**31
         self._limit = min(self._tokenizer.model_max_length, context)
