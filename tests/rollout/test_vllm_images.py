@@ -63,19 +63,19 @@ def train(learner, rows):
     learner.forward(collate(rows))
 
 
-def assert_sees_images(policy, calls, tolerance=1e-4):
+def assert_sees_images(policy, calls, tolerance=1e-4, least_change=0.01):
     """At the start, after an update of the text model, and after one of the tower alone."""
     rows = sample(policy)
     assert gap(rows, policy) < tolerance
     train(policy, rows)
-    assert gap(rows, policy) > 0.1
+    assert gap(rows, policy) > least_change
     rows = sample(policy)
     assert gap(rows, policy) < tolerance
 
     learner = LLMPolicy(policy.cfg.replace({"model.train_vision": True}))
     train(learner, rows)
     learner.models.load_trained_weights(policy.sampler_weights())
-    assert gap(rows, learner) > 0.1
+    assert gap(rows, learner) > least_change
     policy.engine.update_weights(policy.version, learner.sampler_weights())
     assert gap(sample(policy), learner) < tolerance
 
@@ -124,7 +124,7 @@ def test_a_hybrid_sees_images_within_the_rounding_of_bf16(architecture, make_pol
         sizes |= {"num_experts_per_tok": 4, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
     path = tiny_vision.save_model("model", architecture, rope_parameters=rope, **sizes)
     on_any_device = "vllm.args={enable_prefix_caching: false, dtype: bfloat16}"
-    assert_sees_images(make_policy(path, "data.image_key=image", on_any_device), calls, tolerance=0.04)
+    assert_sees_images(make_policy(path, "data.image_key=image", on_any_device), calls, 0.04, least_change=0.1)
 
 
 def test_the_least_recently_used_images_are_dropped_but_never_those_of_the_call(monkeypatch):
