@@ -98,6 +98,16 @@ def test_the_gap_is_measured_within_kept_sets_and_the_weights_are_moved_without_
     assert {"Log-prob gap", "Weight sync"} <= having(diagnosis, "ok").keys(), diagnosis
 
 
+def test_the_gap_is_measured_on_episodes_of_several_rows(cfg_of):
+    Path("forget.py").write_text(
+        "async def play(episode):\n"
+        "    for text in 'abc':\n"
+        "        await episode.reply([{'role': 'user', 'content': text}])\n"
+    )
+    diagnosis = diagnose(cfg_of("workflow=forget.py:play"))
+    assert {"Log-prob gap", "Weight sync"} <= having(diagnosis, "ok").keys(), diagnosis
+
+
 def test_a_healthy_set_up_is_quiet_and_stays_small(cfg_of):
     cfg = cfg_of("rollout.prompts_per_step=512", "rollout.samples_per_prompt=64", "train.steps=100000")
     before = cfg.model_dump()

@@ -63,7 +63,7 @@ def _spread(rows: Sequence[Experience], most: int) -> list[Experience]:
 
 def _logprobs(policy: LLMPolicy, rows: Sequence[Experience]) -> Tensor:
     """The learner's log-prob of every action token, row after row."""
-    bare = [replace(row, extras={}, turns=[]) for row in rows]
+    bare = [replace(row, extras={}, turns=[], continued=False) for row in rows]
     batch = dict(collate(bare).items())
     batch["temperature"] = batch["temperature"].nan_to_num(policy.cfg.rollout.temperature)
     scores = Splitter(batch).logprobs(policy.models.learner)
