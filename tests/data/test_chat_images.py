@@ -133,6 +133,19 @@ def test_sampled_placeholder_is_no_image_and_a_changed_image_begins_a_row(vision
     assert (second.tokens.tolist(), list(second.images)) == expected(policy.cfg, *pieces)
 
 
+def test_placeholder_at_which_a_reply_is_cut_is_no_image(vision_model):
+    async def workflow(episode):
+        await episode.reply(max_new_tokens=2)
+        episode.messages.append(user(image(0)))
+        await episode.reply()
+
+    policy = LLMPolicy(tiny.config(vision_model()))
+    policy.engine = agents.ScriptedEngine(policy.tokenizer, ["a<image>", "b"])
+    (row,) = agents.play(policy, [Problem("c")], 1, workflow=workflow)
+    pieces = "<s><user>c</s><assistant>a<image></s><user>", image(0), "</s><assistant>b</s>"
+    assert (row.tokens.tolist(), list(row.images)) == expected(policy.cfg, *pieces)
+
+
 @pytest.mark.parametrize("with_text", [False, True])
 @pytest.mark.parametrize("template", ["qwen2_5_vl", "qwen3_vl"])
 def test_tool_may_return_an_image(template, with_text, vision_model, monkeypatch):

@@ -61,7 +61,7 @@ class Conversation:
     def image_spans(self, tokens: list[int], messages: Messages) -> list[ImageSpan]:
         """Where the messages' images stand among their ids."""
         kept = (reply for reply in self.replies if tokens[: len(reply.tokens) - 1] == reply.tokens[:-1])
-        return self.encoder.image_spans(tokens, messages, (slice(reply.start, len(reply.tokens) - 1) for reply in kept))
+        return self.encoder.image_spans(tokens, messages, (slice(reply.start, len(reply.tokens)) for reply in kept))
 
     def ids_of(self, turn: Turn, message: dict[str, Any]) -> list[int]:
         """The ids that the model has to write for a message, up to the one that stops it, if they hold that."""
