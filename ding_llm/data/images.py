@@ -55,7 +55,8 @@ class Image:
     @classmethod
     def of_pil(cls, image: Any, where: str = "An image") -> "Image":
         """A PIL image as it is now."""
-        if getattr(image, "tile", None) and getattr(image, "filename", None):  # Opened, and neither read nor changed.
+        is_unread = bool(getattr(image, "tile", None))  # It is then unchanged too.
+        if is_unread and os.path.isfile(getattr(image, "filename", "")):
             return cls.at(os.fsdecode(image.filename), where)
         with _decoding(where):
             return cls.of(pixels.png(image), where)
@@ -103,6 +104,10 @@ class Image:
         data = self.data
         with _decoding(self.where):
             return pixels.rgb(pixels.opened(data))
+
+    def in_memory(self) -> "Image":
+        """The image with its bytes, so that its file may change or go."""
+        return self if isinstance(self._source, bytes) else Image.of(self.data, self.where)
 
     def check_file(self) -> None:
         """Refuse a file that is missing or too long, without reading it."""

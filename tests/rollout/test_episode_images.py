@@ -1,6 +1,7 @@
 """Images in prompts and observations reach the sampler and the rows."""
 
 import gymnasium
+import PIL.Image
 import pytest
 import tiny
 import tiny_vision
@@ -62,3 +63,30 @@ def test_a_replaced_image_begins_a_new_row(policy):
 
     rows = play(policy, [Problem(shown(0), row={"other": tiny_vision.image(1)})], 1, workflow=swap)
     assert [images_of(row) for row in rows] == [[tiny_vision.pil_image(0)], [tiny_vision.pil_image(1)]]
+
+
+@pytest.mark.parametrize("form", ["opened", "deleted", "path", "message"])
+def test_an_observations_file_may_be_written_again(form, policy, tmp_path):
+    path = tmp_path / "screen.png"
+
+    class Screenshots(Frames):
+        def reset(self, *, seed=None, options=None):
+            self.turn = 0
+            return self.screenshot(), {}
+
+        def step(self, action):
+            self.turn += 1
+            return self.screenshot(), 1, self.turn == 2, False, {}
+
+        def screenshot(self):
+            tiny_vision.pil_image(self.turn).save(path)
+            if form in ("path", "message"):
+                parts = [{"type": "image", "path": str(path)}]
+                return parts if form == "path" else [{"role": "user", "content": parts}]
+            opened = PIL.Image.open(path)
+            if form == "deleted":
+                path.unlink()
+            return opened
+
+    (row,) = play(policy, [Problem("a")], 1, env=Screenshots)
+    assert images_of(row) == [tiny_vision.pil_image(0), tiny_vision.pil_image(1)]

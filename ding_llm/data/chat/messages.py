@@ -43,7 +43,7 @@ def as_content(value: Any, where: str) -> Content | None:
         if isinstance(item, str):
             parts.append({"type": "text", "text": item})
         elif is_image(item) or is_pixel_array(item):
-            parts.append({"type": "image", "image": to_image(item, f"{where}: an image")})
+            parts.append({"type": "image", "image": to_image(item, f"{where}: an image").in_memory()})
         elif isinstance(item, Mapping) and "type" in item and (part := _part(item, where, open_places=False)):
             parts.append(part)
         else:
@@ -109,6 +109,9 @@ def _part(part: Any, where: str, open_places: bool) -> dict[str, Any] | None:
     if image := image_part(part, where):
         if "image" not in image and not open_places:
             raise InputError(f"{where}: an image part has no image. Give it one as `image`.")
+        # A dataset's readers have made their `Image`s. A program may write its next image to the same file.
+        if "image" in image and image["image"] is not part.get("image"):
+            image["image"] = image["image"].in_memory()
         return image
     # Arrow gives each part the fields of all, and templates take any part with the key `image` for one.
     filled = {key: value for key, value in part.items() if key == "text" or not is_blank(value)}
