@@ -7,9 +7,8 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.toy_text.frozen_lake import FrozenLakeEnv
 
-from ding_llm.data.chat.messages import as_content, parts_of, text_of
+from ding_llm.data.chat.messages import as_content, parts_of, text_and_images, text_of
 from ding_llm.data.chat.reasoning import split_reasoning
-from ding_llm.data.images import is_image
 from ding_llm.errors import InputError
 
 from .text import AnyText
@@ -22,7 +21,7 @@ class InWords(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     A reply that names none gets `invalid_reward`, and the environment does not move. FrozenLake needs no arguments.
     Elsewhere actions are by default their numbers, and `invalid_reward` is -1, so that stalling does not pay.
-    `describe` gives text, a PIL image, or a list of those. By default, a PIL image is shown as it is.
+    `describe` gives text, a PIL image, or a list of those. By default, images are shown as they are.
     """
 
     def __init__(
@@ -82,4 +81,7 @@ class InWords(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 def _as_it_is(observation: Any) -> Any:
-    return observation if is_image(observation) else f"Observation: {observation}"
+    first, *images = text_and_images(observation)
+    if not isinstance(first, str):
+        return first
+    return [f"Observation: {first}", *images] if images else f"Observation: {observation}"

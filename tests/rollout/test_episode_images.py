@@ -1,6 +1,7 @@
 """Images in prompts and observations reach the sampler and the rows."""
 
 import gymnasium
+import numpy as np
 import PIL.Image
 import pytest
 import tiny
@@ -9,7 +10,10 @@ import torch
 from agents import play
 
 from ding_llm.data import Problem
+from ding_llm.data.chat.messages import images_in, text_of
+from ding_llm.envs import InWords
 from ding_llm.policies import LLMPolicy
+from ding_llm.rollout.episodes.tool_loop import _as_result
 
 
 @pytest.fixture
@@ -90,3 +94,24 @@ def test_an_observations_file_may_be_written_again(form, policy, tmp_path):
 
     (row,) = play(policy, [Problem("a")], 1, env=Screenshots)
     assert images_of(row) == [tiny_vision.pil_image(0), tiny_vision.pil_image(1)]
+
+
+def observed_in_words(value):
+    class Still(gymnasium.Env):
+        action_space = gymnasium.spaces.Discrete(2)
+
+        def step(self, action):
+            return value, 0, False, False, {}
+
+    return InWords(Still()).step("1")[0]
+
+
+@pytest.mark.parametrize("content_of", [observed_in_words, lambda value: _as_result(value, "look")])
+def test_images_in_a_dict_and_large_arrays_of_pixels_are_shown(content_of):
+    picture = tiny_vision.pil_image(0)
+    for value in picture, np.asarray(picture), {"screen": picture, "lives": 3}:
+        content = content_of(value)
+        assert [image.open() for image in images_in([{"content": content}])] == [picture]
+    assert text_of(content).endswith("{'screen': 'image 1', 'lives': 3}")
+    board = np.eye(3, dtype=np.uint8)
+    assert content_of(board).endswith(str(board))

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from ding_llm._core.image_refs import replaced
 from ding_llm.data.columns import normal
 from ding_llm.data.image_values import image_field, is_blank, is_pixel_array, to_image
 from ding_llm.data.images import Image, is_image
@@ -17,6 +18,7 @@ from ding_llm.errors import InputError, one_of
 Content: TypeAlias = str | list[dict[str, Any]]
 
 _IMAGE_PARTS = ("image", "image_url", "input_image")
+_PRINTED_ELEMENTS = 1000  # Of a larger array, numpy prints only the corners.
 _OTHER_MEDIA = re.compile("video|audio")
 _SHAREGPT_ROLES = {
     **dict.fromkeys(["human", "user"], "user"),
@@ -49,6 +51,20 @@ def as_content(value: Any, where: str) -> Content | None:
         else:
             return None
     return parts or None
+
+
+def text_and_images(value: Any) -> list[Any]:
+    """Any value as text, and then the images in its lists and dicts, of which the text would say nothing."""
+    images: list[Any] = []
+
+    def take_image(item: Any) -> Any:
+        if not (is_image(item) or (is_pixel_array(item) and item.size > _PRINTED_ELEMENTS)):
+            return item
+        images.append(item)
+        return f"image {len(images)}"
+
+    rest = replaced(value, take_image)
+    return images if images and isinstance(rest, str) else [str(rest), *images]
 
 
 def parts_of(content: Content | None) -> list[dict[str, Any]]:

@@ -7,7 +7,7 @@ from typing import Any
 from ding_llm._core.failures import describe
 from ding_llm._core.plugins import accepted
 from ding_llm.data.chat.call_reader import CallReader
-from ding_llm.data.chat.messages import as_content
+from ding_llm.data.chat.messages import as_content, text_and_images
 from ding_llm.data.images import as_pil, is_image
 from ding_llm.envs.making import EnvMaker
 from ding_llm.errors import InputError, first_line, suggest
@@ -126,9 +126,14 @@ def _is_method(member: Any) -> bool:
 
 
 def _as_result(value: Any, name: str) -> Any:
-    """What a tool returned as a message's content: an image, or a list that holds one, as parts; else as text."""
+    """What a tool returned as a message's content: as parts if it holds an image, and else as text."""
     items = value if isinstance(value, list | tuple) else [value]
-    if not any(is_image(item) or (isinstance(item, dict) and item.get("type") == "image") for item in items):
+    if any(is_image(item) or (isinstance(item, dict) and item.get("type") == "image") for item in items):
+        pieces: list[Any] = []
+        for item in items:
+            pieces += [item] if isinstance(item, dict) and "type" in item else text_and_images(item)
+    else:
+        pieces = text_and_images(value)
+    if all(isinstance(piece, str) for piece in pieces):
         return str(value)
-    items = [item if is_image(item) or (isinstance(item, dict) and "type" in item) else str(item) for item in items]
-    return as_content(items, f"The result of {name}") or str(value)
+    return as_content(pieces, f"The result of {name}") or str(value)
