@@ -63,6 +63,13 @@ def _algorithm(cfg: Config, facts: RunFacts) -> Iterator[Finding]:
     if cfg.rollout.top_k == 1 and _samples(cfg, facts):
         text = "With rollout.top_k=1 every token is certain, so there is no gradient. Raise it, or set eval.top_k."
         yield Finding(text, "rollout.top_k", blocks=False)
+    budget = cfg.rollout.thinking_tokens
+    if budget is not None and budget >= cfg.rollout.max_new_tokens and _samples(cfg, facts):
+        text = (
+            f"Replies end at rollout.max_new_tokens={cfg.rollout.max_new_tokens}, before rollout.thinking_tokens="
+            f"{budget} can close their reasoning. Lower the budget, or raise the limit to leave room for an answer."
+        )
+        yield Finding(text, "rollout.thinking_tokens", blocks=False)
     if "teacher_logprobs" in facts.inputs and cfg.algorithm.teacher_path is None:
         yield Finding(f"algorithm.name={name} needs a teacher. Set algorithm.teacher_path to a Hub id or a folder.")
     if facts.builtin_loss and (facts.builtin_loss == "dpo") != (facts.data == "pairs"):

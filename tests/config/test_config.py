@@ -230,3 +230,9 @@ def test_a_vision_tower_trains_on_one_learner_only():
     cfg = load_config({"model.train_vision": True, "distributed.learners": 2})
     with pytest.raises(InputError, match="train_vision needs one learner"):
         enforce(training_findings(cfg, RunFacts("examples")))
+
+
+@pytest.mark.parametrize(("budget", "warns"), [(100, False), (256, True)])
+def test_a_thinking_budget_that_no_reply_reaches_is_reported(budget, warns):
+    cfg = load_config({"rollout.thinking_tokens": budget, "rollout.max_new_tokens": 256})
+    assert any("thinking_tokens" in finding.text for finding in training_findings(cfg, RunFacts("problems"))) == warns
