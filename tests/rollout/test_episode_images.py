@@ -9,6 +9,8 @@ import tiny_vision
 import torch
 from agents import play
 
+from ding_llm import InputError, recipes
+from ding_llm import middleware as mw
 from ding_llm.data import Problem
 from ding_llm.data.chat.messages import images_in, text_of
 from ding_llm.envs import InWords
@@ -115,3 +117,13 @@ def test_images_in_a_dict_and_large_arrays_of_pixels_are_shown(content_of):
     assert text_of(content).endswith("{'screen': 'image 1', 'lives': 3}")
     board = np.eye(3, dtype=np.uint8)
     assert content_of(board).endswith(str(board))
+
+
+def test_stored_rollouts_need_the_image_settings_of_their_run(tmp_path):
+    path = tiny_vision.save_model(tmp_path / "model", "idefics3")
+    tiny_vision.pil_image(0).save("a.png")
+    data = tiny.write_jsonl("rows.jsonl", 2 * [{"prompt": "a", "image": "a.png", "answer": 1}])
+    recipes.train(tiny.config(path, f"data.path={data}", "train.steps=1"))
+    mw.rollout_replayer(tiny.config(path), "run")
+    with pytest.raises(InputError, match="20 tokens for an image that now takes 4"):
+        mw.rollout_replayer(tiny.config(path, "data.image_processor_kwargs={do_image_splitting: false}"), "run")
