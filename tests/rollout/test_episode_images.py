@@ -127,3 +127,11 @@ def test_stored_rollouts_need_the_image_settings_of_their_run(tmp_path):
     mw.rollout_replayer(tiny.config(path), "run")
     with pytest.raises(InputError, match="20 tokens for an image that now takes 4"):
         mw.rollout_replayer(tiny.config(path, "data.image_processor_kwargs={do_image_splitting: false}"), "run")
+
+
+def test_a_workflows_image_beside_the_content_is_refused(policy):
+    async def workflow(episode):
+        await episode.reply([{"role": "user", "content": "a", "images": [tiny_vision.pil_image(0)]}])
+
+    with pytest.raises(InputError, match="'images' beside its content"):
+        play(policy, [Problem("a")], 1, workflow=workflow)

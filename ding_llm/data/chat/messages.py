@@ -17,6 +17,8 @@ from ding_llm.errors import InputError, one_of
 
 Content: TypeAlias = str | list[dict[str, Any]]
 
+MEDIA_FIELDS = ("image", "images", "audio", "video")
+"""Where other programs' messages have media, beside their content."""
 _IMAGE_PARTS = ("image", "image_url", "input_image")
 _PRINTED_ELEMENTS = 1000  # Of a larger array, numpy prints only the corners.
 _OTHER_MEDIA = re.compile("video|audio")
@@ -102,7 +104,7 @@ def image_part(part: Any, where: str, folder: Path = Path()) -> dict[str, Any] |
 
 def _checked(message: Any, where: str, open_places: bool) -> Any:
     if isinstance(message, Mapping) and isinstance(message.get("role"), str):
-        for key in ("image", "images", "audio", "video"):
+        for key in MEDIA_FIELDS:
             if not is_blank(value := message.get(key)) and (not isinstance(value, list) or value):
                 raise InputError(f"{where}: a message has {key!r} beside its content. Only image parts in it are read.")
         content = message.get("content")

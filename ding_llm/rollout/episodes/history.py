@@ -8,7 +8,7 @@ from ding_llm.data.chat.call_reader import CallReader, call_reader
 from ding_llm.data.chat.control_tokens import continuing_ids, escaped
 from ding_llm.data.chat.conversation import Conversation, Reply
 from ding_llm.data.chat.encoder import IMAGES_NEED_TEMPLATE, PromptEncoder
-from ding_llm.data.chat.messages import checked_messages, images_in
+from ding_llm.data.chat.messages import MEDIA_FIELDS, checked_messages, images_in
 from ding_llm.data.chat.reasoning import (
     decode_reply,
     is_reasoning,
@@ -46,7 +46,8 @@ class History(Conversation):
     def context(self, messages: Messages) -> tuple[str, list[int]]:
         """The text and ids that ask for the next reply, or for the rest of a final assistant message."""
         for message in messages:
-            if isinstance(message.get("content"), list):  # A workflow's own image is read once, as it is now.
+            # A workflow's own image is read once, as it is now. One beside the content is refused.
+            if isinstance(message.get("content"), list | tuple) or not message.keys().isdisjoint(MEDIA_FIELDS):
                 message["content"] = checked_messages([message], self.problem.where)[0]["content"]
         if reply := self._continued(messages):
             text, ids = self._continuation(reply, text_in(messages[-1]).removeprefix(reply.content))
