@@ -366,3 +366,17 @@ def test_observations_and_messages_may_hold_images():
     assert "Reply with one of" in opening[0]["text"] and opening[1:] == content[1:]
     assert env.step("left")[-1]["env_state_hash"] == info["env_state_hash"]
     assert env.step("right")[-1]["env_state_hash"] != info["env_state_hash"]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {"media": {"front": pil_image(0)}},
+        {"views": [None, pil_image(0)]},
+        {"image_url": "https://example.invalid/pictures/3"},
+        {"photo": "https://example.invalid/3.jpg?width=90"},
+    ],
+)
+def test_nested_images_and_their_urls_are_not_ignored(cells):
+    with pytest.raises(InputError, match="the model would not see"):
+        load([{"prompt": "q", **cells}])

@@ -83,15 +83,32 @@ class RowImages:
             if isinstance(first, str):
                 # Beside an image, such a name is as a rule that of its file.
                 may_be_file = not shown and not self._columns and column in self._may_name_files
-                is_unused = may_be_file and bool(_MEDIA_FILE.search(first[-5:])) and "\n" not in first
+                is_unused = may_be_file and _names_media(column, first)
             else:
-                is_unused = is_image(first) and first not in shown
+                is_unused = any(image not in shown for image in _images_within(cell))
             if is_unused:
                 raise InputError(
                     f"{problem.where}: {column!r} holds images or other media, which the model would not see. Set "
                     f"data.image_key={column} to show it these images. If they are not for the model, set "
                     f"data.image_key to the column of those that are, or to {NO_IMAGES}."
                 )
+
+
+def _names_media(column: str, text: str) -> bool:
+    """Whether a cell is the name of a media file, or a URL in a column that is named for images."""
+    if "\n" in text:
+        return False
+    if text.startswith(("http://", "https://")):
+        return bool(re.search("image|img", normal(column)) or _MEDIA_FILE.search(text.partition("?")[0]))
+    return bool(_MEDIA_FILE.search(text[-5:]))
+
+
+def _images_within(cell: Any) -> Iterator[Any]:
+    if isinstance(cell, dict | list):
+        for item in cell.values() if isinstance(cell, dict) else cell:
+            yield from _images_within(item)
+    elif is_image(cell):
+        yield cell
 
 
 def _has_parts(turns: Any) -> bool:
