@@ -8,7 +8,6 @@ from typing import Any
 from ding_llm.buffer.stores.stored import StoredRollouts
 from ding_llm.config import ConfigLike
 from ding_llm.data import Experience, Problem
-from ding_llm.data.chat.encoder import PromptEncoder
 from ding_llm.data.chat.reasoning import decode_reply, split_reasoning
 from ding_llm.errors import InputError
 from ding_llm.framework import OnlineRLContext, Role
@@ -44,11 +43,9 @@ class rollout_replayer(EpochFetcher):
         self.per_step = self._cfg.rollout.prompts_per_step
         self._shapes_again = any(operator.name == "reward_shaping_mapper" for operator in self._cfg.buffer.operators)
         if self._cfg.model.path:
-            encoder = model_source(self._cfg).encoder(self._cfg)
+            tokenizer = model_source(self._cfg).tokenizer
             for index in range(min(len(self._groups), _GROUPS_TO_CHECK)):
-                row = self._groups[index][0]
-                _check_tokens(row, encoder.tokenizer)
-                _check_images(row, encoder)
+                _check_tokens(self._groups[index][0], tokenizer)
 
     def _rows(self) -> Iterable[Any]:
         return (self._groups[index] for index in self._indices)
@@ -101,16 +98,3 @@ def _check_tokens(experience: Experience, tokenizer: Any) -> None:
             f"The stored tokens of {experience.completion!r:.40} mean other text to this model's tokenizer. "
             "Set model.path to a model of the family that sampled them."
         )
-
-
-def _check_images(experience: Experience, encoder: PromptEncoder) -> None:
-    """Refuse images that take other tokens now. The model would repeat one tile's features in the places of several."""
-    for image, start, stop in experience.images:
-        image_format = encoder.image_format()
-        stored = int((experience.tokens[start:stop] == image_format.token_id).sum())
-        needed = image_format.expansion(image).count(encoder.tokenizer.convert_ids_to_tokens(image_format.token_id))
-        if stored != needed:
-            raise InputError(
-                f"A stored rollout has {stored} tokens for an image that now takes {needed}. "
-                "Use the model and the data.image_processor_kwargs of the run that sampled it."
-            )

@@ -10,8 +10,8 @@ import numpy as np
 
 from ding_llm.data.images import Image, ImageSpan
 
-# By mark and identity, as one of two equal images may outlive the other.
-_images: WeakValueDictionary[tuple[int, int], Image] = WeakValueDictionary()
+# By mark, number of placeholders and identity, as one of two equal images may outlive the other.
+_images: WeakValueDictionary[tuple[int, int, int], Image] = WeakValueDictionary()
 
 
 def marked(tokens: np.ndarray, spans: Sequence[ImageSpan]) -> np.ndarray:
@@ -20,10 +20,12 @@ def marked(tokens: np.ndarray, spans: Sequence[ImageSpan]) -> np.ndarray:
         return tokens
     tokens = tokens.astype(np.int64)
     for image, start, stop in spans:
-        mark = -1 - int(image.digest[:15], 16)
-        _images[mark, id(image)] = image
         span = tokens[start:stop]
-        span[span == span[:1]] = mark
+        is_placeholder = span == span[:1]
+        count = int(is_placeholder.sum())
+        mark = -1 - int(image.digest[:15], 16) - count
+        _images[mark, count, id(image)] = image
+        span[is_placeholder] = mark
     return tokens
 
 
@@ -31,6 +33,6 @@ def has_images(tokens: np.ndarray) -> bool:
     return bool(tokens.min(initial=0) < 0)
 
 
-def image_of(mark: int) -> Image:
-    """The image that a mark stands for. The row or request that was marked keeps it alive."""
-    return next(image for (own_mark, _), image in list(_images.items()) if own_mark == mark)
+def image_of(mark: int) -> tuple[Image, int]:
+    """The image that a mark stands for, and its number of placeholders. What was marked keeps the image alive."""
+    return next((image, count) for (own_mark, count, _), image in list(_images.items()) if own_mark == mark)

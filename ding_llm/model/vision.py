@@ -62,7 +62,6 @@ class Vision:
             start = image_tokens[0]
             grid = self._grid(int(sequence[start]))
             stop = start + grid.shape[1]
-            _check_count(int((sequence[start:stop] == sequence[start]).sum()), grid.shape[1])
             positions[:, stop:] += grid.max() + 1 - grid.shape[1]
             positions[:, start:stop] = positions[0, start] + grid
             image_tokens = image_tokens[grid.shape[1] :]
@@ -77,7 +76,6 @@ class Vision:
         for mark in dict.fromkeys(marks.tolist()):
             own = self._encoded(mark, device)
             count = int((marks == mark).sum())
-            _check_count(count, own.shape[1])
             rows[marks == mark] = sum(earlier.shape[1] for earlier in features) + np.arange(count) % own.shape[1]
             features.append(own)
         return ImageTokens(upload(where, device), torch.cat(features, 1).index_select(1, upload(rows, device)))
@@ -110,22 +108,25 @@ class Vision:
     def _encoded(self, mark: int, device: torch.device) -> Tensor:
         """An image's features [depth, tokens, D]."""
         if self._tower_trains():
-            return self._encode(image_of(mark), device)
+            return self._encode(mark, device)
         if mark not in self._features:
             with torch.no_grad():
-                self._features[mark] = self._encode(image_of(mark), device).cpu()
+                self._features[mark] = self._encode(mark, device).cpu()
         self._features.move_to_end(mark)
         features = self._features[mark]
         while sum(kept.nbytes for kept in self._features.values()) > _KEPT_FEATURE_BYTES:
             self._features.popitem(last=False)
         return features.to(device)
 
-    def _encode(self, image: Image, device: torch.device) -> Tensor:
+    def _encode(self, mark: int, device: torch.device) -> Tensor:
+        image, placeholders = image_of(mark)
         inputs = {name: value.to(device) for name, value in self._process(image).items()}
         output = self._wrapper.get_image_features(**inputs, return_dict=True)
         layers = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         # Each is a tensor, or a sequence of them, with a part for every tile of the image.
-        return torch.stack([torch.cat([part.reshape(-1, part.shape[-1]) for part in parts]) for parts in layers])
+        features = torch.stack([torch.cat([part.reshape(-1, part.shape[-1]) for part in parts]) for parts in layers])
+        _check_count(placeholders, features.shape[1])
+        return features
 
     def _tower_trains(self) -> bool:
         parts = [part for part in self._wrapper.children() if part is not self._text_model]
@@ -134,8 +135,10 @@ class Vision:
     def _grid(self, mark: int) -> np.ndarray:
         """[3, tokens]: the time, row and column of each of an image's tokens."""
         if mark not in self._grids:
-            grid = self._process(image_of(mark))["image_grid_thw"]
-            ones = torch.ones(1, int(grid.prod()) // self._wrapper.config.vision_config.spatial_merge_size**2).long()
+            image, placeholders = image_of(mark)
+            grid = self._process(image)["image_grid_thw"]
+            _check_count(placeholders, int(grid.prod()) // self._wrapper.config.vision_config.spatial_merge_size**2)
+            ones = torch.ones(1, placeholders, dtype=torch.int64)
             positions, _ = self._wrapper.get_rope_index(ones, mm_token_type_ids=ones, image_grid_thw=grid)
             if len(self._grids) >= _KEPT_GRIDS:
                 self._grids.popitem(last=False)
@@ -148,7 +151,7 @@ def _forget(features: dict[int, Tensor], *hook_arguments: Any) -> None:
 
 
 def _check_count(placeholders: int, features: int) -> None:
-    if placeholders % features:
+    if placeholders != features:
         raise InputError(
             f"A sequence has {placeholders} placeholders for an image that the model makes {features} tokens of. "
             "Use the model and the data.image_processor_kwargs with which it was tokenised."
