@@ -133,7 +133,8 @@ class Image:
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or error
             raise InputError(
-                f"{self.where:.400} cannot be read: {cause}. A relative path starts from the folder of the data file."
+                f"{self.where:.400} cannot be read: {cause}. A relative path starts from the folder of the data file, "
+                "and base64 needs the prefix data:image/png;base64,"
             ) from None
 
     def __eq__(self, other: object) -> bool:

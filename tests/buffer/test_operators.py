@@ -161,7 +161,7 @@ def test_data_juicer_installs_nothing_and_explains_bad_operators():
         "pip install simhash": {"document_simhash_deduplicator": {}},
     }
     requests = [{"operators": [operator], "processes": 1, "edits_allowed": False} for operator in cases.values()]
-    requests.append({"texts": [{"text": "a b c d e f g h"}], "columns": None})
+    requests.append({"texts": [{"text": "a b c d e f g h"}], "columns": None, "images": None})
     before = sorted(Path(pytest.__file__).parents[1].iterdir())
     child = ChildProcess(Path(data_juicer_worker.__file__))
     answers = "".join(child.request(json.dumps(request), 200) for request in requests)

@@ -168,3 +168,16 @@ def test_tool_may_return_an_image(template, with_text, vision_model, monkeypatch
     before, after = tokenizer.decode(row.tokens[: span.start]), tokenizer.decode(row.tokens[span.stop :])
     assert before.rpartition("<tool_response>")[2].strip() == "Seen:" * with_text + "<|vision_start|>"
     assert after.partition("</tool_response>")[0].strip() == "<|vision_end|>" + "7" * with_text
+
+
+@pytest.mark.parametrize("template", ["gemma4", "gemma4_v5"])
+def test_an_image_in_a_result_is_shown_also_where_the_template_would_drop_it(template, vision_model, monkeypatch):
+    cfg = tiny.config(vision_model("gemma4"))
+    source = model_source(cfg)
+    monkeypatch.setattr(source.tokenizer, "chat_template", agents.template_source(template))
+    call = {"type": "function", "function": {"name": "look", "arguments": {}}}
+    image = tiny_vision.image(1)
+    messages = [user("Q"), {"role": "assistant", "content": "", "tool_calls": [call]}, user(image) | {"role": "tool"}]
+    text = source.encoder(cfg).render(messages, Problem("Q"), add_generation_prompt=True)
+    assert image_processor(source, cfg).expansion(image) in text
+    assert ("<tool_response>" in text) == (template == "gemma4")

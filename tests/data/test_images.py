@@ -380,3 +380,10 @@ def test_observations_and_messages_may_hold_images():
 def test_nested_images_and_their_urls_are_not_ignored(cells):
     with pytest.raises(InputError, match="the model would not see"):
         load([{"prompt": "q", **cells}])
+
+
+def test_a_numbered_column_of_further_images_is_not_ignored(folder):
+    row = {"prompt": "q", "image": "set/pictures/c.png"}
+    assert load([row | {"file_name": "c.png"}])
+    with pytest.raises(InputError, match="'image_2' holds images"):
+        load([row | {"image_2": "set/pictures/c.png"}])

@@ -10,7 +10,6 @@ import torch
 from agents import play
 
 from ding_llm import InputError, recipes
-from ding_llm import middleware as mw
 from ding_llm.data import Problem
 from ding_llm.data.chat.messages import images_in, text_of
 from ding_llm.envs import InWords
@@ -124,9 +123,9 @@ def test_stored_rollouts_need_the_image_settings_of_their_run(tmp_path):
     tiny_vision.pil_image(0).save("a.png")
     data = tiny.write_jsonl("rows.jsonl", 2 * [{"prompt": "a", "image": "a.png", "answer": 1}])
     recipes.train(tiny.config(path, f"data.path={data}", "train.steps=1"))
-    mw.rollout_replayer(tiny.config(path), "run")
-    with pytest.raises(InputError, match="20 tokens for an image that now takes 4"):
-        mw.rollout_replayer(tiny.config(path, "data.image_processor_kwargs={do_image_splitting: false}"), "run")
+    untiled = "data.image_processor_kwargs={do_image_splitting: false}"
+    with pytest.raises(InputError, match="20 placeholders for an image that the model makes 4"):
+        recipes.train(tiny.config(path, "data.rollouts_path=run", "out=again", untiled))
 
 
 def test_a_workflows_image_beside_the_content_is_refused(policy):
@@ -135,3 +134,13 @@ def test_a_workflows_image_beside_the_content_is_refused(policy):
 
     with pytest.raises(InputError, match="'images' beside its content"):
         play(policy, [Problem("a")], 1, workflow=workflow)
+
+
+def test_a_workflow_may_give_an_image_as_a_whole_message(tmp_path):
+    async def look(episode):
+        episode.messages.append({"role": "user", "content": tiny_vision.pil_image(3)})
+        await episode.reply()
+
+    policy = LLMPolicy(tiny.config(tiny_vision.save_model(tmp_path / "model", "qwen3_5")))
+    (row,) = play(policy, [Problem("a")], 1, workflow=look)
+    assert [span.image.open().tobytes() for span in row.images] == [tiny_vision.pil_image(3).tobytes()]

@@ -200,6 +200,9 @@ class PromptEncoder:
             return with_calls_as_text(with_tools_described(messages, tools)), None
         if tools and not probe.written_call:  # The template lists the tools, and has no form for a call.
             messages = with_tools_described(messages, [])
+        returns_image = any(message["role"] == "tool" and IMAGE in str(message.get("content")) for message in messages)
+        if returns_image and not probe.shows_images_in_results:
+            return with_calls_as_text(messages), tools
         return with_calls_as_text(messages, keep=probe.shows_calls), tools
 
     def tokenize(self, text: str, problem: Problem, plain: bool) -> list[int]:

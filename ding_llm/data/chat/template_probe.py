@@ -9,6 +9,7 @@ import re
 from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
 
+from .image_tokens import IMAGE
 from .reasoning import closing_of, is_reasoning, marks_in, split_leading_marks, split_trailing_marks
 from .template import ChatTemplate
 
@@ -60,6 +61,12 @@ class TemplateProbe:
     @cached_property
     def shows_tools(self) -> bool:
         return _NAME in self._render()
+
+    @cached_property
+    def shows_images_in_results(self) -> bool:
+        call, result = self._call(""), self._result()
+        with_images = (self._render(call, result | {"content": _RESULT + count * IMAGE}) for count in (1, 2))
+        return len(set(with_images)) == 2
 
     def shows_calls(self, message: dict[str, Any]) -> bool:
         """Whether it shows the calls of an assistant's turn that is shaped like this one, and their results."""

@@ -81,8 +81,9 @@ class RowImages:
             cell = problem.row.get(column)
             first = cell[0] if isinstance(cell, list) and cell else cell
             if isinstance(first, str):
-                # Beside an image, such a name is as a rule that of its file.
-                may_be_file = not shown and not self._columns and column in self._may_name_files
+                # Beside an image, such a name is as a rule that of its file. One in `image_2` is another image.
+                is_numbered = re.fullmatch(r"(image|img)_?\d+", normal(column)) is not None
+                may_be_file = (is_numbered or not (shown or self._columns)) and column in self._may_name_files
                 is_unused = may_be_file and _names_media(column, first)
             else:
                 is_unused = any(image not in shown for image in _images_within(cell))

@@ -21,6 +21,7 @@ from ding_llm.data.chat.reasoning import (
 from ding_llm.data.chat.template import Messages as Messages
 from ding_llm.data.chat.tool_text import with_calls_as_text, with_tools_described
 from ding_llm.data.chat.turns import text_in
+from ding_llm.data.images import is_image
 from ding_llm.errors import InputError
 
 
@@ -47,7 +48,10 @@ class History(Conversation):
         """The text and ids that ask for the next reply, or for the rest of a final assistant message."""
         for message in messages:
             # A workflow's own image is read once, as it is now. One beside the content is refused.
-            if isinstance(message.get("content"), list | tuple) or not message.keys().isdisjoint(MEDIA_FIELDS):
+            content = message.get("content")
+            if is_image(content):
+                message["content"] = content = [content]
+            if isinstance(content, list | tuple) or not message.keys().isdisjoint(MEDIA_FIELDS):
                 message["content"] = checked_messages([message], self.problem.where)[0]["content"]
         if reply := self._continued(messages):
             text, ids = self._continuation(reply, text_in(messages[-1]).removeprefix(reply.content))
