@@ -53,6 +53,6 @@ def test_the_policy_the_reference_and_the_critic_all_get_each_rows_own_images(ma
 def test_a_jobs_prompt_has_marks_and_is_checked_without_them():
     image = Image.of(b"picture")
     job = Job.of(Request([3, 7, 7, 4], 2, images=[ImageSpan(image, 1, 3)]), 0, None, 8)
-    assert np.sign(job.prompt).tolist() == [1, -1, -1, 1] and image_of(job.prompt[1]) is image
+    assert np.sign(job.prompt).tolist() == [1, -1, -1, 1] and image_of(job.prompt[1]) == (image, 2)
     with pytest.raises(ValueError, match="beyond the model's 7"):
         Job.of(job.request, 0, None, 7)

@@ -190,6 +190,7 @@ def test_the_runs_of_earlier_releases_open():
     app.text_input("folder_field").set_value(str(Path(__file__).parents[1] / "fixtures"))
     assert {"v1/run", "v2/loop/replay"} <= set(_run(app).multiselect("runs").options)
     app.multiselect("runs").set_value(["v2/loop/replay", "v1/run"])
+    _run(app).selectbox("run").set_value("v1/run")  # The one that shows first goes by the files' times.
     assert len(_replies(_run(app))) == 4
     assert set(_charts(app)["reward"]["run"]) == {"v1/run", "v2/loop/replay"}
     _write("elsewhere", metrics=[{"step": 1}])  # The labels get longer, and the choice stays.
