@@ -8,7 +8,7 @@ import numpy as np
 from ding_llm._core.log import Reminder
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.data import Experience, group_experiences
-from ding_llm.data.episodes import last_rows
+from ding_llm.data.episodes import last_rows, split_episodes
 from ding_llm.errors import InputError
 from ding_llm.framework import Middleware, OnlineRLContext, Role
 from ding_llm.policies.advantages import TokenAdvantageFn
@@ -43,7 +43,7 @@ class advantage_estimator(Middleware):
 
     def __call__(self, ctx: OnlineRLContext) -> None:
         collected = ctx.trajectories or []
-        scored = [row for row in collected if row.scored]
+        scored = [row for rows in split_episodes(collected) if rows[-1].scored for row in rows]
         if not collected or not self._needs_rewards:
             if "unscored" in ctx.info_for_logging:  # A reward was used all the same, and has said that these leave.
                 ctx.trajectories = scored
@@ -91,7 +91,8 @@ class advantage_estimator(Middleware):
 
 
 def _rewards_vary(rows: list[Experience]) -> bool:
-    """Whether the rewards differ from each other, or from their greedy baselines."""
+    """Whether the episodes' rewards differ from each other, or from their greedy baselines."""
+    rows = last_rows(rows)
     baselines = {row.extras.get("reward_baselines", row.reward) for row in rows}
     return len({row.reward for row in rows} | baselines) > 1
 

@@ -95,8 +95,9 @@ class expert_mixer(Fetcher):
         batch: Mapping[str, Any] | None = ctx.train_data
         if batch is None:
             return
-        # The 1e-9 keeps a float's rounding from adding a row.
-        count = ceil(len(batch["start"]) * self._ratio / (1 - self._ratio) - 1e-9)
+        episodes = len(batch["start"]) - (int(batch["continued"].sum()) if "continued" in batch else 0)
+        # The 1e-9 keeps a float's rounding from adding an example.
+        count = ceil(episodes * self._ratio / (1 - self._ratio) - 1e-9)
         rows = [
             replace(row, group=number, extras={"expert_mask": True})
             for number in range(count)

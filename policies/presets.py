@@ -24,13 +24,13 @@ class Preset:
     max_refills: int = 0
     overlong_share: float = 0.0
     """Of `rollout.max_new_tokens`: the default of `algorithm.overlong_buffer_tokens`."""
-    normalize_by_rows: bool = False
-    """Multiply the default `normalizer` by the rows of a minibatch."""
+    normalize_by_episodes: bool = False
+    """Multiply the default `normalizer` by the episodes of a minibatch."""
 
 
 PRESETS = {
     "grpo": Preset(),
-    "dr_grpo": Preset("ppo", "opmd", {"loss_agg_mode": "seq-mean-token-sum-norm"}, normalize_by_rows=True),
+    "dr_grpo": Preset("ppo", "opmd", {"loss_agg_mode": "seq-mean-token-sum-norm"}, normalize_by_episodes=True),
     "dapo": Preset(loss_args={"clip_range_high": 0.28, "clip_ratio_c": 10.0}, max_refills=4, overlong_share=0.2),
     "cispo": Preset("cispo"),
     "gspo": Preset("gspo"),
@@ -93,10 +93,10 @@ def normalizer(cfg: Config) -> float:
     """The divisor of `seq-mean-token-sum-norm`."""
     if cfg.algorithm.normalizer:
         return cfg.algorithm.normalizer
-    if not preset_of(cfg).normalize_by_rows:
+    if not preset_of(cfg).normalize_by_episodes:
         return cfg.rollout.max_new_tokens
-    rows = cfg.rollout.prompts_per_step * cfg.rollout.samples_per_prompt / cfg.train.minibatches
-    return cfg.rollout.max_new_tokens * rows
+    episodes = cfg.rollout.prompts_per_step * cfg.rollout.samples_per_prompt / cfg.train.minibatches
+    return cfg.rollout.max_new_tokens * episodes
 
 
 def max_refills(cfg: Config) -> int:

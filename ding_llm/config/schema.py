@@ -309,7 +309,7 @@ class AlgorithmConfig(Section):
     overlong_penalty: Weight = 1.0
     """The reward that a reply at the limit loses."""
     expert_data_ratio: Annotated[_Decay, Field(gt=0)] = 0.5
-    """Share of a batch's rows that come from `data.expert_path`."""
+    """Share of a batch's episodes that come from `data.expert_path`."""
     teacher_path: PathText | None = None
     """Hub id or folder of the model to distil from. It needs the policy's vocabulary."""
 

@@ -1,4 +1,7 @@
-"""An episode is one row, or several adjacent ones if its history was rewritten on the way."""
+"""An episode is one row, or several adjacent ones if its history was rewritten or branched on the way.
+
+Each sampled token is an action in exactly one of them.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -79,19 +82,22 @@ def as_steps(rows: Sequence[Experience]) -> list[list[Experience]]:
     Whatever the episode's reward has beyond the rewards of its steps counts for the last one.
     """
     steps = []
+    number = rows[0].step
+    reward = rows[-1].reward
     for row in rows:
         positions = np.arange(len(row.tokens))
         start = 0
         copies = []
-        for number, turn in enumerate(row.turns):
+        for turn in row.turns:
             mask = row.action_mask & (start <= positions) & (positions < turn["end"])
             info = row.info | {"step_reward": turn["reward"] or 0.0, "env_state_hash": turn["state"]}
             copies.append(
-                replace(row, action_mask=mask, step=row.step + number, info=info, turns=[turn], continued=False)
+                replace(row, action_mask=mask, step=number, reward=reward, info=info, turns=[turn], continued=False)
             )
             start = turn["end"]
+            number += 1
         steps.append(copies)
-    steps[-1][-1].info["step_reward"] += (rows[-1].reward or 0) - (own_return(rows) or 0)
+    steps[-1][-1].info["step_reward"] += (reward or 0) - (own_return(rows) or 0)
     return steps
 
 
@@ -103,13 +109,14 @@ def reward_after_truncation(cfg: Config, experience: Experience, reward: float |
 
 
 def with_earlier_rows(kept: Iterable[Experience], original: Iterable[Experience]) -> list[Experience]:
-    """The whole episodes of some last rows, whose rewards the earlier rows take on."""
+    """The whole episodes of some last rows, whose rewards, `info` and scalar extras the earlier rows take on."""
     earlier = {(rows[0].group, rows[0].episode): rows[:-1] for rows in split_episodes(original) if len(rows) > 1}
     whole = []
     for last in kept:
         for row in earlier.get((last.group, last.episode), []):
             row.reward = last.reward
             row.info = dict(last.info)
+            row.extras = row.extras | {name: value for name, value in last.extras.items() if not np.ndim(value)}
             whole.append(row)
         whole.append(last)
     return whole

@@ -17,7 +17,7 @@ from .layouts.examples import Sample, Turns
 class OfflineDataset(list[list[Experience]]):
     """One group of experiences for each usable row. A pair's group is its chosen reply, then its rejected one.
 
-    A reply is several rows if the template rewrites its earlier turns. In a pair, all but the last are `continued`.
+    A reply is several rows if the template rewrites its earlier turns. All but the last are then `continued`.
     """
 
     dropped = 0
@@ -99,13 +99,13 @@ def _cut(sample: Sample, transcripts: list[Transcript], limit: int | None) -> li
 
 def _group(replies: list[list[Experience]]) -> list[Experience]:
     """The rows of an example's one reply, or of a pair's two."""
+    for rows in replies:
+        for row in rows[:-1]:
+            row.continued = True
     if len(replies) == 1:
         return replies[0]
     chosen, rejected = ([(row.tokens.tolist(), row.images) for row in rows] for rows in replies)
     if chosen == rejected:
         extent = " up to the limit" if replies[0][-1].truncated else ""
         raise Unusable(f"the chosen and the rejected reply are the same{extent}")
-    for rows in replies:
-        for row in rows[:-1]:
-            row.continued = True
     return [row for rows in replies for row in rows]

@@ -12,6 +12,7 @@ from ding_llm.model.language_model import LanguageModel, Runner
 from ding_llm.policies.masked import masked_mean, unread_metrics
 
 from .balance import BalanceTerm
+from .joined_rows import JoinedRows, has_split_episodes, unit_of_each_row
 from .microbatch import Microbatch, Splitter
 from .objective import Objective
 
@@ -23,6 +24,7 @@ class GradientPass:
 
     So a loss always sees the whole batch's denominators, and the gradient does not depend on how it is cut.
     A loss that couples rows is called once instead, after a pass that gives all rows their true values.
+    The loss gets one row for each episode, while the model gets an episode's rows apart, in any micro-batches.
     A batch without `old_logprob` is on-policy: its old log-probs are the new ones, and cost no pass of their own.
     """
 
@@ -30,6 +32,8 @@ class GradientPass:
         self._model = model
         self._objective = objective
         self._batch = batch
+        self._episodes = JoinedRows(batch) if has_split_episodes(batch) else None
+        self._loss_inputs = self._episodes.join_batch(batch) if self._episodes else batch
         self._splitter = Splitter(batch, rows_per_unit=objective.rows_per_unit)
         self._mask = batch["action_mask"].bool()
         self._entropy = torch.zeros_like(self._mask, dtype=torch.float32)
@@ -49,7 +53,7 @@ class GradientPass:
 
     def run(self) -> dict[str, Any]:
         """Add the gradient to the model's parameters, and return the metrics."""
-        is_coupled = self._objective.couples(self._batch)
+        is_coupled = self._objective.couples_rows or self._couples_split_episodes()
         with self._balance.watching():
             metrics = self._run_coupled() if is_coupled else self._run_with_placeholders()
         if balance := self._balance.metrics():
@@ -60,6 +64,24 @@ class GradientPass:
         """The metrics alone, without the balancing loss."""
         self._measure(self._splitter.rows)
         return self._final_metrics()
+
+    def _couples_split_episodes(self) -> bool:
+        """Whether the gradient in one row of an episode depends on its other rows, as under a ratio per sequence.
+
+        It moves the placeholders of some rows, and looks at the gradient of the rest. Coupling that this misses
+        shows in `found_coupling`, at the cost of a second backward pass.
+        """
+        if self._episodes is None:
+            return False
+        if self._objective.rows_per_unit > 1:  # A micro-batch keeps so many rows together, not so many episodes.
+            return True
+        gradients = torch.stack(self._loss_gradients())
+        continued = self._batch["continued"].bool()[:, None]
+        for moved in (continued, ~continued):
+            probed = torch.stack(self._loss_gradients(shift=(moved & self._mask).float()))
+            if ((probed != gradients) & ~moved & self._mask).any():
+                return True
+        return False
 
     def _run_with_placeholders(self) -> dict[str, Any]:
         idle = self._idle_rows()
@@ -115,19 +137,25 @@ class GradientPass:
         return metrics | self._work_metrics(trained, microbatches, tokens)
 
     def _loss(self, logprob: Tensor, entropy: Tensor) -> tuple[Tensor, dict[str, Any]]:
-        old_logprob = self._batch.get("old_logprob", logprob.detach())
+        measured = self.measured
+        if self._episodes:
+            logprob, entropy, measured = map(self._episodes.join, (logprob, entropy, measured))
+        old_logprob = self._loss_inputs.get("old_logprob", logprob.detach())
         # A row that no sampler scored counts as on-policy.
         old_logprob = torch.where(old_logprob.isnan(), logprob.detach(), old_logprob)
-        batch = {**self._batch, "logprob": logprob, "entropy": entropy, "old_logprob": old_logprob}
-        return self._objective(batch, self.measured)
+        batch = {**self._loss_inputs, "logprob": logprob, "entropy": entropy, "old_logprob": old_logprob}
+        return self._objective(batch, measured)
 
     def _leaves(self) -> tuple[Tensor, Tensor]:
         """Copies of the log-probs and the entropies, by which the loss can be differentiated without the model."""
         return self.logprob.clone().requires_grad_(), self._entropy.clone().requires_grad_()
 
-    def _loss_gradients(self) -> tuple[Tensor, ...]:
-        leaves = self._leaves()
-        loss, _ = self._loss(*leaves)
+    def _loss_gradients(self, shift: Tensor | None = None) -> tuple[Tensor, ...]:
+        """The loss's derivatives by the log-probs and the entropies. `shift` first makes tokens less certain."""
+        leaves = logprob, entropy = self._leaves()
+        if shift is not None:
+            logprob, entropy = logprob - shift, entropy + shift
+        loss, _ = self._loss(logprob, entropy)
         return torch.autograd.grad(loss, leaves, materialize_grads=True)
 
     @torch.no_grad()
@@ -166,14 +194,14 @@ class GradientPass:
         return not self._objective.corrects_staleness or inputs <= {"advantages", "action_mask", "old_logprob"}
 
     def _without_gradient(self, rows: set[int]) -> set[int]:
-        """Those of the rows in whose whole unit the loss has no gradient."""
+        """Those of the rows in whose whole episode, or unit of episodes, the loss has no gradient."""
         if not rows:
             return rows
         logprob_grad, entropy_grad = self._loss_gradients()
         rows = rows & self._zero_rows(logprob_grad) & self._zero_rows(entropy_grad)
-        unit_size = self._objective.rows_per_unit
-        busy_units = {row // unit_size for row in self._splitter.rows.keys() - rows}
-        return {row for row in rows if row // unit_size not in busy_units}
+        units = unit_of_each_row(self._batch, self._objective.rows_per_unit).tolist()
+        busy_units = {units[row] for row in self._splitter.rows.keys() - rows}
+        return {row for row in rows if units[row] not in busy_units}
 
     def _zero_rows(self, values: Tensor) -> set[int]:
         nonzero = ((values.reshape(len(values), -1) != 0) & self._mask).any(1).tolist()

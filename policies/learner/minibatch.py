@@ -5,14 +5,15 @@ from collections.abc import Mapping
 import numpy as np
 from torch import Tensor
 
+from .joined_rows import unit_of_each_row
+
 
 def split_into_minibatches(
     batch: Mapping[str, Tensor], count: int, rows_per_unit: int, rng: np.random.Generator
 ) -> list[np.ndarray]:
     """The rows of each part. Groups stay whole, so there may be fewer parts; expert rows are dealt out evenly."""
     groups = batch["group"].cpu().numpy()
-    is_last = ~batch["continued"].bool().cpu().numpy() if "continued" in batch else np.ones(len(groups), bool)
-    units = (np.cumsum(is_last) - is_last) // rows_per_unit  # The rows of one reply count as one.
+    units = unit_of_each_row(batch, rows_per_unit)
     groups = groups[np.searchsorted(units, units)]  # A unit goes with its first row.
     expert = batch["expert_mask"].cpu().numpy() if "expert_mask" in batch else np.zeros(len(groups), bool)
     own_groups = np.unique(groups[~expert])

@@ -51,19 +51,8 @@ class Objective:
         """Whether it weighs stale tokens too, so that `old_logprob` is the learner's and not the sampler's."""
         self._importance_cap = settings.importance_cap
 
-    def couples(self, batch: Mapping[str, Tensor]) -> bool:
-        """Whether rows of this batch depend on others than `rows_per_unit` says, as in a pair of several rows each."""
-        if self.rows_per_unit == 1 or "continued" not in batch or not batch["continued"].any():
-            return self.couples_rows
-        if "continued" not in self._parameters:
-            raise InputError(
-                f"A reply is several rows, as the chat template rewrites its earlier turns, but the loss {self.name} "
-                "counts rows. Give it the argument `continued`, or set data.train_on=last_reply."
-            )
-        return True
-
     def __call__(self, batch: Mapping[str, Tensor], measured: Tensor) -> LossOutput:
-        """`batch` holds the live `logprob` and `entropy` too; outside `measured`, those are placeholders."""
+        """`batch` has one row for each episode. Outside `measured`, its `logprob` and `entropy` are placeholders."""
         batch, importance_metrics = self._apply_importance_weights(batch, measured)
         loss, metrics = call_loss(self.loss, self._parameters, batch)
         metrics |= importance_metrics

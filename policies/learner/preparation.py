@@ -11,19 +11,17 @@ from ding_llm.errors import InputError
 from ding_llm.model.language_model import LanguageModel, Runner
 from ding_llm.model.rows import Row
 from ding_llm.policies.advantages import TokenAdvantageFn
-from ding_llm.policies.advantages.rows import JoinedRows
 from ding_llm.policies.kl import KL_FN, KLFn
 from ding_llm.policies.masked import select
 from ding_llm.policies.presets import build_advantage
 
+from .joined_rows import FOR_MODELS, JoinedRows, has_split_episodes
 from .microbatch import Splitter
 from .models import Models
 from .objective import Objective
 
 # The fields that the learner adds to any batch that needs them.
 _PROVIDED = {"old_logprob", "entropy", "ref_logprob", "teacher_logprobs"}
-# The fields that only the models read.
-_FOR_MODELS = {"images", "kept_ids"}
 # What to do about a missing field.
 _FIXES = {
     "advantages": "Use advantage_estimator before data_pusher.",
@@ -166,11 +164,10 @@ class Preparer:
             batch["values"] = self._models.critic.values(batch)
         own_rows = ~batch.get("expert_mask", torch.zeros_like(batch["start"])).bool()
         inputs = batch | self._learner_inputs(batch, splitter, needed, own_rows)
-        inputs = {name: value[own_rows] for name, value in inputs.items() if name not in _FOR_MODELS}
-        episodes = None
-        if "continued" in inputs and inputs["continued"].any():
-            episodes = JoinedRows(inputs)
-            inputs = {name: episodes.join(value) for name, value in inputs.items()}
+        inputs = {name: value[own_rows] for name, value in inputs.items() if name not in FOR_MODELS}
+        episodes = JoinedRows(inputs) if has_split_episodes(inputs) else None
+        if episodes:
+            inputs = episodes.join_batch(inputs)
 
         metrics = {}
         if "token_level_rewards" in needed:

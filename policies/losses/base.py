@@ -62,14 +62,14 @@ class PolicyLossFn(metaclass=PolicyLossFnMeta):
     couples_rows = False
     """Set this if the gradient of one row depends on the log-probs of another."""
     rows_per_unit = 1
-    """This many adjacent rows may depend on each other at no cost, as they always share a micro-batch."""
+    """This many adjacent rows may depend on each other at no cost, as they share a micro-batch."""
 
     def __init__(self, backend: str = "verl") -> None:
         self.backend = one_of("backend", backend, _SPELLINGS)
 
     @abstractmethod
     def __call__(self, logprob: Tensor, *args: Any, **kwargs: Any) -> LossOutput:
-        """The loss and its metrics, from [B, T] tensors over the response positions."""
+        """The loss and its metrics, from [B, T] tensors over the response positions. A row is a whole episode."""
 
     @classmethod
     @abstractmethod
@@ -79,8 +79,7 @@ class PolicyLossFn(metaclass=PolicyLossFnMeta):
     @property
     def select_keys(self) -> list[str]:
         """The inputs besides `logprob`, in the backend's spelling."""
-        ignored = {*PolicyLossFnMeta.ignore_keys, "continued"}  # No other backend has rows that continue.
-        names = [name for name in named_inputs(self) if name not in ignored]
+        names = [name for name in named_inputs(self) if name not in PolicyLossFnMeta.ignore_keys]
         return [_SPELLINGS[self.backend].get(name, name) for name in names]
 
     def attach(self, normalizer: float) -> None:

@@ -24,13 +24,8 @@ class DPOLossFn(BuiltinLoss):
         self.beta = beta
         self.label_smoothing = label_smoothing
 
-    def __call__(
-        self, logprob: Tensor, ref_logprob: Tensor, action_mask: Tensor, continued: Tensor | None = None, **kwargs: Any
-    ) -> LossOutput:
+    def __call__(self, logprob: Tensor, ref_logprob: Tensor, action_mask: Tensor, **kwargs: Any) -> LossOutput:
         rewards = self.beta * masked_sum(logprob - ref_logprob, action_mask, axis=1)
-        if continued is not None:  # The rows of one reply count as one.
-            is_last = (~continued.bool()).long()
-            rewards = rewards.new_zeros(int(is_last.sum())).index_add(0, is_last.cumsum(0) - is_last, rewards)
         if len(rewards) % 2:
             raise InputError(f"DPO needs pairs of rows, chosen then rejected, but the batch has {len(rewards)} rows.")
         chosen, rejected = rewards[0::2], rewards[1::2]

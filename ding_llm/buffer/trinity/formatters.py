@@ -132,7 +132,7 @@ class ExperienceFormatter(ABC):
         dataset = encode_samples(samples, Transcriber(encoder, self._stop_ids))
         for group in dataset:
             sample = samples[int(group[0].group)]
-            if any(experience.continued for experience in group):
+            if len(sample.replies) == 2 and len(group) > 2:
                 raise InputError(
                     f"{sample.problem.where}: the template rewrites earlier turns, so this pair is more than two rows. "
                     "Unset enable_concatenated_multi_turn."
