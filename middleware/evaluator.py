@@ -210,7 +210,7 @@ class interaction_evaluator(_Evaluator):
         self._sets = {}
         for name, problems in held_out_sets(self._cfg, sources, plays or bool(self._cfg.env)).items():
             problems = problems[: settings.max_problems]
-            self._scorer.check(problems, self._workflows.check(problems))
+            self._scorer.check(problems, self._workflows.check(problems), evaluating=True)
             self._sets[name] = [replace(problem, draw=0) for problem in fitting_problems(self._cfg, problems)]
         reads_rows = plays or workflow is not None or may_lack_prompts(self._cfg)
         self._held_out = {name: HeldOut(problems, reads_rows) for name, problems in self._sets.items()}

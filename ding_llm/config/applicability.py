@@ -103,7 +103,7 @@ def training_rules(cfg: Config, facts: RunFacts) -> list[Rule]:
         _hide("data.split", unless="://" not in (cfg.data.path or "")),
         # Rewards and episodes
         _warn("reward", unless=online),
-        _warn("reward_workers", "reward_timeout_s", unless=facts.rewarded or eval_samples),
+        _warn("reward_workers", "reward_timeout_s", "reward_concurrency", unless=facts.rewarded or eval_samples),
         _refuse("env", "tools", "workflow", "data.workflow_key", unless=samples or eval_samples),
         _refuse("workflows", unless=online and cfg.data.workflow_key),
         _hide("env_args", "workflow_args", unless=episodes),
@@ -171,7 +171,7 @@ def evaluation_rules(cfg: Config, online: bool) -> list[Rule]:
         _warn("data.path", unless=split_of_data or not cfg.evaluates),
         _warn("data.split", "data.tasksets", unless=not cfg.evaluates),
         _warn("data.seeds", "data.rollouts_path", "eval.every", "eval.stop_value", "seed", unless=False),
-        _warn("rollout", "reward_workers", "reward_timeout_s", unless=online),
+        _warn("rollout", "reward_workers", "reward_timeout_s", "reward_concurrency", unless=online),
         _warn("eval.samples_per_prompt", "eval.greedy", "eval.pass_threshold", unless=online),
         *_evaluation_sampling_rules(cfg, online),
         _warn("rollout.samples_per_prompt", unless=False),

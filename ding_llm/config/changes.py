@@ -19,7 +19,7 @@ _MAY_CHANGE = """
     model.device model.fast_path model.kernels model.compile
     train.tokens_per_microbatch train.activation_checkpointing lora.save
     rollout.engine rollout.max_concurrent_samples rollout.max_concurrent_episodes rollout.step_timeout_s vllm
-    reward_workers reward_timeout_s max_failed_steps train.max_nonfinite_steps buffer.lease_seconds
+    reward_workers reward_timeout_s reward_concurrency max_failed_steps train.max_nonfinite_steps buffer.lease_seconds
     buffer.max_retry_times buffer.max_retry_interval
     distributed.collectors distributed.learners distributed.evaluator distributed.address distributed.timeout_s
     distributed.gpus_per_collector distributed.gpus_per_learner distributed.max_restarts

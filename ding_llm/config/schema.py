@@ -566,6 +566,8 @@ class Config(WorkflowEntry):
     """Processes that score, and that are killed at a deadline. Unset: 1 where a deadline needs one, else none."""
     reward_timeout_s: _Positive | None = None
     """Seconds allowed for each completion. Unset: 30 in a worker process; 10 for `math_verify`."""
+    reward_concurrency: Count | None = None
+    """Requests of a judge, or replies of an async reward, under way at once in the run. Unset: 16 in each process."""
     max_failed_steps: Count = 3
     """The run stops after this many steps in a row with a large log-prob gap, or 9 in 10 rewards or episodes failed."""
     algorithm: AlgorithmConfig = Field(default_factory=AlgorithmConfig)

@@ -1,6 +1,7 @@
 """Reward functions, and the adapter that calls them."""
 
 from .function import REWARD_FN
+from .judge import Judge
 from .model import RewardModel
 from .numeric import numeric_reward
 from .scorer import Scorer
@@ -10,6 +11,7 @@ from .text import FormatReward, LengthReward, exact_match
 __all__ = [
     "REWARD_FN",
     "FormatReward",
+    "Judge",
     "LengthReward",
     "RewardModel",
     "Scorer",

@@ -26,6 +26,7 @@ from ding_llm.data.images import as_pil
 from ding_llm.errors import InputError, suggest
 from ding_llm.scrub import scrub
 
+from .judge import Judge
 from .model import RewardModel
 from .numeric import check_separators, numeric_reward, reference_number, reference_of
 from .symbolic import math_verify_reward, reference_text
@@ -45,6 +46,7 @@ for _name, _entry in {
     "format": FormatReward,
     "length": LengthReward,
     "reward_model": RewardModel,
+    "judge": Judge,
 }.items():
     REWARD_FN.register_module(_name)(_entry)
 
@@ -56,8 +58,10 @@ _TRL_ARGUMENTS = (
     "log_extra",
     "log_metric",
     "environments",
+    "group_ids",
 )
-_VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+_VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info", "group_id")
+_JUDGE_ADDRESS = {"url", "api_key"}
 # The built-ins that read the answers, each with what raises ValueError for one that it cannot use.
 _READERS = ((numeric_reward, reference_number), (exact_match, exact_answers), (math_verify_reward, reference_text))
 
@@ -79,6 +83,12 @@ class Function:
     def __init__(self, cfg: Config, reward: RewardFn | str, args: Mapping[str, Any], shared: Mapping[str, Any]) -> None:
         """`shared` are arguments for all parts of a sum, of which this takes those that it knows."""
         fn: Any = REWARD_FN.get(reward) if isinstance(reward, str) else reward
+        builds_judge = isinstance(fn, type) and issubclass(fn, Judge)
+        if builds_judge and args.keys() & _JUDGE_ADDRESS and shared.keys() & _JUDGE_ADDRESS:
+            raise InputError(
+                "A judge's url and api_key belong together, so that no key goes to another server. "
+                "Give both in the reward's args, or both in the arguments of the problem or taskset."
+            )
         if shared and callable(fn):
             args = {**args, **_taken(fn, shared)}
         self.given = set(args)
@@ -99,8 +109,10 @@ class Function:
         self._verl_single = "solution_str" in self._parameters
         self._verl_batch = "solution_strs" in self._parameters
         self._read_answer = next((reader for built_in, reader in _READERS if fn is built_in), None)
-        self.is_built_in = bool(self._read_answer) or type(fn) in (FormatReward, LengthReward, RewardModel)
-        self.one_at_a_time = self._verl_single or fn is math_verify_reward
+        self.is_built_in = bool(self._read_answer) or type(fn) in (FormatReward, LengthReward, RewardModel, Judge)
+        self.is_judge = isinstance(fn, Judge)
+        self.ranks: bool = self.is_judge and fn.ranks
+        self.one_at_a_time = self._verl_single or fn is math_verify_reward or (self.is_judge and not self.ranks)
         self.is_async = any(map(inspect.iscoroutinefunction, (fn, inspect.unwrap(fn), type(fn).__call__)))
         _check_args(fn, self.name, args)
 
@@ -131,6 +143,8 @@ class Function:
         logged: list[Any] = []
         if self._verl_single or self._verl_batch:
             arguments = self._verl_arguments(episodes)
+        elif self.is_judge:
+            arguments = _judge_arguments(episodes)
         else:
             arguments = self._trl_arguments(episodes, trainer_state, logged)
         arguments = accepted(self.fn, arguments)
@@ -153,6 +167,8 @@ class Function:
         names = list(_VERL_ARGUMENTS)
         if any(reply["ground_truth"] is None for reply in replies):  # Only a function with **kwargs gets this far.
             names.remove("ground_truth")
+        if not self._parameters.keys() & {"group_id", "group_ids"}:  # Its **kwargs may go on to verl's own functions.
+            names.remove("group_id")
         if self._verl_single:
             return {name: replies[0][name] for name in names} | self._args
         return {f"{name}s": [reply[name] for reply in replies] for name in names} | self._args
@@ -173,6 +189,7 @@ class Function:
         elif parameter and parameter.default is parameter.empty:
             arguments.setdefault("environments", [None] * len(last_rows))
         return {
+            "group_ids": [row.group for row in last_rows],
             **arguments,
             **self._args,
             "prompts": [deepcopy((row.prompt if self.is_built_in else _prompt(row)) or "") for row in last_rows],
@@ -344,4 +361,17 @@ def _verl_row(experience: Experience) -> dict[str, Any]:
         "solution_str": "\n".join(text_of(message.get("content")) for message in with_calls_as_text(messages)),
         "ground_truth": deepcopy(problem.answer),
         "extra_info": deepcopy(dict(_extra_info(problem))) | {"num_turns": turns},
+        "group_id": experience.group,
     }
+
+
+def _judge_arguments(episodes: Sequence[Rows]) -> dict[str, Any]:
+    """Each whole conversation, split before its first reply, whatever form its prompt has."""
+    last_rows = [rows[-1] for rows in episodes]
+    completions = list(map(_after_prompt, last_rows))
+    prompts = [
+        row.messages[: -len(completion)] if row.messages else row.prompt or ""
+        for row, completion in zip(last_rows, completions, strict=True)
+    ]
+    answers = [None if not row.problem or _lacks_answer(row.problem) else row.problem.answer for row in last_rows]
+    return {"prompts": prompts, "completions": completions, "answer": answers}

@@ -50,10 +50,13 @@ class Scorer:
         self.functions = [part.caller.function.fn for part in self._default_parts]
         self.fn = self.functions[0]
 
-    def check(self, problems: Sequence[Problem], unrewarded: Sequence[Problem] | None = None) -> None:
+    def check(
+        self, problems: Sequence[Problem], unrewarded: Sequence[Problem] | None = None, evaluating: bool = False
+    ) -> None:
         """Refuse problems that their function cannot score, which needs no model.
 
         `unrewarded` are those that get no reward from an environment or workflow; by default, all.
+        `evaluating`: their mean reward is to measure the model.
         """
         unrewarded_ids = set(map(id, problems if unrewarded is None else unrewarded))
         shares = defaultdict(list)
@@ -62,6 +65,15 @@ class Scorer:
         for parts, share in shares.items():
             for part in parts:
                 part.caller.function.check(share)
+            rankings = [part.caller.function.ranks for part in parts]
+            if evaluating:
+                if parts and all(rankings) and any(id(problem) in unrewarded_ids for problem in share):
+                    raise InputError(
+                        "A ranking's mean is 0.5 for any model, so it cannot evaluate one. Add another reward to the "
+                        "list, or name the ranking only as the reward of a set in data.tasksets."
+                    )
+            elif any(rankings) and self._cfg.rollout.samples_per_prompt == 1 and not self._cfg.data.rollouts_path:
+                raise InputError("A ranking needs several replies. Raise rollout.samples_per_prompt above 1.")
 
     def score(self, experiences: Sequence[Experience], train_iter: int = 0) -> dict[str, float]:
         """Set each `reward`, following `rollout.on_truncation`. Returns the metrics that the functions gave."""

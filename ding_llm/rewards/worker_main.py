@@ -9,8 +9,9 @@ import inspect
 import pickle
 import sys
 import traceback
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -29,10 +30,11 @@ class _Server:
         faulthandler.enable(self._dump_fd)
         sys.path[:] = self._connection.recv()  # The package itself may be found only there.
         from ding_llm._core.alarm_watch import watch_alarms
+        from ding_llm._core.rate_limits import Gate
 
         functions: dict[int, Any] = {}
         while True:
-            key, definition, payload, self._timeout_s = self._connection.recv()
+            key, definition, payload, self._timeout_s, slots = self._connection.recv()
             try:
                 if definition is not None:
                     functions[key], prepare = definition.open()
@@ -45,15 +47,15 @@ class _Server:
                 continue
             with watch_alarms() as self._alarms:
                 self._send(pickle.dumps(("started", None, None)))
-                self._run(functions[key], calls)
+                self._run(partial(Gate(slots).call, functions[key]), calls)
             faulthandler.cancel_dump_traceback_later()
 
-    def _run(self, fn: Any, calls: dict[int, Any]) -> None:
+    def _run(self, call: Callable[[dict[str, Any]], Any], calls: dict[int, Any]) -> None:
         """Make the calls, and send each outcome as soon as it is there. Async calls overlap."""
         tasks = []
         for index, (arguments, logged) in calls.items():
             try:
-                result = fn(**arguments)  # Outside the loop, as it may start one of its own.
+                result = call(arguments)  # Outside the loop, as it may start one of its own.
                 if inspect.isawaitable(result):
                     tasks.append(self._loop.create_task(self._finish(index, result, logged)))
                     continue
@@ -89,8 +91,12 @@ def _done(index: int, result: Any, logged: list[Any]) -> bytes:
 
 def _raised(index: int, error: BaseException) -> bytes:
     from ding_llm._core.failures import describe
+    from ding_llm._core.rate_limits import NotCalledError, retry_after
 
-    return pickle.dumps(("raised", index, (describe(error), "".join(traceback.format_exception(error)))))
+    if isinstance(error, NotCalledError):
+        return pickle.dumps(("held back", index, None))
+    trace = "".join(traceback.format_exception(error))
+    return pickle.dumps(("raised", index, (describe(error), trace, retry_after(error))))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ding_llm._core.child_process import ChildProcess
+from ding_llm._core.rate_limits import NotCalledError
 from ding_llm._core.shipping import Parcel, pack
 from ding_llm.errors import InputError
 
@@ -21,6 +22,16 @@ _GRACE_S = 1.0
 
 class WorkerError(RuntimeError):
     """A call raised in a worker, or ended it. The traceback from there is in its notes."""
+
+
+class WorkerBusyError(WorkerError):
+    """A busy server refused a call in a worker. This has the form in which `retry_after` knows such an error."""
+
+    status_code = 429
+
+    def __init__(self, description: str, wait_s: float = 0.0) -> None:
+        super().__init__(description)
+        self.headers = {"Retry-After": wait_s}
 
 
 class _Worker(ChildProcess):
@@ -37,9 +48,9 @@ class _Worker(ChildProcess):
         self._loaded_keys: set[int] = set()
         self._send(sys.path)
 
-    def begin(self, key: int, definition: Parcel, calls: dict[int, Any], timeout_s: float) -> None:
-        """Start calls of the function that `definition` holds. That is sent only once for each `key`."""
-        self._send((key, None if key in self._loaded_keys else definition, _packed(calls), timeout_s))
+    def begin(self, key: int, definition: Parcel, calls: dict[int, Any], timeout_s: float, slots: int) -> None:
+        """Start calls, `slots` at once, of the function that `definition` holds. That is sent once for each `key`."""
+        self._send((key, None if key in self._loaded_keys else definition, _packed(calls), timeout_s, slots))
         self._loaded_keys.add(key)
         self.pending = list(calls)
         self.deadline = time.monotonic() + _LOADING_TIMEOUT_S
@@ -58,8 +69,12 @@ class _Worker(ChildProcess):
                     outcomes[index] = content
                     self.pending.remove(index)
                 elif kind == "raised":
-                    description, trace = content
-                    outcomes[index] = _with_trace(WorkerError(description), trace)
+                    description, trace, wait_s = content
+                    error = WorkerError(description) if wait_s is None else WorkerBusyError(description, wait_s)
+                    outcomes[index] = _with_trace(error, trace)
+                    self.pending.remove(index)
+                elif kind == "held back":
+                    outcomes[index] = NotCalledError()
                     self.pending.remove(index)
         except (EOFError, ConnectionError):
             return self._fail(overdue=False)
@@ -112,35 +127,45 @@ class Workers:
         fn: Any,
         prepare: Any,
         jobs: Sequence[tuple[Any, float]],
-        overlap: bool = False,
+        overlap: int | None = None,
         stop_at_hang: bool = False,
     ) -> list[Any]:
         """Call `fn` for each ((arguments, their log), timeout), and return each one's (result, log) or exception.
 
+        Once a busy server has refused a call, those that no worker has yet get a `NotCalledError`.
+
         Args:
             prepare: called once in each worker, without a deadline.
-            overlap: a worker takes its whole share at once, and its timeout begins anew whenever a call finishes.
+            overlap: how many async calls run at once, in all workers together. A worker then takes its whole share,
+                and its timeout begins anew whenever a call finishes.
             stop_at_hang: a timeout before any result ends this, and leaves None for the other jobs.
         """
         key = id(fn)
         if key not in self._definitions:
             self._definitions[key] = fn, _packed((fn, prepare))
         _, definition = self._definitions[key]
-        share_count = min(self._size, len(jobs)) if overlap else len(jobs)
+        size = min(self._size, len(jobs), overlap or self._size)
+        slots = overlap // size if overlap else 1
+        share_count = size if overlap else len(jobs)
         shares: deque[Sequence[int]] = deque(range(first, len(jobs), share_count) for first in range(share_count))
         outcomes: list[Any] = [None] * len(jobs)
         busy: list[_Worker] = []
         try:
             while shares or busy:
-                while shares and len(busy) < self._size:
+                while shares and len(busy) < size:
                     calls = {index: jobs[index][0] for index in shares.popleft()}
                     worker = self._take()
                     busy.append(worker)
-                    worker.begin(key, definition, calls, timeout_s=max(jobs[index][1] for index in calls))
+                    worker.begin(key, definition, calls, max(jobs[index][1] for index in calls), slots)
                 first_deadline = min(worker.deadline for worker in busy)
                 wait([worker.connection for worker in busy], first_deadline - time.monotonic())
                 for worker in list(busy):
+                    under_way = list(worker.pending)
                     failure = worker.collect(outcomes)
+                    if any(isinstance(outcomes[index], WorkerBusyError) for index in under_way):
+                        while shares:
+                            for index in shares.pop():
+                                outcomes[index] = NotCalledError()
                     if failure or not worker.pending:
                         busy.remove(worker)
                         self._idle.append(worker)

@@ -46,7 +46,9 @@ _FIRST_RUN = {
 _SECTIONS = {
     "Model and LoRA": "model lora",
     "Data": "data",
-    "Rewards and environments": "env env_args tools workflow workflow_args workflows reward_workers reward_timeout_s",
+    "Rewards and environments": (
+        "env env_args tools workflow workflow_args workflows reward_workers reward_timeout_s reward_concurrency"
+    ),
     "Algorithm": "algorithm critic",
     "Sampling": "rollout",
     "Training": "train",

@@ -73,7 +73,9 @@ def shrink(cfg, stand_in):
 
 
 def needs_more(cfg):
-    """Ray, vLLM and W&B take seconds to start, and have tests of their own."""
+    """Ray, vLLM and W&B take seconds to start, and a judge needs a server. They have tests of their own."""
+    if "name='judge'" in repr(cfg.reward):
+        return True
     roles = cfg.distributed
     return roles.collectors or roles.evaluator or roles.learners > 1 or cfg.rollout.engine == "vllm" or cfg.wandb.enable
 
@@ -105,6 +107,7 @@ def reader(folder, stand_in, monkeypatch, tmp_path):
     monkeypatch.setattr(Parallel, "runner", lambda workers: lambda main, *args: main(*args))
     monkeypatch.setattr("ding_llm.studio.launch", lambda paths, port: 0)
     monkeypatch.setenv("WANDB_MODE", "disabled")
+    monkeypatch.setenv("JUDGE_KEY", "key-of-the-docs")
     monkeypatch.syspath_prepend(tmp_path)
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     return Reader()
