@@ -13,14 +13,14 @@ _SHOWN_AT_EACH_END = 2
 
 
 def examples(trial: Trial) -> tuple[list[Example], list[Example]]:
-    """One whole row, or both of a pair; and some replies, of the group whose rewards differ most."""
+    """One whole row, or the last of each reply of a pair; and replies of the group whose rewards differ most."""
     groups = [[row for row in group if len(row.tokens)] for group in trial.groups or trial.dataset[:1]]
     if not any(groups):
         return [], []
     group = max(groups, key=lambda rows: len({row.reward for row in rows}))
     if trial.is_offline:
         labels = ("chosen", "rejected") if trial.cfg.algorithm.name == "dpo" else ("",)
-        return [_whole(trial, row, label) for row, label in zip(group, labels, strict=False)], []
+        return [_whole(trial, row, label) for row, label in zip(last_rows(group), labels, strict=False)], []
     ranked = sorted(last_rows(group), key=lambda row: -(row.reward or 0))
     if len(ranked) > 2 * _SHOWN_AT_EACH_END:
         ranked = ranked[:_SHOWN_AT_EACH_END] + ranked[-_SHOWN_AT_EACH_END:]
