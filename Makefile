@@ -11,7 +11,7 @@ install: $(VENV)/.installed
 
 $(VENV)/.installed: setup.py constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	tests/install.sh $(VENV) -c constraints.txt -e ".[dev,postgres,data-juicer,math,envs,nf4,ray,studio,triton,wandb]"
+	tests/install.sh $(VENV) -c constraints.txt -e ".[dev,postgres,data-juicer,math,mcp,envs,nf4,openenv,ray,studio,triton,wandb]"
 	touch $@
 
 demo: install

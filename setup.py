@@ -40,6 +40,7 @@ setup(
         "gymnasium>=1.0",
         "huggingface_hub>=1",
         "jinja2>=3.1",
+        "jsonschema>=4.20",
         "matplotlib>=3.8",
         "numpy>=1.26",
         "openpyxl>=3.1",
@@ -49,6 +50,7 @@ setup(
         "pyarrow>=19",
         "pydantic>=2.7,<3",
         "pyyaml>=6",
+        "referencing>=0.31",
         "rich>=13",
         "ruamel.yaml>=0.18",
         "safetensors>=0.5",
@@ -62,6 +64,9 @@ setup(
     extras_require={
         "math": ["math-verify>=0.9"],
         "envs": ["reasoning-gym>=0.1.25", "textarena>=0.7.4"],
+        "mcp": ["mcp>=1.30,<3"],
+        # It holds mcp below 2.
+        "openenv": ["openenv>=0.10,<0.11", "httpx>=0.28"],
         "nf4": ["bitsandbytes>=0.51"],
         "ray": ["ray>=2.61"],
         # torch's CUDA build brings it along on Linux.

@@ -28,7 +28,7 @@ def make_env(env: Any, **args: Any) -> gymnasium.Env[str, str]:
 def is_env(value: Any) -> bool:
     """Whether this names an environment rather than rows."""
     if isinstance(value, str):
-        return value in gymnasium.registry or value.partition(":")[0] in _LIBRARIES or ".py:" in value
+        return value in gymnasium.registry or value.partition(":")[0] in (*_LIBRARIES, "openenv") or ".py:" in value
     return callable(value) or hasattr(value, "reset") or hasattr(value, "score_answer")
 
 
@@ -54,6 +54,10 @@ class EnvMaker:
             raise InputError(f"Cannot make the environment: {error}. Check env_args.") from None
         self.has_steps = kind is None or hasattr(kind, "step") or hasattr(kind, "score_answer")
         """False for a class in TRL's form, whose methods are tools."""
+        self.is_remote = isinstance(env, str) and env.startswith("openenv:")
+        self.is_openenv = self.is_remote or _is_openenv(kind)
+        self.runs_alone = _is_openenv(kind) and not getattr(kind, "SUPPORTS_CONCURRENT_SESSIONS", False)
+        """Whether its class says that two instances would disturb each other."""
         self._latest: Any = None
         self._announced = False
 
@@ -76,6 +80,8 @@ class EnvMaker:
     def text_env(self) -> gymnasium.Env[str, str]:
         """A new instance, behind the adapter that its methods call for."""
         env = self()
+        if self.is_openenv or _is_openenv(type(env)):
+            raise InputError("An OpenEnv environment has typed actions. Set env to its class, or to openenv:URL.")
         if _is_dataset(env):
             return ReasoningGymEnv(env)
         if not hasattr(env, "step") or not hasattr(env, "reset"):
@@ -106,6 +112,12 @@ def _is_dataset(env: Any) -> bool:
     return hasattr(env, "score_answer") and not hasattr(env, "step")
 
 
+def _is_openenv(kind: type | None) -> bool:
+    """Whether this is a class of OpenEnv's environments. That library is slow to import, and need not be installed."""
+    bases = kind.__mro__ if kind else ()
+    return any(base.__name__ == "Environment" and base.__module__.startswith("openenv.") for base in bases)
+
+
 def _check_names(name: str, entry_point: Any, args: Mapping[str, Any], *more: str) -> None:
     """Refuse a misspelt argument now. Making an instance to find out could be costly."""
     if not args:
@@ -126,6 +138,15 @@ def _check_names(name: str, entry_point: Any, args: Mapping[str, Any], *more: st
 def _factory(name: str, given: Mapping[str, Any]) -> Callable[..., Any]:
     """What makes the environment of this name: another library's, the user's own, or gymnasium's."""
     library, _, rest = name.partition(":")
+    if library in ("http", "https", "ws", "wss"):
+        raise InputError("env is a URL. For an OpenEnv server, write openenv:URL. An MCP server goes in tools.")
+    if library == "openenv":
+        import_extra("openenv.core", "openenv", "An OpenEnv server")
+        from .openenv_client import OpenEnvClient
+
+        if not rest.startswith(("http://", "https://")):
+            raise InputError("Write env=openenv:http://HOST:PORT for a server, or env=file.py:Class for a class.")
+        return partial(OpenEnvClient, rest)
     if library in _LIBRARIES and rest:
         module = import_extra(library, _LIBRARIES[library], f"env={name}")
         if library == "reasoning_gym":

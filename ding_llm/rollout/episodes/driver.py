@@ -45,8 +45,11 @@ class _Finished(NamedTuple):
 class Driver:
     """Each episode is one session of the engine. The loop's thread reaches this object only through its inbox."""
 
-    def __init__(self, settings: RolloutConfig, engine: Engine, episodes: Sequence[tuple[Episode, Workflow]]) -> None:
+    def __init__(
+        self, settings: RolloutConfig, engine: Engine, episodes: Sequence[tuple[Episode, Workflow]], max_active: int
+    ) -> None:
         self._settings = settings
+        self._max_active = max_active
         self._engine = engine
         self._steering = Steering(engine)
         self._unstarted = deque(episodes)
@@ -81,7 +84,7 @@ class Driver:
     def _gather(self) -> bool:
         """Start episodes and take in their messages until the engine should work. False once all episodes are over."""
         while True:
-            while self._unstarted and len(self._active) < self._settings.max_concurrent_episodes:
+            while self._unstarted and len(self._active) < self._max_active:
                 self._start(*self._unstarted.popleft())
             if not self._active:
                 return False

@@ -54,7 +54,7 @@ class EnvLoop:
             episode.end(truncated=not terminated)
         finally:
             if env is not None:
-                await _close(episode, env)
+                await close_env(episode, env)
 
 
 def add_first_observation(episode: Episode, observation: Any) -> Messages:
@@ -75,7 +75,7 @@ def add_first_observation(episode: Episode, observation: Any) -> Messages:
     return observed
 
 
-async def _close(episode: Episode, env: Any) -> None:
+async def close_env(episode: Episode, env: Any) -> None:
     try:
         await episode.call(env.close)
     except Exception as error:  # The outcome is settled, and stays.

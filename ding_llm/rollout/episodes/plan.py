@@ -16,11 +16,12 @@ from ding_llm.errors import InputError
 from .driver import Workflow
 from .env_loop import EnvLoop
 from .episode import Episode
+from .openenv_loop import OpenEnvLoop
 from .tool_loop import ToolLoop
+from .toolbox import Toolbox
 
 WORKFLOW = Registry("workflow")
 BUILT_IN = ("single_turn", "env", "tools")
-_TOOLS = Registry("tool")
 
 
 @dataclass(eq=False)
@@ -33,21 +34,27 @@ class Plan:
     """Whether its episodes may bring their own rewards. Those that cannot also need a prompt."""
     uses_seed: bool
     watch: FailureWatch
+    toolbox: Toolbox
+    max_episodes: int | None
+    """How many its servers or its environment allow at a time."""
 
 
 def build_plan(cfg: Config, settings: dict[str, Any], key: str, strict: bool) -> Plan:
     """Build the plan that `key` names in every process. `strict`: all settings are meant for this workflow."""
     maker = EnvMaker(settings["env"], settings.get("env_args", {})) if "env" in settings else None
-    tools = [_TOOLS.get(tool) if isinstance(tool, str) else tool for tool in settings.get("tools", [])]
+    tools = Toolbox(settings.get("tools", []))
     name = settings.get("workflow") or _default_workflow(maker, tools)
     workflow: Workflow | None
     if name == "single_turn":
         workflow, used, may_score = None, set[str](), False
     elif name == "env" and maker:
-        workflow, used, may_score = EnvLoop(maker), {"env"}, True
+        workflow = OpenEnvLoop(maker) if maker.is_openenv else EnvLoop(maker)
+        used, may_score = {"env"}, True
     elif name == "tools" and (tools or maker):
         if maker and maker.has_steps and not strict:  # It is inherited, and meant for the workflow `env`.
             maker = None
+        if maker and maker.is_openenv:
+            raise InputError("An OpenEnv environment brings its own tools. Unset workflow and tools.")
         workflow, used, may_score = ToolLoop(tools, maker), {"env", "tools"}, maker is not None
     elif name in BUILT_IN:
         raise InputError(f"The workflow {name} has nothing to work with. Set {name}.")
@@ -62,17 +69,21 @@ def build_plan(cfg: Config, settings: dict[str, Any], key: str, strict: bool) ->
     if strict and unused and not cfg.data.workflow_key:
         raise InputError(f"{min(unused)} has no effect on the workflow {label}. Unset it, or change the workflow.")
     who = {"env": "The environment", "tools": "The tool loop"}.get(label, f"The workflow {label}")
-    return Plan(workflow, may_score, uses_env, FailureWatch(who, "episodes", cfg.max_failed_steps, key))
+    watch = FailureWatch(who, "episodes", cfg.max_failed_steps, key)
+    max_episodes = tools.max_episodes if "tools" in used else None
+    if maker and uses_env and maker.runs_alone:
+        max_episodes = 1
+    return Plan(workflow, may_score, uses_env, watch, tools, max_episodes)
 
 
-def _default_workflow(maker: EnvMaker | None, tools: list[Any]) -> str:
+def _default_workflow(maker: EnvMaker | None, tools: Toolbox) -> str:
     if maker and maker.has_steps:
         return "env"
     return "tools" if maker or tools else "single_turn"
 
 
 def _user_workflow(
-    source: Any, args: dict[str, Any], maker: EnvMaker | None, tools: list[Any]
+    source: Any, args: dict[str, Any], maker: EnvMaker | None, tools: Toolbox
 ) -> tuple[Workflow, set[str]]:
     """The user's function with its arguments bound, and the names of the settings that it takes."""
     if isinstance(source, str):
@@ -84,13 +95,22 @@ def _user_workflow(
         raise InputError(f"A workflow is an `async def` of an episode, unlike {inner!r:.60}.")
     offered: dict[str, Any] = {}
     if maker:
-        offered["env"] = maker.text_env if maker.has_steps else maker
+        offered["env"] = maker.text_env if maker.has_steps and not maker.is_openenv else maker
     if tools:
         offered["tools"] = tools
     taken = accepted(fn, offered)
-    return partial(_play_user_workflow, partial(fn, **taken)), {"workflow_args", *taken}
+    used = {"workflow_args", *taken}
+    toolbox = taken.pop("tools", None)
+    return partial(_play_user_workflow, partial(fn, **taken), toolbox), used
 
 
-async def _play_user_workflow(fn: Callable[..., Any], episode: Episode) -> Any:
-    with running_user_code():
-        return await fn(episode)
+async def _play_user_workflow(fn: Callable[..., Any], toolbox: Toolbox | None, episode: Episode) -> Any:
+    if toolbox is None:
+        with running_user_code():
+            return await fn(episode)
+    async with toolbox.open(episode.runner) as tools:
+        try:
+            with running_user_code():
+                return await fn(episode, tools=tools.functions)
+        finally:  # The workflow may have taken a server's failure for that of a call.
+            await tools.check_servers()

@@ -1,82 +1,95 @@
 """The workflow in which the model calls functions until it answers."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias
 
 from ding_llm._core.failures import describe
 from ding_llm._core.plugins import accepted
-from ding_llm.data.chat.call_reader import CallReader
 from ding_llm.data.chat.messages import as_content, text_and_images
 from ding_llm.data.images import as_pil, is_image
 from ding_llm.envs.making import EnvMaker
 from ding_llm.errors import InputError, first_line, suggest
+from ding_llm.scrub import scrub
 
 from .env_loop import add_first_observation
 from .episode import Episode
+from .mcp_connection import ServerError, ToolError
 from .own_random import OwnRandom, RandomUse
+from .schema_tool import SchemaTool
 from .tool_schema import Tool
+from .toolbox import Toolbox
 
+Offer: TypeAlias = tuple[Tool | SchemaTool, Callable[..., Any]]
+"""A tool's description, and the function to call."""
 _NOT_TOOLS = ("reset", "get_reward")
 
 
 class ToolLoop:
-    """Offers `tools`, and the public methods of an environment in TRL's form but for `reset` and `get_reward`."""
+    """Offers a toolbox, and the public methods of an environment in TRL's form but for `reset` and `get_reward`."""
 
-    def __init__(self, tools: Sequence[Callable[..., Any]], maker: EnvMaker | None = None) -> None:
-        self._functions = list(tools)
+    def __init__(self, toolbox: Toolbox, maker: EnvMaker | None = None) -> None:
+        self._toolbox = toolbox
         self._maker = maker
         self._random_use = RandomUse()
-        self._tools: dict[str, Tool] = {}
-        self._register(self._functions)
+        self._described: dict[str, Tool] = {}
+        self._describe(toolbox.functions)
 
     async def __call__(self, episode: Episode) -> None:
-        env: Any = None
-        call = episode.call  # Tools without an environment have no seed to follow.
-        if self._maker:
-            own_random = OwnRandom(episode.runner, self._random_use)
-            env = await _start(episode, self._maker, own_random)
-            call = own_random.step
-        functions = self._register([*self._functions, *_tool_methods(env)])
-        reader = episode.runner.history.offer([self._tools[name].schema for name in functions])
-        episode.info |= {"tool_calls": 0, "tool_errors": 0}
-        try:
-            while await self._turn(episode, reader, functions, call):
-                pass
-        finally:  # A truncated episode has its reward too.
-            if hasattr(env, "get_reward") and episode.runner.has_reply:
-                episode.add_reward(await call(env.get_reward))
+        async with self._toolbox.open(episode.runner) as tools:
+            env: Any = None
+            call = episode.call  # Tools without an environment have no seed to follow.
+            if self._maker:
+                own_random = OwnRandom(episode.runner, self._random_use)
+                env = await _start(episode, self._maker, own_random)
+                call = own_random.step
+            calls = ToolCalls(episode, self._describe([*tools.functions, *_tool_methods(env)]), call)
+            try:
+                while await calls.turn():
+                    await tools.check_servers()
+            finally:  # A truncated episode has its reward too.
+                if hasattr(env, "get_reward") and episode.runner.has_reply:
+                    episode.add_reward(await call(env.get_reward))
 
-    def _register(self, functions: list[Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
-        """Describe those functions that are new, and return them all by name."""
-        by_name: dict[str, Callable[..., Any]] = {}
+    def _describe(self, functions: list[Callable[..., Any]]) -> list[Offer]:
+        """Each function with its description, which is made once for each name."""
+        offers: dict[str, Offer] = {}
         for fn in functions:
-            tool = self._tools.get(getattr(fn, "__name__", "")) or Tool(fn)
-            if tool.name in by_name:
-                raise InputError(f"Two tools are named {tool.name}. Rename one.")
-            self._tools[tool.name] = tool
-            by_name[tool.name] = fn
-        return by_name
+            tool: Tool | SchemaTool
+            if isinstance(fn, SchemaTool):
+                tool = fn
+            else:
+                tool = self._described.get(getattr(fn, "__name__", "")) or Tool(fn)
+                self._described[tool.name] = tool
+            if tool.name in offers:
+                raise InputError(f"Two tools are named {tool.name}. Rename one, or give its MCP server a `prefix`.")
+            offers[tool.name] = tool, fn
+        return list(offers.values())
 
-    async def _turn(
-        self,
-        episode: Episode,
-        reader: CallReader,
-        functions: dict[str, Callable[..., Any]],
-        call: Callable[..., Awaitable[Any]],
-    ) -> bool:
-        """Sample one reply and make its calls. Returns whether the model should go on.
 
-        A mistake of the model's or a tool's is the model's to read, and is counted.
-        """
+class ToolCalls:
+    """Shows tools to the model of one episode, and makes its calls through `call`.
+
+    A mistake of the model's or a tool's is the model's to read, and is counted.
+    """
+
+    def __init__(self, episode: Episode, offers: list[Offer], call: Callable[..., Awaitable[Any]]) -> None:
+        self._episode = episode
+        self._offers = {tool.name: (tool, fn) for tool, fn in offers}
+        self._call = call
+        self._reader = episode.runner.history.offer([tool.schema for tool, _ in offers])
+        episode.info |= {"tool_calls": 0, "tool_errors": 0}
+
+    async def turn(self) -> bool:
+        """Sample one reply and make its calls. Returns whether the model has tried to call a tool."""
+        episode = self._episode
         reply = await episode.reply()
         try:
-            fields = episode.runner.history.calls_in_latest(reader)
+            fields = episode.runner.history.calls_in_latest(self._reader)
         except ValueError as error:
             if reply.finish_reason == "length":
                 return False
-            episode.info["tool_errors"] += 1
-            episode.messages.append({"role": "user", "content": f"Error: {first_line(error)}. {reader.advice}"})
+            self.complain(first_line(error))
             return True
         if not fields:
             return False
@@ -88,18 +101,29 @@ class ToolLoop:
         reply.message.update(fields, tool_calls=tool_calls)
         for tool_call in tool_calls:
             name = tool_call["function"]["name"]
-            episode.info["tool_calls"] += 1
-            try:
-                if name not in functions:
-                    raise NameError(f"there is no tool {name!r}. {suggest(name, functions)}")
-                arguments = self._tools[name].arguments(tool_call["function"]["arguments"])
-                result = _as_result(await call(functions[name], **arguments), name)
-            except Exception as error:
-                result = describe(error)
-                episode.info["tool_errors"] += 1
-                episode.info["tool_error"] = result
+            result = await self._result(name, tool_call["function"]["arguments"])
             episode.messages.append({"role": "tool", "tool_call_id": tool_call["id"], "name": name, "content": result})
         return True
+
+    def complain(self, mistake: str) -> None:
+        """Tell the model what is wrong with its reply, and how to write a call."""
+        self._episode.info["tool_errors"] += 1
+        self._episode.messages.append({"role": "user", "content": f"Error: {mistake}. {self._reader.advice}"})
+
+    async def _result(self, name: str, given: dict[str, Any]) -> Any:
+        info = self._episode.info
+        info["tool_calls"] += 1
+        try:
+            if name not in self._offers:
+                raise NameError(f"there is no tool {name!r}. {suggest(name, self._offers)}")
+            tool, fn = self._offers[name]
+            return _as_result(await self._call(fn, **tool.arguments(given)), name)
+        except ServerError:
+            raise
+        except Exception as error:
+            info["tool_errors"] += 1
+            info["tool_error"] = describe(error)
+            return scrub(str(error)) if isinstance(error, ToolError) else info["tool_error"]
 
 
 async def _start(episode: Episode, maker: EnvMaker, own_random: OwnRandom) -> Any:

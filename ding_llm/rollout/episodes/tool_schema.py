@@ -83,9 +83,13 @@ def _is_plain(hint: Any) -> bool:
 
 
 def _json_schema(hint: Any) -> dict[str, Any]:
-    """A type's JSON schema without references, as many templates show only an argument's own entry."""
-    schema = TypeAdapter(hint).json_schema()
-    definitions = schema.pop("$defs", {})
+    return without_references(TypeAdapter(hint).json_schema())
+
+
+def without_references(schema: dict[str, Any]) -> dict[str, Any]:
+    """A JSON schema with its definitions written in place, as many templates show only an argument's own entry."""
+    definitions = schema.get("definitions", {}) | schema.get("$defs", {})
+    schema = {key: value for key, value in schema.items() if key not in ("definitions", "$defs", "$schema")}
 
     def inlined(value: Any, within: frozenset[str]) -> Any:
         if isinstance(value, list):

@@ -18,9 +18,11 @@ from ding_llm.rollout.options import Sampling
 from .driver import Driver
 from .env_loop import EnvLoop
 from .episode import Episode
+from .openenv_loop import OpenEnvLoop
 from .plan import BUILT_IN, WORKFLOW, Plan, build_plan
 from .runner import EpisodeRunner
 from .single_turn import single_turn
+from .toolbox import ToolEntry
 
 # Failures that do not cost the episode, by their key in its `info`.
 _MINOR_FAILURES = {
@@ -44,7 +46,7 @@ class Workflows:
         self,
         cfg: ConfigLike,
         env: Any = None,
-        tools: Sequence[Callable[..., Any] | str] | None = None,
+        tools: Sequence[ToolEntry] | None = None,
         workflow: Callable[..., Any] | str | None = None,
     ) -> None:
         self._cfg = load_config(cfg)
@@ -86,18 +88,24 @@ class Workflows:
                     group.append(Episode(EpisodeRunner(cfg, source, problem, sample, sampling)))
             groups.append((plan, group))
         to_play = [(episode, plan.workflow) for plan, group in groups if plan.workflow for episode in group]
-        Driver(cfg.rollout, engine, to_play).run()
+        limits = [plan.max_episodes for plan, _ in groups if plan.max_episodes]
+        Driver(cfg.rollout, engine, to_play, min([cfg.rollout.max_concurrent_episodes, *limits])).run()
 
         rows: list[Experience] = []
         for plan, group in groups:
             if plan.workflow is None:
                 rows += [next(replies) for _ in range(samples)]
-            elif isinstance(plan.workflow, EnvLoop):
+            elif isinstance(plan.workflow, EnvLoop | OpenEnvLoop):
                 rows += self._rows_grouped_by_start(group)
             else:
                 rows += [row for episode in group for row in _rows(episode)]
         self._report_failures(groups, attempts=len(problems) * samples)
         return rows
+
+    def close(self) -> None:
+        """End the MCP servers that episodes share."""
+        for plan in self._plans.values():
+            plan.toolbox.close()
 
     def _rows_grouped_by_start(self, episodes: list[Episode]) -> list[Experience]:
         """The rows of one problem, with a group for each start, as returns can be compared only from the same one."""
