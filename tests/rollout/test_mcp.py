@@ -2,8 +2,6 @@
 
 import gc
 import json
-import os
-import signal
 import socket
 import subprocess
 import sys
@@ -18,13 +16,11 @@ from agents import play, shown
 from serving import call, results, serving
 
 from ding_llm import InputError, cli
-from ding_llm._core import background
 from ding_llm.config import load_config
 from ding_llm.data import Problem
 from ding_llm.rollout import MCPServer, Workflows
 from ding_llm.rollout.episodes import mcp_transport
 from ding_llm.rollout.episodes.mcp_connection import ServerError, parts_of
-from ding_llm.rollout.episodes.mcp_server import MCPClient
 
 HERE = Path(__file__).parent
 TOKEN = "Zq81xKp03LmT7vRw"
@@ -263,21 +259,25 @@ def test_official_server_over_stdio(scripted):
     assert not any(is_alive(int(results(row)[2])) for row in rows)
 
 
-def test_cancelled_episode_ends_its_server(faulty):
-    async def use():
-        async with MCPClient(MCPServer(**faulty()["mcp"])).connect(60) as connection:
-            connected.append(connection)
-            await connection.loop.create_future()
+@pytest.mark.slow
+def test_interrupt_ends_a_server_in_the_middle_of_a_call(faulty, scripted, tmp_path):
+    async def workflow(episode, tools):
+        if episode.sample:
+            await episode.call(wait_until, (tmp_path / "pids.hangs").exists)
+            await episode.reply()
+        await episode.call(tools[0])
 
-    connected = []
-    using = background.start(use())
-    wait_until(lambda: connected)
-    using.cancel()
+    def interrupt(prompt):
+        raise KeyboardInterrupt
+
+    policy = scripted(interrupt, "rollout.step_timeout_s=600")
+    with pytest.raises(KeyboardInterrupt):
+        play(policy, QUESTION, 2, tools=[faulty(allowed_tools=["hang"])], workflow=workflow)
     wait_until_ended(faulty.pids())
 
 
 @pytest.mark.faults
-def test_hung_server_ends_with_a_process_that_is_killed(faulty, tmp_path):
+def test_servers_children_end_with_a_process_that_is_killed(faulty, tmp_path):
     # The file is loaded by itself, as its package takes seconds to import.
     code = f"""
 import asyncio, runpy, types
@@ -297,5 +297,6 @@ asyncio.run(hang())
         try:
             wait_until((tmp_path / "pids.hangs").exists)
         finally:
-            os.kill(run.pid, signal.SIGKILL)
+            for process in [*psutil.Process(run.pid).children(), run]:  # As Ray kills an actor.
+                process.kill()
     wait_until_ended(faulty.pids())

@@ -13,8 +13,9 @@ if TYPE_CHECKING:
 
 # mcp starts a server in a process group of its own, and does not tell its id.
 _LAUNCHER = 'echo $$ >&2; exec "$@"'
-# Kills the group $1: at once on a line of input, or a second after we have ended, even by SIGKILL.
-_GUARD = """trap '' HUP INT TERM; read _ || sleep 1; kill -s KILL -- "-$1" 2>/dev/null"""
+# Kills the group $1: at once on a line of input, or a second after we have ended, even by SIGKILL. It is a subshell,
+# as Ray kills an actor's own children along with it.
+_GUARD = """trap '' HUP INT TERM; (read _ || sleep 1; kill -s KILL -- "-$1" 2>/dev/null); exit"""
 _KEPT_BYTES = 16384
 
 

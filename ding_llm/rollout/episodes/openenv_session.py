@@ -8,8 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple, get_args, get_type_hints
 
-from pydantic import ValidationError
-from pydantic_core import to_jsonable_python
+from pydantic import TypeAdapter, ValidationError
 
 from ding_llm._core.failures import describe
 from ding_llm._core.plugins import accepted
@@ -92,7 +91,7 @@ class RemoteSessions:
     async def open(self, episode: Episode, reset_arguments: dict[str, Any]) -> AsyncIterator[Session]:
         client = self._maker()
         try:
-            start = await self._start_in_turn(episode, client, to_jsonable_python(reset_arguments, fallback=str))
+            start = await self._start_in_turn(episode, client, _as_json(reset_arguments))
             self._open_sessions += 1
             try:
                 if self._action_schema is None:
@@ -190,5 +189,8 @@ def _action_class(env: Any) -> Any:
 
 
 def _result_of(observation: Any) -> Result:
-    fields = to_jsonable_python(observation.model_dump(exclude={"reward", "done"}), by_alias=False, fallback=str)
-    return Result(fields, observation.reward, observation.done)
+    return Result(_as_json(observation.model_dump(exclude={"reward", "done"})), observation.reward, observation.done)
+
+
+def _as_json(value: Any) -> Any:
+    return TypeAdapter(Any).dump_python(value, mode="json", fallback=str)

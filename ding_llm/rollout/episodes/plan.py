@@ -1,6 +1,8 @@
 """Builds a workflow from the settings `workflow`, `workflow_args`, `env`, `env_args` and `tools`."""
 
+import asyncio
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -113,4 +115,5 @@ async def _play_user_workflow(fn: Callable[..., Any], toolbox: Toolbox | None, e
             with running_user_code():
                 return await fn(episode, tools=tools.functions)
         finally:  # The workflow may have taken a server's failure for that of a call.
-            await tools.check_servers()
+            if not isinstance(sys.exception(), asyncio.CancelledError):
+                await tools.check_servers()
