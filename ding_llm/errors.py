@@ -9,7 +9,21 @@ from ding_llm.scrub import scrub
 
 __all__ = ["InputError"]
 
-_EXTRAS = ("data-juicer", "envs", "math", "nf4", "notebook", "postgres", "ray", "studio", "triton", "vllm", "wandb")
+_EXTRAS = (
+    "data-juicer",
+    "envs",
+    "math",
+    "mcp",
+    "nf4",
+    "notebook",
+    "openenv",
+    "postgres",
+    "ray",
+    "studio",
+    "triton",
+    "vllm",
+    "wandb",
+)
 
 
 class InputError(ValueError):

@@ -141,8 +141,8 @@ def scrubbed(tree: Any) -> Any:
 
 
 def holds_args(name: Any) -> bool:
-    """Whether a config key holds free-form arguments, such as `env_args`."""
-    return isinstance(name, str) and (name == "args" or name.endswith("_args"))
+    """Whether a config key holds free-form arguments, such as `env_args` or the settings of an MCP server."""
+    return isinstance(name, str) and (name in ("args", "mcp") or name.endswith("_args"))
 
 
 def _is_secret_variable(name: str) -> bool:

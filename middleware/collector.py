@@ -10,7 +10,7 @@ from ding_llm.errors import InputError
 from ding_llm.framework import Middleware, OnlineRLContext, Role, task
 from ding_llm.framework.halves import Step
 from ding_llm.policies import LLMPolicy
-from ding_llm.rollout import Workflows
+from ding_llm.rollout import ToolEntry, Workflows
 from ding_llm.rollout.collection import Collection, GroupSampler
 from ding_llm.rollout.metrics import count_replies, episode_ends
 
@@ -36,7 +36,7 @@ class rollout_collector(Middleware):
         policy: LLMPolicy,
         env: Any = None,
         *,
-        tools: Sequence[Callable[..., Any] | str] | None = None,
+        tools: Sequence[ToolEntry] | None = None,
         workflow: Callable[..., Any] | str | None = None,
     ) -> None:
         self._cfg = load_config(cfg)
@@ -77,6 +77,7 @@ class rollout_collector(Middleware):
             self._collect_ahead.load_state_dict(state["remote"])
 
     def close(self) -> None:
+        self._workflows.close()
         if self._collect_ahead:
             self._collect_ahead.close()
 

@@ -29,7 +29,7 @@ from ding_llm.errors import InputError
 from ding_llm.framework import Context, Middleware, OfflineRLContext, RLContext, Role, task
 from ding_llm.policies import LLMPolicy
 from ding_llm.rewards.scorer import Reward, Scorer
-from ding_llm.rollout import Workflows
+from ding_llm.rollout import ToolEntry, Workflows
 from ding_llm.rollout.metrics import reward_metrics
 from ding_llm.rollout.options import CONTROLS, controls_for
 from ding_llm.runs.intervals import summarise
@@ -193,7 +193,7 @@ class interaction_evaluator(_Evaluator):
         *,
         reward: Reward | None = None,
         sets: Mapping[str, ProblemSource] | None = None,
-        tools: Sequence[Callable[..., Any] | str] | None = None,
+        tools: Sequence[ToolEntry] | None = None,
         workflow: Callable[..., Any] | str | None = None,
     ) -> None:
         self._cfg = load_config(cfg)
@@ -222,6 +222,7 @@ class interaction_evaluator(_Evaluator):
 
     def close(self) -> None:
         self._scorer.close()
+        self._workflows.close()
         if self._remote:
             self._remote.close()
 

@@ -94,7 +94,7 @@ class Section(BaseModel):
     def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
         """The fields as they are printed, without secrets."""
         for name, value in super().__repr_args__():
-            if holds_args(name) or isinstance(value, str):
+            if holds_args(name) or name == "tools" or isinstance(value, str):
                 yield name, scrubbed({name: value})[name]
             else:
                 yield name, value
@@ -158,11 +158,11 @@ class WorkflowEntry(Section):
     """How problems are attempted. With none of these, each gets one reply."""
 
     env: str | None = None
-    """A gymnasium id, `file.py:Class`, `textarena:ID`, `gem:ID` or `reasoning_gym:NAME`."""
+    """A gymnasium id, `file.py:Class`, `openenv:URL`, `textarena:ID`, `gem:ID` or `reasoning_gym:NAME`."""
     env_args: dict[str, Any] = Field(default_factory=dict)
     """Arguments of the environment."""
-    tools: _Names = Field(default_factory=list)
-    """Functions that the model may call, each as `file.py:function`."""
+    tools: Annotated[list[str | dict[str, Any]], BeforeValidator(split_names)] = Field(default_factory=list)
+    """What the model may call: `file.py:function`, {schema, handler}, an MCP server's URL, or {mcp: {command, ...}}."""
     workflow: str | None = None
     """`single_turn`, `env`, `tools`, or your own async `file.py:function`. Unset: by `env` and `tools`."""
     workflow_args: dict[str, Any] = Field(default_factory=dict)
