@@ -2,8 +2,8 @@
 # Installs this project and a real vLLM into the venv $1: the official package where there is a GPU, else a CPU build.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-# vLLM's mistral-common wants an older numpy than the pinned one.
-sed 's/^numpy==.*/numpy<2.4/' constraints.txt >"$1/constraints.txt"
+# vLLM's mistral-common wants an older numpy than the pinned one, and vLLM a newer mcp than OpenEnv allows.
+sed -e 's/^numpy==.*/numpy<2.4/' -e '/^mcp==/d' constraints.txt >"$1/constraints.txt"
 install=(tests/install.sh "$1" -c "$1/constraints.txt")
 tools=(hypothesis psutil pytest trl)
 
