@@ -5,13 +5,13 @@ BIN := $(VENV)/bin
 PEER := .venv-trl
 VLLM := .venv-vllm
 
-.PHONY: install install-vllm demo test test-slow test-faults test-browser test-ray test-vllm test-install soak lint bench bench-buffers bench-episodes bench-roles gpu-report
+.PHONY: install install-vllm demo test test-slow test-faults test-browser test-ray test-vllm test-install soak lint bench bench-agents bench-buffers bench-episodes bench-roles gpu-report
 
 install: $(VENV)/.installed
 
 $(VENV)/.installed: setup.py constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	tests/install.sh $(VENV) -c constraints.txt -e ".[dev,postgres,data-juicer,math,mcp,envs,nf4,openenv,ray,studio,triton,wandb]"
+	tests/install.sh $(VENV) -c constraints.txt -e ".[agents,dev,postgres,data-juicer,math,mcp,envs,nf4,openenv,ray,studio,triton,wandb]"
 	touch $@
 
 demo: install
@@ -68,6 +68,9 @@ bench: install install-vllm $(PEER)/.installed
 # TRL with vLLM takes part if `make install-vllm` has been run.
 gpu-report: install
 	$(BIN)/python -m benchmarks.gpu.report --vllm-python $(VLLM)/bin/python $(ARGS)
+
+bench-agents: install
+	$(BIN)/python benchmarks/agent_endpoint.py $(ARGS)
 
 bench-buffers: install
 	$(BIN)/python benchmarks/buffers.py $(ARGS)

@@ -62,6 +62,7 @@ setup(
         "treevalue>=1.5",
     ],
     extras_require={
+        "agents": ["aiohttp>=3.10"],
         "math": ["math-verify>=0.9"],
         "envs": ["reasoning-gym>=0.1.25", "textarena>=0.7.4"],
         "mcp": ["mcp>=1.30,<3"],
@@ -79,12 +80,14 @@ setup(
         "wandb": ["wandb>=0.32"],
         "notebook": ["ipykernel>=7", "ipython>=9", "jupyterlab>=4.4"],
         "dev": [
+            "anthropic",
             "build",
             "hypothesis",
             "import-linter",
             "ipykernel",
             "mypy",
             "nbclient",
+            "openai-agents",
             "playwright",
             "pytest",
             "pytest-xdist",

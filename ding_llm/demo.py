@@ -27,7 +27,7 @@ SETTINGS: dict[str, Any] = {
 }
 CONFIG = SETTINGS | {"train": {"steps": 24, "lr": 1e-5}}
 _DATA_KEYS = ("data.path", "data.tasksets", "data.rollouts_path", "eval.path", "eval.sets")
-_SCORING_KEYS = ("eval.greedy", "reward", "env", "tools", "workflow")
+_SCORING_KEYS = ("eval.greedy", "reward", "env", "tools", "agent", "agent_command", "workflow")
 
 
 def make_problems(held_out: int = 96) -> tuple[list[dict], list[dict]]:

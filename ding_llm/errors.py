@@ -10,6 +10,7 @@ from ding_llm.scrub import scrub
 __all__ = ["InputError"]
 
 _EXTRAS = (
+    "agents",
     "data-juicer",
     "envs",
     "math",

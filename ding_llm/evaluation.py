@@ -88,7 +88,7 @@ def _reference_policy(policy: LLMPolicy, run: Config) -> LLMPolicy | None:
 
 def _with_reward(cfg: Config, entry: TasksetEntry) -> TasksetEntry:
     """The held-out set, with the task sets' reward if nothing else would score it."""
-    may_score_itself = entry.env or entry.workflow not in (None, "single_turn", "tools")
+    may_score_itself = entry.env or entry.agent or entry.workflow not in (None, "single_turn", "tools")
     if cfg.reward or entry.reward or may_score_itself or entry in cfg.data.tasksets:
         return entry
     return entry.model_copy(update={"reward": _tasksets_reward(cfg)})

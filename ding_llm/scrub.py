@@ -142,7 +142,7 @@ def scrubbed(tree: Any) -> Any:
 
 def holds_args(name: Any) -> bool:
     """Whether a config key holds free-form arguments, such as `env_args` or the settings of an MCP server."""
-    return isinstance(name, str) and (name in ("args", "mcp") or name.endswith("_args"))
+    return isinstance(name, str) and (name in ("args", "mcp", "agent_command") or name.endswith("_args"))
 
 
 def _is_secret_variable(name: str) -> bool:
@@ -178,6 +178,7 @@ def _walk(value: Any, name: str, in_args: bool, strength: int) -> Any:
         return {key: _walk(item, names[key], in_args or holds_args(name), strength) for key, item in value.items()}
     if isinstance(value, list | tuple):
         options = [_option_name(item, value) or name for item in ["", *value]]
+        in_args = in_args or holds_args(name)
         return [_walk(item, option, in_args, strength) for item, option in zip(value, options, strict=False)]
     if _conceals(strength, value):
         hide_forms(str(value), learn=True, in_args=True)

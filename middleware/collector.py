@@ -20,7 +20,7 @@ from .fetchers import problem_fetcher
 class rollout_collector(Middleware):
     """Samples a group of replies, or plays a group of episodes, for each of `ctx.problems`.
 
-    `env`, `tools` and `workflow` take the place of the config's keys, and may be the objects themselves.
+    `env`, `tools`, `agent` and `workflow` take the place of the config's keys, and may be the objects themselves.
     `ctx.collect_kwargs` go to `policy.rollout`. With `distributed.collectors`, the work is done in other processes,
     and so is that of the `per_group` middleware right after it: see `CollectAhead`, which this then builds.
     """
@@ -38,11 +38,12 @@ class rollout_collector(Middleware):
         *,
         tools: Sequence[ToolEntry] | None = None,
         workflow: Callable[..., Any] | str | None = None,
+        agent: Callable[..., Any] | str | None = None,
     ) -> None:
         self._cfg = load_config(cfg)
         self.policy = policy
-        self.plays_episodes = bool(env is not None or tools or workflow)
-        self._workflows = Workflows(self._cfg, env, tools, workflow)
+        self.plays_episodes = bool(env is not None or tools or workflow or agent)
+        self._workflows = Workflows(self._cfg, env, tools, workflow, agent)
         if self._workflows.may_score:
             self.writes += ("trajectories.reward",)
         self._sampler = GroupSampler(self._cfg, policy, self._workflows)

@@ -195,6 +195,7 @@ class interaction_evaluator(_Evaluator):
         sets: Mapping[str, ProblemSource] | None = None,
         tools: Sequence[ToolEntry] | None = None,
         workflow: Callable[..., Any] | str | None = None,
+        agent: Callable[..., Any] | str | None = None,
     ) -> None:
         self._cfg = load_config(cfg)
         self.policy = policy
@@ -204,7 +205,7 @@ class interaction_evaluator(_Evaluator):
             raise InputError("An evaluation needs replies. Set eval.samples_per_prompt above 0, or eval.greedy=true.")
         if env is not None and not plays and sets:
             raise InputError("The evaluator was given both problems and `sets`. Make the first one of the sets.")
-        self._workflows = Workflows(self._cfg, env if plays else None, tools, workflow)
+        self._workflows = Workflows(self._cfg, env if plays else None, tools, workflow, agent)
         self._scorer = Scorer(self._cfg, reward)
         sources = sets or ({} if env is None or plays else {"": env})
         self._sets = {}
@@ -212,7 +213,7 @@ class interaction_evaluator(_Evaluator):
             problems = problems[: settings.max_problems]
             self._scorer.check(problems, self._workflows.check(problems), evaluating=True)
             self._sets[name] = [replace(problem, draw=0) for problem in fitting_problems(self._cfg, problems)]
-        reads_rows = plays or workflow is not None or may_lack_prompts(self._cfg)
+        reads_rows = plays or bool(workflow or agent) or may_lack_prompts(self._cfg)
         self._held_out = {name: HeldOut(problems, reads_rows) for name, problems in self._sets.items()}
         self._fingerprint = fingerprint(self._sets.values())
         if self._cfg.distributed.evaluator:

@@ -4,7 +4,7 @@ import functools
 import logging
 import os
 
-import agents
+import playing
 import postgres
 import pytest
 import tiny
@@ -73,7 +73,7 @@ def postgres_url():
 @pytest.fixture(scope="session")
 def text_model(tmp_path_factory):
     """`text_model(template, eos)` is the folder of a tiny model that reads any text."""
-    return functools.cache(lambda *how: agents.save_text_model(tmp_path_factory.mktemp("text"), *how))
+    return functools.cache(lambda *how: playing.save_text_model(tmp_path_factory.mktemp("text"), *how))
 
 
 @pytest.fixture
@@ -83,7 +83,7 @@ def scripted(text_model):
     def make(script, *overrides, template=()):
         sizes = "rollout.max_new_tokens=300", "rollout.samples_per_prompt=1"
         policy = LLMPolicy(tiny.config(text_model(*template), *sizes, *overrides))
-        policy.engine = agents.ScriptedEngine(policy.tokenizer, script)
+        policy.engine = playing.ScriptedEngine(policy.tokenizer, script)
         return policy
 
     return make

@@ -57,7 +57,7 @@ def add(a: int, b: int) -> int:
     return a + b
 """
 ENDS = {"eos_token_id": list(range(11))}
-AGENTS = Path(__file__).with_name("agents.py")
+AGENTS = Path(__file__).with_name("playing.py")
 
 
 @pytest.fixture(scope="module")

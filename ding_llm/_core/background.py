@@ -7,35 +7,42 @@ import traceback
 from collections.abc import Awaitable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 
-class _Running(NamedTuple):
-    loop: asyncio.AbstractEventLoop
-    thread: threading.Thread
+class LoopThread:
+    """An event loop on a thread of its own."""
+
+    def __init__(self, name: str) -> None:
+        self._loop = asyncio.new_event_loop()
+        self.thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self.thread.start()
+
+    def start(self, work: Awaitable[Any]) -> Future[Any]:
+        """Begin the work on the loop. Cancelling the future cancels it."""
+
+        async def wait() -> Any:
+            return await work
+
+        return asyncio.run_coroutine_threadsafe(wait(), self._loop)
+
+    def _run(self) -> None:
+        while True:
+            # From a task, these end the loop as well. Whoever awaits the task gets them once it runs again.
+            with suppress(SystemExit, KeyboardInterrupt):
+                return self._loop.run_forever()
 
 
-_running: _Running | None = None
+_running: LoopThread | None = None
 _starting = threading.Lock()
 
 
-def _loop() -> asyncio.AbstractEventLoop:
-    """The process's one loop. It stays, as async clients bind their connections to the loop that first used them."""
+def _loop() -> LoopThread:
+    """The process's loop. It stays, as async clients bind their connections to the loop that first used them."""
     global _running
     with _starting:
-        if _running is None:
-            loop = asyncio.new_event_loop()
-            thread = threading.Thread(target=_run, args=(loop,), name="ding-async", daemon=True)
-            thread.start()
-            _running = _Running(loop, thread)
-        return _running.loop
-
-
-def _run(loop: asyncio.AbstractEventLoop) -> None:
-    while True:
-        # From a task, these end the loop as well. Whoever awaits the task gets them once it runs again.
-        with suppress(SystemExit, KeyboardInterrupt):
-            return loop.run_forever()
+        _running = _running or LoopThread("ding-async")
+        return _running
 
 
 def abandon_loop() -> str:
@@ -52,12 +59,8 @@ def stack_of(thread: threading.Thread) -> str:
 
 
 def start(work: Awaitable[Any]) -> Future[Any]:
-    """Begin the work on the loop. Cancelling the future cancels it."""
-
-    async def wait() -> Any:
-        return await work
-
-    return asyncio.run_coroutine_threadsafe(wait(), _loop())
+    """Begin the work on the process's loop. Cancelling the future cancels it."""
+    return _loop().start(work)
 
 
 def finish(work: Awaitable[Any]) -> Any:

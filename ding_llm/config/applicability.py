@@ -11,6 +11,7 @@ from .schema import Config, all_keys, covers
 
 DataKind = Literal["problems", "examples", "pairs"]
 IfSet = Literal["refuse", "warn", "allow"]
+_WORKFLOW_KEYS = ("env", "tools", "agent", "agent_command", "workflow", "data.workflow_key")
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class RunFacts:
     adaptive_selector: bool = False
     """A selector chooses problems by their rewards."""
     given_workflow: bool = False
-    """A script has passed an environment, tools or a workflow to its collector."""
+    """A script has passed an environment, tools, an agent or a workflow to its collector."""
     given_evaluator: bool = False
     """A script has an evaluator, which may have held-out problems that the config lacks."""
     step_collector: bool = False
@@ -104,7 +105,7 @@ def training_rules(cfg: Config, facts: RunFacts) -> list[Rule]:
         # Rewards and episodes
         _warn("reward", unless=online),
         _warn("reward_workers", "reward_timeout_s", "reward_concurrency", unless=facts.rewarded or eval_samples),
-        _refuse("env", "tools", "workflow", "data.workflow_key", unless=samples or eval_samples),
+        _refuse(*_WORKFLOW_KEYS, unless=samples or eval_samples),
         _refuse("workflows", unless=online and cfg.data.workflow_key),
         _hide("env_args", "workflow_args", unless=episodes),
         _hide("max_failed_steps", unless=online),
@@ -116,6 +117,7 @@ def training_rules(cfg: Config, facts: RunFacts) -> list[Rule]:
         _warn("rollout.on_truncation", unless=facts.rewarded),
         _warn("rollout.max_turns", "rollout.max_episode_tokens", unless=episodes),
         _warn("rollout.episode_timeout_s", "rollout.step_timeout_s", unless=episodes),
+        _warn("rollout.agent_sampling", "rollout.agent_history", unless=episodes),
         _warn("rollout.env_steps_per_collect", unless=facts.step_collector),
         _warn("vllm", unless=online and cfg.rollout.engine != "torch"),
         # Algorithm
@@ -167,7 +169,7 @@ def evaluation_rules(cfg: Config, online: bool) -> list[Rule]:
     """When each key applies to an evaluation by itself. The keys of training may stay, and are not named."""
     split_of_data = cfg.eval.split and not cfg.eval.path
     return [
-        _refuse("reward", "env", "tools", "workflow", "data.workflow_key", "eval.sets", "eval.seeds", unless=online),
+        _refuse("reward", *_WORKFLOW_KEYS, "eval.sets", "eval.seeds", unless=online),
         _warn("data.path", unless=split_of_data or not cfg.evaluates),
         _warn("data.split", "data.tasksets", unless=not cfg.evaluates),
         _warn("data.seeds", "data.rollouts_path", "eval.every", "eval.stop_value", "seed", unless=False),
@@ -213,4 +215,6 @@ def set_without_effect(
 
 def _names_workflow(cfg: Config) -> bool:
     entries = [cfg, *cfg.data.tasksets, *cfg.eval.sets]
-    return bool(cfg.data.workflow_key) or any(entry.env or entry.tools or entry.workflow for entry in entries)
+    return bool(cfg.data.workflow_key) or any(
+        entry.reads_rows or entry.tools or entry.agent_command for entry in entries
+    )

@@ -115,7 +115,7 @@ def _parse_value(key: str, text: str) -> Any:
         return None
     # Text stays as typed: out=007 is no number, and a system prompt may hold a colon.
     field = all_keys().get(key)
-    takes_text_or_list = key in ("reward", "rollout.stop")
+    takes_text_or_list = key in ("reward", "rollout.stop", "agent_command")
     if takes_text_or_list and not text.startswith("["):
         return text
     if field is not None and _takes_text(field) and not takes_text_or_list:

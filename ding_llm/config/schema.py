@@ -1,6 +1,7 @@
 """Every config key, with its type, default and meaning."""
 
 import os
+import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
 from datetime import datetime
@@ -40,6 +41,15 @@ def _as_strings(value: Any) -> Any:
     if value is None or value == "":
         return []
     return [value] if isinstance(value, str) else value
+
+
+def _as_command(value: Any) -> Any:
+    """Takes a command line for a list of arguments."""
+    if isinstance(value, str):
+        return shlex.split(value)
+    if isinstance(value, list | tuple):
+        return [str(item) if type(item) in (int, float) else _path_to_text(item) for item in value]
+    return [] if value is None else value
 
 
 def _path_to_text(value: Any) -> Any:
@@ -163,10 +173,19 @@ class WorkflowEntry(Section):
     """Arguments of the environment."""
     tools: Annotated[list[str | dict[str, Any]], BeforeValidator(split_names)] = Field(default_factory=list)
     """What the model may call: `file.py:function`, {schema, handler}, an MCP server's URL, or {mcp: {command, ...}}."""
+    agent: str | None = None
+    """`file.py:function` that calls a chat API. Its argument has `base_url`, `api_key` and `problem`."""
+    agent_command: Annotated[list[str], BeforeValidator(_as_command)] = Field(default_factory=list)
+    """A program that calls a chat API, as a list of arguments. Its variables have the URL and the key."""
     workflow: str | None = None
-    """`single_turn`, `env`, `tools`, or your own async `file.py:function`. Unset: by `env` and `tools`."""
+    """`single_turn`, `env`, `tools`, `agent`, or your own async `file.py:function`. Unset: by the keys above."""
     workflow_args: dict[str, Any] = Field(default_factory=dict)
     """Arguments of your own workflow."""
+
+    @property
+    def reads_rows(self) -> bool:
+        """Whether an environment, agent or workflow gets each row, and may make its own prompt of that."""
+        return bool(self.env or self.agent or self.workflow)
 
     def workflow_settings(self) -> dict[str, Any]:
         """Those of the keys above that are set."""
@@ -223,7 +242,7 @@ class DataConfig(Section):
     seeds: Count = 10_000
     """With `env` and no `data.path`, the problems are this many reset seeds, from 0."""
     tasksets: list[TasksetEntry] = Field(default_factory=list)
-    """Several sets in place of `data.path`: a list of {path, name, reward, env, tools, workflow, keys of `data`}."""
+    """Several sets in place of `data.path`: a list of {path, name, reward, env, tools, agent, keys of `data`, ...}."""
     rollouts_path: PathText | None = None
     """Train on stored rollouts rather than sample: a run folder, a JSONL file or a database URL."""
     expert_path: PathText | None = None
@@ -366,9 +385,13 @@ class RolloutConfig(SamplingSection):
     episode_timeout_s: _Positive | None = None
     """Seconds after which an episode is truncated, its waits for the engine included."""
     step_timeout_s: _Positive = 60.0
-    """Seconds after which a reset, a step, a tool call or a workflow between two replies has failed."""
+    """Seconds after which a reset, a step or a tool call has failed, or a workflow or agent between two replies."""
     max_concurrent_episodes: Count = 256
     """Episodes under way at a time, each with its environment and its KV cache."""
+    agent_sampling: bool = False
+    """Let an agent's calls set their temperature, top-p, top-k, min-p and thinking budget."""
+    agent_history: Literal["sampled", "template"] = "sampled"
+    """The model sees its earlier replies to an agent as it sampled them, or as the chat template shows those sent."""
     isolate_random: bool = True
     """Give each episode its own stream of the global `random` and `numpy.random`. Calls that draw then take turns."""
     repeatable: bool = False
@@ -559,7 +582,7 @@ class Config(WorkflowEntry):
     model: ModelConfig = Field(default_factory=ModelConfig)
     data: DataConfig = Field(default_factory=DataConfig)
     workflows: dict[str, WorkflowEntry] = Field(default_factory=dict)
-    """Names for `data.workflow_key`, each with its {env, env_args, tools, workflow, workflow_args}."""
+    """Names for `data.workflow_key`, each with its {env, tools, agent, workflow, ...}."""
     reward: _Reward | None = None
     """A built-in's name, `file.py:function`, or a list of {name, weight, args}. Unset: `numeric`, or the env's."""
     reward_workers: Whole | None = None

@@ -48,7 +48,7 @@ class Experience:
     continued: bool = False
     """The episode goes on in the next row. All its rows have its reward and finish reason."""
     messages: list[dict[str, Any]] | None = None
-    """An episode's whole conversation, on its last row."""
+    """An episode's whole conversation, on its last row. An agent's other rows have those of their branches."""
     images: list[ImageSpan] = field(default_factory=list)
     """The images among its tokens, in their order."""
     kept_counts: np.ndarray | None = None

@@ -46,10 +46,8 @@ def to_samples(cfg: Config, name: str, rows: Rows, pairs: bool) -> list[Sample]:
 
 
 def may_lack_prompts(cfg: Config, entry: WorkflowEntry | None = None) -> bool:
-    """Whether an environment or workflow plays the rows, and can give the prompt itself."""
-    if entry is not None and (entry.env or entry.workflow):
-        return True
-    return bool(cfg.env or cfg.workflow or cfg.data.workflow_key)
+    """Whether an environment, agent or workflow plays the rows, and can give the prompt itself."""
+    return bool((entry and entry.reads_rows) or cfg.reads_rows or cfg.data.workflow_key)
 
 
 def named_entries(entries: Sequence[TasksetEntry]) -> dict[str, TasksetEntry]:

@@ -23,7 +23,7 @@ class HeldOut:
         self._items = items
         self._questions = list(map(_question, items))
         settings = (_problem(item).settings or {} for item in items)
-        self._plays = plays or any(own.get("env") or own.get("workflow") for own in settings)
+        self._plays = plays or any(own.keys() & {"env", "agent", "workflow"} for own in settings)
 
     def found_in(self, items: Sequence[Problem | Sample]) -> set[int]:
         """The positions of the held-out rows whose problem is among the training `items`."""

@@ -147,7 +147,13 @@ def _reply(rows: _Episode, opening: list[Any], mean: float, tokenizer: Any, open
     reward = _reward(last)
     if messages := last.get("messages"):
         rest = messages[len(opening) :] if messages[: len(opening)] == opening else messages
-        body = _conversation(rest, [turn for row in rows for turn in row.get("turns") or []])
+        branches = [row for row in rows[:-1] if row.get("messages")]
+        turns = [turn for row in (rows[-1:] if branches else rows) for turn in row.get("turns") or []]
+        body = "".join(
+            details(f"branch {index}", _conversation(row["messages"], row.get("turns") or []), False)
+            for index, row in enumerate(branches, 1)
+        )
+        body += _conversation(rest, turns)
     else:
         body = code(last["completion"]) if last.get("completion") else dim("(no text)")
     info = last.get("info") or {}

@@ -109,7 +109,7 @@ def failures(trial: Trial) -> Iterator[Finding]:
             key = "reward_timeout_s" if what == "replies" else "rollout.step_timeout_s"
             advice = f"Make it quicker, or raise {key}."
         else:
-            key = "`reward`" if what == "replies" else "`env`, `tools` or `workflow`"
+            key = "`reward`" if what == "replies" else "`env`, `tools`, `agent` or `workflow`"
             advice = f"Correct the code named by {key}. It must cope with any text that a model may write."
         status: Status = "fail" if len(errors) >= _TOO_MANY_FAILURES * attempts else "warn"
         yield Finding("Failures", status, text, advice, explain(errors))

@@ -326,6 +326,8 @@ def _after_prompt(experience: Experience) -> list[dict[str, Any]]:
         return [{"role": "assistant", "content": experience.completion}]
     given = experience.prompt
     begin = len(given) - 1 if isinstance(given, list) else 0
+    if "agent_calls" in experience.info:  # It writes its own prompt, perhaps with examples of replies.
+        begin = experience.info["agent_calls"]["first_reply"]
     replies = [index for index, message in enumerate(experience.messages) if message["role"] == "assistant"]
     first_reply = next((index for index in replies if index >= begin), -1)
     messages = deepcopy(experience.messages[first_reply:])

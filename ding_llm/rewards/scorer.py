@@ -24,7 +24,10 @@ Reward = RewardFn | str | Sequence[Any]
 # What scoring leaves in `info`, and removes before it scores again.
 _SCORING_KEYS = ("raw_reward", "unshaped_reward", "reward_parts", "reward_error")
 # The run itself reads these from `info`, so what a reward gives under such a name is kept as `<part>/<name>`.
-_RESERVED = (*_SCORING_KEYS, "model_version", "use_count", "messages", "env", "tool_calls", "tool_errors", "tool_error")
+_RESERVED = (
+    *_SCORING_KEYS,
+    *("model_version", "use_count", "messages", "env", "tool_calls", "tool_errors", "tool_error", "agent_calls"),
+)
 
 
 @dataclass(eq=False)
@@ -200,6 +203,8 @@ def _report_failures(part: _Part, scores: Sequence[Score], none_scored: bool, wh
 
 def _may_be_interrupted(last: Experience) -> bool:
     """Whether a limit may have ended a user's workflow before it gave its reward. The default is no stand-in."""
+    if "agent_calls" in last.info:
+        return not last.info["agent_calls"]["has_returned"]
     own_workflow = bool(last.turns) and "tool_calls" not in last.info
     return own_workflow and last.finish_reason in ("length", "max_turns", "timeout")
 

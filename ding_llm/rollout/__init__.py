@@ -1,5 +1,6 @@
 """Engines, which sample from a model, and the workflows that call them."""
 
+from .agents.run import AgentRun
 from .engine import Completion, Engine, Request
 from .episodes.episode import Episode, Reply
 from .episodes.mcp_server import MCPServer
@@ -10,6 +11,7 @@ from .steering import generate
 
 __all__ = [
     "WORKFLOW",
+    "AgentRun",
     "Completion",
     "Engine",
     "Episode",

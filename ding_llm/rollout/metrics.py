@@ -10,6 +10,8 @@ import numpy as np
 from ding_llm.data import Experience
 from ding_llm.data.episodes import last_rows
 
+from .agents.session import COUNTS
+
 _FINISH_REASONS = ("stop", "truncated", "max_turns", "length", "timeout", "error")
 
 
@@ -68,6 +70,9 @@ def _conversation_metrics(rows: Sequence[Experience], episodes: Sequence[Experie
     if with_tools:
         for name in ("tool_calls", "tool_errors"):
             metrics[name] = sum(episode.info[name] for episode in with_tools)
+    of_agents = [episode.info["agent_calls"] for episode in conversations if "agent_calls" in episode.info]
+    if of_agents:
+        metrics |= {f"agent/{name}": sum(counts[name] for counts in of_agents) for name in COUNTS}
     turns = [turn for row in rows for turn in row.turns]
     metrics["mean_turns"] = len(turns) / len(conversations)
     metrics["cut_replies"] = sum(turn["finish_reason"] == "length" for turn in turns)

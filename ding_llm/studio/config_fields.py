@@ -77,7 +77,7 @@ def _settings_of(model: Any, models: Any, prefix: str, defaults: Mapping[str, An
             continue
         alternatives = list(_alternatives(field))
         kind, options = _kind_and_options(alternatives)
-        if key == "rollout.stop":  # Its strings may hold commas, spaces and line breaks.
+        if key.endswith(("rollout.stop", "agent_command")):  # Their strings may hold commas, spaces and line breaks.
             kind = "yaml"
         items = _items(alternatives)
         parts = tuple(_settings_of(_referenced(items, models), models, f"{key}.", {})) if "$ref" in items else ()

@@ -47,7 +47,8 @@ _SECTIONS = {
     "Model and LoRA": "model lora",
     "Data": "data",
     "Rewards and environments": (
-        "env env_args tools workflow workflow_args workflows reward_workers reward_timeout_s reward_concurrency"
+        "env env_args tools agent agent_command workflow workflow_args workflows "
+        "reward_workers reward_timeout_s reward_concurrency"
     ),
     "Algorithm": "algorithm critic",
     "Sampling": "rollout",

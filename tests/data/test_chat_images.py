@@ -2,7 +2,7 @@
 
 from functools import cache
 
-import agents
+import playing
 import pytest
 import tiny
 import tiny_vision
@@ -114,8 +114,8 @@ def test_sampled_placeholder_is_no_image_and_a_changed_image_begins_a_row(vision
         await episode.reply()
 
     policy = LLMPolicy(tiny.config(vision_model()))
-    policy.engine = agents.ScriptedEngine(policy.tokenizer, ["a<image>", "b", "c"])
-    first, second = agents.play(policy, [Problem([user(image(0))])], 1, workflow=workflow)
+    policy.engine = playing.ScriptedEngine(policy.tokenizer, ["a<image>", "b", "c"])
+    first, second = playing.play(policy, [Problem([user(image(0))])], 1, workflow=workflow)
     shown = first.images[1].image
     assert shown.open().tobytes() == tiny_vision.pil_image(1).tobytes()
     before, (one,) = expected(policy.cfg, "<s><user>", image(0), "</s><assistant>a")
@@ -140,8 +140,8 @@ def test_placeholder_at_which_a_reply_is_cut_is_no_image(vision_model):
         await episode.reply()
 
     policy = LLMPolicy(tiny.config(vision_model()))
-    policy.engine = agents.ScriptedEngine(policy.tokenizer, ["a<image>", "b"])
-    (row,) = agents.play(policy, [Problem("c")], 1, workflow=workflow)
+    policy.engine = playing.ScriptedEngine(policy.tokenizer, ["a<image>", "b"])
+    (row,) = playing.play(policy, [Problem("c")], 1, workflow=workflow)
     pieces = "<s><user>c</s><assistant>a<image></s><user>", image(0), "</s><assistant>b</s>"
     assert (row.tokens.tolist(), list(row.images)) == expected(policy.cfg, *pieces)
 
@@ -155,13 +155,13 @@ def test_tool_may_return_an_image(template, with_text, vision_model, monkeypatch
 
     policy = LLMPolicy(tiny.config(vision_model("qwen2_vl"), "rollout.max_new_tokens=99"))
     source = model_source(policy.cfg)
-    tokenizer = agents.byte_tokenizer(agents.template_source(template), "<|im_end|>", ["<|image_pad|>"])
+    tokenizer = playing.byte_tokenizer(playing.template_source(template), "<|im_end|>", ["<|image_pad|>"])
     image_token = tokenizer.convert_tokens_to_ids("<|image_pad|>")
     monkeypatch.setattr(source.config, "image_token_id", image_token)
     for name, value in ("tokenizer", tokenizer), ("stop_ids", frozenset()), ("context_tokens", 4096):
         monkeypatch.setattr(source, name, value)
-    policy.engine = agents.ScriptedEngine(tokenizer, ['<tool_call>{"name": "look"}</tool_call>', "Fine."])
-    (row,) = agents.play(policy, [Problem("Q")], 1, tools=[look])
+    policy.engine = playing.ScriptedEngine(tokenizer, ['<tool_call>{"name": "look"}</tool_call>', "Fine."])
+    (row,) = playing.play(policy, [Problem("Q")], 1, tools=[look])
     (span,) = row.images
     assert span.image.open().tobytes() == tiny_vision.pil_image(1).tobytes()
     assert set(row.tokens[span.start : span.stop]) == {image_token}
@@ -174,7 +174,7 @@ def test_tool_may_return_an_image(template, with_text, vision_model, monkeypatch
 def test_an_image_in_a_result_is_shown_also_where_the_template_would_drop_it(template, vision_model, monkeypatch):
     cfg = tiny.config(vision_model("gemma4"))
     source = model_source(cfg)
-    monkeypatch.setattr(source.tokenizer, "chat_template", agents.template_source(template))
+    monkeypatch.setattr(source.tokenizer, "chat_template", playing.template_source(template))
     call = {"type": "function", "function": {"name": "look", "arguments": {}}}
     image = tiny_vision.image(1)
     messages = [user("Q"), {"role": "assistant", "content": "", "tool_calls": [call]}, user(image) | {"role": "tool"}]

@@ -1,6 +1,6 @@
 """Rewards, tools and environments agree on where a reply's reasoning ends."""
 
-import agents
+import playing
 import pytest
 from trl.rewards import think_format_reward
 
@@ -82,7 +82,7 @@ def test_sampled_reply_keeps_its_reasoning_apart(template, opening, closing, scr
     problems = [Problem(CHAT, 42, {"answer": 42}), Problem("Cut", 41, {"answer": 41}, index=1)]
     scorer = Scorer(policy.cfg, ["numeric", "format", "exact_match"])
     for how in ({}, {"workflow": one_reply}):
-        rows = agents.play(policy, problems, 1, **how)
+        rows = playing.play(policy, problems, 1, **how)
         scorer.score(rows)
         assert [row.reward for row in rows] == [3, 0]
         assert split_reasoning(rows[0].completion) == ("Perhaps \\boxed{41}", "<answer>42</answer>")
@@ -101,7 +101,7 @@ def test_sampled_reply_keeps_its_reasoning_apart(template, opening, closing, scr
     ],
 )
 def test_completion_gains_a_mark_only_where_one_is_missing(template, prompt, said, completion, scripted):
-    (row,) = agents.play(scripted(lambda _: said, template=(template,)), [Problem(prompt)], 1)
+    (row,) = playing.play(scripted(lambda _: said, template=(template,)), [Problem(prompt)], 1)
     assert row.completion == completion
 
 
@@ -113,7 +113,7 @@ def test_tool_call_in_the_reasoning_is_not_made(template, opening, closing, scri
     call = '<tool_call>{"name": "ring", "arguments": {}}</tool_call>'
     for said, calls in ((f"{call}{closing}No.", 0), (call, 0), (f"{call}{closing}{call}", 1)):
         policy = scripted([opening + said, "Done."], template=(template,))
-        assert agents.play(policy, [Problem("Q")], 1, tools=[ring])[-1].info["tool_calls"] == calls
+        assert playing.play(policy, [Problem("Q")], 1, tools=[ring])[-1].info["tool_calls"] == calls
 
 
 def test_environments_play_only_the_answer():

@@ -8,9 +8,12 @@ from datetime import datetime
 from functools import cache
 from importlib.resources import files
 
-import agents
+import openai
+import playing
 import pytest
 import tiny
+from calling import chat as chat_call
+from calling import openai_client, say
 from transformers.utils import chat_template_utils, get_json_schema
 from trl.chat_template_utils import add_response_schema
 
@@ -68,6 +71,7 @@ def repeat(text: str, times: int, marks: list[str], loud: bool, note: str | None
 
 
 TOOLS = [get_json_schema(repeat)]
+HTTP = openai.DefaultHttpxClient()
 
 
 def user(content):
@@ -97,7 +101,7 @@ def endings(name):
 
 @cache
 def family_tokenizer(template):
-    tokenizer = agents.byte_tokenizer(template, "</s>", re.findall(SPECIAL, template))
+    tokenizer = playing.byte_tokenizer(template, "</s>", re.findall(SPECIAL, template))
     tokenizer.add_tokens(sorted(set(re.findall(ADDED, template))))
     return tokenizer
 
@@ -134,7 +138,7 @@ class Chat:
 
     def turns(self, rows):
         """The context and the trained text of each turn."""
-        texts = [agents.shown(self.tokenizer, row) for row in rows]
+        texts = [playing.shown(self.tokenizer, row) for row in rows]
         return [
             (re.sub("[«»]", "", text[: turn.start()]), turn[1])
             for text in texts
@@ -143,20 +147,20 @@ class Chat:
 
     def play(self, replies, prompt="Question", **how):
         """The model runs on after each reply, unless its last token stops it."""
-        self.policy.engine = agents.ScriptedEngine(self.tokenizer, [f"{reply} And on." for reply in replies])
-        return agents.play(self.policy, [Problem(prompt)], 1, **how)
+        self.policy.engine = playing.ScriptedEngine(self.tokenizer, [f"{reply} And on." for reply in replies])
+        return playing.play(self.policy, [Problem(prompt)], 1, **how)
 
 
 @pytest.fixture(scope="module")
 def policy_with(tmp_path_factory):
-    path = agents.save_text_model(tmp_path_factory.mktemp("model"), max_position_embeddings=32768)
+    path = playing.save_text_model(tmp_path_factory.mktemp("model"), max_position_embeddings=32768)
     return cache(lambda *settings: LLMPolicy(tiny.config(path, "rollout.max_new_tokens=2000", *settings)))
 
 
 @pytest.fixture
 def chat_with(policy_with, monkeypatch):
     def make(name, *settings, template=None):
-        return Chat(policy_with(*settings), monkeypatch, template or agents.template_source(name))
+        return Chat(policy_with(*settings), monkeypatch, template or playing.template_source(name))
 
     return make
 
@@ -213,6 +217,50 @@ def test_call_that_sft_teaches_is_made_and_has_the_templates_form(name, chat_wit
     broken = call[: call.index("times")] + "</parameter><arg_key>" * ("<function=" in call or "<arg_key>" in call)
     rows = chat.play([broken + endings(name)[1], answer], tools=[repeat])
     assert rows[-1].info == {"tool_calls": 0, "tool_errors": 1} and len(chat.turns(rows)) == 2
+
+
+def agent_with_tools(**options):
+    def agent(run):
+        client, messages = openai_client(run, http_client=HTTP), [user("Question")]
+        reply = chat_call(client, *messages, tools=TOOLS, **options).choices[0].message
+        results = [
+            {"role": "tool", "tool_call_id": call.id, "content": repeat(**json.loads(call.function.arguments))}
+            for call in reply.tool_calls
+        ]
+        messages += [assistant(reply.content, tool_calls=reply.tool_calls), *results]
+        answer = say(client, *messages, tools=TOOLS)
+        assert answer["content"].strip().endswith("Done")
+        say(client, *messages, answer, user("More"), tools=TOOLS)
+
+    return agent
+
+
+def test_an_agent_gets_the_contexts_of_the_tool_loop_and_can_demand_a_call(name, chat_with):
+    def without_ending(reply):
+        return reply.removesuffix(endings(name)[0]).removesuffix(endings(name)[1])
+
+    def without_ids(text):
+        return re.sub(r"call0000\d|\b[0-9a-f]{9}\b", "ID", text)
+
+    chat = chat_with(name)
+    for turn in calling(), calling("Well.", 2, reasoning_content="Ponder"):
+        taught = chat.taught(messages=[user("Question"), *turn, assistant("Done")], tools=TOOLS)
+        (_, call), (_, answer) = chat.turns(taught)
+        (asked, _), (expected, _) = chat.turns(chat.play([call, answer], tools=[repeat]))
+        first, second, third = chat.turns(chat.play([call, answer, answer], agent=agent_with_tools()))
+        assert first == (asked, call) and second[0].startswith(asked + without_ending(call))
+        assert without_ids(second[0].partition("Right.")[2]) == without_ids(expected.partition("Right.")[2])
+        assert second[0].count("Right.") == len(turn) - 1 and second[0].count("times") == expected.count("times")
+        assert third[0].startswith(second[0] + without_ending(answer)) and "More" in third[0]
+
+    (asked, call), _ = chat.turns(chat.taught(messages=[user("Question"), *calling(), assistant("Done")], tools=TOOLS))
+    replies = iter([answer, answer])
+    chat.policy.engine = playing.ScriptedEngine(
+        chat.tokenizer, lambda prompt: next(replies) if "Right." in prompt else (asked + call).removeprefix(prompt)
+    )
+    rows = playing.play(chat.policy, [Problem("Question")], 1, agent=agent_with_tools(tool_choice="required"))
+    context, rest = chat.turns(rows)[0]
+    assert context + rest == asked + call and "repeat" in context.removeprefix(asked)
 
 
 def test_turn_with_reasoning_text_and_two_calls(name, chat_with):
@@ -297,7 +345,7 @@ def test_reply_that_was_cut_goes_on_from_its_own_tokens(name, first, second, cha
     chat = chat_with(name, "rollout.on_truncation=score")
     ending = f"{second}First{endings(name)[0]}"
     (row,) = chat.play([first, ending], workflow=workflow)
-    assert agents.shown(chat.tokenizer, row) == f"{chat.prompt('Question')}«{first}»<found>b</found>«{ending}»"
+    assert playing.shown(chat.tokenizer, row) == f"{chat.prompt('Question')}«{first}»<found>b</found>«{ending}»"
     assert len(row.messages) == 2 and "".join(row.messages[1].values()).count("Look") == 1
 
 
@@ -320,7 +368,7 @@ def test_text_after_a_stop_string_does_not_repeat_the_rest_of_its_token(chat_wit
 
     chat = chat_with("qwen3")
     (row,) = chat.play(["a<tool_call>", "c<|im_end|>"], workflow=workflow)
-    assert agents.shown(chat.tokenizer, row).endswith("assistant\n«a<tool_call>»b«c<|im_end|>»")
+    assert playing.shown(chat.tokenizer, row).endswith("assistant\n«a<tool_call>»b«c<|im_end|>»")
     assert row.messages[1] == assistant("a<tool_call>bc")
 
 
@@ -402,7 +450,7 @@ def test_rewards_see_the_tokens_of_a_call(name, call, chat_with):
     assert (row.completion, row.finish_reason) == (call, "stop")
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if "strftime_now" in agents.template_source(name)])
+@pytest.mark.parametrize("name", [name for name in NAMES if "strftime_now" in playing.template_source(name)])
 def test_prompt_does_not_depend_on_the_clock(name, chat_with, monkeypatch):
     class Later(datetime):
         @classmethod

@@ -8,8 +8,8 @@ import shlex
 import shutil
 from pathlib import Path
 
-import agents
 import manual
+import playing
 import pytest
 import tiny
 import tiny_vision
@@ -209,9 +209,9 @@ def test_examples_compute_what_their_pages_say(scripted):
     for name in ("my_reward", "verl_reward", "my_env", "my_workflow", "my_advantage", "my_operator"):
         exec(FILES[f"{name}.py"], names)
     echoes = scripted(lambda prompt: re.findall(r"number: (\d)", prompt)[-1])
-    assert agents.play(echoes, 1, env=names["Echo"])[0].reward == 3
+    assert playing.play(echoes, 1, env=names["Echo"])[0].reward == 3
     policy = scripted(["3", "\\boxed{4}"])
-    rows = agents.play(policy, [Problem("Q", "4", {"answer": "4"})], workflow=names["draft_and_check"])
+    rows = playing.play(policy, [Problem("Q", "4", {"answer": "4"})], workflow=names["draft_and_check"])
     Scorer(policy.cfg, [names["closeness"], names["compute_score"]]).score(rows)
     assert rows[0].reward == 3
     assert names["closeness"](["54", "I give up", "900"], [56] * 3) == [0.8, 0, 0]

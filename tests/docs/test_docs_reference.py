@@ -24,7 +24,7 @@ NOT_WRITTEN = {
     "experience_pipeline/unscored_count",
 }
 LOGGED = ("reward=own.py:reward",)
-EPISODES = ("env=agents:Countdown", "env_args={turns: 2, counts: true}", "data.path=null")
+EPISODES = ("env=playing:Countdown", "env_args={turns: 2, counts: true}", "data.path=null")
 # Every preset runs. These add what it needs, and the other features that log are spread over them.
 RUNS = {
     "grpo": (
@@ -59,6 +59,7 @@ RUNS = {
     ),
     "topr": ("reward=own.py:fails_once",),
     "opmd": (*LOGGED, "tools=own.py:tool"),
+    "reinforceplusplus": (*LOGGED, "agent=own.py:agent"),
     "mix": (*LOGGED, "data.expert_path=rows.jsonl"),
     "mix_chord": (*LOGGED, "data.expert_path=rows.jsonl"),
     "multi_step_grpo": (*EPISODES, "algorithm.loss=importance_sampling"),
@@ -72,6 +73,12 @@ RUNS = {
     "dpo": ("data.path=pairs.jsonl", "eval.path=pairs.jsonl"),
 }
 OWN_CODE = '''
+def agent(run):
+    import calling
+
+    calling.say(calling.openai_client(run), calling.user("a"))
+
+
 def reward(completions, log_metric):
     log_metric("mine", 1)
     return [index % 3 / 2 for index in range(len(completions))]

@@ -7,7 +7,7 @@ from statistics import fmean
 import numpy as np
 import pytest
 import tiny
-from agents import Countdown
+from playing import Countdown
 from scipy import stats
 
 from ding_llm import middleware as mw
@@ -88,7 +88,7 @@ def test_unscored_replies_make_no_model_the_best(make_cfg):
 def settings(model_dir):
     tiny.write_jsonl("sums.jsonl", tiny.rows(12))
     Path("mine.py").write_text(
-        "from agents import Countdown\n"
+        "from playing import Countdown\n"
         "def has_a(completions):\n    return [float('a' in each) for each in completions]\n"
         "def seven(completions, trainer_state):\n    return [7 / trainer_state.max_steps] * len(completions)\n"
         "def lacks_a(completions):\n    return [float('a' not in each) for each in completions]\n"

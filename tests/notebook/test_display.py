@@ -1,7 +1,7 @@
 import re
 from html.parser import HTMLParser
 
-import agents
+import playing
 import pytest
 from tokenizers import Tokenizer, decoders, models
 from transformers import AutoTokenizer
@@ -113,7 +113,7 @@ def test_tokens_add_up_to_the_text(text_model):
 @pytest.mark.parametrize("template", [(), ("qwen3",)])
 def test_an_episode_is_one_conversation(scripted, template):
     policy = scripted(["<think>hm</think>one", "two"], template=template)
-    rows = agents.play(policy, 1, env=lambda: agents.Countdown(turns=2))
+    rows = playing.play(policy, 1, env=lambda: playing.Countdown(turns=2))
     assert len(rows) == 1 + len(template)  # Qwen's template rewrites the history.
     page = Page(rollouts_html(rows, policy.tokenizer))
     assert re.search(r"1 episode.* user \d+\? .*assistant .*one reward 1 user 1= assistant two reward 2", page.text)

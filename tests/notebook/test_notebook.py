@@ -155,7 +155,7 @@ RUNS = {
         "train.minibatches=2",
     ),
     "replay": ("buffer.replay.enable=true", "buffer.replay.reuse_cooldown_time=0", "train.groups_per_batch=2"),
-    "episodes": ("env=agents:Countdown", "env_args={turns: 2}", "rollout.repeatable=true"),
+    "episodes": ("env=playing:Countdown", "env_args={turns: 2}", "rollout.repeatable=true"),
     "sql": ("buffer.storage_type=sql",),
 }
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from agents import Countdown, play
+from playing import Countdown, play
 
 from ding_llm import InputError
 from ding_llm import middleware as mw
@@ -147,7 +147,7 @@ def test_gradient_of_episodes_is_that_of_plain_transformers(make_cfg):
 @pytest.fixture
 def command(model_dir):
     Path("mine.py").write_text(
-        "from agents import Countdown\n"
+        "from playing import Countdown\n"
         "async def forgetful(episode, env, turns):\n"
         "    game = env()\n"
         "    text = game.reset(seed=episode.seed)[0]\n"

@@ -16,9 +16,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 
-import agents
 import manual
 import PIL.Image
+import playing
 import pytest
 import tiny
 import tiny_vision
@@ -422,7 +422,7 @@ def test_judge_sees_a_whole_episode_though_its_prompt_is_a_string(serve, scripte
         return a + b
 
     policy = scripted(['<tool_call>{"name": "add", "arguments": {"a": 2, "b": 3}}</tool_call>', "It is 5."])
-    rows, server = agents.play(policy, [Problem("2+3?")], tools=[add]), serve()
+    rows, server = playing.play(policy, [Problem("2+3?")], tools=[add]), serve()
     Scorer(policy.cfg, [judge(server)]).score(rows)
     (request,) = server.requests
     call, result, final = request.material["reply"]

@@ -10,7 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import agents
+import playing
 import psutil
 import pytest
 import tiny
@@ -198,7 +198,7 @@ def test_interrupted_workflow_never_gets_the_default_reward(reward, expected, sc
         return 0
 
     policy = scripted(lambda prompt: "4", "rollout.max_turns=1")
-    rows = agents.play(policy, [Problem("Q", reward and "4", {"answer": "4"})], workflow=workflow)
+    rows = playing.play(policy, [Problem("Q", reward and "4", {"answer": "4"})], workflow=workflow)
     Scorer(policy.cfg, reward).score(rows)
     assert (rows[0].finish_reason, rows[0].reward) == ("max_turns", expected)
 

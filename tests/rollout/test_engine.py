@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from agents import Countdown, play
+from playing import Countdown, play
 from transformers import AutoModelForCausalLM, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from ding_llm import InputError

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import reasoning_gym
 import textarena
-from agents import Countdown, play
 from gymnasium.utils.env_checker import check_env
+from playing import Countdown, play
 
 from ding_llm import InputError
 from ding_llm.envs import GuessNumber, InWords, RunningTotal, make_env

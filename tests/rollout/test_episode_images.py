@@ -7,7 +7,7 @@ import pytest
 import tiny
 import tiny_vision
 import torch
-from agents import play
+from playing import play
 
 from ding_llm import InputError, recipes
 from ding_llm.data import Problem

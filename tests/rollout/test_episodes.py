@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from agents import Countdown, play, seeds, shown
+from playing import Countdown, play, seeds, shown
 
 from ding_llm import InputError
 from ding_llm import middleware as mw
@@ -697,7 +697,7 @@ def test_rows_choose_among_named_workflows_but_never_a_file(make_cfg):
         episode.messages.append({"role": "user", "content": "?"})
         await episode.reply()
 
-    cfg = make_cfg("data.workflow_key=kind", "workflows={count: {env: agents.Countdown, env_args: {turns: 4}}}")
+    cfg = make_cfg("data.workflow_key=kind", "workflows={count: {env: playing.Countdown, env_args: {turns: 4}}}")
     rows = [{"prompt": "1", "kind": kind} for kind in (" count ", " ", "twice\n", "single_turn", "agents.py:x")]
     problems = [Problem("1", row=row, index=at, where=f"line {at}") for at, row in enumerate(rows)]
     assert [len(each.turns) for each in LLMPolicy(cfg).rollout(problems[:4], 1)] == [4, 0, 2, 0]

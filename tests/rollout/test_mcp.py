@@ -12,7 +12,7 @@ import cloudpickle
 import mcp_example
 import psutil
 import pytest
-from agents import play, shown
+from playing import play, shown
 from serving import call, results, serving
 
 from ding_llm import InputError, cli

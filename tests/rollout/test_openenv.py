@@ -6,7 +6,7 @@ from typing import Literal
 
 import cloudpickle
 import pytest
-from agents import play, shown
+from playing import play, shown
 from serving import call, results, serving
 
 from ding_llm import InputError

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from agents import play, shown
+from playing import play, shown
 from serving import call, results
 
 from ding_llm import InputError

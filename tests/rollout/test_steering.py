@@ -2,7 +2,7 @@
 
 from importlib.resources import files
 
-import agents
+import playing
 import pytest
 import tiny
 from hypothesis import given
@@ -57,10 +57,10 @@ def test_a_reply_ends_at_the_first_token_whose_text_has_a_stop_string(spellings,
 @pytest.fixture
 def scripted(tmp_path):
     def make(script, *overrides, template="qwen3", added=()):
-        path = agents.save_text_model(tmp_path / template, template)
+        path = playing.save_text_model(tmp_path / template, template)
         policy = LLMPolicy(tiny.config(path, "rollout.max_new_tokens=99", "rollout.samples_per_prompt=1", *overrides))
         policy.tokenizer.add_tokens(list(added))
-        policy.engine = agents.ScriptedEngine(policy.tokenizer, script)
+        policy.engine = playing.ScriptedEngine(policy.tokenizer, script)
         return policy
 
     return make
@@ -70,7 +70,7 @@ def test_rewards_see_up_to_the_stop_string_and_the_next_turn_continues_the_sampl
     policy = scripted(lambda prompt: "7</a>!?more", "rollout.stop=</a>", template="smollm2", added=[">!?"])
     (row,) = policy.rollout([Problem("Q")])
     assert (row.completion, row.finish_reason) == ("7</a>", "stop")
-    assert agents.shown(policy.tokenizer, row).endswith("«7</a>!?»")
+    assert playing.shown(policy.tokenizer, row).endswith("«7</a>!?»")
 
     async def twice(episode):
         assert (await episode.reply()).message["content"] == "7</a>"
@@ -79,8 +79,8 @@ def test_rewards_see_up_to_the_stop_string_and_the_next_turn_continues_the_sampl
         episode.messages.append({"role": "user", "content": "Last"})
         assert (await episode.reply(stop="7")).text == "7"
 
-    (row,) = agents.play(policy, [Problem("Q")], workflow=twice)
-    text = agents.shown(policy.tokenizer, row)
+    (row,) = playing.play(policy, [Problem("Q")], workflow=twice)
+    text = playing.shown(policy.tokenizer, row)
     assert "«7</a>!?»<|im_end|>\n<|im_start|>user\nAgain" in text and text.endswith("«7»")
     assert [turn["finish_reason"] for turn in row.turns] == ["stop"] * 3
 
@@ -102,9 +102,9 @@ def test_the_models_own_closing_is_forced_and_is_no_action(template, opener, clo
     async def once(episode):
         await episode.reply(thinking_tokens=budget)
 
-    rows = policy.rollout([Problem("Q")], thinking_tokens=budget) + agents.play(policy, [Problem("Q")], workflow=once)
+    rows = policy.rollout([Problem("Q")], thinking_tokens=budget) + playing.play(policy, [Problem("Q")], workflow=once)
     for row in rows:
-        assert agents.shown(tokenizer, row).endswith(f"«{opener}abc»{closing}«42<|im_end|>»")
+        assert playing.shown(tokenizer, row).endswith(f"«{opener}abc»{closing}«42<|im_end|>»")
         reasoning, answer = split_reasoning(row.completion)
         assert (reasoning, answer.strip(), row.finish_reason) == ("abc", "42", "stop")
         assert ((row.versions >= 0) == row.action_mask).all() and ((row.logprobs < 0) == row.action_mask).all()
@@ -130,12 +130,12 @@ def test_the_models_own_closing_is_forced_and_is_no_action(template, opener, clo
 def test_a_budget_closes_only_what_is_open_and_fits(template, said, options, expected, reason, scripted):
     policy = scripted(lambda prompt: "42" if prompt.endswith("</think>\n\n") else said, template=template)
     (row,) = policy.rollout([Problem("Q")], **options)
-    assert agents.shown(policy.tokenizer, row).endswith(expected) and row.finish_reason == reason
+    assert playing.shown(policy.tokenizer, row).endswith(expected) and row.finish_reason == reason
 
 
 @pytest.mark.slow
 def test_every_template_that_names_reasoning_has_a_closing_that_rewards_understand(tmp_path):
-    tokenizer = AutoTokenizer.from_pretrained(agents.save_text_model(tmp_path, None))
+    tokenizer = AutoTokenizer.from_pretrained(playing.save_text_model(tmp_path, None))
     tokenizer.add_tokens(["<|channel>", "<channel|>"])  # Some of Gemma 4's templates write no reasoning.
     found = {}
     for file in files("trl").joinpath("chat_templates").iterdir():
@@ -148,7 +148,7 @@ def test_every_template_that_names_reasoning_has_a_closing_that_rewards_understa
 
 
 def test_forced_tokens_leave_no_gap_and_no_cache(tmp_path):
-    path = agents.save_text_model(tmp_path, "qwen3_5_think")
+    path = playing.save_text_model(tmp_path, "qwen3_5_think")
     settings = "rollout.thinking_tokens=3", "rollout.max_new_tokens=20", "rollout.top_p=0.9"
     policy = LLMPolicy(tiny.config(path, *settings, "rollout.max_concurrent_samples=2"))
     rows = policy.rollout([Problem("Q")])

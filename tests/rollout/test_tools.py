@@ -9,9 +9,9 @@ from importlib.resources import files
 
 import pytest
 import tiny
-from agents import play, shown
 from hypothesis import given
 from hypothesis import strategies as st
+from playing import play, shown
 from pydantic import BaseModel, Field
 from transformers.utils import get_json_schema
 from trl.chat_template_utils import add_response_schema

@@ -55,7 +55,7 @@ class Conversation:
         """The ids of the messages' text. From where the template has rewritten history, they are new."""
         for reply in reversed(self.replies):
             if (rest := self._text_after(reply, text, messages)) is not None:
-                return self._joined(reply.tokens, rest)
+                return self.joined(reply.tokens, rest)
         return self.encoder.tokenize(text, self.problem, plain)
 
     def image_spans(self, tokens: list[int], messages: Messages) -> list[ImageSpan]:
@@ -76,7 +76,7 @@ class Conversation:
         stops = [index for index, token in enumerate(ids) if token in stop_ids]
         return ids[: stops[spelled] + 1] if len(stops) > spelled else ids
 
-    def _joined(self, tokens: list[int], rest: str) -> list[int]:
+    def joined(self, tokens: list[int], rest: str) -> list[int]:
         """A reply's tokens and the text after it, which begins with the template's end of turn."""
         if tokens[-1] not in self.stop_ids:
             return tokens + self._ids(rest)

@@ -1,8 +1,8 @@
-"""The two deadlines of an episode."""
+"""The deadlines of an episode."""
 
 import asyncio
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 from ding_llm.config.schema import RolloutConfig
 
@@ -20,7 +20,9 @@ class EpisodeClock:
         self._on_stall = on_stall
         self._deadline: asyncio.TimerHandle | None = None
         self._watchdog: asyncio.TimerHandle | None = None
+        self._step_limits: set[asyncio.Timeout] = set()
         self._waits = 0
+        self._open_requests = 0
         self._running = False
 
     def start(self) -> None:
@@ -47,8 +49,31 @@ class EpisodeClock:
             self._reset_watchdog()
 
     @contextmanager
+    def sampling(self) -> Iterator[None]:
+        """Rest the watchdog and each `step_limit` during a wait for the engine."""
+        self._open_requests += 1
+        self._reset_step_limits()
+        try:
+            with self.waiting():
+                yield
+        finally:
+            self._open_requests -= 1
+            self._reset_step_limits()
+
+    @asynccontextmanager
+    async def step_limit(self) -> AsyncIterator[asyncio.Timeout]:
+        """Raise `TimeoutError` once the block has spent `rollout.step_timeout_s` without asking for a reply."""
+        with self.waiting():
+            async with asyncio.timeout_at(self._step_deadline()) as limit:
+                self._step_limits.add(limit)
+                try:
+                    yield limit
+                finally:
+                    self._step_limits.remove(limit)
+
+    @contextmanager
     def paused(self) -> Iterator[None]:
-        """Stop both deadlines during a wait for other episodes."""
+        """Stop the episode's deadline and the watchdog during a wait for other episodes."""
         remaining_s = 0.0
         if self._deadline:
             remaining_s = self._deadline.when() - asyncio.get_running_loop().time()
@@ -60,6 +85,14 @@ class EpisodeClock:
         finally:
             if remaining_s > 0:
                 self._set_deadline(remaining_s)
+
+    def _step_deadline(self) -> float | None:
+        return None if self._open_requests else asyncio.get_running_loop().time() + self._settings.step_timeout_s
+
+    def _reset_step_limits(self) -> None:
+        for limit in self._step_limits:
+            if not limit.expired():
+                limit.reschedule(self._step_deadline())
 
     def _set_deadline(self, seconds: float) -> None:
         self._deadline = asyncio.get_running_loop().call_later(seconds, self._on_timeout)

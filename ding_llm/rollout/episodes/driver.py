@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import queue
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import replace
@@ -36,14 +36,26 @@ class _Asked(NamedTuple):
     answer: Future[Completion]
 
 
+class _Withdrawn(NamedTuple):
+    """An episode no longer waits for `answer`."""
+
+    answer: Future[Completion]
+
+
 class _Finished(NamedTuple):
     """An episode is over."""
 
     session: int
 
 
+_Message: TypeAlias = _Asked | _Withdrawn | _Finished
+
+
 class Driver:
-    """Each episode is one session of the engine. The loop's thread reaches this object only through its inbox."""
+    """Each episode is one session of the engine, and each further branch of it another.
+
+    The loop's thread reaches this object only through its inbox.
+    """
 
     def __init__(
         self, settings: RolloutConfig, engine: Engine, episodes: Sequence[tuple[Episode, Workflow]], max_active: int
@@ -55,7 +67,9 @@ class Driver:
         self._unstarted = deque(episodes)
         self._active: dict[int, Future[None]] = {}
         """By session."""
-        self._inbox: queue.SimpleQueue[_Asked | _Finished] = queue.SimpleQueue()
+        self._branch_sessions: defaultdict[int, dict[int, int]] = defaultdict(dict)
+        """By the episode's session, and then by the number of the branch."""
+        self._inbox: queue.SimpleQueue[_Message] = queue.SimpleQueue()
         self._unsubmitted: list[_Asked] = []
         self._submitted: dict[int, _Asked] = {}
         """By the engine's request id."""
@@ -93,11 +107,13 @@ class Driver:
                 return True
             if isinstance(message, _Finished):
                 self._drop(message.session)
+            elif isinstance(message, _Withdrawn):
+                self._withdraw(message.answer)
             elif message.session in self._active and message.answer.set_running_or_notify_cancel():
                 self._unsubmitted.append(message)
                 self._open_requests[message.session] += 1
 
-    def _next_message(self) -> _Asked | _Finished | None:
+    def _next_message(self) -> _Message | None:
         """The next message of an episode, or None if the engine should not wait for one."""
         if not self._open_requests:
             return self._wait_for_message()
@@ -114,7 +130,7 @@ class Driver:
         self._wait_budget_s -= time.perf_counter() - began
         return message
 
-    def _wait_for_message(self) -> _Asked | _Finished:
+    def _wait_for_message(self) -> _Message:
         """Wait for as long as the event loop responds. Each episode has its own deadlines there."""
         timeout_s = self._settings.step_timeout_s
         while True:
@@ -137,15 +153,30 @@ class Driver:
     async def _complete(self, session: int, request: Request) -> Completion:
         """On the event loop: hand a request to the engine's thread, and await its completion."""
         answer: Future[Completion] = Future()
-        self._inbox.put(_Asked(session, replace(request, session=session), answer))
-        return await asyncio.wrap_future(answer)
+        self._inbox.put(_Asked(session, request, answer))
+        try:
+            return await asyncio.wrap_future(answer)
+        except asyncio.CancelledError:
+            self._inbox.put(_Withdrawn(answer))
+            raise
 
     def _submit(self, asked: _Asked) -> None:
+        session = asked.session
+        if branch := asked.request.session:
+            session = self._branch_sessions[session].setdefault(branch, next(_sessions))
         try:
-            self._submitted[self._steering.submit(asked.request)] = asked
+            self._submitted[self._steering.submit(replace(asked.request, session=session))] = asked
         except InputError as error:
             self._close_request(asked.session)
             asked.answer.set_exception(error)
+
+    def _withdraw(self, answer: Future[Completion]) -> None:
+        for asked in [asked for asked in self._unsubmitted if asked.answer is answer]:
+            self._unsubmitted.remove(asked)
+            self._close_request(asked.session)
+        for request_id in [key for key, asked in self._submitted.items() if asked.answer is answer]:
+            self._steering.abort(request_id)
+            self._close_request(self._submitted.pop(request_id).session)
 
     def _close_request(self, session: int) -> None:
         self._open_requests[session] -= 1
@@ -165,4 +196,5 @@ class Driver:
             for request_id in [key for key, asked in self._submitted.items() if asked.session == session]:
                 self._steering.abort(request_id)
                 del self._submitted[request_id]
-        self._engine.release(session)
+        for held in (session, *self._branch_sessions.pop(session, {}).values()):
+            self._engine.release(held)

@@ -91,7 +91,10 @@ class Episode:
         return reply
 
     async def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call a function, sync or async, while other episodes and calls go on, for up to `rollout.step_timeout_s`."""
+        """Call a function, sync or async, while other episodes and calls go on.
+
+        It may take `rollout.step_timeout_s`, which starts anew with each reply that the episode gets meanwhile.
+        """
         return await self.runner.call(fn, *args, **kwargs)
 
     def add_reward(self, reward: float) -> None:

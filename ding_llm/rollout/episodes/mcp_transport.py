@@ -1,22 +1,19 @@
 """The streams to an MCP server, over HTTP or to a process that ends with them. It works with mcp 1 and 2."""
 
 import asyncio
-import os
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import cache
 from importlib import import_module, metadata
 from typing import TYPE_CHECKING, Any
+
+from ding_llm._core.programs import guarded_group, keep_tail, output_pipe
 
 if TYPE_CHECKING:
     from .mcp_server import MCPServer
 
 # mcp starts a server in a process group of its own, and does not tell its id.
 _LAUNCHER = 'echo $$ >&2; exec "$@"'
-# Kills the group $1: at once on a line of input, or a second after we have ended, even by SIGKILL. It is a subshell,
-# as Ray kills an actor's own children along with it.
-_GUARD = """trap '' HUP INT TERM; (read _ || sleep 1; kill -s KILL -- "-$1" 2>/dev/null); exit"""
-_KEPT_BYTES = 16384
 
 
 @asynccontextmanager
@@ -45,40 +42,15 @@ async def stdio_streams(server: "MCPServer", stderr: bytearray) -> AsyncIterator
         encoding_error_handler="replace",
     )
     async with AsyncExitStack() as stack:
-        read_end, write_end = os.pipe()
-        errlog = stack.enter_context(open(write_end, "w"))  # noqa: SIM115
-        reader = asyncio.StreamReader()
-        pipe, _ = await asyncio.get_running_loop().connect_read_pipe(
-            lambda: asyncio.StreamReaderProtocol(reader),
-            open(read_end, "rb"),  # noqa: SIM115
-        )
-        stack.callback(pipe.close)
+        errlog, reader = await stack.enter_async_context(output_pipe())
         after_server = await stack.enter_async_context(AsyncExitStack())
         streams = await stack.enter_async_context(stdio_client(parameters, errlog))
         errlog.close()
         group = int(await reader.readline())
-        after_server.callback(asyncio.create_task(_keep_tail(reader, stderr)).cancel)
-        await after_server.enter_async_context(_guarded(group))
+        after_server.callback(asyncio.create_task(keep_tail(reader, stderr)).cancel)
+        # mcp leaves a server's children alive, and all of it if we are killed.
+        await after_server.enter_async_context(guarded_group(group))
         yield streams
-
-
-@asynccontextmanager
-async def _guarded(group: int) -> AsyncIterator[None]:
-    """Kill a process group after this block. mcp leaves a server's children alive, and all of it if we are killed."""
-    guard = await asyncio.create_subprocess_exec(
-        "/bin/sh", "-c", _GUARD, "guard", str(group), stdin=asyncio.subprocess.PIPE, start_new_session=True
-    )
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            await guard.communicate(b"\n")
-
-
-async def _keep_tail(reader: asyncio.StreamReader, tail: bytearray) -> None:
-    while chunk := await reader.read(_KEPT_BYTES):
-        tail += chunk
-        del tail[:-_KEPT_BYTES]
 
 
 @cache

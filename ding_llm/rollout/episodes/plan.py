@@ -1,4 +1,4 @@
-"""Builds a workflow from the settings `workflow`, `workflow_args`, `env`, `env_args` and `tools`."""
+"""Builds a workflow from the keys of a `WorkflowEntry`, such as `env`, `tools`, `agent` and `workflow`."""
 
 import asyncio
 import inspect
@@ -14,6 +14,8 @@ from ding_llm._core.plugins import Registry, accepted
 from ding_llm.config import Config
 from ding_llm.envs.making import EnvMaker
 from ding_llm.errors import InputError
+from ding_llm.rollout.agents.command import AgentCommand
+from ding_llm.rollout.agents.function import AgentFunction
 
 from .driver import Workflow
 from .env_loop import EnvLoop
@@ -23,7 +25,7 @@ from .tool_loop import ToolLoop
 from .toolbox import Toolbox
 
 WORKFLOW = Registry("workflow")
-BUILT_IN = ("single_turn", "env", "tools")
+BUILT_IN = ("single_turn", "env", "tools", "agent")
 
 
 @dataclass(eq=False)
@@ -45,7 +47,7 @@ def build_plan(cfg: Config, settings: dict[str, Any], key: str, strict: bool) ->
     """Build the plan that `key` names in every process. `strict`: all settings are meant for this workflow."""
     maker = EnvMaker(settings["env"], settings.get("env_args", {})) if "env" in settings else None
     tools = Toolbox(settings.get("tools", []))
-    name = settings.get("workflow") or _default_workflow(maker, tools)
+    name = settings.get("workflow") or _default_workflow(settings, maker, tools)
     workflow: Workflow | None
     if name == "single_turn":
         workflow, used, may_score = None, set[str](), False
@@ -58,7 +60,11 @@ def build_plan(cfg: Config, settings: dict[str, Any], key: str, strict: bool) ->
         if maker and maker.is_openenv:
             raise InputError("An OpenEnv environment brings its own tools. Unset workflow and tools.")
         workflow, used, may_score = ToolLoop(tools, maker), {"env", "tools"}, maker is not None
-    elif name in BUILT_IN:
+    elif name == "agent" and "agent" in settings:
+        workflow, used, may_score = AgentFunction(settings["agent"]), {"agent"}, True
+    elif name == "agent" and "agent_command" in settings:
+        workflow, used, may_score = AgentCommand(settings["agent_command"]), {"agent_command"}, False
+    elif name in BUILT_IN and name not in WORKFLOW:
         raise InputError(f"The workflow {name} has nothing to work with. Set {name}.")
     else:
         workflow, used = _user_workflow(name, settings.get("workflow_args", {}), maker, tools)
@@ -70,7 +76,7 @@ def build_plan(cfg: Config, settings: dict[str, Any], key: str, strict: bool) ->
     unused = settings.keys() - used - {"workflow"}
     if strict and unused and not cfg.data.workflow_key:
         raise InputError(f"{min(unused)} has no effect on the workflow {label}. Unset it, or change the workflow.")
-    who = {"env": "The environment", "tools": "The tool loop"}.get(label, f"The workflow {label}")
+    who = {"env": "The environment", "tools": "The tool loop", "agent": "The agent"}.get(label, f"The workflow {label}")
     watch = FailureWatch(who, "episodes", cfg.max_failed_steps, key)
     max_episodes = tools.max_episodes if "tools" in used else None
     if maker and uses_env and maker.runs_alone:
@@ -78,7 +84,9 @@ def build_plan(cfg: Config, settings: dict[str, Any], key: str, strict: bool) ->
     return Plan(workflow, may_score, uses_env, watch, tools, max_episodes)
 
 
-def _default_workflow(maker: EnvMaker | None, tools: Toolbox) -> str:
+def _default_workflow(settings: dict[str, Any], maker: EnvMaker | None, tools: Toolbox) -> str:
+    if "agent" in settings or "agent_command" in settings:
+        return "agent"
     if maker and maker.has_steps:
         return "env"
     return "tools" if maker or tools else "single_turn"

@@ -26,6 +26,8 @@ class Turn:
     completion: Completion | None = None
     """None until the engine has answered."""
     reward: float | None = None
+    messages: list[dict[str, Any]] | None = None
+    """The conversation that ends with it, if it is the last of one of an agent's branches."""
 
 
 def shown_ids(completion: Completion) -> list[int]:
@@ -92,8 +94,9 @@ def to_rows(
     finish_reason: str | None,
     info: dict[str, Any],
 ) -> list[Experience]:
-    """An episode's rows: a new one begins wherever a prompt does not continue the last reply. Never none."""
+    """An episode's rows: a new one begins wherever a request does not continue the last reply. Never none."""
     runs: list[list[tuple[Request, Completion]]] = [[]]
+    conversations: list[Any] = [None]
     records: list[list[dict[str, Any]]] = [[]]
     so_far: list[int] = []
     images: list[ImageSpan] = []
@@ -103,9 +106,12 @@ def to_rows(
             continue
         # Another image of the same size has the same tokens.
         earlier_images = [span for span in turn.request.images if span.start < len(so_far)]
-        if turn.request.prompt[: len(so_far)] != so_far or earlier_images != images:
+        same_temperature = not runs[-1] or runs[-1][0][0].temperature == turn.request.temperature
+        if turn.request.prompt[: len(so_far)] != so_far or earlier_images != images or not same_temperature:
             runs.append([])
             records.append([])
+            conversations.append(None)
+        conversations[-1] = turn.messages
         so_far = [*turn.request.prompt, *completion.tokens]
         images = list(turn.request.images)
         state = hashlib.blake2b(turn.state.encode(), digest_size=8).hexdigest()
@@ -118,7 +124,8 @@ def to_rows(
     rows = [to_row(tokenizer, problem, sample, run) for run in runs]
     finish_reason = finish_reason or rows[-1].finish_reason
     step = 0
-    for row, row_records in zip(rows, records, strict=True):
+    for row, row_records, messages in zip(rows, records, conversations, strict=True):
+        row.messages = messages
         row.turns = row_records
         row.step = step
         row.continued = row is not rows[-1]

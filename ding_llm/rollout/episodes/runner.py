@@ -42,23 +42,26 @@ class EpisodeRunner:
         self.source = source
         self.problem = problem
         self.sample_index = sample_index
+        self.sampling = sampling
+        self.context_tokens = min(cfg.rollout.max_episode_tokens or inf, source.context_tokens or inf)
         self.history = History(source.encoder(cfg), source.stop_ids, problem)
         self.clock = EpisodeClock(cfg.rollout, on_timeout=partial(self._interrupt, "timeout"), on_stall=self._stalled)
         self.turns: list[Turn] = []
         self.side_conversation: Messages | None = None
         """The messages of the latest reply, unless that was a reply to the episode's own."""
+        self.completion: str | None = None
+        """The reply that rewards score, where that need not be the last of `turns`."""
         self.environment: Any = None
         """An environment in TRL's form, which rewards get as one of their `environments`."""
         self.end_reason: str | None = None
         self.error: BaseException | None = None
         self._cfg = cfg
-        self._sampling = sampling
         self._threads = StepThreads()
 
     @property
     def group_seed(self) -> int:
         given = seed_of(self.problem.row, self.problem.where)
-        return self._derived_seed() % 2**31 if given is None else given
+        return self.derived_seed() % 2**31 if given is None else given
 
     @property
     def has_reply(self) -> bool:
@@ -90,9 +93,9 @@ class EpisodeRunner:
 
         `options` go over the episode's own. `messages` are those that the prompt shows.
         """
-        sampling = self._sampling.for_reply(options, "a reply's arguments")
+        sampling = self.sampling.for_reply(options, "a reply's arguments")
         number = len(self.turns)
-        room = min(self.settings.max_episode_tokens or inf, self.source.context_tokens or inf) - len(prompt)
+        room = self.context_tokens - len(prompt)
         if number >= self.settings.max_turns:
             self.end("max_turns")
         elif room < 1:
@@ -100,16 +103,20 @@ class EpisodeRunner:
         if self.end_reason:
             raise _LimitReached
         # The first reply has the seed that it would have in `single_turn`.
-        seed = self._derived_seed(self.sample_index, number) if number else self._derived_seed(self.sample_index)
+        seed = self.derived_seed(self.sample_index, number) if number else self.derived_seed(self.sample_index)
         images = self.history.image_spans(prompt, messages or [])
         request = sampling.request(self.source, prompt, messages, self.history.stop_ids, images)
         turn = Turn(replace(request, seed=seed, max_new_tokens=int(min(request.max_new_tokens, room))), repr(state))
         self.turns.append(turn)
-        with self.clock.waiting():
-            turn.completion = await self._complete(turn.request)
+        turn.completion = await self.complete(turn.request)
         if turn.completion.finish_reason == "length" and self.settings.on_truncation != "score":
             self.end("length")  # Its outcome is settled, so further turns would be wasted.
         return turn
+
+    async def complete(self, request: Request) -> Completion:
+        """Have the engine sample a request. Its `session` may number a branch, which then has a KV cache of its own."""
+        with self.clock.sampling():
+            return await self._complete(request)
 
     async def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a function on one of the episode's threads. If it returns an awaitable, await that on the loop."""
@@ -117,13 +124,12 @@ class EpisodeRunner:
         thread = self._threads.take()
         running = thread.submit(partial(fn, *args, **kwargs))
         try:
-            with self.clock.waiting():
-                async with asyncio.timeout(timeout_s) as deadline:
-                    result = await running
-                    if not inspect.isawaitable(result):
-                        return result
-                    with running_user_code():
-                        return await result
+            async with self.clock.step_limit() as deadline:
+                result = await running
+                if not inspect.isawaitable(result):
+                    return result
+                with running_user_code():
+                    return await result
         except TimeoutError:
             if not deadline.expired():
                 raise
@@ -155,12 +161,14 @@ class EpisodeRunner:
             info = info | {"error": describe(self.error)}
         rows = to_rows(self._cfg, self.source.tokenizer, self.problem, self.sample_index, self.turns, reason, info)
         rows[-1].messages = self.side_conversation or messages
+        if self.completion is not None:
+            rows[-1].completion = self.completion
         if self.environment is not None:
             ENVIRONMENTS[rows[-1]] = self.environment
         return rows
 
-    def _derived_seed(self, *keys: int) -> int:
-        return sample_seed(self._sampling.seed, self.problem.index, self.problem.draw or 0, *keys)
+    def derived_seed(self, *keys: int) -> int:
+        return sample_seed(self.sampling.seed, self.problem.index, self.problem.draw or 0, *keys)
 
     def _failure_in(self, error: BaseException) -> BaseException | None:
         """What a workflow raised, without what only ended it at a limit."""

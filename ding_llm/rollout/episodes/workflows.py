@@ -28,18 +28,23 @@ from .toolbox import ToolEntry
 _MINOR_FAILURES = {
     "tool_error": "A tool call failed in %d of %d episodes, and the model was told so. The last: %s",
     "close_error": "The environment failed to close in %d of %d episodes, which keep their returns. The last: %s",
+    "refused_call": "The endpoint refused a call of the agent in %d of %d episodes. The last: %s",
+    "blocked_loop": (
+        "An async agent blocked the event loop, so %d of %d episodes started again. Await slow work, or make the agent "
+        "a plain function. It was here:\n%s"
+    ),
 }
 
 
 def workflow_names(*more: str) -> list[str]:
     """All the workflows that a row may name. Never a path: data must not choose code to run."""
-    return [*BUILT_IN, *WORKFLOW, *more]
+    return list(dict.fromkeys([*BUILT_IN, *WORKFLOW, *more]))
 
 
 class Workflows:
     """The ways in which a run attempts its problems.
 
-    `env`, `tools` and `workflow` take the place of the config's keys. A problem's own settings come before both.
+    The arguments take the place of the config's keys. A problem's own settings come before both.
     """
 
     def __init__(
@@ -48,9 +53,10 @@ class Workflows:
         env: Any = None,
         tools: Sequence[ToolEntry] | None = None,
         workflow: Callable[..., Any] | str | None = None,
+        agent: Callable[..., Any] | str | None = None,
     ) -> None:
         self._cfg = load_config(cfg)
-        given = {"env": env, "tools": tools, "workflow": workflow}
+        given = {"env": env, "tools": tools, "workflow": workflow, "agent": agent}
         self._defaults = self._cfg.workflow_settings() | {
             key: value for key, value in given.items() if value is not None
         }
@@ -171,7 +177,7 @@ class Workflows:
         """The plan for some settings over the defaults, which is built once."""
         key = repr(own)
         if key not in self._plans:
-            if "env" in own or "tools" in own:  # These describe the whole workflow.
+            if own.keys() & {"env", "tools", "agent", "agent_command"}:  # These describe the whole workflow.
                 settings, strict = own, True
             elif "workflow" in own:  # A name alone takes what it needs of the defaults.
                 inherited = {name: value for name, value in self._defaults.items() if name != "workflow_args"}
