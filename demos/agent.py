@@ -24,13 +24,20 @@ from ding_llm.policies import LLMPolicy
 
 CONFIG = {
     "model.path": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "rollout": {"prompts_per_step": 4, "samples_per_prompt": 12, "max_new_tokens": 24},
-    "train": {"steps": 16, "lr": 2e-5},
+    "rollout": {"prompts_per_step": 4, "samples_per_prompt": 8, "max_new_tokens": 20},
+    "train": {"steps": 10, "lr": 1e-5},
     "eval": {"max_problems": 64, "samples_per_prompt": 1},
 }
 TRAINING_NAMES = "Ada Ben Cleo Dan Eva Finn Gus Hana Ivan Jade Kim Leo Mia Noah Olga Paul Rosa Sam Tina Uma"
 HELD_OUT_NAMES = "Alan Beth Carl Dora Emil Faye Gina Hugo Iris Jack Kate Liam Mark Nina Omar Ruth"
 SURNAMES = "Adams Brown Clark Davis Evans Green Hill Jones"
+# The agent makes these turns up, so they are never trained.
+EXAMPLE = [
+    {"role": "user", "content": "Which room is Zoe West in?"},
+    {"type": "function_call", "call_id": "example", "name": "find_room", "arguments": '{"person": "Zoe West"}'},
+    {"type": "function_call_output", "call_id": "example", "output": "Zoe West is in room 42."},
+    {"role": "assistant", "content": "Room 42."},
+]
 
 
 async def receptionist(run, directory_url):
@@ -46,7 +53,7 @@ async def receptionist(run, directory_url):
             model_settings=ModelSettings(tool_choice="required"),  # It holds until a tool has been called.
         )
         try:
-            result = await Runner.run(agent, run.problem.prompt, max_turns=2)
+            result = await Runner.run(agent, [*EXAMPLE, {"role": "user", "content": run.problem.prompt}], max_turns=2)
         except AgentsException:  # The model called an unknown tool, or kept on calling.
             return 0
     room = str(run.problem.answer)
