@@ -179,6 +179,26 @@ def test_a_malformed_call_is_text_and_parallel_calls_can_be_turned_off(scripted)
     assert rows[-1].info["agent_calls"]["malformed_calls"] == 1
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_anthropics_tool_runner_and_threads_keep_their_history(stream, scripted):
+    @anthropic.beta_tool
+    def add(a: float, b: float) -> str:
+        """Adds."""
+        return str(a + b)
+
+    def agent(run):
+        messages, options = anthropic_client(run).beta.messages, {"model": "any", "max_tokens": 999}
+        messages.tool_runner(tools=[add], messages=[user("Q")], stream=stream, **options).until_done()
+        thread = messages.thread(**options)
+        for question in "RST":
+            thread.send(user(question))
+
+    policy = scripted(in_turn(CALL, CALL, "5", "a", "b", "c"))
+    rows = episode_of(policy, agent)
+    assert trained(policy, rows) == [[CALL, CALL, "5"], ["a", "b", "c"]]
+    assert not rows[-1].info["agent_calls"]["refused_calls"]
+
+
 def test_a_prefill_is_continued_and_so_is_a_reply_that_was_cut(scripted):
     def agent(run):
         client = anthropic_client(run)

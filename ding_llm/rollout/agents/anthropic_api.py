@@ -15,6 +15,7 @@ from .chat import (
     ChatReply,
     ChatRequest,
     ContextFull,
+    HistoryMissing,
     Json,
     Refusal,
     StopStrings,
@@ -102,6 +103,10 @@ class _OutputConfig(Json):
     format: _Format | None = None
 
 
+class _Thread(Json):
+    type: Literal["create", "continue"] = "create"
+
+
 class MessagesBody(Body):
     messages: Annotated[list[_Message], Field(min_length=1)]
     system: Annotated[list[_Text], TextAsPart] = Field(default_factory=list)
@@ -111,11 +116,14 @@ class MessagesBody(Body):
     stop_sequences: StopStrings = Field(default_factory=list)
     thinking: _ThinkingConfig = _ThinkingConfig()
     output_config: _OutputConfig = _OutputConfig()
+    thread: _Thread = _Thread()
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
 
     def request(self) -> ChatRequest:
+        if self.thread.type == "continue":  # It has only the new messages.
+            raise HistoryMissing
         messages = self._template_messages()
         choice, reply_format = self.tool_choice, self.output_config.format
         budget = {"thinking_tokens": self.thinking.budget_tokens}
@@ -157,7 +165,8 @@ class MessagesBody(Body):
         if isinstance(refusal, ContextFull):
             message = f"prompt is too long: {refusal.tokens} tokens > {refusal.limit - 1} maximum"
         kind = _ERROR_TYPES.get(refusal.status, "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": message}}
+        details = {"details": {"error_code": "thread_not_found"}} if isinstance(refusal, HistoryMissing) else {}
+        return {"type": "error", "error": {"type": kind, "message": message} | details}
 
     def _template_messages(self) -> Messages:
         system = _content(self.system)

@@ -47,6 +47,13 @@ class ContextFull(Refusal):
         self.limit = limit
 
 
+class HistoryMissing(Refusal):
+    """Anthropic's clients answer this error by sending the whole conversation again."""
+
+    def __init__(self) -> None:
+        super().__init__("This endpoint holds no threads. Send the whole conversation in `messages`.", 404)
+
+
 @dataclass
 class ChatRequest:
     messages: Messages

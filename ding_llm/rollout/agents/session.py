@@ -15,7 +15,7 @@ from ding_llm.rollout.episodes.rows import Turn, shown_text
 from ding_llm.rollout.options import Sampling, checked_options
 
 from .call_tree import CallTree, Fingerprint, Node
-from .chat import UNTRAINED_SUFFIX, ChatReply, ChatRequest, ContextFull, Refusal, assistant_message
+from .chat import UNTRAINED_SUFFIX, ChatReply, ChatRequest, ContextFull, HistoryMissing, Refusal, assistant_message
 from .prompts import PromptWriter
 from .replies import read_reply
 
@@ -166,7 +166,7 @@ class AgentSession:
                 runner.end("length")  # Its outcome is settled, so further turns would be wasted.
 
     def count_refusal(self, refusal: Refusal) -> None:
-        if self._is_closed:
+        if self._is_closed or isinstance(refusal, HistoryMissing):
             return
         self._counts["refused_calls"] += 1
         self.last_refusal = refusal
