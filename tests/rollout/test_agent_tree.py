@@ -110,6 +110,21 @@ def test_a_turn_that_the_harness_invented_is_never_trained_nor_scored(scripted):
     assert seen == ["a\nR\nMade up\nS\nb"]
 
 
+@pytest.mark.parametrize("change", ["tools", "system", "template"])
+def test_a_reward_gets_the_earlier_replies_of_a_conversation_that_has_branched(change, scripted):
+    def agent(run):
+        client, messages = openai_client(run), [user("Example"), assistant("a"), user("Q")]
+        messages += [say(client, *messages, tools=OPENAI_TOOLS if change == "tools" else []), user("R")]
+        system = [{"role": "system", "content": "Handed off"}] if change == "system" else []
+        say(client, *system, *messages)
+
+    history = "template" if change == "template" else "sampled"
+    policy = scripted(in_turn(thinking("hm", "a"), "b"), f"rollout.agent_history={history}", template=QWEN)
+    rows, seen = episode_of(policy, agent), []
+    Scorer(policy.cfg, lambda solution_str, **_: seen.append(solution_str) or 0).score(rows)
+    assert len(rows) == 2 and seen == ["a\nR\nb"]
+
+
 EDITS = {
     "question": lambda messages: [user("Other"), *messages[1:]],
     "reply": lambda messages: [messages[0], assistant("a!"), *messages[2:]],

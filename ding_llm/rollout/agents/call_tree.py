@@ -99,6 +99,7 @@ class CallTree:
     def __init__(self) -> None:
         self._nodes: list[Node] = []
         self._by_digest: defaultdict[bytes, list[Node]] = defaultdict(list)
+        self._exchanges: set[bytes] = set()
 
     def parent_of(self, messages: Messages, fingerprint: Fingerprint) -> Node | None:
         """The latest reply that stands among the messages as it was given, after the very messages that it answered."""
@@ -109,6 +110,11 @@ class CallTree:
                 call_ids = _call_ids(messages[index])
                 return max(fitting, key=lambda node: (node.call_ids == call_ids, not node.is_continued))
         return None
+
+    def first_reply_in(self, messages: Messages) -> int:
+        """The place of the first message that the model wrote, on whichever branch. The messages must hold one."""
+        places = (index for index, message in enumerate(messages) if message["role"] == "assistant")
+        return next(index for index in places if _exchange(messages, index) in self._exchanges)
 
     def add(self, parent: Node | None, turn: Turn, fingerprint: Fingerprint, is_trained: bool) -> Node:
         """Add a reply. The turn's messages and the fingerprint end with it."""
@@ -126,6 +132,7 @@ class CallTree:
         node = Node(parent, index, Prefix(ids, len(ids)), turn, is_trained, reasoning, call_ids)
         self._nodes.append(node)
         self._by_digest[fingerprint.digests[-1]].append(node)
+        self._exchanges.add(_exchange(turn.messages, index))
         return node
 
     def trained_turns(self) -> list[Turn]:
@@ -150,6 +157,11 @@ def _keeps_reasoning(fingerprint: Fingerprint, node: Node) -> bool:
         for earlier in node.lineage()
         for index, text in earlier.reasoning.items()
     )
+
+
+def _exchange(messages: Messages, index: int) -> bytes:
+    """The digest of a reply with the message before it, by which it is told from an example that reads the same."""
+    return Fingerprint.of(None, messages[max(index - 1, 0) : index + 1]).digests[-1]
 
 
 def _call_ids(message: dict[str, Any]) -> list[str]:

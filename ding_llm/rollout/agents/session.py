@@ -152,7 +152,7 @@ class AgentSession:
             is_greedy_by_request = runner.sampling.temperature > 0 and request.temperature == 0
             is_trained = chat.trained and not (is_greedy_by_request and runner.sampling.for_training)
             turn = Turn(request, repr(state), completion, messages=messages)
-            node = self._tree.add(call.prompt.parent, turn, fingerprint, is_trained)
+            self._tree.add(call.prompt.parent, turn, fingerprint, is_trained)
             self._counts["replies"] += 1
             self._counts["untrained_replies"] += not is_trained
             self._counts["malformed_calls"] += reply.has_malformed_call
@@ -160,7 +160,7 @@ class AgentSession:
                 continue
             self._episode.messages = messages
             runner.completion = shown_text(runner.source.tokenizer, request, completion, prefill and chat.messages)
-            self._first_reply = min(reply_node.index for reply_node in node.lineage())
+            self._first_reply = self._tree.first_reply_in(messages)
             self._is_cut = completion.finish_reason == "length" and len(completion.tokens) != self._own_limit(chat)
             if self._is_cut and runner.settings.on_truncation != "score":
                 runner.end("length")  # Its outcome is settled, so further turns would be wasted.
