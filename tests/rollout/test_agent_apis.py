@@ -211,6 +211,19 @@ def test_a_prefill_is_continued_and_so_is_a_reply_that_was_cut(scripted):
     assert "assistant\nA:« abcd<|im_end|>»\n<|im_start|>user\nR" in shown(policy.tokenizer, row)
 
 
+def test_the_completion_is_the_whole_message_also_if_the_model_was_given_its_start(scripted):
+    def continuing(run):
+        client = anthropic_client(run)
+        message(client, user("Q"), assistant(message(client, user("Q"), max_tokens=2).content[0].text))
+
+    def demanding(run):
+        chat(openai_client(run), user("Q"), tools=OPENAI_TOOLS, tool_choice="required")
+
+    assert episode_of(scripted(["1234", "34"]), continuing)[-1].completion == "1234"
+    (row,) = episode_of(scripted([' {"a": 1}}</tool_call>']), demanding)
+    assert row.completion == '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
+
+
 def test_thinking_is_left_out_unless_asked_for_and_tags_that_a_prompt_asks_for_stay(scripted):
     def agent(run):
         run.info["texts"] = [block.text for block in message(anthropic_client(run), user("Q")).content]

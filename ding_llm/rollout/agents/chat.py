@@ -95,6 +95,8 @@ class ChatReply:
     reasoning_tokens: int
     logprobs: list[tuple[str, float]]
     has_malformed_call: bool
+    completion: str
+    """The whole message as rewards get it, with any start that the model was given."""
 
 
 class Json(BaseModel):

@@ -18,6 +18,7 @@ def read_reply(
     opener = reasoning_opener(tokenizer, prompt, chat.messages if chat.continues else None)
     ids = shown_ids(completion)
     text = decode_reply(tokenizer, forced + ids, opener).removesuffix(completion.past_stop or "")
+    whole = chat.messages[-1]["content"] + text.removeprefix(opener) if chat.continues else text
 
     fields = None
     is_malformed = False
@@ -60,4 +61,5 @@ def read_reply(
         min(reasoning_tokens, len(completion.tokens)),
         logprobs,
         is_malformed,
+        whole,
     )

@@ -11,7 +11,7 @@ from ding_llm.data.chat.messages import text_of
 from ding_llm.errors import InputError
 from ding_llm.rollout.engine import Completion, Request
 from ding_llm.rollout.episodes.episode import Episode
-from ding_llm.rollout.episodes.rows import Turn, shown_text
+from ding_llm.rollout.episodes.rows import Turn
 from ding_llm.rollout.options import Sampling, checked_options
 
 from .call_tree import CallTree, Fingerprint, Node
@@ -159,7 +159,7 @@ class AgentSession:
             if not chat.trained:
                 continue
             self._episode.messages = messages
-            runner.completion = shown_text(runner.source.tokenizer, request, completion, prefill and chat.messages)
+            runner.completion = reply.completion
             self._first_reply = self._tree.first_reply_in(messages)
             self._is_cut = completion.finish_reason == "length" and len(completion.tokens) != self._own_limit(chat)
             if self._is_cut and runner.settings.on_truncation != "score":
