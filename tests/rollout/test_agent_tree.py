@@ -331,10 +331,11 @@ def test_parallel_sub_agents_repeat_in_any_order_and_each_token_goes_through_the
 def test_the_viewer_shows_each_branch_as_text(scripted):
     def agent(run):
         client = openai_client(run)
-        say(client, user("<b>Side</b>"))
+        side = [user("<b>Side</b>"), say(client, user("<b>Side</b>"))]
+        say(client, *side, user("Title?"), model="policy:no-train")
         say(client, user("Main"))
 
-    policy = scripted(in_turn("first", "second"))
+    policy = scripted(in_turn("first", "title", "second"))
     html = rollouts_html(episode_of(policy, agent), policy.tokenizer)
     branch = html.partition("<summary>branch 1</summary>")[2].partition("</details>")[0]
     assert "&lt;b&gt;Side" in branch and "first" in branch and "second" not in branch

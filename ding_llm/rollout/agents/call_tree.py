@@ -123,7 +123,8 @@ class CallTree:
         ids: list[int] = []
         if parent and prompt[: len(parent.tokens)] == parent.tokens.ids:
             ids = parent.tokens.ids
-            parent.turn.messages = None  # This turn's hold them all.
+            if is_trained:  # Its messages hold the parent's, and it ends the row in the parent's place.
+                parent.turn.messages = None
         ids += prompt[len(ids) :] + turn.completion.tokens
         turn.request = replace(turn.request, prompt=Prefix(ids, len(prompt)))
         since = parent.index if parent else -1
