@@ -90,7 +90,7 @@ def test_a_program_that_hangs_or_crashes_costs_its_episode_and_all_its_processes
     prompts = "fine", "hang", "endless", "crash"
     rows = [row for row in policy.rollout(problems(*prompts)) if not row.continued]
     assert [row.finish_reason for row in rows] == ["stop", "error", "max_turns", "error"]
-    assert "made no call for rollout.step_timeout_s=2" in rows[1].info["error"]
+    assert "got no reply for rollout.step_timeout_s=2" in rows[1].info["error"]
     assert "exit status 3.\nIts last output:\n{'level': 1}" in caplog.text
     assert have_ended([pid for prompt in prompts for pid in json.loads(Path(f"{prompt}.pids").read_text())])
 
@@ -210,6 +210,19 @@ def test_an_agent_at_a_limit_is_truncated_and_has_only_the_reward_that_it_gave(s
     rows = play(policy, [Problem("Q", answer=7)], agent=agent)
     Scorer(policy.cfg).score(rows)
     assert [(row.finish_reason, row.reward) for row in rows] == [(reason, 0.5 if handles else None)]
+
+
+def test_an_agent_that_retries_for_ever_at_a_limit_is_truncated(scripted):
+    def agent(run):
+        client = openai_client(run)
+        while True:
+            try:
+                say(client, user("Q"))
+            except openai.APIError:
+                time.sleep(0.1)
+
+    rows = episode_of(scripted(lambda prompt: "7", "rollout.max_turns=1", "rollout.step_timeout_s=1.5"), agent)
+    assert [row.finish_reason for row in rows] == ["max_turns"]
 
 
 def test_an_agent_that_returns_none_leaves_even_a_cut_reply_to_the_default_reward(scripted):

@@ -91,7 +91,7 @@ class AgentCommand:
         error: Exception
         if status is None:
             error = TimeoutError(
-                f"The agent made no call for rollout.step_timeout_s={runner.settings.step_timeout_s:g}."
+                f"The agent got no reply for rollout.step_timeout_s={runner.settings.step_timeout_s:g}."
             )
         elif status:
             error = RuntimeError(f"The agent's program ended with exit status {status}.")

@@ -113,7 +113,7 @@ class AgentFunction:
             except TimeoutError:
                 if not deadline.expired():
                     raise
-                error = TimeoutError(f"The agent made no call for rollout.step_timeout_s={timeout_s:g}.")
+                error = TimeoutError(f"The agent got no reply for rollout.step_timeout_s={timeout_s:g}.")
                 if loop:
                     await loop.check(min(_PROBE_S, timeout_s))
                 else:

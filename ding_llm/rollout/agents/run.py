@@ -87,7 +87,7 @@ async def play_agent(episode: Episode, agent: Callable[[AgentRun, AgentSession],
             result = await agent(run, session)
         has_returned = True
     except Exception as error:
-        if not (session.met_limit and episode.runner.turns) or isinstance(error, TimeoutError):
+        if not (session.met_limit and episode.runner.turns):
             raise
         episode.info["ended_on"] = describe(error)
     finally:
