@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from ding_llm.config import load_config
 from ding_llm.data import Problem
 from ding_llm.rewards.scorer import Scorer
 from ding_llm.rollout import Workflows
+from ding_llm.rollout.agents.function import AgentFunction
 from ding_llm.scrub import scrubbed
 
 # It needs no library, and so starts at once.
@@ -248,6 +250,13 @@ def test_mistakes_in_setting_up_an_agent_name_their_fix(scripted):
         episode_of(scripted(["a"]), lambda run: say(openai_client(run), user("Q")))
     with pytest.raises(InputError, match="no chat template"):
         episode_of(scripted([], template=(None, "</s>")), lambda run: 1)
+    assert os.environ["OPENAI_AGENTS_DISABLE_TRACING"] == "1"
+
+
+def test_tracing_is_off_in_a_process_that_is_sent_the_agent(monkeypatch):
+    sent = pickle.dumps(AgentFunction(openai_client))
+    monkeypatch.delenv("OPENAI_AGENTS_DISABLE_TRACING")
+    pickle.loads(sent)
     assert os.environ["OPENAI_AGENTS_DISABLE_TRACING"] == "1"
 
 

@@ -80,6 +80,9 @@ class AgentFunction:
                 f"{self._fn!r:.60}."
             ) from None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return AgentFunction, (self._fn,)  # A collector's process needs the variables too.
+
     async def __call__(self, episode: Episode) -> Any:
         runner = episode.runner
         try:
