@@ -23,6 +23,7 @@ from ding_llm.config import load_config
 from ding_llm.data import Problem
 from ding_llm.rewards.scorer import Scorer
 from ding_llm.rollout import Workflows
+from ding_llm.rollout.agents.command import _starts
 from ding_llm.rollout.agents.function import AgentFunction
 from ding_llm.scrub import scrubbed
 
@@ -85,6 +86,11 @@ def test_a_program_gets_its_problem_as_data_and_no_proxy_or_real_key(command, sc
         "stop",
     )
     assert row.info["output"] == "{'level': 1} ['a b', '7'] 1\n" and not Path("ran").exists()
+
+
+def test_programs_start_where_python_cannot_tell_the_affinity_as_on_macos(monkeypatch):
+    monkeypatch.delattr(os, "sched_getaffinity")
+    assert not _starts(object()).locked()
 
 
 def test_a_program_that_hangs_or_crashes_costs_its_episode_and_all_its_processes_end(command, scripted, caplog):

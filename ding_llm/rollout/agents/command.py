@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from typing import Any
 
 from ding_llm._core.image_refs import replaced
 from ding_llm._core.programs import guarded_group, keep_tail, kill_tree, output_pipe
+from ding_llm.cluster.scheduling import cores_per_process
 from ding_llm.data.chat.messages import text_of
 from ding_llm.data.images import as_pil, is_image
 from ding_llm.errors import InputError
@@ -103,7 +103,7 @@ class AgentCommand:
 
 @cache
 def _starts(loop: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
-    return asyncio.Semaphore(2 * len(os.sched_getaffinity(0)))
+    return asyncio.Semaphore(2 * cores_per_process(1))
 
 
 def _write_problem(run: AgentRun, folder: Path) -> tuple[Path, Path]:
