@@ -165,7 +165,7 @@ def _as_given(cfg: Config) -> dict[str, Any]:
 
 def _drop_blank_sets(values: dict[str, Any]) -> list[str]:
     """Take the task sets that have no source of problems out of `values`, and return their names."""
-    if values.get("env") or values.get("workflow") or values.get("data.workflow_key"):
+    if _reads_rows(values) or values.get("data.workflow_key"):
         return []
     blank = []
     for key in _SETS:
@@ -173,12 +173,17 @@ def _drop_blank_sets(values: dict[str, Any]) -> list[str]:
             continue
         kept = []
         for index, entry in enumerate(values[key]):
-            if entry.get("path") or entry.get("env") or entry.get("workflow"):
+            if entry.get("path") or _reads_rows(entry):
                 kept.append(entry)
             else:
                 blank.append(f"{key}.{index} (no path)")
         values[key] = kept
     return blank
+
+
+def _reads_rows(values: Mapping[str, Any]) -> bool:
+    """`WorkflowEntry.reads_rows`, of values that are not checked yet."""
+    return any(values.get(key) for key in ("env", "agent", "workflow"))
 
 
 def _is_record(path: Path) -> bool:

@@ -258,6 +258,13 @@ def test_what_is_hidden_skips_its_check_and_is_remembered():
     assert (form.cfg.reward, form.cfg.buffer.replay.reuse_cooldown_time) == ("exact_match", None)
 
 
+def test_a_set_of_an_agents_seeds_is_not_blank():
+    form = Form(BASE, "Evaluation")
+    form.click("add:eval.sets")
+    form.enter({"eval.sets.0.agent": "own.py:solve"})
+    assert form.cfg.eval.sets == [TasksetEntry(agent="own.py:solve")]
+
+
 def test_entries_are_added_and_removed():
     form = Form(BASE, "Evaluation")
     for _ in range(3):
