@@ -74,7 +74,7 @@ class AgentCommand:
                         start_new_session=True,
                     )
                 await stack.enter_async_context(guarded_group(process.pid, f"{_PROBLEM_VARIABLE}={problem_file}"))
-                stack.callback(lambda: process.returncode is None and kill_tree(process.pid))
+                stack.callback(_kill_if_running, process)
                 exiting = asyncio.create_task(process.wait())
                 calling = asyncio.create_task(session.has_called.wait())
                 stack.callback(calling.cancel)
@@ -104,6 +104,11 @@ class AgentCommand:
 @cache
 def _starts(loop: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
     return asyncio.Semaphore(2 * cores_per_process(1))
+
+
+def _kill_if_running(process: asyncio.subprocess.Process) -> None:
+    if process.returncode is None:
+        kill_tree(process.pid)
 
 
 def _write_problem(run: AgentRun, folder: Path) -> tuple[Path, Path]:

@@ -229,7 +229,7 @@ class ChatCompletionBody(Body):
         return event(self._head(reply_id, "chat.completion.chunk") | {"choices": [choice]})
 
     def _ending(self, reply: ChatReply) -> dict[str, Any]:
-        tokens = [
+        tokens: list[dict[str, Any]] = [
             {"token": token, "logprob": logprob, "bytes": None, "top_logprobs": []} for token, logprob in reply.logprobs
         ]
         logprobs = {"content": tokens, "refusal": None} if self.logprobs else None
