@@ -6,6 +6,7 @@ import time
 import tracemalloc
 from statistics import median
 
+from aiohttp import ClientSession, ClientTimeout
 from openai import AsyncOpenAI
 
 from ding_llm.config import load_config
@@ -28,7 +29,18 @@ async def workflow(episode):
     return 0
 
 
-async def agent(run):
+async def plain_agent(run):
+    """Its client costs little, so it shows what the endpoint does."""
+    async with ClientSession(headers={"Authorization": f"Bearer {run.api_key}"}, timeout=ClientTimeout()) as client:
+        messages = []
+        for question in questions(run.problem):
+            messages.append(question)
+            async with client.post(f"{run.base_url}/chat/completions", json={"messages": messages}) as response:
+                messages.append((await response.json())["choices"][0]["message"])
+    return 0
+
+
+async def openai_agent(run):
     async with AsyncOpenAI(base_url=run.base_url, api_key=run.api_key) as client:
         messages = []
         for question in questions(run.problem):
@@ -41,7 +53,11 @@ async def agent(run):
 class Player:
     def __init__(self, policy):
         self._policy = policy
-        self._ways = {"workflow": Workflows(policy.cfg, workflow=workflow), "agent": Workflows(policy.cfg, agent=agent)}
+        self._ways = {
+            "workflow": Workflows(policy.cfg, workflow=workflow),
+            "aiohttp": Workflows(policy.cfg, agent=plain_agent),
+            "openai": Workflows(policy.cfg, agent=openai_agent),
+        }
         self.read = []
         """The tokens of each pass through the model, in the latest `play`."""
         policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: self.read.append(ids[0].numel()))
@@ -63,28 +79,29 @@ def distinct_tokens(rows):
 
 
 def compare(player, args):
-    seconds, rows, read = {"workflow": [], "agent": []}, {}, {}
+    seconds, rows, read = {"workflow": [], "aiohttp": [], "openai": []}, {}, {}
     for _ in range(args.repeats):
         for way, times in seconds.items():
             rows[way], taken = player.play(way, args.episodes, args.turns)
             times.append(taken)
             read[way] = list(player.read)
     for way, times in seconds.items():
+        pairs = zip(rows[way], rows["workflow"], strict=True)
+        same = sum(row.tokens.tolist() == other.tokens.tolist() for row, other in pairs)
+        cost = median(times) / median(seconds["workflow"]) - 1
         print(
-            f"{way:<9}{median(times):6.1f} s ({min(times):.1f}-{max(times):.1f}), read {sum(read[way])} of "
-            f"{distinct_tokens(rows[way])} distinct tokens in {len(read[way])} passes"
+            f"{way:<9}{median(times):6.1f} s ({min(times):.1f}-{max(times):.1f}) {cost:+6.1%}, {same} episodes as the "
+            f"workflow's, read {sum(read[way])} of {distinct_tokens(rows[way])} distinct tokens "
+            f"in {len(read[way])} passes"
         )
-    same = sum(first.tokens.tolist() == second.tokens.tolist() for first, second in zip(*rows.values(), strict=True))
-    cost = median(seconds["agent"]) / median(seconds["workflow"]) - 1
-    print(f"{same} of {args.episodes} episodes are the same. The endpoint and the client cost {cost:+.1%}.\n")
 
 
 def scale(player, args):
     results = []
     for turns in args.turns, 10 * args.turns:
-        rows, seconds = player.play("agent", args.long_episodes, turns)
+        rows, seconds = player.play("openai", args.long_episodes, turns)
         tracemalloc.start()
-        player.play("agent", args.long_episodes, turns)
+        player.play("openai", args.long_episodes, turns)
         peak_mb = tracemalloc.get_traced_memory()[1] / 1e6
         tracemalloc.stop()
         tokens = distinct_tokens(rows)
@@ -105,14 +122,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--episodes", type=int, default=256)
-    parser.add_argument("--long-episodes", type=int, default=4, help="episodes in the runs with ten times the turns")
+    parser.add_argument("--long-episodes", type=int, default=2, help="episodes in the runs with ten times the turns")
     parser.add_argument("--turns", type=int, default=8)
     parser.add_argument("--tokens", type=int, default=8, help="limit on a reply")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=2)
     args = parser.parse_args()
     limits = {"max_new_tokens": args.tokens, "max_turns": 10 * args.turns, "max_concurrent_episodes": args.episodes}
     player = Player(LLMPolicy(load_config({"model.path": args.model, "rollout": limits})))
-    player.play("agent", 1, 1)  # Starts the engine and the endpoint.
+    player.play("openai", 1, 1)  # Starts the engine and the endpoint.
     compare(player, args)
     scale(player, args)
 
