@@ -348,6 +348,7 @@ async def cell(path, fate):  # As in a notebook, an event loop is running.
     print("trained", flush=True)
     sys.stdin.readline()
     if fate == "fails":
+        policy.models.check_token_id = lambda largest: None  # It would refuse the batch before any rank gets it.
         batch.tokens[0, 0] = 1000  # The only micro-batch goes to rank 1, for which rank 0 then waits.
     for _ in itertools.count() if fate != "ends" else ():
         policy.forward(batch)
