@@ -14,7 +14,7 @@ from types import FrameType
 
 from ding_llm.errors import InputError
 
-from .call_hook import CallHook
+from .call_hook import CallHook, report_calls
 
 
 @dataclass(eq=False)
@@ -73,4 +73,5 @@ def _note_call(frame: FrameType) -> None:
             watch.refused_at = "".join(traceback.format_stack(frame.f_back, 6)).rstrip()
 
 
-_hook = CallHook(signal.signal.__code__, _note_call)
+report_calls(signal.signal, _note_call)
+_hook = CallHook()

@@ -1,4 +1,4 @@
-"""Reports the calls of one Python function through Python's public hooks, without replacing it.
+"""Reports the calls of some Python functions through Python's public hooks, without replacing them.
 
 From Python 3.12, `sys.monitoring` does so on every thread, at no cost to other code. Python 3.11 has only
 `sys.setprofile`, which slows Python code down, so there it is on only where users' code runs off the main thread.
@@ -15,41 +15,50 @@ from types import CodeType, FrameType
 from typing import Any
 
 _UNSTICK_EVERY_S = 0.1
+# Both by the id of a function's code, whose hash is slow.
+_codes: dict[int, CodeType] = {}
+_listeners: dict[int, Callable[[FrameType], None]] = {}
+
+
+def report_calls(function: Callable[..., Any], on_call: Callable[[FrameType], None]) -> None:
+    """While a `CallHook` is installed, give `on_call` the frame of each call of the function. Call this on import."""
+    code = function.__code__
+    _codes[id(code)] = code
+    _listeners[id(code)] = on_call
+
 
 if sys.version_info >= (3, 12):
 
     class CallHook:
-        """Between `install` and `uninstall`, gives `on_call` the frame of each call of `code`."""
-
-        def __init__(self, code: CodeType, on_call: Callable[[FrameType], None]) -> None:
-            self._code = code
-            self._on_call = on_call
+        """Reports the calls between `install` and `uninstall`."""
 
         def install(self) -> None:
             self._tool = next(tool for tool in (4, 3, 5, 2) if sys.monitoring.get_tool(tool) is None)
             sys.monitoring.use_tool_id(self._tool, "ding_llm")
             sys.monitoring.register_callback(self._tool, sys.monitoring.events.PY_START, self._on_start)
-            sys.monitoring.set_local_events(self._tool, self._code, sys.monitoring.events.PY_START)
+            for code in _codes.values():
+                sys.monitoring.set_local_events(self._tool, code, sys.monitoring.events.PY_START)
 
         def uninstall(self) -> None:
-            sys.monitoring.set_local_events(self._tool, self._code, sys.monitoring.events.NO_EVENTS)
+            for code in _codes.values():
+                sys.monitoring.set_local_events(self._tool, code, sys.monitoring.events.NO_EVENTS)
             sys.monitoring.free_tool_id(self._tool)
 
         def on_this_thread(self) -> nullcontext[None]:
             return nullcontext()
 
-        def _on_start(self, *_: Any) -> None:
-            self._on_call(inspect.currentframe().f_back)
+        def _on_start(self, code: CodeType, _: int) -> None:
+            _listeners[id(code)](inspect.currentframe().f_back)
 
 else:
 
     class CallHook:
         """The same for threads that are started meanwhile, and for ours within `on_this_thread`."""
 
-        def __init__(self, code: CodeType, on_call: Callable[[FrameType], None]) -> None:
+        def __init__(self) -> None:
             def profile(frame: FrameType, event: str, _: Any) -> None:
-                if event == "call" and frame.f_code is code:
-                    on_call(frame)
+                if event == "call" and id(frame.f_code) in _listeners:
+                    _listeners[id(frame.f_code)](frame)
 
             self._profile = profile
             self._local = threading.local()

@@ -1,17 +1,17 @@
 """Other people's programs as child processes: their output, and their end."""
 
 import asyncio
-import inspect
 import os
 import subprocess
-import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from contextvars import ContextVar
-from functools import cache
-from typing import IO, Any
+from types import FrameType
+from typing import Any, TextIO
 
 import psutil
+
+from .call_hook import report_calls
 
 # Kills the group $1, and whatever has $2 in its environment: at once on a line of input, or a second after we have
 # ended, even by SIGKILL. It is a subshell, as Ray kills an actor's own children along with it.
@@ -43,7 +43,7 @@ async def guarded_group(group: int, variable: str = "") -> AsyncIterator[None]:
 
 
 @asynccontextmanager
-async def output_pipe() -> AsyncIterator[tuple[IO[str], asyncio.StreamReader]]:
+async def output_pipe() -> AsyncIterator[tuple[TextIO, asyncio.StreamReader]]:
     """A file for a program to write to, which the caller closes once that has started, and its reader."""
     read_end, write_end = os.pipe()
     with open(write_end, "w") as file:
@@ -77,8 +77,10 @@ def kill_tree(pid: int) -> None:
 
 @contextmanager
 def killing_programs_on_failure() -> Iterator[None]:
-    """If the block raises, kill what `subprocess` has started in its context. Tasks and our threads inherit that."""
-    _watch_starts()
+    """If the block raises, kill what `subprocess` has started in its context, which tasks and our threads inherit.
+
+    It sees only the starts that an episode's `CallHook` reports.
+    """
     started: list[subprocess.Popen[Any]] = []
     token = _started.set(started)
     try:
@@ -93,12 +95,9 @@ def killing_programs_on_failure() -> Iterator[None]:
         started.clear()
 
 
-@cache
-def _watch_starts() -> None:
-    def note_start(event: str, _: tuple[Any, ...]) -> None:
-        if event == "subprocess.Popen" and (started := _started.get(None)) is not None:
-            frame = inspect.currentframe()
-            assert frame and frame.f_back
-            started.append(frame.f_back.f_locals["self"])  # The event comes before the process has an id.
+def _note_start(frame: FrameType) -> None:
+    if (started := _started.get(None)) is not None:
+        started.append(frame.f_locals["self"])
 
-    sys.addaudithook(note_start)
+
+report_calls(subprocess.Popen.__init__, _note_start)

@@ -65,7 +65,9 @@ class _ToolUse(Json):
 class _ToolResult(Json):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[list[Annotated[_Text | _Image, Field(discriminator="type")]], TextAsPart] = Field([])
+    content: Annotated[list[Annotated[_Text | _Image, Field(discriminator="type")]], TextAsPart] = Field(
+        default_factory=list
+    )
     is_error: bool = False
 
 

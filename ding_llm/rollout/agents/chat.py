@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, BeforeValidator, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from ding_llm.data.chat.messages import Content
 from ding_llm.data.chat.template import Messages
@@ -101,6 +101,8 @@ class ChatReply:
 
 class Json(BaseModel):
     """An object in a request. Clients send null for what they leave unset, and fields that mean nothing here."""
+
+    model_config = ConfigDict(frozen=True)  # Or each default would be copied for each message.
 
     @model_validator(mode="before")
     @classmethod

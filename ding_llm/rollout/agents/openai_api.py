@@ -98,7 +98,7 @@ class _Schema(Json):
 
 class _ResponseFormat(Json):
     type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: _Schema = _Schema()
+    json_schema: _Schema = Field(default_factory=_Schema)
 
 
 class _StreamOptions(Json):
@@ -118,7 +118,7 @@ class ChatCompletionBody(Body):
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     stop: StopStrings = Field(default_factory=list)
     stream_options: _StreamOptions = _StreamOptions()
-    response_format: _ResponseFormat = _ResponseFormat()
+    response_format: _ResponseFormat = Field(default_factory=_ResponseFormat)
     reasoning_effort: str | None = None
     logprobs: bool = False
     temperature: float | None = None
