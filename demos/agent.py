@@ -13,8 +13,8 @@ from pathlib import Path
 
 from agents import Agent, AgentsException, ModelSettings, OpenAIChatCompletionsModel, Runner, set_tracing_disabled
 from agents.mcp import MCPServerStreamableHttp
-from directory_server import room_of
 from episode_report import report
+from mcp_servers.directory import room_of
 from openai import AsyncOpenAI
 
 from ding_llm import middleware as mw
@@ -70,7 +70,7 @@ def make_problems(names):
 @contextmanager
 def directory_server():
     """Run the MCP server as a program of its own, and give its URL."""
-    program = Path(__file__).with_name("directory_server.py")
+    program = Path(__file__).parent / "mcp_servers" / "directory.py"
     with socket.create_server(("127.0.0.1", 0)) as listener:
         descriptor = listener.fileno()
         with subprocess.Popen([sys.executable, program, str(descriptor)], pass_fds=[descriptor]) as server:

@@ -65,10 +65,12 @@ def test_images_demo(run_demo, tmp_path):
     assert len(pictures) == 4 and all(picture.is_file() for picture in pictures)
 
 
-@pytest.mark.parametrize("name", ["multi_turn", "tools", "sentiment"])
+@pytest.mark.parametrize("name", ["multi_turn", "tools", "agent", "sentiment"])
 @pytest.mark.slow
 def test_demos_of_episodes_and_reward_models(name, run_demo, text_model):
     sizes = ["rollout.prompts_per_step=2", "rollout.max_new_tokens=4"]
+    if name == "agent":  # Each episode connects to its server.
+        sizes += ["rollout.samples_per_prompt=2", "eval.max_problems=2"]
     assert "Held-out return" in run_demo(f"{name}.py", f"model.path={text_model()}", *sizes)
 
 
