@@ -49,7 +49,7 @@ def _as_command(value: Any) -> Any:
         return shlex.split(value)
     if isinstance(value, list | tuple):
         return [str(item) if type(item) in (int, float) else _path_to_text(item) for item in value]
-    return [] if value is None else value
+    return value
 
 
 def _path_to_text(value: Any) -> Any:
@@ -175,7 +175,7 @@ class WorkflowEntry(Section):
     """What the model may call: `file.py:function`, {schema, handler}, an MCP server's URL, or {mcp: {command, ...}}."""
     agent: str | None = None
     """`file.py:function` that calls a chat API. Its argument has `base_url`, `api_key` and `problem`."""
-    agent_command: Annotated[list[str], BeforeValidator(_as_command)] = Field(default_factory=list)
+    agent_command: Annotated[list[str], BeforeValidator(_as_command)] | None = None
     """A program that calls a chat API, as a list of arguments. Its variables have the URL and the key."""
     workflow: str | None = None
     """`single_turn`, `env`, `tools`, `agent`, or your own async `file.py:function`. Unset: by the keys above."""

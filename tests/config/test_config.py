@@ -236,3 +236,14 @@ def test_a_vision_tower_trains_on_one_learner_only():
 def test_a_thinking_budget_that_no_reply_reaches_is_reported(budget, warns):
     cfg = load_config({"rollout.thinking_tokens": budget, "rollout.max_new_tokens": 256})
     assert any("thinking_tokens" in finding.text for finding in training_findings(cfg, RunFacts("problems"))) == warns
+
+
+def test_a_run_resumes_although_its_sets_lack_the_keys_that_came_later():
+    released = "env env_args tools workflow workflow_args path seeds name split subset prompt_key answer_key system_prompt reward selector feature_keys selector_args"
+    sets = [{"path": "a.jsonl"}]
+    now = load_config({"data.tasksets": sets, "eval.sets": sets, "workflows": {"own": {"env": "e"}}})
+    before = now.model_dump(mode="json")
+    for entry in (*before["data"]["tasksets"], *before["eval"]["sets"], *before["workflows"].values()):
+        for key in entry.keys() - set(released.split()):
+            del entry[key]
+    assert checked_changes(before, now.model_dump(mode="json")) == {}
