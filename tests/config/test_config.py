@@ -239,7 +239,10 @@ def test_a_thinking_budget_that_no_reply_reaches_is_reported(budget, warns):
 
 
 def test_a_run_resumes_although_its_sets_lack_the_keys_that_came_later():
-    released = "env env_args tools workflow workflow_args path seeds name split subset prompt_key answer_key system_prompt reward selector feature_keys selector_args"
+    released = (
+        "env env_args tools workflow workflow_args path seeds name split subset prompt_key answer_key system_prompt "
+        "reward selector feature_keys selector_args"
+    )
     sets = [{"path": "a.jsonl"}]
     now = load_config({"data.tasksets": sets, "eval.sets": sets, "workflows": {"own": {"env": "e"}}})
     before = now.model_dump(mode="json")
