@@ -171,12 +171,17 @@ class Driver:
             asked.answer.set_exception(error)
 
     def _withdraw(self, answer: Future[Completion]) -> None:
-        for asked in [asked for asked in self._unsubmitted if asked.answer is answer]:
-            self._unsubmitted.remove(asked)
+        for asked in self._abort(lambda asked: asked.answer is answer):
             self._close_request(asked.session)
-        for request_id in [key for key, asked in self._submitted.items() if asked.answer is answer]:
+
+    def _abort(self, matches: Callable[[_Asked], bool]) -> list[_Asked]:
+        """Take the open requests that match out of the queue and the engine, and return them."""
+        aborted = list(filter(matches, self._unsubmitted))
+        self._unsubmitted = [asked for asked in self._unsubmitted if not matches(asked)]
+        for request_id in [key for key, asked in self._submitted.items() if matches(asked)]:
             self._steering.abort(request_id)
-            self._close_request(self._submitted.pop(request_id).session)
+            aborted.append(self._submitted.pop(request_id))
+        return aborted
 
     def _close_request(self, session: int) -> None:
         self._open_requests[session] -= 1
@@ -192,9 +197,6 @@ class Driver:
         """Forget an episode, with its open requests and its cache."""
         del self._active[session]
         if self._open_requests.pop(session, 0):
-            self._unsubmitted = [asked for asked in self._unsubmitted if asked.session != session]
-            for request_id in [key for key, asked in self._submitted.items() if asked.session == session]:
-                self._steering.abort(request_id)
-                del self._submitted[request_id]
+            self._abort(lambda asked: asked.session == session)
         for held in (session, *self._branch_sessions.pop(session, {}).values()):
             self._engine.release(held)
