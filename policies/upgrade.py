@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ding_llm._core.yaml_text import InvalidYaml, read_run_config
 from ding_llm.config import Config
-from ding_llm.data.chat.template import ChatTemplate
+from ding_llm.data.chat.template import CLOCK, ChatTemplate
 from ding_llm.data.columns import NO_IMAGES
 from ding_llm.model.architecture import skeleton, tower_names
 from ding_llm.model.lora import is_mixture
@@ -21,8 +21,6 @@ from ding_llm.model.source import ModelSource, model_source
 
 from .learner.models import Models
 from .presets import preset_of
-
-_CLOCK = "strftime_now"
 
 
 def with_former_values(cfg: Config) -> Config:
@@ -64,7 +62,7 @@ def _former_values(cfg: Config, stored: Mapping[str, Any]) -> dict[str, Any]:
         "lora.target_modules": ["all-linear"],
         "eval.seed": cfg.seed,
         "data.image_key": NO_IMAGES,
-        "data.chat_template_kwargs": {_CLOCK: variables.get(_CLOCK, date.today().isoformat())},
+        "data.chat_template_kwargs": {CLOCK: variables.get(CLOCK, date.today().isoformat())},
     }
 
 
@@ -79,7 +77,7 @@ def _keys_that_matter(cfg: Config, evaluates: bool) -> list[str]:
     if cfg.model.path is None:  # The user's own policy.
         return keys
     source = model_source(cfg)
-    if reads_rows and source.tokenizer.chat_template and _CLOCK in ChatTemplate.of(source.tokenizer).variables():
+    if reads_rows and source.tokenizer.chat_template and CLOCK in ChatTemplate.of(source.tokenizer).variables():
         keys.append("data.chat_template_kwargs")
     if any(is_mixture(skeleton(trained.config)) for trained in _trained_sources(cfg, source)):
         keys.append("train.balance_coef")

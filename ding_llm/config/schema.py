@@ -164,6 +164,10 @@ _Reward = Annotated[
 ]
 
 
+ROW_READERS = ("env", "agent", "workflow")
+"""The keys that name code which gets each row, and may make its own prompt of that."""
+
+
 class WorkflowEntry(Section):
     """How problems are attempted. With none of these, each gets one reply."""
 
@@ -184,8 +188,7 @@ class WorkflowEntry(Section):
 
     @property
     def reads_rows(self) -> bool:
-        """Whether an environment, agent or workflow gets each row, and may make its own prompt of that."""
-        return bool(self.env or self.agent or self.workflow)
+        return any(getattr(self, key) for key in ROW_READERS)
 
     def workflow_settings(self) -> dict[str, Any]:
         """Those of the keys above that are set."""
@@ -590,7 +593,7 @@ class Config(WorkflowEntry):
     reward_timeout_s: _Positive | None = None
     """Seconds allowed for each completion. Unset: 30 in a worker process; 10 for `math_verify`."""
     reward_concurrency: Count | None = None
-    """Requests of a judge, or replies of an async reward, under way at once in the run. Unset: 16 in each process."""
+    """Judge requests or async rewards' replies under way at once. Unset: 16 a process; a list form gets the step."""
     max_failed_steps: Count = 3
     """The run stops after this many steps in a row with a large log-prob gap, or 9 in 10 rewards or episodes failed."""
     algorithm: AlgorithmConfig = Field(default_factory=AlgorithmConfig)

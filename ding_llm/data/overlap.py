@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, TypeVar
 
 from ding_llm._core.image_refs import replaced
+from ding_llm.config.schema import ROW_READERS
 
 from .chat.messages import images_in, text_of
 from .images import Image
@@ -23,7 +24,7 @@ class HeldOut:
         self._items = items
         self._questions = list(map(_question, items))
         settings = (_problem(item).settings or {} for item in items)
-        self._plays = plays or any(own.keys() & {"env", "agent", "workflow"} for own in settings)
+        self._plays = plays or any(own.get(key) for own in settings for key in ROW_READERS)
 
     def found_in(self, items: Sequence[Problem | Sample]) -> set[int]:
         """The positions of the held-out rows whose problem is among the training `items`."""

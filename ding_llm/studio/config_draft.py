@@ -11,6 +11,7 @@ from typing import Any
 from ding_llm._core.yaml_text import InvalidYaml, as_yaml, read_yaml
 from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.config.environment import as_typed, leaves
+from ding_llm.config.schema import ROW_READERS
 from ding_llm.errors import InputError
 from ding_llm.scrub import scrubbed
 
@@ -183,7 +184,7 @@ def _drop_blank_sets(values: dict[str, Any]) -> list[str]:
 
 def _reads_rows(values: Mapping[str, Any]) -> bool:
     """`WorkflowEntry.reads_rows`, of values that are not checked yet."""
-    return any(values.get(key) for key in ("env", "agent", "workflow"))
+    return any(values.get(key) for key in ROW_READERS)
 
 
 def _is_record(path: Path) -> bool:

@@ -13,7 +13,7 @@ from .image_tokens import IMAGE
 
 Messages: TypeAlias = list[dict[str, Any]]
 
-_CLOCK = "strftime_now"
+CLOCK = "strftime_now"
 _DATE = "2026-01-01"
 _OWN_VARIABLES = frozenset({"messages", "tools", "add_generation_prompt", "raise_exception"})
 
@@ -34,10 +34,10 @@ class ChatTemplate:
         options = dict(options or {})
         options_json = json.dumps(options, default=str)
         try:
-            now = datetime.fromisoformat(str(options.get(_CLOCK, _DATE)))
+            now = datetime.fromisoformat(str(options.get(CLOCK, _DATE)))
         except ValueError:
-            raise InputError(f"{_CLOCK} in chat_template_kwargs is a date, such as {_DATE}. Correct it.") from None
-        return cls(tokenizer, source, options_json, options | {_CLOCK: now.strftime})
+            raise InputError(f"{CLOCK} in chat_template_kwargs is a date, such as {_DATE}. Correct it.") from None
+        return cls(tokenizer, source, options_json, options | {CLOCK: now.strftime})
 
     def apply(self, messages: Messages, tools: Any = None, **ending: bool) -> str:
         """The messages as text. The content of each is a string, with `IMAGE` where one stands."""
