@@ -204,7 +204,7 @@ def _report_failures(part: _Part, scores: Sequence[Score], none_scored: bool, wh
 def _may_be_interrupted(last: Experience) -> bool:
     """Whether a limit may have ended a user's workflow before it gave its reward. The default is no stand-in."""
     if "agent_calls" in last.info:
-        return not last.info["agent_calls"]["has_returned"]
+        return bool(last.info["agent_calls"]["may_lack_reward"])
     own_workflow = bool(last.turns) and "tool_calls" not in last.info
     return own_workflow and last.finish_reason in ("length", "max_turns", "timeout")
 

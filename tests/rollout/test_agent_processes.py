@@ -98,6 +98,9 @@ def test_a_program_that_hangs_or_crashes_costs_its_episode_and_all_its_processes
     prompts = "fine", "hang", "endless", "crash"
     rows = [row for row in policy.rollout(problems(*prompts)) if not row.continued]
     assert [row.finish_reason for row in rows] == ["stop", "error", "max_turns", "error"]
+    rows[2].problem.answer = 7
+    Scorer(policy.cfg).score(rows[2:3])
+    assert rows[2].reward == 1  # A program returns no reward, so a limit leaves none missing.
     assert "got no reply for rollout.step_timeout_s=2" in rows[1].info["error"]
     assert "exit status 3.\nIts last output:\n{'level': 1}" in caplog.text
     assert have_ended([pid for prompt in prompts for pid in json.loads(Path(f"{prompt}.pids").read_text())])

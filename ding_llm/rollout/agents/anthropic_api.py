@@ -18,7 +18,7 @@ from .chat import (
     HistoryMissing,
     Json,
     Refusal,
-    StopStrings,
+    StopList,
     TextAsPart,
     ToolName,
     assistant_message,
@@ -115,7 +115,7 @@ class MessagesBody(Body):
     tools: list[_Tool] = Field(default_factory=list)
     tool_choice: _ToolChoice = _ToolChoice()
     max_tokens: Annotated[int, Field(ge=1)] | None = None
-    stop_sequences: StopStrings = Field(default_factory=list)
+    stop_sequences: StopList = Field(default_factory=list)
     thinking: _ThinkingConfig = _ThinkingConfig()
     output_config: _OutputConfig = _OutputConfig()
     thread: _Thread = _Thread()

@@ -116,7 +116,7 @@ class CallTree:
         places = (index for index, message in enumerate(messages) if message["role"] == "assistant")
         return next(index for index in places if _exchange(messages, index) in self._exchanges)
 
-    def add(self, parent: Node | None, turn: Turn, fingerprint: Fingerprint, is_trained: bool) -> Node:
+    def add(self, parent: Node | None, turn: Turn, fingerprint: Fingerprint, is_trained: bool) -> None:
         """Add a reply. The turn's messages and the fingerprint end with it."""
         assert turn.completion and turn.messages
         prompt = list(turn.request.prompt)
@@ -134,7 +134,6 @@ class CallTree:
         self._nodes.append(node)
         self._by_digest[fingerprint.digests[-1]].append(node)
         self._exchanges.add(_exchange(turn.messages, index))
-        return node
 
     def trained_turns(self) -> list[Turn]:
         """Path after path, so that each becomes one row. A reply lies on the last path that goes through it."""

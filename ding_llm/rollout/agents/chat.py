@@ -17,7 +17,7 @@ MODEL_NAME = "policy"
 UNTRAINED_SUFFIX = ":no-train"
 
 ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
-StopStrings = Annotated[
+StopList = Annotated[
     list[Annotated[str, Field(max_length=256)]],
     Field(max_length=32),
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),

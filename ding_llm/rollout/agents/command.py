@@ -20,7 +20,7 @@ from ding_llm.rollout.episodes.episode import Episode
 from ding_llm.rollout.episodes.runner import EpisodeRunner
 from ding_llm.scrub import scrub
 
-from .run import AgentRun, play_agent, require_extra
+from .run import AgentRun, no_reply_error, play_agent, require_extra
 from .session import AgentSession
 
 _PROBLEM_VARIABLE = "DING_LLM_PROBLEM"
@@ -42,11 +42,7 @@ class AgentCommand:
             )
 
     async def __call__(self, episode: Episode) -> None:
-        try:
-            await play_agent(episode, partial(self._run, episode.runner))
-        finally:
-            if "agent_calls" in episode.info:  # A program has no reward to return, so none is missing if it is cut off.
-                episode.info["agent_calls"]["has_returned"] = True
+        await play_agent(episode, partial(self._run, episode.runner), may_return_reward=False)
 
     async def _run(self, runner: EpisodeRunner, run: AgentRun, session: AgentSession) -> None:
         output = bytearray()
@@ -90,9 +86,7 @@ class AgentCommand:
 
         error: Exception
         if status is None:
-            error = TimeoutError(
-                f"The agent got no reply for rollout.step_timeout_s={runner.settings.step_timeout_s:g}."
-            )
+            error = no_reply_error(runner.settings.step_timeout_s)
         elif status:
             error = RuntimeError(f"The agent's program ended with exit status {status}.")
         else:

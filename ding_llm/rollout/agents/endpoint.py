@@ -50,9 +50,8 @@ class Endpoint:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(allowed, min(most, _OPEN_FILES)), most))
         app = web.Application(client_max_size=MAX_REQUEST_BYTES)
         app.router.add_route("*", "/{path:.*}", self._handle)
-        runner = web.AppRunner(
-            app, access_log=None, handler_cancellation=True
-        )  # A client that leaves cancels its call.
+        # A client that leaves cancels its call.
+        runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0, backlog=4096).start()
         self.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
@@ -79,9 +78,8 @@ class Endpoint:
             if key in self._sessions:
                 return self._sessions[key]
         for key in keys:
-            if (match := re.fullmatch(r"sk-ding-([0-9]+)-[0-9a-f]+", key)) and hmac.compare_digest(
-                key, self._key(match[1])
-            ):
+            match = re.fullmatch(r"sk-ding-([0-9]+)-[0-9a-f]+", key)
+            if match and hmac.compare_digest(key, self._key(match[1])):
                 raise finished_key()
         raise Refusal("Wrong API key. Use the one that the agent is given for its episode.", 401, "invalid_api_key")
 

@@ -17,7 +17,7 @@ from ding_llm.rollout.episodes.episode import Episode
 from ding_llm.rollout.episodes.runner import EpisodeRunner
 from ding_llm.rollout.episodes.step_thread import StepThread
 
-from .run import AgentRun, play_agent, quiet_variables, require_extra
+from .run import AgentRun, no_reply_error, play_agent, quiet_variables, require_extra
 from .session import AgentSession
 
 _AGENT = Registry("agent")
@@ -116,7 +116,7 @@ class AgentFunction:
             except TimeoutError:
                 if not deadline.expired():
                     raise
-                error = TimeoutError(f"The agent got no reply for rollout.step_timeout_s={timeout_s:g}.")
+                error = no_reply_error(timeout_s)
                 if loop:
                     await loop.check(min(_PROBE_S, timeout_s))
                 else:

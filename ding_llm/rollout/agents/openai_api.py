@@ -16,7 +16,7 @@ from .chat import (
     ChatRequest,
     Json,
     Refusal,
-    StopStrings,
+    StopList,
     TextAsPart,
     ToolName,
     assistant_message,
@@ -116,7 +116,7 @@ class ChatCompletionBody(Body):
     n: Annotated[int, Field(ge=1, le=128)] = 1
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
-    stop: StopStrings = Field(default_factory=list)
+    stop: StopList = Field(default_factory=list)
     stream_options: _StreamOptions = _StreamOptions()
     response_format: _ResponseFormat = Field(default_factory=_ResponseFormat)
     reasoning_effort: str | None = None

@@ -3,6 +3,7 @@
 import json
 import secrets
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from ding_llm.data import Problem
@@ -45,7 +46,9 @@ class PromptWriter:
         self.stop_ids = self._conversation.stop_ids
         self._messages = _with_format_asked_for(request)
 
-    def as_template_shows(self) -> list[int]:
+    @cached_property
+    def template_ids(self) -> list[int]:
+        """The prompt as the template shows the messages, tokenised anew."""
         return self.encoder.tokenize(self._text(self._messages), self._problem, plain=False)
 
     def extending(self, parent: Node) -> list[int] | None:
@@ -62,7 +65,7 @@ class PromptWriter:
     def is_as_template_shows(self, ids: list[int]) -> bool:
         """Whether the ids spell what the template does, but for spacing."""
         decode = self.encoder.tokenizer.decode
-        return squeezed(decode(ids)) == squeezed(decode(self.as_template_shows()))
+        return squeezed(decode(ids)) == squeezed(decode(self.template_ids))
 
     def forced_call(self) -> list[int]:
         """The start of a tool call, if the request demands one. The model is given it, and writes the rest."""

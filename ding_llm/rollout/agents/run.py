@@ -71,7 +71,13 @@ def require_extra() -> None:
     import_extra("aiohttp", "agents", "An agent's endpoint")
 
 
-async def play_agent(episode: Episode, agent: Callable[[AgentRun, AgentSession], Awaitable[Any]]) -> Any:
+def no_reply_error(timeout_s: float) -> TimeoutError:
+    return TimeoutError(f"The agent got no reply for rollout.step_timeout_s={timeout_s:g}.")
+
+
+async def play_agent(
+    episode: Episode, agent: Callable[[AgentRun, AgentSession], Awaitable[Any]], may_return_reward: bool = True
+) -> Any:
     """Serve an agent until it ends, and return what it does. One that fails on meeting a limit is only cut off."""
     from .endpoint import Endpoint
 
@@ -91,6 +97,6 @@ async def play_agent(episode: Episode, agent: Callable[[AgentRun, AgentSession],
             raise
         episode.info["ended_on"] = describe(error)
     finally:
-        episode.info["agent_calls"]["has_returned"] = has_returned
+        episode.info["agent_calls"]["may_lack_reward"] = may_return_reward and not has_returned
     session.finish()
     return result

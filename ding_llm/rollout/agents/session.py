@@ -86,7 +86,7 @@ class AgentSession:
         if ids and runner.settings.agent_history == "template" and not writer.is_as_template_shows(ids):
             ids = None
         if ids is None:
-            parent, ids = None, writer.as_template_shows()
+            parent, ids = None, writer.template_ids
         forced = writer.forced_call()
         return Prompt(ids + forced, forced, parent, fingerprint, writer)
 
