@@ -66,7 +66,7 @@ def test_archives(built):
     code = "import ding_llm.cli as cli; print(cli.__file__); cli.main(['--version'])"
     environment = os.environ | {"PYTHONPATH": str(wheel)}
     result = subprocess.run([sys.executable, "-S", "-c", code], env=environment, capture_output=True, text=True)
-    assert result.stdout.splitlines() == [str(wheel / "ding_llm/cli.py"), f"ding-llm {distribution.version}"]
+    assert result.stdout.splitlines() == [str(wheel / "ding_llm/cli/__init__.py"), f"ding-llm {distribution.version}"]
     assert [(each.name, each.value) for each in distribution.entry_points] == [("ding-llm", "ding_llm.cli:main")]
 
 

@@ -65,7 +65,7 @@ def exists(span):
     return (
         any(f"{key}.".startswith(f"{span}.") for key in all_keys())
         or span in CHOICES["metrics.jsonl"]
-        or span in [f"ding-llm {command}" for command in cli._COMMANDS]
+        or span in [f"ding-llm {command}" for command in cli.COMMANDS]
         or found(span) is not None
         or name in members(owner)
     )
