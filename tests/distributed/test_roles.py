@@ -93,8 +93,8 @@ def test_async_run_is_bounded_corrected_and_loses_no_problem(spread, model_dir):
     Path("mine.py").write_text("def count(completions, **kwargs):\n    return [c.count('a') for c in completions]\n")
     data = f"data.path={tiny.write_jsonl('data.jsonl', tiny.rows(15))}", "eval.path=data.jsonl", "eval.every=2"
     roles = "distributed.collectors=1", "distributed.max_staleness=2", "distributed.evaluator=true"
-    lr = "train.lr=3e-3"  # At the fixture's rate, two steps of lag open a gap in log-probs that stops the run.
-    cfg = spread(*data, *roles, lr, "reward=mine.py:count", "checkpoint.every=1", "eval.samples_per_prompt=2")
+    guard = "max_failed_steps=9"  # At this rate, two steps of lag open a gap in log-probs that would stop the run.
+    cfg = spread(*data, *roles, guard, "reward=mine.py:count", "checkpoint.every=1", "eval.samples_per_prompt=2")
     recipes.train(cfg)
     metrics, rollouts, evals = (tiny.read_jsonl(f"run/{name}.jsonl") for name in ("metrics", "rollouts", "evals"))
     assert len(metrics) == 8 and metrics[-1]["epoch"] == 1
