@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import Any
 
 from ding_llm._core.kernel import in_kernel
+from ding_llm._core.log import logger
 
 from .halves import Step
 
@@ -26,6 +27,11 @@ class Host:
 
     def on_use(self, step: Step, replaced: Sequence[Step], others: Sequence[Step]) -> None:
         """Called after `task.use`. `others` are the steps of other origins."""
+
+    def on_failed_step(self, step: int, is_undone: bool) -> None:
+        """Called after an error in a step that could be undone until it changed the weights."""
+        if not is_undone:
+            logger.warning("Step %d stopped after its update, so a resumed run starts from the last checkpoint.", step)
 
     def around_run(self, chain: Sequence[Step]) -> AbstractContextManager[Any]:
         """Entered by `task.run`, before the hooks of the middleware."""

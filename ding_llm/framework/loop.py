@@ -66,10 +66,10 @@ class Loop:
     def _undoable(self) -> AbstractContextManager[None]:
         """Guard a step, if a saver or the host has a use for undoing it."""
         save = self._save_last_step if self._saves_on_stop() else None
-        will_retry = self._task.host.is_interactive
-        if not (save or will_retry):
+        host = self._task.host
+        if not (save or host.is_interactive):
             return nullcontext()
-        return undo.whole_step(self._task.ctx, self._registry.undo_parts(), self._abandon, save, will_retry)
+        return undo.whole_step(self._task.ctx, self._registry.undo_parts(), self._abandon, save, host)
 
     @contextmanager
     def _saving_on_error(self) -> Iterator[None]:

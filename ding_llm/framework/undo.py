@@ -20,6 +20,7 @@ from ding_llm.errors import first_line
 
 from . import random_state
 from .context import Context
+from .host import Host
 
 _ContextT = TypeVar("_ContextT", bound=Context)
 # An evaluation holds for as long as the weights do, and is logged already.
@@ -34,7 +35,7 @@ def whole_step(
     parts: Iterable[Any],
     abandon: Callable[[], None],
     save: Callable[[], None] | None,
-    will_retry: bool,
+    host: Host,
 ) -> Iterator[None]:
     """Undo the step if it fails, and then `save`. `abandon` ends the step's work on other threads."""
     snapshot = Snapshot(ctx, parts)
@@ -44,8 +45,7 @@ def whole_step(
     def undo_and_save() -> None:
         with signals.uninterrupted():
             is_exact = snapshot.restore()
-        if will_retry:
-            logger.info("Step %d is undone. The next task.run begins with it.", step)
+        host.on_failed_step(step, is_undone=True)
         if save and is_exact:
             save()
         elif save:
@@ -63,14 +63,10 @@ def whole_step(
         except BaseException:
             if not is_abandoned:  # Other threads may still be changing the state.
                 raise
-            if not work.committed:
-                undo_and_save()
-            elif will_retry:
-                logger.warning("Step %d stopped after its training, so it counts. The logs may lack it.", step)
+            if work.committed:
+                host.on_failed_step(step, is_undone=False)
             else:
-                logger.warning(
-                    "Step %d stopped after its update, so a resumed run starts from the last checkpoint.", step
-                )
+                undo_and_save()
             raise
 
 

@@ -48,6 +48,12 @@ class KernelHost(Host):
         elif running_cell() and kind_of(step) in map(kind_of, others):
             logger.warning("The chain now has more than one %s. To swap one instead, use task.replace.", name_of(step))
 
+    def on_failed_step(self, step: int, is_undone: bool) -> None:
+        if is_undone:
+            logger.info("Step %d is undone. The next task.run begins with it.", step)
+        else:
+            logger.warning("Step %d stopped after its training, so it counts. The logs may lack it.", step)
+
     @contextmanager
     def around_run(self, chain: Sequence[Step]) -> Iterator[None]:
         session = self.session
