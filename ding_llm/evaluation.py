@@ -29,18 +29,19 @@ def evaluate(cfg: ConfigLike, run: ConfigLike = None) -> dict[str, Any]:
     enforce(evaluation_findings(cfg, run, online))
     trained_on = training_data(run if run.model.path else cfg)
     cfg = _for_evaluation_alone(cfg)
-    with task.start(ctx=OnlineRLContext() if online else OfflineRLContext()):
+    ctx = OnlineRLContext() if online else OfflineRLContext()
+    with task.start(ctx=ctx):
         policy = LLMPolicy(cfg)
         evaluator = build_evaluator(cfg, policy, reference=None if online else _reference_policy(policy, run))
         evaluator.compare_with(trained_on)
         task.use(evaluator)
         task.use(mw.jsonl_logger(eval_replies=True))
         with waiting_for("the evaluation"):
-            evaluator(task.ctx)
+            evaluator(ctx)
     policy.close()
-    if online and task.ctx.eval_output["reward"] is None:
+    if online and ctx.eval_output["reward"] is None:
         raise RunError("The reward gave no score to any reply of a set, so there is no result. Check what it returns.")
-    return dict(task.ctx.eval_output)
+    return dict(ctx.eval_output)
 
 
 def build_evaluator(

@@ -1,7 +1,7 @@
 """Whole runs, as `ding-llm` makes them. Copy one to change it."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from ding_llm import checks
 from ding_llm.buffer.curriculum.scheduler import load_tasksets
@@ -37,8 +37,9 @@ def train(cfg: ConfigLike) -> RLContext:
         task.use(mw.progress_bar(total_steps))
         task.run(max_step=cfg.train.steps)  # After `data.epochs`, the fetcher ends the run.
     policy.close()
-    _check_updated(task.ctx)
-    return task.ctx
+    ctx = cast(RLContext, task.ctx)
+    _check_updated(ctx)
+    return ctx
 
 
 def use_training_steps(recipe: "Recipe") -> None:

@@ -72,7 +72,7 @@ def experience_text(experience: Any) -> str:
     return f"<Experience of group {experience.group}: {clipped(repr(experience.completion), 60)}, {outcome}, {sizes}>"
 
 
-def context_html(ctx: Any) -> str:
+def context_html(ctx: object) -> str:
     rows = []
     for name, value in _fields(ctx).items():
         if rollouts := _as_rollouts(value):
@@ -85,13 +85,13 @@ def context_html(ctx: Any) -> str:
     return page(facts([("", type(ctx).__name__), *counters]), pairs(rows))
 
 
-def context_text(ctx: Any) -> str:
+def context_text(ctx: object) -> str:
     counters = ", ".join(f"{name}={getattr(ctx, name)}" for name in _COUNTERS if hasattr(ctx, name))
     lines = (f"\n  {name}: {_brief(value)}" for name, value in _fields(ctx).items())
     return f"{type(ctx).__name__}({counters}){''.join(lines)}"
 
 
-def _fields(ctx: Any) -> dict[str, Any]:
+def _fields(ctx: object) -> dict[str, Any]:
     """The context's public fields, without its counters and those that nothing has set."""
     return {
         name: value

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
 
 from ding_llm._core.names import name_of
 
+from .context import Context
 from .halves import Half, Stack, Step, discard, push, resume, unwind
 
 
@@ -19,12 +19,12 @@ class Group:
 class Nest(Group):
     """Runs a forward half, and returns a function that runs the backward half. Else the task runs that."""
 
-    def __init__(self, child: Step, run_forward: Callable[[Any], Half | None]) -> None:
+    def __init__(self, child: Step, run_forward: Callable[[Context], Half | None]) -> None:
         self.children = (child,)
         self._run_forward = run_forward
         self.__name__ = name_of(child)
 
-    def __call__(self, ctx: Any) -> Callable[[], None]:
+    def __call__(self, ctx: Context) -> Callable[[], None]:
         return partial(resume, self._run_forward(ctx))
 
 
@@ -35,7 +35,7 @@ class Serial(Group):
         self.children = tuple(children)
         self.__name__ = f"{type(self).__name__.lower()}<{','.join(map(name_of, children))}>"
 
-    def __call__(self, ctx: Any) -> Half:
+    def __call__(self, ctx: Context) -> Half:
         stack: Stack = []
         try:
             self._forward(stack, ctx)
@@ -44,7 +44,7 @@ class Serial(Group):
         finally:
             discard(stack)
 
-    def _forward(self, stack: Stack, ctx: Any) -> None:
+    def _forward(self, stack: Stack, ctx: Context) -> None:
         for child in self.children:
             push(stack, child, ctx)
 
@@ -56,7 +56,7 @@ class Parallel(Serial):
         super().__init__(children)
         self._on_error = on_error
 
-    def _forward(self, stack: Stack, ctx: Any) -> None:
+    def _forward(self, stack: Stack, ctx: Context) -> None:
         errors: list[BaseException] = []
 
         def run(place: Stack, child: Step) -> None:

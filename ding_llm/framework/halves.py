@@ -9,7 +9,10 @@ from typing import Any, TypeAlias
 from ding_llm._core.names import name_of
 from ding_llm._core.waits import waiting_for
 
+from .context import Context
+
 Step: TypeAlias = Callable[[Any], Any]
+"""A middleware. Its argument is the subclass of `Context` that it asks for."""
 Half: TypeAlias = Generator[Any, None, Any]
 # Work on another thread fills an inner list, so that its place in the order is fixed when it is submitted.
 Stack: TypeAlias = list["Half | Stack"]
@@ -17,7 +20,7 @@ Stack: TypeAlias = list["Half | Stack"]
 current_stack: ContextVar[Stack] = ContextVar("current_stack")
 
 
-def begin(fn: Step, ctx: Any) -> Half | None:
+def begin(fn: Step, ctx: Context) -> Half | None:
     """Run the forward half; return the backward half, if there is one."""
     result = fn(ctx)
     if inspect.iscoroutine(result) or inspect.isasyncgen(result):
@@ -46,7 +49,7 @@ def resume(half: Half | None) -> None:
     raise RuntimeError(f"Middleware {name_of(half)} yields twice. It may yield once, between its two halves.")
 
 
-def push(stack: Stack, fn: Step, ctx: Any) -> Half | None:
+def push(stack: Stack, fn: Step, ctx: Context) -> Half | None:
     """Run a forward half. Its backward half goes on `stack`, above those of any middleware that it nests."""
     with _using(stack), waiting_for(name_of(fn)):
         half = begin(fn, ctx)
@@ -83,7 +86,7 @@ def discard(stack: Stack) -> None:
 def around(fn: Step, guard: Callable[[], AbstractContextManager[Any]]) -> Step:
     """`fn`, with each of its halves inside `with guard():`."""
 
-    def guarded(ctx: Any) -> Half:
+    def guarded(ctx: Context) -> Half:
         with guard():
             half = begin(fn, ctx)
         if half is not None:

@@ -12,6 +12,7 @@ from ding_llm._core.names import name_of
 from ding_llm.errors import InputError
 
 from .chain import Declared, children_of, flatten, walk
+from .context import Context
 from .halves import Step, around
 from .host import current_host
 from .state import has_state
@@ -22,7 +23,7 @@ Lock: TypeAlias = AbstractContextManager[Any]
 class VoidMiddleware:
     """Stands in for a middleware that this process does not need."""
 
-    def __call__(self, ctx: Any) -> None:
+    def __call__(self, ctx: Context) -> None:
         pass
 
 

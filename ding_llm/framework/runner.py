@@ -53,7 +53,7 @@ class Task:
         self.running = False
         self._finish = False
         self.async_mode = False
-        self.ctx: Any = Context()
+        self.ctx: Context = Context()
         self.labels: set[str] = set()
         self.max_step: int | None = None
         self.last_step = _ENDLESS
@@ -121,7 +121,7 @@ class Task:
         self._workers: Workers | None = None
         self.is_looping = False
         """Whether `run` is under way, as opposed to middleware being called by hand."""
-        self._last_run_ctx: Any = None
+        self._last_run_ctx: Context | None = None
         self.rest_time = time.monotonic()
         """When the last step ended, or `run` began. It is one clock for all savers, so they save the same steps."""
         waits.forget_durations()
@@ -206,7 +206,7 @@ class Task:
         self._registry.add_wrapper(wrapper)
         return self
 
-    def wrap(self, fn: Step, lock: bool | Lock = False) -> Callable[[Any], Callable[[], None]]:
+    def wrap(self, fn: Step, lock: bool | Lock = False) -> Callable[[Context], Callable[[], None]]:
         """For nesting: `back = f(ctx)` runs the forward half, and `back()`, or else the task, the backward half."""
         self._admit([fn])
         step = locked(fn, self._lock_for(lock))
@@ -321,7 +321,7 @@ class Task:
             future = self._submit(entry.step, self.ctx, after)
             latest |= dict.fromkeys(queues, future)
 
-    def _submit(self, fn: Step, ctx: Any, after: Iterable[Future[None]] = ()) -> Future[None]:
+    def _submit(self, fn: Step, ctx: Context, after: Iterable[Future[None]] = ()) -> Future[None]:
         place: Stack = []
         current_stack.get(self._stack).append(place)
 
@@ -339,7 +339,7 @@ class Task:
         self._events.rearm()
         discard(self._stack)
 
-    def forward(self, fn: Step, ctx: Any = None, async_mode: bool | None = None) -> Half | Self | None:
+    def forward(self, fn: Step, ctx: Context | None = None, async_mode: bool | None = None) -> Half | Self | None:
         """Run a forward half and stack the rest, which is returned. In async mode, submit it and return the task."""
         self._require_running("forward")
         self._admit([fn])
@@ -390,13 +390,13 @@ class Task:
         """Time since this iteration began."""
         return time.perf_counter() - self._began
 
-    def notify(self, hook: str, ctx: Any) -> None:
+    def notify(self, hook: str, argument: Context | Declared) -> None:
         """Call a hook of every `Middleware` that the task knows, now and in order of use."""
         with ExitStack() as hooks:  # Goes on after an error: a failed last evaluation must not cost the last save.
             for middleware in reversed(self._registry.hooked.values()):
-                hooks.callback(_call_hook, middleware, hook, ctx)
+                hooks.callback(_call_hook, middleware, hook, argument)
 
-    def ensure_finish(self, middleware: Declared, ctx: Any) -> None:
+    def ensure_finish(self, middleware: Declared, ctx: Context) -> None:
         """Make sure of `on_finish` for a middleware that may have been called by hand rather than through `use`."""
         if self.is_looping:
             self._registry.hooked.setdefault(id(middleware), middleware)
@@ -485,9 +485,9 @@ class Task:
         return any(fnmatchcase(label, glob) for glob in globs for label in self.labels)
 
 
-def _call_hook(middleware: Declared, hook: str, ctx: Any) -> None:
+def _call_hook(middleware: Declared, hook: str, argument: Context | Declared) -> None:
     with waits.waiting_for(f"{name_of(middleware)}.{hook}"):
-        getattr(middleware, hook)(ctx)
+        getattr(middleware, hook)(argument)
 
 
 task = Task(current_run)
