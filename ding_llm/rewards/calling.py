@@ -50,6 +50,7 @@ class Caller:
         self._workers = workers
         self._is_math = function.fn is math_verify_reward
         self._sets_alarms = False
+        self._has_told_of_groups = False
         self._concurrency = _concurrency_here(cfg) if function.is_async else _CONCURRENCY
         self._reminder = Reminder()
         if self._is_math:
@@ -64,7 +65,7 @@ class Caller:
         indices = list(range(len(episodes)))
         if self.function.one_at_a_time:
             batches = [[index] for index in indices]
-        elif self._takes_groups():
+        elif self._takes_groups(len(episodes)):
             batches = _by_group(indices, episodes)
         else:
             batches = [indices]
@@ -194,11 +195,22 @@ class Caller:
         self._sets_alarms = True
         return None
 
-    def _takes_groups(self) -> bool:
-        """Whether a function of lists is called for each group, and not once for the step."""
-        is_limited = self.function.is_async and self._cfg.reward_concurrency is not None
+    def _takes_groups(self, replies: int) -> bool:
+        """Whether a function of lists is called for each group, and not once for all these replies."""
         # In a worker, a hang then holds up one group's time, not the whole step's.
-        return self.function.ranks or is_limited or self._needs_process()
+        if self.function.ranks or self._needs_process():
+            return True
+        is_over_limit = self.function.is_async and replies > self._concurrency
+        if is_over_limit and self._cfg.reward_concurrency is None and not self._has_told_of_groups:
+            self._has_told_of_groups = True
+            logger.warning(
+                "The async reward %s is called for each group, with up to %d replies under way. If it compares groups, "
+                "raise reward_concurrency until a step's replies fit, and it gets them in one call. Any value ends "
+                "this message.",
+                self.function.name,
+                self._concurrency,
+            )
+        return is_over_limit
 
     def _needs_process(self) -> bool:
         if self.function.is_judge:  # It has a time limit of its own.

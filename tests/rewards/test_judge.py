@@ -207,7 +207,8 @@ def test_each_process_has_its_share_of_the_limit(overrides, expected):
     assert max(score(reward, texts(40), *overrides).rewards) == expected
 
 
-def test_function_of_lists_gets_whole_groups_within_the_limit():
+@pytest.mark.parametrize(("limit", "expected"), [("null", 16.1), (9, 8.1), (2, 4.1), (23, 20.1), (24, 24.6)])
+def test_function_of_lists_gets_whole_groups_within_the_limit_or_the_step_if_that_fits(limit, expected, caplog):
     under_way = []
 
     async def reward(completions, group_ids):
@@ -217,8 +218,8 @@ def test_function_of_lists_gets_whole_groups_within_the_limit():
         del under_way[: len(completions)]
         return [count + len(set(group_ids)) / 10] * len(completions)
 
-    limits = ("null", 9, 2)
-    assert [max(score(reward, texts(24), f"reward_concurrency={n}").rewards) for n in limits] == [24.6, 8.1, 4.1]
+    assert max(score(reward, texts(24), f"reward_concurrency={limit}").rewards) == expected
+    assert ("is called for each group" in caplog.text) == (limit == "null")
 
 
 def test_rewards_get_the_groups_id():
