@@ -26,6 +26,7 @@ from ding_llm._core.rate_limits import (
 from ding_llm.config import Config
 from ding_llm.errors import InputError
 
+from .chat_client import is_transient
 from .function import Call, Function, Rows, Score
 from .model import RewardModel
 from .symbolic import load_math_verify, math_verify_reward
@@ -36,6 +37,7 @@ _MATH_TIMEOUT_S = 10.0
 # So many single replies must hang, after a step's first call did, for the rest to be given up.
 _PROBES = 4
 _CONCURRENCY = 16
+_JUDGE_RETRIES = 2
 # After a refusal the next may come soon, so a round prepares only so many calls for each that may run at once.
 _CALLS_PER_SLOT = 8
 
@@ -70,6 +72,12 @@ class Caller:
         else:
             batches = [indices]
         failed = attempt(batches, stop_at_hang=len(episodes) > 2 * _PROBES)
+        for retry in range(1, _JUDGE_RETRIES + 1):
+            failed_for_now = [batch for batch in failed if is_transient(scores[batch[0]].error)]
+            if not failed_for_now:
+                break
+            time.sleep(backoff(retry + 1))
+            failed = [batch for batch in failed if batch not in failed_for_now] + attempt(failed_for_now)
         if self.function.ranks:  # A part of a group has no ranking.
             return scores
         groups = [group for batch in failed for group in _by_group(batch, episodes)]

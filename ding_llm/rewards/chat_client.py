@@ -9,6 +9,7 @@ import urllib.request
 from collections.abc import Mapping
 from concurrent.futures import Future
 from email.message import Message
+from http import HTTPStatus
 from http.client import HTTPException, HTTPResponse
 from typing import Any
 from urllib.parse import urlsplit
@@ -29,6 +30,18 @@ class JudgeError(RuntimeError):
         super().__init__(scrub(message))
         self.status_code = status_code
         self.headers = headers
+
+
+class _NoAnswerError(JudgeError):
+    """The connection failed, broke or timed out."""
+
+
+def is_transient(error: BaseException | None) -> bool:
+    """Whether a judge's request failed through its server or the network, and may work if it is sent again."""
+    if not isinstance(error, JudgeError):
+        return False
+    status = error.status_code or 0
+    return isinstance(error, _NoAnswerError) or status == HTTPStatus.REQUEST_TIMEOUT or 500 <= status < 600
 
 
 class ChatClient:
@@ -71,7 +84,7 @@ class ChatClient:
                 text = _read(response, deadline)
         except (OSError, HTTPException) as error:
             fix = "Check its url and its server, or raise its timeout_s."
-            raise JudgeError(f"{who} gave no answer: {self._excerpt(str(error))}. {fix}") from None
+            raise _NoAnswerError(f"{who} gave no answer: {self._excerpt(str(error))}. {fix}") from None
         if response.status != 200:
             fix = " Redirects are not followed: give the final url." if 300 <= response.status < 400 else ""
             message = f"{who} answered {response.status}: {self._excerpt(text)}{fix}"
@@ -129,5 +142,5 @@ def _read(response: HTTPResponse, deadline: float) -> str:
         if time.monotonic() > deadline:
             raise TimeoutError("timed out")
         if len(body) > _MAX_RESPONSE_BYTES:
-            raise HTTPException(f"the response is larger than {_MAX_RESPONSE_BYTES >> 20} MB")
+            raise JudgeError(f"The judge's response is larger than {_MAX_RESPONSE_BYTES >> 20} MB. Check its url.")
     return body.decode(errors="replace")

@@ -16,7 +16,7 @@ from ding_llm.data.chat.turns import reasoning_in
 from ding_llm.data.images import Image, as_pil
 from ding_llm.errors import InputError, one_of, positive
 
-from .chat_client import ChatClient, JudgeError
+from .chat_client import ChatClient, JudgeError, is_transient
 
 _INSTRUCTIONS = """You judge the work of an AI assistant by this rubric:
 
@@ -45,7 +45,7 @@ class _Answer(NamedTuple):
 class Judge:
     """Scores from 0 to 1 by asking `model` at `url`, a server that speaks OpenAI's chat completions.
 
-    A call makes one request at a time, and raises if one fails. `Caller` overlaps calls, and waits for a busy server.
+    A call makes one request at a time, and raises if one fails. `Caller` overlaps calls, and repeats them.
 
     Args:
         mode: `score` grades each reply from 0 to `max_score`. `rank` gives each of a call's replies the share of the
@@ -85,7 +85,7 @@ class Judge:
         self._with_answer = with_answer
         self._with_reasoning = with_reasoning
         self._first_rankings: dict[str, _Answer] = {}
-        """Of the groups whose second request was refused, so that the next try does not pay for the first again."""
+        """Of the groups whose second request is to be repeated, so that the first is not paid for again."""
 
     async def __call__(
         self, prompts: Sequence[Any], completions: Sequence[Any], answer: Sequence[Any] | None = None
@@ -123,7 +123,7 @@ class Judge:
         try:
             second = await self._ask_ranking(shown[::-1], images)
         except JudgeError as error:
-            if retry_after(error) is not None:
+            if retry_after(error) is not None or is_transient(error):
                 self._first_rankings[key] = first
             raise
         rankings = [first_places, _places(second.verdict, order[::-1])]

@@ -330,7 +330,28 @@ def test_answer_that_cannot_be_read_is_a_failure_and_no_zero(serve):
     ctx = score([judge(server, with_reasoning=True)], [*readable, *unreadable, *broken])
     assert ctx.rewards == [*readable.values(), *[None] * failing]
     assert ctx.info_for_logging["unscored"] == ctx.info_for_logging["failed_rewards"] == failing
-    assert len(server.requests) == len(ctx.rewards)
+    assert len(server.requests) == len(ctx.rewards) + 2  # Only the 500 is sent again.
+
+
+@pytest.mark.parametrize(("mode", "expected"), [("score", [0.1, 0.2]), ("rank", [0, 1])])
+@pytest.mark.parametrize("fault", [408, 500, 502, 504, "closes", "hangs"])
+def test_server_that_fails_for_a_while_is_asked_again(fault, mode, expected, serve, waits):
+    released = threading.Event()
+
+    def answer(request):
+        if len(server.requests) not in (2, 3):
+            return by_length(request)
+        if fault == "hangs":
+            return str(released.wait(60))
+        return 1 / 0 if fault == "closes" else (fault, {}, "")
+
+    server = serve(answer)
+    server.handle_error = lambda *args: None
+    timeout_s = 0.5 if fault == "hangs" else 60
+    ctx = score([judge(server, mode=mode, timeout_s=timeout_s)], ["a", "bb"], "reward_concurrency=1")
+    released.set()
+    assert ctx.rewards == expected and len(server.requests) == 4
+    assert all(least <= wait <= 1.25 * least for least, wait in zip([1, 2], waits, strict=True))
 
 
 def test_server_that_hangs_or_is_gone(serve):
