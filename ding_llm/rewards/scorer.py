@@ -26,7 +26,8 @@ _SCORING_KEYS = ("raw_reward", "unshaped_reward", "reward_parts", "reward_error"
 # The run itself reads these from `info`, so what a reward gives under such a name is kept as `<part>/<name>`.
 _RESERVED = (
     *_SCORING_KEYS,
-    *("model_version", "use_count", "messages", "env", "tool_calls", "tool_errors", "tool_error", "agent_calls"),
+    *("model_version", "use_count", "messages", "env", "cut_off"),
+    *("tool_calls", "tool_errors", "tool_error", "agent_calls"),
 )
 
 
@@ -87,7 +88,8 @@ class Scorer:
             last.info = {key: value for key, value in last.info.items() if key not in _SCORING_KEYS}
             last.reward = None if last.failed else reward_after_truncation(self._cfg, last, None)
             if not last.failed and (not last.truncated or self._cfg.rollout.on_truncation == "score"):
-                rewarded = own_return(rows) is not None or _may_be_interrupted(last)
+                # The default reward is no stand-in for one that a limit kept a workflow from returning.
+                rewarded = own_return(rows) is not None or "cut_off" in last.info
                 shares[self._parts_of(last.problem, rewarded)].append(rows)
         metrics: dict[str, list[float]] = defaultdict(list)
         for parts, share in shares.items():
@@ -199,14 +201,6 @@ def _report_failures(part: _Part, scores: Sequence[Score], none_scored: bool, wh
         part.caller.watch.record([error] * (len(scores) - len(errors)) + errors, len(scores), whole_step=False)
     else:
         part.caller.watch.record(errors, len(scores), whole_step)
-
-
-def _may_be_interrupted(last: Experience) -> bool:
-    """Whether a limit may have ended a user's workflow before it gave its reward. The default is no stand-in."""
-    if "agent_calls" in last.info:
-        return bool(last.info["agent_calls"]["may_lack_reward"])
-    own_workflow = bool(last.turns) and "tool_calls" not in last.info
-    return own_workflow and last.finish_reason in ("length", "max_turns", "timeout")
 
 
 def _entry(entry: Any) -> tuple[Any, float, Mapping[str, Any]]:

@@ -193,6 +193,7 @@ def test_names_that_a_reward_gives_collide_with_nothing():
 @pytest.mark.parametrize(("reward", "expected"), [(None, None), ("numeric", 1)])
 def test_interrupted_workflow_never_gets_the_default_reward(reward, expected, scripted):
     async def workflow(episode):
+        episode.info["tool_calls"] = 0  # As the built-in tool loop does, whose episodes get the default.
         await episode.reply()
         await episode.reply()
         return 0
@@ -201,6 +202,16 @@ def test_interrupted_workflow_never_gets_the_default_reward(reward, expected, sc
     rows = playing.play(policy, [Problem("Q", reward and "4", {"answer": "4"})], workflow=workflow)
     Scorer(policy.cfg, reward).score(rows)
     assert (rows[0].finish_reason, rows[0].reward) == ("max_turns", expected)
+
+
+def test_workflow_that_returns_none_after_a_cut_reply_gets_the_default_reward(scripted):
+    async def workflow(episode):
+        await episode.reply()
+
+    policy = scripted(["4 and on"], "rollout.max_new_tokens=3")
+    rows = playing.play(policy, [Problem("Q", "4")], workflow=workflow)
+    Scorer(policy.cfg).score(rows)
+    assert (rows[0].finish_reason, rows[0].reward) == ("length", 1)
 
 
 def test_users_file_runs_once_until_it_is_edited():

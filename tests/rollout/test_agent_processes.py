@@ -223,6 +223,36 @@ def test_an_agent_at_a_limit_is_truncated_and_has_only_the_reward_that_it_gave(s
     assert [(row.finish_reason, row.reward) for row in rows] == [(reason, 0.5 if handles else None)]
 
 
+@pytest.mark.parametrize(("raises", "outcome"), [(True, ("length", None)), (False, ("stop", 1))])
+@pytest.mark.parametrize("sizes", [(1, 300), (300, 1), (1, 30_000), (30_000, 1)])
+def test_a_full_context_ends_an_episode_alike_in_any_order_of_calls(sizes, raises, outcome, scripted, caplog):
+    def agent(run):
+        client, refusals = openai_client(run), []
+        opening = [user("Q"), say(client, user("Q"))]
+        for size in sizes:
+            try:
+                say(client, *opening, user("x" * size))
+            except openai.BadRequestError as error:
+                refusals.append(error)
+        if raises:
+            raise refusals[0]
+        return 1
+
+    policy = scripted(lambda prompt: "7", "rollout.max_episode_tokens=260")
+    (row,) = rows = play(policy, [Problem("Q", answer=7)], agent=agent)
+    Scorer(policy.cfg).score(rows)
+    assert (row.finish_reason, row.reward) == outcome and ("count as truncated" in caplog.text) == raises
+
+
+def test_a_full_context_is_no_error_though_no_parallel_reply_has_come_yet(scripted):
+    def agent(run):
+        say(openai_client(run), user(run.problem.prompt))
+        return 1
+
+    rows = play(scripted(["a"], "rollout.max_episode_tokens=260"), problems("Q", "x" * 300), agent=agent)
+    assert [(row.finish_reason, row.reward) for row in rows] == [("stop", 1), ("length", None)]
+
+
 def test_an_agent_that_retries_for_ever_at_a_limit_is_truncated(scripted):
     def agent(run):
         client = openai_client(run)

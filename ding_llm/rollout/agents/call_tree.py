@@ -116,6 +116,10 @@ class CallTree:
         places = (index for index, message in enumerate(messages) if message["role"] == "assistant")
         return next(index for index in places if _exchange(messages, index) in self._exchanges)
 
+    def lies_within(self, digests: set[bytes]) -> bool:
+        """Whether each reply stands in one of the conversations whose fingerprints have these digests."""
+        return self._by_digest.keys() <= digests
+
     def add(self, parent: Node | None, turn: Turn, fingerprint: Fingerprint, is_trained: bool) -> None:
         """Add a reply. The turn's messages and the fingerprint end with it."""
         assert turn.completion and turn.messages

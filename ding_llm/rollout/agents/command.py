@@ -42,7 +42,7 @@ class AgentCommand:
             )
 
     async def __call__(self, episode: Episode) -> None:
-        await play_agent(episode, partial(self._run, episode.runner), may_return_reward=False)
+        await play_agent(episode, partial(self._run, episode.runner))
 
     async def _run(self, runner: EpisodeRunner, run: AgentRun, session: AgentSession) -> None:
         output = bytearray()

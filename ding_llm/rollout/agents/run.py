@@ -75,28 +75,22 @@ def no_reply_error(timeout_s: float) -> TimeoutError:
     return TimeoutError(f"The agent got no reply for rollout.step_timeout_s={timeout_s:g}.")
 
 
-async def play_agent(
-    episode: Episode, agent: Callable[[AgentRun, AgentSession], Awaitable[Any]], may_return_reward: bool = True
-) -> Any:
-    """Serve an agent until it ends, and return what it does. One that fails on meeting a limit is only cut off."""
+async def play_agent(episode: Episode, agent: Callable[[AgentRun, AgentSession], Awaitable[Any]]) -> Any:
+    """Serve an agent until it ends, and return what it does. One that fails after meeting a limit is only cut off."""
     from .endpoint import Endpoint
 
     if not episode.tokenizer.chat_template:
         raise InputError("An agent sends messages, but the tokenizer has no chat template. Use an instruct model.")
     endpoint = await Endpoint.running()
     session = AgentSession(episode)
-    result = None
-    has_returned = False
     try:
         with endpoint.serving(session) as key:
             run = AgentRun(f"{endpoint.url}/v1", key, episode.problem, episode.seed, episode.sample, episode.info)
             result = await agent(run, session)
-        has_returned = True
     except Exception as error:
-        if not (session.met_limit and episode.runner.turns):
+        if not session.met_limit or session.has_only_untrained_replies:
             raise
         episode.info["ended_on"] = describe(error)
-    finally:
-        episode.info["agent_calls"]["may_lack_reward"] = may_return_reward and not has_returned
+        episode.runner.cut_off(session.met_limit)
     session.finish()
     return result

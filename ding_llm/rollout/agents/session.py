@@ -63,22 +63,30 @@ class AgentSession:
         self._cached_tokens: dict[int, int] = {}
         """By branch, with the one that has waited longest first."""
         self._sampling: set[asyncio.Future[list[Completion]]] = set()
+        self._too_long: set[bytes] = set()
+        """The digests of the messages in all calls that filled the context."""
         self._first_reply = 0
         self._is_cut = False
         self._is_closed = False
         self.has_called = asyncio.Event()
         self.met_limit: str | None = None
-        """The finish reason for the limit at which the latest call was refused."""
+        """The finish reason for a limit at which a call was refused. Later calls never clear it: they may be parallel."""
         self.last_refusal: Refusal | None = None
+
+    @property
+    def has_only_untrained_replies(self) -> bool:
+        """After `close`."""
+        return bool(self._counts["replies"]) and not self._runner.turns
 
     def prompt(self, chat: ChatRequest) -> Prompt:
         runner = self._runner
         if chat.continues and not chat.messages[-1]["content"].strip() and len(chat.messages) > 1:
             chat.messages.pop()
             chat.continues = False
-        self._refuse_if_far_too_long(chat)
         writer = PromptWriter(runner.history.encoder, runner.source.stop_ids, runner.problem, chat)
         fingerprint = Fingerprint.of([chat.tools, writer.variables], chat.messages)
+        if (fewest_tokens := _fewest_tokens(chat)) > runner.context_tokens:
+            raise self._context_full(fewest_tokens, fingerprint)
         parent = self._tree.parent_of(chat.messages, fingerprint)
         if chat.continues and parent and parent.index == len(chat.messages) - 1 and not _was_cut(parent.turn):
             parent = self._tree.parent_of(chat.messages, fingerprint.first(parent.index))
@@ -105,7 +113,7 @@ class AgentSession:
         prompt = self.prompt(chat)
         room = runner.context_tokens - len(prompt.ids)
         if room < 1:
-            raise ContextFull(len(prompt.ids), int(runner.context_tokens))
+            raise self._context_full(len(prompt.ids), prompt.fingerprint)
 
         replies = [slice(len(node.turn.request.prompt), len(node.tokens)) for node in _lineage(prompt.parent)]
         images = prompt.writer.encoder.image_spans(prompt.ids, chat.messages, replies)
@@ -114,7 +122,6 @@ class AgentSession:
         first = replace(first, max_new_tokens=int(min(first.max_new_tokens, room)))
         requests = [replace(first, seed=self._seed(prompt), session=self._branch(prompt)) for _ in range(chat.n)]
         self._started += chat.n
-        self.met_limit = None
         return Call(chat, prompt, requests)
 
     async def sample(self, call: Call) -> list[Sampled]:
@@ -170,9 +177,7 @@ class AgentSession:
             return
         self._counts["refused_calls"] += 1
         self.last_refusal = refusal
-        if isinstance(refusal, ContextFull):
-            self.met_limit = "length"
-        elif refusal.code != "episode_over":  # The agent may hide this from its user.
+        if not isinstance(refusal, ContextFull) and refusal.code != "episode_over":  # The agent may hide it.
             self._episode.info["refused_call"] = str(refusal)
 
     def fail(self, error: Exception) -> None:
@@ -189,11 +194,12 @@ class AgentSession:
         self._runner.turns = self._tree.trained_turns()
 
     def finish(self) -> None:
-        """After `close`: end the episode of an agent that did not fail."""
+        """After `close`: end the episode of an agent that has returned."""
         runner = self._runner
         if runner.turns:
-            runner.end(self.met_limit or ("length" if self._is_cut else "stop"))
-        elif self._counts["replies"]:
+            has_given_up = self._tree.lies_within(self._too_long)  # No reply came of a shorter history.
+            runner.end("length" if has_given_up or self._is_cut else "stop")
+        elif self.has_only_untrained_replies:
             raise InputError(
                 f"The agent got no reply that can be trained. Each was marked with {UNTRAINED_SUFFIX} or X-Train, or "
                 "asked for at temperature 0 under rollout.agent_sampling. Leave at least one call without those."
@@ -240,12 +246,11 @@ class AgentSession:
         cached[branch] = len(prompt.ids)
         return branch
 
-    def _refuse_if_far_too_long(self, chat: ChatRequest) -> None:
-        characters = len(json.dumps(chat.tools)) + sum(len(text_of(message["content"])) for message in chat.messages)
-        characters += len(json.dumps([message.get("tool_calls") for message in chat.messages]))
-        fewest_tokens = characters // _MOST_CHARACTERS_PER_TOKEN + len(chat.messages)
-        if fewest_tokens > self._runner.context_tokens:
-            raise ContextFull(fewest_tokens, int(self._runner.context_tokens))
+    def _context_full(self, tokens: int, fingerprint: Fingerprint) -> ContextFull:
+        """Note that a call fills the context, and return its refusal."""
+        self.met_limit = "length"
+        self._too_long.update(fingerprint.digests)
+        return ContextFull(tokens, int(self._runner.context_tokens))
 
     def _refuse_if_closed(self) -> None:
         if self._is_closed:
@@ -255,6 +260,12 @@ class AgentSession:
 def finished_key() -> Refusal:
     message = "This key's episode has finished. Build the client anew in each episode, from the key that it is given."
     return Refusal(message, 401, "invalid_api_key")
+
+
+def _fewest_tokens(chat: ChatRequest) -> int:
+    characters = len(json.dumps(chat.tools)) + sum(len(text_of(message["content"])) for message in chat.messages)
+    characters += len(json.dumps([message.get("tool_calls") for message in chat.messages]))
+    return characters // _MOST_CHARACTERS_PER_TOKEN + len(chat.messages)
 
 
 def _lineage(node: Node | None) -> list[Node]:

@@ -36,6 +36,8 @@ class Plan:
     """None: one reply, which needs no episode around it."""
     may_score: bool
     """Whether its episodes may bring their own rewards. Those that cannot also need a prompt."""
+    returns_reward: bool
+    """Whether it is a function of the user's, which may return one."""
     uses_seed: bool
     watch: FailureWatch
     toolbox: Toolbox
@@ -81,7 +83,8 @@ def build_plan(cfg: Config, settings: dict[str, Any], key: str, strict: bool) ->
     max_episodes = tools.max_episodes if "tools" in used else None
     if maker and uses_env and maker.runs_alone:
         max_episodes = 1
-    return Plan(workflow, may_score, uses_env, watch, tools, max_episodes)
+    returns_reward = may_score and not isinstance(workflow, EnvLoop | OpenEnvLoop | ToolLoop)
+    return Plan(workflow, may_score, returns_reward, uses_env, watch, tools, max_episodes)
 
 
 def _default_workflow(settings: dict[str, Any], maker: EnvMaker | None, tools: Toolbox) -> str:

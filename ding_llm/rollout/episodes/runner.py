@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from math import inf, isfinite
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 from ding_llm._core.alarm_watch import running_user_code, watch_alarms
 from ding_llm._core.failures import describe
@@ -36,8 +36,15 @@ class EpisodeRunner:
     """Plays one workflow on the event loop, and records it. The workflow reaches it through its `Episode`."""
 
     def __init__(
-        self, cfg: Config, source: ModelSource, problem: Problem, sample_index: int, sampling: Sampling
+        self,
+        cfg: Config,
+        source: ModelSource,
+        problem: Problem,
+        sample_index: int,
+        sampling: Sampling,
+        returns_reward: bool,
     ) -> None:
+        """`returns_reward`: the workflow is the user's, and may give its reward only at its end."""
         self.settings = cfg.rollout
         self.source = source
         self.problem = problem
@@ -56,6 +63,7 @@ class EpisodeRunner:
         self.end_reason: str | None = None
         self.error: BaseException | None = None
         self._cfg = cfg
+        self._owes_reward = returns_reward
         self._threads = StepThreads()
 
     @property
@@ -75,6 +83,7 @@ class EpisodeRunner:
         with watch_alarms() as alarms:
             try:
                 reward = await workflow()
+                self._owes_reward = False
                 if reward is not None:
                     self.add_reward(reward)
                 if not self.end_reason and not self.has_reply:
@@ -153,12 +162,19 @@ class EpisodeRunner:
         """Allow no further replies. The first reason stays."""
         self.end_reason = self.end_reason or reason
 
+    def cut_off(self, reason: str) -> NoReturn:
+        """From within the workflow: end it at a limit."""
+        self.end(reason)
+        raise _LimitReached
+
     def rows(self, messages: Messages, info: dict[str, Any]) -> list[Experience]:
         """The finished episode as experiences, with the `messages` and `info` that its workflow left."""
         reason = self.end_reason
         if self.error:
             reason = "error"
             info = info | {"error": describe(self.error)}
+        elif self._owes_reward:
+            info = info | {"cut_off": True}
         rows = to_rows(self._cfg, self.source.tokenizer, self.problem, self.sample_index, self.turns, reason, info)
         rows[-1].messages = self.side_conversation or messages
         if self.completion is not None:

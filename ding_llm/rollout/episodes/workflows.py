@@ -29,6 +29,7 @@ _MINOR_FAILURES = {
     "tool_error": "A tool call failed in %d of %d episodes, and the model was told so. The last: %s",
     "close_error": "The environment failed to close in %d of %d episodes, which keep their returns. The last: %s",
     "refused_call": "The endpoint refused a call of the agent in %d of %d episodes. The last: %s",
+    "ended_on": "The agent failed after meeting a limit in %d of %d episodes, which count as truncated. The last: %s",
     "blocked_loop": (
         "An async agent blocked the event loop, so %d of %d episodes started again. Await slow work, or make the agent "
         "a plain function. It was here:\n%s"
@@ -91,7 +92,7 @@ class Workflows:
             group = []
             if plan.workflow:
                 for sample in range(samples):
-                    group.append(Episode(EpisodeRunner(cfg, source, problem, sample, sampling)))
+                    group.append(Episode(EpisodeRunner(cfg, source, problem, sample, sampling, plan.returns_reward)))
             groups.append((plan, group))
         to_play = [(episode, plan.workflow) for plan, group in groups if plan.workflow for episode in group]
         limits = [plan.max_episodes for plan, _ in groups if plan.max_episodes]
@@ -195,5 +196,5 @@ def _rows(episode: Episode) -> list[Experience]:
 def _no_reply_error(runner: EpisodeRunner) -> InputError:
     return InputError(
         f"{runner.problem.where}: the episode ended ({runner.end_reason}) before its first reply. "
-        "Shorten its opening, or raise rollout.max_episode_tokens or rollout.episode_timeout_s."
+        "Shorten its opening, or raise rollout.max_episode_tokens, rollout.max_turns or rollout.episode_timeout_s."
     )
