@@ -19,6 +19,7 @@ from ding_llm.errors import InputError
 
 from .anthropic_api import MessagesBody
 from .chat import MODEL_NAME, UNTRAINED_SUFFIX, Body, ChatRequest, Refusal, event
+from .key_watch import KeyWatch
 from .openai_api import ChatCompletionBody
 from .session import AgentSession, Call, finished_key
 
@@ -35,6 +36,7 @@ _BODIES: dict[str, type[Body]] = {
 class Endpoint:
     def __init__(self) -> None:
         self.url = ""
+        self.key_watch = KeyWatch()
         self._sessions: dict[str, AgentSession] = {}
         self._secret = secrets.token_bytes(32)
         self._numbers = itertools.count()
@@ -73,14 +75,22 @@ class Endpoint:
         return f"sk-ding-{number}-{hmac.digest(self._secret, number.encode(), 'sha256').hex()[:32]}"
 
     def _session_of(self, request: web.Request) -> AgentSession:
+        key = self._key_in(request)
+        self.key_watch.check(key, request.get_extra_info("peername"))
+        if key not in self._sessions:
+            raise finished_key()
+        return self._sessions[key]
+
+    def _key_in(self, request: web.Request) -> str:
+        """The key of a running episode, or else of a finished one."""
         keys = [request.headers.get("x-api-key", ""), request.headers.get("Authorization", "").partition(" ")[2]]
         for key in keys:
             if key in self._sessions:
-                return self._sessions[key]
+                return key
         for key in keys:
             match = re.fullmatch(r"sk-ding-([0-9]+)-[0-9a-f]+", key)
             if match and hmac.compare_digest(key, self._key(match[1])):
-                raise finished_key()
+                return key
         raise Refusal("Wrong API key. Use the one that the agent is given for its episode.", 401, "invalid_api_key")
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
@@ -96,7 +106,9 @@ class Endpoint:
             return web.Response(status=499)
         except Exception as error:
             refusal = _as_refusal(error, session)
-            return web.json_response(api.error(refusal), status=refusal.status, headers={"x-should-retry": "false"})
+            response = _json_response(api.error(refusal), refusal.status)
+            response.headers["x-should-retry"] = "false"
+            return response
 
 
 @cache
@@ -106,7 +118,7 @@ def _starting(loop: asyncio.AbstractEventLoop) -> asyncio.Task[Endpoint]:
 
 async def _answer(request: web.Request, path: str, session: AgentSession) -> web.StreamResponse:
     if (request.method, path) == ("GET", "/models"):
-        return web.json_response(_models())
+        return _json_response(_models())
     if request.method != "POST" or path not in _BODIES:
         raise Refusal(
             f"There is no {request.method} {request.path:.80}. This endpoint serves OpenAI's chat completions and "
@@ -118,14 +130,14 @@ async def _answer(request: web.Request, path: str, session: AgentSession) -> web
     body = _BODIES[path].model_validate_json(await request.read())
     chat = body.request()
     if path == "/messages/count_tokens":
-        return web.json_response({"input_tokens": len(session.prompt(chat).ids)})
+        return _json_response({"input_tokens": len(session.prompt(chat).ids)})
     _apply_training_mark(request, body, chat)
     call = session.accept(chat)
     if body.stream:
         return await _stream(request, body, session, call)
     samples = await session.sample(call)
     replies = [sample.reply for sample in samples]
-    response = web.json_response(body.response(secrets.token_hex(12), len(call.prompt.ids), replies))
+    response = _json_response(body.response(secrets.token_hex(12), len(call.prompt.ids), replies))
     await response.prepare(request)
     await response.write_eof()
     session.record(call, samples)
@@ -136,6 +148,7 @@ async def _stream(request: web.Request, body: Body, session: AgentSession, call:
     """Open the stream at once and keep it alive. Send the reply when it is whole, as only then can it be read."""
     reply_id, prompt_tokens = secrets.token_hex(12), len(call.prompt.ids)
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
+    response.force_close()
     await response.prepare(request)
     await response.write("".join(body.opening_events(reply_id, prompt_tokens)).encode())
     sampling = asyncio.create_task(session.sample(call))
@@ -152,6 +165,12 @@ async def _stream(request: web.Request, body: Body, session: AgentSession, call:
     replies = [sample.reply for sample in samples]
     await response.write_eof("".join(body.events(reply_id, prompt_tokens, replies)).encode())
     session.record(call, samples)
+    return response
+
+
+def _json_response(content: Any, status: int = 200) -> web.Response:
+    response = web.json_response(content, status=status)
+    response.force_close()  # `KeyWatch` needs a connection for each call.
     return response
 
 

@@ -72,6 +72,7 @@ class AgentFunction:
         require_extra()
         os.environ.update(quiet_variables(os.environ))  # Some libraries read them on import.
         self._fn = _AGENT.get(source) if isinstance(source, str) else source
+        self._has_played = False
         try:
             inspect.signature(self._fn).bind(None)
         except TypeError:
@@ -86,13 +87,16 @@ class AgentFunction:
     async def __call__(self, episode: Episode) -> Any:
         runner = episode.runner
         try:
-            return await play_agent(episode, partial(self._call, runner, self._fn))
+            # A key in a global shows among the first episodes. Later, one without a call is only a failure.
+            return await play_agent(episode, partial(self._call, runner, self._fn), must_call=not self._has_played)
         except _LoopBlocked as blocked:
             # Which agent it was is not known. Each starts again, alone on a loop, so that only that one fails.
             runner.end_reason = None
             del episode.problem
             episode.info = {"blocked_loop": str(blocked)}
             return await play_agent(episode, partial(self._call, runner, self._on_own_loop))
+        finally:
+            self._has_played = True
 
     def _on_own_loop(self, run: AgentRun) -> Any:
         return asyncio.run(_as_users_code(self._fn(run)))

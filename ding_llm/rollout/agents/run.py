@@ -10,6 +10,7 @@ from ding_llm.data import Problem
 from ding_llm.errors import InputError, import_extra
 from ding_llm.rollout.episodes.episode import Episode
 
+from . import key_watch  # noqa: F401  # It must ask for reports of calls before any episode begins.
 from .chat import MODEL_NAME
 from .session import AgentSession
 
@@ -75,8 +76,13 @@ def no_reply_error(timeout_s: float) -> TimeoutError:
     return TimeoutError(f"The agent got no reply for rollout.step_timeout_s={timeout_s:g}.")
 
 
-async def play_agent(episode: Episode, agent: Callable[[AgentRun, AgentSession], Awaitable[Any]]) -> Any:
-    """Serve an agent until it ends, and return what it does. One that fails after meeting a limit is only cut off."""
+async def play_agent(
+    episode: Episode, agent: Callable[[AgentRun, AgentSession], Awaitable[Any]], must_call: bool = False
+) -> Any:
+    """Serve an agent until it ends, and return what it does. One that fails after meeting a limit is only cut off.
+
+    `must_call` is that of `KeyWatch.held`.
+    """
     from .endpoint import Endpoint
 
     if not episode.tokenizer.chat_template:
@@ -84,7 +90,7 @@ async def play_agent(episode: Episode, agent: Callable[[AgentRun, AgentSession],
     endpoint = await Endpoint.running()
     session = AgentSession(episode)
     try:
-        with endpoint.serving(session) as key:
+        with endpoint.serving(session) as key, endpoint.key_watch.held(key, episode.runner, must_call):
             run = AgentRun(f"{endpoint.url}/v1", key, episode.problem, episode.seed, episode.sample, episode.info)
             result = await agent(run, session)
     except Exception as error:

@@ -106,7 +106,10 @@ class Driver:
             if message is None:
                 return True
             if isinstance(message, _Finished):
+                playing = self._active[message.session]
                 self._drop(message.session)
+                if not playing.cancelled():
+                    playing.result()  # Raises an error that is to stop the run.
             elif isinstance(message, _Withdrawn):
                 self._withdraw(message.answer)
             elif message.session in self._active and message.answer.set_running_or_notify_cancel():

@@ -64,6 +64,7 @@ class EpisodeRunner:
         self.error: BaseException | None = None
         self._cfg = cfg
         self._owes_reward = returns_reward
+        self._fatal_error: Exception | None = None
         self._threads = StepThreads()
 
     @property
@@ -76,7 +77,10 @@ class EpisodeRunner:
         return any(turn.completion for turn in self.turns)
 
     async def play(self, workflow: Callable[[], Awaitable[Any]], complete: Complete) -> None:
-        """Run the workflow to its end, with `complete` for its requests. Whatever it raises is kept as `error`."""
+        """Run the workflow to its end, with `complete` for its requests. Whatever it raises is kept as `error`.
+
+        Only the error of `stop_run` is raised.
+        """
         self._complete = complete
         self._task = asyncio.current_task()
         self.clock.start()
@@ -93,6 +97,8 @@ class EpisodeRunner:
             finally:
                 self.clock.stop()
                 self._threads.close()
+        if self._fatal_error:
+            raise self._fatal_error
         if alarms.refused_at:  # Also if the code has caught Python's error, as its reward may stem from that.
             fix = "Turn that limit off, as rollout.step_timeout_s takes its place."
             self.error = alarms.error("An environment, tool or workflow", fix)
@@ -166,6 +172,12 @@ class EpisodeRunner:
         """From within the workflow: end it at a limit."""
         self.end(reason)
         raise _LimitReached
+
+    def stop_run(self, error: Exception) -> None:
+        """End the episode and the run, for a fault that has spoilt other episodes too."""
+        if not self._fatal_error:
+            self._fatal_error = error
+            self._interrupt("error")
 
     def rows(self, messages: Messages, info: dict[str, Any]) -> list[Experience]:
         """The finished episode as experiences, with the `messages` and `info` that its workflow left."""
