@@ -2,21 +2,49 @@
 
 import json
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Literal
 
 import cloudpickle
 import pytest
+import tiny
 from playing import play, shown
 from serving import call, results, serving
 
 from ding_llm import InputError
 from ding_llm._core import background
+from ding_llm._core.plugins import import_file
+from ding_llm.cli import main
 from ding_llm.data import Problem
 from ding_llm.envs.making import EnvMaker
 from ding_llm.rollout import Workflows
 from ding_llm.rollout.episodes.mcp_connection import ServerError
 
 pytestmark = pytest.mark.slow  # OpenEnv takes seconds to import.
+ECHO_FILE = """
+from __future__ import annotations
+from openenv.core.env_server import Action, Environment, Observation, State
+
+class Say(Action):
+    message: str
+
+class Text(Observation):
+    text: str
+
+class Echo(Environment):
+    state = State()
+
+    def __init__(self, turns=2):
+        super().__init__()
+        self.turns_left = turns
+
+    def reset(self, seed=None):
+        return Text(text=f"Say {seed}")
+
+    def step(self, action: Say):
+        self.turns_left -= 1
+        return Text(text="More", reward=sum(action.message.encode()) % 7, done=not self.turns_left)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -155,6 +183,26 @@ def test_mcp_style_environment_offers_its_tools(env, scripted):
         assert (first, second, row.reward) == ("tea", "tea, jam", 7) and "Not for sale" in refused
         assert "Buys one item." in shown(policy.tokenizer, row)
     assert play(scripted(["No."]), [Problem("Shop.")], env=shop)[0].reward == 0
+
+
+def test_command_line_trains_and_evaluates_alike_on_a_class_and_on_its_server(text_model):
+    from openenv.core.env_server import create_fastapi_app
+
+    Path("my_env.py").write_text(ECHO_FILE)
+    mine = import_file("my_env.py", "environment")
+    command = ["train", f"model.path={text_model()}", "model.device=cpu", "train.steps=2", "eval.seeds=2"]
+    command += ["rollout.max_new_tokens=4", "rollout.prompts_per_step=1", "rollout.samples_per_prompt=3"]
+    command += ["eval.samples_per_prompt=1", "eval.greedy=false"]
+    assert main([*command, "env=my_env.py:Echo", "env_args.turns=3", "out=class"]) == 0
+    with serving(create_fastapi_app(lambda: mine.Echo(3), mine.Say, mine.Text)) as url:
+        assert main([*command, f"env=openenv:{url}", "out=url"]) == 0
+    rewards = []
+    for out in "class", "url":
+        steps, evals = tiny.read_jsonl(f"{out}/metrics.jsonl"), tiny.read_jsonl(f"{out}/evals.jsonl")
+        assert [(step["unscored"], step["mean_turns"], step["grad_norm"] > 0) for step in steps] == [(0, 3, True)] * 2
+        assert [result["unscored"] for result in evals] == [0, 0]
+        rewards.append([line["reward"] for line in steps + evals])
+    assert rewards[0] == rewards[1]
 
 
 def test_server_that_stays_full_stops_the_run(served, scripted):
