@@ -593,7 +593,7 @@ class Config(WorkflowEntry):
     reward_timeout_s: _Positive | None = None
     """Seconds allowed for each completion. Unset: 30 in a worker process; 10 for `math_verify`."""
     reward_concurrency: Count | None = None
-    """Judge requests or async rewards' replies under way at once. Unset: 16 a process; a list form gets the step."""
+    """Judge requests or async rewards' replies under way at once. Unset: 16 in each process."""
     max_failed_steps: Count = 3
     """The run stops after this many steps in a row with a large log-prob gap, or 9 in 10 rewards or episodes failed."""
     algorithm: AlgorithmConfig = Field(default_factory=AlgorithmConfig)
