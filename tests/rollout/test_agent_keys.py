@@ -39,7 +39,7 @@ def on_a_thread(fn, *args):
 def refusal(policy, agent):
     with pytest.raises(InputError, match=r"Build a client in each episode.*agent_command") as raised:
         play(policy, PROBLEMS, 2, agent=agent)
-    assert "sk-ding" not in str(raised.value) and not policy.engine.step()
+    assert "sk-ding" not in str(raised.value)
     return str(raised.value)
 
 

@@ -70,7 +70,7 @@ class AgentSession:
         self._is_closed = False
         self.has_called = asyncio.Event()
         self.met_limit: str | None = None
-        """The finish reason for a limit at which a call was refused. Later calls never clear it: they may be parallel."""
+        """The finish reason for a limit at which a call was refused. It stays, as later calls may be parallel."""
         self.last_refusal: Refusal | None = None
 
     @property
