@@ -10,6 +10,7 @@ from ding_llm.data import Problem
 from ding_llm.errors import InputError, import_extra
 from ding_llm.rollout.episodes.episode import Episode
 
+from . import key_watch  # noqa: F401  # It must ask for reports of calls before any episode begins.
 from .chat import MODEL_NAME
 from .session import AgentSession
 
@@ -76,27 +77,26 @@ def no_reply_error(timeout_s: float) -> TimeoutError:
 
 
 async def play_agent(
-    episode: Episode, agent: Callable[[AgentRun, AgentSession], Awaitable[Any]], may_return_reward: bool = True
+    episode: Episode, agent: Callable[[AgentRun, AgentSession], Awaitable[Any]], must_call: bool = False
 ) -> Any:
-    """Serve an agent until it ends, and return what it does. One that fails on meeting a limit is only cut off."""
+    """Serve an agent until it ends, and return what it does. One that fails after meeting a limit is only cut off.
+
+    `must_call` is that of `KeyWatch.held`.
+    """
     from .endpoint import Endpoint
 
     if not episode.tokenizer.chat_template:
         raise InputError("An agent sends messages, but the tokenizer has no chat template. Use an instruct model.")
     endpoint = await Endpoint.running()
     session = AgentSession(episode)
-    result = None
-    has_returned = False
     try:
-        with endpoint.serving(session) as key:
+        with endpoint.serving(session) as key, endpoint.key_watch.held(key, episode.runner, must_call):
             run = AgentRun(f"{endpoint.url}/v1", key, episode.problem, episode.seed, episode.sample, episode.info)
             result = await agent(run, session)
-        has_returned = True
     except Exception as error:
-        if not (session.met_limit and episode.runner.turns):
+        if not session.met_limit or session.has_only_untrained_replies:
             raise
         episode.info["ended_on"] = describe(error)
-    finally:
-        episode.info["agent_calls"]["may_lack_reward"] = may_return_reward and not has_returned
+        episode.runner.cut_off(session.met_limit)
     session.finish()
     return result
