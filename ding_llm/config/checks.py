@@ -34,6 +34,7 @@ def training_findings(cfg: Config, facts: RunFacts) -> Iterator[Finding]:
     yield from _keys_without_effect(cfg, facts)
     yield from _algorithm(cfg, facts)
     yield from vision_findings(cfg)
+    yield from optimizer_findings(cfg)
     if facts.online:
         yield from _throughput(cfg, facts)
 
@@ -70,8 +71,11 @@ def _algorithm(cfg: Config, facts: RunFacts) -> Iterator[Finding]:
             f"{budget} can close their reasoning. Lower the budget, or raise the limit to leave room for an answer."
         )
         yield Finding(text, "rollout.thinking_tokens", blocks=False)
-    if "teacher_logprobs" in facts.inputs and cfg.algorithm.teacher_path is None:
-        yield Finding(f"algorithm.name={name} needs a teacher. Set algorithm.teacher_path to a Hub id or a folder.")
+    if "teacher_logprobs" in facts.inputs and not (cfg.algorithm.teacher_path or cfg.algorithm.teacher_hint):
+        yield Finding(
+            f"algorithm.name={name} needs a teacher. Set algorithm.teacher_path to a Hub id or a folder, "
+            "or algorithm.teacher_hint to a column."
+        )
     if facts.builtin_loss and (facts.builtin_loss == "dpo") != (facts.data == "pairs"):
         yield Finding(f"The loss dpo needs pairs, and pairs need it, so algorithm.loss={loss} does not fit {name}.")
 
@@ -82,6 +86,15 @@ def vision_findings(cfg: Config) -> Iterator[Finding]:
             "model.train_vision needs one learner, as ranks whose rows have no image would skip the vision tower. "
             "Unset it, or set distributed.learners=1.",
             "model.train_vision",
+        )
+
+
+def optimizer_findings(cfg: Config) -> Iterator[Finding]:
+    if cfg.distributed.learners > 1 and cfg.train.optimizer not in ("adamw", "sgd"):
+        yield Finding(
+            f"Each rank holds only some rows of a matrix, which would change what {cfg.train.optimizer} does. "
+            "Set train.optimizer to adamw or sgd, or set distributed.learners=1.",
+            "train.optimizer",
         )
 
 
@@ -115,7 +128,7 @@ def recipe_findings(cfg: Config, facts: RunFacts) -> Iterator[Finding]:
 def schedule_findings(cfg: Config, refills: bool) -> Iterator[Finding]:
     """A learning-rate schedule needs the number of steps, which refills keep `data.epochs` from giving."""
     ends_by_epochs = cfg.data.epochs or not cfg.train.steps
-    if refills and ends_by_epochs and cfg.train.schedule != "constant":
+    if refills and ends_by_epochs and (cfg.train.schedule != "constant" or cfg.train.warmup_ratio):
         yield Finding("With refills, an epoch has no known number of steps. For a schedule, set only train.steps.")
 
 
@@ -149,6 +162,7 @@ def chain_findings(cfg: Config, facts: RunFacts, middleware: Collection[str]) ->
         (buffer.operators, "experience_operators", "Operators", "unset buffer.operators"),
         (buffer.input_save_path, "experience_operators", "Saved inputs", "unset buffer.input_save_path"),
         (cfg.data.rollouts_path, "rollout_replayer", "Stored rollouts", "unset data.rollouts_path"),
+        (algorithm.teacher_hint, "hinted_teacher", "Hints", "unset algorithm.teacher_hint"),
         (cfg.data.expert_path, "expert_mixer", "Expert rows", "unset data.expert_path"),
         ("difficulty_based" in selectors, "selector_feedback", "Estimates of difficulty", "change data.selector"),
         (cfg.train.batches_per_step > 1, "OffPolicyLearner", "Several batches a step", "unset train.batches_per_step"),
