@@ -15,6 +15,8 @@ from ding_llm.policies.advantages import TokenAdvantageFn
 from ding_llm.policies.advantages.rows import estimate
 from ding_llm.policies.presets import build_advantage
 
+_REWARD_INPUTS = {"reward", "reward_parts", "token_level_rewards", "token_level_scores"}
+
 
 class advantage_estimator(Middleware):
     """Sets the advantages of `ctx.trajectories`, from which unscored ones leave.
@@ -37,7 +39,7 @@ class advantage_estimator(Middleware):
             raise InputError(f"{self._cfg.algorithm.name} trains offline, without advantages. For rollouts, use raft.")
         self._runs_in_policy = isinstance(self._fn, TokenAdvantageFn)
         self._inputs = self._fn.inputs if isinstance(self._fn, TokenAdvantageFn) else set()
-        self._needs_rewards = not self._runs_in_policy or bool(self._inputs & {"token_level_rewards", "reward"})
+        self._needs_rewards = not self._runs_in_policy or bool(self._inputs & _REWARD_INPUTS)
         self.reads = ("trajectories", "trajectories.reward") if self._needs_rewards else ("trajectories",)
         self._reminder = Reminder()
 

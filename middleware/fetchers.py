@@ -22,7 +22,8 @@ from ding_llm.data.offline import OfflineDataset
 from ding_llm.data.problems import ProblemSource
 from ding_llm.errors import InputError
 from ding_llm.framework import Middleware, OfflineRLContext, OnlineRLContext, Role, task
-from ding_llm.model.source import model_source
+from ding_llm.model.source import has_source, model_source
+from ding_llm.policies import LLMPolicy
 
 from .held_out import tasksets_without_held_out
 
@@ -57,6 +58,8 @@ class Fetcher(Middleware):
 
     _cursor: Any
     """A `Cursor`, or a `TasksetScheduler`."""
+    tokenizer_id: str | None = None
+    """That of the source which has tokenised or measured its rows. None: they do not depend on one."""
 
     def state_dict(self) -> dict[str, Any]:
         return {**self._cursor.state_dict(), "rows": self._cursor.size, "fingerprint": self._fingerprint}
@@ -137,7 +140,20 @@ class EpochFetcher(Fetcher):
 
 def fitting_problems(cfg: Config, problems: list[Problem]) -> list[Problem]:
     """The problems whose prompts fit. Tokenising them all now lets a bad one stop the run before the weights load."""
-    return model_source(cfg).encoder(cfg).fitting(problems) if cfg.model.path else problems
+    return model_source(cfg).encoder(cfg).fitting(problems) if has_source(cfg) else problems
+
+
+def tokenizer_id_of(cfg: Config) -> str:
+    return model_source(cfg).tokenizer_id if has_source(cfg) else ""
+
+
+def check_tokenizer(policy: Any, user: Any, tokenizer_id: str | None) -> None:
+    """Refuse a middleware whose rows have met another tokenizer than the one that the policy was given."""
+    if isinstance(policy, LLMPolicy) and tokenizer_id not in (None, policy.models.tokenizer_id):
+        raise InputError(
+            f"The rows of {type(user).__name__} were read with another tokenizer than the policy's. "
+            "Make the policy first, and then the data and the middleware from policy.cfg."
+        )
 
 
 class problem_fetcher(EpochFetcher):
@@ -155,6 +171,8 @@ class problem_fetcher(EpochFetcher):
         given = _as_tasksets(self._cfg, dataset)
         for_training = tasksets_without_held_out(self._cfg, given)
         tasksets = [replace(taskset, dataset=fitting_problems(self._cfg, taskset.dataset)) for taskset in for_training]
+        if self._cfg.data.max_prompt_tokens:
+            self.tokenizer_id = tokenizer_id_of(self._cfg)
         self._held_out = _count_problems(given) - _count_problems(for_training)
         self._dropped = _count_problems(for_training) - _count_problems(tasksets)
         # Peers that fetch from the same data must neither sample the same replies nor share group names.
@@ -219,6 +237,8 @@ class offline_data_fetcher(EpochFetcher):
             raise InputError("The dataset has no rows. Give it at least one.")
         super().__init__(cfg)
         self.dataset = dataset
+        if isinstance(dataset, OfflineDataset):
+            self.tokenizer_id = dataset.tokenizer_id
         self._collate = collate_fn
         self._cursor = Cursor(self._cfg, len(dataset))
 

@@ -62,7 +62,9 @@ def _for_training(cfg: Config, samples: list[Sample], all_tokens: bool) -> Offli
 
 def _encoded(cfg: Config, samples: list[Sample], all_tokens: bool) -> OfflineDataset:
     source = model_source(cfg)
-    return encode_samples(samples, Transcriber(source.encoder(cfg), source.stop_ids), all_tokens)
+    dataset = encode_samples(samples, Transcriber(source.encoder(cfg), source.stop_ids), all_tokens)
+    dataset.tokenizer_id = source.tokenizer_id
+    return dataset
 
 
 class expert_mixer(Fetcher):
@@ -82,6 +84,7 @@ class expert_mixer(Fetcher):
             dataset = cfg.data.expert_path
         name, rows = read_rows(dataset, data=cfg.data)
         self._examples = _for_training(cfg, read_examples(cfg.data, name, rows, keys_bind=False), all_tokens=False)
+        self.tokenizer_id = self._examples.tokenizer_id
         self._ratio = cfg.algorithm.expert_data_ratio
         self._cursor = Cursor(cfg, len(self._examples))
 

@@ -11,10 +11,10 @@ from ding_llm.data import Experience, Problem
 from ding_llm.data.chat.reasoning import decode_reply, split_reasoning
 from ding_llm.errors import InputError
 from ding_llm.framework import OnlineRLContext, Role
-from ding_llm.model.source import model_source
+from ding_llm.model.source import has_source, model_source
 from ding_llm.rollout.metrics import reward_metrics
 
-from .fetchers import Cursor, EpochFetcher
+from .fetchers import Cursor, EpochFetcher, tokenizer_id_of
 from .held_out import without_held_out
 
 _GROUPS_TO_CHECK = 20
@@ -42,7 +42,8 @@ class rollout_replayer(EpochFetcher):
         self._cursor = Cursor(self._cfg, len(self._indices))
         self.per_step = self._cfg.rollout.prompts_per_step
         self._shapes_again = any(operator.name == "reward_shaping_mapper" for operator in self._cfg.buffer.operators)
-        if self._cfg.model.path:
+        self.tokenizer_id = tokenizer_id_of(self._cfg)
+        if has_source(self._cfg):
             tokenizer = model_source(self._cfg).tokenizer
             for index in range(min(len(self._groups), _GROUPS_TO_CHECK)):
                 _check_tokens(self._groups[index][0], tokenizer)
@@ -71,11 +72,13 @@ class rollout_replayer(EpochFetcher):
             ctx.info_for_logging["held_out_rows"] = held_out
 
     def _reset_for_this_run(self, row: Experience, group: int) -> None:
-        """Drop what only held in the run that sampled it: its versions, advantages and reference model."""
+        """Drop what only held in the run that sampled it: its versions, advantages, reference and hinted teacher."""
         row.group = group
         row.versions = row.advantages = None
         row.info = {key: value for key, value in row.info.items() if key not in ("model_version", "use_count")}
         row.extras.pop("ref_logprob", None)
+        if row.info.pop("hinted", False):
+            row.extras.pop("teacher_logprobs", None)
         if row.problem:  # Stored data must not choose the reward's code.
             row.problem = replace(row.problem, settings=None)
         if self._shapes_again:

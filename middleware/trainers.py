@@ -12,11 +12,13 @@ from ding_llm.checks import check_script
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.errors import InputError
 from ding_llm.framework import Composite, Context, Middleware, OfflineRLContext, RLContext, Role, task
+from ding_llm.framework.chain import walk
 from ding_llm.framework.halves import Step
 from ding_llm.framework.middleware import load_members_state, members_state
 from ding_llm.policies import LLMPolicy
 
 from .buffers import offpolicy_data_fetcher
+from .fetchers import Fetcher, check_tokenizer
 from .metrics import as_list, to_number
 
 
@@ -160,6 +162,9 @@ class OffPolicyLearner(Composite):
 
 
 def _check_chain(policy: Any) -> None:
+    for step in walk(task.chain):
+        if isinstance(step, Fetcher):
+            check_tokenizer(policy, step, step.tokenizer_id)
     if isinstance(policy, LLMPolicy) and not task.router.is_active:  # Among peers, each has only a part of the chain.
         check_script(policy, task.chain)
 

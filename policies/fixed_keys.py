@@ -25,7 +25,7 @@ ADVANTAGE_KEYS = (
     "algorithm.kl_penalty_target",
 )
 MODEL_KEYS = ("model", "lora.rank", "lora.alpha", "lora.target_modules")
-OPTIMIZER_KEYS = ("train.betas", "train.weight_decay")
+OPTIMIZER_KEYS = ("train.optimizer", "train.optimizer_args", "train.betas", "train.weight_decay")
 
 
 class FixedKeys:

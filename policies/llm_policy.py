@@ -15,8 +15,7 @@ from torch import Tensor
 
 from ding_llm._core.current_run import current_run
 from ding_llm._core.log import logger
-from ding_llm.config import Config, ConfigLike, load_config
-from ding_llm.config.checks import enforce, vision_findings
+from ding_llm.config import ConfigLike, load_config
 from ding_llm.data import Experience, Problem
 from ding_llm.display.objects import attach_tokenizer
 from ding_llm.errors import InputError
@@ -29,7 +28,8 @@ from .advantages import TokenAdvantageFn
 from .counters import Counters
 from .inference import Inference
 from .learner.learner import Learner
-from .learner.models import Models
+from .learner.optimizer_choice import OwnOptimizer
+from .own_parts import make_models
 from .presets import build_loss
 from .upgrade import with_frozen_towers
 
@@ -53,20 +53,31 @@ class LLMPolicy:
 
     `loss` is a `PolicyLossFn` or a plain function `(logprob, ...) -> (loss, metrics)`; by default, the preset's.
     `advantage_fn` is for a function that works on padded batches; others go to `advantage_estimator`.
+
+    `model`, a transformers model or a `PeftModel`, is trained in place. It and `tokenizer` take the place of what
+    `model.path` holds, also for the middleware that are then made from this `cfg`.
+    `optimizer` is a torch optimizer of the model's weights, or a function or class that makes one.
     """
 
     _newest: ClassVar[Callable[[], "LLMPolicy | None"]] = staticmethod(lambda: None)
     _is_initialized = False
 
     def __init__(
-        self, cfg: ConfigLike, loss: Callable[..., Any] | None = None, advantage_fn: TokenAdvantageFn | None = None
+        self,
+        cfg: ConfigLike,
+        loss: Callable[..., Any] | None = None,
+        advantage_fn: TokenAdvantageFn | None = None,
+        *,
+        model: Any = None,
+        tokenizer: Any = None,
+        optimizer: OwnOptimizer | None = None,
     ) -> None:
         self.cfg = load_config(cfg)
         if loss is None:
             loss = build_loss(self.cfg)
         elif self.cfg.algorithm.loss or self.cfg.algorithm.loss_args:
             logger.warning("algorithm.loss and algorithm.loss_args have no effect, as the policy was given its loss.")
-        self.models = _make_models(self.cfg)
+        self.models = make_models(self.cfg, model, tokenizer, optimizer)
         self._learner = Learner(self.cfg, self.models, loss, advantage_fn)
         self._inference = Inference(self.cfg, self.models)
         self.counters = Counters(self._learner.kl_penalty, self._inference.update_weights)
@@ -80,7 +91,7 @@ class LLMPolicy:
         if self._is_initialized and self._would_ignore(name, value):
             raise AttributeError(
                 f"Setting policy.{name} would have no effect on training. "
-                "You can set `loss`, `engine`, and keys such as `cfg.train.lr`."
+                "You can set `loss`, `engine`, and keys such as `cfg.train.lr`, and pass an optimizer to LLMPolicy."
             )
         super().__setattr__(name, value)
 
@@ -147,6 +158,11 @@ class LLMPolicy:
     def reference_logprobs(self, experiences: Sequence[Experience]) -> list[np.ndarray]:
         """For each experience, the starting model's log-prob of each action token, and 0 at the other tokens."""
         return self._learner.reference_logprobs(experiences)
+
+    @_locked
+    def teacher_logprobs(self, experiences: Sequence[Experience]) -> list[np.ndarray]:
+        """The same by the teacher. That is the policy itself if there is a hint, and no `algorithm.teacher_path`."""
+        return self._learner.teacher_logprobs(experiences)
 
     def numbered(self, problems: Sequence[Problem]) -> list[Problem]:
         """Number the problems that no fetcher drew, or that come twice, so that each has its own group and seeds."""
@@ -247,13 +263,14 @@ class LLMPolicy:
     def save_model(self, folder: str | os.PathLike[str], merged: bool | None = None) -> None:
         """Write the model and tokenizer for `from_pretrained`. An earlier save in `folder` is replaced.
 
-        With LoRA, `merged` picks a whole model or the adapter alone; by default, `lora.save` does.
+        With LoRA, `merged` picks a whole model or the adapter alone; by default, `lora.save` does. A given model is
+        by default saved whole, as no folder is known to hold its base.
         """
         if current_run.is_skipping:
             logger.warning("%s is left as it is: the resumed policy is from later in the script.", folder)
             return
         if merged is None:
-            merged = self.cfg.lora.save == "merged"
+            merged = self.cfg.lora.save == "merged" or self.models.source.is_given
         with publishing(Path(folder)) as unfinished:
             self.models.refresh()
             self.models.save(unfinished, merged)
@@ -275,6 +292,8 @@ class LLMPolicy:
             "coupled_loss": objective.name if objective.couples_rows else None,
             "sizes": self.models.sizes_state(),
             "train_vision": self.cfg.model.train_vision,
+            "own_parts": self.models.own_parts(),
+            "start": self.models.start_state(),
         }
 
     @_locked
@@ -286,6 +305,8 @@ class LLMPolicy:
             )
         state = with_frozen_towers(gathered(dict(state)), self.cfg, self.models)
         self.models.load_sizes_state(state.get("sizes"))
+        _check_own_parts(state.get("own_parts", {}), self.models.own_parts())
+        self.models.load_start_state(state.get("start", {}))
         self.models.load_weights_state(state["model"])
         self.models.forget_received()
         self.models.optimizer.load_state_dict(state["optimizer"])
@@ -313,10 +334,9 @@ class LLMPolicy:
         return type(self) is LLMPolicy and not name.startswith("_") and name not in dir(self)
 
 
-def _make_models(cfg: Config) -> Models:
-    if cfg.distributed.learners == 1:
-        return Models(cfg)
-    enforce(vision_findings(cfg))
-    from .learner.sharding.models import ShardedModels  # Imports FSDP, which takes a while.
-
-    return ShardedModels(cfg)
+def _check_own_parts(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    if differing := [name for name in {**before, **now} if before.get(name) != now.get(name)]:
+        raise InputError(
+            f"The checkpoint's policy and this one differ in the {' and '.join(differing)} that they were given. "
+            "Resume with the script that began the run, or begin a new run from its saved model."
+        )

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from .schema import Config, all_keys, covers
+from .schema import OPTIMIZERS, Config, all_keys, covers
 
 DataKind = Literal["problems", "examples", "pairs"]
 IfSet = Literal["refuse", "warn", "allow"]
@@ -126,6 +126,7 @@ def training_rules(cfg: Config, facts: RunFacts) -> list[Rule]:
         _warn("algorithm.overlong_penalty", unless=shapes_rewards and facts.overlong_buffer_tokens),
         _refuse("algorithm.max_refills", unless=samples and facts.needs_rewards),
         _refuse("algorithm.teacher_path", unless="teacher_logprobs" in facts.inputs),
+        _refuse("algorithm.teacher_hint", unless=online and "teacher_logprobs" in facts.inputs),
         _warn("algorithm.expert_data_ratio", unless=mixes),
         _warn("algorithm.normalizer", unless=facts.uses_normalizer),
         _warn("algorithm.kl_estimator", unless=algorithm.kl_coef),
@@ -134,6 +135,14 @@ def training_rules(cfg: Config, facts: RunFacts) -> list[Rule]:
         _warn("algorithm.importance_cap", unless=online and algorithm.importance_correction is not False),
         _warn("critic", unless="values" in facts.inputs),
         _hide("lora.alpha", "lora.target_modules", unless=cfg.lora.rank),
+        # The optimizer
+        _warn("train.betas", unless=cfg.train.optimizer != "sgd"),
+        _refuse(
+            "train.betas",
+            "train.weight_decay",
+            unless=cfg.train.optimizer in OPTIMIZERS,
+            advice="Your own train.optimizer gets its settings from train.optimizer_args.",
+        ),
         # Buffer and batches
         _warn("buffer", "train.groups_per_batch", unless=online),
         _refuse("buffer.operators", "buffer.replay", unless=online),

@@ -334,6 +334,8 @@ class AlgorithmConfig(Section):
     """Share of a batch's episodes that come from `data.expert_path`."""
     teacher_path: PathText | None = None
     """Hub id or folder of the model to distil from. It needs the policy's vocabulary."""
+    teacher_hint: Annotated[str, Field(min_length=1)] | None = None
+    """A column, or a text with `{column}`s, that only the teacher sees. Without a path, the policy is that teacher."""
 
 
 class CriticConfig(Section):
@@ -478,21 +480,31 @@ class BufferConfig(Section):
     """A JSONL file or database URL that gets the replies as they were before the operators."""
 
 
+OPTIMIZERS = ("adamw", "adamw_8bit", "muon", "sgd")
+"""The built-in values of `train.optimizer`."""
+
+
 class TrainConfig(Section):
     steps: Count | None = None
     """Iterations of the loop. The run ends here or after `data.epochs`, whichever comes first."""
+    optimizer: Annotated[str, Field(min_length=1)] = "adamw"
+    """`adamw`, `adamw_8bit`, `muon`, `sgd`, or your own class or function: `file.py:name`, `torch.optim.RMSprop`."""
+    optimizer_args: dict[str, Any] = Field(default_factory=dict)
+    """Further arguments of the optimizer, such as `eps` or `momentum`."""
     lr: Weight = 5e-6
-    """AdamW's peak learning rate."""
+    """The peak learning rate."""
     betas: tuple[_Decay, _Decay] = (0.9, 0.999)
-    """AdamW's moment decays."""
+    """AdamW's moment decays. Under `muon`, those of the weights that it leaves to AdamW."""
     weight_decay: Weight = 0.0
-    """AdamW's weight decay, on matrices only."""
+    """The weight decay of a built-in optimizer, on matrices only."""
     max_grad_norm: _Positive | None = 1.0
     """Clip the gradient to this norm; null for no clipping."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """The learning rate after warm-up; `linear` and `cosine` fall toward 0 at the end of the run."""
     warmup_steps: Whole = 0
     """Steps over which the learning rate rises to its peak."""
+    warmup_ratio: Annotated[Weight, Field(le=1)] = 0.0
+    """The same as a share of the run's steps, rounded up."""
     tokens_per_microbatch: Count | None = None
     """Tokens in one forward and backward pass; a longer row runs alone. Unset: 576, or on a GPU by the free memory."""
     balance_coef: Weight | None = None

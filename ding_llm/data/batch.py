@@ -23,6 +23,7 @@ _PER_TOKEN = {
     "versions": ("version", np.int64, -1, -1),
     "advantages": ("advantages", np.float32, 0, np.nan),
 }
+_PART = "reward_parts/"
 
 
 class RowImages:
@@ -95,6 +96,10 @@ def collate(experiences: Sequence[Experience], step: int | None = None) -> Any:
     if any(row.turns or row.continued for row in experiences):
         fields["continued"] = np.array([row.continued for row in experiences])
         split_episodes(experiences)  # The learner relies on the order that this checks.
+    if any("reward_parts" in row.info for row in experiences):
+        parts = [row.reward_parts for row in experiences]
+        for name in dict.fromkeys(name for own in parts for name in own):
+            fields[_PART + name] = np.array([own.get(name, np.nan) for own in parts], np.float32)
     images = {"images": RowImages(row.images for row in experiences)} if any(row.images for row in experiences) else {}
     for name in dict.fromkeys(name for row in experiences for name in row.extras):
         if name in fields or name in images:
@@ -139,6 +144,12 @@ def images_of(batch: Mapping[str, Any]) -> list[tuple[ImageSpan, ...]]:
     """Each row's images."""
     images = dict(batch.items()).get("images")
     return images.rows if isinstance(images, RowImages) else [()] * len(batch["start"])
+
+
+def reward_parts_of(batch: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """The rows' `Experience.reward_parts`, each as [B], with NaN where a row lacks that part."""
+    parts = {name.removeprefix(_PART): values for name, values in batch.items() if name.startswith(_PART)}
+    return parts or {"reward": batch["reward"]}
 
 
 def _response_span(mask: np.ndarray) -> slice:

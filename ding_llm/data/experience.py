@@ -103,6 +103,15 @@ class Experience:
         return reward
 
     @property
+    def reward_parts(self) -> dict[str, float]:
+        """What each part of a weighted reward gave, by its name, before its weight. One that gave None is left out.
+
+        A reward that is no sum is its own only part, `reward`.
+        """
+        parts = self.info.get("reward_parts") or {"reward": self.reward}
+        return {name: value for name, value in parts.items() if value is not None}
+
+    @property
     def truncated(self) -> bool:
         return self.finish_reason in ("length", "truncated", "max_turns", "timeout")
 

@@ -25,6 +25,8 @@ class OfflineDataset(list[list[Experience]]):
     held_out = 0
     samples: Sequence[Sample] = ()
     """What each group was made from."""
+    tokenizer_id: str | None = None
+    """That of the source which tokenised it, if that is known."""
 
 
 def encode_samples(samples: Sequence[Sample], transcriber: Transcriber, all_tokens: bool = False) -> OfflineDataset:

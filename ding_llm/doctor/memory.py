@@ -22,8 +22,8 @@ from .report import Finding
 from .shape import Shape, real_shape
 
 LESS_MEMORY = (
-    "Set lora.rank or train.activation_checkpointing=true, lower train.tokens_per_microbatch or "
-    "rollout.max_concurrent_samples, or raise distributed.learners."
+    "Set lora.rank, train.optimizer=adamw_8bit or train.activation_checkpointing=true, lower "
+    "train.tokens_per_microbatch or rollout.max_concurrent_samples, or raise distributed.learners."
 )
 _TIGHT = 0.85
 """Above this share of the memory, there is a warning."""

@@ -64,7 +64,7 @@ def install(module: Any) -> None:
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
     from transformers.masking_utils import eager_mask, sdpa_mask
 
-    if module.config._attn_implementation == "eager":  # noqa: SLF001
+    if module.config._attn_implementation.endswith("eager"):  # noqa: SLF001
         name, own_forward, own_mask = "ding_llm_eager", _eager_forward, eager_mask
     else:
         name, own_forward, own_mask = "ding_llm", sdpa_attention_forward, sdpa_mask

@@ -46,6 +46,20 @@ def expert_weights(module: nn.Module) -> list[Tensor]:
     return [weight for layer in experts for weight in layer.parameters(recurse=False) if weight.ndim == 3]
 
 
+def layer_matrices(module: nn.Module) -> list[Tensor]:
+    """The matrices within the layers, with those of adapters and experts. Embeddings and the head lie outside."""
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    layers = [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
+    matrices: list[Tensor] = [
+        weight
+        for layer in layers
+        for name, weight in layer.named_parameters()
+        if weight.ndim == 2 and min(weight.shape) > 1 and not name.endswith("bias")  # Experts stack their biases.
+    ]
+    return matrices + expert_weights(module)
+
+
 def run_in_mode(layer: Any, mode: LayerMode) -> None:
     """Makes a layer run in `mode`. transformers' own checkpointing needs train mode, which also starts dropout."""
     custom_forward = vars(layer).get("forward")  # Set on this layer, not on its class.

@@ -16,6 +16,7 @@ from ding_llm.config.schema import Config, LoraConfig
 from ding_llm.errors import InputError, first_line, suggest
 
 from .architecture import freeze_towers, is_multimodal, is_within, name_of, tower_names, with_wrapper_names
+from .given import cpu_copy
 from .layers import text_model
 from .source import ModelSource
 
@@ -25,7 +26,7 @@ _IN_MIXTURE = re.compile(r"expert|router|\.gate(\.|$)")
 def check_lora(cfg: LoraConfig, source: ModelSource) -> None:
     """Refuses `lora` keys that would have no effect."""
     sets_shape = cfg.alpha is not None or cfg.target_modules is not None
-    if source.adapter_path and (sets_shape or cfg.rank not in (None, source.adapter_rank)):
+    if source.adapter_rank and (sets_shape or cfg.rank not in (None, source.adapter_rank)):
         raise InputError(
             f"{source.path} is an adapter of rank {source.adapter_rank}, which goes on training as it is. Unset "
             "lora.rank, lora.alpha and lora.target_modules, or start from a model saved with lora.save=merged."
@@ -134,9 +135,12 @@ def _saved_adapter(module: Any, source: ModelSource) -> tuple[Any, dict[str, Ten
 
 
 class Adapter:
-    """Puts the source's adapter, or else a new one, into a transformers model in place, and freezes the rest."""
+    """Puts the source's adapter, or else a new one, into a transformers model in place, and freezes the rest.
 
-    def __init__(self, module: Any, source: ModelSource, cfg: Config) -> None:
+    `wrapper` is the user's `PeftModel` around a module that has its adapter already.
+    """
+
+    def __init__(self, module: Any, source: ModelSource, cfg: Config, wrapper: Any = None) -> None:
         self._source = source
         self._replaced_weights: dict[str, Tensor] = {}
         try:
@@ -145,7 +149,9 @@ class Adapter:
                 # Otherwise peft goes on, with those weights as if untrained.
                 warnings.filterwarnings("error", "Found missing adapter keys")
                 warnings.filterwarnings("ignore", "fan_in_fan_out")
-                if source.adapter_path:
+                if wrapper is not None:
+                    self._peft = wrapper
+                elif source.adapter_path:
                     self._peft, self._replaced_weights = _saved_adapter(module, source)
                 else:
                     self._peft = _new_adapter(module, cfg)
@@ -158,7 +164,8 @@ class Adapter:
         if not cfg.model.train_vision:
             freeze_towers(module)
         self._weights = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
-        self._start = {name: weight.detach().clone() for name, weight in self._weights.items()}
+        self.start = {name: weight.detach().clone() for name, weight in self._weights.items()}
+        """The weights that it began with."""
 
     @contextmanager
     def as_at_start(self) -> Iterator[None]:
@@ -169,7 +176,7 @@ class Adapter:
         current = {name: weight.data for name, weight in self._weights.items()}
         try:
             for name, weight in self._weights.items():
-                weight.data = self._start[name]
+                weight.data = self.start[name]
             yield
         finally:
             for name, weight in self._weights.items():
@@ -193,7 +200,8 @@ class Adapter:
     def save(self, folder: Path) -> None:
         """Write the adapter, which `from_pretrained` loads on top of its base model."""
         base = Path(self._source.base_path)
-        self._peft.active_peft_config.base_model_name_or_path = str(base.resolve() if base.exists() else base)
+        if self._source.base_path:
+            self._peft.active_peft_config.base_model_name_or_path = str(base.resolve() if base.exists() else base)
         self._peft.save_pretrained(str(folder), save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # A blank model card.
         if self._replaced_weights:
@@ -204,20 +212,30 @@ class Adapter:
 
     def save_merged(self, folder: Path) -> None:
         """Write a model that needs no peft. It is merged on the CPU, into the checkpoint's own unrounded weights."""
+        adapted = cpu_copy(self._peft).float() if self._source.is_given else self._on_published_base()
+        was_tied = _untie_head(adapted.get_base_model())  # The adapter may change the two differently.
+        merged = adapted.merge_and_unload()
+        if was_tied:
+            _tie_if_equal(merged)
+        self._source.save(merged, folder)
+
+    def _on_published_base(self) -> Any:
         import peft
 
         with tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng([]):
             self.save(Path(scratch))
             base = self._source.load_weights(torch.device("cpu"))
-            head = base.get_output_embeddings()
-            was_tied = head.weight is base.get_input_embeddings().weight
-            adapted = peft.PeftModel.from_pretrained(base, scratch, torch_device="cpu")
-            if was_tied:  # The adapter may change the two differently.
-                head.weight = nn.Parameter(head.weight.detach().clone())
-            merged = adapted.merge_and_unload()
-        if was_tied:
-            _tie_if_equal(merged)
-        self._source.save(merged, folder)
+            return peft.PeftModel.from_pretrained(base, scratch, torch_device="cpu")
+
+
+def _untie_head(module: Any) -> bool:
+    """Give the head, under any adapter, its own copy of each weight that it shares with the embedding, if any."""
+    shared = set(module.get_input_embeddings().parameters())
+    tied = [layer for layer in module.get_output_embeddings().modules() if isinstance(layer, nn.Linear)]
+    tied = [layer for layer in tied if layer.weight in shared]
+    for layer in tied:
+        layer.weight = nn.Parameter(layer.weight.detach().clone())
+    return bool(tied)
 
 
 def _tie_if_equal(module: Any) -> None:

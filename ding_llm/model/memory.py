@@ -8,6 +8,8 @@ import psutil
 import torch
 from torch import Tensor, nn
 
+from ding_llm.config.schema import TrainConfig
+
 from .architecture import is_within, skeleton, tower_names
 from .gpu.row_head import LOGITS_PER_CHUNK
 from .layers import expert_weights
@@ -20,6 +22,8 @@ USABLE_SHARE = 0.9
 PREFILL_TOKENS = 8192
 # Four bits, and an fp32 scale for each 64 weights.
 _NF4 = 0.5 + FP32 / 64
+# Eight bits, and an fp32 scale for each 256 values.
+_QUANTIZED_MOMENT = 1 + FP32 / 256
 # What the head holds for each logit of a chunk.
 _HEAD_BYTES = {"compiled": 8, "eager": 30}
 _SAMPLER_BYTES = 16
@@ -143,6 +147,29 @@ def _count(weights: Iterable[Tensor]) -> int:
     return sum(weight.numel() for weight in weights)
 
 
+class Moments(NamedTuple):
+    """The bytes of an optimizer's state for each trained parameter."""
+
+    layer_matrices: float
+    others: float
+
+    @classmethod
+    def of(cls, cfg: TrainConfig) -> "Moments":
+        """A plug-in is taken to need what AdamW does."""
+        if cfg.optimizer == "sgd":
+            size = FP32 if cfg.optimizer_args.get("momentum") else 0
+            return cls(size, size)
+        if cfg.optimizer == "muon":
+            return cls(FP32, 2 * FP32)
+        if cfg.optimizer == "adamw_8bit":
+            return cls(2 * _QUANTIZED_MOMENT, 2 * FP32)
+        size = 3 * FP32 if cfg.optimizer_args.get("amsgrad") else 2 * FP32
+        return cls(size, size)
+
+
+_ADAMW_MOMENTS = Moments.of(TrainConfig())
+
+
 @dataclass(frozen=True)
 class Footprint:
     """The bytes of one model on the GPU's path."""
@@ -153,6 +180,7 @@ class Footprint:
     """How its base weights are held."""
     compute_dtype: torch.dtype
     compiled: bool
+    moments: Moments = _ADAMW_MOMENTS
 
     @property
     def trained(self) -> int:
@@ -163,8 +191,10 @@ class Footprint:
         return self.parameters.bytes_held(self.dtype) + 2 * FP32 * self.parameters.adapter
 
     def optimizer(self) -> float:
-        """The gradients, and AdamW's two moments."""
-        return 3 * FP32 * self.trained
+        """The gradients, and the optimizer's state."""
+        in_layers = self.parameters.adapter or self.parameters.linear + self.parameters.experts
+        state = self.moments.layer_matrices * in_layers + self.moments.others * (self.trained - in_layers)
+        return FP32 * self.trained + state
 
     def bf16_copies(self) -> float:
         """One bf16 copy of the fp32 matrices. The sampler keeps one, and a training pass makes another."""

@@ -12,7 +12,7 @@ from ding_llm.config.schema import ModelConfig
 from ding_llm.errors import InputError, first_line
 
 from . import attention, recurrent
-from .cpu.linear import use_fastest_linear
+from .cpu.linear import Linear, use_fastest_linear
 from .cpu.parts import start_cpu_path
 from .families import why_not_sharing
 from .gpu.parts import start_gpu_path
@@ -118,7 +118,7 @@ def _find_head(model: LanguageModel) -> Head | None:
 
     module = model.module
     linear = module.get_output_embeddings()
-    if type(linear) not in (nn.Linear, FrozenLinear) or text_model(module) is module:
+    if type(linear) not in (nn.Linear, FrozenLinear, Linear) or text_model(module) is module:
         return None
     head = head_of(module)
     inputs = {"input_ids": model.tensor(trial_tokens(model))[None], "use_cache": False}

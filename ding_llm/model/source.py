@@ -1,15 +1,16 @@
 """Where a model comes from: what is known before its weights load, and the loading itself."""
 
+import hashlib
 import json
 import os
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from copy import copy
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -42,14 +43,19 @@ _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_l
 class ModelSource:
     """The config, tokenizer and stop tokens of a Hub id or folder, which holds a model or a LoRA adapter for one."""
 
-    def __init__(self, path: str, key: str = "model.path") -> None:
+    is_given = False
+    """Whether the weights are those of a model in memory."""
+    adapter_path: str | None = None
+    adapter_rank: int | None = None
+    tokenizer_id = ""
+    """A checksum of a tokenizer that a script has given. Empty: it is that of the path."""
+    _key = "model.path"
+
+    def __init__(self, path: str, key: str = "model.path", tokenizer: Any = None) -> None:
         self.path = self.base_path = os.path.expanduser(path)
-        self.adapter_path: str | None = None
-        self.adapter_rank: int | None = None
         self._key = key
         _check_folder(self.path, key)
         _import_transformers()  # Takes seconds, which a mistyped path should not cost.
-        import transformers
 
         with self._explained("config"):
             self._stored_config = self._read_config()
@@ -61,26 +67,17 @@ class ModelSource:
         self.takes_images = self.config.model_type in IMAGE_TYPES
         if not is_causal_lm(self.config):
             raise InputError(f"{path} is a {self.config.model_type} model. {key} must name a causal LM.")
-        with self._explained("tokenizer"):
+        if tokenizer is None:
             has_tokenizer = not self.adapter_path or _find_file(self.path, "tokenizer_config.json")
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(
-                self.path if has_tokenizer else self.base_path, config=self.config, trust_remote_code=False
-            )
-        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
-            raise InputError(f"{path} has no tokenizer files. Save one there with tokenizer.save_pretrained().")
-        self._image_processors: dict[str, ImageProcessor] = {}
-        self._processor_files: dict[str, bytes] = {}
-        if self.is_multimodal:
-            with self._explained("processor"):
-                self._read_processor()
+            self.tokenizer = self._read_tokenizer(self.path if has_tokenizer else self.base_path)
+        else:
+            self._take_tokenizer(tokenizer)
+        self._read_processor([self.base_path, self.path], keeps_template=tokenizer is not None)
 
-        text_config = self.config.get_text_config()
         self._resized_vocabulary = self._adapter_vocabulary() if self.adapter_path else None
         if self._resized_vocabulary:
-            text_config.vocab_size = self._resized_vocabulary
-        limits = (getattr(text_config, key, None) for key in _CONTEXT_KEYS)
-        self.context_tokens: int | None = next((limit for limit in limits if limit and limit > 0), None)
-        self.stop_ids = _stop_ids(self.base_path, self.tokenizer, self.config, text_config)
+            self.config.get_text_config().vocab_size = self._resized_vocabulary
+        self._find_limits(_generation_config(self.base_path))
 
     def encoder(self, cfg: Config) -> PromptEncoder:
         return PromptEncoder(self.tokenizer, cfg.data, self.context_tokens, partial(self.image_processor, cfg))
@@ -145,6 +142,14 @@ class ModelSource:
                 "Set model.frozen_dtype=bfloat16, or name the model that it was made from."
             )
 
+    def held_dtype(self, frozen_dtype: str) -> str:
+        """How its frozen weights are held under this `model.frozen_dtype`."""
+        return frozen_dtype
+
+    def bytes_on(self, device: torch.device) -> int:
+        """What its weights take there before anything is loaded."""
+        return 0
+
     def adapter_weights(self, key_mapping: dict[str, str] | None = None) -> dict[str, Tensor]:
         """The tensors of the adapter's file."""
         import peft
@@ -176,11 +181,11 @@ class ModelSource:
             (folder / name).write_bytes(content)
 
     def _stopping_at_turn_end(self, generation: Any) -> Any:
-        """A generation config that also stops where the chat template ends a turn, as the model learns to."""
-        if not self.tokenizer.chat_template:
-            return generation
-        endings = probe_of(ChatTemplate.of(self.tokenizer)).endings(self.stop_ids)
-        if undeclared := {token for token in endings if token is not None} - self.stop_ids:
+        """A generation config that also stops where the model learns to: at a turn's end, or a given tokenizer's."""
+        has_template = bool(self.tokenizer.chat_template)
+        endings = probe_of(ChatTemplate.of(self.tokenizer)).endings(self.stop_ids) if has_template else ()
+        undeclared = {token for token in endings if token is not None} - self.stop_ids
+        if undeclared or (self.tokenizer_id and self.stop_ids != _stop_ids(generation)):
             generation = copy(generation)
             generation.eos_token_id = sorted(self.stop_ids | undeclared)
         return generation
@@ -199,20 +204,56 @@ class ModelSource:
             _check_folder(self.base_path, f"base_model_name_or_path in {file}")
         return AutoConfig.from_pretrained(self.base_path, trust_remote_code=False)
 
-    def _read_processor(self) -> None:
-        """Keeps the processor's files, and takes its chat template: the tokenizer's may be missing, or lack images."""
+    def _read_tokenizer(self, path: str) -> Any:
+        from transformers import AutoTokenizer
+
+        with self._explained("tokenizer"):
+            tokenizer = AutoTokenizer.from_pretrained(path, config=self.config, trust_remote_code=False)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise InputError(f"{path} has no tokenizer files. Save one there with tokenizer.save_pretrained().")
+        return tokenizer
+
+    def _take_tokenizer(self, tokenizer: Any) -> None:
+        from transformers import PreTrainedTokenizerBase
+
+        if not isinstance(tokenizer, PreTrainedTokenizerBase):
+            raise InputError(
+                f"tokenizer= takes a transformers tokenizer, not a {type(tokenizer).__name__}. "
+                "Load one with AutoTokenizer, or pass a processor's `tokenizer`."
+            )
+        self.tokenizer = tokenizer
+        content = [sorted(tokenizer.get_vocab().items()), tokenizer.chat_template, tokenizer.eos_token_id]
+        self.tokenizer_id = hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
+
+    def _read_processor(self, paths: list[str], keeps_template: bool) -> None:
+        """Keeps a multimodal model's processor files, of which those of a later path go over those of an earlier.
+
+        It also takes the processor's chat template: the tokenizer's may be missing, or lack images.
+        """
+        self._image_processors: dict[str, ImageProcessor] = {}
+        self._processor_files: dict[str, bytes] = {}
+        if not (self.is_multimodal and paths):
+            return
         from transformers import ProcessorMixin
 
-        for path in dict.fromkeys([self.base_path, self.path]):  # What an adapter has of its own comes last.
-            for name in _PROCESSOR_FILES:
-                if file := _find_file(path, name):
-                    self._processor_files[name] = Path(file).read_bytes()
-        path = self.tokenizer.name_or_path
-        own, _ = ProcessorMixin.get_processor_dict(path)
-        template = own.get("chat_template") or self.tokenizer.chat_template
-        if not template and path != self.base_path:
-            template = ProcessorMixin.get_processor_dict(self.base_path)[0].get("chat_template")
+        with self._explained("processor"):
+            for path in dict.fromkeys(paths):
+                for name in _PROCESSOR_FILES:
+                    if file := _find_file(path, name):
+                        self._processor_files[name] = Path(file).read_bytes()
+            template = self.tokenizer.chat_template
+            if not keeps_template:
+                own, _ = ProcessorMixin.get_processor_dict(self.tokenizer.name_or_path)
+                template = own.get("chat_template") or template
+            template = template or ProcessorMixin.get_processor_dict(self.base_path)[0].get("chat_template")
         self.tokenizer.chat_template = template
+
+    def _find_limits(self, generation: Any) -> None:
+        """Sets `context_tokens` and `stop_ids`."""
+        text_config = self.config.get_text_config()
+        limits = (getattr(text_config, key, None) for key in _CONTEXT_KEYS)
+        self.context_tokens: int | None = next((limit for limit in limits if limit and limit > 0), None)
+        self.stop_ids = _stop_ids(self.tokenizer, self.config, text_config, generation)
 
     def _adapter_vocabulary(self) -> int | None:
         """The number of tokens in the embeddings that the adapter carries, if the base model has another."""
@@ -249,17 +290,46 @@ class ModelSource:
 
 
 _sources: WeakValueDictionary[Hashable, ModelSource] = WeakValueDictionary()
+# By the id of a config, which the source keeps alive. A copy of that config is for another run.
+_given_sources: WeakValueDictionary[int, ModelSource] = WeakValueDictionary()
+_configs_of_given: WeakKeyDictionary[ModelSource, Config] = WeakKeyDictionary()
+
+
+def use_source(cfg: Config, source: ModelSource | None) -> None:
+    """Have `model_source` give this source for this config object, or with None that of `model.path` again."""
+    if source is None:
+        _given_sources.pop(id(cfg), None)
+    else:
+        _given_sources[id(cfg)] = source
+        _configs_of_given[source] = cfg
+
+
+def has_source(cfg: Config) -> bool:
+    return cfg.model.path is not None or id(cfg) in _given_sources
 
 
 def model_source(cfg: Config) -> ModelSource:
-    """The source of `model.path`. The parts of a run share one, and so one tokenizer."""
-    if cfg.model.path is None:
-        raise InputError("No model is named. Set model.path to a Hub id or a folder.")
-    key = cfg.model.path, _config_files(cfg.model.path)
+    """What the config's newest policy was given, or else `published_source`. The parts of a run share its tokenizer."""
+    return _given_sources.get(id(cfg)) or published_source(cfg)
+
+
+def published_source(cfg: Config) -> ModelSource:
+    """The source of `model.path`, of which there is one at a time."""
+    path = named_path(cfg)
+    key = path, _config_files(path)
     source = _sources.get(key)
     if source is None:
-        source = _sources[key] = ModelSource(cfg.model.path)
+        source = _sources[key] = ModelSource(path)
     return source
+
+
+def named_path(cfg: Config) -> str:
+    if cfg.model.path is None:
+        raise InputError(
+            "No model is named. Set model.path to a Hub id or a folder. "
+            "With LLMPolicy(cfg, model=), make the policy first, and give the other parts policy.cfg."
+        )
+    return cfg.model.path
 
 
 def _config_files(path: str) -> tuple[tuple[Path, int], ...]:
@@ -278,7 +348,7 @@ def tokenizer_and_stop_ids(path: str) -> tuple[Any, frozenset[int]]:
         raise InputError(
             f"Cannot load the tokenizer of {path}: {first_line(error)} Name a Hub id or a folder."
         ) from error
-    return tokenizer, _stop_ids(os.path.expanduser(path), tokenizer)
+    return tokenizer, _stop_ids(tokenizer, _generation_config(os.path.expanduser(path)))
 
 
 def _import_transformers() -> None:
@@ -288,12 +358,17 @@ def _import_transformers() -> None:
             import_module(f"transformers.{name}")
 
 
-def _stop_ids(path: str, *holders: Any) -> frozenset[int]:
-    """Every `eos_token_id` of the holders and the generation config. Often only one lists the id that ends a turn."""
+def _generation_config(path: str) -> Any:
     from transformers import GenerationConfig
 
-    with suppress(OSError):  # The file is optional.
-        holders += (GenerationConfig.from_pretrained(path),)
+    try:
+        return GenerationConfig.from_pretrained(path)
+    except OSError:  # The file is optional.
+        return None
+
+
+def _stop_ids(*holders: Any) -> frozenset[int]:
+    """Every `eos_token_id` of the holders. Often only one lists the id that ends a turn."""
     stop_ids: set[int] = set()
     for holder in holders:
         declared = getattr(holder, "eos_token_id", None)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ding_llm._core.plugins import Registry, constructor_defaults
 from ding_llm.data import Experience, group_experiences
+from ding_llm.errors import InputError, as_pair
 from ding_llm.policies.masked import select
 
 AdvantageOutput: TypeAlias = tuple[list[Experience], dict[str, float]]
@@ -56,11 +57,17 @@ class GroupAdvantageFn(AdvantageFn):
 
 
 class TokenAdvantageFn(AdvantageFn):
-    """Works on a padded batch. `compute` names the fields that it needs, and the policy provides them."""
+    """Advantages for each token, on a padded batch. The policy calls it once for each batch, without gradient.
+
+    `compute` names the fields that it needs, and the policy provides them. One with a default may be absent.
+    """
 
     @abstractmethod
     def compute(self, *args: Any, **kwargs: Any) -> TokenOutput:
-        """New fields, `advantages` among them, and metrics. Per-token inputs are [B, T], and 0 off the mask."""
+        """New fields, `advantages` among them, and metrics. Per-token inputs are [B, T], and 0 off the mask.
+
+        `advantages` is [B, T], or [B, 1] for one value for each row.
+        """
 
     @classmethod
     def compute_in_trainer(cls) -> bool:
@@ -68,17 +75,44 @@ class TokenAdvantageFn(AdvantageFn):
 
     @property
     def inputs(self) -> set[str]:
-        return set(inspect.signature(self.compute).parameters)
+        return set(self._parameters())
+
+    @property
+    def required(self) -> set[str]:
+        """The inputs that have no default."""
+        return {name for name, parameter in self._parameters().items() if parameter.default is parameter.empty}
 
     @torch.no_grad()
     def __call__(self, experiences: Mapping[str, Tensor]) -> TokenOutput:
         mask = experiences["action_mask"]
-        given = {name: experiences[name] for name in self.inputs}
-        masked = {name: select(values, mask) for name, values in given.items() if values.shape == mask.shape}
-        fields, metrics = self.compute(**(given | masked))
+        given = {name: experiences[name] for name in self.required | (self.inputs & set(experiences.keys()))}
+        for name, values in given.items():
+            if isinstance(values, Tensor) and values.shape == mask.shape:
+                given[name] = select(values, mask)
+        who = f"{type(self).__name__}.compute"
+        fields, metrics = as_pair(self.compute(**given), who, '{"advantages": tensor}, metrics')
+        _check_advantages(who, fields, mask)
         advantages = select(fields["advantages"], mask)
         returns = select(fields.get("returns", advantages), mask)
-        return {**experiences, **fields, "advantages": advantages, "returns": returns}, metrics
+        numbers = {name: value.item() if isinstance(value, Tensor) else value for name, value in metrics.items()}
+        return {**experiences, **fields, "advantages": advantages, "returns": returns}, numbers
+
+    def _parameters(self) -> dict[str, inspect.Parameter]:
+        parameters = inspect.signature(self.compute).parameters
+        catch_alls = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+        return {name: parameter for name, parameter in parameters.items() if parameter.kind not in catch_alls}
+
+
+def _check_advantages(who: str, fields: Any, mask: Tensor) -> None:
+    """A [B] tensor is refused, as it would be taken for one value for each column whenever B equals T."""
+    advantages = fields.get("advantages") if isinstance(fields, Mapping) else None
+    if not isinstance(advantages, Tensor):
+        raise InputError(f'{who} must return ({{"advantages": tensor}}, metrics).')
+    if advantages.shape not in (mask.shape, (len(mask), 1)):
+        raise InputError(
+            f"{who} gives advantages of shape {list(advantages.shape)}, and the batch is {list(mask.shape)}. "
+            "Give one for each token, or with values[:, None] one for each row."
+        )
 
 
 class Seeded:

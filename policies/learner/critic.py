@@ -55,7 +55,7 @@ class Critic:
         self._cfg = cfg
         self._module = model.parts
         self._model: Runner = model
-        self._optimizer: Stepper = Optimizer(cfg.train, model.parts.parameters())
+        self._optimizer: Stepper = Optimizer(cfg.train, model.parts.parameters(), model.parts, cfg.critic.lr)
 
     def values(self, batch: Mapping[str, Tensor]) -> Tensor:
         """[B, T]: the value of the state in which each action token was chosen."""

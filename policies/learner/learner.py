@@ -22,7 +22,8 @@ from .minibatch import split_into_minibatches
 from .models import Models
 from .objective import Objective
 from .optimizer import check_schedule, schedule_factor
-from .preparation import Prepared, Preparer, own_tokens
+from .optimizer_choice import check_optimizer
+from .preparation import Prepared, Preparer, check_teacher_can_read, own_tokens
 
 
 class Learner:
@@ -40,8 +41,9 @@ class Learner:
         self.kl_penalty = self._preparer.kl_penalty
         self.guards = Guards(cfg, models)
         models.fixed_keys.record(ADVANTAGE_KEYS)
-        models.helpers = self._helper_roles()
         check_schedule(cfg.train)
+        check_optimizer(cfg.train)
+        models.plan_for(self._helper_roles())
 
     def set_loss(self, loss: Callable[..., Any]) -> None:
         self.objective = Objective(self._cfg, loss)
@@ -122,17 +124,24 @@ class Learner:
 
     def reference_logprobs(self, experiences: Sequence[Experience]) -> list[np.ndarray]:
         """The reference model's log-probs, aligned with each experience's tokens."""
-        batch = dict(collate(experiences).items())
-        batch["temperature"] = batch["temperature"].nan_to_num(self._cfg.rollout.temperature)
+        batch = self._batch_to_score(experiences)
         self._models.follow_config()
         with self._models.reference() as reference:
-            logprobs = Splitter(batch).logprobs(reference).cpu()
-        results = []
-        for experience, row, mask in zip(experiences, logprobs, batch["action_mask"].bool(), strict=True):
-            aligned = np.zeros(len(experience.tokens), np.float32)
-            aligned[experience.action_mask] = row[mask].numpy()
-            results.append(aligned)
-        return results
+            return _aligned(Splitter(batch).logprobs(reference), batch, experiences)
+
+    def teacher_logprobs(self, experiences: Sequence[Experience]) -> list[np.ndarray]:
+        """The same for the teacher."""
+        batch = self._batch_to_score(experiences)
+        self._models.refresh()
+        teacher = self._models.teacher
+        check_teacher_can_read(teacher, batch)
+        logprobs = self.guards.retry_out_of_memory(batch, lambda: Splitter(batch).logprobs(teacher))
+        return _aligned(logprobs, batch, experiences)
+
+    def _batch_to_score(self, experiences: Sequence[Experience]) -> dict[str, Tensor]:
+        batch = dict(collate(experiences).items())
+        batch["temperature"] = batch["temperature"].nan_to_num(self._cfg.rollout.temperature)
+        return batch
 
     def _compute_gradient(self, minibatch: Mapping[str, Tensor]) -> tuple[GradientPass, dict[str, Any]]:
         self._models.optimizer.zero_grad()
@@ -154,8 +163,19 @@ class Learner:
         roles = []
         if "ref_logprob" in self.inputs or algorithm.kl_penalty_coef or algorithm.implicit_kl_coef:
             roles.append("reference")
-        if "teacher_logprobs" in self.inputs:
+        teaches_itself = algorithm.teacher_hint and not algorithm.teacher_path
+        if "teacher_logprobs" in self.inputs and not teaches_itself:
             roles.append("teacher")
         if "values" in self.inputs:
             roles.append("critic")
         return tuple(roles)
+
+
+def _aligned(logprobs: Tensor, batch: Mapping[str, Tensor], experiences: Sequence[Experience]) -> list[np.ndarray]:
+    """A batch's [B, T] values as an array for each experience, as long as its tokens."""
+    results = []
+    for experience, row, mask in zip(experiences, logprobs.cpu(), batch["action_mask"].bool(), strict=True):
+        aligned = np.zeros(len(experience.tokens), np.float32)
+        aligned[experience.action_mask] = row[mask].numpy()
+        results.append(aligned)
+    return results

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
+from ding_llm._core.current_run import current_run
 from ding_llm._core.log import logger
 from ding_llm.config import Config
 from ding_llm.errors import InputError
@@ -20,12 +21,13 @@ from ding_llm.model.layers import text_model
 from ding_llm.model.lora import Adapter, check_lora
 from ding_llm.model.probe import pick_device, prepare
 from ding_llm.model.routing import Routers
-from ding_llm.model.source import ModelSource, model_source
+from ding_llm.model.source import ModelSource, published_source
 from ding_llm.policies.fixed_keys import MODEL_KEYS, OPTIMIZER_KEYS, FixedKeys
 
 from .balance import check_balance_coef
 from .critic import Critic, ValueModel
 from .optimizer import Optimizer, Stepper
+from .optimizer_choice import OwnOptimizer, load_plugin
 from .sizes import Sizes, check_frozen_dtype, choose_sizes, follows_memory, recorded_sizes, sizes_in
 
 Role: TypeAlias = Literal["policy", "reference", "teacher", "critic"]
@@ -35,8 +37,18 @@ _T = TypeVar("_T")
 class Models:
     """The policy, its optimizer and its helper models, each whole and in this process, and the sizes they run at."""
 
-    def __init__(self, cfg: Config, device: torch.device | None = None) -> None:
+    def __init__(
+        self,
+        cfg: Config,
+        device: torch.device | None = None,
+        source: ModelSource | None = None,
+        own_optimizer: OwnOptimizer | None = None,
+    ) -> None:
+        """`source` and `own_optimizer` take the place of `model.path` and `train.optimizer`."""
         self._cfg = cfg
+        self._own_source = source
+        self._own_optimizer = own_optimizer
+        self._peak_lr = cfg.train.lr
         self.device = device or pick_device(cfg.model)
         self.helpers: Collection[str] = ()
         """The roles beside the policy that the run is going to load, which the sizes leave room for."""
@@ -51,6 +63,9 @@ class Models:
         self._sizes_set_in_config = set(sizes_in(cfg))
         self._configured_microbatch_tokens = cfg.train.tokens_per_microbatch
 
+    def plan_for(self, helpers: Collection[str]) -> None:
+        self.helpers = helpers
+
     def check(self) -> None:
         """Refuse what can be known to be wrong without any weights."""
         check_lora(self._cfg.lora, self.source)
@@ -60,6 +75,8 @@ class Models:
         check_kernels_key(self._cfg.model, self.device)
         if self._cfg.model.train_vision and not self.source.is_multimodal:
             raise InputError(f"{self.source.path} has no vision tower to train. Unset model.train_vision.")
+        if self._own_optimizer is None and not current_run.is_among_peers:  # A collector never trains.
+            load_plugin(self._cfg.train)
         self._source_of("teacher")
         self._source_of("critic")
 
@@ -87,7 +104,12 @@ class Models:
 
     @cached_property
     def source(self) -> ModelSource:
-        return model_source(self._cfg)
+        return self._own_source or published_source(self._cfg)
+
+    @property
+    def tokenizer_id(self) -> str:
+        """That of `source`, which need not load for it."""
+        return self._own_source.tokenizer_id if self._own_source else ""
 
     @property
     def policy(self) -> LanguageModel:
@@ -127,9 +149,16 @@ class Models:
 
     @property
     def teacher(self) -> Runner:
+        """The model of `algorithm.teacher_path`. Without one, a hint makes the policy its own teacher."""
         if self._cfg.algorithm.teacher_path is None and not self.loaded("teacher"):
+            if self._cfg.algorithm.teacher_hint:
+                return self.learner
             raise InputError("There is no teacher to learn from. Set algorithm.teacher_path to a Hub id or a folder.")
         return self._once("teacher", lambda: self._load_frozen("teacher"))
+
+    @cached_property
+    def teacher_source(self) -> ModelSource:
+        return self._source_of("teacher")
 
     @property
     def critic(self) -> Critic:
@@ -196,6 +225,23 @@ class Models:
         kept = {name: weight for name, weight in own.items() if is_within(name, towers)}
         module.load_state_dict(kept | with_wrapper_names(state, own))
 
+    def own_parts(self) -> dict[str, Any]:
+        """What a script has given the policy. A checkpoint needs the same again, and no config says so."""
+        optimizer = self.optimizer if self._own_optimizer is not None else None
+        parts = {
+            "model": self.source.is_given,
+            "tokenizer": self.tokenizer_id,
+            "optimizer": optimizer.name if isinstance(optimizer, Optimizer) else None,
+        }
+        return {name: value for name, value in parts.items() if value}
+
+    def start_state(self) -> dict[str, Any]:
+        """The weights that do not train, where a run that resumes cannot read them from a path."""
+        return {}
+
+    def load_start_state(self, state: Mapping[str, Any]) -> None:
+        """Take on a `start_state`."""
+
     def save(self, folder: Path, merged: bool) -> None:
         if self.adapter is None:
             self.source.save(self.policy.module, folder)
@@ -261,10 +307,8 @@ class Models:
         """Load a new model for `device`. If it is loaded `onto` another, the caller moves it."""
         source = self._source_of(role)
         trains = role in ("policy", "critic")
-        has_adapter = bool(source.adapter_path or (trains and self._cfg.lora.rank))
-        frozen_dtype = self.sizes.frozen_dtype  # The sizes go by the memory that is free before any model loads.
-        module = source.load_weights(onto or self.device, frozen_dtype if has_adapter or not trains else "float32")
-        adapter = Adapter(module, source, self._cfg) if has_adapter else None
+        _ = self.sizes  # They go by the memory that is free before any model loads.
+        module, adapter = self._load_module(role, source, onto or self.device)
         if not trains:
             module.requires_grad_(False)
         elif not self._cfg.model.train_vision:
@@ -296,6 +340,12 @@ class Models:
         )
         return model, adapter
 
+    def _load_module(self, role: Role, source: ModelSource, device: torch.device) -> tuple[Any, Adapter | None]:
+        trains = role in ("policy", "critic")
+        has_adapter = bool(source.adapter_path or (trains and self._cfg.lora.rank))
+        module = source.load_weights(device, self.sizes.frozen_dtype if has_adapter or not trains else "float32")
+        return module, Adapter(module, source, self._cfg) if has_adapter else None
+
     def _once(self, part: str, make: Callable[[], _T]) -> _T:
         if part not in self._parts:
             self._parts[part] = make()
@@ -313,7 +363,8 @@ class Models:
 
     def _make_optimizer(self) -> Stepper:
         self.fixed_keys.record(OPTIMIZER_KEYS)
-        return Optimizer(self._cfg.train, self.policy.module.parameters())
+        module = self.policy.module
+        return Optimizer(self._cfg.train, module.parameters(), module, self._peak_lr, self._own_optimizer)
 
     def _load_critic(self) -> Critic:
         model, _ = self.load("critic")

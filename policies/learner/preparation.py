@@ -1,12 +1,13 @@
 """Gives a batch what its loss needs: other models' log-probs, values, and advantages that depend on them."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ding_llm.config import Config
+from ding_llm.data.batch import reward_parts_of
 from ding_llm.errors import InputError
 from ding_llm.model.language_model import LanguageModel, Runner
 from ding_llm.model.rows import Row
@@ -44,7 +45,10 @@ class Preparer:
 
     def __init__(self, cfg: Config, models: Models, advantage_fn: TokenAdvantageFn | None) -> None:
         if advantage_fn is not None and not isinstance(advantage_fn, TokenAdvantageFn):
-            raise InputError("A policy takes only a TokenAdvantageFn. Pass any other to advantage_estimator.")
+            raise InputError(
+                "A policy takes only a TokenAdvantageFn: an instance of your subclass of it. "
+                "Pass any other to advantage_estimator."
+            )
         self._cfg = cfg
         self._models = models
         self._was_given_advantage_fn = advantage_fn is not None
@@ -151,8 +155,10 @@ class Preparer:
             with self._models.reference() as reference:
                 batch["ref_logprob"] = splitter.logprobs(reference)
         if "teacher_logprobs" in needed and "teacher_logprobs" not in batch:
+            if self._cfg.algorithm.teacher_hint:
+                raise InputError("The batch was not scored with its hints. Use hinted_teacher before data_pusher.")
             teacher = self._models.teacher
-            _check_teacher_can_read(teacher, batch)
+            check_teacher_can_read(teacher, batch)
             batch["teacher_logprobs"] = splitter.logprobs(teacher)
 
     def _add_advantages(
@@ -163,21 +169,23 @@ class Preparer:
         if "values" in needed:
             batch["values"] = self._models.critic.values(batch)
         own_rows = ~batch.get("expert_mask", torch.zeros_like(batch["start"])).bool()
-        inputs = batch | self._learner_inputs(batch, splitter, needed, own_rows)
-        inputs = {name: value[own_rows] for name, value in inputs.items() if name not in FOR_MODELS}
+        fields = batch | self._learner_inputs(batch, splitter, needed, own_rows)
+        inputs: dict[str, Any] = {name: value[own_rows] for name, value in fields.items() if name not in FOR_MODELS}
         episodes = JoinedRows(inputs) if has_split_episodes(inputs) else None
         if episodes:
             inputs = episodes.join_batch(inputs)
 
         metrics = {}
-        if "token_level_rewards" in needed:
+        if "reward_parts" in needed:
+            inputs["reward_parts"] = reward_parts_of(inputs)
+        if needed & {"token_level_rewards", "token_level_scores"}:
             inputs["token_level_rewards"] = inputs["token_level_scores"] = _token_level_scores(inputs)
             if self._cfg.algorithm.kl_penalty_coef:
                 inputs, penalty_metrics = self.kl_penalty.apply_kl_penalty_to_reward(inputs)
                 metrics = {f"kl_penalty/{name}": value for name, value in penalty_metrics.items()}
                 if penalty_metrics:
                     metrics["kl"] = penalty_metrics["kl"]
-        _require(type(advantage_fn).__name__, needed, inputs)
+        _require(type(advantage_fn).__name__, advantage_fn.required, inputs)
         outputs, advantage_metrics = advantage_fn(inputs)
 
         mask = batch["action_mask"]
@@ -272,7 +280,7 @@ def _entropy_and_necs(logprobs: Tensor) -> Tensor:
     return torch.stack([entropy, (probs.square() * (entropy[:, None] + logprobs)).sum(-1)], -1)
 
 
-def _check_teacher_can_read(teacher: Runner, batch: Mapping[str, Tensor]) -> None:
+def check_teacher_can_read(teacher: Runner, batch: Mapping[str, Tensor]) -> None:
     config = teacher.config.get_text_config()
     tokens = batch["tokens"]
     for ids in (tokens, batch.get("kept_ids", tokens)):

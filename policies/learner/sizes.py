@@ -11,7 +11,7 @@ from ding_llm.config import Config
 from ding_llm.errors import InputError
 from ding_llm.model.gpu.parts import wants_compilation
 from ding_llm.model.language_model import CPU_MICROBATCH_TOKENS
-from ding_llm.model.memory import USABLE_SHARE, Footprint, Parameters, free_bytes, sampling_bytes, slot_bytes
+from ding_llm.model.memory import USABLE_SHARE, Footprint, Moments, Parameters, free_bytes, sampling_bytes, slot_bytes
 from ding_llm.model.probe import pick_compute_dtype
 from ding_llm.model.shapes import Shapes
 from ding_llm.model.source import ModelSource
@@ -90,7 +90,8 @@ def choose_sizes(
     frozen_dtype = given.get("frozen_dtype", str(compute_dtype).removeprefix("torch."))
     models = footprints(cfg, source, helpers, frozen_dtype, compute_dtype, wants_compilation(cfg.model, device))
     gc.collect()  # An earlier policy's layers refer to themselves.
-    return fit_sizes(cfg, models, free_bytes(device), {**given, "frozen_dtype": frozen_dtype})
+    free = free_bytes(device) + source.bytes_on(device)  # The footprints count a given model again.
+    return fit_sizes(cfg, models, free, {**given, "frozen_dtype": frozen_dtype})
 
 
 def footprints(
@@ -110,8 +111,9 @@ def footprints(
         trains = role in ("policy", "critic")
         rank = role_source.adapter_rank or (cfg.lora.rank if trains else None)
         parameters = Parameters.of(role_source.config, rank, cfg.lora.target_modules, cfg.model.train_vision)
-        dtype = "float32" if trains and not rank else frozen_dtype
-        models[role] = Footprint(Shapes.of(role_source.config), parameters, dtype, compute_dtype, compiled)
+        dtype = "float32" if trains and not rank else role_source.held_dtype(frozen_dtype)
+        shapes = Shapes.of(role_source.config)
+        models[role] = Footprint(shapes, parameters, dtype, compute_dtype, compiled, Moments.of(cfg.train))
     if models["policy"].parameters.adapter:  # With an adapter, the reference takes no second model.
         models.pop("reference", None)
     return models
@@ -121,7 +123,7 @@ def resident_bytes(models: Mapping[str, Footprint]) -> dict[str, float]:
     """What stays in memory through sampling and training alike."""
     return {
         "weights": sum(model.weights() for model in models.values()),
-        "gradients and AdamW": sum(models[role].optimizer() for role in ("policy", "critic") if role in models),
+        "gradients and optimizer": sum(models[role].optimizer() for role in ("policy", "critic") if role in models),
         "sampler's weights": models["policy"].bf16_copies(),
     }
 

@@ -137,7 +137,8 @@ def test_the_accounting_knows_what_trains_in_a_multimodal_model(rank, train_visi
 
 
 def planned(config, gigabytes, *overrides, helpers=()):
-    cfg, source = load_config({}, overrides), SimpleNamespace(config=config, adapter_rank=None)
+    cfg = load_config({}, overrides)
+    source = SimpleNamespace(config=config, adapter_rank=None, held_dtype=lambda dtype: dtype)
     dtype = sizes_in(cfg).get("frozen_dtype", "bfloat16")
     models = footprints(cfg, source, helpers, dtype, torch.bfloat16, compiled=True)
     return fit_sizes(cfg, models, gigabytes * 1e9 - CUDA_CONTEXT, sizes_in(cfg)), models

@@ -142,7 +142,7 @@ STOPS = [
     ("once(buffer, 'push_all', lambda: pause(2))", True),
     ("mid_backward()", True),
     ("once(policy.models.optimizer, '_norm')", False),
-    ("once(policy.models.optimizer._adamw, 'step', lambda: pause(3))", False),
+    ("once(policy.models.optimizer._optimizers[0], 'step', lambda: pause(3))", False),
     ("once(RunFolder, 'append')", False),
     ("once(RunFolder, 'append', lambda: pause(2))", False),
 ]

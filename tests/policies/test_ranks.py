@@ -254,7 +254,9 @@ def test_changes_from_outside_reach_the_shards_or_are_refused(pair):
         two.forward(collate(tiny.experiences()))
 
 
-@pytest.mark.parametrize("settings", ["", "algorithm.name=ppo lora.rank=2"])
+@pytest.mark.parametrize(
+    "settings", ["", "algorithm.name=ppo lora.rank=2", "train.optimizer=sgd train.optimizer_args.momentum=0.9"]
+)
 def test_checkpoint_goes_from_ranks_to_one_process_and_back(settings, pair):
     one, two = pair(*settings.split(), architecture="qwen3")
     tiny.run_loop(two.cfg, two)
@@ -276,6 +278,14 @@ def test_stored_checkpoints_load_into_ranks(folder):
         policy.load_state_dict(load_state(folder))
     assert_same_state(two.state_dict(), one.state_dict(), exact=True)
     assert_same_metrics(tiny.run_loop(cfg, two), tiny.run_loop(cfg, one))
+
+
+def test_ranks_are_their_own_teacher_as_one_process_is(pair):
+    policies = pair("algorithm.name=on_policy_distill", "algorithm.teacher_hint=answer")
+    rows = tiny.experiences()
+    one, two = (torch.tensor(np.concatenate(policy.teacher_logprobs(rows))) for policy in policies)
+    assert_close(two, one)
+    assert not policies[1].models.loaded("teacher")
 
 
 def test_bad_input_is_refused_and_leaves_the_ranks_running(pair, make_cfg):

@@ -87,7 +87,7 @@ def test_adapters_on_a_tower_that_had_no_gradient_are_dropped(architecture):
     state = earlier.state_dict()
     with pytest.raises(InputError, match=r"another model\.train_vision"):
         resumed.load_state_dict(state)
-    del state["train_vision"]
+    del state["train_vision"], state["optimizer"]["shapes"]  # Such a checkpoint has neither.
     resumed.load_state_dict(state)
     for policy in (earlier, resumed):
         policy.forward(collate(tiny.experiences(seed=1)))

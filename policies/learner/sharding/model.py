@@ -128,13 +128,21 @@ class ShardedModel:
 
     def load_optimizer(self, state: Mapping[str, Any]) -> None:
         shapes = self.call("moment_shapes")[0]
+        own = self.call("optimizer_state")[0]
+        if state.get("name", "AdamW") != own["name"]:  # The ranks then begin without it.
+            state = {**state, "moments": {}}
+        elif state.get("shapes", own["shapes"]) != own["shapes"]:
+            raise InputError(f"The checkpoint's optimizer trained other weights than this model does. {_FIX}")
         outline = {}  # For the other ranks, to which rank 0 scatters the moments.
         for index, moments in state["moments"].items():
             given = set(_shapes({name: moment for name, moment in moments.items() if name != "step"}).values())
             if index >= len(shapes) or given != {shapes[index]}:
                 raise InputError(f"The checkpoint's optimizer trained other weights than this model does. {_FIX}")
             outline[index] = {name: moment.cpu() if name == "step" else None for name, moment in moments.items()}
-        self.call("load_optimizer", per_rank=self._rank_0_and_others(state, {**state, "moments": outline}))
+        self.call(
+            "load_optimizer",
+            per_rank=self._rank_0_and_others(state, {**state, "moments": outline, "other_moments": []}),
+        )
 
     def _forward(self, fn: PerToken, shares: Sequence[Sequence[Row]], traces: bool) -> tuple[Tensor, ...]:
         results = self.call("forward", fn, traces, self._at_start, per_rank=self._rows_per_rank(shares))
@@ -161,7 +169,7 @@ class ShardedOptimizer:
         self._model().call("zero_grad")
 
     def step(self, lr: float) -> dict[str, float]:
-        commit()  # The step can no longer be undone. In one process, AdamW's own step says so.
+        commit()  # The step can no longer be undone. In one process, the optimizer's own step says so.
         model = self._model()
         self.has_state = True
         model.revision += 1

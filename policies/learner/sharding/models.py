@@ -13,6 +13,7 @@ from ding_llm.config import Config
 from ding_llm.errors import InputError, install_command
 from ding_llm.model.language_model import LanguageModel, Runner
 from ding_llm.model.lora import Adapter
+from ding_llm.model.source import ModelSource
 from ding_llm.policies.fixed_keys import OPTIMIZER_KEYS
 from ding_llm.policies.learner.critic import Critic
 from ding_llm.policies.learner.models import Models, Role
@@ -27,8 +28,8 @@ class ShardedModels(Models):
     The exception is `policy`: a whole copy of the learner, which loads only if this process samples from it.
     """
 
-    def __init__(self, cfg: Config) -> None:
-        super().__init__(cfg)
+    def __init__(self, cfg: Config, source: ModelSource | None = None) -> None:
+        super().__init__(cfg, source=source)
         if find_spec("ray") is None:  # The ranks start only after the first rollout.
             raise InputError(f"distributed.learners above 1 needs Ray. Run: {install_command('ray')}")
         self._sharded: dict[Role, ShardedModel] = {}
@@ -101,7 +102,7 @@ class ShardedModels(Models):
             super().save(folder, merged)
             return
         # This copy computes nothing, and the GPU's kernels would not run on the CPU.
-        whole = Models(self._cfg.replace({"model.fast_path": False}), torch.device("cpu"))
+        whole = Models(self._cfg.replace({"model.fast_path": False}), torch.device("cpu"), self.source)
         if self.holds_weights:
             whole.load_trained_weights(self.trained_weights())
         whole.save(folder, merged)

@@ -198,7 +198,7 @@ class Shard:
 
 
 class _ShardOptimizer(Optimizer):
-    """AdamW works number by number, so it steps this rank's rows as plain tensors. Only the norm needs the others."""
+    """AdamW and SGD work number by number, so they step a rank's rows as plain tensors. Only the norm needs all."""
 
     def __init__(self, cfg: TrainConfig, parameters: list[DTensor]) -> None:
         self._whole: dict[Tensor, DTensor] = {nn.Parameter(_local(whole)): whole for whole in parameters}
@@ -218,10 +218,10 @@ class _ShardOptimizer(Optimizer):
         return metrics
 
     def shape(self, index: int) -> torch.Size:
-        return self._whole[self._state_order[index]].shape
+        return self._whole_shape(self._state_order[index])
 
     def moment(self, index: int, name: str) -> Tensor:
-        moment: Tensor = self._adamw.state[self._state_order[index]][name]
+        moment: Tensor = self._optimizers[0].state[self._state_order[index]][name]
         return moment
 
     def _norm(self) -> Tensor:
@@ -231,6 +231,9 @@ class _ShardOptimizer(Optimizer):
 
     def _max_grad_norm(self) -> float | None:
         return self.max_grad_norm
+
+    def _whole_shape(self, parameter: Tensor) -> torch.Size:
+        return self._whole[parameter].shape
 
     def _restore_moment(self, moment: Tensor, parameter: Tensor) -> Tensor:
         return group.scatter(moment, self._whole[parameter].shape, parameter.detach())
