@@ -12,6 +12,7 @@ from ding_llm.buffer.stores.store import Store
 from ding_llm.config import Config
 from ding_llm.config.applicability import RunFacts
 from ding_llm.config.checks import chain_findings, chain_warnings, enforce, training_findings
+from ding_llm.data.hints import HintTemplate
 from ding_llm.errors import InputError
 from ding_llm.framework.chain import Declared, walk
 from ding_llm.framework.halves import Step
@@ -59,6 +60,8 @@ def check_problems(cfg: Config, tasksets: Sequence[Taskset], rewarded: bool) -> 
         unrewarded = workflows.check(taskset.dataset)
         if rewarded:
             scorer.check(taskset.dataset, unrewarded)
+    if cfg.algorithm.teacher_hint:
+        HintTemplate(cfg.algorithm.teacher_hint).check([problem for taskset in tasksets for problem in taskset.dataset])
 
 
 def check_store_is_new(cfg: Config, store: Store) -> None:

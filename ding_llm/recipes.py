@@ -73,6 +73,8 @@ def use_training_steps(recipe: "Recipe") -> None:
         task.use(mw.selector_feedback(fetcher))
     if cfg.buffer.operators or cfg.buffer.input_save_path:
         task.use(mw.experience_operators(cfg))
+    if cfg.algorithm.teacher_hint:  # Self-distillation
+        task.use(mw.hinted_teacher(cfg, policy))
     task.use(recipe.estimator)
     task.use(mw.data_pusher(cfg, buffer))
 

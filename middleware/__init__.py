@@ -17,6 +17,7 @@ from .refill import group_refiller
 from .replayer import rollout_replayer
 from .result import final_ctx_saver
 from .rewards import greedy_baseline, reward_mapper
+from .teacher import hinted_teacher
 from .termination import ddp_termination_checker, termination_checker
 from .timers import StepTimer, epoch_timer
 from .trainers import OffPolicyLearner, multistep_trainer, trainer
@@ -42,6 +43,7 @@ __all__ = [
     "final_ctx_saver",
     "greedy_baseline",
     "group_refiller",
+    "hinted_teacher",
     "interaction_evaluator",
     "jsonl_logger",
     "multistep_trainer",

@@ -67,7 +67,7 @@ RUNS = {
     "ppo": (*LOGGED, "algorithm.kl_penalty_coef=0.1", "model.path={mixture}"),
     "rloo": (*LOGGED, "model.path={thinker}", "rollout.thinking_tokens=0", "rollout.max_new_tokens=16"),
     "on_policy_distill": ("algorithm.teacher_path={model}",),
-    "jsd": ("algorithm.teacher_path={model}",),
+    "jsd": ("algorithm.teacher_hint=answer",),
     "sft": ("algorithm.loss=sft_is",),
     "cpt": ("algorithm.loss=sft_phi",),
     "dpo": ("data.path=pairs.jsonl", "eval.path=pairs.jsonl"),
