@@ -1,5 +1,6 @@
 """The evaluator that a config asks for, and `ding-llm eval`, which runs it once."""
 
+from pathlib import Path
 from typing import Any
 
 from ding_llm._core.log import logger
@@ -83,6 +84,11 @@ def _reference_policy(policy: LLMPolicy, run: Config) -> LLMPolicy | None:
             "Name the run that trained it: ding-llm eval RUN_FOLDER."
         )
         return None
+    if Path(run.out, "tokenizer").expanduser().exists():
+        raise InputError(
+            "A script gave this run its model or tokenizer, so model.path may not hold the reference that its loss "
+            "needs. Evaluate it with offline_evaluator in that script."
+        )
     return LLMPolicy(policy.cfg.replace({"model.path": run.model.path}))
 
 

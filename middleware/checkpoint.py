@@ -20,7 +20,7 @@ from ding_llm.policies.upgrade import keep_former_values
 from ding_llm.storage.checkpoints import START, Checkpoint, Checkpoints, saving, set_aside
 from ding_llm.storage.codec import Unsavable
 from ding_llm.storage.loop_format import Encoded
-from ding_llm.storage.publish import OccupiedError
+from ding_llm.storage.publish import OccupiedError, publishing
 from ding_llm.storage.run_folder import LOCK, NO_CHECKPOINT, check_unused, claim, locked
 from ding_llm.storage.run_settings import RunSettings
 
@@ -143,6 +143,7 @@ class CkptSaver(RunWriter):
         is_due = self._called_in_step and self._is_due(ctx)
         self._called_in_step = False
         self._has_unsaved_steps = True
+        self._save_given_tokenizer()
         if self._saved_time is None:  # It is called by another middleware.
             self._saved_time = task.rest_time
         if is_due or signals.pending() or task.rest_time - self._saved_time >= self._interval_s:
@@ -264,6 +265,13 @@ class CkptSaver(RunWriter):
         logger.info("Resuming after step %d, from %s.", step, source)
         if changes:
             logger.info("That changes %s.", "; ".join(changes.values()))
+
+    def _save_given_tokenizer(self) -> None:
+        """Readers of a run that is under way would otherwise show its tokens by the tokenizer of `model.path`."""
+        folder = self._root / "tokenizer"
+        if isinstance(self.policy, LLMPolicy) and self.policy.models.tokenizer_id and not folder.exists():
+            with saving(folder), publishing(folder) as unfinished:
+                self.policy.tokenizer.save_pretrained(unfinished)
 
     def _save_step(self, ctx: Context, is_temporary: bool) -> bool:
         """Save the last finished step. Returns whether the run can resume from there."""

@@ -34,7 +34,7 @@ from ding_llm.rollout.metrics import reward_metrics
 from ding_llm.rollout.options import CONTROLS, controls_for
 from ding_llm.runs.intervals import summarise
 
-from .fetchers import fitting_problems
+from .fetchers import check_tokenizer, fitting_problems, tokenizer_id_of
 from .held_out import held_out_rows, held_out_sets
 from .offline import encode_rows
 
@@ -160,6 +160,7 @@ class offline_evaluator(_Evaluator):
         self.policy = policy
         self._reference = reference
         self._rows = encode_rows(self._cfg, *held_out_rows(self._cfg, dataset))
+        check_tokenizer(policy, self, self._rows.tokenizer_id)
         self._held_out = {"": HeldOut(self._rows.samples[: self._cfg.eval.max_problems])}
         self._fingerprint = fingerprint(self._rows[: self._cfg.eval.max_problems])
 
@@ -213,6 +214,8 @@ class interaction_evaluator(_Evaluator):
             problems = problems[: settings.max_problems]
             self._scorer.check(problems, self._workflows.check(problems), evaluating=True)
             self._sets[name] = [replace(problem, draw=0) for problem in fitting_problems(self._cfg, problems)]
+        if self._cfg.data.max_prompt_tokens:
+            check_tokenizer(policy, self, tokenizer_id_of(self._cfg))
         reads_rows = plays or bool(workflow or agent) or may_lack_prompts(self._cfg)
         self._held_out = {name: HeldOut(problems, reads_rows) for name, problems in self._sets.items()}
         self._fingerprint = fingerprint(self._sets.values())

@@ -18,7 +18,7 @@ def find_tokenizer(folder: Path, model: str | None) -> Any:
 
 
 def _candidates(folder: Path, model: str | None) -> Iterator[Path]:
-    yield from (folder / saved / "tokenizer.json" for saved in ("model", "checkpoints/eval"))
+    yield from (folder / saved / "tokenizer.json" for saved in ("model", "checkpoints/eval", "tokenizer"))
     if model:
         yield from _files(folder, model, "tokenizer.json")
         for adapter in _files(folder, model, "adapter_config.json"):

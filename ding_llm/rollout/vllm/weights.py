@@ -28,6 +28,8 @@ _PLAIN_LORA_WEIGHT = re.compile(r"\.lora_([AB]\.weight|embedding_[AB])$")
 
 def why_not_vllm(cfg: Config, source: ModelSource) -> str | None:
     """What would keep vLLM from holding the learner's weights, and what to do about it, if anything."""
+    if source.is_given:
+        return "vLLM would load model.path, not the given model. Set rollout.engine=torch."
     has_adapter = bool(cfg.lora.rank or source.adapter_path)
     if has_adapter and cfg.model.frozen_dtype == "nf4":
         return "vLLM cannot sample from an nf4 base. Set rollout.engine=torch, or unset model.frozen_dtype."
