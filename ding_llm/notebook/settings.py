@@ -10,6 +10,7 @@ from ding_llm.config.environment import dumped
 POLICY_KEYS = (
     *("model.", "lora.", "critic.", "algorithm.", "vllm.", "distributed.", "rollout.engine"),
     *("rollout.max_concurrent_samples", "train.betas", "train.weight_decay", "train.activation_checkpointing"),
+    "train.optimizer",
 )
 
 

@@ -64,7 +64,7 @@ class RunSettings:
             if not progress["runs"] and (cfg.train.steps or inf) < progress["steps"]:
                 key = "data.epochs" if "data.epochs" in changes else "train.steps"
                 raise InputError(f"The run has made {progress['steps']} steps, which is beyond this {key}. Raise it.")
-            if cfg.train.schedule != "constant":
+            if cfg.train.schedule != "constant" or cfg.train.warmup_ratio:
                 logger.info("The learning rate now follows a schedule of %s steps.", cfg.train.steps)
         stop = flat(before)["eval.stop_value"]
         was_reached = stop is not None and state["context"].get("last_eval_value", -inf) >= stop
