@@ -35,7 +35,7 @@ def build_optimizers(
         logger.warning("train.lr has no effect, as the optimizer %s has its own rates.", name_of(chosen))
     args = ({"lr": lr} if takes_lr else {}) | (cfg.optimizer_args if own is None else {})
     made = _call_factory(chosen, weights, module, args) if callable(chosen) else chosen
-    optimizers = list(made) if isinstance(made, list | tuple) else [made]
+    optimizers: list[Any] = list(made) if isinstance(made, list | tuple) else [made]
     assert module is not None
     _check_own(optimizers, module)
     for optimizer in optimizers:

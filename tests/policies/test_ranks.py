@@ -61,6 +61,8 @@ def pair(model_dir):
 
 
 def leaves(tree, path=()):
+    if isinstance(tree, list):
+        tree = dict(enumerate(tree))
     if not isinstance(tree, dict):
         return {path: tree}
     return {key: value for name, branch in tree.items() for key, value in leaves(branch, (*path, name)).items()}
