@@ -27,7 +27,7 @@ setup(
     packages=find_packages(include=["ding_llm*"])
     + [f"ding_llm.{name}" for name in find_packages(include=[f"{top}*" for top in NESTED])],
     package_dir={"ding_llm": "ding_llm"} | {f"ding_llm.{top}": top for top in NESTED},
-    package_data={"ding_llm": ["py.typed"], "ding_llm.model.cpu": ["*.c", "*.h"]},
+    package_data={"ding_llm": ["py.typed"], "ding_llm.studio": ["*.js", "*.css"], "ding_llm.model.cpu": ["*.c", "*.h"]},
     install_requires=[
         "torch>=2.11",
         "transformers>=5.16,<6",

@@ -53,10 +53,15 @@ def build_evaluator(
     """
     if preset_of(cfg).data != "problems":
         return mw.offline_evaluator(cfg, policy, reference=reference)
+    cfg, reward = with_held_out_rewards(cfg)
+    return mw.interaction_evaluator(cfg, policy, reward=reward)
+
+
+def with_held_out_rewards(cfg: Config) -> tuple[Config, str | list[RewardEntry] | None]:
+    """The config in which each of `eval.sets` has its reward, and the reward of a lone held-out set."""
     if not cfg.eval.sets:
-        return mw.interaction_evaluator(cfg, policy, reward=cfg.reward or _tasksets_reward(cfg))
-    sets = [_with_reward(cfg, entry) for entry in cfg.eval.sets]
-    return mw.interaction_evaluator(cfg.replace({"eval.sets": sets}), policy)
+        return cfg, cfg.reward or _tasksets_reward(cfg)
+    return cfg.replace({"eval.sets": [_with_reward(cfg, entry) for entry in cfg.eval.sets]}), None
 
 
 def _for_evaluation_alone(cfg: Config) -> Config:

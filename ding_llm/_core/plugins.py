@@ -16,6 +16,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from ding_llm.errors import InputError, first_line, suggest
 
+from .dry_run import stop_if_dry_run
 from .shipping import PLUGIN_PREFIX
 
 _T = TypeVar("_T")
@@ -44,6 +45,8 @@ class Registry:
     def get(self, name: str) -> Any:
         """The entry for a registered name, a `file.py:name` or a dotted `package.module.name`."""
         if name in self._entries:
+            if not _is_ours(getattr(self._entries[name], "__module__", None) or ""):
+                stop_if_dry_run()
             return self._entries[name]
         if ":" in name or "." in name:
             return _import_object(name, self._what)
@@ -109,11 +112,18 @@ def _converted(parameter: inspect.Parameter | None, value: Any) -> Any:
         raise ValueError(f"{parameter.name}: {error.errors()[0]['msg']}.") from None
 
 
+def _is_ours(source: str) -> bool:
+    """Whether this names a module of the package, other than the one that runs the command."""
+    return source.startswith("ding_llm.") and not source.endswith((".py", "__main__"))
+
+
 def _import_object(path: str, what: str) -> Any:
     """What a `file.py:name`, `module:name` or `module.name` names."""
     if path.endswith(".py"):
         raise InputError(f"Say which {what} in {path} to use: {path}:name.")
     source, _, name = path.rpartition(":" if ":" in path else ".")
+    if not _is_ours(source):
+        stop_if_dry_run()
     try:
         module = import_file(source, what) if source.endswith(".py") else importlib.import_module(source)
     except InputError:

@@ -37,7 +37,7 @@ def open_text(path: str | Path, what: str, encoding: str | None = None) -> Itera
             encoding = marked[0] if marked else encoding or "utf-8"
             if encoding == "utf-8" and b"\0" in head:  # Valid UTF-8, but no text.
                 raise _not_text(f"{path}, line 1", what, encoding)
-            text = io.TextIOWrapper(raw, _checked_encoding(encoding))
+            text = io.TextIOWrapper(raw, checked_encoding(encoding))
             try:
                 yield text
             except UnicodeError:
@@ -61,7 +61,7 @@ def _not_text(where: str, what: str, encoding: str) -> InputError:
     return InputError(f"{where}: this is not {encoding.removesuffix('-sig').upper()} text. {fix}.")
 
 
-def _checked_encoding(encoding: str) -> str:
+def checked_encoding(encoding: str) -> str:
     try:
         "a".encode(encoding)
     except (LookupError, ValueError):

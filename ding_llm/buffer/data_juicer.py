@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from ding_llm._core.child_process import ChildDiedError, ChildProcess
+from ding_llm._core.dry_run import stop_if_dry_run
 from ding_llm._core.text_file import read_text
 from ding_llm.errors import InputError, first_line, install_command
 
@@ -41,6 +42,7 @@ class DataJuicer:
             raise InputError("Data-Juicer needs at least 1 process.")
         if find_spec("data_juicer") is None:
             raise InputError(f"Data-Juicer is not installed. Run: {install_command('data-juicer')}")
+        stop_if_dry_run()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         program = Path(__file__).with_name("data_juicer_worker.py")
         self._process = ChildProcess(program, environment=os.environ | _QUIET, output=self._log)

@@ -84,7 +84,7 @@ def _joined(ray: Any, address: str) -> Iterator[None]:
         stack.callback(ray.shutdown)
         try:
             if address != "auto":  # Ray would keep trying for a quarter of an hour.
-                socket.create_connection(_host_and_port(address), _CONNECT_TIMEOUT_S).close()
+                socket.create_connection(host_and_port(address), _CONNECT_TIMEOUT_S).close()
             _init(ray, address)
         except (OSError, ValueError, ray.exceptions.AuthenticationError) as error:
             raise InputError(
@@ -94,7 +94,7 @@ def _joined(ray: Any, address: str) -> Iterator[None]:
         yield
 
 
-def _host_and_port(address: str) -> tuple[str, int]:
+def host_and_port(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     if not host or "/" in host or not port.isdigit():
         raise ValueError("that is neither `auto` nor host:port.")

@@ -14,6 +14,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from ding_llm._core.dry_run import stop_if_dry_run
 from ding_llm.config import Config
 from ding_llm.data.chat.encoder import PromptEncoder
 from ding_llm.data.chat.template import ChatTemplate
@@ -48,6 +49,7 @@ class ModelSource:
         self.adapter_rank: int | None = None
         self._key = key
         _check_folder(self.path, key)
+        stop_if_dry_run()
         _import_transformers()  # Takes seconds, which a mistyped path should not cost.
         import transformers
 

@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from ding_llm._core.dry_run import stop_if_dry_run
 from ding_llm.config.schema import ModelConfig
 from ding_llm.data.chat.control_tokens import escaped, token_ids
 from ding_llm.data.chat.messages import images_in, text_of
@@ -34,6 +35,7 @@ class RewardModel:
     def __init__(
         self, path: Any, label: str | None = None, with_prompt: bool = True, batch_size: int = 16, device: str = "auto"
     ) -> None:
+        stop_if_dry_run()
         from transformers import AutoConfig, AutoTokenizer
 
         self._model = path.eval() if isinstance(path, torch.nn.Module) else None

@@ -41,7 +41,7 @@ def load_tasksets(cfg: ConfigLike, dataset: ProblemSource | None = None) -> list
         if dataset is None and cfg.data.path is None and cfg.env:
             dataset = range(cfg.data.seeds)
         problems = to_problems(cfg, *curated_rows(cfg.data, dataset))
-        return [Taskset("train", problems, _selector_config(cfg.data, cfg.seed))]
+        return [Taskset("train", problems, selector_config(cfg.data, cfg.seed))]
     enforce(data_source_findings(cfg))
     tasksets: list[Taskset] = []
     for number, (name, entry) in enumerate(named_entries(cfg.data.tasksets).items()):
@@ -49,11 +49,11 @@ def load_tasksets(cfg: ConfigLike, dataset: ProblemSource | None = None) -> list
         source = None if entry.path else range(data.seeds)
         problems = to_problems(cfg, *curated_rows(data, source), entry)
         # The seeds are far apart, as a selector adds its position to its seed.
-        tasksets.append(Taskset(name, problems, _selector_config(data, cfg.seed + (number << 40))))
+        tasksets.append(Taskset(name, problems, selector_config(data, cfg.seed + (number << 40))))
     return tasksets
 
 
-def _selector_config(data: DataConfig, seed: int) -> SelectorConfig:
+def selector_config(data: DataConfig, seed: int) -> SelectorConfig:
     name = data.selector or ("shuffle" if data.shuffle else "sequential")
     args = data.selector_args
     if (name in _PLAIN_SELECTORS and (args or data.feature_keys)) or (name == "offline_easy2hard" and args):

@@ -74,10 +74,14 @@ def curated_rows(data: DataConfig, source: Any) -> tuple[str, Rows]:
     return name, rows
 
 
-def curate(settings: CurationConfig, name: str, rows: Rows, prompt_key: str | None = None) -> Rows:
-    """The rows that the operators keep, as they leave them, each with a `priority`, and the highest first."""
+def check_priority_weights(settings: CurationConfig) -> None:
     for key in settings.priority_weights:
         one_of("priority weight", key, _DEFAULT_WEIGHTS)
+
+
+def curate(settings: CurationConfig, name: str, rows: Rows, prompt_key: str | None = None) -> Rows:
+    """The rows that the operators keep, as they leave them, each with a `priority`, and the highest first."""
+    check_priority_weights(settings)
     if settings.operators or settings.config_path:
         kept = _run_data_juicer(settings, rows, _text_columns(name, rows, settings.target_fields or [prompt_key]))
     else:

@@ -13,6 +13,7 @@ import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError, OperationalError
 from sqlalchemy.orm import DeclarativeBase
 
+from ding_llm._core.dry_run import is_dry_run, stop_if_dry_run
 from ding_llm.errors import InputError, first_line, install_command, suggest
 
 from .sql_models import ID, MODELS
@@ -25,7 +26,7 @@ def init_engine(db_url: str, table_name: str, schema_type: str | None, create: b
     """The engine and the mapped class of a table, which is created if it is absent and `create` allows."""
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,39}", table_name):
         raise InputError(f"{table_name!r} cannot name a table. Use up to 40 letters, digits, `_` and `-`.")
-    if not create and (file := _sqlite_file(db_url)) and not file.is_file():
+    if not (create or is_dry_run()) and (file := _sqlite_file(db_url)) and not file.is_file():
         raise InputError(f"The database {file} does not exist. Check the path.")
     engine = _create_engine(db_url)
     model = _mapped_class(table_name, schema_type)
@@ -69,6 +70,7 @@ def _create_engine(db_url: str) -> sa.Engine:
     if file := _sqlite_file(db_url):
         if file.name == ":memory:":
             raise InputError("SQLite in memory cannot be shared or kept. Name a file, or use storage_type=queue.")
+        stop_if_dry_run()
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -85,10 +87,11 @@ def _create_engine(db_url: str) -> sa.Engine:
         engine = sa.create_engine(
             sa.make_url(db_url).set(drivername="postgresql+psycopg"), connect_args=limits, pool_pre_ping=True
         )
-    except ImportError:
-        raise InputError(f"PostgreSQL needs its driver. Run: {install_command('postgres')}") from None
+    except ImportError as error:
+        raise InputError(f"PostgreSQL needs its driver. Run: {install_command('postgres')}") from error
     except (ValueError, sa.exc.ArgumentError):
         raise InputError(f"Cannot read the URL {db_url}. Write postgresql://USER@HOST:PORT/NAME.") from None
+    stop_if_dry_run()
     sa.event.listen(engine, "connect", _set_up_postgres)
     return engine
 

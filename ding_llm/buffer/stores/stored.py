@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ding_llm._core.dry_run import stop_if_dry_run
 from ding_llm._core.text_file import open_text
 from ding_llm.config.schema import BufferConfig
 from ding_llm.data import Experience
@@ -31,6 +32,7 @@ class StoredRollouts(Sequence[list[Experience]]):
             path = Path(source).expanduser()
             if path.suffix in (".db", ".sqlite"):
                 raise InputError(f"Name a database by its URL: sqlite:///{source}")
+            stop_if_dry_run()
             self._groups = _file_groups(str(path / "rollouts.jsonl" if path.is_dir() else source))
         if not self._groups:
             name = self._table.name if self._table else source

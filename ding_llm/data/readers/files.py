@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from ding_llm._core.dry_run import stop_if_dry_run
 from ding_llm._core.text_file import DATA_FILE, open_text
 from ding_llm.errors import InputError
 
@@ -56,6 +57,7 @@ def read_file(path: str, name: str, options: FileOptions, sheet: str | None = No
 def _read_rows(path: str, name: str, options: FileOptions, sheet: str | None) -> Iterator[tuple[str, Any]]:
     if _suffix(name) in _UNREADABLE:
         raise InputError(f"Cannot read {name}. Save it as JSONL, JSON, CSV, TSV, xlsx or parquet.")
+    stop_if_dry_run()
     kind = file_kind(name)
     if kind == "workbook":
         with _open_binary(path, name) as raw:

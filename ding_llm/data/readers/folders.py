@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from ding_llm._core.dry_run import stop_if_dry_run
 from ding_llm.errors import InputError, one_of
 
 from .files import FileOptions, file_kind, is_file_name, read_file
@@ -22,6 +23,7 @@ def read_folder_or_hub(
     name: str, split: str, default_split: str, subset: str | None, options: FileOptions
 ) -> Iterable[tuple[str, Any]] | DatasetRows:
     """The rows of a split. `datasets` finds its files, but we read them, as its readers would make 7 of "007"."""
+    stop_if_dry_run()
     import datasets
 
     folder = Path(name).expanduser()

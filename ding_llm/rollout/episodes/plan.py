@@ -13,7 +13,7 @@ from ding_llm._core.failures import FailureWatch
 from ding_llm._core.plugins import Registry, accepted
 from ding_llm.config import Config
 from ding_llm.envs.making import EnvMaker
-from ding_llm.errors import InputError
+from ding_llm.errors import InputError, one_of
 from ding_llm.rollout.agents.command import AgentCommand
 from ding_llm.rollout.agents.function import AgentFunction
 
@@ -97,6 +97,8 @@ def _user_workflow(
 ) -> tuple[Workflow, set[str]]:
     """The user's function with its arguments bound, and the names of the settings that it takes."""
     if isinstance(source, str):
+        if ":" not in source and "." not in source:
+            one_of("workflow", source, [*BUILT_IN, *WORKFLOW])
         fn = WORKFLOW.build(source, args)
     else:
         fn = partial(source, **args) if callable(source) else source

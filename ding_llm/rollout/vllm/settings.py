@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,12 @@ _NO_CONTACT = {
     "NCCL_SOCKET_IFNAME": "lo",
 }
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+# The arguments that `engine_arguments` sets for any model on any device.
+_ALWAYS_FIXED = (
+    *("model", "skip_tokenizer_init", "generation_config", "logprobs_mode", "max_logprobs", "tensor_parallel_size"),
+    *("distributed_executor_backend", "max_model_len", "max_num_seqs", "gpu_memory_utilization"),
+    *("kv_cache_memory_bytes", "enable_sleep_mode", "enable_lora", "weight_transfer_config"),
+)
 # In the order in which transformers and peft look for them.
 _WEIGHT_FILES = (
     *("adapter_model.safetensors", "adapter_model.bin"),
@@ -71,6 +78,7 @@ def engine_arguments(
     settings = cfg.vllm
     on_gpu = device.type == "cuda"
     rank = source.adapter_rank or cfg.lora.rank
+    check_arguments(cfg, rank)
     context = settings.max_context_tokens
     kv_cache_gb = settings.kv_cache_gb or (None if on_gpu else 1)
     fixed: dict[str, Any] = {
@@ -100,12 +108,21 @@ def engine_arguments(
     elif source.is_multimodal:
         defaults["language_model_only"] = True
     if rank:
-        if rank > _LORA_RANKS[-1]:
-            raise InputError(f"vLLM takes LoRA ranks up to {_LORA_RANKS[-1]}. Lower it, or set rollout.engine=torch.")
         defaults["max_lora_rank"] = min(supported for supported in _LORA_RANKS if supported >= rank)
-    if taken := sorted(fixed.keys() & settings.args.keys()):
-        raise InputError(f"vllm.args.{taken[0]} is set by the engine, from other keys if at all. Remove it.")
+    _refuse_fixed(cfg, fixed)
     return defaults | settings.args | fixed
+
+
+def check_arguments(cfg: Config, rank: int | None) -> None:
+    """Refuse the settings that vLLM could follow for no model."""
+    if rank and rank > _LORA_RANKS[-1]:
+        raise InputError(f"vLLM takes LoRA ranks up to {_LORA_RANKS[-1]}. Lower it, or set rollout.engine=torch.")
+    _refuse_fixed(cfg, _ALWAYS_FIXED)
+
+
+def _refuse_fixed(cfg: Config, fixed: Iterable[str]) -> None:
+    if taken := sorted(cfg.vllm.args.keys() & set(fixed)):
+        raise InputError(f"vllm.args.{taken[0]} is set by the engine, from other keys if at all. Remove it.")
 
 
 def sampling_fields(request: Request, max_tokens: int, seed: int, top_k: int, top_logprobs: int) -> dict[str, Any]:

@@ -26,11 +26,20 @@ from .settings import local_folder
 _PLAIN_LORA_WEIGHT = re.compile(r"\.lora_([AB]\.weight|embedding_[AB])$")
 
 
+def why_no_adapter(cfg: Config) -> str | None:
+    """What in the config would keep vLLM from holding a LoRA adapter, if anything."""
+    if cfg.model.frozen_dtype == "nf4":
+        return "vLLM cannot sample from an nf4 base. Set rollout.engine=torch, or unset model.frozen_dtype."
+    if cfg.model.train_vision:
+        return "vLLM takes no adapter on a vision tower. Set rollout.engine=torch, or unset model.train_vision."
+    return None
+
+
 def why_not_vllm(cfg: Config, source: ModelSource) -> str | None:
     """What would keep vLLM from holding the learner's weights, and what to do about it, if anything."""
     has_adapter = bool(cfg.lora.rank or source.adapter_path)
-    if has_adapter and cfg.model.frozen_dtype == "nf4":
-        return "vLLM cannot sample from an nf4 base. Set rollout.engine=torch, or unset model.frozen_dtype."
+    if has_adapter and (obstacle := why_no_adapter(cfg)):
+        return obstacle
     if source.quantization:
         return (
             f"vLLM would run {source.base_path} quantized with {source.quantization}, and the learner unpacks it. "
@@ -38,8 +47,6 @@ def why_not_vllm(cfg: Config, source: ModelSource) -> str | None:
         )
     if source.config.model_type == "qwen3_vl_moe":
         return "vLLM reads this model's experts transposed from how transformers writes them. Set rollout.engine=torch."
-    if has_adapter and cfg.model.train_vision:
-        return "vLLM takes no adapter on a vision tower. Set rollout.engine=torch, or unset model.train_vision."
     if source.adapter_path:
         module = skeleton(source.config)
         towers = {tower.rpartition(".")[2] for tower in tower_names(module)}
