@@ -13,6 +13,7 @@ from ding_llm.framework import OfflineRLContext, OnlineRLContext, RLContext, tas
 from ding_llm.middleware.metrics import step_metrics
 from ding_llm.policies import LLMPolicy
 from ding_llm.policies.presets import max_refills, preset_of
+from ding_llm.preflight import check_config
 
 from . import middleware as mw
 
@@ -20,8 +21,9 @@ __all__ = ["evaluate", "train"]
 
 
 def train(cfg: ConfigLike) -> RLContext:
-    """Run the config to its end, and return the last context. Bad input is refused before the weights load."""
+    """Run the config to its end, and return the last context. Bad settings are refused before anything loads."""
     cfg = mw.ding_init(cfg)
+    check_config(cfg)
     online = preset_of(cfg).data == "problems"
     with task.start(ctx=OnlineRLContext() if online else OfflineRLContext()):
         recipe = build_recipe(cfg)

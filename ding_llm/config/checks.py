@@ -1,6 +1,6 @@
 """The checks of a config that need neither its model nor its data.
 
-Most yield `Finding`s: a run hands them to `enforce`, and the studio shows them.
+They yield `Finding`s, which a part of a run hands to `enforce`. `ding_llm.preflight` gathers them for a whole run.
 """
 
 from collections.abc import Collection, Iterable, Iterator
@@ -19,6 +19,8 @@ class Finding:
     key: str | None = None
     blocks: bool = True
     """The run is refused. Otherwise, this is a warning."""
+    of_machine: bool = False
+    """The cause is this machine's packages, files or GPUs, so the config may do for another."""
 
 
 def enforce(findings: Iterable[Finding]) -> None:
@@ -44,7 +46,7 @@ def _keys_without_effect(cfg: Config, facts: RunFacts) -> Iterator[Finding]:
     if cfg.data.rollouts_path:
         run += " on stored rollouts"
     for key, rule in set_without_effect(cfg, rules, "refuse").items():
-        yield Finding(f"{key} has no effect on {run}. {rule.advice}")
+        yield Finding(f"{key} has no effect on {run}. {rule.advice}", key)
     if keys := set_without_effect(cfg, rules, "warn"):
         yield Finding(f"The settings of {', '.join(keys)} have no effect on this run of {run}.", blocks=False)
 
@@ -119,6 +121,12 @@ def schedule_findings(cfg: Config, refills: bool) -> Iterator[Finding]:
         yield Finding("With refills, an epoch has no known number of steps. For a schedule, set only train.steps.")
 
 
+def staleness_findings(cfg: Config) -> Iterator[Finding]:
+    if cfg.distributed.max_staleness and not cfg.distributed.collectors:
+        text = "distributed.max_staleness has no effect in one process. Set distributed.collectors too."
+        yield Finding(text, "distributed.max_staleness")
+
+
 def data_source_findings(cfg: Config) -> Iterator[Finding]:
     if cfg.data.path and cfg.data.tasksets:
         yield Finding("data.path and data.tasksets are both set. Make the first an entry of the second.", "data.path")
@@ -132,7 +140,9 @@ def eval_source_findings(cfg: Config) -> Iterator[Finding]:
 def expert_source_findings(cfg: Config) -> Iterator[Finding]:
     """For an algorithm that mixes examples into its batches."""
     if not cfg.data.expert_path:
-        yield Finding("There are no expert rows to mix in. Set data.expert_path to a file of examples.")
+        yield Finding(
+            "There are no expert rows to mix in. Set data.expert_path to a file of examples.", "data.expert_path"
+        )
 
 
 def chain_findings(cfg: Config, facts: RunFacts, middleware: Collection[str]) -> Iterator[Finding]:

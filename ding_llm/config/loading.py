@@ -32,10 +32,8 @@ def load_config(source: ConfigLike = None, overrides: Iterable[str] = (), *, com
     if isinstance(source, Config) and not changes:
         return source
     earlier_references = source.references if isinstance(source, Config) else {}
-    if isinstance(source, str | os.PathLike):
-        out = next((change["out"] for change in reversed(changes) if change.get("out")), None)
-        source = _read_file(source, out if isinstance(out, str) else None)
-    tree = _nest(source or {})
+    out = next((change["out"] for change in reversed(changes) if change.get("out")), None)
+    tree = read_tree(source, out if isinstance(out, str) else None)
     for change in changes:
         _merge(tree, change)
     scrubbed(tree)  # From here on, every message is without this config's secrets.
@@ -46,6 +44,13 @@ def load_config(source: ConfigLike = None, overrides: Iterable[str] = (), *, com
         raise InputError(explain(error, typed)) from None
     cfg.references.update(earlier_references | _references(cfg, typed))
     return cfg
+
+
+def read_tree(source: ConfigLike, out: str | None = None) -> dict[str, Any]:
+    """The nested keys and values of a source, none of them checked yet. `out` is a run folder in place of its own."""
+    if isinstance(source, str | os.PathLike):
+        source = _read_file(source, out)
+    return dict(_nest(source or {}))
 
 
 def _references(cfg: Config, typed: dict[Place, str]) -> dict[Place, Reference]:
@@ -68,7 +73,7 @@ def _read_file(path: str | os.PathLike[str], out: str | None) -> Mapping[str, An
     text = read_text(os.fspath(path), "config file")
     file = Path(path).expanduser()
     try:
-        tree = _parse(text, is_json=file.suffix.lower() == ".json")
+        tree = parse_text(text, is_json=file.suffix.lower() == ".json")
         if is_run_config(tree, file):
             folder = file.parent
             return relocated(read_run_config(text), folder, started_in(folder), Path(out) if out else None)
@@ -82,7 +87,7 @@ def _read_file(path: str | os.PathLike[str], out: str | None) -> Mapping[str, An
     return tree or {}
 
 
-def _parse(text: str, is_json: bool = False) -> Any:
+def parse_text(text: str, is_json: bool = False) -> Any:
     """Parse as JSON, or else as YAML. A YAML parser alone would refuse some JSON, such as tabs and escaped emoji."""
     try:
         return json.loads(text, object_pairs_hook=_without_repeats, parse_constant=float if is_json else str)
@@ -122,7 +127,7 @@ def _parse_value(key: str, text: str) -> Any:
         return text
     is_collection = text.lstrip().startswith(("[", "{"))
     try:
-        value = _parse(text)
+        value = parse_text(text)
     except InvalidYaml as error:
         if is_collection and field is not None:
             raise InputError(f"The value of {key} is not valid YAML: {error}.") from None
