@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ding_llm.config import ConfigLike, load_config
+from ding_llm.config.checks import enforce, staleness_findings
 from ding_llm.display.objects import attach_tokenizer
 from ding_llm.distributed.collect_ahead import CollectAhead
 from ding_llm.errors import InputError
@@ -47,13 +48,12 @@ class rollout_collector(Middleware):
         if self._workflows.may_score:
             self.writes += ("trajectories.reward",)
         self._sampler = GroupSampler(self._cfg, policy, self._workflows)
+        enforce(staleness_findings(self._cfg))
         self._collect_ahead: CollectAhead | None = None
         self.children = []
         if self._cfg.distributed.collectors:
             self._collect_ahead = CollectAhead(self._cfg, policy, self._sampler)
             self.children = [self._collect_ahead]
-        elif self._cfg.distributed.max_staleness:
-            raise InputError("distributed.max_staleness has no effect in one process. Set distributed.collectors too.")
 
     def __call__(self, ctx: OnlineRLContext) -> None:
         if self._collect_ahead and self._collect_ahead.fetches_ahead:

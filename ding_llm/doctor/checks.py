@@ -3,11 +3,10 @@
 import math
 import re
 from collections.abc import Iterator
-from importlib.util import find_spec
 from operator import itemgetter
 from pathlib import Path
 
-from ding_llm.errors import InputError, install_command, is_out_of_memory
+from ding_llm.errors import InputError, is_out_of_memory
 from ding_llm.model.gpu.parts import ON
 from ding_llm.policies.learner.gap import ROUNDING_GAP
 from ding_llm.storage.run_folder import check_unused
@@ -149,7 +148,7 @@ def gpu_path(trial: Trial) -> Iterator[Finding]:
 
 
 def outputs(trial: Trial) -> Iterator[Finding]:
-    """Whether the run folder, the buffer and W&B could take what the run writes. Nothing is written."""
+    """Whether the run folder and the buffer could take what the run writes. Nothing is written."""
     cfg = trial.cfg
     try:
         folder = Path(cfg.out).expanduser().absolute()
@@ -164,9 +163,6 @@ def outputs(trial: Trial) -> Iterator[Finding]:
     if not trial.is_offline and cfg.buffer.storage_type == "queue" and not cfg.buffer.replay.enable and groups > room:
         text = f"A step's {groups:,} groups do not fit a queue of {room:,}."
         yield Finding("Buffer", "fail", text, "Raise buffer.capacity_groups.")
-    if cfg.wandb.enable and find_spec("wandb") is None:
-        advice = f"Set wandb.enable=false, or run: {install_command('wandb')}"
-        yield Finding("W&B", "fail", "Its package is not installed.", advice)
 
 
 def warnings(trial: Trial) -> Iterator[Finding]:

@@ -24,6 +24,7 @@ from ding_llm.framework import OfflineRLContext, OnlineRLContext, task
 from ding_llm.framework.chain import walk
 from ding_llm.middleware.metrics import as_list, step_metrics
 from ding_llm.policies import LLMPolicy
+from ding_llm.preflight import check_config
 from ding_llm.recipes import Recipe, build_recipe, use_training_steps
 from ding_llm.rollout.engines import engine_name
 
@@ -50,6 +51,7 @@ def run_trial(cfg: Config) -> Trial:
         warnings = stack.enter_context(captured_warnings())
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="ding-llm-doctor-"))
 
+        check_config(cfg)
         _say("Loading the data")
         recipe = build_recipe(redirected(cfg, scratch))
         recipe.policy.close()
