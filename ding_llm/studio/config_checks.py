@@ -1,115 +1,130 @@
-"""What is wrong with a draft, as far as that shows without its model, its data and the user's code."""
+"""What is wrong with a draft: its invalid values, what `ding-llm train` would refuse, and the form's own advice."""
 
-import logging
 import os
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from ding_llm._core.log import logger
-from ding_llm.buffer.priority import PRIORITY_FUNC
+from huggingface_hub import try_to_load_from_cache
+
+from ding_llm._core.dry_run import dry_run
 from ding_llm.config import Config
-from ding_llm.config.checks import (
-    Finding,
-    data_source_findings,
-    eval_source_findings,
-    expert_source_findings,
-    recipe_findings,
-    schedule_findings,
-)
+from ding_llm.config.checks import Finding
 from ding_llm.config.environment import leaves
-from ding_llm.errors import InputError, suggest
+from ding_llm.config.schema import covers
+from ding_llm.data.readers.folders import is_folder_or_hub_id
+from ding_llm.errors import InputError
+from ding_llm.model.source import ModelSource
 from ding_llm.policies.presets import PRESETS
-from ding_llm.scrub import HIDDEN
+from ding_llm.preflight import config_findings
+from ding_llm.preflight.attempts import refusal
+from ding_llm.scrub import HIDDEN, REFERENCE
 from ding_llm.storage.run_folder import check_unused
 
 from .config_draft import Resolved
-from .config_fields import Setting, settings
 from .derived import get_train_batch_size, learners_that_fit
-from .relevance import data_kind, names_own_code, recipe_facts
+from .relevance import data_kind
 
-_DATA_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".gz")
+_MODELS = ("model.path", "algorithm.teacher_path", "critic.path")
 
 
 def check(draft: Resolved, gpus: int | None = None) -> list[Finding]:
-    """All findings, those that block first. `gpus` is how many the run may use, if the user has said."""
+    """All findings, those that block first, each at its place in the draft. The run may use `gpus`, if that is said."""
     cfg = draft.cfg
-    findings = [Finding(text, key) for key, text in draft.invalid.items()]
-    for key, setting in settings().items():
-        if key not in draft.hidden:
-            findings += _value_findings(setting, cfg.value_of(key), key)
-    if cfg.algorithm.name in PRESETS:
-        findings += _training_findings(cfg)
-        findings += _resource_findings(cfg, gpus)
-    findings += [finding for finding in _config_findings(cfg) if finding.key not in draft.invalid]
-    return sorted(findings, key=lambda finding: not finding.blocks)
+    texts = {".".join(map(str, place)): value for place, value in leaves(cfg.model_dump()) if isinstance(value, str)}
+    # What these will hold is not known here, so nothing can be said of it.
+    unknown = {place: text for place, text in texts.items() if HIDDEN in text or REFERENCE.search(text)}
+    findings = [*config_findings(cfg), *_path_findings(cfg), *_run_folder_findings(cfg), *_advice(cfg, gpus)]
+    findings = list(_allowing_for(unknown, findings))
+    findings += [_unknown_value(place, text) for place, text in unknown.items()]
+    placed = [replace(finding, key=_place_in_draft(finding.key, draft)) for finding in findings]
+    invalid = [Finding(text, place) for place, text in draft.invalid.items()]
+    # The config lacks the invalid values, which is no further mistake.
+    valid = [finding for finding in placed if not _holds(finding, draft.invalid)]
+    return sorted([*invalid, *valid], key=lambda finding: not finding.blocks)
 
 
-def _value_findings(setting: Setting, value: Any, key: str) -> Iterator[Finding]:
-    """Names that are not registered, and files that are not there."""
-    if setting.parts and isinstance(value, list):
-        for entry in value:
-            for part in setting.parts:
-                yield from _value_findings(part, getattr(entry, part.name), key)
-    if not isinstance(value, str):
-        return
-    names = setting.registered()
-    if names and value not in names and not _may_be_own(setting, value):
-        yield Finding(f"{setting.key} has no choice {value!r}. {suggest(value, names)}", key)
-    file = _file_named(setting, value)
-    if file and not os.path.exists(os.path.expanduser(file)):
-        yield Finding(f"{file} does not exist here. Paths start from {Path.cwd()}.", key, blocks=False)
+def _allowing_for(unknown: dict[str, str], findings: Iterable[Finding]) -> Iterator[Finding]:
+    """Drop what is said of an unknown value. What is said of arguments that hold one may be its fault, so it warns."""
+    for finding in findings:
+        if finding.key not in unknown and not REFERENCE.search(finding.text):
+            yield replace(finding, blocks=False) if _holds(finding, unknown) else finding
 
 
-def _may_be_own(setting: Setting, name: str) -> bool:
-    """Whether a name that is not registered may be the user's code, or an environment of another package."""
-    if setting.key == "algorithm.name":
+def _holds(finding: Finding, places: Iterable[str]) -> bool:
+    """Whether the finding is about one of these places, or about a key that holds one."""
+    return finding.key is not None and any(covers([finding.key], place) for place in places)
+
+
+def _place_in_draft(key: str | None, draft: Resolved) -> str | None:
+    for place, in_draft in draft.places.items():
+        if key and covers([place], key):
+            return in_draft + key.removeprefix(place)
+    return key
+
+
+def _unknown_value(place: str, text: str) -> Finding:
+    if HIDDEN in text:
+        return Finding(f"{place} held a secret, which was not stored. Write ${{env:NAME}} in place of {HIDDEN}.", place)
+    name = next(name for name in REFERENCE.findall(text) if not os.environ.get(name))
+    return Finding(f"{name} is not set here, so {place} is not checked. Export it before training.", place, False)
+
+
+def _path_findings(cfg: Config) -> Iterator[Finding]:
+    """Warn of models and data that are not here. They may be made or fetched later."""
+    for key in _MODELS:
+        if path := cfg.value_of(key):
+            with dry_run():
+                refused = refusal(key, ModelSource, path, key)
+            yield from (replace(finding, blocks=False) for finding in refused)
+            if not refused and not _exists(path) and not _is_cached(path, "config.json", "model"):
+                yield _not_downloaded(path, key)
+    paths = {key: cfg.value_of(key) for key in ("data.path", "data.expert_path", "data.rollouts_path", "eval.path")}
+    for key in ("data.tasksets", "eval.sets"):
+        paths |= {f"{key}.{index}.path": entry.path for index, entry in enumerate(cfg.value_of(key))}
+    for key, given in paths.items():
+        path = (given or "").removeprefix("sqlite:///")
+        if not path or "://" in path or _exists(path):
+            continue
+        if key == "data.rollouts_path" or not is_folder_or_hub_id(path):
+            yield Finding(f"{path} does not exist here. Paths start from {Path.cwd()}.", key, blocks=False)
+        elif not _is_cached(path, "README.md", "dataset"):
+            yield _not_downloaded(path, key)
+
+
+def _exists(path: str) -> bool:
+    return os.path.exists(os.path.expanduser(path))
+
+
+def _is_cached(hub_id: str, file: str, repo_type: str) -> bool:
+    """Whether this has been downloaded from the Hub before. The Hub is not asked."""
+    try:
+        return try_to_load_from_cache(hub_id, file, repo_type=repo_type) is not None
+    except ValueError:  # It is no Hub id.
         return False
-    return setting.name == "env" or "." in name or ":" in name
 
 
-def _file_named(setting: Setting, value: str) -> str | None:
-    """The local file of data or code that a value names for reading."""
-    is_data_path = setting.name == "path" and setting.key != "buffer.path"
-    if is_data_path and value.endswith(_DATA_SUFFIXES) and "://" not in value:
-        return value
-    if ".py:" in value and setting.registered():
-        return value.rpartition(":")[0]
-    return None
+def _not_downloaded(path: str, key: str) -> Finding:
+    return Finding(f"{path} does not exist here, so training will look for it on the Hub.", key, blocks=False)
 
 
-def _config_findings(cfg: Config) -> Iterator[Finding]:
-    for place, value in leaves(cfg.model_dump()):
-        if isinstance(value, str) and HIDDEN in value:
-            key = ".".join(map(str, place))
-            yield Finding(f"{key} held a secret, which was not stored. Write ${{env:NAME}} in place of {HIDDEN}.")
-    if not cfg.model.path:
-        yield Finding("Set model.path to a Hub id or a folder.", "model.path")
-    if not (cfg.data.path or cfg.data.tasksets or cfg.env or cfg.data.rollouts_path):
-        yield Finding(f"Set data.path to a file, folder or Hub id of {data_kind(cfg.algorithm.name)}.", "data.path")
-    yield from data_source_findings(cfg)
-    yield from eval_source_findings(cfg)
+def _run_folder_findings(cfg: Config) -> list[Finding]:
+    if cfg.resume:
+        return []
+    folder = Path(os.path.expanduser(cfg.out))
+    return refusal("out", lambda: check_unused(folder, hint="To continue it, set resume."), of_machine=True)
+
+
+def _advice(cfg: Config, gpus: int | None) -> Iterator[Finding]:
     if cfg.rollout.temperature > 2:
-        text = "Above a rollout.temperature of 2, replies are mostly noise."
-        yield Finding(text, "rollout.temperature", blocks=False)
-    replay = cfg.buffer.replay
-    if replay.enable and replay.priority_fn in PRIORITY_FUNC:
-        try:
-            PRIORITY_FUNC.build(replay.priority_fn, replay.priority_fn_args)
-        except InputError as error:
-            yield Finding(str(error), "buffer.replay.priority_fn_args")
-    if cfg.resume and "out" not in cfg.model_fields_set:
-        yield Finding("resume=true needs the folder of the run. Set out.", "out")
-    elif not cfg.resume:
-        try:
-            check_unused(Path(os.path.expanduser(cfg.out)), hint="To continue it, set resume.")
-        except (OSError, ValueError) as error:
-            yield Finding(str(error), "out", blocks=False)  # It may be for another machine, or be running by now.
-
-
-def _resource_findings(cfg: Config, gpus: int | None) -> Iterator[Finding]:
+        yield Finding("Above a rollout.temperature of 2, replies are mostly noise.", "rollout.temperature", False)
+    if cfg.algorithm.name not in PRESETS:
+        return
+    buffer, groups = cfg.buffer, cfg.rollout.prompts_per_step
+    fills_up = buffer.storage_type == "queue" and not buffer.replay.enable and groups > buffer.capacity_groups
+    if fills_up and data_kind(cfg.algorithm.name) == "problems":
+        text = f"A step's {groups:,} groups do not fit a queue of {buffer.capacity_groups:,}."
+        yield Finding(f"{text} Raise buffer.capacity_groups.", "buffer.capacity_groups", blocks=False)
     key = "distributed.learners"
     learners = cfg.distributed.learners
     rows = get_train_batch_size(cfg)
@@ -125,40 +140,3 @@ def _resource_findings(cfg: Config, gpus: int | None) -> Iterator[Finding]:
         return
     if fit != learners:
         yield Finding(f"{gpus} GPUs have room for {key}={fit}, and it is {learners}.", key, blocks=fit < learners)
-
-
-def _training_findings(cfg: Config) -> Iterator[Finding]:
-    """What `ding-llm train` would say, in making the algorithm's parts and in its checks."""
-    if names_own_code(cfg):
-        return
-    try:
-        with _collected_warnings() as warnings:
-            facts = recipe_facts(cfg)
-    except InputError as error:
-        yield Finding(str(error))
-    else:
-        yield from schedule_findings(cfg, refills=facts.online and facts.max_refills > 0 and not cfg.data.rollouts_path)
-        yield from recipe_findings(cfg, facts)
-        if facts.online and "expert_mask" in facts.inputs:
-            yield from expert_source_findings(cfg)
-    for text in warnings:
-        yield Finding(text, blocks=False)
-
-
-@contextmanager
-def _collected_warnings() -> Iterator[list[str]]:
-    """Takes this thread's warnings out of the log, into a list. Each browser tab has a thread of its own."""
-    texts: list[str] = []
-    thread = threading.get_ident()
-
-    def collect(record: logging.LogRecord) -> bool:
-        if record.thread != thread or record.levelno < logging.WARNING:
-            return True
-        texts.append(record.getMessage())
-        return False
-
-    logger.addFilter(collect)
-    try:
-        yield texts
-    finally:
-        logger.removeFilter(collect)

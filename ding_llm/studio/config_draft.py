@@ -1,27 +1,27 @@
-"""A config while it is being edited, and its way from and to a YAML file."""
+"""A config while it is being edited. It may hold anything that was typed or loaded, right or wrong."""
 
 import os
-import shutil
+import re
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ding_llm._core.yaml_text import InvalidYaml, as_yaml, read_yaml
+from ding_llm._core.yaml_text import InvalidYaml, as_yaml
 from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.config.environment import as_typed, leaves
+from ding_llm.config.loading import parse_text, read_tree
 from ding_llm.config.schema import ROW_READERS
 from ding_llm.errors import InputError
 from ding_llm.scrub import scrubbed
 
 from .config_fields import settings
-from .relevance import data_kind, hidden_keys
+from .config_file import is_record
+from .config_memory import Memory
+from .relevance import hidden_keys
 
 _SETS = ("eval.sets", "data.tasksets")
-_DATASET = ("data.path", "data.split", "data.subset", "data.prompt_key", "data.answer_key", "data.image_key")
-_PRIORITY_FN, _PRIORITY_ARGS = "buffer.replay.priority_fn", "buffer.replay.priority_fn_args"
-_LOGS = ("metrics.jsonl", "evals.jsonl")
 _BATCH = ("train.groups_per_batch", "train.rows_per_batch")
 
 
@@ -35,9 +35,9 @@ class Unreadable:
 
 def from_yaml(text: str) -> Any:
     try:
-        return read_yaml(text)
-    except InvalidYaml as error:
-        return Unreadable(text, str(error))
+        return parse_text(text)
+    except (InvalidYaml, InputError) as error:
+        return Unreadable(text, str(error).removesuffix("."))
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,11 @@ class Resolved:
     hidden: set[str]
     """The keys that do not apply."""
     invalid: dict[str, str]
-    """The error of each key whose value is not valid."""
+    """The error of each value that is not valid, by its place: a key, or an entry's field such as `reward.1.args`."""
     left_out: list[str]
     """The keys that are set but hidden, and the entries that are blank."""
+    places: dict[str, str]
+    """For each task set of `cfg`, its place in the draft, which also has the blank ones."""
 
     def as_yaml(self, hide_secrets: bool = False) -> str:
         tree = _as_given(self.cfg) | {"version": self.cfg.version}
@@ -59,100 +61,78 @@ class Resolved:
 
 
 class Draft:
-    """A config in the form. `values` holds what differs from the defaults, by dotted key and as it was typed."""
+    """A config in the form. `values` holds what is set, by dotted key and as it was typed."""
 
     def __init__(self, source: ConfigLike = None) -> None:
-        cfg = _load(source)
-        given = _as_given(cfg)
-        if isinstance(source, str | os.PathLike) and _is_record(Path(source).expanduser()):
-            given = scrubbed(given)  # Release 0.1.0 stored secrets.
-        self.values = {key: value for key, value in _flat(given) if value != settings()[key].default}
+        tree = read_tree(source)
+        if isinstance(source, str | os.PathLike) and is_record(Path(source).expanduser()):
+            tree = scrubbed(tree)  # Release 0.1.0 stored secrets.
+        self.values: dict[str, Any] = {}
+        self.unknown: dict[str, Any] = {}
+        """What the file has under keys that the config lacks."""
+        for key, value in _flat(tree):
+            self._take(key, value)
+        cfg = _load({key: value for key, value in self.values.items() if not _errors(key, value)})
         self.kept = hidden_keys(cfg) & self.values.keys()
         """Keys that the file sets although they do not apply. They stay in view and in the file."""
         self.scales_batch = True
-        self._remembered: dict[str, dict[str, Any]] = {}
+        self.memory = Memory(self.values)
         self._learners = cfg.distributed.learners
 
     def get(self, key: str) -> Any:
         return self.values.get(key, settings()[key].default)
 
-    def set(self, key: str, value: Any) -> bool:
-        """Set a key, and return whether other keys have changed with it."""
-        before = self.get(key)
-        others = self._values_except(key)
+    def set(self, key: str, value: Any) -> None:
+        """Set a key. Others may change with it."""
         self.values[key] = value
-        if value == settings()[key].default:
-            del self.values[key]
-        if key == "algorithm.name":
-            self._switch(data_kind(before), data_kind(value), _DATASET, inherit=True)
-        elif key == _PRIORITY_FN:
-            self._switch(f"{key}={before}", f"{key}={value}", (_PRIORITY_ARGS,), inherit=False)
-        elif key == "distributed.learners" and not _error(key, value):
-            self._rescale(_load({key: value}).distributed.learners)
-        return others != self._values_except(key)
+        self._follow(key)
+
+    def unset(self, key: str) -> None:
+        self.values.pop(key, None)
+        self._follow(key)
 
     def resolve(self) -> Resolved:
-        values = deepcopy(self.values)
-        blank = _drop_blank_sets(values)
-        errors, valid = {}, {}
-        for key, value in values.items():
-            if error := _error(key, value):
-                errors[key] = error
-            elif value != settings()[key].default:
-                valid[key] = value
-        hidden = hidden_keys(_load(valid)) - self.kept
+        values = {key: deepcopy(value) for key, value in self.values.items() if value != settings()[key].default}
+        errors = {key: _errors(key, value) for key, value in (values | self.unknown).items()}
+        valid = {key: value for key, value in values.items() if not errors[key]}
+        places, blank = _drop_blank_sets(valid)
+        hidden: set[str] = set()
+        while True:  # A key that is left out may have made others apply.
+            cfg = _load({key: value for key, value in valid.items() if key not in hidden and value != []})
+            newly_hidden = hidden_keys(cfg) - self.kept - hidden
+            hidden |= newly_hidden
+            if not newly_hidden & valid.keys():
+                break
         return Resolved(
-            cfg=_load({key: value for key, value in valid.items() if key not in hidden}),
+            cfg=cfg,
             hidden=hidden,
-            invalid={key: error for key, error in errors.items() if key not in hidden},
+            invalid={place: text for key in errors if key not in hidden for place, text in errors[key].items()},
             left_out=[key for key in settings() if key in hidden and key in values] + blank,
+            places=places,
         )
 
-    def _values_except(self, key: str) -> dict[str, Any]:
-        return {other: value for other, value in self.values.items() if other != key}
+    def _take(self, key: str, value: Any) -> None:
+        """Take one key of a file: in the config's own form if it is valid, and else as it stands."""
+        if _errors(key, value):
+            (self.values if key in settings() else self.unknown)[key] = value
+            return
+        for known, given in _flat(_as_given(_load({key: value}))):
+            if given != settings()[known].default:
+                self.values[known] = given
 
-    def _switch(self, before: str, now: str, keys: tuple[str, ...], inherit: bool) -> None:
-        """Swap in the values that `keys` had under the choice `now`. A new choice may `inherit` the present ones."""
-        present = {key: self.values.pop(key) for key in keys if key in self.values}
-        self._remembered[before] = present
-        self.values |= self._remembered.get(now, present if inherit else {})
+    def _follow(self, key: str) -> None:
+        self.memory.follow(self.values)
+        if key == "distributed.learners" and not _errors(key, self.get(key)):
+            self._rescale(_load({key: self.get(key)}).distributed.learners)
 
     def _rescale(self, learners: int) -> None:
         """Keep each learner's share of a batch size that is set."""
         if self.scales_batch and learners != self._learners:
             for key in _BATCH:
-                if key in self.values and not _error(key, self.values[key]):
-                    per_learner = max(int(float(self.values[key])) // self._learners, 1)
-                    self.values[key] = str(per_learner * learners)  # As text it stays set, even at the default.
+                if self.values.get(key) and not _errors(key, self.values[key]):
+                    size = _load({key: self.values[key]}).value_of(key)
+                    self.values[key] = max(size // self._learners, 1) * learners
         self._learners = learners
-
-
-def save(text: str, name: str, replace: bool = False, saved_before: str = "") -> bool:
-    """Write a config file, and return whether it was written.
-
-    Without `replace`, a file that is there stays, unless it holds just `saved_before`, the text that was saved last.
-    """
-    if Path(name).suffix.lower() not in (".yaml", ".yml") or "\0" in name:
-        raise InputError(f"{name!r} is no name for a config. End it in .yaml.")
-    path = Path(os.path.realpath(os.path.expanduser(name)))
-    try:
-        if _is_record(path):
-            raise InputError(f"{name} is the record of a run. Choose another name.")
-        if path.exists() and not replace and path.read_bytes() not in (text.encode(), saved_before.encode()):
-            return False
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f".{path.name}.partial")  # A write that fails leaves the old file whole.
-        try:
-            partial.touch()
-            if path.exists():
-                shutil.copymode(path, partial)
-            partial.write_bytes(text.encode())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot write {name}: {error.strerror}. Choose another name.") from None
-    return True
 
 
 def _load(source: ConfigLike) -> Config:
@@ -164,22 +144,20 @@ def _as_given(cfg: Config) -> dict[str, Any]:
     return as_typed(cfg, cfg.model_dump(exclude_unset=True))
 
 
-def _drop_blank_sets(values: dict[str, Any]) -> list[str]:
-    """Take the task sets that have no source of problems out of `values`, and return their names."""
-    if _reads_rows(values) or values.get("data.workflow_key"):
-        return []
-    blank = []
+def _drop_blank_sets(values: dict[str, Any]) -> tuple[dict[str, str], list[str]]:
+    """Take out the task sets that have no source of problems. Returns where the others were, and the names of those."""
+    places, blank = {}, []
+    all_have_source = _reads_rows(values) or values.get("data.workflow_key")
     for key in _SETS:
-        if key not in values:
-            continue
-        kept = []
-        for index, entry in enumerate(values[key]):
-            if entry.get("path") or _reads_rows(entry):
+        kept: list[Any] = []
+        for index, entry in enumerate(values.get(key, [])):
+            if all_have_source or entry.get("path") or _reads_rows(entry):
+                places[f"{key}.{len(kept)}"] = f"{key}.{index}"
                 kept.append(entry)
             else:
                 blank.append(f"{key}.{index} (no path)")
         values[key] = kept
-    return blank
+    return places, blank
 
 
 def _reads_rows(values: Mapping[str, Any]) -> bool:
@@ -187,26 +165,29 @@ def _reads_rows(values: Mapping[str, Any]) -> bool:
     return any(values.get(key) for key in ROW_READERS)
 
 
-def _is_record(path: Path) -> bool:
-    """Whether this is the config that a run stored."""
-    return path.name == "config.yaml" and any(path.with_name(log).exists() for log in _LOGS)
-
-
 def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value by its dotted key. It goes into the config's sections, and into those that the config lacks."""
     for name, value in tree.items():
-        if prefix + name in settings():
+        if prefix + name in settings() or not isinstance(value, Mapping):
             yield prefix + name, value
         else:
             yield from _flat(value, f"{prefix}{name}.")
 
 
-def _error(key: str, value: Any) -> str | None:
-    """Why a key cannot take a value, or None if it can."""
-    for _, leaf in leaves(value):
+def _errors(key: str, value: Any) -> dict[str, str]:
+    """Why a key cannot take a value, by the place of each mistake. It is empty if the key can."""
+    errors = {}
+    for inner, leaf in leaves(value):
         if isinstance(leaf, Unreadable):
-            return f"{key} is not valid YAML: {leaf.cause}."
+            place = ".".join(map(str, (key, *inner)))
+            errors[place] = f"{place} is not valid YAML or JSON: {leaf.cause}."
+    if errors:
+        return errors
     try:
         _load({key: value})
     except InputError as error:
-        return str(error)
-    return None
+        for line in str(error).splitlines():
+            named = re.search(rf"{re.escape(key)}(\.\w+)*", line)
+            place = named[0] if named else key
+            errors[place] = f"{errors[place]}\n{line}" if place in errors else line
+    return errors

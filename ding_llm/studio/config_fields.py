@@ -52,6 +52,12 @@ class Setting:
     def name(self) -> str:
         return self.key.rpartition(".")[2]
 
+    def choices(self) -> list[str]:
+        """What the form offers for it, as text."""
+        return [
+            str(option).lower() if isinstance(option, bool) else str(option) for option in self.options
+        ] or self.registered()
+
     def registered(self) -> list[str]:
         """The names that it can take, beside the user's own."""
         for suffix, names in _REGISTERED.items():

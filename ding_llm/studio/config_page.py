@@ -1,184 +1,82 @@
 """The config manager: a form on the left; what follows from it, and the file, on the right."""
 
 import os
+import re
 import shlex
 import tempfile
 import time
 from collections.abc import Sequence
+from importlib.resources import files
 from pathlib import Path
 from urllib.parse import quote
 
 import streamlit as st
 
-from ding_llm._core.yaml_text import as_yaml
-from ding_llm.buffer.priority import PRIORITY_FUNC
 from ding_llm.config import Config
 from ding_llm.config.checks import Finding
-from ding_llm.config.schema import covers
 from ding_llm.errors import InputError
 from ding_llm.policies.presets import PRESETS
 
 from .config_checks import check
-from .config_draft import Draft, Resolved, save
-from .config_fields import Setting, settings
-from .config_form import in_grid, refresh, show_setting
-from .derived import get_train_batch_size, get_train_batch_size_per_gpu, parse_priority_fn_args, sampler_gpus
+from .config_draft import Draft, Resolved
+from .config_editor import Editor
+from .config_file import save
+from .config_form import describe
+from .derived import get_train_batch_size, get_train_batch_size_per_gpu, sampler_gpus
 from .plain_text import notice
 from .relevance import data_kind
 
-# The keys at the top of the form, each with its title and with what to show while it is empty.
-_FIRST_RUN = {
-    "model.path": ("Model", "A Hub id or a folder"),
-    "algorithm.name": ("Algorithm", ""),
-    "data.path": ("Data", "A file, a folder or a Hub id"),
-    "reward": ("Reward", "numeric, or type file.py:function"),
-    "data.expert_path": ("Expert examples", ""),
-    "algorithm.teacher_path": ("Teacher", ""),
-    "rollout.prompts_per_step": ("Problems in a step", ""),
-    "rollout.samples_per_prompt": ("Replies to each", ""),
-    "train.rows_per_batch": ("Rows in a step", ""),
-    "rollout.max_new_tokens": ("Longest reply", ""),
-    "train.lr": ("Learning rate", ""),
-    "train.steps": ("Steps", "By data.epochs, or one pass"),
-    "out": ("Run folder", "A new one in runs/"),
-}
-# The keys and config sections in each section of the form. The last takes all that are left.
-_SECTIONS = {
-    "Model and LoRA": "model lora",
-    "Data": "data",
-    "Rewards and environments": (
-        "env env_args tools agent agent_command workflow workflow_args workflows "
-        "reward_workers reward_timeout_s reward_concurrency"
-    ),
-    "Algorithm": "algorithm critic",
-    "Sampling": "rollout",
-    "Training": "train",
-    "Buffer and replay": "buffer",
-    "Evaluation": "eval",
-    "Resources": "distributed vllm",
-    "Checkpoints, logging and the rest": "",
-}
-_SAMPLING = (
-    "With `top_p`, `top_k` or `min_p`, the learner scores each token within the set that the sampler kept. "
-    "The log-prob of each sampled token is always kept."
-)
+_JS, _CSS = (files("ding_llm.studio").joinpath(f"config_form.{kind}").read_text("utf-8") for kind in ("js", "css"))
 
 
 def show(config: str | None) -> None:
     state = st.session_state
-    if "draft" not in state:
-        state.update(draft=Draft(), file=config or "config.yaml", gpus=None)
-        if config:
-            _load(config, config)
-    draft: Draft = state["draft"]
-    resolved = draft.resolve()
-    findings = check(resolved, state["gpus"])
-    form, result = st.columns([5, 3], gap="large")
-    with form:
-        _form(draft, resolved)
-    state["stale_widgets"] = False
-    with result, st.container(key="result"):
-        _result(resolved, findings)
+    if "editor" not in state:
+        state.update(file="config.yaml", to_open=config, editor=Editor())
+    editor: Editor = state["editor"]
+    edits = state.get("form", {}).get("edits") or []
+    with editor.lock:
+        editor.apply(edits)
+    _open_requested(editor)
+    with editor.lock:
+        resolved = editor.draft.resolve()
+        findings = check(resolved, editor.gpus)
+        description = describe(editor, resolved, findings)
+        set_aside = editor.draft.memory.set_aside(editor.draft.values)
+    left, right = st.columns([5, 3], gap="large")
+    with left:
+        # In a shadow root, Streamlit would take the letters typed into a field for its own shortcuts.
+        form = st.components.v2.component("ding_llm_config_form", js=_JS, css=_CSS, isolate_styles=False)
+        form(key="form", data=description, on_edits_change=lambda: None)
+    with right, st.container(key="result"):
+        _result(resolved, findings, set_aside)
 
 
-def _form(draft: Draft, resolved: Resolved) -> None:
-    st.subheader("A first run", anchor=False)
-    _grid(draft, resolved, [settings()[key] for key in _FIRST_RUN if key not in resolved.hidden])
-    st.subheader("Everything else", anchor=False)
-    query = st.text_input("Find a setting", key="find", placeholder="Find a setting", label_visibility="collapsed")
-    if query.strip():
-        _search_results(draft, resolved, query.strip().lower())
-    else:
-        _sections(draft, resolved)
-
-
-def _grid(draft: Draft, resolved: Resolved, shown: Sequence[Setting]) -> None:
-    priority_fn = resolved.cfg.buffer.replay.priority_fn
-    for setting, cell in in_grid(shown, lambda setting: draft.get(setting.key), 2):
-        title, hint = _FIRST_RUN.get(setting.key, ("", ""))
-        if setting.name == "priority_fn_args" and priority_fn in PRIORITY_FUNC:
-            hint = as_yaml(parse_priority_fn_args(None, priority_fn), one_line=True).strip()
-        with cell:
-            show_setting(draft, setting, title, hint)
-            if setting.key in resolved.invalid:
-                notice("error", resolved.invalid[setting.key])
-
-
-def _search_results(draft: Draft, resolved: Resolved, query: str) -> None:
-    found = [key for key, setting in settings().items() if query in f"{key} {setting.meaning}".lower()]
-    hidden = [key for key in found if key in resolved.hidden]
-    above = [key for key in found if key in _FIRST_RUN and key not in hidden]
-    _grid(draft, resolved, [settings()[key] for key in found if key not in hidden and key not in above])
-    if above:
-        notice("info", f"Above: {', '.join(above)}.")
-    if hidden:
-        notice("info", f"Hidden, as they do not apply to this config: {', '.join(hidden)}.")
-    if not found:
-        notice("info", "No key or description has that in it.")
-
-
-def _sections(draft: Draft, resolved: Resolved) -> None:
-    remaining = [key for key in settings() if key not in resolved.hidden and key not in _FIRST_RUN]
-    for title, prefixes in _SECTIONS.items():
-        keys = remaining
-        if prefixes:
-            keys = [key for prefix in prefixes.split() for key in remaining if covers([prefix], key)]
-        remaining = [key for key in remaining if key not in keys]
-        if not keys:
-            continue
-        section = st.expander(title, key=f"section:{title}", on_change="rerun")
-        if not section.open:  # Only an open one is drawn, which keeps the page quick.
-            continue
-        lists_last = sorted((settings()[key] for key in keys), key=lambda setting: setting.kind == "entries")
-        with section:
-            if title == "Resources":
-                _resources(draft)
-            _grid(draft, resolved, lists_last)
-            if title == "Sampling":
-                st.caption(_SAMPLING)
-
-
-def _resources(draft: Draft) -> None:
-    state = st.session_state
-    left, right = st.columns(2, vertical_alignment="bottom")
-    state.setdefault("gpus_field", state["gpus"])
-    state.setdefault("scales_field", draft.scales_batch)
-    left.number_input(
-        "GPUs at hand",
-        min_value=1,
-        value=None,
-        key="gpus_field",
-        placeholder="Not checked",
-        help="To check that the learners and collectors fit. It is not part of the config.",
-        on_change=lambda: state.update(gpus=state["gpus_field"]),
-    )
-    draft.scales_batch = right.checkbox(
-        "Keep the batch size per learner",
-        key="scales_field",
-        help="`train.groups_per_batch` or `train.rows_per_batch`, if set, then changes with `distributed.learners`.",
-    )
-
-
-def _result(resolved: Resolved, findings: list[Finding]) -> None:
-    state = st.session_state
-    heading, opener = st.columns([2, 1], vertical_alignment="center")
-    heading.subheader("The config", anchor=False)
-    with opener.popover("Open", width="stretch", help="Replaces what is in the form."):
-        st.text_input("A file on this machine", key="open_path", placeholder="runs/mine/config.yaml")
-        st.button("Load", key="load", on_click=_load_named_file)
-        st.file_uploader("Or upload one", ["yaml", "yml", "json"], key="upload", on_change=_load_upload)
-    # Above all that grows, as a button that moves while it is pressed loses the click.
+def _result(resolved: Resolved, findings: Sequence[Finding], set_aside: dict[str, list[str]]) -> None:
+    # The buttons are above all that grows, as a button that moves while it is pressed loses the click.
     with st.container():
-        _export(resolved.as_yaml(), ready=not any(finding.blocks for finding in findings))
-    if loaded := state.pop("loaded", None):
-        notice(*loaded)
+        _export(resolved.as_yaml(), [finding for finding in findings if finding.blocks])
+    with st.expander("Open a file"):
+        with st.container(horizontal=True, vertical_alignment="bottom"):
+            st.text_input("A file on this machine", key="open_path", placeholder="runs/mine/config.yaml")
+            st.button("Load", key="load", on_click=_request_named_file, help="Replaces what is in the form.")
+        st.file_uploader("Or upload one", ["yaml", "yml", "json"], key="upload", on_change=_request_upload)
+    with st.container():
+        if loaded := st.session_state.get("loaded"):
+            tone, text, at_edit = loaded
+            if at_edit == st.session_state["editor"].applied:
+                notice(tone, text)
+        for finding in findings:
+            is_in_entry = re.search(r"\.\d+\.", finding.key or "") and str(finding.key) not in finding.text
+            text = f"{finding.key}: {finding.text}" if is_in_entry else finding.text
+            notice("error" if finding.blocks else "warning", text)
+        if resolved.left_out:
+            notice("info", f"Without effect, so left out of the file: {', '.join(resolved.left_out)}.")
+        for owner, keys in set_aside.items():
+            notice("info", f"Kept for when you return to {owner}: {', '.join(keys)}.")
+    st.code(resolved.as_yaml(hide_secrets=True), "yaml", wrap_lines=True)
     if resolved.cfg.algorithm.name in PRESETS:
         _sizes(resolved.cfg)
-    for finding in findings:
-        notice("error" if finding.blocks else "warning", finding.text)
-    if resolved.left_out:
-        notice("info", f"Without effect, so left out of the file: {', '.join(resolved.left_out)}.")
-    st.code(resolved.as_yaml(hide_secrets=True), "yaml", wrap_lines=True)
 
 
 def _sizes(cfg: Config) -> None:
@@ -191,24 +89,29 @@ def _sizes(cfg: Config) -> None:
     gpus.metric("GPUs", f"{total:g}", help="What the roles reserve on a machine with GPUs. A CPU will do too.")
 
 
-def _export(text: str, ready: bool) -> None:
+def _export(text: str, blocking: Sequence[Finding]) -> None:
     state = st.session_state
     if state.pop("stale_file", False) or "file_field" not in state:
         state["file_field"] = state["file"]
     with st.container(horizontal=True):
-        name = st.text_input("Save as", key="file_field", label_visibility="collapsed").strip()
+        name = st.text_input(
+            "Save as", key="file_field", icon=":material/description:", label_visibility="collapsed"
+        ).strip()
         saves = st.button("Save", key="save", type="primary")
         downloads = st.button("Download", key="download")
     state["file"] = name
     # Consent is for the file that the question named.
     replaces = bool(state.get("replace")) and state.get("asked_about") == name
-    if not (saves or replaces or downloads):
+    if not (saves or replaces or downloads or state.get("elsewhere")):
         return
     try:
-        if not ready:
+        if not all(finding.of_machine for finding in blocking):
             raise InputError("Nothing was saved. Correct what is marked in red first.")
         if downloads:
             _download(text, Path(name).name or "config.yaml")
+        elif blocking and saves:
+            notice("error", "Nothing was saved, as training would refuse it on this machine, as it is now.")
+            st.button("Save for later, or for another machine", key="elsewhere")
         elif save(text, name, replaces, state.get("saved", "")):
             state["saved"] = text
             notice("success", f"Saved {os.path.abspath(os.path.expanduser(name))}. To train:")
@@ -229,29 +132,38 @@ def _download(text: str, name: str) -> None:
     st.html(f"<script>{script} // {time.time_ns()}</script>", unsafe_allow_javascript=True)
 
 
-def _load(path: str, name: str) -> None:
-    """Put a file in the form. `name` is what the user knows it as, which for an upload is not its path."""
+# These only ask, as callbacks run before the page has applied the edits that were made to the earlier draft.
+
+
+def _request_named_file() -> None:
+    st.session_state["to_open"] = st.session_state["open_path"].strip()
+
+
+def _request_upload() -> None:
+    st.session_state["to_open"] = st.session_state["upload"]
+
+
+def _open_requested(editor: Editor) -> None:
+    """Put the file that was named or uploaded in the form."""
     state = st.session_state
-    try:
-        if not path:
-            raise InputError("Name the file to load.")
-        state["draft"] = Draft(path)
-    except ValueError as error:
-        message = str(error).replace(path, name) if path else str(error)
-        state["loaded"] = "error", f"{message}\nThe form is as it was."
-    else:
-        state.update(loaded=("success", f"Loaded {name}."), file=name, stale_file=True)
-        refresh()
-
-
-def _load_named_file() -> None:
-    path = st.session_state["open_path"].strip()
-    _load(path, path)
-
-
-def _load_upload() -> None:
-    if upload := st.session_state["upload"]:
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "upload.yaml")
-            path.write_bytes(upload.getvalue())
-            _load(str(path), Path(upload.name).name)
+    requested = state.get("to_open")
+    if requested is None:
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        if isinstance(requested, str):
+            path = name = requested
+        else:
+            path, name = os.path.join(folder, "upload.yaml"), Path(requested.name).name
+            Path(path).write_bytes(requested.getvalue())
+        try:
+            if not path:
+                raise InputError("Name the file to load.")
+            draft = Draft(path)
+        except ValueError as error:
+            message = str(error).replace(path, name) if path else str(error)
+            state["loaded"] = "error", f"{message}\nThe form is as it was.", editor.applied
+        else:
+            with editor.lock:
+                editor.draft = draft
+            state.update(loaded=("success", f"Loaded {name}.", editor.applied), file=name, stale_file=True)
+    state["to_open"] = None

@@ -1,53 +1,36 @@
 """Asks the table of `config/applicability.py` which keys apply to a draft. The form hides the others."""
 
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
-from ding_llm.checks import facts_of, scores_replies
+from ding_llm._core.dry_run import DryRunStop
 from ding_llm.config import Config
 from ding_llm.config.applicability import DataKind, RunFacts, keys_without_effect, training_rules
 from ding_llm.errors import InputError
-from ding_llm.middleware import advantage_estimator
-from ding_llm.policies import LLMPolicy
-from ding_llm.policies.advantages import ADVANTAGE_FN
-from ding_llm.policies.kl import KL_FN
-from ding_llm.policies.losses import POLICY_LOSS_FN
 from ding_llm.policies.presets import PRESETS
+from ding_llm.preflight import recipe_facts, stand_in_configs
 
 
-def data_kind(algorithm: Any) -> DataKind:
+def data_kind(algorithm: str) -> DataKind:
     """What an algorithm trains on. For a name that is no preset's, problems."""
     return PRESETS.get(algorithm, PRESETS["grpo"]).data
 
 
-def names_own_code(cfg: Config) -> bool:
-    """Whether a part of the algorithm is the user's. The studio never runs that, so it cannot tell what it needs."""
-    algorithm = cfg.algorithm
-    parts = [
-        (algorithm.loss, POLICY_LOSS_FN),
-        (algorithm.advantage, ADVANTAGE_FN),
-        (algorithm.kl_estimator, KL_FN),
-        (algorithm.kl_penalty_estimator, KL_FN),
-    ]
-    return any(name and name not in builtins for name, builtins in parts)
-
-
-def recipe_facts(cfg: Config) -> RunFacts:
-    """The facts of the run that `ding-llm train` would make, for a config that names none of the user's code."""
-    online = data_kind(cfg.algorithm.name) == "problems"
-    needs_rewards = online and "trajectories.reward" in advantage_estimator(cfg).reads
-    # This policy is only asked what it reads. The run may be meant for another machine.
-    policy = LLMPolicy(cfg.replace({"model.device": "cpu", "distributed.learners": 1, "train.steps": 1}))
-    return facts_of(policy, needs_rewards, rewarded=online and scores_replies(cfg, needs_rewards))
-
-
 def hidden_keys(cfg: Config) -> set[str]:
-    try:
-        facts = _widest_facts(cfg) if names_own_code(cfg) else recipe_facts(cfg)
-    except InputError:  # The checks report it.
-        facts = _widest_facts(cfg)
+    """The keys that have no effect, whatever the user's own code reads."""
     # The file may be for a script, which can collect with StepCollector.
-    return keys_without_effect(training_rules(cfg, replace(facts, step_collector=True)))
+    all_facts = [replace(_facts(variant), step_collector=True) for variant in stand_in_configs(cfg)]
+    return set.intersection(*(keys_without_effect(training_rules(cfg, facts)) for facts in all_facts))
+
+
+def _facts(cfg: Config) -> RunFacts:
+    """Those of the run. If it is refused, which the checks report, those of its loss and advantage function alone."""
+    with suppress(InputError, DryRunStop):
+        return recipe_facts(cfg)
+    names = cfg.algorithm.model_dump(include={"name", "loss", "advantage"})
+    with suppress(InputError, DryRunStop):
+        return recipe_facts(Config.model_validate({"algorithm": names, "reward": cfg.reward}))
+    return _widest_facts(cfg)
 
 
 def _widest_facts(cfg: Config) -> RunFacts:

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 
-from ding_llm.config import load_config
+from ding_llm.config.loading import read_tree
 from ding_llm.errors import InputError, import_extra
 
 _ADDRESS = "127.0.0.1"
@@ -80,7 +80,7 @@ def _config_and_folders(paths: Sequence[str]) -> tuple[str | None, list[str]]:
         raise InputError(f"The studio opens one config, but {files[0]} and {files[1]} are files. Name runs by folder.")
     config = files[0] if files else None
     if config:
-        load_config(config, complete=False)  # A mistake in it is reported here, and not in the browser.
+        read_tree(config)  # A file that cannot be read is reported here. Wrong values are mended in the form.
     return config, folders or ["runs"]
 
 
