@@ -1,5 +1,6 @@
 """Reads the rows of a dataset's folder, on this machine or on the Hugging Face Hub."""
 
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,9 +14,9 @@ from .in_memory import DatasetRows, read_in_memory
 
 
 def is_folder_or_hub_id(name: str) -> bool:
-    path = Path(name).expanduser()
-    if path.exists():
-        return path.is_dir()
+    path = os.path.expanduser(name)
+    if os.path.exists(path):  # Unlike pathlib's, these take any text.
+        return os.path.isdir(path)
     return not is_file_name(name) and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name))
 
 
