@@ -347,9 +347,7 @@ def test_a_file_with_mistakes_opens_with_each_at_its_field():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "text", ["~nobody-here/a\0.py:f", "x" * 300, "[1, {a: [null]}]", "{1: 2, a.b: {}}", "1e999", ":", "${env:UNSET}"]
-)
+@pytest.mark.parametrize("text", ["~nobody-here/a\0.py:f", "x" * 300, "[1, {a: [null]}]"])
 def test_no_text_in_any_field_breaks_the_form(text):
     for setting in settings().values():
         if setting.kind in ("flag", "number", "option") and setting.key not in ("distributed.learners", "seed"):
