@@ -26,6 +26,7 @@ from ding_llm._core.rate_limits import (
 from ding_llm.config import Config
 from ding_llm.errors import InputError
 
+from .chat_client import is_transient
 from .function import Call, Function, Rows, Score
 from .model import RewardModel
 from .symbolic import load_math_verify, math_verify_reward
@@ -36,6 +37,7 @@ _MATH_TIMEOUT_S = 10.0
 # So many single replies must hang, after a step's first call did, for the rest to be given up.
 _PROBES = 4
 _CONCURRENCY = 16
+_JUDGE_RETRIES = 2
 # After a refusal the next may come soon, so a round prepares only so many calls for each that may run at once.
 _CALLS_PER_SLOT = 8
 
@@ -50,6 +52,7 @@ class Caller:
         self._workers = workers
         self._is_math = function.fn is math_verify_reward
         self._sets_alarms = False
+        self._has_told_of_groups = False
         self._concurrency = _concurrency_here(cfg) if function.is_async else _CONCURRENCY
         self._reminder = Reminder()
         if self._is_math:
@@ -64,11 +67,17 @@ class Caller:
         indices = list(range(len(episodes)))
         if self.function.one_at_a_time:
             batches = [[index] for index in indices]
-        elif self._takes_groups():
+        elif self._takes_groups(len(episodes)):
             batches = _by_group(indices, episodes)
         else:
             batches = [indices]
         failed = attempt(batches, stop_at_hang=len(episodes) > 2 * _PROBES)
+        for retry in range(1, _JUDGE_RETRIES + 1):
+            failed_for_now = [batch for batch in failed if is_transient(scores[batch[0]].error)]
+            if not failed_for_now:
+                break
+            time.sleep(backoff(retry + 1))
+            failed = [batch for batch in failed if batch not in failed_for_now] + attempt(failed_for_now)
         if self.function.ranks:  # A part of a group has no ranking.
             return scores
         groups = [group for batch in failed for group in _by_group(batch, episodes)]
@@ -194,11 +203,22 @@ class Caller:
         self._sets_alarms = True
         return None
 
-    def _takes_groups(self) -> bool:
-        """Whether a function of lists is called for each group, and not once for the step."""
-        is_limited = self.function.is_async and self._cfg.reward_concurrency is not None
+    def _takes_groups(self, replies: int) -> bool:
+        """Whether a function of lists is called for each group, and not once for all these replies."""
         # In a worker, a hang then holds up one group's time, not the whole step's.
-        return self.function.ranks or is_limited or self._needs_process()
+        if self.function.ranks or self._needs_process():
+            return True
+        is_over_limit = self.function.is_async and replies > self._concurrency
+        if is_over_limit and self._cfg.reward_concurrency is None and not self._has_told_of_groups:
+            self._has_told_of_groups = True
+            logger.warning(
+                "The async reward %s is called for each group, with up to %d replies under way. If it compares groups, "
+                "raise reward_concurrency until a step's replies fit, and it gets them in one call. Any value ends "
+                "this message.",
+                self.function.name,
+                self._concurrency,
+            )
+        return is_over_limit
 
     def _needs_process(self) -> bool:
         if self.function.is_judge:  # It has a time limit of its own.
