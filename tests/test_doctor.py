@@ -320,8 +320,9 @@ class Marks:
         open("closed", "w").close()
 """
     Path("code.py").write_text(CODE + operator)
-    with pytest.raises(InputError, match="no expert rows"):
-        recipes.train(cfg_of("algorithm.name=mix", "buffer.operators=[{name: 'code.py:Marks'}]"))
+    mix = "algorithm.name=mix", "data.expert_path=absent.jsonl"
+    with pytest.raises(InputError, match=r"absent\.jsonl does not exist"):
+        recipes.train(cfg_of(*mix, "buffer.operators=[{name: 'code.py:Marks'}]"))
     assert Path("closed").exists()
 
 
