@@ -122,7 +122,8 @@ def _field(setting: Setting, place: str, holder: dict[str, Any], name: str) -> F
     if setting.kind == "flag" and isinstance(value, bool):
         return field | {"widget": "flag", "value": value}
     text = as_text(setting, value) if is_set else ""
-    has_lines = "\n" in text or setting.name == "system_prompt" or isinstance(setting.default, dict)
+    is_mapping = isinstance(setting.default, dict) or setting.name.endswith("args")
+    has_lines = "\n" in text or is_mapping or setting.name == "system_prompt"
     choices = ["true", "false"] if setting.kind == "flag" else setting.choices()
     field.update(widget="lines" if has_lines else "text", value=text, choices=choices)
     return field | {"canAdd": setting.kind == "reward" and not isinstance(value, list | dict)}
