@@ -37,6 +37,8 @@ def why_no_adapter(cfg: Config) -> str | None:
 
 def why_not_vllm(cfg: Config, source: ModelSource) -> str | None:
     """What would keep vLLM from holding the learner's weights, and what to do about it, if anything."""
+    if source.is_given:
+        return "vLLM would load model.path, not the given model. Set rollout.engine=torch."
     has_adapter = bool(cfg.lora.rank or source.adapter_path)
     if has_adapter and (obstacle := why_no_adapter(cfg)):
         return obstacle
