@@ -52,6 +52,9 @@ def _refusals(values):
         ({"workflow": "agent"}, "workflow", "nothing to work with"),
         ({"eval": {"path": "h.jsonl", "samples_per_prompt": 0, "greedy": False}}, "eval.samples_per_prompt", "needs"),
         ({"algorithm.kl_penalty_coef": 0.1}, "algorithm.kl_penalty_coef", "would have no effect"),
+        ({"train.optimizer": "adam"}, "train.optimizer", "Did you mean 'adamw'"),
+        ({"train.optimizer_args": {"momentum": 1}}, "train.optimizer_args", "does not fit adamw"),
+        ({"algorithm": {"name": "jsd", "teacher_hint": "{answer"}}, "algorithm.teacher_hint", "is no template"),
         ({"lora.alpha": 4}, "lora.rank", "LoRA is off"),
     ],
 )
@@ -107,7 +110,7 @@ def test_the_checks_run_no_code_of_the_users_and_write_nothing(monkeypatch):
             {"reward": [name, "registered"], "env": name, "tools": [name], "workflow": name},
             {"buffer.replay": {"enable": True, "priority_fn": name}, "eval.sets": [{"agent": name}]},
             stores | {"buffer.operators": [{"name": name}], "tools": [{"schema": {"name": "f"}, "handler": name}]},
-            {"env": "mine:Game-v0", "reward": "registered"},
+            {"env": "mine:Game-v0", "reward": "registered", "train.optimizer": name},
         ):
             assert _refusals(values) == []
     assert os.listdir() == ["mine.py"]

@@ -1,4 +1,4 @@
-"""Checks the loss, the advantages, and the keys that apply to them."""
+"""Checks the loss, the advantages, the optimizer, and the keys that apply to them."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,11 +9,13 @@ from ding_llm.checks import facts_of, scores_replies
 from ding_llm.config import Config
 from ding_llm.config.applicability import RunFacts
 from ding_llm.config.checks import Finding, expert_source_findings, recipe_findings, schedule_findings
+from ding_llm.data.hints import HintTemplate
 from ding_llm.errors import InputError
 from ding_llm.middleware import advantage_estimator
 from ding_llm.policies import LLMPolicy
 from ding_llm.policies.advantages import ADVANTAGE_FN
 from ding_llm.policies.kl import KL_FN
+from ding_llm.policies.learner.optimizer_choice import check_optimizer
 from ding_llm.policies.losses import POLICY_LOSS_FN
 from ding_llm.policies.presets import build_advantage, build_loss, max_refills, preset_of
 
@@ -33,6 +35,11 @@ def algorithm_findings(cfg: Config) -> Iterator[Finding]:
             yield from refusal(key, registry.get, name)
     yield from refusal("algorithm.loss_args", build_loss, cfg)
     yield from refusal("algorithm.advantage_args", build_advantage, cfg)
+    if cfg.algorithm.teacher_hint:
+        yield from refusal("algorithm.teacher_hint", HintTemplate, cfg.algorithm.teacher_hint)
+    yield from refusal(
+        "train.optimizer_args" if cfg.train.optimizer_args else "train.optimizer", check_optimizer, cfg.train
+    )
     yield from schedule_findings(cfg, refills=samples(cfg) and max_refills(cfg) > 0)
     facts: list[RunFacts] = []
     yield from refusal(None, lambda: facts.append(recipe_facts(cfg)))

@@ -11,6 +11,7 @@ from ding_llm.buffer.curriculum.selectors import SELECTORS
 from ding_llm.buffer.operators import EXPERIENCE_OPERATORS
 from ding_llm.buffer.priority import PRIORITY_FUNC
 from ding_llm.config import Config
+from ding_llm.config.schema import OPTIMIZERS
 from ding_llm.policies.advantages import ADVANTAGE_FN
 from ding_llm.policies.kl import KL_FN
 from ding_llm.policies.losses import POLICY_LOSS_FN
@@ -30,6 +31,7 @@ _REGISTERED: dict[str, Callable[[], Iterable[str]]] = {
     "reward": lambda: REWARD_FN,
     "reward.name": lambda: REWARD_FN,
     "workflow": workflow_names,
+    "train.optimizer": lambda: OPTIMIZERS,
     "selector": lambda: SELECTORS,
     "priority_fn": lambda: PRIORITY_FUNC,
     "buffer.operators.name": lambda: EXPERIENCE_OPERATORS,

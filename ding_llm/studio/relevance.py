@@ -29,7 +29,12 @@ def _facts(cfg: Config) -> RunFacts:
         return recipe_facts(cfg)
     names = cfg.algorithm.model_dump(include={"name", "loss", "advantage"})
     with suppress(InputError, DryRunStop):
-        return recipe_facts(Config.model_validate({"algorithm": names, "reward": cfg.reward}))
+        facts = recipe_facts(Config.model_validate({"algorithm": names, "reward": cfg.reward}))
+        return replace(
+            facts,
+            uses_normalizer=facts.uses_normalizer or cfg.algorithm.normalizer is not None,
+            overlong_buffer_tokens=cfg.algorithm.overlong_buffer_tokens or facts.overlong_buffer_tokens,
+        )
     return _widest_facts(cfg)
 
 

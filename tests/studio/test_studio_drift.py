@@ -16,6 +16,7 @@ from ding_llm.framework import task
 from ding_llm.model.source import ModelSource, model_source
 from ding_llm.policies.presets import PRESETS
 from ding_llm.studio.config_checks import check
+from ding_llm.studio.config_draft import Draft
 from ding_llm.studio.config_editor import Editor
 from ding_llm.studio.config_fields import settings
 
@@ -63,7 +64,24 @@ TEXTS = {
 }
 NUMBERS = ["0", "1", "1", "2", "2", "4", "0.5", "300"]
 # Keys that belong together are drawn together, or their combinations would be too rare.
-FAMILIES = ["", "algorithm", "data", "buffer", "eval", "distributed lora model", "reward env tools agent workflow"]
+FAMILIES = [
+    "",
+    "algorithm",
+    "train",
+    "data",
+    "buffer",
+    "eval",
+    "distributed lora model",
+    "reward env tools agent workflow",
+]
+# A mistake for each of the checks that random typing may never run into.
+RARE_MISTAKES = [
+    {"distributed.learners": 2, "model.frozen_dtype": "bfloat16"},
+    {"distributed.max_staleness": 1},
+    {"data.selector": "offline_easy2hard"},
+    {"eval.path": "held.jsonl", "eval.samples_per_prompt": 0, "eval.greedy": False},
+    {"data.path": None, "data.rollouts_path": "old", "reward": "numerc"},
+]
 # Refusals that took the model, the rows or running the user's code to find.
 NEEDS_MODEL_OR_DATA = re.compile(
     r"(rows|held)\.jsonl(, line \d+| has no column|: cannot tell)|different problems from 8|Every prompt is longer"
@@ -186,8 +204,10 @@ def test_train_starts_whatever_the_form_accepts(start_up, monkeypatch):
     assert outcomes["started"] >= 200
     assert outcomes["refused"] >= 150
 
-    # Without any one of the shared checks, the same configs show the drift.
+    # Without any one of the shared checks, the form accepts a config that `train` then refuses.
     candidates = [one for one in refused if not one.invalid and one.cfg.algorithm.name in PRESETS]
+    base = {"model.path": "MODEL", "data.path": "rows.jsonl", "out": "run"}
+    candidates += [Draft(base | mistake).resolve() for mistake in RARE_MISTAKES]
     all_checks = preflight.CHECKS
     for removed in all_checks:
         monkeypatch.setattr(preflight, "CHECKS", [other for other in all_checks if other is not removed])
