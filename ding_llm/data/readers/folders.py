@@ -1,10 +1,12 @@
 """Reads the rows of a dataset's folder, on this machine or on the Hugging Face Hub."""
 
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from ding_llm._core.dry_run import stop_if_dry_run
 from ding_llm.errors import InputError, one_of
 
 from .files import FileOptions, file_kind, is_file_name, read_file
@@ -12,9 +14,9 @@ from .in_memory import DatasetRows, read_in_memory
 
 
 def is_folder_or_hub_id(name: str) -> bool:
-    path = Path(name).expanduser()
-    if path.exists():
-        return path.is_dir()
+    path = os.path.expanduser(name)
+    if os.path.exists(path):  # Unlike pathlib's, these take any text.
+        return os.path.isdir(path)
     return not is_file_name(name) and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name))
 
 
@@ -22,6 +24,7 @@ def read_folder_or_hub(
     name: str, split: str, default_split: str, subset: str | None, options: FileOptions
 ) -> Iterable[tuple[str, Any]] | DatasetRows:
     """The rows of a split. `datasets` finds its files, but we read them, as its readers would make 7 of "007"."""
+    stop_if_dry_run()
     import datasets
 
     folder = Path(name).expanduser()
