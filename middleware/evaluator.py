@@ -1,6 +1,7 @@
 """Middleware that score the policy on held-out data."""
 
 import copy
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -10,11 +11,13 @@ from typing import Any
 
 from ding_llm._core.failures import one_step
 from ding_llm._core.log import logger
+from ding_llm._core.names import name_of
 from ding_llm._core.plugins import accepted
 from ding_llm._core.signals import interruptible
 from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.data import Experience, Problem, group_experiences
 from ding_llm.data.batch import as_batch
+from ding_llm.data.chat.messages import text_of
 from ding_llm.data.episodes import last_rows
 from ding_llm.data.fingerprint import fingerprint
 from ding_llm.data.layouts import Sample
@@ -33,6 +36,7 @@ from ding_llm.rollout import ToolEntry, Workflows
 from ding_llm.rollout.metrics import reward_metrics
 from ding_llm.rollout.options import CONTROLS, controls_for
 from ding_llm.runs.intervals import summarise
+from ding_llm.runs.problem_scores import SetScores, problem_entry, set_entry
 
 from .fetchers import fitting_problems
 from .held_out import held_out_rows, held_out_sets
@@ -64,9 +68,13 @@ class _Evaluator(Middleware):
         self._trained |= {(name, index) for name, rows in self._held_out.items() for index in rows.found_in(trained)}
 
     def __call__(self, ctx: RLContext) -> None:
+        began = time.perf_counter()
         self._receive(ctx, wait=False)
         if ctx.last_eval_iter < 0 or ctx.train_iter - ctx.last_eval_iter >= (self._cfg.eval.every or inf):
             self._run(ctx)
+            # The step's time less this is the time of training, by which runs are compared.
+            earlier = ctx.info_for_logging.get("eval_time", 0.0)
+            ctx.info_for_logging["eval_time"] = earlier + time.perf_counter() - began
 
     def on_finish(self, ctx: RLContext) -> None:  # type: ignore[override]
         if ctx.train_iter != ctx.last_eval_iter:
@@ -173,7 +181,8 @@ class offline_evaluator(_Evaluator):
         metrics = self.policy.evaluate(as_batch(rows, ctx.total_step))
         loss: float = metrics.pop("total_loss")
         counts = {"rows": len(rows), "dropped_rows": self._rows.dropped, "truncated_rows": self._rows.truncated}
-        ctx.eval_output = metrics | {"loss": loss} | counts
+        per_problem = {"fingerprint": self._fingerprint, "sets": []}  # A loss is a function of the whole batch.
+        ctx.eval_output = metrics | {"loss": loss, "per_problem": per_problem} | counts
         return -loss
 
 
@@ -216,6 +225,9 @@ class interaction_evaluator(_Evaluator):
         reads_rows = plays or bool(workflow or agent) or may_lack_prompts(self._cfg)
         self._held_out = {name: HeldOut(problems, reads_rows) for name, problems in self._sets.items()}
         self._fingerprint = fingerprint(self._sets.values())
+        self._entries = {name: list(map(_entry_of, problems)) for name, problems in self._sets.items()}
+        scorers = [env, *self._scorer.functions] if plays else self._scorer.functions
+        self._scored_by = [scorer if isinstance(scorer, str) else name_of(scorer) for scorer in scorers]
         if self._cfg.distributed.evaluator:
             # A copy that has no remote of its own goes to the other process.
             local = copy.copy(self)
@@ -233,6 +245,8 @@ class interaction_evaluator(_Evaluator):
         ctx.eval_output = next(iter(outputs.values())) if len(outputs) == 1 else _overall(list(outputs.values()))
         for name, output in outputs.items():
             ctx.eval_output = ctx.eval_output | {f"{name}/{key}": value for key, value in output.items() if name}
+        sets = [self._set_entry(name, output["sampled"] or output["greedy"]) for name, output in outputs.items()]
+        ctx.eval_output["per_problem"] = {"fingerprint": self._fingerprint, "sets": sets}
         if ctx.eval_output["unscored"]:
             logger.warning(
                 "%(unscored)d of %(samples)d evaluation replies have no score and are left out.", ctx.eval_output
@@ -276,6 +290,20 @@ class interaction_evaluator(_Evaluator):
             "greedy": greedy,
         }
 
+    def _set_entry(self, name: str, replies: list[Experience]) -> dict[str, Any]:
+        """Each problem's rewards, for `eval_scores.jsonl`."""
+        problems = self._sets[name]
+        episodes: dict[int, list[Experience]] = {problem.index: [] for problem in problems}
+        for episode in last_rows(replies):
+            if episode.problem and episode.problem.index in episodes:
+                episodes[episode.problem.index].append(episode)
+        groups = [episodes[problem.index] for problem in problems]
+        rewards = [[episode.reward if episode.scored else None for episode in group] for group in groups]
+        texts = [group[0].completion if group else "" for group in groups]
+        # A set that has its own reward or environment names that in the config.
+        is_in_config = all({"reward_fn", "env"} & (problem.settings or {}).keys() for problem in problems)
+        return set_entry(name, SetScores(self._entries[name], rewards, texts, [] if is_in_config else self._scored_by))
+
     def _scored(
         self, ctx: Context, problems: list[Problem], samples: int, temperature: float
     ) -> tuple[list[Experience], dict[str, float]]:
@@ -295,6 +323,13 @@ class interaction_evaluator(_Evaluator):
             **controls_for(self.policy, self._cfg.rollout.model_dump() | own),
             **self._workflows.as_argument(),
         }
+
+
+def _entry_of(problem: Problem) -> dict[str, Any]:
+    """A problem's identity, and its last message; for one without a prompt, such as a seed, its row."""
+    prompt = problem.prompt
+    text = text_of(prompt[-1].get("content")) if prompt and isinstance(prompt, list) else str(prompt or problem.row)
+    return problem_entry(fingerprint([problem]), text, problem.answer)
 
 
 def _overall(outputs: list[dict[str, Any]]) -> dict[str, Any]:

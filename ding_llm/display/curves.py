@@ -49,22 +49,20 @@ def plot(name: str, series: Sequence[tuple[float, float]], axis: str = "step") -
     steps, values = zip(*series, strict=True)
     first, last = min(steps), max(steps)
     low, high = min(values), max(values)
-    placed = [
-        (_scaled(x, first, last, _LEFT, _RIGHT), _scaled(y, low, high, _BOTTOM, _TOP)) for x, y in _thinned(series)
-    ]
+    placed = [(scaled(x, first, last, _LEFT, _RIGHT), scaled(y, low, high, _BOTTOM, _TOP)) for x, y in _thinned(series)]
     line = " ".join(f"{x:.1f},{y:.1f}" for x, y in placed)
     marks = [f'<polyline points="{line}" fill="none" stroke="#388bfd" stroke-width="1.6" stroke-linejoin="round"/>']
     if len(placed) <= _MOST_DOTS:
         marks += [f'<circle cx="{x:.1f}" cy="{y:.1f}" r="2.2" fill="#388bfd"/>' for x, y in placed]
     for value, text in _ticks(low, high).items():
-        y = _scaled(value, low, high, _BOTTOM, _TOP)
-        marks.append(f'<path d="M{_LEFT} {y:.1f}H{_RIGHT}" stroke="#8884"/>{_label(text, _LEFT - 6, y + 3, "end")}')
+        y = scaled(value, low, high, _BOTTOM, _TOP)
+        marks.append(f'<path d="M{_LEFT} {y:.1f}H{_RIGHT}" stroke="#8884"/>{label(text, _LEFT - 6, y + 3, "end")}')
     middle, below = (_LEFT + _RIGHT) / 2, _BOTTOM + 15
     if last > first:
-        marks += [_label(first, _LEFT, below, "start"), _label(last, _RIGHT, below, "end")]
-        marks.append(_label(axis, middle, below, "middle"))
+        marks += [label(first, _LEFT, below, "start"), label(last, _RIGHT, below, "end")]
+        marks.append(label(axis, middle, below, "middle"))
     else:
-        marks.append(_label(first, middle, below, "middle"))
+        marks.append(label(first, middle, below, "middle"))
     return (
         f"<div><b>{escape(name)}</b> {dim(number(values[-1]))}"
         f'<svg width="290" viewBox="0 0 290 116" role="img" aria-label="{escape(name)}">{"".join(marks)}</svg></div>'
@@ -87,9 +85,9 @@ def _thinned(series: Sequence[tuple[float, float]]) -> list[tuple[float, float]]
     return [point for span in spans for point in sorted({span[0], span[-1]})]
 
 
-def _scaled(value: float, low: float, high: float, start: float, end: float) -> float:
+def scaled(value: float, low: float, high: float, start: float, end: float) -> float:
     return start + (end - start) * ((value - low) / (high - low) if high > low else 0.5)
 
 
-def _label(value: Any, x: float, y: float, anchor: str) -> str:
+def label(value: Any, x: float, y: float, anchor: str) -> str:
     return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{escape(number(value))}</text>'

@@ -1,6 +1,7 @@
 """mean@k and pass@k, with 95% confidence intervals. The unit is the problem, as its samples are not independent."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import comb, sqrt
 from statistics import fmean, variance
 from typing import NamedTuple
@@ -39,10 +40,12 @@ def pass_at(k: int, samples: int, right: int) -> float:
     return 1 - comb(samples - right, k) / comb(samples, k)
 
 
-def _t_quantile(problems: int) -> float:
+@lru_cache(1024)
+def t_quantile(freedom: float, alpha: float = 0.05) -> float:
+    """The value that Student's t exceeds, on either side, with the probability `alpha`."""
     from scipy.special import stdtrit
 
-    return float(stdtrit(problems - 1, 0.975))
+    return float(stdtrit(freedom, 1 - alpha / 2))
 
 
 def _student_interval(values: list[float]) -> Estimate:
@@ -50,7 +53,7 @@ def _student_interval(values: list[float]) -> Estimate:
     mean = fmean(values)
     if len(values) < 2:
         return Estimate(mean, None, None)
-    half = _t_quantile(len(values)) * sqrt(variance(values) / len(values))
+    half = t_quantile(len(values) - 1) * sqrt(variance(values) / len(values))
     return Estimate(mean, mean - half, mean + half)
 
 
@@ -70,9 +73,12 @@ def _wilson_interval(values: list[float], draws: float) -> Estimate:
         trials_per_problem = draws
     else:
         trials_per_problem = min(max(bernoulli_variance / observed_variance, 1), draws)
-    trials = count * trials_per_problem
-    z = _t_quantile(count)
+    return Estimate(share, *wilson_bounds(share, count * trials_per_problem, t_quantile(count - 1)))
+
+
+def wilson_bounds(share: float, trials: float, z: float) -> tuple[float, float]:
+    """The ends of Wilson's interval, where `z` is the quantile of its level."""
     middle = share + z * z / (2 * trials)
     scale = 1 + z * z / trials
-    half = z * sqrt(bernoulli_variance / trials + (z / (2 * trials)) ** 2)
-    return Estimate(share, max((middle - half) / scale, 0.0), min((middle + half) / scale, 1.0))
+    half = z * sqrt(share * (1 - share) / trials + (z / (2 * trials)) ** 2)
+    return max((middle - half) / scale, 0.0), min((middle + half) / scale, 1.0)
