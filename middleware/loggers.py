@@ -16,11 +16,12 @@ from ding_llm.errors import InputError
 from ding_llm.framework import Context, Middleware, RLContext, Role, task
 from ding_llm.notebook import RunWriter, Session, kernel_host
 from ding_llm.policies.upgrade import with_former_values
+from ding_llm.runs import problem_scores
 from ding_llm.storage.run_folder import RunFolder, to_json
 
 from .metrics import as_list, is_number, step_metrics, to_number
 
-_LOGS = ("metrics.jsonl", "rollouts.jsonl", "evals.jsonl", "eval_rollouts.jsonl")
+_LOGS = ("metrics.jsonl", "rollouts.jsonl", "evals.jsonl", "eval_rollouts.jsonl", problem_scores.FILE)
 _EVENTS = "tensorboard/events.*"
 _LARGE_LOG_BYTES = 10**9
 
@@ -143,6 +144,9 @@ class jsonl_logger(_Logger):
         with uninterrupted():
             if self._eval_replies:
                 self._folder.append("eval_rollouts.jsonl", _eval_records(ctx))
+            if per_problem := ctx.eval_output.get("per_problem"):
+                line = problem_scores.score_line(self._folder.path(problem_scores.FILE), ctx.train_iter, per_problem)
+                self._folder.append(problem_scores.FILE, [line])
             self._folder.append("evals.jsonl", [{"train_iter": ctx.train_iter, **scalars}])
 
     def state_dict(self) -> dict[str, Any]:
@@ -150,7 +154,7 @@ class jsonl_logger(_Logger):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name in _LOGS:
-            if self._folder.rewind(name, state[name]) and name == "metrics.jsonl":
+            if self._folder.rewind(name, state.get(name, {})) and name == "metrics.jsonl":
                 logger.warning("The steps after the checkpoint are made again. Their lines are in %s.abandoned.", name)
 
 
