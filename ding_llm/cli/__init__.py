@@ -10,6 +10,7 @@ from ding_llm._core.log import guard_tracebacks, print_error, printable
 from ding_llm.errors import InputError, RunError, SaveError, Terminated, is_out_of_memory, suggest
 
 from .command import Command
+from .compare import COMPARE
 from .studio import STUDIO
 from .training import DEMO, DOCTOR, EVAL, TRAIN
 
@@ -19,6 +20,7 @@ COMMANDS = {
     "demo": DEMO,
     "train": TRAIN,
     "eval": EVAL,
+    "compare": COMPARE,
     "doctor": DOCTOR,
     "studio": STUDIO,
 }
