@@ -137,6 +137,10 @@ class _Evaluator(Middleware):
         output["in_training_data"] = sum(counts.values())
         output.update({f"{name}/in_training_data": count for name, count in counts.items() if name})
 
+    def _per_problem(self, sets: list[dict[str, Any]]) -> dict[str, Any]:
+        """What `eval_scores.jsonl` gets of an evaluation."""
+        return {"seed": self._cfg.seed, "fingerprint": self._fingerprint, "sets": sets}
+
     def evaluate(self, ctx: Context) -> float:
         """Set `ctx.eval_output` and return the score, of which more is better; -inf if there is none."""
         raise NotImplementedError
@@ -181,8 +185,8 @@ class offline_evaluator(_Evaluator):
         metrics = self.policy.evaluate(as_batch(rows, ctx.total_step))
         loss: float = metrics.pop("total_loss")
         counts = {"rows": len(rows), "dropped_rows": self._rows.dropped, "truncated_rows": self._rows.truncated}
-        per_problem = {"fingerprint": self._fingerprint, "sets": []}  # A loss is a function of the whole batch.
-        ctx.eval_output = metrics | {"loss": loss, "per_problem": per_problem} | counts
+        # A loss is a function of the whole batch, so no row has a score of its own.
+        ctx.eval_output = metrics | {"loss": loss, "per_problem": self._per_problem([])} | counts
         return -loss
 
 
@@ -246,7 +250,7 @@ class interaction_evaluator(_Evaluator):
         for name, output in outputs.items():
             ctx.eval_output = ctx.eval_output | {f"{name}/{key}": value for key, value in output.items() if name}
         sets = [self._set_entry(name, output["sampled"] or output["greedy"]) for name, output in outputs.items()]
-        ctx.eval_output["per_problem"] = {"fingerprint": self._fingerprint, "sets": sets}
+        ctx.eval_output["per_problem"] = self._per_problem(sets)
         if ctx.eval_output["unscored"]:
             logger.warning(
                 "%(unscored)d of %(samples)d evaluation replies have no score and are left out.", ctx.eval_output

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _COLOURS = ("#388bfd", "#f0883e", "#2ea043", "#db61a2", "#a371f7", "#39b5bf", "#d4a72c", "#8b949e")
-_LEFT, _RIGHT, _TOP, _BOTTOM = 48, 420, 10, 200
+_LEFT, _RIGHT, _TOP, _BOTTOM = 48, 420, 24, 200
 _BAND_OPACITY = 0.14
 
 
@@ -104,7 +104,7 @@ def _svg(bands: Sequence[Band], axis: str, title: str) -> str:
     def joined(points: Sequence[tuple[float, float]]) -> str:
         return " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
 
-    marks = []
+    marks = [label(f"{title}, with 95% bands", _LEFT, _TOP - 12, "start")]
     for tick in _round_ticks(low, high):
         y = scaled(tick, low, high, _BOTTOM, _TOP)
         marks += [f'<path d="M{_LEFT} {y:.1f}H{_RIGHT}" stroke="#8883"/>', label(f"{tick:g}", _LEFT - 6, y + 3, "end")]

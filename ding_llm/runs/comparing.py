@@ -15,7 +15,7 @@ from .findings import Difference, Point, Setting
 from .groups import Finals, Group, Source, choose_finals, grouped, runs_in
 from .results import Evaluation, Result, shown_path
 from .run import Run
-from .settings import differing
+from .settings import differing, from_variables
 from .uncertainty import Contrast, Scale, Scores, score_interval
 
 
@@ -201,12 +201,16 @@ def _notes_on(group: Group, scores: Scores, metric: str) -> Iterator[str]:
         yield f"the score is not held out, as {trained_on} of the problems or rows are training data."
     if group.values["eval.stop_value"] is not None:
         yield "eval.stop_value ends a run at its first high score, which flatters the last one."
+    if group.is_fixed and str(group.values["model.path"]).endswith("checkpoints/eval"):
+        yield "this model was chosen for its held-out score, which flatters it on the same problems."
+    if len(results) > 1 and (keys := from_variables(group.values)):
+        yield f"{', '.join(keys)} came from a variable whose value is not stored, and may differ between the runs."
     if len({final.step for final in finals}) > 1:
         yield "the runs are of different lengths."
     if len(results) > 1 and (shared := _shared_steps(results)):
         yield f"the seeds share their first {counted(shared, 'step')}, so the intervals hold only from that checkpoint."
     if group.left_out:
-        yield "the score is of the runs that finished. If the setting made the others fail, it flatters the setting."
+        yield "the score is of the runs that got this far. If the setting made the others fail, that flatters it."
     timed = [result for result in results if result.metrics and len(result.evaluations) > 1]
     if any(all("eval_time" not in line for line in result.metrics) for result in timed):
         yield "the times include those of the evaluations."

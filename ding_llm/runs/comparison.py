@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_PAIRS = 6
+_MOST_SEEDS = 6
 _MOST_FLIPS_IN_HTML = 50
 _WIDTH = 110
 _CELL = 'style="padding:3px 16px 3px 0;text-align:left;vertical-align:top;border:0;border-top:1px solid #8883"'
@@ -101,6 +102,9 @@ class Comparison:
         for setting in self.settings:
             value, low, high = setting.score
             steps = " to ".join(map(str, sorted({min(setting.steps), max(setting.steps)})))
+            each = [f"{score:.{digits}f}" for score in setting.run_scores]
+            if len(each) > _MOST_SEEDS:
+                each = [f"{min(setting.run_scores):.{digits}f} to {max(setting.run_scores):.{digits}f}"]
             rows.append(
                 [
                     setting.name,
@@ -109,7 +113,7 @@ class Comparison:
                     f"{value:.{digits}f}",
                     "unknown" if low is None else f"{low:.{digits}f} to {high:.{digits}f}",
                     *(f"{setting.set_scores[name]:.{digits}f}" if name in setting.set_scores else "" for name in sets),
-                    " ".join(f"{score:.{digits}f}" for score in setting.run_scores) if setting.seeds else "",
+                    " ".join(each) if setting.seeds else "",
                 ]
             )
         return rows
@@ -192,7 +196,8 @@ def _difference_html(difference: Difference) -> str:
         header = ["problem", "answer", f"{theirs}: reward, reply", f"{ours}: reward, reply"]
         rest = len(difference.flips) - len(rows)
         body += details(title, _table(header, rows) + (dim(f"and {rest} more") if rest else ""))
-    mark = f'<span class="d-score {_MARKS[difference.verdict]}" style="flex-basis:96px">{difference.verdict}</span>'
+    style = "flex-basis:96px" + (";background:#8883" if difference.verdict == "undecided" else "")
+    mark = f'<span class="d-score {_MARKS[difference.verdict]}" style="{style}">{difference.verdict}</span>'
     return f'<div class="d-row">{mark}<div class="d-body">{body}</div></div>'
 
 

@@ -61,7 +61,7 @@ def runs_in(sources: Iterable[Source], notes: list[str]) -> list[Run]:
 
 def choose_finals(results: Sequence[Result], step: int | None, notes: list[str]) -> Finals:
     """The last evaluation of each finished run, or that at `step` of each run that has one. Never the best one."""
-    if step is None and not any(result.is_finished and result.evaluations for result in results):
+    if step is None and not any(run.is_finished and run.evaluations and not run.is_fixed for run in results):
         begun = [set(result.evaluations) for result in results if any(result.evaluations)]
         if step := max(set.intersection(*begun), default=None) if begun else None:
             notes.append(f"No run has finished, so they are compared at step {step}, which may not be how they end.")
@@ -95,10 +95,12 @@ def grouped(results: Sequence[Result], finals: Finals, metric: str, notes: list[
     has_other_scorers = len({as_text(names) for names in scorers.values() if names is not None}) > 1
     groups: dict[str, Group] = {}
     for result in results:
-        values, scoring = settings.effective(result.values), settings.scoring(result.own_values, metric)
+        # A later evaluation has its own reward and sampling, but takes its loss and reference from the run.
+        measured = result.values if metric == "loss" else result.own_values
+        values, scoring = settings.effective(result.values), settings.scoring(measured, metric)
         if has_other_scorers:  # A script gives its reward to the evaluator, and the config does not show it.
             scoring["reward function"] = scorers.get(result) or _scorers_of_any(result)
-        conditions = settings.conditions(result.values if metric == "loss" else result.own_values, metric)
+        conditions = settings.conditions(measured, metric)
         key = as_text([result.is_fixed, values, scoring, conditions])
         group = groups.setdefault(key, Group(values, scoring, conditions))
         if result in finals:
@@ -153,7 +155,7 @@ def _without_repeats(group: Group, notes: list[str]) -> list[Group]:
     for result, final in sorted(group.finals.items(), key=lambda item: (not item[1].sets, -_replies(item[1]))):
         twin = next((other for other in kept if _is_repeat(result, final, other, kept[other])), None)
         if twin:
-            notes.append(f"Left out {result.name}, which repeats {twin.name}.")
+            notes.append(f"Left out {result.name}, as {twin.name} scores the same model.")
         else:
             kept[result] = final
     results = [result for result in group.finals if result in kept]
@@ -162,7 +164,7 @@ def _without_repeats(group: Group, notes: list[str]) -> list[Group]:
         lambda result: shown_path(result.origin.folder.parent),
         lambda result: result.name,
     ]
-    place = next(place for place in places if len({(place(run), _seed(run)) for run in results}) == len(results))
+    place = next(place for place in places if len({(place(run), run.seed) for run in results}) == len(results))
     parts: dict[Any, Group] = {}
     for result in results:
         values = group.values if place(result) is None else group.values | {"folder": place(result)}
@@ -176,10 +178,6 @@ def _without_repeats(group: Group, notes: list[str]) -> list[Group]:
             "apart, as their code or data may differ. Further runs of one setting need other values of `seed`."
         )
     return list(parts.values())
-
-
-def _seed(result: Result) -> int | None:
-    return None if result.is_fixed else result.seed
 
 
 def _replies(evaluation: Evaluation) -> int:

@@ -86,11 +86,11 @@ class Result:
             self.metrics = trained.metrics
         self.is_fixed = self.is_evaluation and self.origin is run
         """It is a given model, which has no seeds."""
-        self.seed: int = self.values["seed"]
         self.last_step: int = self.metrics[-1].get("train_iter", 0) if self.metrics else 0
         self._scores = Records(run.folder / FILE)
         self.evaluations = self._evaluations(eval_set)
         """By step."""
+        self.seed = self._seed()
 
     @property
     def name(self) -> str:
@@ -105,12 +105,19 @@ class Result:
             return False
         if any(map(self._has, ("checkpoints/final", "model", "result.json"))):
             return True
-        steps = self.values["train.steps"]
-        return self.metrics[-1].get("step", 0) >= steps if steps else not self._has("checkpoints")
+        if isinstance(steps := self.values["train.steps"], int):
+            return bool(self.metrics[-1].get("step", 0) >= steps)
+        return not self._has("checkpoints")
 
     @property
     def damaged_lines(self) -> int:
         return len(self._scores.damaged)
+
+    def _seed(self) -> int:
+        """Where the config has only the name of a variable, the evaluations have its value."""
+        if isinstance(seed := self.values["seed"], int):
+            return seed
+        return next((int(line["seed"]) for line in Records(self.origin.folder / FILE).read()[-1:]), 0)
 
     def _has(self, name: str) -> bool:
         return (self.run.folder / name).exists()

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 from ding_llm.config import Config
 from ding_llm.config.places import STARTED_IN, absolute, started_in, with_absolute_paths
 from ding_llm.config.schema import covers
+from ding_llm.scrub import REFERENCE, holds_args
 
 from .run import Run
 
@@ -38,6 +39,8 @@ _LOSS_KEYS = (
 def values_of(run: Run) -> Values:
     """The run's config, with defaults for the keys that it is too old to have, and one spelling for each path."""
     config, start = run.config, started_in(run.folder) or ""
+    for name in ("path", "input_save_path"):  # These are outputs, which may be too large to hash.
+        config.get("buffer", {}).pop(name, None)
     out = os.path.realpath(absolute(str(config.get("out", run.folder)), start))
     return _defaults() | _flattened(_spelled_alike(config, with_absolute_paths(config, start), out))
 
@@ -74,7 +77,8 @@ def problem_source(values: Values) -> Values:
 def scoring(values: Values, metric: str) -> Values:
     """The values that give a score its meaning. Scores for which they differ are not on one scale."""
     if metric == "loss":
-        return {key: value for key, value in values.items() if covers(_LOSS_KEYS, key)}
+        reference = ["model.path"] if values["algorithm.name"] == "dpo" else []
+        return {key: value for key, value in values.items() if covers([*_LOSS_KEYS, *reference], key)}
     of_tasksets = [entry["reward"] for entry in values["data.tasksets"] if entry.get("reward")]
     top_args = {key.removeprefix("env_args."): values[key] for key in values if key.startswith("env_args.")}
     rewards, envs = set(), set()
@@ -97,6 +101,12 @@ def conditions(values: Values, metric: str) -> Values:
     if not (values["eval.samples_per_prompt"] and found["temperature"]):
         found |= {"temperature": 0.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0}
     return found | {key: values[f"rollout.{key}"] for key in ("stop", "thinking_tokens", "max_turns", "on_truncation")}
+
+
+def from_variables(values: Values) -> list[str]:
+    """The keys for which only the name of a variable is stored. Those among arguments are taken for secrets."""
+    keys = [key for key, value in values.items() if isinstance(value, str) and REFERENCE.search(value)]
+    return [key for key in keys if not any(map(holds_args, key.split(".")))]
 
 
 def differing(all_values: Sequence[Values]) -> list[str]:

@@ -18,6 +18,8 @@ from .intervals import Estimate, t_quantile, wilson_bounds
 ALPHA = 0.05
 MOST_SEEDS = 100
 MOST_PROBLEMS_FACTOR = 100
+# One setting that varies far more than the others errs at this rate, which leaves room for the other pairs' errors.
+_LEAST_CORRECTED = 0.75 * ALPHA
 _POWER_QUANTILE = NormalDist().inv_cdf(0.8)
 
 
@@ -116,14 +118,14 @@ class Spread:
     def _squared_seed_margin(self, comparisons: int) -> float:
         """Bonferroni's correction on the 2 degrees of freedom of 3 seeds leaves no power, and pooling gives more.
 
-        As settings may vary unequally, the pooled margin is kept between the pair's own margins without and with the
-        correction. Either of the two corrected margins may thus decide, so each gets half of the error rate.
+        As settings may vary unequally, the pooled margin is kept between the pair's own margins with a slight and with
+        the full correction. The pooled or the own margin may thus decide, so each gets half of the error rate.
         """
         if self.pooled is None or comparisons == 1:
             return _squared_margin(self.seeds, ALPHA / comparisons)
         alpha = ALPHA / comparisons / 2
         pooled = _squared_margin([self.pooled], alpha)
-        return min(max(pooled, _squared_margin(self.seeds, ALPHA)), _squared_margin(self.seeds, alpha))
+        return min(max(pooled, _squared_margin(self.seeds, _LEAST_CORRECTED)), _squared_margin(self.seeds, alpha))
 
 
 class More(NamedTuple):
@@ -224,10 +226,22 @@ class Contrast:
         return None
 
     def _least_margin(self, problems_factor: float) -> float:
-        """Rewards of 0 and 1 may agree on every problem by chance. Other rewards only need a guard against rounding."""
-        if self.scale.binary and self.first.sets and self.spread.problems:
-            return _missed_share(self.first) / problems_factor
-        return 1e-8 * max(abs(self.first.mean), abs(self.second.mean))
+        """A guard against rounding, and against discrete rewards that agree on the problems at hand by chance."""
+        rounding = 1e-8 * max(abs(self.first.mean), abs(self.second.mean))
+        if not self._is_discrete:
+            return rounding
+        return max(rounding, _missed_share(self.first) * (self.scale.high - self.scale.low) / problems_factor)
+
+    @cached_property
+    def _is_discrete(self) -> bool:
+        """Whether the rewards are 0 or 1, or the two settings tie on most problems."""
+        if not (self.first.sets and self.second.sets and self.spread.problems):
+            return False
+        if self.scale.binary:
+            return True
+        sets = zip(self.first.sets, self.second.sets, strict=True)
+        ties = np.concatenate([np.isclose(ours.mean(axis=0), theirs.mean(axis=0)) for ours, theirs in sets])
+        return bool(ties.mean() > 0.5)
 
     def _pooled(self, seeds_pair: bool) -> Term:
         if seeds_pair:

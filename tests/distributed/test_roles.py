@@ -22,6 +22,7 @@ from ding_llm.envs import RunningTotal
 from ding_llm.framework import OnlineRLContext, task
 from ding_llm.framework.chain import walk
 from ding_llm.policies import LLMPolicy
+from ding_llm.runs import compare
 
 pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("roles")]
 
@@ -103,6 +104,9 @@ def test_async_run_is_bounded_corrected_and_loses_no_problem(spread, model_dir):
     assert all(0.5 < step["importance/mean"] < 2 for step in metrics)
     assert metrics[0]["collectors/weight_sync_time"] > 0
     assert [result["train_iter"] for result in evals] == [0, 2, 4, 6, 8]
+    (setting,) = compare("run").settings
+    assert [point.score.value for point in setting.curve] == pytest.approx([result["reward"] for result in evals])
+    assert len(tiny.read_jsonl("run/eval_scores.jsonl")) == 5 and metrics[0]["eval_time"] > 0
     # What was kept as the best is what was scored, not what the learner had by then.
     best = max(evals, key=lambda result: result["reward"])
     again = recipes.evaluate(load_config(cfg, ["model.path=run/checkpoints/eval", "out=again"]))

@@ -59,8 +59,9 @@ def write_run(folder, evaluations, *settings, steps=None, first=0, stored=True, 
             figures |= {"reward": estimate.value, "problems": len(rewards)}
             line |= {f"{name}/{key}".lstrip("/"): value for key, value in figures.items()}
             means.append(estimate.value)
+        per_problem = {"seed": config["seed"], "fingerprint": str(first), "sets": entries}
         if stored:
-            append(folder / FILE, score_line(folder / FILE, step, {"fingerprint": str(first), "sets": entries}))
+            append(folder / FILE, score_line(folder / FILE, step, per_problem))
         append(folder / "evals.jsonl", line | {"reward": fmean(means)})
 
 
@@ -132,7 +133,7 @@ def test_a_repeated_run_is_no_further_seed():
     Path("link").symlink_to("runs/a-1")
     found = compare("runs", ["runs/a-0", Run("runs/a-1")], "link")
     assert [setting.seeds for setting in found.settings] == [[0, 1]]
-    assert found.notes == ["Left out runs/copy, which repeats runs/a-0."]
+    assert found.notes == ["Left out runs/copy, as runs/a-0 scores the same model."]
 
 
 def test_runs_of_one_config_and_seed_with_other_results_are_kept_apart():
@@ -242,8 +243,9 @@ def test_runs_without_each_problems_rewards_get_wider_intervals():
         compare("runs")
 
 
+@pytest.mark.slow
 def test_runs_of_an_earlier_release_are_read_without_torch():
-    folder = next(FIXTURES.rglob("evals.jsonl")).parent
+    folder = FIXTURES / "v2/upgrade/mixture"
     script = f"import sys, ding_llm.runs as r; print(r.compare({str(folder)!r}), 'torch' in sys.modules)"
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "0.405" in output and "rewards were not stored" in output and output.endswith("False\n")
@@ -256,6 +258,16 @@ def test_seeds_that_were_forked_from_one_checkpoint_are_said_to_be():
         lines = [*Run("runs/a-0").metrics[:2], *Run(f"runs/a-{seed}").metrics[2:]]
         tiny.write_jsonl(f"runs/a-{seed}/metrics.jsonl", lines)
     assert "share their first 2 steps" in notes(compare("runs"))
+
+
+def test_a_seed_from_a_variable_is_known_and_another_value_is_said_to_be_unknown():
+    write_seeds("a", 0.5)
+    for file in Path("runs").glob("*/config.yaml"):
+        config = yaml.load(file.read_text(), yaml.CSafeLoader) | {"seed": "${env:SEED}"}
+        config["train"]["lr"] = "${env:LR}"
+        file.write_text(json.dumps(config))
+    found = compare("runs")
+    assert found.settings[0].seeds == [0, 1, 2] and "train.lr came from a variable" in notes(found)
 
 
 def test_paths_differ_by_what_they_name_and_not_by_their_spelling():
@@ -339,6 +351,7 @@ def test_real_runs_store_each_problems_rewards_across_a_resume_and_can_be_scored
     assert [setting.seeds for setting in compare("runs", "again").settings] == [[0, 1], []]
 
 
+@pytest.mark.slow
 def test_offline_runs_are_compared_by_their_loss_over_seeds(train):
     for rate in (0, 0.02):
         for seed in range(2):

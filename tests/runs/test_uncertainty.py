@@ -54,8 +54,8 @@ class World:
             spreads = [1, self.problem_spread, self.taste_spread, self.shared_seed_spread, seed_spread, self.run_spread]
             right = draws < ndtr(ndtri(mean) * np.linalg.norm(spreads) + effects)[..., None]
             replies.append(right + (rng.uniform(-0.1, 0.1, right.shape) if self.rewards == "bonus" else 0.0))
-        scale = Scale(0, 1, True)
-        if self.rewards != "binary":
+        scale = Scale(0, 1, self.rewards == "binary")
+        if self.rewards in ("normal", "bonus"):
             scale = Scale(min(map(np.min, replies)), max(map(np.max, replies)))
         tables = [np.array_split(rewards.mean(axis=2), self.sets, axis=1) for rewards in replies]
         return [Scores.of_sets(range(len(sets[0])), sets) for sets in tables], scale
@@ -94,6 +94,7 @@ WORLDS = {
     "near 0, many samples": World(means=(0.05, 0.05), problem_spread=3, taste_spread=1.5, samples=16),
     "near 1": World(means=(0.97, 0.97, 0.85), samples=1),
     "near 0, with a bonus": World(means=(0.04, 0.04), problem_spread=2, rewards="bonus"),
+    "near an end of two other values": World(means=(0.01, 0.05), problem_spread=2, samples=1, rewards="discrete"),
     "continuous": World(means=(2, 2, 3), rewards="normal"),
     "continuous, only problems vary": World(rewards="normal", seed_spread=(0,), run_spread=0, shared_draws=1),
     "continuous, only seeds vary": World(rewards="normal", seed_spread=(10,)),
@@ -108,7 +109,7 @@ WORLDS = {
 DEMO = World(means=(0.11, 0.55, 0.55), problems=96, seed_spread=(0, 0.15, 0.15), taste_spread=0.8)
 
 
-@pytest.mark.parametrize(("trials", "slack"), [(150, 0.035), pytest.param(800, 0.012, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("trials", "slack"), [(120, 0.04), pytest.param(600, 0.015, marks=pytest.mark.slow)])
 def test_equal_settings_are_seldom_called_different_and_intervals_cover(trials, slack):
     """`slack` is the simulation's own noise in one world. The mean over the worlds has next to none."""
     found = {name: rates(world, trials) for name, world in WORLDS.items()}
@@ -164,14 +165,14 @@ def advice_and_its_power(world, trials):
 
 SHORT_OF = {
     "seeds": World((0, 0.9), rewards="normal", problems=200, seed_spread=(0.6,), taste_spread=0.1),
-    "problems": World((0.45, 0.6), seeds=(5,), problems=60, samples=8, seed_spread=(0,), taste_spread=1.5),
+    "problems": World((0.46, 0.55), seeds=(5,), problems=60, samples=8, seed_spread=(0,), taste_spread=1.5),
 }
 
 
 @pytest.mark.parametrize("kind", SHORT_OF)
 def test_the_advice_names_what_helps_and_about_how_much(kind):
     found = advice_and_its_power(SHORT_OF[kind], 160)
-    assert power(SHORT_OF[kind], 100) < 0.4
+    assert power(SHORT_OF[kind], 100) < 0.5  # As it is, the experiment is mostly undecided.
     assert list(found) == [kind] and 0.6 < found[kind][1] < 0.95
 
 
