@@ -119,6 +119,15 @@ def test_a_baseline_leaves_fewer_comparisons_and_narrower_intervals(sweep):
         compare("runs", baseline="runs")
 
 
+def test_of_many_settings_the_verdicts_on_the_best_are_shown():
+    for number, share in enumerate([0.1, 0.3, 0.9, 0.5, 0.7]):
+        write_run(f"runs/{number}", {4: replies(share)}, f"train.lr={number}")
+    found = compare("runs")
+    assert len(found.differences) == 10 and "allow for 10 comparisons" in str(found)
+    assert [str(found).count(words) for words in ("undecided", "against C", "C against")] == [4, 2, 2]
+    assert found.text(all_pairs=True).count("undecided") == 10 and "the other pairs" in found._repr_html_()
+
+
 def test_one_seed_gives_no_verdict_on_the_settings():
     write_seeds("a", 0.1, seeds=[0, 1, 2])
     write_seeds("b", 0.9, "train.lr=1", seeds=[0])
