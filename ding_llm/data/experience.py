@@ -44,7 +44,10 @@ class Experience:
     extras: dict[str, Any] = field(default_factory=dict)
     """More fields for the batch, and so for a loss: each a number, a flag, or an array as long as `tokens`."""
     turns: list[dict[str, Any]] = field(default_factory=list)
-    """An episode's replies in this row: the `end` of each in `tokens`, its `finish_reason`, `reward` and `state`."""
+    """An episode's replies in this row: the `end` of each in `tokens`, its `finish_reason`, `reward` and `state`.
+
+    Its `message` is its index in the next `messages`: its own if the history was edited after it, or else a later one.
+    """
     continued: bool = False
     """The episode goes on in the next row. All its rows have its reward and finish reason."""
     messages: list[dict[str, Any]] | None = None

@@ -151,7 +151,7 @@ class AgentSession:
             # A greedy reply is no sample of any distribution that the learner could score.
             is_greedy_by_request = runner.sampling.temperature > 0 and request.temperature == 0
             is_trained = chat.trained and not (is_greedy_by_request and runner.sampling.for_training)
-            turn = Turn(request, repr(state), completion, messages=messages)
+            turn = Turn(request, repr(state), completion, messages=messages, place=len(messages) - 1)
             self._tree.add(call.prompt.parent, turn, fingerprint, is_trained)
             self._counts["replies"] += 1
             self._counts["untrained_replies"] += not is_trained

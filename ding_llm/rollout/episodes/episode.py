@@ -74,6 +74,7 @@ class Episode:
         turn = await self.runner.sample(prompt, options, state, asked)
         reply = self._reply_of(turn, asked)
         answered = history.record(asked, prompt_text, prompt + reply.tokens, reply.text)
+        turn.remember(answered)
         if messages is None:
             # The reply is added, or takes the place of a final assistant message that it continues.
             self.messages[len(answered) - 1 : len(asked)] = answered[-1:]
@@ -88,6 +89,7 @@ class Episode:
         turn = await self.runner.sample(list(map(int, tokens)), options, self.state or list(tokens))
         reply = self._reply_of(turn, None)
         self.runner.side_conversation = [*self.messages, reply.message]
+        turn.remember(self.runner.side_conversation)
         return reply
 
     async def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

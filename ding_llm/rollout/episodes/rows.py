@@ -28,6 +28,14 @@ class Turn:
     reward: float | None = None
     messages: list[dict[str, Any]] | None = None
     """The conversation that ends with it, if it is the last of one of an agent's branches."""
+    place: int | None = None
+    """Its index among the messages of its conversation."""
+    conversation: list[dict[str, Any]] | None = None
+    """A copy of the conversation that ends with it, as a workflow may edit the messages later."""
+
+    def remember(self, messages: Sequence[dict[str, Any]]) -> None:
+        self.conversation = [dict(message) for message in messages]
+        self.place = len(messages) - 1
 
 
 def shown_ids(completion: Completion) -> list[int]:
@@ -137,3 +145,17 @@ def to_rows(
         for row in rows:
             row.reward = reward_after_truncation(cfg, row, reward)
     return rows
+
+
+def place_turns(rows: Sequence[Experience], turns: Sequence[Turn]) -> None:
+    """Note which message each turn is. One whose conversation the next stored one does not continue stores its own."""
+    answered = [turn for turn in turns if turn.completion]
+    following: list[dict[str, Any]] = []
+    for row in reversed(rows):
+        following = row.messages or following
+        for record in reversed(row.turns):
+            turn = answered.pop()
+            record["message"] = turn.place
+            conversation = turn.conversation or turn.messages
+            if conversation and following[: len(conversation)] != conversation:
+                record["messages"] = following = conversation

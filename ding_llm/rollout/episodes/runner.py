@@ -22,7 +22,7 @@ from ding_llm.rollout.sampler import sample_seed
 
 from .clock import EpisodeClock
 from .history import History, Messages
-from .rows import Turn, to_rows
+from .rows import Turn, place_turns, to_rows
 from .step_thread import StepThreads
 
 Complete: TypeAlias = Callable[[Request], Awaitable[Completion]]
@@ -161,6 +161,7 @@ class EpisodeRunner:
             info = info | {"error": describe(self.error)}
         rows = to_rows(self._cfg, self.source.tokenizer, self.problem, self.sample_index, self.turns, reason, info)
         rows[-1].messages = self.side_conversation or messages
+        place_turns(rows, self.turns)
         if self.completion is not None:
             rows[-1].completion = self.completion
         if self.environment is not None:

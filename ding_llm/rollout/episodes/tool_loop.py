@@ -99,6 +99,7 @@ class ToolCalls:
             for number, function in enumerate(fields["tool_calls"], episode.info["tool_calls"])
         ]
         reply.message.update(fields, tool_calls=tool_calls)
+        episode.runner.turns[-1].remember(episode.messages)
         for tool_call in tool_calls:
             name = tool_call["function"]["name"]
             result = await self._result(name, tool_call["function"]["arguments"])
