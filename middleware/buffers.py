@@ -105,6 +105,7 @@ class offpolicy_data_fetcher(Middleware):
 
     def __call__(self, ctx: RLContext) -> None:
         self._acknowledge()
+        ctx.fetched = getattr(ctx, "fetched", None) or []
         try:
             parts = self._take(ctx)
         except BufferShortage as shortage:
@@ -114,6 +115,7 @@ class offpolicy_data_fetcher(Middleware):
             return
         finally:
             self._report(ctx)
+        ctx.fetched += [row for part in parts for item in part if is_group(item) for row in item]
         if self._keys:
             ctx.train_data = {key: as_batch(part, ctx.total_step) for key, part in zip(self._keys, parts, strict=True)}
         else:

@@ -91,6 +91,8 @@ class OnlineRLContext(RLContext):
     episodes: Any = None
     rollouts: "list[Experience] | None" = None
     """All that was collected in this iteration. Unlike `trajectories`, no filter or pusher takes from it."""
+    fetched: "list[Experience] | None" = None
+    """All that was taken from the buffer for this iteration's batches. None until a fetcher has tried."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
