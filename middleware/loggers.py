@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from ding_llm._core.current_run import current_run
@@ -12,17 +13,20 @@ from ding_llm.config import Config, ConfigLike, load_config
 from ding_llm.data import Experience
 from ding_llm.data.chat.messages import images_in
 from ding_llm.data.records import optional_fields
-from ding_llm.errors import InputError
+from ding_llm.errors import InputError, Terminated
 from ding_llm.framework import Context, Middleware, RLContext, Role, task
 from ding_llm.notebook import RunWriter, Session, kernel_host
 from ding_llm.policies.upgrade import with_former_values
+from ding_llm.runs.status import STATUS_FILE, StatusWriter, read_status
 from ding_llm.storage.run_folder import RunFolder, to_json
 
 from .metrics import as_list, is_number, step_metrics, to_number
+from .trained import row_id, trained_rows
 
-_LOGS = ("metrics.jsonl", "rollouts.jsonl", "evals.jsonl", "eval_rollouts.jsonl")
+_LOGS = ("metrics.jsonl", "rollouts.jsonl", "evals.jsonl", "eval_rollouts.jsonl", "trained_later.jsonl")
 _EVENTS = "tensorboard/events.*"
 _LARGE_LOG_BYTES = 10**9
+_HEAD_BYTES = 55  # A line's step, id and trained.
 
 
 def ding_init(cfg: ConfigLike) -> Config:
@@ -76,8 +80,8 @@ class _Logger(RunWriter):
 class jsonl_logger(_Logger):
     """Writes `metrics.jsonl`, `rollouts.jsonl` and `evals.jsonl`. It works in its backward half, so use it late.
 
-    With `eval_replies`, it also writes what the model said in evaluations to `eval_rollouts.jsonl`.
-    `steps` is the length of the run, for the projected size of `rollouts.jsonl`; by default, `max_step` of `task.run`.
+    It keeps `status.json` up to date. With `eval_replies`, it also writes what the model said in evaluations to
+    `eval_rollouts.jsonl`. `steps` is the length of the run; by default, `max_step` of `task.run` says it.
     """
 
     def __init__(self, eval_replies: bool = False, *, steps: int | None = None) -> None:
@@ -85,30 +89,75 @@ class jsonl_logger(_Logger):
         self._eval_replies = eval_replies
         self._steps = steps
         self._has_told_size = False
+        self._status: StatusWriter | None = None
+        self._has_logged = False
+        """Whether it has written anything in this call of `task.run`."""
 
     def __call__(self, ctx: RLContext) -> Iterator[None]:
         yield
         with uninterrupted():
             self._write_step(ctx)
 
+    @contextmanager
+    def around_run(self, ctx: Context) -> Iterator[None]:
+        status = self._status = StatusWriter(self._folder.location)
+        self._has_logged = False
+        if earlier := read_status(self._folder.location):  # A new run has no folder until it logs something.
+            status.running(self._steps or earlier.steps)
+        try:
+            yield
+        except (KeyboardInterrupt, Terminated):
+            status.end("stopped")
+            raise
+        except BaseException as error:
+            if isinstance(error, InputError) and not self._has_logged:  # A refusal leaves the run as it was.
+                status.restore()
+            else:
+                status.end("failed")
+            raise
+        else:
+            status.end("finished")
+        finally:
+            self._status = None
+
+    def _note_running(self) -> None:
+        """Write the status, which creates the folder. It comes before the logs, so that no reader sees them alone."""
+        if self._status is not None and task.is_looping:
+            self._folder.path(STATUS_FILE)
+            self._status.running(self._steps or (task.last_step + 1 if task.max_step else None))
+            self._has_logged = True
+
     def _write_step(self, ctx: Context) -> None:
         step = ctx.total_step + 1
         if self.is_rebuilt and step <= self._folder.last_step:  # Only task.run carries a run on.
             raise InputError(f"The log has step {step} already. Use task.run, or call ding_init with another `out`.")
         self._folder.last_step = step
-        if rollouts := getattr(ctx, "rollouts", None):
-            self._write_rollouts(step, rollouts)
+        self._note_running()
+        if self._folder.cfg.log.rollouts_every:
+            self._write_rollouts(step, ctx)
         # These keys are on every line, as null if the step had nothing to give.
         fixed = {"step": step, "reward": None, "loss": None, "grad_norm": None, "logprob_gap": None}
         counters = {"step": step, "train_iter": ctx.train_iter, "step_time": task.iteration_seconds}
         self._folder.append("metrics.jsonl", [fixed | step_metrics(ctx) | counters])
 
-    def _write_rollouts(self, step: int, rollouts: Sequence[Experience]) -> None:
-        if not (every := self._folder.cfg.log.rollouts_every):
-            return
-        if step % every == 0:
-            self._folder.append("rollouts.jsonl", ({"step": step, **_rollout_record(row)} for row in rollouts))
-        if not self._has_told_size:
+    def _write_rollouts(self, step: int, ctx: Context) -> None:
+        every = self._folder.cfg.log.rollouts_every
+        rollouts = getattr(ctx, "rollouts", None) or []
+        ids = list(map(row_id, rollouts))
+        trained = trained_rows(ctx)
+        if rollouts and step % every == 0:
+            verdicts = [None if trained is None else trained.get(name, False) for name in ids]
+            lines = (
+                {"step": step, "id": name, "trained": verdict, **_rollout_record(row)}
+                for row, name, verdict in zip(rollouts, ids, verdicts, strict=True)
+            )
+            self._folder.append("rollouts.jsonl", lines)
+        if trained and (self._folder.location / "rollouts.jsonl").exists():
+            # Rows that have waited in the buffer. A replayed one is named only at its first use.
+            first_uses = {row_id(row) for row in ctx.fetched if row.info.get("use_count", 0) <= 1} - set(ids)
+            if later := {name: trained[name] for name in sorted(first_uses) if trained[name] is not False}:
+                self._folder.append("trained_later.jsonl", [{"step": step, "trained": later}])
+        if rollouts and not self._has_told_size:
             self._tell_size_if_large(rollouts, every)
 
     def _tell_size_if_large(self, rollouts: Sequence[Experience], every: int) -> None:
@@ -116,6 +165,7 @@ class jsonl_logger(_Logger):
         sample = rollouts[:: math.ceil(len(rollouts) / 4)]
         sample_bytes = sum(len(json.dumps(to_json(_rollout_record(row)))) for row in sample)
         step_bytes = sample_bytes * sum(len(row.tokens) for row in rollouts) / sum(len(row.tokens) for row in sample)
+        step_bytes += _HEAD_BYTES * len(rollouts)
         # Images of the data are kept once in the whole run, but an environment's may be new in each step.
         observed = {span.image for row in rollouts if row.turns for span in row.images}
         given = {
@@ -141,6 +191,7 @@ class jsonl_logger(_Logger):
             return
         scalars = {name: value for name, value in ctx.eval_output.items() if value is None or is_number(value)}
         with uninterrupted():
+            self._note_running()
             if self._eval_replies:
                 self._folder.append("eval_rollouts.jsonl", _eval_records(ctx))
             self._folder.append("evals.jsonl", [{"train_iter": ctx.train_iter, **scalars}])
@@ -150,7 +201,7 @@ class jsonl_logger(_Logger):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name in _LOGS:
-            if self._folder.rewind(name, state[name]) and name == "metrics.jsonl":
+            if self._folder.rewind(name, state.get(name, {})) and name == "metrics.jsonl":
                 logger.warning("The steps after the checkpoint are made again. Their lines are in %s.abandoned.", name)
 
 

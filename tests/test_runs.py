@@ -40,7 +40,7 @@ def test_a_stored_run_opens_whole_without_torch():
     assert run.config == yaml.safe_load((V1 / "run/config.yaml").read_text())
     assert run.metrics == tiny.read_jsonl(V1 / "run/metrics.jsonl")
     assert [*run.rollouts(1), *run.rollouts()] == stored
-    assert repr(run) == "<Run run: model base, algorithm ppo, steps 2, reward 0.0833 → 0>"
+    assert repr(run) == "<Run run: model base, algorithm ppo, steps 2 of 2, reward 0.0833 → 0>"
     assert run.token_texts(stored[1]["tokens"])[-4:] == ["</s>", "<assistant>", "a", "</s>"]
     script = f"import sys, ding_llm.runs as r; r.Run({str(run.folder)!r})._repr_html_(); print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"

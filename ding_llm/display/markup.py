@@ -19,7 +19,12 @@ overflow-wrap:anywhere;unicode-bidi:isolate}
 & .d-row>details{min-width:6.5em}
 & .d-row>details[open]{flex-basis:100%}
 & .d-score{flex:0 0 72px;text-align:center;border-radius:4px;font-weight:600;font-variant-numeric:tabular-nums}
-& .d-body{flex:1 1 0;min-width:0;max-height:32em;overflow:auto}
+& .d-body{flex:1 1 0;min-width:0}
+& .d-capped{max-height:32em;overflow:auto}
+& .d-body>.d-pairs{grid-template-columns:minmax(7.5em,max-content) minmax(0,1fr)}
+& .d-said{border-left:2px solid #8888;padding-left:6px;margin-left:-8px}
+& .d-break{border-top:1px dashed #8888;margin-top:4px}
+& mark{background:#f2cc0c88;color:inherit;padding:0}
 & .d-up{background:#2ea04355}
 & .d-down{background:#f8514944}
 & .d-flag{background:#d2992255;border-radius:4px;padding:0 6px;font-size:12px}
@@ -28,7 +33,7 @@ overflow-wrap:anywhere;unicode-bidi:isolate}
 & .d-facts{display:flex;flex-wrap:wrap;gap:2px 18px;margin:4px 0}
 & .d-tokens span{border-right:1px solid #8886}
 & .d-given{opacity:.6}
-& .d-action{border-bottom:2px solid #388bfd}
+& .d-trained{border-bottom:2px solid #388bfd}
 & .d-plots{display:flex;flex-wrap:wrap;gap:6px 14px;margin:6px 0}
 & .d-bar{display:inline-block;width:120px;height:8px;margin-right:10px;border-radius:4px;background:#8884}
 & .d-bar span{display:block;height:100%;border-radius:4px;background:#388bfd}

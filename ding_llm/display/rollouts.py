@@ -1,33 +1,63 @@
 """Groups of replies and episodes."""
 
-import json
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import takewhile
-from math import isclose, isfinite
-from numbers import Real
+from math import isclose
 from statistics import fmean
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+from .conversations import Record
 from .markup import clipped, code, counted, details, dim, escape, number, page, pairs
 from .pictures import image_spans, picture
+from .search import Search
 from .tokens import legend, token_strip
+from .transcript import opening_of, prompt_html, reward_of, transcript
 
-_Record: TypeAlias = Mapping[str, Any]
-_Episode: TypeAlias = list[_Record]
+_Episode: TypeAlias = list[Record]
 _GROUPS_IN_A_CELL = 4
 _REPLIES_AS_TEXT = 16
 
 
-class Rollouts(list[Any]):
-    """A list of `Experience`s or of lines of `rollouts.jsonl`, which shows itself group by group."""
+class Outcome(NamedTuple):
+    """How a whole group did."""
 
-    def __init__(self, rollouts: Iterable[Any] = (), tokenizer: Any = None) -> None:
+    episodes: int
+    mean: float
+    text: str
+
+
+class Rollouts(list[Any]):
+    """A list of `Experience`s or of lines of `rollouts.jsonl`, which shows itself group by group.
+
+    If it holds only some replies of a group, they are shown against the whole group's entry in `outcomes`.
+    """
+
+    def __init__(
+        self,
+        rollouts: Iterable[Any] = (),
+        tokenizer: Any = None,
+        *,
+        outcomes: Mapping[str, Outcome] | None = None,
+        search: Search | None = None,
+    ) -> None:
         super().__init__(rollouts)
         self.tokenizer = tokenizer
+        self.search = search or Search()
+        """What is marked in the text."""
+        self._outcomes = outcomes or {}
+
+    @property
+    def outcomes(self) -> dict[str, Outcome]:
+        """How each group did, by its title."""
+        own = {_title(group[0][0]): _group_outcome(group) for group in _groups(self)}
+        return own | dict(self._outcomes)
+
+    def only(self, rollouts: Iterable[Any], search: Search | None = None) -> "Rollouts":
+        """Some of these rollouts, which are still shown against their whole groups."""
+        return Rollouts(rollouts, self.tokenizer, outcomes=self.outcomes, search=search or self.search)
 
     def __getitem__(self, index: Any) -> Any:
         found = super().__getitem__(index)
-        return Rollouts(found, self.tokenizer) if isinstance(index, slice) else found
+        return self.only(found) if isinstance(index, slice) else found
 
     def __repr__(self) -> str:
         groups = _groups(self)
@@ -56,6 +86,8 @@ def rollouts_html(
 
 def cards(rollouts: Iterable[Any], tokenizer: Any, max_groups: int | None, open_tokens: bool = False) -> str:
     """The body of `rollouts_html`, for use within another view."""
+    if not isinstance(rollouts, Rollouts):
+        rollouts = Rollouts(rollouts)
     groups = _groups(rollouts)
     if not groups:
         return dim("No rollouts.")
@@ -63,8 +95,12 @@ def cards(rollouts: Iterable[Any], tokenizer: Any, max_groups: int | None, open_
     lead = f"{_overview(groups)}." if len(groups) > 1 else ""
     if len(shown) < len(groups):
         lead += f" Showing {counted(len(shown), 'group')}; slice the rollouts to see others."
-    body = "".join(_card(group, tokenizer, open_tokens) for group in shown)
-    return f"<div>{dim(lead)}</div>{body}{legend(tokenizer)}"
+    outcomes = rollouts.outcomes
+    body = "".join(
+        _card(group, outcomes[_title(group[0][0])], rollouts.search, tokenizer, open_tokens) for group in shown
+    )
+    rows = [row for group in shown for episode in group for row in episode]
+    return f"<div>{dim(lead)}</div>{body}{legend(rows, tokenizer)}"
 
 
 def summary(rollouts: Iterable[Any]) -> str:
@@ -73,11 +109,18 @@ def summary(rollouts: Iterable[Any]) -> str:
 
 
 def _overview(groups: list[list[_Episode]]) -> str:
-    episodes = [episode for group in groups for episode in group]
-    return f"{counted(len(groups), 'group')}, {_outcome(episodes)}"
+    """Greedy replies are no samples, so they have a mean of their own."""
+    greedy = [group for group in groups if group[0][0].get("greedy")]
+    sampled = [group for group in groups if not group[0][0].get("greedy")]
+    parts = []
+    for label, chosen in [("sampled: ", sampled), ("greedy: ", greedy)] if greedy else [("", sampled)]:
+        if chosen or not groups:
+            episodes = [episode for group in chosen for episode in group]
+            parts.append(f"{label}{counted(len(chosen), 'group')}, {_outcome(episodes)}")
+    return "; ".join(parts)
 
 
-def _record(rollout: Any) -> _Record:
+def _record(rollout: Any) -> Record:
     """An `Experience` in the form of a line of `rollouts.jsonl`."""
     if isinstance(rollout, Mapping):
         return rollout
@@ -96,24 +139,19 @@ def _groups(rollouts: Iterable[Any]) -> list[list[_Episode]]:
     return list(groups.values())
 
 
-def _title(row: _Record) -> str:
+def _title(row: Record) -> str:
     place = [f"{key} {row[key]}" for key in ("step", "train_iter", "set", "group") if row.get(key) not in (None, "")]
     if row.get("greedy"):
         place.append("greedy")
     return ", ".join(place)
 
 
-def _reward(row: _Record) -> float | None:
-    reward = row.get("reward")
-    return float(reward) if isinstance(reward, Real) and isfinite(reward) else None
-
-
 def _rewards(episodes: Sequence[_Episode]) -> list[float]:
-    return [reward for rows in episodes if (reward := _reward(rows[-1])) is not None]
+    return [reward for rows in episodes if (reward := reward_of(rows[-1])) is not None]
 
 
-def _score(row: _Record) -> str:
-    return "unscored" if _reward(row) is None else number(_reward(row))
+def _score(row: Record) -> str:
+    return "unscored" if reward_of(row) is None else number(reward_of(row))
 
 
 def _outcome(episodes: Sequence[_Episode]) -> str:
@@ -127,35 +165,34 @@ def _outcome(episodes: Sequence[_Episode]) -> str:
     return ", ".join(parts)
 
 
-def _card(group: list[_Episode], tokenizer: Any, open_tokens: bool) -> str:
+def _group_outcome(group: Sequence[_Episode]) -> Outcome:
+    return Outcome(len(group), fmean(_rewards(group) or [0.0]), _outcome(group))
+
+
+def _card(group: list[_Episode], outcome: Outcome, search: Search, tokenizer: Any, open_tokens: bool) -> str:
     first = group[0][-1]
-    rewards = _rewards(group)
-    mean = fmean(rewards) if rewards else 0.0
-    opening = list(takewhile(lambda message: message.get("role") != "assistant", first.get("messages") or []))
+    opening = opening_of(group[0])
     prompt = opening or first.get("prompt") or ""
-    asked = _conversation(prompt) if isinstance(prompt, list) else code(prompt)
+    asked = prompt_html(prompt, search) if isinstance(prompt, list) else search.marked(prompt, is_reply=False)
     if not prompt:  # A whole conversation as an example has only tokens.
         asked += "".join(picture(image) for image, _, _ in image_spans(first))
-    head = f'<b>{escape(_title(first))}</b> &nbsp;{dim(_outcome(group))}<div class="d-body">{asked}</div>'
-    rows = (_reply(episode, opening, mean, tokenizer, open_tokens) for episode in group)
+    facts = outcome.text + (f"; {len(group)} shown" if len(group) < outcome.episodes else "")
+    head = f'<b>{escape(_title(first))}</b> &nbsp;{dim(facts)}<div class="d-body d-capped">{asked}</div>'
+    rows = (_reply(episode, opening, outcome.mean, search, tokenizer, open_tokens) for episode in group)
     return f'<div class="d-card"><div class="d-head">{head}</div>{"".join(rows)}</div>'
 
 
-def _reply(rows: _Episode, opening: list[Any], mean: float, tokenizer: Any, open_tokens: bool) -> str:
+def _reply(
+    rows: _Episode, opening: Sequence[Record], mean: float, search: Search, tokenizer: Any, open_tokens: bool
+) -> str:
     """One reply or episode of a card. `opening` are the messages that the card's head shows already."""
     last = rows[-1]
-    reward = _reward(last)
-    if messages := last.get("messages"):
-        rest = messages[len(opening) :] if messages[: len(opening)] == opening else messages
-        branches = [row for row in rows[:-1] if row.get("messages")]
-        turns = [turn for row in (rows[-1:] if branches else rows) for turn in row.get("turns") or []]
-        body = "".join(
-            details(f"branch {index}", _conversation(row["messages"], row.get("turns") or []), False)
-            for index, row in enumerate(branches, 1)
-        )
-        body += _conversation(rest, turns)
-    else:
-        body = code(last["completion"]) if last.get("completion") else dim("(no text)")
+    reward = reward_of(last)
+    body = transcript(rows, opening, search)
+    # A long reply scrolls in its box, unless that could hide a match. An episode shows all its turns.
+    box = "d-body" if body or search.text else "d-body d-capped"
+    if not body:
+        body = search.marked(last["completion"], is_reply=True) if last.get("completion") else dim("(no text)")
     info = last.get("info") or {}
     body += pairs((key, code(info[key])) for key in ("error", "reward_error") if key in info)
     if reward is None or isclose(reward, mean, abs_tol=1e-12):
@@ -166,44 +203,12 @@ def _reply(rows: _Episode, opening: list[Any], mean: float, tokenizer: Any, open
         tone, hint = "d-down", "reward below the group's mean"
     reason = last.get("finish_reason", "")
     ending = f'<span class="d-{"dim" if reason == "stop" else "flag"}" title="finish reason">{escape(reason)}</span>'
+    if all(row.get("trained") is False for row in rows):
+        ending = dim("not trained on") + ending
     sampled = sum(int(sum(row.get("action_mask", ()))) for row in rows)
     inside = "<br>".join(token_strip(row, tokenizer) for row in rows)
     inside += pairs((key, code(clipped(number(value), 500))) for key, value in info.items())
     return (
         f'<div class="d-row"><span class="d-score {tone}" title="{hint}">{_score(last)}</span>'
-        f'<div class="d-body">{body}</div>{ending}{details(counted(sampled, "token"), inside, open_tokens)}</div>'
+        f'<div class="{box}">{body}</div>{ending}{details(counted(sampled, "token"), inside, open_tokens)}</div>'
     )
-
-
-def _conversation(messages: Sequence[Any], turns: Sequence[_Record] = ()) -> str:
-    # A workflow that rewrites its history may keep fewer replies than it had turns, and then none can be matched.
-    matched = len(turns) == sum(message.get("role") == "assistant" for message in messages)
-    remaining_turns = iter(turns if matched else ())
-    rows = []
-    for message in messages:
-        body = _content(message)
-        turn = next(remaining_turns, {}) if message.get("role") == "assistant" else {}
-        if _reward(turn) is not None:
-            body += f" &nbsp;{dim(f'reward {_score(turn)}')}"
-        if turn.get("finish_reason", "stop") != "stop":
-            body += f' <span class="d-flag">{escape(turn["finish_reason"])}</span>'
-        rows.append((message.get("role", ""), body))
-    return pairs(rows)
-
-
-def _content(message: _Record) -> str:
-    """A message's text, images and tool calls, as HTML."""
-    content: Any = message.get("content") or ""
-    html, text = "", ""
-    for part in content if isinstance(content, list) else [content]:
-        if _is_image(part):
-            html += (code(text) if text else "") + picture(part["image"])
-            text = ""
-        else:
-            text += str(part.get("text", part) if isinstance(part, Mapping) else part)
-    calls = [json.dumps(call, ensure_ascii=False, default=str) for call in message.get("tool_calls") or []]
-    return html + code("\n".join(filter(None, [text, *calls])))
-
-
-def _is_image(part: Any) -> bool:
-    return isinstance(part, Mapping) and part.get("type") == "image" and "image" in part

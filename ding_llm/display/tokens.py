@@ -1,6 +1,7 @@
 """Each token of a rollout, with its mask and log-prob."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from math import exp, isfinite
 from typing import Any
 
@@ -8,19 +9,31 @@ from .markup import dim, escape, page
 from .pictures import folded, image_spans
 
 NO_TOKENIZER = "No tokenizer is at hand, so tokens are shown by their ids."
-_LEGEND = (
-    "Underlined tokens are sampled and trained on: the more orange, the less likely. Faint ones are masked. "
-    "Point at one for its id and log-prob."
-)
+_LEGEND = "Faint tokens were given and the others sampled: the more orange, the less likely."
+_UNDERLINED = "Underlined ones were trained on."
+_HELD_OUT = "Nothing in an evaluation is trained on."
+_NOT_RECORDED = "Whether they were trained on is not recorded."
+_PARTLY_RECORDED = "Of some others, that is not recorded."
+_POINT = "Point at one for its id and log-prob."
 
 
 def tokens_html(rollout: Any, tokenizer: Any = None) -> str:
     """Each token of an `Experience` or a line of `rollouts.jsonl`. `tokenizer` has `decode`, as `Run.tokenizer` has."""
-    return page(token_strip(rollout if isinstance(rollout, Mapping) else vars(rollout), tokenizer), legend(tokenizer))
+    record = rollout if isinstance(rollout, Mapping) else vars(rollout)
+    return page(token_strip(record, tokenizer), legend([record], tokenizer))
 
 
-def legend(tokenizer: Any) -> str:
-    return f"<div>{dim(_LEGEND if tokenizer is not None else f'{_LEGEND} {NO_TOKENIZER}')}</div>"
+def legend(records: Sequence[Mapping[str, Any]], tokenizer: Any) -> str:
+    """How to read the tokens of these rows. It says of training only what they record."""
+    recorded = [isinstance(record.get("trained"), bool) for record in records if "train_iter" not in record]
+    if not recorded:
+        training = _HELD_OUT
+    elif not any(recorded):
+        training = _NOT_RECORDED
+    else:
+        training = _UNDERLINED if all(recorded) else f"{_UNDERLINED} {_PARTLY_RECORDED}"
+    text = f"{_LEGEND} {training} {_POINT}"
+    return f"<div>{dim(text if tokenizer is not None else f'{text} {NO_TOKENIZER}')}</div>"
 
 
 def token_texts(ids: Sequence[int], tokenizer: Any) -> list[str]:
@@ -49,21 +62,23 @@ def token_strip(record: Mapping[str, Any], tokenizer: Any) -> str:
     ids, mask, logprobs = (_listed(record.get(name)) for name in ("tokens", "action_mask", "logprobs"))
     if len(mask) != len(ids) or len(logprobs) not in (0, len(ids)):
         return dim("Its tokens, action_mask and logprobs differ in length.")
-    cells = list(map(_token, ids, token_texts(ids, tokenizer), mask, logprobs or [None] * len(ids)))
+    draw = partial(_token, was_trained=record.get("trained") is True)
+    cells = list(map(draw, ids, token_texts(ids, tokenizer), mask, logprobs or [None] * len(ids)))
     for _, start, stop in reversed(image_spans(record)):
         cells[start:stop] = [f'<span class="d-given d-flag">{folded(start, stop)}</span>']
     return f'<div class="d-tokens"><code>{"".join(cells)}</code></div>'
 
 
-def _token(token: int, text: str, trained: bool, logprob: float | None) -> str:
-    title = f"id {token}, mask {int(trained)}"
+def _token(token: int, text: str, is_action: bool, logprob: float | None, was_trained: bool) -> str:
+    title = f"id {token}, mask {int(is_action)}"
     shade = ""
-    if trained and logprob is not None and isfinite(logprob):
+    if is_action and logprob is not None and isfinite(logprob):
         probability = exp(min(logprob, 0.0))
         title += f", log-prob {logprob:.3f} ({probability:.1%})"
         shade = f' style="background:rgba(240,136,62,{0.55 * (1 - probability):.2f})"'
     shown = escape(text.replace("\n", "↵\n") or "·")
-    return f'<span class="d-{"action" if trained else "given"}" title="{escape(title)}"{shade}>{shown}</span>'
+    kind = "d-given" if not is_action else "d-action d-trained" if was_trained else "d-action"
+    return f'<span class="{kind}" title="{escape(title)}"{shade}>{shown}</span>'
 
 
 def _listed(values: Any) -> list[Any]:

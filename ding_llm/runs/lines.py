@@ -5,7 +5,7 @@ import re
 import threading
 from abc import ABC, abstractmethod
 from codecs import BOM_UTF8
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -33,8 +33,15 @@ class _GrowingFile(ABC):
     def _forget(self) -> None:
         self.damaged: set[int] = set()
         """Where the lines begin that cannot be read."""
+        self._edition = object()
         self._end = 0
         self._tail = b""  # The last bytes before `_end`, which show whether the file is still the same.
+
+    def edition(self) -> object:
+        """A value that stays the same for as long as the file only grows."""
+        with self._lock:
+            self._catch_up()
+            return self._edition
 
     @abstractmethod
     def _take(self, line: bytes, start: int) -> bool:
@@ -49,7 +56,8 @@ class _GrowingFile(ABC):
                     self._forget()
                 self._read_on(file)
         except FileNotFoundError:
-            self._forget()
+            if self._end:
+                self._forget()
 
     def _read_on(self, file: BinaryIO) -> None:
         file.seek(self._end)
@@ -79,6 +87,31 @@ class Records(_GrowingFile):
         if record is not None:
             self._records.append(record)
         return record is not None
+
+
+class Merged(_GrowingFile):
+    """A file whose lines each add to one mapping, under `key`. An entry that is true stays so."""
+
+    def __init__(self, path: Path, key: str) -> None:
+        super().__init__(path)
+        self._key = key
+
+    def find(self, names: Iterable[str]) -> dict[str, Any]:
+        """The entries that it has of these names."""
+        with self._lock:
+            self._catch_up()
+            return {name: self._entries[name] for name in names if name in self._entries}
+
+    def _forget(self) -> None:
+        super()._forget()
+        self._entries: dict[str, Any] = {}
+
+    def _take(self, line: bytes, start: int) -> bool:
+        entries = (parse(line) or {}).get(self._key)
+        if not isinstance(entries, dict):
+            return False
+        self._entries |= {name: self._entries.get(name) or value for name, value in entries.items()}
+        return True
 
 
 class Indexed(_GrowingFile):

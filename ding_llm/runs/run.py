@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from functools import lru_cache
-from itertools import islice
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +14,19 @@ from ding_llm._core.yaml_text import as_yaml, read_run_config
 from ding_llm.display import Rollouts
 from ding_llm.display.curves import plot, plots, points
 from ding_llm.display.markup import code, counted, details, dim, facts, number, page
-from ding_llm.display.rollouts import cards
+from ding_llm.display.rollouts import Outcome, cards
+from ding_llm.display.search import Search
 from ding_llm.display.tokens import token_texts
 from ding_llm.errors import InputError, first_line
 from ding_llm.scrub import scrubbed
 
-from .episodes import episodes_of, mentions
-from .lines import Indexed, Records
+from .episodes import Episode, episodes_of
+from .lines import Indexed, Merged, Records
+from .status import Status, read_status
 from .tokenizer import find_tokenizer
 
 _LOGS = ("metrics.jsonl", "rollouts.jsonl", "evals.jsonl", "eval_rollouts.jsonl")
+_OF_TRAINING = ("metrics.jsonl", "checkpoints", "tensorboard")
 
 
 class Run:
@@ -39,6 +42,7 @@ class Run:
         self._evals = Records(self.folder / "evals.jsonl")
         self._rollouts = Indexed(self.folder / "rollouts.jsonl", "step")
         self._eval_rollouts = Indexed(self.folder / "eval_rollouts.jsonl", "train_iter")
+        self._trained_later = Merged(self.folder / "trained_later.jsonl", "trained")
         self._tokenizer: Any = None
         self._tokenizer_model: Any = None  # The `model.path` that it was found for.
 
@@ -50,6 +54,30 @@ class Run:
     def config(self) -> dict[str, Any]:
         """`config.yaml` as nested dicts, without secrets; empty if it is absent or damaged, which `notes` then says."""
         return self._read_config()[0]
+
+    @property
+    def status(self) -> Status:
+        """Whether it is under way or how it ended, and how many steps it is to make."""
+        if recorded := read_status(self.folder):
+            return recorded
+        if self.evals and not any((self.folder / name).exists() for name in _OF_TRAINING):
+            return Status("evaluation", None)
+        steps = self._setting("train", "steps")
+        return Status("unknown", steps if isinstance(steps, int) else None)
+
+    @property
+    def progress(self) -> str:
+        """Its last step, such as "14 of 30"; empty for an evaluation."""
+        status, metrics = self.status, self.metrics
+        if status.state == "evaluation":
+            return ""
+        last = metrics[-1].get("step", len(metrics)) if metrics else 0
+        return f"{last} of {status.steps}" if status.steps else str(last)
+
+    @property
+    def edition(self) -> object:
+        """A value that changes when rollouts are taken back: the run has resumed, or another has taken its place."""
+        return self._rollouts.edition()
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
@@ -85,10 +113,25 @@ class Run:
         """The lines of `eval_rollouts.jsonl` for an evaluation, by default the latest."""
         return self._shown(_lines_at(self._eval_rollouts, train_iter))
 
-    def search(self, text: str, step: int | None = None, limit: int | None = 100) -> Rollouts:
-        """Up to `limit` whole replies or episodes whose prompt or text holds `text` in any case, latest step first."""
-        found = (rows for rows in episodes_of(self._rollouts.read(step)) if mentions(rows, text))
-        return self._shown(row for rows in islice(found, limit) for row in rows)
+    def search(
+        self, text: str, step: int | None = None, limit: int | None = 100, *, replies_only: bool = False
+    ) -> Rollouts:
+        """Up to `limit` whole replies or episodes whose prompt or text holds `text` in any case, latest step first.
+
+        With `replies_only`, it looks only in what the model wrote.
+        """
+        search = Search(text, replies_only)
+        found: list[Episode] = []
+        outcomes: dict[str, Outcome] = {}
+        for _, of_step in groupby(self._rollouts.read(step), lambda line: line["step"]):
+            lines = Rollouts(of_step)
+            if matches := list(filter(search.finds, episodes_of(lines))):
+                found += matches
+                outcomes |= lines.outcomes
+            if limit is not None and len(found) >= limit:
+                break
+        rows = self._shown(row for rows in found[:limit] for row in rows)
+        return Rollouts(rows, rows.tokenizer, outcomes=outcomes, search=search)
 
     @property
     def tokenizer(self) -> Any:
@@ -107,7 +150,7 @@ class Run:
     def notes(self) -> list[str]:
         """What a reader should know, in words: damaged lines among those read so far, or a missing tokenizer."""
         notes = self._read_config()[1]
-        for file in (self._metrics, self._evals, self._rollouts, self._eval_rollouts):
+        for file in (self._metrics, self._evals, self._rollouts, self._eval_rollouts, self._trained_later):
             if file.damaged:
                 notes.append(f"Left out {counted(len(file.damaged), 'damaged line')} of {file.path.name}.")
         if any(file.path.exists() for file in (self._rollouts, self._eval_rollouts)) and self.tokenizer is None:
@@ -133,12 +176,18 @@ class Run:
         )
 
     def _shown(self, lines: Iterable[dict[str, Any]]) -> Rollouts:
-        """The lines, with the `Path` of its file for each image."""
-        return Rollouts((resolved(line, self.folder.joinpath) for line in lines), self.tokenizer)
+        """The lines, with the `Path` of its file for each image, and with `trained` as later steps have left it."""
+        rows = [resolved(line, self.folder.joinpath) for line in lines]
+        if waiting := [row for row in rows if isinstance(row.get("id"), str) and not row.get("trained")]:
+            later = self._trained_later.find(row["id"] for row in waiting)
+            for row in waiting:
+                row["trained"] = later.get(row["id"], row.get("trained"))
+        return Rollouts(rows, self.tokenizer)
 
     def _facts(self, metrics: list[dict[str, Any]]) -> list[tuple[str, Any]]:
         found = {"model": self._setting("model", "path"), "algorithm": self._setting("algorithm", "name")}
-        found["steps"] = len(metrics)
+        state = self.status.state
+        found |= {"state": None if state == "unknown" else state, "steps": self.progress or None}
         for name in ("reward", "loss"):
             if series := points(metrics, name):
                 ends = series if len(series) == 1 else [series[0], series[-1]]

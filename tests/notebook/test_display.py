@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 
 from ding_llm.data import Experience, Problem
 from ding_llm.display import Rollouts, curves_html, rollouts_html, tokens_html
+from ding_llm.display.search import Search
 from ding_llm.display.tokens import NO_TOKENIZER, token_texts
 from ding_llm.framework import OnlineRLContext
 
@@ -116,8 +117,77 @@ def test_an_episode_is_one_conversation(scripted, template):
     rows = playing.play(policy, 1, env=lambda: playing.Countdown(turns=2))
     assert len(rows) == 1 + len(template)  # Qwen's template rewrites the history.
     page = Page(rollouts_html(rows, policy.tokenizer))
-    assert re.search(r"1 episode.* user \d+\? .*assistant .*one reward 1 user 1= assistant two reward 2", page.text)
+    assert re.search(
+        r"1 episode.* user \d+\? 3 model, turn 1 .*one reward 1 user 1= model, turn 2 two reward 2", page.text
+    )
+    assert not page.having("d-break")
     assert (len(page.having("d-row")), len(page.having("d-tokens"))) == (1, len(rows))
+
+
+def test_a_worked_example_is_not_the_models_reply(scripted):
+    class Tutor(playing.Countdown):
+        def reset(self, **arguments):
+            example = [{"role": "user", "content": "1+1?"}, {"role": "assistant", "content": "two"}]
+            return [*example, {"role": "user", "content": "2+2?"}], super().reset(**arguments)[1]
+
+    rows = playing.play(scripted(["two", "five"]), 1, env=lambda: Tutor(turns=2))
+    head, _, body = Page(rollouts_html(rows)).text.partition("2+2?")
+    assert head.endswith("user 1+1? assistant, given two user ")
+    assert body.startswith(" 3 model, turn 1 two reward 1 user 1= model, turn 2 five reward 2")
+
+    for turn in rows[0].turns:  # As earlier releases logged them.
+        del turn["message"]
+    text = Page(rollouts_html(rows)).text
+    assert "assistant two user 2+2? assistant two user 1= assistant five user 2= This log does not tell" in text
+    assert "model, turn 1 reward 1 model, turn 2 five reward 2" in text
+
+
+def test_every_turn_of_an_edited_history_is_shown_as_it_was_said(scripted):
+    async def forgetful(episode):
+        episode.messages.append({"role": "user", "content": "q1"})
+        await episode.reply()
+        episode.messages[-1]["content"] = "summary"
+        episode.messages.append({"role": "user", "content": "q2"})
+        await episode.reply()
+        episode.messages[:] = [{"role": "user", "content": "q3"}]
+        await episode.reply()
+        episode.messages.pop()
+        return 1
+
+    rows = playing.play(scripted(["first", "second", "third"]), [Problem("hi", index=0, draw=0)], workflow=forgetful)
+    text = Page(rollouts_html(rows)).text
+    assert re.findall(r"model, turn (\d) (\w+)", text) == [("1", "first"), ("2", "second"), ("3", "third")]
+    assert re.search(r"history changes.* assistant, given summary user q2 model.* changes.* user q3 model", text)
+    lines = [vars(row) for row in rows]
+    assert [Search(word, replies_only=True).finds(lines) for word in ("first", "summary", "q2")] == [True, False, False]
+    assert Search("summary").finds(lines)
+
+
+def test_some_replies_are_shown_against_their_whole_group():
+    rows = Rollouts([reply("bad <x>", 0.0), reply("poor <X>", 0.2), reply("good", 1.0), reply("good", 1.0)])
+    for some in (rows[:2], rows[:3][:2], rows.only(rows[:2], Search("<x>"))):
+        page = Page(some._repr_html_())
+        assert (len(page.having("d-down")), len(page.having("d-up"))) == (2, 0)
+        assert "4 replies, mean reward 0.55; 2 shown" in page.text
+    assert "poor <mark>&lt;X&gt;</mark>" in some._repr_html_()
+
+
+def test_only_what_was_trained_on_is_underlined():
+    line = {"tokens": [1, 2], "action_mask": [0, 1], "completion": "a"}
+    for more, underlined, legend in [
+        ({"trained": True}, 1, "Underlined ones were trained on"),
+        ({"trained": False}, 0, "not trained on"),
+        ({}, 0, "not recorded"),
+        ({"train_iter": 0}, 0, "Nothing in an evaluation"),
+    ]:
+        page = Page(rollouts_html([line | more]))
+        assert len(page.having("d-trained")) == underlined and legend in page.text
+
+
+def test_greedy_replies_have_a_mean_of_their_own():
+    lines = [{"group": 0, "reward": reward, "greedy": greedy} for reward, greedy in [(0, False), (0, False), (1, True)]]
+    overview = "sampled: 1 group, 2 replies, mean reward 0; greedy: 1 group, 1 reply, mean reward 1"
+    assert overview in repr(Rollouts(lines)) and overview in rollouts_html(lines)
 
 
 def test_curves_keep_spikes_and_pass_over_gaps():
