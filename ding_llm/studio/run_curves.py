@@ -1,6 +1,6 @@
-"""The curves of several runs, side by side under a line on each."""
+"""The curves of several runs, side by side."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from math import ceil
 from typing import Any, NamedTuple
 
@@ -9,13 +9,13 @@ import streamlit as st
 
 from ding_llm._core.log import visible
 from ding_llm.display.curves import points
-from ding_llm.display.markup import counted
+from ding_llm.display.markup import counted, dim, page
 from ding_llm.runs.run import Run
 
 from .plain_text import notice
-from .run_summary import HEADINGS, Lines, main_metric, summary
+from .run_summary import Lines, main_metric, setting
+from .run_view import View
 
-_COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#0891b2", "#db2777", "#ca8a04", "#64748b")
 _HELD_OUT = "held-out "
 _USUAL = (
     "reward",
@@ -29,44 +29,63 @@ _USUAL = (
     "grad_norm",
 )
 _ACROSS = 3
+_WINDOWS = (1, 3, 5, 10, 20, 50, 100)
 _MOST_SPANS = 300
 
 
 class _Logs(NamedTuple):
     metrics: Lines
     evals: Lines
+    config: Mapping[str, Any]
 
 
-def show_curves(runs: Mapping[str, Run]) -> None:
-    logs = {label: _Logs(run.metrics, run.evals) for label, run in runs.items()}
-    colours = {label: _COLOURS[place % len(_COLOURS)] for place, label in enumerate(runs)}
-    rows = [_row("td", summary(label, colours[label], run.config, *logs[label])) for label, run in runs.items()]
-    st.html(f'<table class="summary">{_row("th", HEADINGS)}{"".join(rows)}</table>')
-
+def show_curves(runs: Mapping[str, Run], colours: Mapping[str, str], view: View) -> None:
+    logs = {label: _Logs(run.metrics, run.evals, run.config) for label, run in runs.items()}
     chooser, smoother = st.columns([4, 1], gap="large")
-    names = _choose_metrics(chooser, list(logs.values()))
-    window = smoother.select_slider("Steps to average over", [1, 3, 5, 10, 20, 50, 100], 5, key="window")
+    logged = _names(logs.values())
+    chosen = _chosen_curves(logs, view)
+    options = [*logged, *(name for name in chosen if name not in logged)]
+    chooser.multiselect("Curves", options, format_func=visible, **view.field("curves", chosen))
+    window = view.number("window") if view.number("window") in _WINDOWS else 5
+    window = smoother.select_slider("Steps to average over", _WINDOWS, **view.field("window", window))
+    names = [name for name in chosen if name in logged]
     for start in range(0, len(names), _ACROSS):
         for name, cell in zip(names[start : start + _ACROSS], st.columns(_ACROSS), strict=False):
             with cell:
                 _show_curve(name, logs, colours, window)
+    if absent := [name for name in chosen if name not in logged]:
+        st.html(page(dim(f"These runs have no values of {', '.join(absent)}.")))
 
 
-def _choose_metrics(place: Any, logs: Sequence[_Logs]) -> list[str]:
-    """Draw the chooser of curves. Until the user chooses, it holds the first of the usual ones that are logged."""
-    state = st.session_state
-    names = _names(logs)
-    usual = dict.fromkeys([*_USUAL[:2], *(main_metric(log.metrics) for log in logs), *_USUAL])
-    wanted = state.get("chosen_metrics", [name for name in usual if name in names][:_ACROSS])
-    state["metrics"] = [name for name in wanted if name in names]
-    place.multiselect(
-        "Curves",
-        names,
-        key="metrics",
-        format_func=visible,
-        on_change=lambda: state.update(chosen_metrics=state.metrics),
-    )
-    return list(state["metrics"])
+def _chosen_curves(logs: Mapping[str, _Logs], view: View) -> list[str]:
+    """At first the usual curves. A run that joins brings the one that it is judged by, such as the loss of SFT."""
+    judged_by = {label: name for label, log in logs.items() if (name := _judged_by(log))}
+    seen = st.session_state.get("runs_with_curves", set(judged_by.items()))
+    st.session_state["runs_with_curves"] = set(judged_by.items())
+    if "curves" in view:
+        brought = [name for label, name in judged_by.items() if (label, name) not in seen]
+        chosen = list(dict.fromkeys([*view.texts("curves"), *brought]))
+    else:
+        logged = _names(logs.values())
+        # An evaluator in a process of its own reports some steps late.
+        awaited = [_HELD_OUT + judged_by[label] for label in judged_by if _awaits_evaluation(logs[label])]
+        usual = dict.fromkeys([*_USUAL[:2], *judged_by.values(), *_USUAL])
+        chosen = [name for name in usual if name in logged or name in awaited][:_ACROSS]
+        chosen = list(dict.fromkeys([*chosen, *judged_by.values()]))
+    if "curves" in view or any(log.metrics for log in logs.values()):
+        view.set("curves", chosen)
+    return chosen
+
+
+def _judged_by(log: _Logs) -> str | None:
+    if log.metrics:
+        return main_metric(log.metrics)
+    name = main_metric(log.evals, "train_iter")
+    return name and _HELD_OUT + name
+
+
+def _awaits_evaluation(log: _Logs) -> bool:
+    return not log.evals and bool(setting(log.config, "eval", "path") or setting(log.config, "eval", "sets"))
 
 
 def _show_curve(name: str, logs: Mapping[str, _Logs], colours: Mapping[str, str], window: int) -> None:
@@ -89,16 +108,12 @@ def _show_curve(name: str, logs: Mapping[str, _Logs], colours: Mapping[str, str]
         notice("warning", f"{title} has no finite value.")
 
 
-def _row(tag: str, cells: Sequence[str]) -> str:
-    return f"<tr>{''.join(f'<{tag}>{cell}</{tag}>' for cell in cells)}</tr>"
-
-
-def _names(logs: Sequence[_Logs]) -> list[str]:
+def _names(logs: Iterable[_Logs]) -> list[str]:
     """The metrics that any run has logged as numbers, the usual ones first."""
     found = {
         prefix + name
-        for metrics, evals in logs
-        for prefix, lines in (("", metrics), (_HELD_OUT, evals))
+        for log in logs
+        for prefix, lines in (("", log.metrics), (_HELD_OUT, log.evals))
         for line in lines
         for name, value in line.items()
         if isinstance(value, int | float)

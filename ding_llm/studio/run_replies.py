@@ -3,18 +3,22 @@
 from collections.abc import Callable, Mapping, Sequence
 from math import ceil, inf, isfinite
 from statistics import fmean
+from typing import Any
 
 import pandas as pd
 import streamlit as st
 
 from ding_llm._core.log import visible
-from ding_llm.display import rollouts_html
-from ding_llm.display.markup import clipped, number
+from ding_llm.display import Rollouts, rollouts_html
+from ding_llm.display.markup import clipped
 from ding_llm.display.pictures import folded, image_spans
+from ding_llm.display.rollouts import summary
+from ding_llm.display.search import Search
 from ding_llm.runs import Run
-from ding_llm.runs.episodes import Episode, episodes_of, mentions
+from ding_llm.runs.episodes import Episode, episodes_of
 
 from .plain_text import notice
+from .run_view import View
 
 _GROUPS_ON_A_PAGE = 4
 _MOST_MATCHES = 100
@@ -28,7 +32,7 @@ def _reward(rows: Episode, sign: int) -> float:
 
 def _sampled_logprobs(rows: Episode) -> list[float]:
     pairs = (pair for row in rows for pair in zip(row.get("action_mask", ()), row.get("logprobs") or (), strict=False))
-    return [logprob for trained, logprob in pairs if trained and logprob is not None]
+    return [logprob for is_action, logprob in pairs if is_action and logprob is not None]
 
 
 # The lowest comes first, and what has no such figure last.
@@ -41,74 +45,107 @@ _ORDERS: dict[str, Callable[[Episode], float]] = {
 }
 
 
-def show_replies(runs: Mapping[str, Run]) -> None:
+def show_replies(runs: Mapping[str, Run], view: View) -> None:
+    def start_over() -> None:
+        view.forget(["page", "reply"])
+
+    def stay_at_step() -> None:  # The next step has other groups.
+        view.forget(["page", "reply", "follow"])
+
+    def leave_step() -> None:
+        view.forget(["page", "reply", "group"])
+
     with st.container(horizontal=True, vertical_alignment="bottom"):
-        run = runs[st.selectbox("Run", list(runs), key="run", width=240)]
+        label = st.selectbox("Run", **view.picker("run", list(runs), leave_step))
+        if view.text("run") not in view.texts("runs"):
+            view.set("run", label)
+        run = runs[label]
         steps = {"Training": run.steps}
         if (run.folder / "eval_rollouts.jsonl").exists():
             steps["Evaluation"] = [line["train_iter"] for line in run.evals if isinstance(line.get("train_iter"), int)]
         sources = [name for name in steps if steps[name]]
-        if not sources:
-            notice(
-                "info",
-                "It has no rollouts. Offline training makes none, and other runs log them by log.rollouts_every.",
-            )
+        source = "Training"
+        if "Evaluation" in sources:
+            source = st.selectbox("From", width=150, **view.picker("source", sources, leave_step))
+    if not sources:
+        notice(
+            "info", "It has no rollouts. Offline training makes none, and other runs log them by log.rollouts_every."
+        )
+        return
+
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        step = _chosen_step(steps[source], view, leave_step)
+        rollouts = run.rollouts(step) if source == "Training" else run.eval_rollouts(step)
+        names = list(dict.fromkeys(map(_group_name, rollouts)))
+        group = view.text("group") if view.text("group") in names else None
+        st.selectbox("Group", names, None, placeholder="All", width=120, **view.field("group", group, stay_at_step))
+        order = st.selectbox("Order", width=160, **view.picker("order", list(_ORDERS), start_over))
+        text = st.text_input("Search", autocomplete="off", **view.field("search", view.text("search"), start_over))
+        search = Search(text, st.checkbox("Only replies", **view.switch("only_replies", start_over)))
+        everywhere = source == "Training" and st.checkbox("All steps", **view.switch("all_steps", start_over))
+    with st.container():
+        if text and everywhere:
+            rollouts = _found_anywhere(run, search)
+            episodes = list(episodes_of(rollouts))[:_MOST_MATCHES]
+        else:
+            episodes = [rows for rows in episodes_of(rollouts) if group in (None, _group_name(rows[0]))]
+            episodes = list(filter(search.finds, episodes))
+        if not episodes:
+            notice("info", "Nothing matches.")
             return
-        source = st.selectbox("From", sources, key="source", width=130) if sources != ["Training"] else "Training"
-        step = _chosen_step(steps[source])
-        episodes = list(episodes_of(run.rollouts(step) if source == "Training" else run.eval_rollouts(step)))
-        names = list(dict.fromkeys(visible(str(rows[0].get("group"))) for rows in episodes))
-        group = st.selectbox("Group", names, None, key="group", placeholder="All", width=130)
-        order = st.selectbox("Order", list(_ORDERS), key="order", width=170)
-        text = st.text_input("Search", key="search", placeholder="In prompts and replies", autocomplete="off")
-        everywhere = source == "Training" and st.checkbox("In all steps", key="everywhere")
-    view = run.folder, source, group, order, text, everywhere
-    if st.session_state.get("view") != view:
-        st.session_state.update(view=view, page=1)
-    if text and everywhere:
-        episodes = _found_anywhere(run, text)
-    else:
-        episodes = [rows for rows in episodes if group in (None, visible(str(rows[0].get("group"))))]
-        episodes = [rows for rows in episodes if mentions(rows, text)]
-    if episodes:
-        _show_page(run, _sorted_groups(episodes, _ORDERS[order]))
-    else:
-        notice("info", "Nothing matches.")
+    groups = _sorted_groups(episodes, _ORDERS[order])
+    _show_page(run, rollouts.only((row for rows in episodes for row in rows), search), groups, view)
 
 
-def _chosen_step(steps: Sequence[int]) -> int:
-    """Draw the step's field, and return the nearest step that has rollouts."""
-    state = st.session_state
-    state.setdefault("follows", True)
-    wanted = steps[-1] if state["follows"] else state.get("step", steps[-1])
+def _group_name(row: Mapping[str, Any]) -> str:
+    return visible(str(row.get("group")))
+
+
+def _chosen_step(steps: Sequence[int], view: View, leave_step: Callable[[], None]) -> int:
+    """Draw the step's field, and return the nearest step that has rollouts. It stays unless the user follows."""
+    follows = "follow" in view
+    wanted = view.number("step")
+    if follows or wanted is None:
+        wanted = steps[-1]
     # Steps without rollouts are passed over, in the direction that the user moved.
-    if wanted < state.get("shown_step", wanted):
+    if wanted < st.session_state.get("shown_step", wanted):
         step = max((logged for logged in steps if logged <= wanted), default=steps[0])
     else:
         step = min((logged for logged in steps if logged >= wanted), default=steps[-1])
-    if state.get("step") != step:
-        state["step"] = step
-    state["shown_step"] = step
-    st.number_input("Step", 0, step=1, key="step", width=140, on_change=lambda: state.update(follows=False))
-    st.checkbox("Latest", key="follows")
+    st.session_state["shown_step"] = step
+    view.set("step", None if follows else step)
+
+    def go_to_step() -> None:
+        view.forget(["follow"])
+        leave_step()
+
+    def switch() -> None:
+        view.set("step", step)
+        if "follow" in view:
+            leave_step()
+
+    # While it follows, the step is only a placeholder, as a new value would erase what is being typed.
+    field = view.field("step", None if follows else step, go_to_step)
+    st.number_input("Step", 0, value=None, step=1, placeholder=str(step), width=150, **field)
+    st.checkbox("Follow the latest", **view.switch("follow", switch))
     return step
 
 
-def _found_anywhere(run: Run, text: str) -> list[Episode]:
+def _found_anywhere(run: Run, search: Search) -> Rollouts:
     """The matches in all steps. That reads the whole file, so it is not repeated each time that a live run grows."""
     state = st.session_state
-    query = run.folder, text
+    query = run.edition, search
     if state.get("query") != query:
         with st.spinner("Searching all steps"):
-            latest = run.steps[-1]
-            rows = run.search(text, limit=_MOST_MATCHES + 1)
-        state.update(query=query, matches=list(episodes_of(rows)), searched=latest)
-    found: list[Episode] = state["matches"]
-    if len(found) > _MOST_MATCHES:
+            latest = run.steps[-1:]
+            matches = run.search(search.text, limit=_MOST_MATCHES + 1, replies_only=search.replies_only)
+        state.update(query=query, matches=matches, searched=latest)
+    found: Rollouts = state["matches"]
+    if len(list(episodes_of(found))) > _MOST_MATCHES:
         notice("info", f"More than {_MOST_MATCHES} match. These are the latest.")
-    if state["searched"] != run.steps[-1]:
-        st.button("Search the new steps too", key="again", on_click=lambda: state.update(query=None))
-    return found[:_MOST_MATCHES]
+    is_current = state["searched"] == run.steps[-1:]
+    st.button("Search the new steps too", key="again", disabled=is_current, on_click=lambda: state.update(query=None))
+    return found
 
 
 def _sorted_groups(episodes: Sequence[Episode], key: Callable[[Episode], float]) -> list[list[Episode]]:
@@ -119,34 +156,36 @@ def _sorted_groups(episodes: Sequence[Episode], key: Callable[[Episode], float])
     return list(groups.values())
 
 
-def _show_page(run: Run, groups: Sequence[list[Episode]]) -> None:
+def _show_page(run: Run, rollouts: Rollouts, groups: Sequence[list[Episode]], view: View) -> None:
+    """One page of `groups`, which hold the `rollouts` in the order to show them."""
     pages = ceil(len(groups) / _GROUPS_ON_A_PAGE)
+    page = min(view.number("page") or 1, pages)
     with st.container(horizontal=True, vertical_alignment="center"):
-        unfolded = st.toggle("Show tokens", key="tokens")
-        as_table = st.toggle("Table of one reply", key="table")
+        unfolded = st.toggle("Show tokens", **view.switch("tokens"))
+        as_table = st.toggle("Table of one reply", **view.switch("table"))
         st.space("stretch")
-        page = 1
         if pages > 1:
-            st.session_state["page"] = min(st.session_state.get("page", 1), pages)
-            rewards = [reward for group in groups for rows in group if (reward := _reward(rows, 1)) != inf]
-            mean = f", mean reward {number(fmean(rewards))}" if rewards else ""
-            st.caption(f"All pages: {len(groups)} groups{mean}", width="content")
-            page = st.pagination(pages, key="page", width=min(pages + 2, 9) * 48 + 40)
+            st.caption(f"All pages: {summary(rollouts)}", width="content")
+            field = view.field("page", page, lambda: view.forget(["follow", "reply"]))
+            st.pagination(pages, width=min(pages + 2, 9) * 48 + 40, **field)
     start = (page - 1) * _GROUPS_ON_A_PAGE
     episodes = [rows for group in groups[start : start + _GROUPS_ON_A_PAGE] for rows in group]
-    if as_table:
-        _show_table(run, episodes)
-    st.html(rollouts_html([row for rows in episodes for row in rows], run.tokenizer, open_tokens=unfolded))
+    with st.container():
+        if as_table:
+            _show_table(run, episodes, view)
+    shown = rollouts.only(row for rows in episodes for row in rows)
+    st.html(rollouts_html(shown, run.tokenizer, open_tokens=unfolded))
 
 
-def _show_table(run: Run, episodes: Sequence[Episode]) -> None:
+def _show_table(run: Run, episodes: Sequence[Episode], view: View) -> None:
     titles = {
-        visible(f"{place}. group {rows[0].get('group')}: {clipped(str(rows[-1].get('completion')), 100)}"): rows
+        str(place): visible(f"{place}. group {rows[0].get('group')}: {clipped(str(rows[-1].get('completion')), 100)}")
         for place, rows in enumerate(episodes, 1)
     }
     with st.container(horizontal=True, vertical_alignment="bottom"):
-        chosen = titles[st.selectbox("Reply", list(titles), key="reply")]
-        with_prompt = st.checkbox("With its prompt", key="with_prompt")
+        picker = view.picker("reply", list(titles), lambda: view.forget(["follow"]))
+        chosen = episodes[int(st.selectbox("Reply", format_func=titles.get, **picker)) - 1]
+        with_prompt = st.checkbox("With its prompt", **view.switch("with_prompt"))
     for row in chosen:
         ids = row.get("tokens") or []
         columns = {

@@ -1,6 +1,8 @@
 """Is it learning? A line on each run."""
 
+import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from math import sqrt
 from pathlib import PurePath
 from typing import Any
@@ -8,9 +10,12 @@ from typing import Any
 import pandas as pd
 
 from ding_llm.display.curves import points
-from ding_llm.display.markup import counted, escape, number
+from ding_llm.display.markup import clipped, counted, escape, number
+from ding_llm.runs import Run
 
-HEADINGS = ("Run", "Algorithm", "Model", "Steps", "Training", "Held out")
+from .run_comparison import differing_settings
+
+_HEADINGS = ("Run", "State", "Steps", "Settings", "Training", "Held out")
 _FEWEST_STEPS = 8
 
 Lines = Sequence[Mapping[str, Any]]
@@ -44,22 +49,47 @@ def _noise(series: pd.Series, size: int) -> float:
     return sqrt(series.diff().var() / size) + 1e-12
 
 
-def summary(label: str, colour: str, config: Mapping[str, Any], metrics: Lines, evals: Lines) -> Sequence[str]:
-    """HTML for each of `HEADINGS`."""
+def summary_table(runs: Mapping[str, Run], colours: Mapping[str, str]) -> str:
+    """A line on each run, with the settings in which the runs differ."""
+    differing = differing_settings(list(runs.values()))
+    lines = ["".join(f'<th class="whole">{heading}</th>' for heading in _HEADINGS)]
+    for (label, run), settings in zip(runs.items(), differing, strict=True):
+        config = run.config
+        kind = [setting(config, "algorithm", "name"), PurePath(setting(config, "model", "path")).name]
+        training, held_out = results(config, run.metrics, run.evals)
+        lines.append(
+            f'<td><span style="color:{colours[label]}">●</span> <b>{escape(label)}</b></td>'
+            f'<td class="whole">{_state(run)}</td><td class="whole">{escape(run.progress)}</td>'
+            f"<td>{_settings(', '.join(filter(None, kind)), settings)}</td><td>{training}</td><td>{held_out}</td>"
+        )
+    return f'<table class="summary">{"".join(f"<tr>{line}</tr>" for line in lines)}</table>'
 
-    def setting(section: str, key: str) -> str:
-        values = config.get(section)
-        return str(values.get(key) or "") if isinstance(values, dict) else ""
 
-    return (
-        f'<span style="color:{colour}">●</span> <b>{escape(label)}</b>',
-        escape(setting("algorithm", "name")),
-        escape(PurePath(setting("model", "path")).name),
-        str(len(metrics)),
-        # Their rewards were earned by another model.
-        "on stored rollouts" if setting("data", "rollouts_path") else _training(metrics),
-        _held_out(evals),
-    )
+def results(config: Mapping[str, Any], metrics: Lines, evals: Lines) -> tuple[str, str]:
+    """HTML that says how training went, and how the evaluations did."""
+    # The rewards of stored rollouts were earned by another model.
+    training = "on stored rollouts" if setting(config, "data", "rollouts_path") else _training(metrics)
+    return training, _held_out(evals)
+
+
+def setting(config: Mapping[str, Any], section: str, key: str) -> str:
+    values = config.get(section)
+    return str(values.get(key) or "") if isinstance(values, dict) else ""
+
+
+def _state(run: Run) -> str:
+    state = run.status.state
+    if state != "unknown":
+        return f'<span class="{state}">{state}</span>'
+    with suppress(OSError, ValueError):
+        written = max(file.stat().st_mtime for file in run.folder.glob("*.jsonl"))
+        return f"last wrote {time.strftime('%Y-%m-%d %H:%M', time.localtime(written))}"
+    return ""
+
+
+def _settings(kind: str, settings: Mapping[str, Any]) -> str:
+    pairs = (f"{escape(key)}=<b>{escape(clipped(value, 200))}</b>" for key, value in settings.items())
+    return " ".join([escape(kind), *(f'<span class="setting">{pair}</span>' for pair in pairs)])
 
 
 def main_metric(lines: Lines, axis: str = "step") -> str | None:
@@ -84,9 +114,12 @@ def _training(metrics: Lines) -> str:
 
 
 def _held_out(evals: Lines) -> str:
-    name = main_metric(evals, "train_iter")
-    if not name:
-        return ""
-    ends = evals if len(evals) == 1 else [evals[0], evals[-1]]
-    scores = [number(line[name]) if points([line], name, "train_iter") else "none" for line in ends]
-    return f"{name} {' → '.join(scores)}"
+    names = [name for name in ("reward", "greedy_reward") if points(evals, name, "train_iter")]
+    if not names and (main := main_metric(evals, "train_iter")):
+        names = [main]
+    ends = evals if len(evals) < 2 else [evals[0], evals[-1]]
+    texts = []
+    for name in names:
+        scores = [number(line[name]) if points([line], name, "train_iter") else "none" for line in ends]
+        texts.append(f"{name.replace('_', ' ')} {' → '.join(scores)}")
+    return "; ".join(texts)

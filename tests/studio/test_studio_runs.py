@@ -12,7 +12,7 @@ import tiny
 from streamlit.dataframe_util import convert_arrow_bytes_to_pandas_df
 from streamlit.testing.v1 import AppTest
 
-from ding_llm.studio.run_summary import summary, trend
+from ding_llm.studio.run_summary import results, trend
 
 NASTY = "**x** <img src=x>"
 
@@ -71,9 +71,7 @@ def test_a_trend_is_claimed_only_beyond_the_noise():
 
 def test_no_verdict_rests_on_figures_that_cannot_bear_it():
     def cells(lines, config=None, evals=()):
-        return summary("run", "", config or {}, [{"step": index} | line for index, line in enumerate(lines)], evals)[
-            -2:
-        ]
+        return results(config or {}, [{"step": index} | line for index, line in enumerate(lines)], evals)
 
     falling = [{"reward": None, "loss": 9 - index} for index in range(9)]  # As an offline run logs them.
     assert cells(falling)[0] == "loss 8.5 → 1.5, <b>falling</b>"
@@ -107,7 +105,7 @@ def test_curves_stand_side_by_side_and_follow_a_run_that_is_being_written():
 
     with (live / "metrics.jsonl").open("a") as file:
         file.write('ard": 1.0}\nnonsense\n')
-    app.multiselect("metrics").set_value([NASTY, "reward"])
+    app.multiselect("curves").set_value([NASTY, "reward"])
     charts = _charts(_run(app))
     assert list(charts) == [NASTY, reward]
     assert charts[reward].groupby("run")["step"].max().to_dict() == {NASTY: 10, "long": 5000}
@@ -150,16 +148,16 @@ def test_rollouts_by_step_and_group_sorted_and_searched():
             "".join(json.dumps(_reply(4, group, f"new {group}", group)) + "\n" for group in range(6)) + '{"step": 5'
         )
     assert _replies(_run(app)) == ["Early needle"]  # A chosen step stays while the run goes on.
-    app.checkbox("follows").check()
+    app.checkbox("follow").check()
     assert _replies(_run(app)) == ["new 0", "new 1", "new 2", "new 3"]
-    app.session_state["page"] = 2
+    app.session_state["runs_view"]["page"] = ["2"]
     assert _replies(_run(app)) == ["new 4", "new 5"]
-    assert app.caption[0].value == "All pages: 6 groups, mean reward 2.5"
+    assert app.caption[0].value == "All pages: 6 groups, 6 replies, mean reward 2.5"
 
     app.text_input("search").set_value("NEEDLE")
     assert "Nothing matches" in _html(_run(app))
-    app.checkbox("everywhere").check()
-    assert _replies(_run(app)) == [NASTY + " needle", "Early needle"]
+    app.checkbox("all_steps").check()
+    assert _replies(_run(app)) == [NASTY + " <mark>needle</mark>", "Early <mark>needle</mark>"]
 
 
 def test_episodes_stay_whole_and_evaluations_can_be_read():
@@ -187,11 +185,36 @@ def test_images_are_shown_and_their_tokens_folded():
 
 def test_the_runs_of_earlier_releases_open():
     app = _run()
-    app.text_input("folder_field").set_value(str(Path(__file__).parents[1] / "fixtures"))
-    assert {"v1/run", "v2/loop/replay"} <= set(_run(app).multiselect("runs").options)
-    app.multiselect("runs").set_value(["v2/loop/replay", "v1/run"])
-    _run(app).selectbox("run").set_value("v1/run")  # The one that shows first goes by the files' times.
+    app.text_input("folder").set_value(str(Path(__file__).parents[1] / "fixtures"))
+    assert {"fixtures/v1/run", "fixtures/v2/loop/replay"} <= set(_run(app).multiselect("runs").options)
+    app.multiselect("runs").set_value(["fixtures/v2/loop/replay", "fixtures/v1/run"])
+    _run(app).selectbox("run").set_value("fixtures/v1/run")
     assert len(_replies(_run(app))) == 4
-    assert set(_charts(app)["reward"]["run"]) == {"v1/run", "v2/loop/replay"}
-    _write("elsewhere", metrics=[{"step": 1}])  # The labels get longer, and the choice stays.
+    assert set(_charts(app)["reward"]["run"]) == {"fixtures/v1/run", "fixtures/v2/loop/replay"}
+    assert "Whether they were trained on is not recorded" in _html(app) and "d-action d-trained" not in _html(app)
+    assert _html(app).count("last wrote") == 2  # Neither says how it ended.
+    _write("elsewhere", metrics=[{"step": 1}])
     assert [Path(label).name for label in _run(app).multiselect("runs").value] == ["replay", "run"]
+
+
+def test_a_run_that_joins_brings_the_curve_that_it_is_judged_by():
+    _write("grpo", metrics=[{"step": 1, "reward": 0.5, "loss": 0.0, "kl": 0.1}])
+    app = _run()
+    app.multiselect("curves").set_value(["kl"])
+    _write("sft", metrics=[{"step": 1, "reward": None, "loss": 2.0}])
+    _run(app).multiselect("runs").select("sft")
+    assert list(_charts(_run(app))) == ["kl", "loss"]
+    app.multiselect("curves").unselect("loss")
+    assert list(_charts(_run(app))) == ["kl"]
+
+
+def test_a_sweep_is_shown_whole_and_a_damaged_url_does_no_harm():
+    names = [f"sweep/train.lr={lr},seed={seed}" for lr in (0, 1) for seed in (0, 1)]
+    for name in names:
+        _write(name, metrics=[{"step": 1, "reward": 0.5}], rollouts=[_reply(1, "a", "text", 1)])
+    app = AppTest.from_function(_page, default_timeout=120)
+    for name in ("step", "page", "window", "order", "run", "group", "colours", "curves", "table", "reply", "source"):
+        app.query_params[name] = ["-1:²", NASTY]
+    assert not app.run().exception
+    assert app.multiselect("runs").value == names
+    assert _replies(app) == ["text"] and "<img" not in _html(app)
