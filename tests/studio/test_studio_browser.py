@@ -11,13 +11,24 @@ import subprocess
 import sys
 from http.client import HTTPConnection
 from pathlib import Path
+from typing import NamedTuple
 
+import playing
 import pytest
 import tiny
+import yaml
+from playwright.sync_api import expect, sync_playwright
 
+from ding_llm import middleware as mw
 from ding_llm.cli import main
+from ding_llm.framework import OnlineRLContext, task
+from ding_llm.policies import LLMPolicy
+from ding_llm.runs.status import StatusWriter
 
 pytestmark = pytest.mark.browser
+
+ASYNC_RUN = Path(__file__).parents[1] / "fixtures/v2/async_run"
+"""The logs of 6 steps of DAPO with `distributed.collectors=1 distributed.max_staleness=1`."""
 
 _QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
 # The command, in a process that reports, and is kept from, any connection or look-up of its own.
@@ -47,35 +58,72 @@ base = "no-such-theme.toml"
 """
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def browser():
     if not (chromium := shutil.which("chromium")) and not os.environ.get("DING_LLM_REQUIRE_BROWSER"):
         pytest.skip("needs chromium")
     assert chromium, "DING_LLM_REQUIRE_BROWSER is set, but chromium is not on PATH."
-    from playwright.sync_api import sync_playwright
-
+    expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
         flags = [*_QUIET.split(), "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
         with playwright.chromium.launch(executable_path=chromium, args=flags) as browser:
             yield browser
 
 
-@pytest.fixture
-def studio(browser):
-    Path(".streamlit").mkdir()
-    Path(".streamlit/config.toml").write_text(_USERS_OWN)
+class Studio(NamedTuple):
+    folder: Path
+    port: int
+    token: str
+
+    def url(self, path=""):
+        return f"http://127.0.0.1:{self.port}/{path}?token={self.token}"
+
+
+@pytest.fixture(scope="module")
+def studio(browser, tmp_path_factory):
+    """One server for all tests. It must reach out to nobody, and end cleanly on Ctrl-C while a page is open."""
+    folder = tmp_path_factory.mktemp("studio")
+    (folder / ".streamlit").mkdir()
+    (folder / ".streamlit/config.toml").write_text(_USERS_OWN)
     own = {"STREAMLIT_SERVER_BASE_URL_PATH": "elsewhere", "STREAMLIT_BROWSER_GATHER_USAGE_STATS": "true"}
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-c", _WATCHED, "studio", "--port", str(port)]
-    with subprocess.Popen(command, env=os.environ | own, text=True, **streams) as process:
+    with subprocess.Popen(command, cwd=folder, env=os.environ | own, text=True, **streams) as process:
         try:
             assert select.select([process.stdout], [], [], 120)[0], "The studio did not start."
             url = rf"The studio is at http://127.0.0.1:{port}/\?token=(\w{{48}})\n"
-            yield process, port, re.fullmatch(url, process.stdout.readline())[1]
+            studio = Studio(folder, port, re.fullmatch(url, process.stdout.readline())[1])
+            yield studio
+            with browser.new_page() as page:
+                page.goto(studio.url("runs"))
+                expect(page.get_by_text("Also look in")).to_be_visible()
+                process.send_signal(signal.SIGINT)
+                output = process.communicate(timeout=60)[0]
         finally:
             process.kill()
+    assert process.returncode == 0
+    assert "REACHED OUT" not in output
+    assert "Traceback" not in output
+    socket.create_server(("127.0.0.1", port)).close()
+
+
+@pytest.fixture(scope="module")
+def window(browser):
+    with browser.new_context(viewport={"width": 1400, "height": 1000}) as context:
+        context.set_default_timeout(60_000)
+        yield context
+
+
+@pytest.fixture
+def page(window, studio, monkeypatch):
+    """A new tab, with the studio's folder as the working directory and no runs in it."""
+    monkeypatch.chdir(studio.folder)
+    shutil.rmtree("runs", ignore_errors=True)
+    with window.new_page() as page:
+        yield page
+        expect(page.get_by_test_id("stException")).to_have_count(0)
 
 
 def _model_that_says(words):
@@ -98,19 +146,15 @@ def _socket_status(port, **headers):
         return response.status
 
 
-def test_from_the_form_to_a_reply_shown_as_text(browser, studio):
-    from playwright.sync_api import expect
-
-    process, port, studio_token = studio
+def test_from_the_form_to_a_reply_shown_as_text(page, studio):
+    _, port, studio_token = studio
     home = f"http://127.0.0.1:{port}"
     words = ["<script>window.ran=1</script>", "**bold**", f"![i]({home}/leak.png)", f'<img src="{home}/leak.png">']
     name = "**mine** <b>$x$"
     tiny.write_jsonl("problems.jsonl", tiny.rows())
-    page, asked = browser.new_page(viewport={"width": 1400, "height": 1000}), []
+    asked = []
     page.on("request", lambda request: asked.append(request.url))
     page.on("websocket", lambda connection: asked.append(connection.url.replace("ws:", "http:")))
-    page.set_default_timeout(60_000)
-    expect.set_options(timeout=60_000)
 
     page.goto(f"{home}/?token={studio_token}")
     expect(page.get_by_text("Set model.path to")).to_be_visible()
@@ -137,7 +181,7 @@ def test_from_the_form_to_a_reply_shown_as_text(browser, studio):
     page.get_by_role("link", name="Runs").click()
     expect(page.get_by_text("There is no run in")).to_be_visible()
     assert main(["train", "config.yaml"]) == 0
-    expect(page.locator(".summary td").nth(3)).to_have_text("2")  # With no click and no reload.
+    expect(page.locator(".summary td").nth(2)).to_have_text("2 of 2")  # With no click and no reload.
     expect(page.locator(".summary td").first).to_contain_text(name)
     expect(page.get_by_test_id("stVegaLiteChart").locator("svg, canvas").first).to_be_visible()
     page.get_by_text("Show tokens").click()
@@ -148,7 +192,6 @@ def test_from_the_form_to_a_reply_shown_as_text(browser, studio):
     assert re.search(r"mask 1, log-prob -\d", token.get_attribute("title"))
     assert page.evaluate("window.ran") is None
     expect(page.get_by_test_id("stMain").locator("script, img, strong")).to_have_count(0)
-    expect(page.get_by_test_id("stException")).to_have_count(0)
     assert asked
     assert [url for url in asked if not url.removeprefix("blob:").startswith(f"{home}/") or "leak" in url] == []
 
@@ -160,9 +203,238 @@ def test_from_the_form_to_a_reply_shown_as_text(browser, studio):
     assert _socket_status(port, Cookie=cookie, Origin="http://other.invalid") == 403
     assert _socket_status(port, Cookie=cookie, Origin="http://other.invalid", Host="other.invalid") == 403
 
-    process.send_signal(signal.SIGINT)  # While the page is open.
-    output = process.communicate(timeout=60)[0]
-    assert process.returncode == 0
-    assert "REACHED OUT" not in output
-    assert "Traceback" not in output
-    socket.create_server(("127.0.0.1", port)).close()
+
+def _settled(page):
+    expect(page.get_by_test_id("stApp")).to_have_attribute("data-test-script-state", "notRunning")
+
+
+def _open_runs(page, studio):
+    page.goto(studio.url("runs"))
+    expect(page.locator(".d-card").first).to_be_visible()
+    _settled(page)
+
+
+def _field(page, name):
+    return page.locator(f".st-key-{name} input")
+
+
+def _pick(page, name, option):
+    _field(page, name).click()
+    page.keyboard.type(option)
+    page.get_by_role("option", name=option, exact=True).click()
+    _field(page, name).blur()
+
+
+def _enter(page, name, text):
+    _field(page, name).fill(text)
+    _field(page, name).press("Enter")
+
+
+def _line_of(page, run):
+    return page.locator(".summary tr").filter(has=page.get_by_text(run, exact=True))
+
+
+def _colours(page):
+    dots = page.locator(".summary td:first-child")
+    return dict(
+        dots.evaluate_all("cells => cells.map(cell => [cell.lastChild.innerText, cell.firstChild.style.color])")
+    )
+
+
+def _copy_async_run(name, lr=0.01, seed=0):
+    folder = shutil.copytree(ASYNC_RUN, Path("runs", name))
+    config = yaml.safe_load((folder / "config.yaml").read_text())
+    config["train"]["lr"], config["seed"] = lr, seed
+    (folder / "config.yaml").write_text(yaml.safe_dump(config))
+    return folder
+
+
+def _train_live(model, after_each_step):
+    cfg = mw.ding_init(tiny.config(model, "out=runs/live"))
+
+    def watch(ctx):
+        yield
+        after_each_step()
+
+    tiny.run_loop(cfg, LLMPolicy(cfg), steps=6, extra=[watch, mw.jsonl_logger()])
+
+
+def _replay_async_run(model, after_each_step):
+    folder = Path("runs/live")
+    shutil.copytree(ASYNC_RUN, folder, ignore=shutil.ignore_patterns("*.jsonl", "status.json"))
+    status = StatusWriter(folder)
+    status.running(6)
+    for step in range(1, 7):
+        for name, key in (("rollouts", "step"), ("metrics", "step"), ("evals", "train_iter")):
+            lines = [line for line in tiny.read_jsonl(ASYNC_RUN / f"{name}.jsonl") if max(line[key], 1) == step]
+            with (folder / f"{name}.jsonl").open("a") as file:
+                file.writelines(json.dumps(line) + "\n" for line in lines)
+        after_each_step()
+    status.end("finished")
+
+
+@pytest.mark.parametrize("write", [_train_live, _replay_async_run])
+def test_typing_and_reading_go_on_while_runs_write_and_start(page, studio, model_dir, write):
+    def user():
+        """It yields whenever the run is to make a step."""
+        _open_runs(page, studio)
+        expect(_line_of(page, "live")).to_contain_text("running1 of 6")
+        colours = _colours(page)
+        page.locator(".d-row summary").first.click()
+        typed = {"runs": ("ano", "ther"), "curves": ("grad", "_n"), "group": ("0", "/"), "search": ("=", "?")}
+        for step, (name, (start, rest)) in enumerate(typed.items(), 2):
+            _field(page, name).click()
+            page.keyboard.type(start)
+            _copy_async_run(f"another{step}")
+            yield
+            expect(_line_of(page, "live")).to_contain_text(f"{step} of 6")
+            _settled(page)
+            page.keyboard.type(rest)
+            expect(_field(page, name)).to_have_value(start + rest)
+            if name == "runs":
+                expect(page.get_by_role("option", name="another2")).to_be_visible()
+            page.keyboard.press("Escape")
+        assert _colours(page) == colours
+        expect(page.locator(".d-head").first).to_contain_text("step 1,")
+        expect(page.locator(".d-tokens").first).to_be_visible()
+
+        page.get_by_text("Follow the latest").click()
+        expect(page.locator(".d-head").first).to_contain_text("step 5,")
+        _settled(page)
+        _field(page, "step").click()
+        page.keyboard.type("3")
+        yield
+        expect(page.locator(".d-head").first).to_contain_text("step 6,")
+        page.keyboard.press("Enter")
+        expect(page.locator(".d-head").first).to_contain_text("step 3,")
+        yield
+
+    actions = user()
+    write(model_dir(), lambda: next(actions))
+    expect(_line_of(page, "live")).to_contain_text("finished6 of 6")
+
+
+def test_the_settings_that_differ_are_shown_and_the_view_stays(page, studio):
+    stem = "a-rather-long-name-that-all-the-runs-of-this-experiment-have-in-common-"
+    names = [stem + end for end in "abc"]
+    for name, lr, seed in zip(names, (0.01, 0.5, 0.5), (0, 0, 7), strict=True):
+        _copy_async_run(name, lr=lr, seed=seed)
+    _open_runs(page, studio)
+    assert sorted(_line_of(page, names[0]).locator(".setting").all_inner_texts()) == ["seed=0", "train.lr=0.01"]
+    assert sorted(_line_of(page, names[2]).locator(".setting").all_inner_texts()) == ["seed=7", "train.lr=0.5"]
+    page.get_by_text("Whole configs").click()
+    page.locator(".configs summary").last.click()
+    expect(page.locator(".configs code").last).to_be_visible()
+    expect(page.locator(".configs code").last).to_contain_text("max_staleness: 1")
+    whole = "fields => fields.map(field => field.scrollWidth <= field.clientWidth)"
+    assert page.locator(".st-key-runs [data-tag] > span, .st-key-run input").evaluate_all(whole) == [True] * 4
+
+    colours = _colours(page)
+    page.locator(".st-key-runs [data-tag] button").first.click()
+    expect(_line_of(page, names[0])).to_have_count(0)
+    page.keyboard.press("Escape")
+    _pick(page, "run", names[2])
+    _enter(page, "step", "2")
+    expect(page.locator(".d-head").first).to_contain_text("step 2,")
+    _pick(page, "group", "4/10")
+    page.get_by_text("Show tokens").click()
+
+    def expect_the_same_view():
+        expect(page.locator(".d-head b")).to_have_text(["step 2, group 4/10"])
+        expect(page.locator(".d-tokens").first).to_be_visible()
+        expect(_field(page, "run")).to_have_value(names[2])
+        assert _colours(page) == {name: colours[name] for name in names[1:]}
+        expect(page).to_have_url(re.compile("tokens=1"))
+
+    expect_the_same_view()
+    _copy_async_run("0-newer")
+    page.reload()
+    expect_the_same_view()
+    page.get_by_role("link", name="Config manager").click()
+    expect(page.get_by_role("button", name="Save", exact=True)).to_be_visible()
+    page.get_by_role("link", name="Runs").click()
+    expect_the_same_view()
+
+
+def test_replies_of_an_async_run_are_underlined_if_trained_and_coloured_against_their_group(page, studio):
+    folder = _copy_async_run("async")
+    _open_runs(page, studio)
+    _enter(page, "step", "2")
+    expect(page.locator(".d-head").first).to_contain_text("step 2,")
+    page.get_by_text("Show tokens").click()
+    expect(page.locator(".d-tokens").first).to_be_visible()
+    is_underlined = """rows => rows.map(row => [...row.querySelectorAll('.d-tokens span')].some(
+        token => getComputedStyle(token).borderBottomStyle != 'none'))"""
+    # DAPO has dropped the second and the third group, and the first reply of the last is unscored.
+    assert page.locator(".d-row").evaluate_all(is_underlined) == [True] * 4 + [False] * 9 + [True] * 3
+    expect(page.get_by_text("not trained on", exact=True)).to_have_count(9)
+
+    # Of the rewards -0.83, -1 and 0 of the last group, only the two below its mean match.
+    _pick(page, "group", "5/4")
+    lines = tiny.read_jsonl(folder / "rollouts.jsonl")
+    for line in lines:
+        if line["completion"] in ("=1a5", "efd g"):
+            line["completion"] += " Needle?"
+    tiny.write_jsonl(folder / "rollouts.jsonl", lines)
+    _enter(page, "search", "needle")
+    expect(page.locator(".d-row mark")).to_have_text(["Needle"] * 2)
+    expect(page.locator(".d-score.d-down")).to_have_count(2)
+    _enter(page, "search", "?")  # Every prompt has it.
+    expect(page.locator(".d-row")).to_have_count(4)
+    page.get_by_text("Only replies").click()
+    expect(page.locator(".d-row")).to_have_count(2)
+    expect(page.locator(".d-head mark")).to_have_count(0)
+
+
+def test_every_turn_is_shown_with_its_author(page, studio, scripted):
+    async def tutor(episode):
+        example = [{"role": "user", "content": "1+1?"}, {"role": "assistant", "content": "worked example"}]
+        for turn in range(14):
+            episode.messages[:] = [*example, {"role": "user", "content": f"question {turn}"}]
+            await episode.reply()
+        return 1
+
+    said = [f"answer {turn}" for turn in range(14)]
+    policy = scripted(said, "rollout.max_turns=20")
+    rows = playing.play(policy, [playing.Problem("hi", index=0, draw=0)], 1, workflow=tutor)
+    mw.ding_init({"out": "runs/episodes"})
+    with task.start(ctx=OnlineRLContext()):
+        task.use(lambda ctx: setattr(ctx, "rollouts", rows))
+        task.use(mw.jsonl_logger())
+        task.run(1)
+    _open_runs(page, studio)
+    expect(page.locator(".d-head")).to_contain_text("assistant, givenworked example")
+    expect(page.locator(".d-said code")).to_have_text(said)
+    expect(page.locator(".d-row")).to_contain_text("question 13model, turn 14answer 13")
+    assert page.locator(".d-row .d-body").evaluate("body => body.scrollHeight <= body.clientHeight")
+
+
+def test_a_killed_run_an_evaluation_and_a_replaced_run(page, studio, model_dir):
+    folder = _copy_async_run("mine")
+    hold = "import pathlib, ding_llm.runs.status as s; w = s.StatusWriter(pathlib.Path('runs/mine')); w.running(30)"
+    command = [sys.executable, "-c", f"{hold}; print(flush=True); input()"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        _open_runs(page, studio)
+        expect(_line_of(page, "mine")).to_contain_text("running6 of 30")
+        process.kill()
+    expect(_line_of(page, "mine")).to_contain_text("killed6 of 30")
+
+    _enter(page, "search", "a5")
+    page.get_by_text("All steps").click()
+    expect(page.locator(".d-row .d-body")).to_have_text(["ha5aa", "=1a5", "=a5a"])
+    lines = [line | {"completion": "another"} for line in tiny.read_jsonl(folder / "rollouts.jsonl")]
+    lines[0]["completion"] = "new a5"
+    shutil.rmtree(folder)
+    tiny.write_jsonl(_copy_async_run("mine") / "rollouts.jsonl", lines)
+    expect(page.locator(".d-row .d-body")).to_have_text(["new a5"])
+
+    tiny.write_jsonl("held_out.jsonl", tiny.rows(3))
+    settings = f"model.path={model_dir()} eval.path=held_out.jsonl eval.samples_per_prompt=2 rollout.max_new_tokens=4"
+    assert main(["eval", *settings.split(), "out=runs/scored"]) == 0
+    page.goto(studio.url("runs") + "&runs=scored&tokens=1")
+    expect(_line_of(page, "scored")).to_contain_text(re.compile(r"evaluation.*reward [\d.]+; greedy reward"))
+    overview = r"All pages: sampled: 3 groups, 6 replies, mean reward [\d.]+; greedy: 3 groups, 3 replies, mean"
+    expect(page.get_by_text(re.compile(overview))).to_be_visible()
+    expect(page.locator(".d-action").first).to_be_visible()
+    expect(page.locator(".d-trained")).to_have_count(0)
