@@ -17,13 +17,17 @@ from ding_llm.errors import InputError, Terminated
 from ding_llm.framework import Context, Middleware, RLContext, Role, task
 from ding_llm.notebook import RunWriter, Session, kernel_host
 from ding_llm.policies.upgrade import with_former_values
+from ding_llm.runs import problem_scores
 from ding_llm.runs.status import STATUS_FILE, StatusWriter, read_status
 from ding_llm.storage.run_folder import RunFolder, to_json
 
 from .metrics import as_list, is_number, step_metrics, to_number
 from .trained import row_id, trained_rows
 
-_LOGS = ("metrics.jsonl", "rollouts.jsonl", "evals.jsonl", "eval_rollouts.jsonl", "trained_later.jsonl")
+_LOGS = (
+    *("metrics.jsonl", "rollouts.jsonl", "trained_later.jsonl"),
+    *("evals.jsonl", "eval_rollouts.jsonl", problem_scores.FILE),
+)
 _EVENTS = "tensorboard/events.*"
 _LARGE_LOG_BYTES = 10**9
 _HEAD_BYTES = 55  # A line's step, id and trained.
@@ -194,6 +198,9 @@ class jsonl_logger(_Logger):
             self._note_running()
             if self._eval_replies:
                 self._folder.append("eval_rollouts.jsonl", _eval_records(ctx))
+            if per_problem := ctx.eval_output.get("per_problem"):
+                line = problem_scores.score_line(self._folder.path(problem_scores.FILE), ctx.train_iter, per_problem)
+                self._folder.append(problem_scores.FILE, [line])
             self._folder.append("evals.jsonl", [{"train_iter": ctx.train_iter, **scalars}])
 
     def state_dict(self) -> dict[str, Any]:
