@@ -337,5 +337,6 @@ def test_the_viewer_shows_each_branch_as_text(scripted):
 
     policy = scripted(in_turn("first", "title", "second"))
     html = rollouts_html(episode_of(policy, agent), policy.tokenizer)
-    branch = html.partition("<summary>branch 1</summary>")[2].partition("</details>")[0]
+    branch, _, main = html.partition("The history changes or branches here, and starts anew.")
+    assert "Main" in main and "model, turn 2" in main and "second" in main
     assert "&lt;b&gt;Side" in branch and "first" in branch and "second" not in branch
