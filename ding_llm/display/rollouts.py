@@ -15,6 +15,7 @@ from .transcript import opening_of, prompt_html, reward_of, transcript
 _Episode: TypeAlias = list[Record]
 _GROUPS_IN_A_CELL = 4
 _REPLIES_AS_TEXT = 16
+_WHY_UNTRAINED = "unscored, dropped, without an advantage, or not yet taken from the buffer"
 
 
 class Outcome(NamedTuple):
@@ -204,7 +205,7 @@ def _reply(
     reason = last.get("finish_reason", "")
     ending = f'<span class="d-{"dim" if reason == "stop" else "flag"}" title="finish reason">{escape(reason)}</span>'
     if all(row.get("trained") is False for row in rows):
-        ending = dim("not trained on") + ending
+        ending = f'<span class="d-dim" title="{_WHY_UNTRAINED}">not trained on</span>{ending}'
     sampled = sum(int(sum(row.get("action_mask", ()))) for row in rows)
     inside = "<br>".join(token_strip(row, tokenizer) for row in rows)
     inside += pairs((key, code(clipped(number(value), 500))) for key, value in info.items())

@@ -43,7 +43,8 @@ def transcript(rows: Sequence[Record], opening: Sequence[Record], search: Search
         shared = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(earlier, messages, strict=False))))
         start = shared if conversation.turns is None else min(shared, first_reply)
         if parts and start < len(earlier):
-            parts.append(_break(f"The history changes here. It keeps its first {counted(start, 'message')}."))
+            kept = f"keeps its first {counted(start, 'message')}" if start else "starts anew"
+            parts.append(_break(f"The history changes or branches here, and {kept}."))
             # An edited history may repeat much of the last. Only the message that the model answers is unfolded.
             asked = max(start, first_reply - 1) if conversation.turns else len(messages)
             if conversation.turns is not None and asked > start:
@@ -69,6 +70,7 @@ def _messages(conversation: Conversation, places: range, turn_numbers: Mapping[i
         body = _content(message, search, is_reply=place in replies)
         if conversation.turns is not None and place in replies:
             speaker = f"model, turn {turn_numbers[place]}"
+            body = body if message.get("content") or message.get("tool_calls") else dim("(no text)")
             body = f'<div class="d-said">{body}{_turn_outcome(conversation.turns[place])}</div>'
         elif conversation.turns is not None and speaker == "assistant":
             speaker = "assistant, given"

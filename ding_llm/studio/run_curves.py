@@ -150,7 +150,7 @@ def _chart(title: str, axis: str, colours: Mapping[str, str]) -> dict[str, Any]:
             {"mark": {"type": "line", "opacity": 0.25, "strokeWidth": 1}, "encoding": height("value")},
             {"mark": {"type": "line", "strokeWidth": 2}, "encoding": height("average")},
             {
-                "mark": {"type": "circle", "size": 12, "stroke": "transparent", "strokeWidth": 10},
+                "mark": {"type": "circle", "size": 20, "stroke": "transparent", "strokeWidth": 10},
                 "encoding": height("average") | {"tooltip": tips},
             },
         ],

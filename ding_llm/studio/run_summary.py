@@ -10,13 +10,14 @@ from typing import Any
 import pandas as pd
 
 from ding_llm.display.curves import points
-from ding_llm.display.markup import clipped, counted, escape, number
+from ding_llm.display.markup import counted, details, escape, number
 from ding_llm.runs import Run
 
 from .run_comparison import differing_settings
 
 _HEADINGS = ("Run", "State", "Steps", "Settings", "Training", "Held out")
 _FEWEST_STEPS = 8
+_MOST_SETTINGS = 6
 
 Lines = Sequence[Mapping[str, Any]]
 
@@ -51,14 +52,14 @@ def _noise(series: pd.Series, size: int) -> float:
 
 def summary_table(runs: Mapping[str, Run], colours: Mapping[str, str]) -> str:
     """A line on each run, with the settings in which the runs differ."""
-    differing = differing_settings(list(runs.values()))
+    differing = differing_settings(runs)
     lines = ["".join(f'<th class="whole">{heading}</th>' for heading in _HEADINGS)]
-    for (label, run), settings in zip(runs.items(), differing, strict=True):
-        config = run.config
+    for label, run in runs.items():
+        config, settings = run.config, differing.get(label, {})
         kind = [setting(config, "algorithm", "name"), PurePath(setting(config, "model", "path")).name]
         training, held_out = results(config, run.metrics, run.evals)
         lines.append(
-            f'<td><span style="color:{colours[label]}">●</span> <b>{escape(label)}</b></td>'
+            f'<td><span style="color:{colours[label]}">●</span>&nbsp;<b>{escape(label)}</b></td>'
             f'<td class="whole">{_state(run)}</td><td class="whole">{escape(run.progress)}</td>'
             f"<td>{_settings(', '.join(filter(None, kind)), settings)}</td><td>{training}</td><td>{held_out}</td>"
         )
@@ -87,9 +88,11 @@ def _state(run: Run) -> str:
     return ""
 
 
-def _settings(kind: str, settings: Mapping[str, Any]) -> str:
-    pairs = (f"{escape(key)}=<b>{escape(clipped(value, 200))}</b>" for key, value in settings.items())
-    return " ".join([escape(kind), *(f'<span class="setting">{pair}</span>' for pair in pairs)])
+def _settings(kind: str, settings: Mapping[str, str]) -> str:
+    pairs = [f'<span class="setting">{escape(key)}=<b>{escape(value)}</b></span>' for key, value in settings.items()]
+    rest = pairs[_MOST_SETTINGS:]
+    folded = details(f"and {len(rest)} more", " ".join(rest)) if rest else ""
+    return " ".join([escape(kind), *pairs[:_MOST_SETTINGS], folded])
 
 
 def main_metric(lines: Lines, axis: str = "step") -> str | None:

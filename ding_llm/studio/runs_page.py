@@ -36,6 +36,8 @@ _STYLE = """<style>
 .st-key-runs [data-tag] span { white-space: normal; overflow-wrap: anywhere; }
 .summary :is(td, th).whole { white-space: nowrap; }
 .summary .setting { display: inline-block; padding: 0 .4em; border-radius: 4px; background: #8882; font-size: .85em; }
+.summary td:first-child { min-width: 11em; }
+.summary summary { cursor: pointer; font-size: .85em; opacity: .75; }
 .configs { margin-left: 1.2em; }
 .summary .running { color: #16a34a; }
 .summary :is(.killed, .failed) { color: #dc2626; }

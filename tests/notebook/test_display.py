@@ -203,3 +203,14 @@ def test_curves_keep_spikes_and_pass_over_gaps():
     assert page.text == "reward 0 0 25 50 1 5000 step"
     assert "10.44 10.47 10.5" in Page(curves_html([{"step": 1, "kl": 10.44}, {"step": 2, "kl": 10.5}])).text
     assert Page(curves_html(lines, ["loss"])).text == "loss has no values yet"
+
+
+def test_a_tool_call_is_no_change_of_history(scripted):
+    def add(a: int, b: int) -> int:
+        """Adds."""
+        return a + b
+
+    call = '<tool_call>\n{"name": "add", "arguments": {"a": 2, "b": 3}}\n</tool_call>'
+    (row,) = playing.play(scripted([call, "It is 5."], template=("qwen2_5",)), [Problem("Q")], tools=[add])
+    assert [(turn["message"], "messages" in turn) for turn in row.turns] == [(1, False), (3, False)]
+    assert re.search(r"model, turn 1 .*add.* tool 5 model, turn 2 It is 5", Page(rollouts_html([row])).text)

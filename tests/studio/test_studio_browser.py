@@ -322,6 +322,8 @@ def test_the_settings_that_differ_are_shown_and_the_view_stays(page, studio):
     _open_runs(page, studio)
     assert sorted(_line_of(page, names[0]).locator(".setting").all_inner_texts()) == ["seed=0", "train.lr=0.01"]
     assert sorted(_line_of(page, names[2]).locator(".setting").all_inner_texts()) == ["seed=7", "train.lr=0.5"]
+    expect(page.locator(".verdicts")).to_contain_text(re.compile(r"A.*train.lr=0.01.*B.*train.lr=0.5.*undecided"))
+    expect(page.locator(".verdicts svg").first).to_be_visible()
     page.get_by_text("Whole configs").click()
     page.locator(".configs summary").last.click()
     expect(page.locator(".configs code").last).to_be_visible()
