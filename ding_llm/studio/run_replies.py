@@ -104,9 +104,9 @@ def _group_name(row: Mapping[str, Any]) -> str:
 def _chosen_step(steps: Sequence[int], view: View, leave_step: Callable[[], None]) -> int:
     """Draw the step's field, and return the nearest step that has rollouts. It stays unless the user follows."""
     follows = "follow" in view
-    wanted = view.number("step")
-    if follows or wanted is None:
-        wanted = steps[-1]
+    wanted = steps[-1] if follows else view.number("step")
+    if wanted is None:
+        wanted = st.session_state.get("shown_step", steps[-1])
     # Steps without rollouts are passed over, in the direction that the user moved.
     if wanted < st.session_state.get("shown_step", wanted):
         step = max((logged for logged in steps if logged <= wanted), default=steps[0])
@@ -119,15 +119,10 @@ def _chosen_step(steps: Sequence[int], view: View, leave_step: Callable[[], None
         view.forget(["follow"])
         leave_step()
 
-    def switch() -> None:
-        view.set("step", step)
-        if "follow" in view:
-            leave_step()
-
     # While it follows, the step is only a placeholder, as a new value would erase what is being typed.
     field = view.field("step", None if follows else step, go_to_step)
     st.number_input("Step", 0, value=None, step=1, placeholder=str(step), width=150, **field)
-    st.checkbox("Follow the latest", **view.switch("follow", switch))
+    st.checkbox("Follow the latest", **view.switch("follow", leave_step))
     return step
 
 

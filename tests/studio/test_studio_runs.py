@@ -154,6 +154,11 @@ def test_rollouts_by_step_and_group_sorted_and_searched():
     assert _replies(_run(app)) == ["new 4", "new 5"]
     assert app.caption[0].value == "All pages: 6 groups, 6 replies, mean reward 2.5"
 
+    app.selectbox("group").set_value("5")
+    with (folder / "rollouts.jsonl").open("a") as file:  # The run makes a step just as a group is chosen.
+        file.write(json.dumps(_reply(5, "other", "newer", 0)).removeprefix('{"step": 5') + "\n")
+    assert _replies(_run(app)) == ["new 5"] and not app.checkbox("follow").value
+
     app.text_input("search").set_value("NEEDLE")
     assert "Nothing matches" in _html(_run(app))
     app.checkbox("all_steps").check()
