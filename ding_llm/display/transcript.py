@@ -34,7 +34,7 @@ def prompt_html(messages: Sequence[Record], search: Search) -> str:
 
 def transcript(rows: Sequence[Record], opening: Sequence[Record], search: Search) -> str:
     """Every turn of an episode, without the `opening` that is shown above it. It is empty for a single reply."""
-    parts = []
+    parts: list[str] = []
     numbers = count(1)
     earlier = opening
     found = conversations(rows)
@@ -63,7 +63,7 @@ def transcript(rows: Sequence[Record], opening: Sequence[Record], search: Search
 
 def _messages(conversation: Conversation, places: range, turn_numbers: Mapping[int, int], search: Search) -> str:
     replies = conversation.replies
-    lines = []
+    lines: list[tuple[str, str]] = []
     for place in places:
         message = conversation.messages[place]
         speaker = message.get("role", "")
@@ -80,7 +80,7 @@ def _messages(conversation: Conversation, places: range, turn_numbers: Mapping[i
 
 def _unplaced_turns(rows: Sequence[Record], search: Search) -> str:
     """What is known of turns that have no place among the messages: their outcomes, and each row's last reply."""
-    lines = []
+    lines: list[tuple[str, str]] = []
     for row in rows:
         turns = row.get("turns") or []
         for turn in turns:

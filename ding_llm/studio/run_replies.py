@@ -179,7 +179,8 @@ def _show_table(run: Run, episodes: Sequence[Episode], view: View) -> None:
     }
     with st.container(horizontal=True, vertical_alignment="bottom"):
         picker = view.picker("reply", list(titles), lambda: view.forget(["follow"]))
-        chosen = episodes[int(st.selectbox("Reply", format_func=titles.get, **picker)) - 1]
+        place: Any = st.selectbox("Reply", format_func=lambda option: titles[option], **picker)
+        chosen = episodes[int(place) - 1]
         with_prompt = st.checkbox("With its prompt", **view.switch("with_prompt"))
     for row in chosen:
         ids = row.get("tokens") or []
