@@ -62,6 +62,16 @@ def checked_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[s
     return {key: words for key, words in changes.items() if key not in ("resume", "out")}
 
 
+def may_change(key: str) -> bool:
+    """Whether a run resumes with another value of this key."""
+    return covers(_MAY_CHANGE, key)
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
+    """As `checked_changes`, but nothing is refused."""
+    return _changes(scrubbed(before), scrubbed(now))
+
+
 def _check_known(allowed: list[str]) -> None:
     keys = all_keys()
     for name in allowed:

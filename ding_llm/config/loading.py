@@ -23,12 +23,14 @@ from .schema import Config, Place, Reference, all_keys
 ConfigLike: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 
 
-def load_config(source: ConfigLike = None, overrides: Iterable[str] = (), *, complete: bool = True) -> Config:
+def load_config(
+    source: ConfigLike = None, overrides: Iterable[str | Mapping[str, Any]] = (), *, complete: bool = True
+) -> Config:
     """A `Config` from another, a dict, an EasyDict, or a YAML or JSON file, with `key=value` overrides on top.
 
     A config that is only looked at need not be `complete`: secrets that were not stored, and unset variables, may stay.
     """
-    changes = [_parse_override(override) for override in overrides]
+    changes = [_parse_override(override) if isinstance(override, str) else _nest(override) for override in overrides]
     if isinstance(source, Config) and not changes:
         return source
     earlier_references = source.references if isinstance(source, Config) else {}
@@ -107,10 +109,11 @@ def _parse_override(override: str) -> dict[str, Any]:
         # What follows a colon may be a secret, typed as in a file.
         shown = re.sub(r"(?s)(_args\.[^: ]*|\.args\.[^: ]*)[: ].*", r"\1 ...", scrub(override))
         raise InputError(f"{shown!r} is not key=value. Write, for example, train.steps=100.")
-    return dict(_nest({key.strip(): _parse_value(key.strip(), text)}))
+    return dict(_nest({key.strip(): parse_value(key.strip(), text)}))
 
 
-def _parse_value(key: str, text: str) -> Any:
+def parse_value(key: str, text: str) -> Any:
+    """The value of `key=text` on a command line."""
     if text in ("null", "None"):
         return None
     # Text stays as typed: out=007 is no number, and a system prompt may hold a colon.
