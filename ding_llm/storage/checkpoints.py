@@ -60,6 +60,16 @@ class Checkpoints:
                 loop.write(partial)
                 _write_sums(partial)
 
+    def save_copy(self, name: str, source: Path, loop: loop_format.Encoded) -> None:
+        """Write a checkpoint that has the policy of the checkpoint `source`, and another state of the loop."""
+        with saving(self._folder / name), publishing(self._folder / name, _LAYOUTS) as partial:
+            for file in [*(source / name for name in _POLICY), *source.glob("shards/*.safetensors")]:
+                copy = partial / file.relative_to(source)
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copyfile(file, copy)
+            loop.write(partial)
+            _write_sums(partial)
+
     def prune(self, keep: int | None, temporary: Collection[str]) -> None:
         """Leave the newest two of the `temporary` ones, and `keep` of the others. The last resumable one stays too."""
         names = [name for _, name in self._iterations()]
@@ -111,6 +121,11 @@ class Checkpoints:
             )
         return None
 
+    def newest_folder(self) -> Path | None:
+        """The newest that has both the policy and the loop. Unlike `latest`, this changes nothing."""
+        folders = (folder for folder in self._newest_first() if folder.name != START)
+        return next(filter(_is_resumable, folders), None)
+
     def _keep_final(self) -> None:
         """Rename `final` after its iteration, to make way for a `final` that cannot be resumed."""
         name = f"iteration_{loop_format.read(self._folder / 'final')['train_iter']}"
@@ -130,6 +145,17 @@ class Checkpoints:
             places.append((float("inf"), "final"))
         folders = [self._folder / name for _, name in sorted(places, reverse=True)]
         return [folder for folder in folders if folder.is_dir()]
+
+
+def verified_digest(folder: Path) -> str:
+    """A hash of all that a checkpoint holds. One that is damaged, or cannot be resumed, is refused."""
+    if not _is_resumable(folder):
+        raise InputError(f"{folder} is no checkpoint that a run can go on from. Name a `final` or an `iteration_<n>`.")
+    try:
+        _verify(folder)
+    except _Damaged as error:
+        raise InputError(f"The checkpoint {folder} is damaged: {error}. Name another.") from None
+    return _digests(folder, [_SUMS])[0]
 
 
 @contextmanager
