@@ -11,6 +11,7 @@ from ding_llm.errors import InputError, RunError, SaveError, Terminated, is_out_
 
 from .command import Command
 from .studio import STUDIO
+from .sweep import SWEEP
 from .training import DEMO, DOCTOR, EVAL, TRAIN
 
 __all__ = ["main"]
@@ -18,6 +19,7 @@ __all__ = ["main"]
 COMMANDS = {
     "demo": DEMO,
     "train": TRAIN,
+    "sweep": SWEEP,
     "eval": EVAL,
     "doctor": DOCTOR,
     "studio": STUDIO,
