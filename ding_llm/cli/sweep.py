@@ -1,9 +1,10 @@
 """`ding-llm sweep`."""
 
 import argparse
-import sys
+from pathlib import Path
 
 from ding_llm._core.log import printable
+from ding_llm.errors import InputError, RunError
 
 from .command import Command, point_to_keys
 from .settings import split
@@ -16,14 +17,21 @@ def _sweep(words: list[str], variant: list[list[str]], fork: str | None, gpus_pe
     file, settings = split(words)
     variants = [parse_grid(own) for own in variant]
     result = sweep(file, parse_grid(settings), variants=variants, fork=fork, gpus_per_run=gpus_per_run)
+    if result.finished:
+        _print_comparison(result.folder)
     if result.failed:
         names = ", ".join(folder.name for folder in result.failed)
-        print(
-            printable(f"ding-llm: error: these runs failed: {names}. The same command tries them again."),
-            file=sys.stderr,
-        )
-        return 1
+        raise RunError(f"These runs failed: {names}. The same command tries them again.")
     return 0
+
+
+def _print_comparison(folder: Path) -> None:
+    from ding_llm.runs import compare
+
+    try:
+        print(compare(folder), flush=True)
+    except InputError as error:  # Runs without an evaluation have finished all the same.
+        print(printable(str(error)), flush=True)
 
 
 def _add_options(parser: argparse.ArgumentParser) -> None:

@@ -21,6 +21,7 @@ Grid: TypeAlias = dict[str, list[Any]]
 MAX_RUNS = 1000
 _QUOTES = ("'", '"')
 _OPENERS = ("[", "{", *_QUOTES)
+_PROSE_KEYS = ("system_prompt", "teacher_hint")
 
 
 def parse_grid(words: Iterable[str]) -> Grid:
@@ -49,7 +50,7 @@ def _split(key: str, text: str) -> list[str]:
     if _holds_secret(key, text):
         raise secret_error(key)
     bare = [piece for piece in pieces if not piece.startswith(_OPENERS) and piece != "null"]
-    may_be_prose = any(key.endswith("system_prompt") or re.search(r"\s", piece) for piece in bare)
+    may_be_prose = any(key.endswith(_PROSE_KEYS) or re.search(r"\s", piece) for piece in bare)
     if is_open or may_be_prose or "" in bare:
         raise InputError(
             f"It is not clear which commas of {key} separate values. Put no space after those, close each bracket, "

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import sweeping
 import tiny
 import tiny_vision
 
@@ -54,6 +55,16 @@ def test_sft_demo(run_demo):
 def test_curriculum_demo(run_demo):
     output = run_demo("curriculum.py", "rollout.prompts_per_step=2")
     assert "groups with signal" in output and "random" in output and "difficulty_based" in output
+
+
+@pytest.mark.slow
+def test_sweep_demo(run_demo, monkeypatch):
+    started = sweeping.in_this_process(monkeypatch)
+    output = run_demo("sweep.py", "rollout.prompts_per_step=1", "rollout.max_new_tokens=2")
+    assert len(started) == 9 and "train.lr=0" in output and "3 comparisons" in output
+    assert Path("run/curves.png").read_bytes().startswith(b"\x89PNG") and not any(Path("run").rglob("*.safetensors"))
+    assert run_demo("sweep.py", "rollout.prompts_per_step=1", "rollout.max_new_tokens=2") == output
+    assert len(started) == 9
 
 
 def test_images_demo(run_demo, tmp_path):

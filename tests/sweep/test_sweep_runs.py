@@ -17,7 +17,7 @@ from pretended_runs import wait_until
 from ding_llm import recipes
 from ding_llm.cli import main
 from ding_llm.config import load_config
-from ding_llm.runs import Run
+from ding_llm.runs import Run, compare
 from ding_llm.storage import load_state, loop_format
 from ding_llm.sweep import sweep
 
@@ -95,6 +95,7 @@ def test_a_sweep_grows_and_refuses_another_base(started, capsys):
     assert command("config.yaml out=s --variant algorithm.loss=gspo --variant train.lr=0") == 0
     assert names(started) == ["algorithm.loss=gspo_seed=0", "train.lr=0_seed=0"]
     recipes.train(load_config("config.yaml", ["algorithm.loss=gspo", "out=alone"]))
+    assert "Held-out reward on 3 problems" in capsys.readouterr().out
     assert weights("s/algorithm.loss=gspo_seed=0") == weights("alone") != weights("s/train.lr=0_seed=0")
 
     # The same values in other spellings, a key that changes only the speed, and one more seed.
@@ -153,7 +154,10 @@ def test_bad_input_is_refused_before_any_run(settings, message, started, capsys)
     "settings",
     [
         {"data.shuffle": True, "rollout.temperature": [1, 0.3], "rollout.max_new_tokens": 3, "lora.rank": 2},
-        {"env": "mine.py:Dice", "data.path": None, "eval.split": None, "eval.seeds": 3, "reward": None},
+        pytest.param(
+            {"env": "mine.py:Dice", "data.path": None, "eval.split": None, "eval.seeds": 3, "reward": None},
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["rows", "environment"],
 )
@@ -178,8 +182,9 @@ def test_a_failed_run_is_tried_again_and_no_secret_is_stored(started, capsys, ca
     assert command(line) == 1
     failed, other = names(started)
     output = "".join(capsys.readouterr()) + caplog.text
-    assert f"these runs failed: {failed}." in output and f"{failed}/log.txt" in output
+    assert f"These runs failed: {failed}." in output and f"{failed}/log.txt" in output
     assert len(Run(f"s/{failed}").metrics) == 1
+    assert f"Left out 1 run that did not finish: s/{failed} (at step 1)" in " ".join(output.split())
     Path("outage").unlink()
     assert command(line) == 0 and names(started) == [failed]
     assert weights(f"s/{failed}") == weights(f"s/{other}")
@@ -192,6 +197,7 @@ def test_runs_share_no_store(started):
         "config.yaml seed=0,1 out=s buffer.storage_type=sql buffer.path=sqlite:///a.db buffer.input_save_path=b.jsonl"
     )
     assert command(line) == 0 and not Path("a.db").exists() and not Path("b.jsonl").exists()
+    assert [setting.seeds for setting in compare("s").settings] == [[0, 1]]
     for run in ("s/seed=0", "s/seed=1"):
         assert len(tiny.read_jsonl(f"{run}/b.jsonl")) == 6
         assert sqlite3.connect(f"{run}/a.db").execute("select count(*) from experiences").fetchone() == (6,)
@@ -248,6 +254,11 @@ def test_a_forks_own_settings_take_effect(started, capsys):
     priorities = [state["middleware"]["OffPolicyLearner"]["0"]["0"]["priority_fn"] for state in streams]
     assert priorities[0] != priorities[1]
     assert streams[0]["random"]["python"][1].tolist() != streams[1]["random"]["python"][1].tolist()
+    comparison = compare("s")
+    assert sorted(setting.seeds for setting in comparison.settings) == [[0], [0], [0, 1]]
+    assert all([point.step for point in setting.curve] == [0, 1, 2] for setting in comparison.settings)
+    assert any("share their first 1 step" in note for note in comparison.notes)
+    assert str(comparison) in capsys.readouterr().out
     # DAPO's chain keeps the position in the data elsewhere.
     assert (
         "refills" in Run(dapo).metrics[1] and Run(dapo).rollouts(2)[0]["prompt"] == Run(same).rollouts(2)[0]["prompt"]
