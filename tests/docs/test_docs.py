@@ -11,6 +11,7 @@ from pathlib import Path
 import manual
 import playing
 import pytest
+import sweeping
 import tiny
 import tiny_vision
 import yaml
@@ -106,6 +107,7 @@ def reader(folder, stand_in, monkeypatch, tmp_path):
     # In one process, a task has the middleware of all roles.
     monkeypatch.setattr(Parallel, "runner", lambda workers: lambda main, *args: main(*args))
     monkeypatch.setattr("ding_llm.studio.launch", lambda paths, port: 0)
+    sweeping.in_this_process(monkeypatch)
     monkeypatch.setenv("WANDB_MODE", "disabled")
     monkeypatch.setenv("JUDGE_KEY", "key-of-the-docs")
     monkeypatch.syspath_prepend(tmp_path)
