@@ -1,10 +1,12 @@
 """The program of a sweep's child processes. It makes one call, and sends back the result or the error."""
 
+import faulthandler
 import sys
 from multiprocessing.connection import Connection
 
 
 def main() -> int:
+    faulthandler.enable()  # A crash then leaves its stack in the log.
     connection = Connection(int(sys.argv[1]))
     sys.path[:] = connection.recv()  # Before our own imports, so that they find what the parent found.
     from ding_llm._core.log import print_error, printable

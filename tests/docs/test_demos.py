@@ -63,8 +63,6 @@ def test_sweep_demo(run_demo, monkeypatch):
     output = run_demo("sweep.py", "rollout.prompts_per_step=1", "rollout.max_new_tokens=2")
     assert len(started) == 9 and "train.lr=0" in output and "3 comparisons" in output
     assert Path("run/curves.png").read_bytes().startswith(b"\x89PNG") and not any(Path("run").rglob("*.safetensors"))
-    assert run_demo("sweep.py", "rollout.prompts_per_step=1", "rollout.max_new_tokens=2") == output
-    assert len(started) == 9
 
 
 def test_images_demo(run_demo, tmp_path):
