@@ -10,6 +10,7 @@ from ding_llm._core.log import guard_tracebacks, print_error, printable
 from ding_llm.errors import InputError, RunError, SaveError, Terminated, is_out_of_memory, suggest
 
 from .command import Command
+from .compare import COMPARE
 from .studio import STUDIO
 from .sweep import SWEEP
 from .training import DEMO, DOCTOR, EVAL, TRAIN
@@ -21,6 +22,7 @@ COMMANDS = {
     "train": TRAIN,
     "sweep": SWEEP,
     "eval": EVAL,
+    "compare": COMPARE,
     "doctor": DOCTOR,
     "studio": STUDIO,
 }
