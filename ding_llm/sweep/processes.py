@@ -45,7 +45,7 @@ def call_in_child(call: Callable[[], _T]) -> _T:
         child.close()
     if error:
         raise error
-    return result  # type: ignore[no-any-return]
+    return result
 
 
 def run_jobs(jobs: Sequence[Job], gpus: Sequence[str]) -> dict[str, str]:
