@@ -12,6 +12,7 @@ from ding_llm.errors import InputError, RunError, SaveError, Terminated, is_out_
 from .command import Command
 from .compare import COMPARE
 from .studio import STUDIO
+from .sweep import SWEEP
 from .training import DEMO, DOCTOR, EVAL, TRAIN
 
 __all__ = ["main"]
@@ -19,6 +20,7 @@ __all__ = ["main"]
 COMMANDS = {
     "demo": DEMO,
     "train": TRAIN,
+    "sweep": SWEEP,
     "eval": EVAL,
     "compare": COMPARE,
     "doctor": DOCTOR,
