@@ -10,19 +10,17 @@ from pydantic import BaseModel, ValidationError
 from ding_llm.errors import suggest
 from ding_llm.scrub import scrubbed
 
+from .counterparts import counterpart_of
 from .schema import NEUTRAL_SAMPLING, OperatorConfig, Place, RewardEntry, TasksetEntry, WorkflowEntry, all_keys
 
-# What other trainers call these keys, where no likeness of the names would tell.
+# What programs other than TRL and verl call these keys, where no likeness of the names would tell.
 _NAMES_ELSEWHERE = {
-    "learning_rate": "train.lr",
     "batch_size": "rollout.prompts_per_step",
-    "num_generations": "rollout.samples_per_prompt",
-    "max_completion_length": "rollout.max_new_tokens",
-    **{name: f"rollout.{name}" for name in ("top_p", "top_k", "min_p")},
+    "r": "lora.rank",
     **dict.fromkeys(["stop_strings", "stop_sequences"], "rollout.stop"),
     **dict.fromkeys(["thinking_budget", "thinking_token_budget"], "rollout.thinking_tokens"),
-    "gradient_checkpointing": "train.activation_checkpointing",
 }
+_KEYS_NAMED = 4
 _ENTRY_TYPES: dict[str | int, type[BaseModel]] = {
     "tasksets": TasksetEntry,
     "sets": TasksetEntry,
@@ -40,7 +38,9 @@ def explain(error: ValidationError, typed: Mapping[Place, str]) -> str:
         place = tuple(part for before, part in pairwise(["", *details["loc"]]) if (before, part) != ("reward", "list"))
         value = typed.get(place, details["input"])
         if details["type"] == "extra_forbidden":
-            lines.append(_unknown_key(place, value))
+            lines += _foreign_keys(place, value) or [_unknown_key(place, value)]
+        elif place == ("reward",) and isinstance(value, dict) and (foreign := _foreign_keys(place, value)):
+            lines += foreign  # In verl, it is a section.
         else:
             lines.append(_bad_value(place, value, details["type"], details["msg"]))
     return "\n".join(lines)
@@ -82,6 +82,36 @@ def _bad_value(place: Place, value: Any, kind: str, message: str) -> str:
     if section_keys:
         return f"{key} is a section, not a value. Set one of its keys, such as {section_keys[0]}."
     return f"{key}={value!r}: this must be a mapping, such as {{name: ...}} or {{path: ...}}."
+
+
+def _foreign_keys(place: Place, value: Any) -> list[str]:
+    """A line for each key in an unknown section, if any is TRL's or verl's. Those with the same advice share one."""
+    if any(isinstance(part, int) for part in place) or place[0] == "workflows":  # An entry has keys of its own.
+        return []
+    lines: dict[str, list[str]] = {}
+    others = []
+    for key, item in _keys_within(place, value).items():
+        found = counterpart_of(key)
+        if found and (found.library == "verl" or key.rpartition(".")[2] not in NEUTRAL_SAMPLING):
+            lines.setdefault(found.advice(), []).append(key)
+        else:
+            others.append((key, item))
+    if not lines:
+        return []
+    foreign = [f"Unknown config key {_some(keys)}. {advice}" for advice, keys in lines.items()]
+    return foreign + [_unknown_key((key,), item) for key, item in others]
+
+
+def _keys_within(place: Place, value: Any) -> dict[str, Any]:
+    """The dotted keys at and below a place, with their values."""
+    if not (isinstance(value, dict) and value):
+        return {".".join(map(str, place)): value}
+    return {key: leaf for name, item in value.items() for key, leaf in _keys_within((*place, name), item).items()}
+
+
+def _some(keys: list[str]) -> str:
+    named = ", ".join(map(repr, keys[:_KEYS_NAMED]))
+    return f"{named} and {len(keys) - _KEYS_NAMED} more" if len(keys) > _KEYS_NAMED else named
 
 
 def _unknown_key(place: Place, value: Any) -> str:

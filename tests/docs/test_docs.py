@@ -18,6 +18,7 @@ from manual import FILES, PAGES, check_command, extras, file_name
 
 from ding_llm import cli, recipes
 from ding_llm.config import load_config
+from ding_llm.config.foreign_keys import VERL
 from ding_llm.config.schema import Config, all_keys
 from ding_llm.data import Problem, load_problems
 from ding_llm.framework import Parallel, task
@@ -264,12 +265,13 @@ def test_keys_and_commands_in_the_text_exist(page):
     unknown = []
     mappings = [key for key, field in keys.items() if "dict" in repr(field.annotation)]
     sections = {key.partition(".")[0] for key in keys if "." in key}
+    foreign = {"buffer.batch_size", *(key for row in VERL for key in row.theirs)}
     for span in manual.spans(manual.prose(page)):
         if span.startswith(("make ", "pip ")):
             check_command(shlex.split(span))
         for key in re.findall(rf"(?:^|\s)((?:{'|'.join(sections)})\.[a-z_.]*[a-z])", span):
             known = any(f"{full}.".startswith(f"{key}.") for full in keys) or key.rpartition(".")[0] in mappings
-            is_other = key.endswith((".py", ".db", ".md")) or (page.name == "names.md" and key == "buffer.batch_size")
+            is_other = key.endswith((".py", ".db", ".md")) or (page.name == "names.md" and key in foreign)
             if not known and not is_other:
                 unknown.append(key)
     assert unknown == []

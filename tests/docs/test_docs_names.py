@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import runpy
 from functools import cache, reduce
 from importlib import import_module
 from importlib.resources import files
@@ -11,6 +12,7 @@ import pytest
 
 from ding_llm import buffer, cli
 from ding_llm.config import load_config
+from ding_llm.config.foreign_keys import TRL
 from ding_llm.config.schema import all_keys
 from ding_llm.policies.advantages import ADVANTAGE_FN
 from ding_llm.policies.kl import KL_FN
@@ -60,8 +62,8 @@ def exists(span):
         build_loss(cfg), build_advantage(cfg)
         return True
     owner, _, name = span.rpartition(".")
-    if owner == "algorithm.loss_args":
-        return any(name in inspect.signature(POLICY_LOSS_FN.get(loss)).parameters for loss in POLICY_LOSS_FN)
+    if registry := {"algorithm.loss_args": POLICY_LOSS_FN, "algorithm.advantage_args": ADVANTAGE_FN}.get(owner):
+        return any(name in inspect.signature(registry.get(entry)).parameters for entry in registry)
     return (
         any(f"{key}.".startswith(f"{span}.") for key in all_keys())
         or span in CHOICES["metrics.jsonl"]
@@ -82,7 +84,16 @@ def test_our_names_exist():
     assert missing == []
 
 
-@pytest.mark.parametrize("span", ["nothing", "train.nothing", "Experience.nothing", "algorithm.loss_args.nothing"])
+def test_the_page_has_the_table_that_error_messages_read():
+    page = runpy.run_path(str(manual.ROOT / "docs/names_page.py"))["page"]()
+    assert page == manual.read(PAGE), "Run: .venv/bin/python docs/names_page.py"
+    assert "| `data.max_response_length` | `rollout.max_new_tokens` |" in page
+
+
+@pytest.mark.parametrize(
+    "span",
+    ["nothing", "train.nothing", "Experience.nothing", "algorithm.loss_args.nothing", "algorithm.advantage_args.no"],
+)
 def test_a_wrong_name_is_noticed(span):
     assert not exists(span)
 
@@ -113,10 +124,12 @@ def test_trls_names_exist_and_none_is_missing():
     spans = [span for row in manual.table_rows(manual.section(PAGE, "TRL")) for span in manual.spans(row[0])]
     listed = {part for span in spans for part in span.split("=")}
     assert (own | classes | losses) - listed == set()
+    assert (own | fields("trl", "trainer/model_config.py")) - {key for row in TRL for key in row.theirs} == set()
 
     code = "".join([*trainers, *(source("trl", path) for path in [*configs, "__init__.py", "rewards/__init__.py"])])
     code = code.replace("{reward_func_name}", "{name}")
     strings = re.findall(r'"([\w/{}]+)"', code + source("transformers", "trainer.py"))
     arguments = re.findall(r"^        (\w+): ", "".join(trainers), re.MULTILINE)
     inherited = fields("transformers", "training_args.py") | fields("trl", "trainer/model_config.py")
+    inherited |= fields("trl", "scripts/utils.py")
     assert listed - {*own, *classes, *inherited, *arguments, *strings, *(f'"{text}"' for text in strings)} == set()
