@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ding_llm._core.log_files import sync
@@ -30,6 +30,7 @@ def publishing(folder: Path, layouts: Collection[set[str]] = ()) -> Iterator[Pat
     partial.mkdir(parents=True)
     try:
         yield partial
+        _follow_umask(partial)
         for path in [*partial.rglob("*"), partial]:
             sync(path)
         if folder.exists():
@@ -43,6 +44,14 @@ def publishing(folder: Path, layouts: Collection[set[str]] = ()) -> Iterator[Pat
         shutil.rmtree(old, ignore_errors=True)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _follow_umask(folder: Path) -> None:
+    """Give the files the permissions that this new folder got, but for execution. safetensors writes 0600."""
+    mode = folder.stat().st_mode & 0o666
+    for file in filter(Path.is_file, folder.rglob("*")):
+        with suppress(OSError):  # Some file systems have no permissions to change.
+            file.chmod(mode)
 
 
 def recover(parent: Path) -> None:
