@@ -74,6 +74,10 @@ class Checkpoints:
     def holds(self, name: str) -> bool:
         return (self._folder / name).exists()
 
+    def newest(self) -> Path | None:
+        """The newest that has a policy, with or without the loop. It is not verified."""
+        return next((folder for folder in self._newest_first() if folder.name != START), None)
+
     def remove(self, name: str) -> None:
         folder = self._folder / name
         if folder.exists():
@@ -149,6 +153,15 @@ def set_aside(folder: Path, why: str) -> None:
     names = (folder.with_name(f"{folder.name}.{why}{number or ''}") for number in itertools.count())
     kept = folder.rename(next(name for name in names if not name.exists()))
     logger.warning("The earlier %s is kept as %s.", folder.name, kept)
+
+
+def check_whole(folder: Path) -> None:
+    """Refuse a checkpoint that fails its checksums. One without the loop has none."""
+    try:
+        if _is_resumable(folder):
+            _verify(folder)
+    except _Damaged as error:
+        raise InputError(f"The checkpoint {folder} is damaged: {error}. Name another.") from None
 
 
 def _is_resumable(folder: Path) -> bool:

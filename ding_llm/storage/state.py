@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from pathlib import Path
 from typing import Any
 
@@ -78,8 +78,8 @@ def save_state(state: Any, folder: str | os.PathLike[str]) -> None:
         (partial / "state.json").write_text(json.dumps(saved))
 
 
-def load_state(folder: str | os.PathLike[str]) -> Any:
-    """Read what `save_state` wrote. Tensors come back whole, on the CPU."""
+def load_state(folder: str | os.PathLike[str], only: Collection[str] | None = None) -> Any:
+    """Read what `save_state` wrote, or `only` some keys of that dict. Tensors come back whole, on the CPU."""
     folder = Path(folder).expanduser()
     try:
         saved = json.loads((folder / "state.json").read_text())
@@ -106,4 +106,7 @@ def load_state(folder: str | os.PathLike[str]) -> Any:
         "array": lambda name: tensors[name].numpy(),
         "sharded": join_shards,
     }
-    return decode(saved["state"], readers)
+    tree = saved["state"]
+    if only is not None:
+        tree = {"dict": [pair for pair in tree.get("dict", ()) if pair[0] in only]}
+    return decode(tree, readers)
