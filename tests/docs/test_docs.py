@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import io
 import json
 import re
 import shlex
@@ -107,6 +108,7 @@ def reader(folder, stand_in, monkeypatch, tmp_path):
     # In one process, a task has the middleware of all roles.
     monkeypatch.setattr(Parallel, "runner", lambda workers: lambda main, *args: main(*args))
     monkeypatch.setattr("ding_llm.studio.launch", lambda paths, port: 0)
+    monkeypatch.setattr("sys.stdin", io.StringIO("1+1?\n"))  # For `ding-llm chat`.
     monkeypatch.setenv("WANDB_MODE", "disabled")
     monkeypatch.setenv("JUDGE_KEY", "key-of-the-docs")
     monkeypatch.syspath_prepend(tmp_path)
