@@ -9,7 +9,9 @@ from ding_llm import __version__
 from ding_llm._core.log import guard_tracebacks, print_error, printable
 from ding_llm.errors import InputError, RunError, SaveError, Terminated, is_out_of_memory, suggest
 
+from .chat import CHAT
 from .command import Command
+from .export import EXPORT
 from .studio import STUDIO
 from .training import DEMO, DOCTOR, EVAL, TRAIN
 
@@ -21,6 +23,8 @@ COMMANDS = {
     "eval": EVAL,
     "doctor": DOCTOR,
     "studio": STUDIO,
+    "chat": CHAT,
+    "export": EXPORT,
 }
 _OUT_OF_MEMORY = (
     "Out of memory. Lower train.tokens_per_microbatch or rollout.max_concurrent_samples, "
