@@ -27,6 +27,8 @@ TRL = _rows(
     ("model_name_or_path", "model.path", ""),
     ("dataset_name dataset_config dataset_train_split", "data.path data.subset data.split", ""),
     ("dataset_test_split", "eval.split", ""),
+    ("datasets", "data.tasksets", "a list of {path, split, subset, ...}"),
+    ("dataset_streaming", "", "the rows are read before the run begins"),
     ("shuffle_dataset", "data.shuffle", "on by default"),
     ("max_length", "data.max_tokens", "for SFT and DPO. By default, the limit is the model's context"),
     ("truncation_mode", "", "the start is kept"),
@@ -238,7 +240,7 @@ TRL = _rows(
         "a run saves all its state at its end, by the clock, and as `checkpoint.every` says",
     ),
     (
-        "eval_strategy eval_on_start do_eval",
+        "eval_strategy eval_on_start eval_delay do_eval",
         "",
         "a run with `eval.path` evaluates at its start, at its end, and as `eval.every` says",
     ),
@@ -249,6 +251,8 @@ TRL = _rows(
     ),
     ("report_to", "wandb.enable", "`ding-llm train` always logs to JSONL and TensorBoard"),
     ("run_name", "wandb.name", ""),
+    ("ddp_timeout", "distributed.timeout_s", ""),
+    ("do_train local_rank", "", "none is needed, as `ding-llm train` starts its own ranks"),
     ("logging_steps logging_strategy logging_first_step", "", "every step is logged"),
     (
         "log_completions num_completions_to_print log_unique_prompts log_completions_hub_repo log_multimodal",
@@ -271,7 +275,8 @@ TRL = _rows(
     ),
     (
         "gradient_checkpointing_kwargs activation_offloading fsdp_config ds3_gather_for_generation "
-        "torch_empty_cache_steps tf32 dataloader_num_workers dataloader_drop_last ddp_find_unused_parameters",
+        "torch_empty_cache_steps tf32 dataloader_num_workers dataloader_drop_last ddp_find_unused_parameters "
+        "optim_target_modules",
         "",
         "",
     ),
@@ -490,7 +495,7 @@ VERL = [
             "always per token, and [on by default](../algorithms.md#importance-correction)",
         ),
         ("rollout_correction.rollout_is_threshold", "algorithm.importance_cap", ""),
-        ("rollout_correction use_pf_ppo pf_ppo kl_ctrl", "", ""),
+        ("rollout_correction use_pf_ppo pf_ppo kl_ctrl _target_", "", ""),
     ),
     *_rows(
         "critic.",
@@ -500,7 +505,7 @@ VERL = [
             "model optim strategy grad_clip ppo_epochs ppo_mini_batch_size ppo_micro_batch_size "
             "ppo_micro_batch_size_per_gpu ppo_max_token_len_per_gpu use_dynamic_bsz forward_micro_batch_size "
             "forward_micro_batch_size_per_gpu forward_max_token_len_per_gpu ulysses_sequence_parallel_size "
-            "loss_agg_mode shuffle checkpoint",
+            "loss_agg_mode shuffle checkpoint rollout_n profiler data_loader_seed _target_",
             "",
             "but for its path, rate and clip range, the critic has the policy's settings",
         ),

@@ -267,7 +267,7 @@ def test_keys_and_commands_in_the_text_exist(page):
     unknown = []
     mappings = [key for key, field in keys.items() if "dict" in repr(field.annotation)]
     sections = {key.partition(".")[0] for key in keys if "." in key}
-    foreign = {"buffer.batch_size", *(key for row in VERL for key in row.theirs)}
+    foreign = {"buffer.batch_size", *(key.rstrip("_") for row in VERL for key in row.theirs)}
     for span in manual.spans(manual.prose(page)):
         if span.startswith(("make ", "pip ")):
             check_command(shlex.split(span))
