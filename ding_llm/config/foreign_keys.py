@@ -220,10 +220,21 @@ TRL = _rows(
         "the reference never changes, and scores each batch as it comes",
     ),
     # The optimizer.
+    (
+        "optim",
+        "train.optimizer",
+        "`adamw` stands for `adamw_torch` and its fused form, and `adamw_8bit` for `adamw_bnb_8bit`",
+    ),
+    ("optim_args", "train.optimizer_args", "a mapping, not a string"),
+    ("adam_epsilon", "train.optimizer_args", "there it is `eps`"),
     ("learning_rate", "train.lr", "5e-6 by default"),
     ("lr_scheduler_type", "train.schedule", "`constant` by default, or `linear` or `cosine`. Each may have a warm-up"),
     ("lr_scheduler_kwargs", "", "schedules take no arguments"),
-    ("warmup_steps", "train.warmup_steps", f"it counts steps, not updates, so divide by {_UPDATES_PER_STEP}"),
+    (
+        "warmup_steps",
+        "train.warmup_steps train.warmup_ratio",
+        f"the first counts steps, not updates, so divide by {_UPDATES_PER_STEP}. A value below 1 is the second",
+    ),
     ("adam_beta1 adam_beta2", "train.betas", "a list of both"),
     ("weight_decay max_grad_norm", "train.weight_decay train.max_grad_norm", ""),
     # The run.
@@ -358,7 +369,13 @@ VERL = [
         ("ppo_epochs", "train.epochs_per_batch", ""),
         ("optim.lr optim.betas", "train.lr train.betas", ""),
         ("optim.weight_decay", "train.weight_decay", "0 by default, not 0.01, and on matrices only"),
-        ("optim.lr_warmup_steps", "train.warmup_steps", ""),
+        ("optim.lr_warmup_steps optim.lr_warmup_steps_ratio", "train.warmup_steps train.warmup_ratio", "set only one"),
+        (
+            "optim.optimizer optim.optimizer_impl",
+            "train.optimizer",
+            "a built-in such as `adamw`, or both in one name, such as `torch.optim.RMSprop`",
+        ),
+        ("optim.override_optimizer_config", "train.optimizer_args", ""),
         ("optim.lr_scheduler_type optim.warmup_style", "train.schedule", "`cosine` falls toward 0"),
         ("grad_clip optim.clip_grad", "train.max_grad_norm", ""),
         (

@@ -30,7 +30,7 @@ _SHOWN = (
 )
 _SHOWN_AT_DEFAULT = ("algorithm.name", "train.lr", "seed")
 _ONLINE_SIZES = ("rollout.prompts_per_step", "rollout.samples_per_prompt", "rollout.max_new_tokens")
-_PROMPT_TEXTS = ("system_prompt", "stop", "chat_template_kwargs")
+_PROMPT_TEXTS = ("system_prompt", "stop", "chat_template_kwargs", "teacher_hint")
 _LEFT_OUT = "..."
 
 
