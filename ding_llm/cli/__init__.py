@@ -9,8 +9,10 @@ from ding_llm import __version__
 from ding_llm._core.log import guard_tracebacks, print_error, printable
 from ding_llm.errors import InputError, RunError, SaveError, Terminated, is_out_of_memory, suggest
 
+from .chat import CHAT
 from .command import Command
 from .compare import COMPARE
+from .export import EXPORT
 from .studio import STUDIO
 from .sweep import SWEEP
 from .training import DEMO, DOCTOR, EVAL, TRAIN
@@ -25,6 +27,8 @@ COMMANDS = {
     "compare": COMPARE,
     "doctor": DOCTOR,
     "studio": STUDIO,
+    "chat": CHAT,
+    "export": EXPORT,
 }
 _OUT_OF_MEMORY = (
     "Out of memory. Lower train.tokens_per_microbatch or rollout.max_concurrent_samples, "
