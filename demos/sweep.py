@@ -1,6 +1,6 @@
 """Sweeps two losses and a control that cannot learn over 3 seeds, and says which is better. Takes key=value settings.
 
-It takes about 12 minutes on 2 cores, and 8 GB of disk. After a stop, the same command goes on.
+It takes about 10 minutes on 2 cores, and 8 GB of disk. After a stop, the same command goes on.
 """
 
 import json

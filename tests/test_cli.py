@@ -123,7 +123,7 @@ def test_run_ends_at_whichever_limit_comes_first(limits, steps, arguments):
         ("data.selector=hardest", "Unknown selector"),
         ("data.selector=difficulty_based", "two feature_keys"),
         ("data.feature_keys=a,b", "Set data.selector"),
-        ("data.rollouts_path=gone", "gone does not exist"),
+        (["data.path=null", "data.rollouts_path=gone"], "gone does not exist"),
         ("lora.alpha=8", "Set lora.rank"),
         ("algorithm.kl_estimator=k9", "Unknown KL estimator"),
         ("out=data.jsonl/run", "not a writable folder"),
@@ -141,7 +141,7 @@ def test_bad_input_is_refused_briefly_before_the_weights_load(
     Path("t5/config.json").write_text('{"model_type": "t5"}')
     shutil.copytree(model_dir(), "untokenized", ignore=shutil.ignore_patterns("tokenizer*"))
     monkeypatch.setattr(ModelSource, "load_weights", lambda *args: pytest.fail("the weights were loaded"))
-    assert main([*arguments, setting]) == 2
+    assert main([*arguments, *([setting] if isinstance(setting, str) else setting)]) == 2
     error = capsys.readouterr().err
     assert message in error and len(error.splitlines()) <= 2
     assert not Path("run").exists()
