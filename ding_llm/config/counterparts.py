@@ -1,5 +1,6 @@
 """Finds a key that is not ours among those of TRL and verl, and says what to write in its place."""
 
+import difflib
 import re
 from typing import NamedTuple
 
@@ -42,15 +43,16 @@ def counterpart_of(key: str) -> Counterpart | None:
     key = key.lstrip("+")  # Hydra's way to add a key.
     parts = key.split(".")
     for length in range(len(parts), 0, -1):
-        if found := _VERL.get(".".join(parts[:length])):
+        name = ".".join(parts[:length])
+        if found := _VERL.get(name) or _VERL.get(f"{_WORKERS}.{name}"):
             return found
-    found = next((_TRL[part] for part in parts if part in _TRL), None) or _VERL.get(f"{_WORKERS}.{key}")
+    found = next((_TRL[part] for part in parts if part in _TRL), None)
     if found is None and "_" in parts[-1]:  # A single word could be anyone's.
         found = next((row for name, row in _VERL.items() if name.endswith(f".{parts[-1]}")), None)
-    if found is None:
-        return None
-    # `critic.learning_rate` is the critic's rate, not the policy's.
-    in_same_section = [f"{parts[0]}.{ours.rpartition('.')[2]}" for ours in found.ours]
-    if in_same_section != found.ours and len(in_same_section) == 1 and in_same_section[0] in all_keys():
-        return found._replace(ours=in_same_section, note="")
-    return found
+    if found is None or len(found.ours) != 1 or len(parts) == 1:
+        return found
+    # `critic.learning_rate` is the critic's rate, not the policy's, and `evaluation.top_p` is not that of training.
+    ending = "." + found.ours[0].rpartition(".")[2]
+    sections = [known.removesuffix(ending) for known in all_keys() if known.endswith(ending)]
+    meant = [section + ending for section in difflib.get_close_matches(parts[0], sections, n=1, cutoff=0.55)]
+    return found._replace(ours=meant, note="") if meant and meant != found.ours else found

@@ -47,11 +47,12 @@ TRL = _rows(
         "",
         "the column is `text`, and all columns are kept",
     ),
-    ("chat_template_path eos_token", "", "the tokenizer is used as it was saved"),
+    ("chat_template_path eos_token", "", "a script can pass [its own tokenizer](../own-parts.md#your-own-tokenizer)"),
     (
         "model_init_kwargs model_revision trust_remote_code attn_implementation",
         "",
-        "a model loads as it was published, and its own code is never run",
+        "`model.path` loads as it was published, and its own code is never run. A script can pass "
+        "[a model that it has loaded](../own-parts.md#a-model-that-you-have-loaded)",
     ),
     (
         "dtype cast_lm_head_to_fp32",
@@ -175,7 +176,12 @@ TRL = _rows(
         "it takes `group` and `batch`. For `none`, set `algorithm.advantage=opmd`",
     ),
     ("reward_weights", "reward", "each entry of a [weighted sum](../rewards.md#combining-rewards) has a `weight`"),
-    ("multi_objective_aggregation", "", "rewards are summed, then normalised"),
+    (
+        "multi_objective_aggregation",
+        "algorithm.advantage",
+        "by default, rewards are summed, then normalised. For `normalize_then_sum`, name a function that "
+        "[reads the reward's parts](../algorithms.md#the-parts-of-a-weighted-reward)",
+    ),
     (
         "off_policy_mask_threshold",
         "algorithm.loss_args.delta_sequence_masking",

@@ -40,6 +40,12 @@ def refusal(source, *overrides):
         ("training_args.learning_rate", "'train.lr'"),
         ("critic.learning_rate", "'critic.lr'"),
         ("eval.num_generations", "'eval.samples_per_prompt'"),
+        ("rollout.val_kwargs.n", "'eval.samples_per_prompt'"),
+        ("rollout.val_kwargs.temperature", "'eval.temperature'"),
+        ("actor.optim.lr", "'train.lr'"),
+        ("evaluation.temperature", "'eval.temperature'"),
+        ("evl.top_p", "'eval.top_p'"),
+        ("sampling.temperature", "'rollout.temperature'"),
         ("lora.r", "'lora.rank'"),
     ],
 )
