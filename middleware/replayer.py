@@ -42,6 +42,7 @@ class rollout_replayer(EpochFetcher):
         self._cursor = Cursor(self._cfg, len(self._indices))
         self.per_step = self._cfg.rollout.prompts_per_step
         self._shapes_again = any(operator.name == "reward_shaping_mapper" for operator in self._cfg.buffer.operators)
+        self._were_scored = any(row.scored for group in self._groups for row in group)
         self.tokenizer_id = tokenizer_id_of(self._cfg)
         if has_source(self._cfg):
             tokenizer = model_source(self._cfg).tokenizer
@@ -67,7 +68,9 @@ class rollout_replayer(EpochFetcher):
                 trajectories.append(row)
         ctx.trajectories = trajectories
         ctx.env_step += len(trajectories)
-        ctx.info_for_logging |= reward_metrics(trajectories) | {"epoch": self._cursor.position / len(self._indices)}
+        if self._were_scored:  # Distillation needs no reward, and would lose all that is counted as unscored.
+            ctx.info_for_logging |= reward_metrics(trajectories)
+        ctx.info_for_logging["epoch"] = self._cursor.position / len(self._indices)
         if held_out := len(self._groups) - len(self._indices):
             ctx.info_for_logging["held_out_rows"] = held_out
 

@@ -156,6 +156,15 @@ def test_a_bad_hint_is_refused_before_the_weights_load(make_cfg, template, messa
         recipes.build_recipe(make_cfg(*DISTIL, f"data.path={data}", f"algorithm.teacher_hint={template}"))
 
 
+def test_stored_rollouts_without_rewards_are_distilled_from(make_cfg, model_dir):
+    distil = "algorithm.name=on_policy_distill", f"algorithm.teacher_path={model_dir(seed=1)}", "train.steps=1"
+    data = tiny.write_jsonl("data.jsonl", [{"prompt": "1"}, {"prompt": "2"}])
+    recipes.train(make_cfg(*distil, f"data.path={data}"))
+    recipes.train(make_cfg(*distil, "data.rollouts_path=run", "out=replayed"))
+    [sampled], [replayed] = (tiny.read_jsonl(f"{out}/metrics.jsonl") for out in ("run", "replayed"))
+    assert replayed["kl/mean"] == pytest.approx(sampled["kl/mean"], abs=1e-4) and replayed["grad_norm"] > 0
+
+
 @pytest.mark.slow
 def test_a_run_is_the_same_through_a_database_and_its_rollouts_are_scored_anew(make_cfg, model_dir):
     data = tiny.write_jsonl("data.jsonl", [row | {"hint": "abc"} for row in tiny.rows(4)])
