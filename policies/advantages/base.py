@@ -105,14 +105,15 @@ class TokenAdvantageFn(AdvantageFn):
 
 def _check_advantages(who: str, fields: Any, mask: Tensor) -> None:
     """A [B] tensor is refused, as it would be taken for one value for each column whenever B equals T."""
-    advantages = fields.get("advantages") if isinstance(fields, Mapping) else None
-    if not isinstance(advantages, Tensor):
+    if not isinstance(fields, Mapping) or not isinstance(fields.get("advantages"), Tensor):
         raise InputError(f'{who} must return ({{"advantages": tensor}}, metrics).')
-    if advantages.shape not in (mask.shape, (len(mask), 1)):
-        raise InputError(
-            f"{who} gives advantages of shape {list(advantages.shape)}, and the batch is {list(mask.shape)}. "
-            "Give one for each token, or with values[:, None] one for each row."
-        )
+    for name in ("advantages", "returns"):
+        values = fields.get(name)
+        if isinstance(values, Tensor) and values.shape not in (mask.shape, (len(mask), 1)):
+            raise InputError(
+                f"{who} gives {name} of shape {list(values.shape)}, and the batch is {list(mask.shape)}. "
+                "Give one for each token, or with values[:, None] one for each row."
+            )
 
 
 class Seeded:

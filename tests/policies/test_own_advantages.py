@@ -74,6 +74,7 @@ def test_it_can_reshape_the_advantages_that_the_batch_has(make_cfg):
         (torch.ones(2, 2), "must return"),
         ((torch.ones(2, 2), {}), "must return"),
         (({"advantages": torch.ones(2)}, {}), r"values\[:, None\]"),
+        (({"advantages": torch.ones(2, 2), "returns": torch.ones(2)}, {}), "gives returns of shape"),
     ],
 )
 def test_a_result_of_another_form_is_refused(result, message):
