@@ -29,7 +29,7 @@ from .counters import Counters
 from .inference import Inference
 from .learner.learner import Learner
 from .learner.optimizer_choice import OwnOptimizer
-from .own_parts import make_models
+from .own_parts import make_models, write_own_parts
 from .presets import build_loss
 from .upgrade import with_frozen_towers
 
@@ -274,6 +274,7 @@ class LLMPolicy:
         with publishing(Path(folder)) as unfinished:
             self.models.refresh()
             self.models.save(unfinished, merged)
+            write_own_parts(self.models, unfinished)
 
     @property
     def stateful_parts(self) -> list[Any]:

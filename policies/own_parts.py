@@ -1,5 +1,7 @@
 """Chooses how a policy holds its models, and refuses what cannot work with the parts that a script gives it."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 from ding_llm._core.log import logger
@@ -14,6 +16,8 @@ from .learner.given_models import GivenModels
 from .learner.models import Models
 from .learner.optimizer_choice import OwnOptimizer
 
+OWN_PARTS_FILE = "own_parts.json"
+"""In a saved model's folder: what a script gave its policy, which the run's config does not tell."""
 _OPTIMIZER_KEYS = ("optimizer", "optimizer_args", "betas", "weight_decay")
 
 
@@ -37,6 +41,11 @@ def make_models(cfg: Config, model: Any, tokenizer: Any, optimizer: OwnOptimizer
     from .learner.sharding.models import ShardedModels  # Imports FSDP, which takes a while.
 
     return ShardedModels(cfg, source)
+
+
+def write_own_parts(models: Models, folder: Path) -> None:
+    if parts := models.saved_own_parts():
+        (folder / OWN_PARTS_FILE).write_text(json.dumps(parts), encoding="utf-8")
 
 
 def _check_processes(cfg: Config, model: Any, tokenizer: Any, optimizer: OwnOptimizer | None) -> None:

@@ -39,6 +39,8 @@ class GivenSource(ModelSource):
         self._take_tokenizer(self._read_tokenizer(self.base_path) if tokenizer is None else tokenizer)
         self._read_processor([self.base_path] if self.base_path else [], keeps_template=tokenizer is not None)
         self._find_limits(module.generation_config)
+        self.dtype = str(module.dtype).removeprefix("torch.")
+        """As it was given, before training widens it."""
         self._is_bf16 = any(weight.dtype == torch.bfloat16 for weight in module.parameters())
 
     def check_frozen_dtype(self, dtype: str) -> None:

@@ -72,6 +72,9 @@ def _summary(saved: SavedModel, merged: bool, base: str | None, train_iter: int 
             text += f", and these are the weights after update {train_iter}"
             text += f", in step {steps[0]}" if steps else ""
         text += "."
+    if saved.own_parts:
+        text += f" A script gave the run its own {' and '.join(map(_as_text, sorted(saved.own_parts)))}, "
+        text += "which the settings do not describe."
     if merged and saved.was_trained_with_lora:
         text += " A LoRA adapter was trained, and is merged into the weights."
     if saved.has_nf4_base:

@@ -62,7 +62,7 @@ class Chat:
             cfg = saved.config(Path(scratch), settings, overrides)
             options = {"temperature": temperatures[-1] if temperatures else None, "for_training": False}
             self.sampling = Sampling.of(cfg, options, "the settings of the chat")
-            self.policy = LLMPolicy(cfg)
+            self.policy = LLMPolicy(cfg, tokenizer=saved.given_tokenizer())
             self._source = self.policy.models.source
             self._encoder = self._source.encoder(cfg)
             self.sampling.check(self._source)

@@ -17,7 +17,7 @@ from safetensors import SafetensorError
 from ding_llm._core.yaml_text import as_yaml
 from ding_llm.errors import InputError, SaveError, first_line, one_of
 from ding_llm.model.source import ModelSource
-from ding_llm.policies.learner.models import Models
+from ding_llm.policies.own_parts import OWN_PARTS_FILE, make_models
 from ding_llm.storage import load_state
 from ding_llm.storage.checkpoints import Checkpoints
 from ding_llm.storage.publish import publishing
@@ -46,7 +46,7 @@ class Export:
     dtype: str
     rounding: str = "nearest"
     kept: float | None = 1.0
-    """The share of the update that survives rounding. None if there is no base model to compare with."""
+    """The share of the update that survives rounding. None if there are no first weights to compare with."""
     noise: float | None = 0.0
     """The size of the rounding error, as a multiple of the update's."""
     kept_by_nearest: float | None = 1.0
@@ -59,7 +59,9 @@ class Export:
         how = "stochastically" if self.rounding == "stochastic" else "to the nearest value"
         text = f"The weights were rounded from float32 to {self.dtype} {how}"
         if self.kept is None:
-            return f"{text}. Without the base model, how much of the update survives is not known."
+            return (
+                f"{text}. Without the weights that training began with, how much of the update survives is not known."
+            )
         text += (
             f", which keeps {self.kept:.1%} of the update, with a rounding error of {self.noise:.2g} times its size."
         )
@@ -82,7 +84,7 @@ def export_model(
     """Write a run's latest model, or one of its checkpoints, to a new or empty `folder`, with a model card.
 
     With LoRA, `merged` picks a whole model or the adapter alone. `dtype` is by default that of the published checkpoint
-    which the run started from. `base` is where that lies, if it has moved.
+    which the run started from, or of the model that a script gave. `base` is where the former lies, if it has moved.
     """
     one_of("rounding", rounding, _ROUNDINGS)
     if dtype is not None:
@@ -99,6 +101,8 @@ def export_model(
             f"In {saved.weights}, the adapter is merged into the base's original weights, though it was trained on "
             "their nf4 values. Name the run's checkpoints/final, or a checkpoints/iteration_<n>."
         )
+    if dtype is None and saved.given_model.get("dtype") in _DTYPES:
+        dtype = saved.given_model["dtype"]
     if dtype is None or saved.given_base:
         saved.reachable_base("" if saved.given_base else ", or choose a --dtype")
     origin = origin_of(saved)
@@ -118,6 +122,8 @@ def export_model(
         trained = TensorFiles(unrounded)
         if published and merged and dtype != "float32":
             start = start or published.weights_like(trained, scratch / "start")
+        elif not merged and saved.first_adapter:
+            start = TensorFiles(saved.first_adapter)
 
         wide = {name for name in trained.shapes if published and published.stays_in_float32(name)}
         dtypes = {name: torch.float32 if name in wide else _DTYPES[dtype] for name in trained.shapes}
@@ -163,7 +169,7 @@ def _in_float32(saved: SavedModel, merged: bool, scratch: Path) -> Path:
     # The base only carries the adapter here, so it may be narrow. A merge reads it anew, in float32.
     settings = {"model.fast_path": False, "model.frozen_dtype": "bfloat16", "model.device": "cpu"}
     cfg = saved.config(scratch, settings)
-    models = Models(cfg)
+    models = make_models(cfg, model=None, tokenizer=saved.given_tokenizer(), optimizer=None)
     saved.restore(cfg, models)
     models.save(scratch / "trained", merged)
     del models
@@ -215,7 +221,7 @@ def _copy_other_files(source: Path, folder: Path, dtype: str) -> None:
         if file.name == "config.json":
             config = _with_dtype(json.loads(file.read_bytes()), dtype) | {"dtype": dtype}
             copy.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-        elif not file.name.endswith(".index.json"):
+        elif not file.name.endswith(".index.json") and file.name != OWN_PARTS_FILE:
             shutil.copyfile(file, copy)
 
 

@@ -72,14 +72,17 @@ def rounded_tensors(
         before = None
         if start and start.shapes.get(name) == shape:
             before = start.read(name).flatten()
-        elif ".lora_" in name:  # All of an adapter is update.
+        elif ".lora_" in name:  # All of a new adapter is update.
             before = torch.zeros(values.numel())
         rounded = torch.empty(values.numel(), dtype=dtype)
         for first in range(0, values.numel(), PIECE_VALUES):
             span = slice(first, first + PIECE_VALUES)
             piece = values.flatten()[span].float()
-            is_drawn = stochastic and dtype != torch.float32
-            rounded[span] = round_stochastically(piece, dtype, generator) if is_drawn else piece
+            rounded[span] = piece
+            if stochastic and dtype != torch.float32:
+                drawn = round_stochastically(piece, dtype, generator)
+                # A weight that has not moved has no update to keep, and would only get noise.
+                rounded[span] = drawn if before is None else drawn.where(piece != before[span], rounded[span])
             if (rounded[span].isinf() & piece.isfinite()).any():
                 raise InputError(f"{name} has values beyond the range of {dtype}. Choose --dtype bfloat16 or float32.")
             if before is not None:

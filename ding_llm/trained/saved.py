@@ -16,7 +16,9 @@ from ding_llm._core.yaml_text import InvalidYaml, read_run_config, read_yaml
 from ding_llm.config import Config, load_config
 from ding_llm.config.places import is_run_config, relocated, started_in
 from ding_llm.errors import InputError, first_line
+from ding_llm.model.source import tokenizer_and_stop_ids
 from ding_llm.policies.learner.models import Models
+from ding_llm.policies.own_parts import OWN_PARTS_FILE
 from ding_llm.policies.upgrade import keep_former_values, with_frozen_towers
 from ding_llm.scrub import scrubbed
 from ding_llm.storage import load_state, loop_format
@@ -67,6 +69,30 @@ class SavedModel:
         return Path(self.weights, "state.json").is_file()
 
     @cached_property
+    def own_parts(self) -> dict[str, Any]:
+        """What a script gave the policy: any of `model`, `tokenizer` and `optimizer`."""
+        if self.is_checkpoint:
+            return dict(load_state(self.weights, only=["own_parts"]).get("own_parts", {}))
+        file = Path(self.weights, OWN_PARTS_FILE)
+        try:
+            return dict(json.loads(file.read_bytes())) if file.is_file() else {}
+        except (ValueError, TypeError):
+            raise InputError(f"{file} is damaged. Restore or remove it.") from None
+
+    @property
+    def given_model(self) -> dict[str, Any]:
+        """The `dtype` of the model that a script gave, and whether it trained with `lora`. Empty if it gave none."""
+        if self.is_checkpoint and "model" in self.own_parts:
+            raise self._needs_script("model")
+        return dict(self.own_parts.get("model", {}))
+
+    @property
+    def first_adapter(self) -> str | None:
+        """The adapter that the run went on training, if it began with one."""
+        path: str | None = self.setting("model.path")
+        return path if not self.given_model and _base_of_adapter(path) else None
+
+    @cached_property
     def has_adapter(self) -> bool:
         if not self.is_checkpoint:
             return _base_of_adapter(self.weights) is not None
@@ -83,6 +109,8 @@ class SavedModel:
 
     @property
     def was_trained_with_lora(self) -> bool:
+        if self.given_model:
+            return bool(self.given_model["lora"])
         return self.has_adapter or bool(self.setting("lora.rank")) or self.setting("lora.save") == "merged"
 
     @cached_property
@@ -90,7 +118,7 @@ class SavedModel:
         """The whole model that the run started from, or that the adapter belongs on. It may be gone."""
         if self.given_base:
             return self.given_base
-        start = self.setting("model.path")
+        start = None if self.given_model else self.setting("model.path")  # A given model may differ in any way.
         places = [place for place in (_base_of_adapter(self.weights), _base_of_adapter(start) or start) if place]
         return next(filter(is_reachable, places), places[0] if places else None)
 
@@ -128,19 +156,24 @@ class SavedModel:
             keep_former_values(cfg, self.settings, evaluates=False)
         return cfg
 
+    def given_tokenizer(self) -> Any:
+        """The tokenizer that a script gave, if the weights are a checkpoint, which holds none. Otherwise None."""
+        if not (self.is_checkpoint and "tokenizer" in self.own_parts):
+            return None
+        if self.run is None or not (self.run / "tokenizer").is_dir():
+            raise self._needs_script("tokenizer")
+        return tokenizer_and_stop_ids(str(self.run / "tokenizer"))[0]
+
     def restore(self, cfg: Config, models: Models) -> None:
-        """Put a checkpoint's weights into the models of `config`. Any other weights are there already."""
+        """Put a checkpoint's weights into the models of `config` and `given_tokenizer`. Others are there already."""
         if not self.is_checkpoint:
             return
         check_whole(Path(self.weights))
-        state = load_state(self.weights, only=("model", "train_vision", "own_parts"))
+        state = load_state(self.weights, only=("model", "train_vision"))
         if "model" not in state:
             raise InputError(f"{self.weights} is not the checkpoint of an LLMPolicy. Name a model's folder.")
-        if not {"model", "tokenizer"}.isdisjoint(state.get("own_parts", ())):
-            raise InputError(
-                f"{self.weights} needs the model or tokenizer that a script gave its policy. "
-                "Name the run's `model` or `checkpoints/eval`, which have their own."
-            )
+        if models.tokenizer_id != self.own_parts.get("tokenizer", ""):
+            raise self._needs_script("tokenizer")
         state = with_frozen_towers(state | {"critic": None, "optimizer": {"moments": {}}}, cfg, models)
         try:
             models.load_weights_state(state["model"])
@@ -149,11 +182,17 @@ class SavedModel:
                 raise
             raise InputError(f"{self.weights} does not fit {self.base}. Name its base model with --base.") from None
 
+    def _needs_script(self, part: str) -> InputError:
+        return InputError(
+            f"{self.weights} needs the {part} that a script gave its policy. Name the run's `model` or "
+            "`checkpoints/eval`, or resume the script and have it call policy.save_model(folder)."
+        )
+
     def _with_adapter_apart(self) -> Self:
         """The final checkpoint in place of a merged `model`, which has lost the adapter and any nf4 base."""
         weights = Path(self.weights)
         final = type(self)(str(weights.parent / "checkpoints" / "final"), self.run, self.settings, self.given_base)
-        is_merged = weights.name == "model" and self.setting("lora.save") == "merged"
+        is_merged = weights.name == "model" and self.setting("lora.save") == "merged" and not self.given_model
         if is_merged and final.is_checkpoint and final.has_adapter and final.base and is_reachable(final.base):
             return final
         return self
@@ -162,10 +201,10 @@ class SavedModel:
         """What `model.path` has to be. An adapter whose base has moved is copied, to name the new place."""
         if self.is_checkpoint and not self.settings:
             raise InputError(f"{self.weights} is a checkpoint without its run. Put it back in the run's checkpoints.")
-        path: str = self.setting("model.path") if self.is_checkpoint else self.weights
+        path: str = (self.first_adapter or self.reachable_base()) if self.is_checkpoint else self.weights
         named_base = _base_of_adapter(path)
         if named_base is None:
-            return self.reachable_base() if self.is_checkpoint else path
+            return path
         if named_base == self.reachable_base():
             return path
         from huggingface_hub import snapshot_download

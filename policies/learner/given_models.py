@@ -22,6 +22,7 @@ class GivenModels(Models):
     def __init__(self, cfg: Config, source: GivenSource, own_optimizer: OwnOptimizer | None) -> None:
         super().__init__(cfg, source=source, own_optimizer=own_optimizer)
         self._by_role: dict[Role, Any] = {"policy": source.model}
+        self._given_dtype = source.dtype
         check_lora(cfg.lora, source)
         source.check_frozen_dtype(cfg.model.frozen_dtype)
 
@@ -36,6 +37,9 @@ class GivenModels(Models):
     @property
     def holds_weights(self) -> bool:
         return True
+
+    def saved_own_parts(self) -> dict[str, Any]:
+        return super().saved_own_parts() | {"model": {"dtype": self._given_dtype, "lora": self.adapter is not None}}
 
     def start_state(self) -> dict[str, Any]:
         """All that does not train. The script that resumes may make another model, as with new random embeddings."""

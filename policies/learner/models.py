@@ -235,6 +235,11 @@ class Models:
         }
         return {name: value for name, value in parts.items() if value}
 
+    def saved_own_parts(self) -> dict[str, Any]:
+        """What an export of the saved model has to know of them."""
+        parts = {"tokenizer": self.tokenizer_id, "optimizer": self._own_optimizer is not None}
+        return {name: value for name, value in parts.items() if value}
+
     def start_state(self) -> dict[str, Any]:
         """The weights that do not train, where a run that resumes cannot read them from a path."""
         return {}

@@ -131,6 +131,33 @@ def test_a_small_update_survives_and_its_share_is_told(model_dir, monkeypatch):
     assert Path("gpu/model.safetensors").read_bytes() == Path("nearest/model.safetensors").read_bytes()
 
 
+@slow
+def test_a_small_update_of_an_adapter_that_was_published_in_bf16_survives(model_dir):
+    train(model_dir(dtype=torch.bfloat16), "lora.rank=8")
+    export_model("run", "published", merged=False)
+    shutil.rmtree("run")
+    train("published", "train.lr=5e-6")
+    export = export_model("run", "exported", merged=False)
+    start, trained, exported = (
+        torch.cat([tensor.flatten().float() for _, tensor in sorted(load_file(file).items())])
+        for file in (Path(folder, "adapter_model.safetensors") for folder in ("published", "run/model", "exported"))
+    )
+    kept = float((exported - start) @ (trained - start) / (trained - start).square().sum())
+    assert kept > 0.8 and export.kept == pytest.approx(min(kept, 1), abs=1e-3) and export.kept_by_nearest < 0.5
+
+
+def test_weights_that_have_not_moved_are_rounded_to_the_nearest():
+    base = tiny.save_model("base")
+    policy = LLMPolicy(tiny.config(base))
+    with torch.no_grad():
+        policy.model.lm_head.weight[0] += 1e-5
+    policy.save_model("saved")
+    export_model("saved", "exported", dtype="bfloat16", rounding="stochastic", base=base)
+    start, exported = load_file("base/model.safetensors"), load_file("exported/model.safetensors")
+    changed = [name for name, tensor in exported.items() if not torch.equal(tensor, start[name].bfloat16())]
+    assert changed == ["lm_head.weight"]
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_stochastic_rounding_takes_a_neighbour_and_has_no_bias(dtype):
     step = torch.finfo(dtype).eps
