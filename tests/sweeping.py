@@ -1,7 +1,11 @@
 """Lets a sweep make its children's calls in this process, as each new one would take seconds to import torch."""
 
 import pickle
+import sys
+from pathlib import Path
+from unittest import mock
 
+from ding_llm.cli import main
 from ding_llm.errors import first_line
 from ding_llm.sweep import running
 
@@ -25,9 +29,28 @@ def in_this_process(monkeypatch):
     return started
 
 
+def planned_command(words):
+    """The command line of a sweep with real runs, whose checks this process has made for it."""
+
+    def plan_and_stop(call):
+        Path("plan.pickle").write_bytes(pickle.dumps(call()))
+        raise KeyboardInterrupt
+
+    with mock.patch.object(running, "call_in_child", plan_and_stop):
+        assert main(words) == 130
+    return [sys.executable, __file__, *words]
+
+
 def _call(call):
     return _sent(_sent(call)())
 
 
 def _sent(value):
     return pickle.loads(pickle.dumps(value))
+
+
+if __name__ == "__main__":
+    running.call_in_child = lambda call: pickle.loads(Path("plan.pickle").read_bytes())
+    status = main()
+    print("The sweep has imported torch:", "torch" in sys.modules, file=sys.stderr)
+    sys.exit(status)

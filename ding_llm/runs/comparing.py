@@ -205,6 +205,8 @@ def _notes_on(group: Group, scores: Scores, metric: str) -> Iterator[str]:
         yield "this model was chosen for its held-out score, which flatters it on the same problems."
     if len(results) > 1 and (keys := from_variables(group.values)):
         yield f"{', '.join(keys)} came from a variable whose value is not stored, and may differ between the runs."
+    if allowed := sorted({key for result in results for key in result.values["checkpoint.allow_changes"]}):
+        yield f"{', '.join(allowed)} may have changed when a run resumed, and only the last values are known."
     if len({final.step for final in finals}) > 1:
         yield "the runs are of different lengths."
     if len(results) > 1 and (shared := _shared_steps(results)):

@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -107,7 +107,8 @@ def grouped(results: Sequence[Result], finals: Finals, metric: str, notes: list[
             group.finals[result] = finals[result]
         else:
             group.left_out.append(result)
-    found = [part for group in groups.values() if group.finals for part in _without_repeats(group, notes)]
+    joined = _joined_across_speeds(list(groups.values()), notes)
+    found = [part for group in joined if group.finals for part in _without_repeats(group, notes)]
     _set_apart(found)
     return found
 
@@ -146,6 +147,31 @@ def _scorers(evaluation: Evaluation) -> list[str] | None:
 
 def _scorers_of_any(result: Result) -> list[str] | None:
     return next(map(_scorers, result.evaluations.values()), None)
+
+
+def _joined_across_speeds(groups: Sequence[Group], notes: list[str]) -> list[Group]:
+    """Join the groups that differ only in keys of speed, as when a sweep goes on with smaller micro-batches.
+
+    If one seed was run with several of their values, those are what the user compares, and the groups stay apart.
+    """
+    families: dict[str, list[Group]] = defaultdict(list)
+    for group in groups:
+        values = {key: value for key, value in group.values.items() if not settings.is_of_speed(key)}
+        families[as_text([group.is_fixed, values, group.scoring, group.conditions])].append(group)
+    found = []
+    for family in families.values():
+        seeds = [seed for group in family for seed in {result.seed for result in [*group.finals, *group.left_out]}]
+        keys = settings.differing([group.values for group in family])
+        if not keys or len(set(seeds)) < len(seeds):
+            found += family
+            continue
+        mixed = {key: " or ".join(dict.fromkeys(as_text(group.values.get(key)) for group in family)) for key in keys}
+        finals = {result: final for group in family for result, final in group.finals.items()}
+        left_out = [result for group in family for result in group.left_out]
+        found.append(replace(family[0], values=family[0].values | mixed, finals=finals, left_out=left_out))
+        names = _listed([result.name for result in [*finals, *left_out]])
+        notes.append(f"{names} count as seeds of one setting, though they differ in {', '.join(keys)}.")
+    return found
 
 
 def _without_repeats(group: Group, notes: list[str]) -> list[Group]:

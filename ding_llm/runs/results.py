@@ -13,6 +13,7 @@ from .intervals import t_quantile
 from .lines import Records
 from .problem_scores import FILE, SetScores, read_sets
 from .run import Run
+from .status import STATUS_FILE
 from .uncertainty import Scale, Term
 
 
@@ -103,6 +104,9 @@ class Result:
             return True
         if not self.metrics or self.last_step not in self.evaluations:
             return False
+        if self._has(STATUS_FILE):
+            return self.run.status.state == "finished"
+        # Earlier releases wrote no status.
         if any(map(self._has, ("checkpoints/final", "model", "result.json"))):
             return True
         if isinstance(steps := self.values["train.steps"], int):

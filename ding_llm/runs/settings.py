@@ -10,15 +10,19 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from ding_llm.config import Config
+from ding_llm.config.changes import may_change
 from ding_llm.config.places import STARTED_IN, absolute, started_in, with_absolute_paths
 from ding_llm.config.schema import covers
 from ding_llm.scrub import REFERENCE, holds_args
 
+from .lines import parse
 from .run import Run
 
 Values: TypeAlias = dict[str, Any]
 """Values by their dotted keys."""
 
+FORKED = "forked_from.json"
+"""In the folder of a fork, it names the checkpoint."""
 PROBLEM_KEYS = ("path", "split", "subset", "seeds")
 """The keys of `eval`, and of one of its sets, that say which problems are held out."""
 # None of these changes the score that a model is expected to get on a problem.
@@ -30,6 +34,7 @@ _WITHOUT_EFFECT = (
     *(f"eval.{key}" for key in (*PROBLEM_KEYS, "max_problems", "every", "seed", "greedy", "pass_threshold")),
     "eval.samples_per_prompt",
 )
+_LENGTH_KEYS = ("train.steps", "data.epochs", "eval.stop_value")
 _LOSS_KEYS = (
     *("algorithm.name", "algorithm.loss", "algorithm.loss_args", "algorithm.kl_coef", "algorithm.entropy_coef"),
     *("algorithm.normalizer", "train.balance_coef", "data.train_on", "data.max_tokens"),
@@ -42,7 +47,7 @@ def values_of(run: Run) -> Values:
     for name in ("path", "input_save_path"):  # These are outputs, which may be too large to hash.
         config.get("buffer", {}).pop(name, None)
     out = os.path.realpath(absolute(str(config.get("out", run.folder)), start))
-    return _defaults() | _flattened(_spelled_alike(config, with_absolute_paths(config, start), out))
+    return _defaults() | _flattened(_spelled_alike(config, with_absolute_paths(config, start), out)) | _fork_of(run)
 
 
 def with_training(evaluation: Values, training: Values) -> Values:
@@ -63,6 +68,11 @@ def effective(values: Values) -> Values:
     if not values["eval.samples_per_prompt"]:
         kept["eval.temperature"] = 0.0
     return kept
+
+
+def is_of_speed(key: str) -> bool:
+    """Whether the key says only where and how fast a run is computed, or what it writes."""
+    return may_change(key) and key not in _LENGTH_KEYS
 
 
 def problem_source(values: Values) -> Values:
@@ -118,6 +128,15 @@ def differing(all_values: Sequence[Values]) -> list[str]:
 def as_text(value: Any) -> str:
     """A value as it would be typed."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True, default=str)
+
+
+def _fork_of(run: Run) -> Values:
+    """A fork's config says nothing of its first steps, so its checkpoint is one of its settings."""
+    note = run.folder / FORKED
+    if not note.is_file():
+        return {}
+    source = parse(note.read_bytes()) or {}
+    return {"forked_from": f"step {source.get('train_iter')} (sha256 {str(source.get('digest'))[:8]})"}
 
 
 @cache

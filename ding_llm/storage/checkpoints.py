@@ -125,7 +125,7 @@ class Checkpoints:
             )
         return None
 
-    def newest_folder(self) -> Path | None:
+    def newest_resumable(self) -> Path | None:
         """The newest that has both the policy and the loop. Unlike `latest`, this changes nothing."""
         folders = (folder for folder in self._newest_first() if folder.name != START)
         return next(filter(_is_resumable, folders), None)
@@ -155,10 +155,7 @@ def verified_digest(folder: Path) -> str:
     """A hash of all that a checkpoint holds. One that is damaged, or cannot be resumed, is refused."""
     if not _is_resumable(folder):
         raise InputError(f"{folder} is no checkpoint that a run can go on from. Name a `final` or an `iteration_<n>`.")
-    try:
-        _verify(folder)
-    except _Damaged as error:
-        raise InputError(f"The checkpoint {folder} is damaged: {error}. Name another.") from None
+    check_whole(folder)
     return _digests(folder, [_SUMS])[0]
 
 

@@ -24,13 +24,11 @@ from ding_llm.config.schema import covers
 from ding_llm.errors import InputError
 from ding_llm.framework import random_state
 from ding_llm.policies.presets import max_refills
+from ding_llm.runs.settings import FORKED
 from ding_llm.storage import loop_format
 from ding_llm.storage.checkpoints import Checkpoints, verified_digest
 
 from .evaluation import FOLLOWERS, evaluation_settings
-
-FORKED = "forked_from.json"
-"""Names the checkpoint. It is written last, so a folder that has it needs no new copy."""
 
 # The checkpoint holds weights, moments, a position in the data or waiting groups that fit only its own values of these.
 _FIXED = (
@@ -74,7 +72,7 @@ class Source:
     @classmethod
     def find(cls, path: Path, sweep_folder: Path) -> Self:
         """The checkpoint at `path`, or the newest of the run there."""
-        folder = Checkpoints(path / "checkpoints").newest_folder() or path
+        folder = Checkpoints(path / "checkpoints").newest_resumable() or path
         run = folder.parents[1] if folder.parent.name == "checkpoints" else folder
         if sweep_folder.resolve().is_relative_to(run.resolve()):
             raise InputError(f"{sweep_folder} lies in {run}, which a fork leaves as it is. Choose another `out`.")
@@ -160,7 +158,7 @@ class Source:
         return next((state for state in states if "last_logged" in state), None)
 
     def _begin_outputs(self, folder: Path) -> None:
-        """Copy the logs of metrics and scores. All other outputs begin at the fork."""
+        """Copy the logs up to the checkpoint, but not those of replies. All other outputs begin at the fork."""
         for sizes in self._parts.get("jsonl_logger", {}).values():
             for name, size in list(sizes.items()):
                 log = self.folder.parents[1] / Path(name).name
@@ -221,7 +219,7 @@ def begin_fork(identity: Mapping[str, Any], cfg: Config) -> None:
     if source.digest != identity["digest"]:
         raise InputError(f"{source.folder} has been replaced since the sweep began. Fork from one that is kept.")
     source.copy_to(cfg)
-    note.write_text(json.dumps(identity) + "\n")
+    note.write_text(json.dumps(identity) + "\n")  # Last, so that a folder which has it needs no new copy.
 
 
 def remove_copy(identity: Mapping[str, Any], folder: Path) -> None:

@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 
 from ding_llm import recipes
 from ding_llm.config import Config, load_config
-from ding_llm.config.changes import differences, may_change
+from ding_llm.config.changes import differences
 from ding_llm.config.environment import dumped
 from ding_llm.config.places import STORE_KEYS
 from ding_llm.errors import InputError
 from ding_llm.evaluation import build_evaluator
 from ding_llm.framework import OfflineRLContext, OnlineRLContext, task
+from ding_llm.preflight import check_config
+from ding_llm.runs.settings import is_of_speed
 from ding_llm.scrub import HIDDEN
 from ding_llm.storage.run_folder import check_unused
 
@@ -29,9 +31,6 @@ from .jobs import Plan, Request, train
 from .processes import Job
 from .record import LOG, Record
 from .values import Settings, keys_of, secret_error
-
-# A run may resume with other values of these, but its result could not be compared with the earlier runs'.
-_LENGTH_KEYS = ("train.steps", "data.epochs", "eval.stop_value")
 
 
 class _Data(NamedTuple):
@@ -96,7 +95,7 @@ def _check_same_start(record: Record, source: Source | None, root: Path) -> None
 def _check_same_base(before: Mapping[str, Any], now: Mapping[str, Any], overridden: set[str], root: Path) -> None:
     """Refuse a config that differs from the first command's in what a run learns or scores."""
     changes = differences(_without(before, overridden), _without(now, overridden))
-    refused = [words for key, words in changes.items() if key in _LENGTH_KEYS or not may_change(key)]
+    refused = [words for key, words in changes.items() if not is_of_speed(key)]
     if refused:
         raise InputError(
             f"The sweep in {root} began with another config: this changes {'; '.join(refused)}. Undo that, or choose "
@@ -160,9 +159,10 @@ def _naming_errors(name: str) -> Iterator[None]:
 
 
 def _check_run(cfg: Config, source: Source | None) -> _Data:
-    """Build the run's chain as `ding-llm train` does, which loads its data but no weights. No store is opened."""
+    """Check the config and build the chain as `ding-llm train` does. That loads the data, but no weights or store."""
     if source:
         source.check_config(cfg)
+    check_config(cfg)
     recipe = recipes.build_recipe(cfg)
     recipe.policy.models.check()
     recipe = replace(recipe, cfg=recipe.cfg.replace(dict.fromkeys(STORE_KEYS)))

@@ -10,7 +10,6 @@ from statistics import fmean
 import numpy as np
 import pytest
 import tiny
-import yaml
 
 from ding_llm import middleware as mw
 from ding_llm import recipes
@@ -42,11 +41,12 @@ def write_run(folder, evaluations, *settings, steps=None, first=0, stored=True, 
     folder, steps = Path(folder), max(evaluations) if steps is None else steps
     folder.mkdir(parents=True)
     base = ["model.path=org/model", "eval.path=test.jsonl", "train.steps=4", f"out={folder}"]
-    config = load_config(None, [*base, *settings]).model_dump(mode="json")
-    (folder / "config.yaml").write_text(yaml.dump(config, Dumper=yaml.CSafeDumper, sort_keys=False))
+    cfg = load_config(None, [*base, *settings])
+    # Without the defaults, it is read ten times as fast. Only the configs of release 0.1.0 lack `log`.
+    (folder / "config.yaml").write_text(json.dumps(cfg.model_dump(mode="json", exclude_defaults=True) | {"log": {}}))
     for step in range(1, steps + 1):
         times = {"step_time": 12, "eval_time": 10} if step - 1 in evaluations else {"step_time": 2}
-        append(folder / "metrics.jsonl", {"step": step, "train_iter": step, "loss": config["seed"], **times})
+        append(folder / "metrics.jsonl", {"step": step, "train_iter": step, "loss": cfg.seed, **times})
     for step, sets in evaluations.items():
         line, entries, means = {"train_iter": step}, [], []
         for name, rewards in (sets if isinstance(sets, dict) else {"": sets}).items():
@@ -59,7 +59,7 @@ def write_run(folder, evaluations, *settings, steps=None, first=0, stored=True, 
             figures |= {"reward": estimate.value, "problems": len(rewards)}
             line |= {f"{name}/{key}".lstrip("/"): value for key, value in figures.items()}
             means.append(estimate.value)
-        per_problem = {"seed": config["seed"], "fingerprint": str(first), "sets": entries}
+        per_problem = {"seed": cfg.seed, "fingerprint": str(first), "sets": entries}
         if stored:
             append(folder / FILE, score_line(folder / FILE, step, per_problem))
         append(folder / "evals.jsonl", line | {"reward": fmean(means)})
@@ -168,6 +168,36 @@ def test_the_last_evaluation_counts_and_unfinished_runs_do_not():
     assert verdicts(at_peak) == {"B-A": "worse"} and at_peak.settings[0].seeds == [0, 1, 2]
 
 
+@pytest.mark.parametrize("state", ["stopped", "failed", "running"])
+def test_a_run_that_was_extended_has_not_finished_until_its_status_says_so(state):
+    write_seeds("a", 0.5, "train.steps=9")
+    for seed, own_state in enumerate(["finished", "finished", state]):
+        Path(f"runs/a-{seed}/checkpoints/final").mkdir(parents=True)
+        append(Path(f"runs/a-{seed}/status.json"), {"state": own_state, "steps": 9, "host": "another"})
+    found = compare("runs")
+    assert found.settings[0].seeds == [0, 1] and "did not finish: runs/a-2" in notes(found)
+
+
+def test_keys_of_speed_make_a_setting_only_where_one_seed_has_several_values():
+    write_seeds("a", 0.5, seeds=[0, 1])
+    write_seeds("b", 0.5, "train.tokens_per_microbatch=99", seeds=[2])
+    found = compare("runs")
+    assert [setting.seeds for setting in found.settings] == [[0, 1, 2]]
+    assert "one setting, though they differ in train.tokens_per_microbatch" in notes(found)
+    write_seeds("b", 0.5, "train.tokens_per_microbatch=99", seeds=[0])
+    assert [setting.seeds for setting in compare("runs").settings] == [[0, 1], [0, 2]]
+
+
+def test_a_fork_is_no_seed_of_a_run_from_the_start_or_from_another_checkpoint():
+    write_seeds("a", 0.5, "checkpoint.allow_changes=[train.lr]", seeds=range(4))
+    for seed, digest in {1: "abc", 2: "abc", 3: "def"}.items():
+        append(Path(f"runs/a-{seed}/forked_from.json"), {"folder": f"moved-{seed}", "digest": digest, "train_iter": 2})
+    found = compare("runs")
+    assert [setting.seeds for setting in found.settings] == [[0], [1, 2], [3]]
+    assert found.settings[1].label == "forked_from=step 2 (sha256 abc)"
+    assert "train.lr may have changed when a run resumed" in notes(found)
+
+
 def test_runs_that_are_all_under_way_are_compared_at_their_last_common_step():
     write_seeds("a", 0.5, "train.steps=9", seeds=[0])
     write_run("runs/b", {0: replies(0.1), 2: replies(0.3)}, "train.steps=9", "seed=1")
@@ -272,7 +302,7 @@ def test_seeds_that_were_forked_from_one_checkpoint_are_said_to_be():
 def test_a_seed_from_a_variable_is_known_and_another_value_is_said_to_be_unknown():
     write_seeds("a", 0.5)
     for file in Path("runs").glob("*/config.yaml"):
-        config = yaml.load(file.read_text(), yaml.CSafeLoader) | {"seed": "${env:SEED}"}
+        config = json.loads(file.read_text()) | {"seed": "${env:SEED}"}
         config["train"]["lr"] = "${env:LR}"
         file.write_text(json.dumps(config))
     found = compare("runs")

@@ -5,7 +5,6 @@ import shlex
 import signal
 import sqlite3
 import subprocess
-import sys
 from pathlib import Path
 
 import kills
@@ -20,6 +19,7 @@ from ding_llm.config import load_config
 from ding_llm.runs import Run, compare
 from ding_llm.storage import load_state, loop_format
 from ding_llm.sweep import sweep
+from ding_llm.sweep.fork import Source, begin_fork
 
 MINE = """
 import os, pathlib, time
@@ -101,6 +101,7 @@ def test_a_sweep_grows_and_refuses_another_base(started, capsys):
     # The same values in other spellings, a key that changes only the speed, and one more seed.
     assert command("config.yaml train.lr=0.0,0e0 seed=0,1 train.tokens_per_microbatch=99 out=./s/") == 0
     assert names(started) == ["train.lr=0.0_seed=1"]
+    assert [setting.seeds for setting in compare("s").settings] == [[0], [0, 1]]
     # A key that was not varied before.
     assert command("config.yaml train.lr=0 rollout.temperature=1,0.5 out=s") == 0
     assert names(started) == ["train.lr=0_rollout.temperature=0.5_seed=0"]
@@ -130,6 +131,8 @@ def test_a_sweep_grows_and_refuses_another_base(started, capsys):
         ("algorithm.loss=ppo,gpso", "algorithm.loss=gpso_seed=0: Unknown"),
         ("--variant --variant buffer.operators=[{name:\\ nothing}]", "Unknown"),
         ("--variant --variant algorithm.teacher_path=x", "has no effect"),
+        ("model.device=cpu,cuda:99", "cuda:99"),
+        ("--variant --variant distributed.collectors=1 distributed.address=nonsense", "Cannot join the Ray cluster"),
         ("eval.seed=0,1", "another eval.seed"),
         ("reward=numeric,mine.py:graded", "another reward"),
         ("env=mine.py:Dice env_args.sides=4,6", "another env_args"),
@@ -258,6 +261,7 @@ def test_a_forks_own_settings_take_effect(started, capsys):
     assert sorted(setting.seeds for setting in comparison.settings) == [[0], [0], [0, 1]]
     assert all([point.step for point in setting.curve] == [0, 1, 2] for setting in comparison.settings)
     assert any("share their first 1 step" in note for note in comparison.notes)
+    assert compare("source", same).settings[1].values["forked_from"].startswith("step 1 ")
     assert str(comparison) in capsys.readouterr().out
     # DAPO's chain keeps the position in the data elsewhere.
     assert (
@@ -281,6 +285,14 @@ def test_a_forks_own_settings_take_effect(started, capsys):
     assert contents("source") == before and not Path("t").exists() and not started
 
 
+def test_a_fork_takes_the_logs_up_to_its_checkpoint_and_not_the_status():
+    train("train.groups_per_batch=4", "train.steps=4", "eval.split=null")
+    assert [line["step"] for line in tiny.read_jsonl("source/trained_later.jsonl")] == [2, 4]
+    begin_fork(Source(Path("source/checkpoints/iteration_1")).identity, load_config("source/config.yaml", ["out=f"]))
+    assert tiny.read_jsonl("f/trained_later.jsonl") == tiny.read_jsonl("source/trained_later.jsonl")[:1]
+    assert Run("source").status.state == "finished" and not Path("f/status.json").exists()
+
+
 @pytest.mark.slow
 def test_forks_with_other_rewards_are_scored_anew_by_one(started):
     train("train.steps=1")
@@ -295,7 +307,7 @@ def test_forks_with_other_rewards_are_scored_anew_by_one(started):
 @pytest.mark.slow
 def test_sigterm_saves_a_real_run_and_the_same_command_finishes_it(monkeypatch):
     line = "config.yaml reward=mine.py:slow train.steps=2 seed=0,1 out=s"
-    command_line = [sys.executable, "-m", "ding_llm", "sweep", *line.split()]
+    command_line = sweeping.planned_command(["sweep", *line.split()])
     with subprocess.Popen(command_line, stderr=subprocess.PIPE, text=True) as process:
         try:
             wait_until(lambda: Path("reached").exists() or process.poll() is not None)
@@ -304,8 +316,10 @@ def test_sigterm_saves_a_real_run_and_the_same_command_finishes_it(monkeypatch):
         finally:
             process.kill()
     assert process.returncode == 143 and "The same command goes on" in error, error
+    assert "The sweep has imported torch: False" in error
     assert "Saved step 1" in Path("s/seed=0/log.txt").read_text() and not Path("s/seed=1").exists()
+    assert Run("s/seed=0").status == ("stopped", 2)
     sweeping.in_this_process(monkeypatch)
     assert command(line) == 0
     train("train.steps=2")
-    assert weights("s/seed=0") == weights("source")
+    assert weights("s/seed=0") == weights("source") and Run("s/seed=0").status == ("finished", 2)
