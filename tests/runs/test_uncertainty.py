@@ -109,10 +109,14 @@ WORLDS = {
 DEMO = World(means=(0.11, 0.55, 0.55), problems=96, seed_spread=(0, 0.15, 0.15), taste_spread=0.8)
 
 
-@pytest.mark.parametrize(("trials", "slack"), [(120, 0.04), pytest.param(600, 0.015, marks=pytest.mark.slow)])
-def test_equal_settings_are_seldom_called_different_and_intervals_cover(trials, slack):
+@pytest.mark.parametrize(
+    ("names", "trials", "slack"),
+    [(list(WORLDS)[::4], 120, 0.04), pytest.param(list(WORLDS), 600, 0.015, marks=pytest.mark.slow)],
+    ids=["some worlds", "all worlds"],
+)
+def test_equal_settings_are_seldom_called_different_and_intervals_cover(names, trials, slack):
     """`slack` is the simulation's own noise in one world. The mean over the worlds has next to none."""
-    found = {name: rates(world, trials) for name, world in WORLDS.items()}
+    found = {name: rates(WORLDS[name], trials) for name in names}
     assert {name: rate for name, rate in found.items() if rate[0] > 0.05 + slack or min(rate[1:]) < 0.93 - slack} == {}
     false_alarms, *coverages = np.mean(list(found.values()), axis=0)
     assert 0.005 < false_alarms < 0.05 and all(0.95 < coverage < 0.995 for coverage in coverages)
