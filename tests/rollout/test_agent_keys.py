@@ -1,10 +1,14 @@
 """Agents that put their key into a global, and those that only look alike."""
 
 import asyncio
+import contextvars
 import os
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
 from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import openai
 import pytest
@@ -158,3 +162,73 @@ def test_a_shared_client_and_pool_are_fine_and_a_skipped_problem_costs_only_its_
             rows = policy.rollout(PROBLEMS, 4, workflows=workflows)
             assert [row.reward for row in rows if not row.continued] == [1, 1, 1, None if skipping else 1]
             skipping.add(3)
+
+
+def test_a_shared_async_client_is_fine_though_episodes_queue_for_its_one_connection(policy):
+    limits = type(openai.DEFAULT_CONNECTION_LIMITS)(max_connections=1)
+    shared = openai.AsyncOpenAI(api_key="none", http_client=openai.DefaultAsyncHttpxClient(limits=limits))
+
+    async def agent(run):
+        client = shared.with_options(base_url=run.base_url, api_key=run.api_key, max_retries=0)
+        await asyncio.gather(chat(client, user("Q")), chat(client, user("R")))
+        return 1
+
+    assert [row.reward for row in play(policy, PROBLEMS, 3, agent=agent) if not row.continued] == [1] * 3
+
+
+def test_a_worker_of_all_episodes_is_fine_in_a_context_of_its_own(policy):
+    def agent_with(new_context):
+        queue, together, workers = asyncio.Queue(), asyncio.Barrier(2), []
+        shared = openai.AsyncOpenAI(api_key="none", max_retries=0)
+
+        async def work():
+            for _ in range(2):
+                run = await queue.get()
+                await chat(shared.with_options(base_url=run.base_url, api_key=run.api_key), user("Q"))
+
+        async def agent(run):
+            if not workers:
+                workers.append(asyncio.create_task(work(), context=new_context()))
+            await together.wait()
+            queue.put_nowait(run)
+            await workers[0]
+            return 1
+
+        return agent
+
+    assert "context=contextvars.Context()" in refusal(policy, agent_with(contextvars.copy_context))
+    assert [row.reward for row in play(policy, PROBLEMS, 2, agent=agent_with(contextvars.Context))] == [1, 1]
+
+
+def test_a_call_may_go_out_from_the_port_of_another_episodes_connection_to_a_tool(policy):
+    together, ports = threading.Barrier(2, timeout=20), []
+
+    def connected(port, server):
+        client = socket.socket()
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        client.bind(("127.0.0.1", port))
+        client.connect(server)
+        return client
+
+    def call(run):
+        connection = HTTPConnection("127.0.0.1")
+        connection.sock = connected(ports[0], ("127.0.0.1", urlsplit(run.base_url).port))
+        connection.request("GET", "/v1/models", headers={"x-api-key": run.api_key})
+        with connection.getresponse() as response:
+            return response.status
+
+    def agent(run):
+        say(openai_client(run), user("Q"))
+        if run.sample:
+            together.wait()
+            status = on_a_thread(call, run)
+            together.wait()
+            return status
+        with connected(0, tool.getsockname()) as client:
+            ports.append(client.getsockname()[1])
+            together.wait()
+            together.wait()
+        return 1
+
+    with socket.create_server(("127.0.0.1", 0)) as tool:
+        assert [row.reward for row in play(policy, PROBLEMS, 2, agent=agent)] == [1, 200]

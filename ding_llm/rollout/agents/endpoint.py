@@ -76,7 +76,7 @@ class Endpoint:
 
     def _session_of(self, request: web.Request) -> AgentSession:
         key = self._key_in(request)
-        self.key_watch.check(key, request.get_extra_info("peername"))
+        self.key_watch.check(key, (request.get_extra_info("peername"), request.get_extra_info("sockname")))
         if key not in self._sessions:
             raise finished_key()
         return self._sessions[key]

@@ -37,10 +37,11 @@ class _Sockets:
     def add(self, opened: socket.socket) -> None:
         self._references.appendleft(weakref.ref(opened))
 
-    def has_address(self, address: Any) -> bool:
+    def has(self, ends: tuple[Any, Any]) -> bool:
+        """Both ends count, as connections to different servers may go out from the same port."""
         for reference in list(self._references):
-            with suppress(OSError):  # It is closed.
-                if (opened := reference()) and opened.getsockname() == address:
+            with suppress(OSError):  # It is closed, or not connected.
+                if (opened := reference()) and (opened.getsockname(), opened.getpeername()) == ends:
                     return True
         return False
 
@@ -85,14 +86,17 @@ class KeyWatch:
             _of_this_context.reset(token)
             del self._holders[key]
 
-    def check(self, key: str, client_address: Any) -> None:
-        """Check a call with the key of some episode, which may have finished."""
+    def check(self, key: str, ends: tuple[Any, Any]) -> None:
+        """Check a call with the key of some episode, which may have finished. `ends`: the client's, then ours."""
         holder = self._holders.get(key)
-        is_own = holder is not None and holder.sockets.has_address(client_address)
+        is_own = holder is not None and holder.sockets.has(ends)
         if not is_own:
-            if any(other.sockets.has_address(client_address) for other in self._holders.values()):
-                raise self._stop("An agent made a call with the key of another episode.")
-            self._calls_from_threads += _of_no_episode.has_address(client_address)
+            if any(other.sockets.has(ends) for other in self._holders.values()):
+                raise self._stop(
+                    "An agent made a call with the key of another episode. If it started a task that serves all "
+                    "episodes, such as a queue's worker or a proxy, give create_task context=contextvars.Context()."
+                )
+            self._calls_from_threads += _of_no_episode.has(ends)
         if holder:
             if not (is_own and holder.has_called):  # It is enough to look once, where the socket tells.
                 self._check_globals()
