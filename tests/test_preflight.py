@@ -5,12 +5,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import tiny
 
 from ding_llm import InputError, recipes
 from ding_llm.config import load_config
 from ding_llm.doctor import diagnose
 from ding_llm.preflight import config_findings
 from ding_llm.rewards import REWARD_FN
+from ding_llm.rollout import WORKFLOW
 
 # Neither exists, so a run that began to load would be refused for that.
 BASE = {"model.path": "./no-model", "data.path": "no-rows.jsonl", "out": "run"}
@@ -123,3 +125,44 @@ def test_beside_own_code_only_what_holds_for_any_code_is_refused():
     assert "data would pile up" in _refusals(own | {"train.groups_per_batch": 1})[0].text
     (finding,) = _refusals({"agent": "mine.py:solve", "workflow": "mine.py:play"})
     assert finding.text.startswith("agent has no effect on the workflow <your code>.")
+
+
+def test_text_that_looks_like_a_path_of_code_is_none():
+    described = {"name": "run", "description": "Runs main.py: the program.", "parameters": {"type": "object"}}
+    Path("mine.py").touch()
+    for values in (
+        {"algorithm": {"name": "jsd", "teacher_hint": "This is solution.py: {answer}"}},
+        {"wandb.name": "reward.py:strict", "out": "runs/reward.py:strict"},
+        {"tools": [{"schema": described, "handler": "mine.py:run"}]},
+    ):
+        assert _refusals(values) == []
+    absent = {"tools": [{"schema": described, "handler": "a.py:f"}], "reward": ["length", "b.py:f"]}
+    absent |= {"train.optimizer": "c.py:f", "eval.sets": [{"agent": "d.py:f"}]}
+    places = {"tools.0.handler", "reward.1.name", "train.optimizer", "eval.sets.0.agent"}
+    assert {finding.key for finding in _refusals(absent)} == places
+
+
+def test_vllm_may_be_only_on_the_other_machines_of_a_cluster(monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    cluster = {"rollout.engine": "vllm", "distributed.collectors": 1, "distributed.address": "auto"}
+    evaluating = cluster | {"eval.path": "held.jsonl"}
+    assert _refusals(cluster) == _refusals(evaluating | {"distributed.evaluator": True}) == []
+    for values in (evaluating, cluster | {"distributed.address": "local"}):
+        assert "needs vLLM" in _refusals(values)[0].text
+
+
+def test_a_name_may_be_registered_by_the_file_of_a_reward(model_dir, monkeypatch):
+    monkeypatch.setattr(WORKFLOW, "_entries", dict(WORKFLOW._entries))
+    Path("mine.py").write_text(
+        "from ding_llm.rollout import WORKFLOW\n"
+        "@WORKFLOW.register_module('once')\n"
+        "async def once(episode): await episode.reply()\n"
+        "def score(completions): return [len(text) for text in completions]\n"
+    )
+    tiny.write_jsonl("rows.jsonl", tiny.rows())
+    assert not _refusals({"workflow": "once"})[0].of_machine
+    assert _refusals({"workflow": "once", "reward": "mine.py:score"})[0].of_machine
+    cfg = tiny.config(model_dir(), "data.path=rows.jsonl", "reward=mine.py:score", "train.steps=1")
+    assert recipes.train(cfg.replace({"workflow": "once"})).train_iter == 1
+    with pytest.raises(InputError, match="Did you mean 'once'"):
+        recipes.train(cfg.replace({"workflow": "onse", "out": "other"}))

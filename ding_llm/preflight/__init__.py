@@ -16,7 +16,7 @@ from .attempts import collected_warnings, key_in, refusal
 from .machine import machine_findings
 from .problems import episode_findings, evaluator_findings, reward_findings, selector_findings, source_findings
 from .resources import model_findings, process_findings, store_findings
-from .stand_ins import stand_in_configs, without_stand_ins
+from .stand_ins import own_code, stand_in_configs, without_stand_ins
 
 __all__ = ["check_config", "config_findings", "recipe_facts", "stand_in_configs"]
 
@@ -35,7 +35,7 @@ CHECKS: tuple[Callable[[Config], Iterable[Finding]], ...] = (
 
 def check_config(cfg: Config) -> None:
     """Raise `InputError` for the first thing that the run would refuse. Its parts give the warnings when they start."""
-    enforce(finding for finding in config_findings(cfg) if finding.blocks)
+    enforce(finding for finding in config_findings(cfg) if finding.blocks and not _may_be_registered(cfg, finding))
 
 
 def config_findings(cfg: Config) -> list[Finding]:
@@ -49,9 +49,20 @@ def config_findings(cfg: Config) -> list[Finding]:
     certain = [finding for text, finding in first.items() if all(text in other for other in others)]
     findings = [*certain, *machine_findings(cfg)]
     return [
-        replace(finding, text=without_stand_ins(finding.text), key=finding.key or key_in(finding.text))
+        replace(
+            finding,
+            text=without_stand_ins(finding.text),
+            key=finding.key or key_in(finding.text),
+            of_machine=finding.of_machine or _may_be_registered(cfg, finding),
+        )
         for finding in findings
     ]
+
+
+def _may_be_registered(cfg: Config, finding: Finding) -> bool:
+    """Whether it is about an unknown name, which the user's code may yet register as the run imports it."""
+    is_unknown = "For your own, write file.py:" in finding.text or "Unknown workflow" in finding.text
+    return is_unknown and bool(own_code(cfg))
 
 
 def _findings_by_text(cfg: Config) -> dict[str, Finding]:

@@ -9,17 +9,15 @@ import torch
 
 from ding_llm.config import Config
 from ding_llm.config.checks import Finding
-from ding_llm.config.environment import leaves
+from ding_llm.config.schema import covers
 from ding_llm.errors import install_command
 from ding_llm.model.gpu.parts import check_kernels_key
 from ding_llm.model.probe import pick_device
-from ding_llm.scrub import holds_args
 
 from .algorithm import is_online
 from .attempts import refusal
 from .resources import uses_ray, uses_vllm
-
-_KEYS_OF_TEXT = {"system_prompt", "stop", "schema", "chat_template_kwargs", "pipeline"}
+from .stand_ins import own_code
 
 
 def machine_findings(cfg: Config) -> Iterator[Finding]:
@@ -34,7 +32,7 @@ def machine_findings(cfg: Config) -> Iterator[Finding]:
 def _missing_extras(cfg: Config) -> Iterator[Finding]:
     """These are only looked for, as they take seconds to import."""
     needs = [
-        (uses_vllm(cfg), "rollout.engine=vllm needs vLLM", "vllm", "vllm"),
+        (_runs_vllm_here(cfg), "rollout.engine=vllm needs vLLM", "vllm", "vllm"),
         (uses_ray(cfg), "A run of several processes needs Ray", "ray", "ray"),
         (cfg.wandb.enable, "wandb.enable needs Weights & Biases", "wandb", "wandb"),
         (cfg.model.frozen_dtype == "nf4", "model.frozen_dtype=nf4 needs bitsandbytes", "bitsandbytes", "nf4"),
@@ -46,11 +44,16 @@ def _missing_extras(cfg: Config) -> Iterator[Finding]:
 
 def _missing_code(cfg: Config) -> Iterator[Finding]:
     """Each `file.py:name` whose file is not there."""
-    unread = set() if is_online(cfg) else {"reward"}
-    for place, value in leaves(cfg.model_dump(exclude=unread, exclude_defaults=True)):
-        if not isinstance(value, str) or any(holds_args(part) or part in _KEYS_OF_TEXT for part in place):
-            continue
-        file = value.rpartition(":")[0]
-        if file.endswith(".py") and not os.path.isfile(os.path.expanduser(file)):
+    for place, name in own_code(cfg).items():
+        file = name.rpartition(":")[0]
+        is_read = is_online(cfg) or not covers(["reward"], place)
+        if is_read and file.endswith(".py") and not os.path.isfile(os.path.expanduser(file)):
             text = f"The file {file} does not exist. Check the path; it starts from {Path.cwd()}."
-            yield Finding(text, ".".join(map(str, place)), of_machine=True)
+            yield Finding(text, place, of_machine=True)
+
+
+def _runs_vllm_here(cfg: Config) -> bool:
+    """In a cluster that is joined, the collectors and the evaluator may be on other machines."""
+    roles = cfg.distributed
+    is_elsewhere = roles.address not in (None, "local") and roles.collectors and (roles.evaluator or not cfg.evaluates)
+    return uses_vllm(cfg) and not is_elsewhere

@@ -8,11 +8,18 @@ from typing import Any
 import gymnasium
 
 from ding_llm.config import Config
+from ding_llm.config.environment import leaves
 from ding_llm.config.schema import OperatorConfig, RewardEntry, TasksetEntry, WorkflowEntry
 from ding_llm.policies.advantages import TokenAdvantageFn
+from ding_llm.scrub import holds_args
 
 # Importing these runs much code, and some of it downloads data.
 _ENV_LIBRARIES = ("textarena", "gem", "openenv")
+# The end of each place that may name the user's code.
+_NAMES_CODE = re.compile(
+    r"(^|\.)(loss|advantage|kl_estimator|kl_penalty_estimator|optimizer|priority_fn|selector|env|agent|workflow|reward"
+    r"|(reward|buffer\.operators)\.\d+\.name|tools\.\d+(\.handler)?)$"
+)
 
 
 def stand_in_configs(cfg: Config) -> list[Config]:
@@ -24,6 +31,17 @@ def stand_in_configs(cfg: Config) -> list[Config]:
 def is_own_code(name: str | None) -> bool:
     """Whether this is the path of the user's function or class. A file's name alone is a mistake."""
     return name is not None and (":" in name or "." in name) and not name.endswith(".py")
+
+
+def own_code(cfg: Config) -> dict[str, str]:
+    """Each path of the user's code that the config names, by its place."""
+    found = {}
+    for parts, value in leaves(cfg.model_dump(exclude_defaults=True)):
+        place = ".".join(map(str, parts))
+        is_argument = any(map(holds_args, parts))
+        if isinstance(value, str) and is_own_code(value) and _NAMES_CODE.search(place) and not is_argument:
+            found[place] = value
+    return found
 
 
 def entries_of(cfg: Config) -> Iterator[tuple[str, WorkflowEntry]]:
