@@ -5,6 +5,7 @@ Training, scripts and the doctor report a key that is set and does not apply. Th
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 from .schema import OPTIMIZERS, Config, all_keys, covers
@@ -200,7 +201,12 @@ def _evaluation_sampling_rules(cfg: Config, online: bool) -> list[Rule]:
 def keys_without_effect(rules: Iterable[Rule]) -> set[str]:
     """Each single key that does not apply, whether it is set or not."""
     unmet = [rule for rule in rules if not rule.applies]
-    return {key for key in all_keys() for rule in unmet if covers(rule.keys, key) and key not in rule.switches}
+    return {key for rule in unmet for key in _single_keys(rule.keys) if key not in rule.switches}
+
+
+@cache
+def _single_keys(keys_and_sections: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(key for key in all_keys() if covers(keys_and_sections, key))
 
 
 def set_without_effect(
