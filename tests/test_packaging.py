@@ -74,7 +74,9 @@ def check_files(built, wheel):
     expected = {Path(PLACES[top], each.relative_to(built / top)) for top in PLACES for each in sources(built / top)}
     shipped = {each.relative_to(wheel) for each in wheel.rglob("*") if each.is_file()}
     assert {each for each in shipped if not each.parts[0].endswith(".dist-info")} == expected
-    assert Path("ding_llm/py.typed") in shipped
+    assert {
+        Path("ding_llm", name) for name in ("py.typed", "studio/config_form.js", "studio/config_form.css")
+    } <= shipped
     with tarfile.open(next(built.glob("dist/*.tar.gz"))) as sdist:
         listed = {name.partition("/")[2] for name in sdist.getnames()}
     wanted = {str(each.relative_to(built)) for top in ("demos", "docs", "tests") for each in sources(built / top)}
