@@ -10,7 +10,7 @@ from .markup import clipped, escape
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_COLOURS = ("#388bfd", "#f0883e", "#2ea043", "#db61a2", "#a371f7", "#39b5bf", "#d4a72c", "#8b949e")
+COLOURS = ("#388bfd", "#f0883e", "#2ea043", "#db61a2", "#a371f7", "#39b5bf", "#d4a72c", "#8b949e")
 _LEFT, _RIGHT, _TOP, _BOTTOM = 48, 420, 24, 200
 _BAND_OPACITY = 0.14
 
@@ -73,7 +73,7 @@ def bands_figure(panels: Mapping[str, Sequence[Band]], title: str) -> "Figure":
 
 
 def _colour(number: int) -> str:
-    return _COLOURS[number % len(_COLOURS)]
+    return COLOURS[number % len(COLOURS)]
 
 
 def _lines(bands: Sequence[Band]) -> dict[int, _Line]:

@@ -14,7 +14,7 @@ _STYLE = """<style>
 .summary :is(td, th) { padding: .3em .8em .3em 0; border-bottom: 1px solid #8883; text-align: left; }
 .summary td { overflow-wrap: anywhere; }
 .summary th { font-weight: 400; opacity: .65; }
-.ding-llm.ding-llm.ding-llm.ding-llm { max-width: none; }
+.ding-llm.ding-llm.ding-llm.ding-llm { max-width: none; font-family: inherit; font-size: .95rem; }
 </style>"""
 
 

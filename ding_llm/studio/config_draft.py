@@ -73,7 +73,7 @@ class Draft:
         for key, value in _flat(tree):
             self._take(key, value)
         cfg = _load({key: value for key, value in self.values.items() if not _errors(key, value)})
-        self.kept = hidden_keys(cfg) & self.values.keys()
+        self.kept = hidden_keys(cfg) & self.values.keys() if self.values else set()
         """Keys that the file sets although they do not apply. They stay in view and in the file."""
         self.scales_batch = True
         self.memory = Memory(self.values)

@@ -149,4 +149,4 @@ def _parsed(setting: Setting, text: str) -> Any:
         return None
     if setting.kind == "option":
         return dict(zip(setting.choices(), setting.options, strict=True)).get(stripped.lower(), stripped)
-    return text if setting.name == "system_prompt" else stripped
+    return text if setting.is_prose else stripped

@@ -54,6 +54,11 @@ class Setting:
     def name(self) -> str:
         return self.key.rpartition(".")[2]
 
+    @property
+    def is_prose(self) -> bool:
+        """Whether it is text for the model, in which spaces and line breaks count."""
+        return self.name in ("system_prompt", "teacher_hint")
+
     def choices(self) -> list[str]:
         """What the form offers for it, as text."""
         return [

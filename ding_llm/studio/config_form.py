@@ -123,7 +123,7 @@ def _field(setting: Setting, place: str, holder: dict[str, Any], name: str) -> F
         return field | {"widget": "flag", "value": value}
     text = as_text(setting, value) if is_set else ""
     is_mapping = isinstance(setting.default, dict) or setting.name.endswith("args")
-    has_lines = "\n" in text or is_mapping or setting.name == "system_prompt"
+    has_lines = "\n" in text or is_mapping or setting.is_prose
     choices = ["true", "false"] if setting.kind == "flag" else setting.choices()
     field.update(widget="lines" if has_lines else "text", value=text, choices=choices)
     return field | {"canAdd": setting.kind == "reward" and not isinstance(value, list | dict)}

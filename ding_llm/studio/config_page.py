@@ -43,6 +43,8 @@ def show(config: str | None) -> None:
         findings = check(resolved, editor.gpus)
         description = describe(editor, resolved, findings)
         set_aside = editor.draft.memory.set_aside(editor.draft.values)
+    # The page of runs looks there too.
+    state["draft_out"] = resolved.cfg.out if "out" in resolved.cfg.model_fields_set else None
     left, right = st.columns([5, 3], gap="large")
     with left:
         # In a shadow root, Streamlit would take the letters typed into a field for its own shortcuts.

@@ -13,8 +13,6 @@ from ding_llm.display.curves import points
 from ding_llm.display.markup import counted, details, escape, number
 from ding_llm.runs import Run
 
-from .run_comparison import differing_settings
-
 _HEADINGS = ("Run", "State", "Steps", "Settings", "Training", "Held out")
 _FEWEST_STEPS = 8
 _MOST_SETTINGS = 6
@@ -50,9 +48,10 @@ def _noise(series: pd.Series, size: int) -> float:
     return sqrt(series.diff().var() / size) + 1e-12
 
 
-def summary_table(runs: Mapping[str, Run], colours: Mapping[str, str]) -> str:
+def summary_table(
+    runs: Mapping[str, Run], colours: Mapping[str, str], differing: Mapping[str, Mapping[str, str]]
+) -> str:
     """A line on each run, with the settings in which the runs differ."""
-    differing = differing_settings(runs)
     lines = ["".join(f'<th class="whole">{heading}</th>' for heading in _HEADINGS)]
     for label, run in runs.items():
         config, settings = run.config, differing.get(label, {})

@@ -13,12 +13,13 @@ from typing import Any
 import streamlit as st
 
 from ding_llm._core.log import visible
+from ding_llm.display.bands import COLOURS
 from ding_llm.errors import InputError, first_line
 from ding_llm.runs import Run, find_runs
 from ding_llm.runs.status import read_status
 
 from .plain_text import notice
-from .run_comparison import show_comparison, show_configs
+from .run_comparison import differing_settings, show_comparison, show_configs
 from .run_curves import show_curves
 from .run_replies import show_replies
 from .run_summary import summary_table
@@ -26,10 +27,7 @@ from .run_view import View
 
 _POLL_S = 2
 _FIRST_SHOWN = 3
-_COLOURS = (
-    *("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#0891b2", "#db2777"),
-    *("#ca8a04", "#64748b", "#b91c1c", "#84cc16", "#92400e", "#a5b4fc"),
-)
+_COLOURS = (*COLOURS, "#b91c1c", "#84cc16", "#92400e", "#a5b4fc")
 # Names of runs often differ only at their ends, so they are wrapped and not cut.
 _STYLE = """<style>
 .st-key-runs [data-tag] { height: auto; min-height: 1.75rem; }
@@ -52,8 +50,7 @@ def show(folders: Sequence[str]) -> None:
         "Also look in", placeholder="Another folder", **view.field("folder", view.text("folder"))
     ).strip()
     live = switch.toggle("Live", True, key="live", persist_state="session")
-    draft = st.session_state.get("draft")
-    roots = [root for root in (*folders, folder, draft and draft.get("out")) if root]
+    roots = [root for root in (*folders, folder, st.session_state.get("draft_out")) if root]
     found = _find(roots)
     if "runs" not in view and found:
         view.set("runs", _first_shown(found))
@@ -89,9 +86,10 @@ def show(folders: Sequence[str]) -> None:
 
 
 def _show_runs(runs: Mapping[str, Run], view: View) -> None:
-    colours = _colours(view)
+    differing = differing_settings(runs)
+    colours = _colours(view, differing)
     with st.container(gap="xsmall"):
-        st.html(summary_table(runs, colours))
+        st.html(summary_table(runs, colours, differing))
         show_configs(runs)
     with st.container():
         show_curves(runs, colours, view)
@@ -110,12 +108,20 @@ def _first_shown(found: Mapping[str, Path]) -> list[str]:
     return sorted(list(found)[:_FIRST_SHOWN])
 
 
-def _colours(view: View) -> dict[str, str]:
-    """A colour for each chosen run, which it keeps for as long as it is chosen."""
+def _colours(view: View, differing: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
+    """A colour for each chosen run, which it keeps for as long as it is chosen.
+
+    Where settings are compared, the seeds of each share one, as they do in the comparison.
+    """
     labels = view.texts("runs")
+    seeds = {label: values.get("seed") for label, values in differing.items()}
+    settings = {label: {key: values[key] for key in values if key != "seed"} for label, values in differing.items()}
     entries = (entry.partition(":") for entry in view.texts("colours"))
     slots = {label: int(slot) for slot, _, label in entries if label in labels and slot.isdecimal() and len(slot) < 5}
     for label in labels:
+        alike = [other for other in slots if settings.get(label) and settings.get(other) == settings[label]]
+        if alike and all(seeds[other] != seeds[label] for other in alike):
+            slots.setdefault(label, slots[alike[0]])
         slots.setdefault(label, next(slot for slot in count() if slot not in slots.values()))
     view.set("colours", [f"{slot}:{label}" for label, slot in slots.items()])
     return {label: _COLOURS[slots[label] % len(_COLOURS)] for label in labels}

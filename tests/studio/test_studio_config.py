@@ -22,7 +22,7 @@ from ding_llm.buffer.stores import sql_client
 from ding_llm.config import Config, load_config
 from ding_llm.config.applicability import training_rules
 from ding_llm.config.changes import flat
-from ding_llm.config.schema import DataConfig, TasksetEntry, all_keys
+from ding_llm.config.schema import OPTIMIZERS, DataConfig, TasksetEntry, all_keys
 from ding_llm.data.layouts import read_examples, read_pairs
 from ding_llm.policies.presets import PRESETS
 from ding_llm.preflight import recipe_facts
@@ -273,9 +273,20 @@ def test_an_empty_form_names_what_it_needs(monkeypatch):
     for words in ("Set model.path", "Set data.path", "train.lr='fast'", "loss_args is not valid YAML"):
         assert words in form.errors
     assert form.fields["algorithm.name"]["choices"] == list(PRESETS)
+    assert form.fields["train.optimizer"]["choices"] == list(OPTIMIZERS)
     assert form.fields["reward"]["choices"] == list(REWARD_FN)
     assert form.fields["buffer.replay.priority_fn"]["choices"] == list(PRIORITY_FUNC)
     assert form.fields["buffer.replay.priority_fn_args"]["placeholder"] == "{decay: 2.0}"
+
+
+def test_text_for_the_model_keeps_its_spaces_and_may_have_several_lines():
+    form, texts = (
+        Form(BASE | JSD),
+        {"data.system_prompt": " Be brief.\n", "algorithm.teacher_hint": "\nHint: {answer} "},
+    )
+    assert [form.fields[key]["widget"] for key in texts] == ["lines"] * 2
+    form.enter(texts)
+    assert {key: form.cfg.value_of(key) for key in texts} == texts
 
 
 def test_an_edit_that_is_sent_again_is_applied_once():
@@ -498,6 +509,11 @@ def test_a_file_is_replaced_only_on_request():
     assert "rollout.repetition_penalty is refused" in page.notices("error")
     assert any("**&lt;b&gt;" in html.proto.body for html in page.app.get("html"))
     assert page.app.text_input("file_field").value == "bad.yaml"
+
+
+def test_a_new_config_is_saved_as_config_yaml():
+    app = AppTest.from_function(_page, args=(None,), default_timeout=120).run()
+    assert app.text_input("file_field").value == "config.yaml"
 
 
 def test_only_what_this_machine_lacks_can_be_saved_all_the_same():

@@ -12,6 +12,7 @@ import tiny
 from streamlit.dataframe_util import convert_arrow_bytes_to_pandas_df
 from streamlit.testing.v1 import AppTest
 
+from ding_llm.display.bands import COLOURS
 from ding_llm.studio.run_summary import results, trend
 
 NASTY = "**x** <img src=x>"
@@ -223,3 +224,16 @@ def test_a_sweep_is_shown_whole_and_a_damaged_url_does_no_harm():
     assert not app.run().exception
     assert app.multiselect("runs").value == names
     assert _replies(app) == ["text"] and "<img" not in _html(app)
+
+
+def test_the_seeds_of_a_setting_share_a_colour_where_settings_are_compared():
+    for name, (lr, seed) in {"a0": (1, 0), "a1": (1, 1), "a1-again": (1, 1), "b0": (2, 0), "b1": (2, 1)}.items():
+        (_write(name, metrics=[{"step": 1}]) / "config.yaml").write_text(f"seed: {seed}\ntrain: {{lr: {lr}}}")
+
+    def colours(*names):
+        app = AppTest.from_function(_page, default_timeout=120)
+        app.query_params["runs"] = list(names)
+        return [COLOURS.index(colour) for colour in re.findall(r'color:(#\w+)">●', _html(app.run()))]
+
+    assert colours("a0", "a1", "b0", "b1", "a1-again") == [0, 0, 1, 1, 2]
+    assert colours("a0", "a1") == [0, 1]
