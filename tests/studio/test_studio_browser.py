@@ -1,23 +1,19 @@
 """The studio as a user meets it: the real command, in a real browser."""
 
 import json
-import os
 import re
-import select
 import shutil
-import signal
-import socket
 import subprocess
 import sys
 from http.client import HTTPConnection
 from pathlib import Path
-from typing import NamedTuple
 
 import playing
 import pytest
 import tiny
 import yaml
-from playwright.sync_api import expect, sync_playwright
+from browsing import Form, chromium_window, served
+from playwright.sync_api import expect
 
 from ding_llm import middleware as mw
 from ding_llm.cli import main
@@ -30,100 +26,65 @@ pytestmark = pytest.mark.browser
 ASYNC_RUN = Path(__file__).parents[1] / "fixtures/v2/async_run"
 """The logs of 6 steps of DAPO with `distributed.collectors=1 distributed.max_staleness=1`."""
 
-_QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
-# The command, in a process that reports, and is kept from, any connection or look-up of its own.
-_WATCHED = """
-import sys
-
-def watch(event, args):
-    if event in ("socket.connect", "socket.getaddrinfo", "socket.gethostbyname", "socket.sendto"):
-        print("REACHED OUT", event, args, flush=True)
-        raise OSError("refused")
-
-sys.addaudithook(watch)
-from ding_llm.cli import main
-sys.exit(main(sys.argv[1:]))
-"""
-_USERS_OWN = """
-[server]
-baseUrlPath = "elsewhere"
-enableCORS = false
-headless = false
-[browser]
-gatherUsageStats = true
-[client]
-toolbarMode = "developer"
-[theme]
-base = "no-such-theme.toml"
-"""
+_START = "model.path: some-model\ndata.path: some-rows.jsonl\n"
 
 
 @pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")) and not os.environ.get("DING_LLM_REQUIRE_BROWSER"):
-        pytest.skip("needs chromium")
-    assert chromium, "DING_LLM_REQUIRE_BROWSER is set, but chromium is not on PATH."
-    expect.set_options(timeout=60_000)
-    with sync_playwright() as playwright:
-        flags = [*_QUIET.split(), "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-        with playwright.chromium.launch(executable_path=chromium, args=flags) as browser:
-            yield browser
-
-
-class Studio(NamedTuple):
-    folder: Path
-    port: int
-    token: str
-
-    def url(self, path=""):
-        return f"http://127.0.0.1:{self.port}/{path}?token={self.token}"
+def window():
+    with chromium_window() as window:
+        yield window
 
 
 @pytest.fixture(scope="module")
-def studio(browser, tmp_path_factory):
-    """One server for all tests. It must reach out to nobody, and end cleanly on Ctrl-C while a page is open."""
+def studio(window, tmp_path_factory):
+    """One server for all tests. A page is still open when it ends."""
     folder = tmp_path_factory.mktemp("studio")
-    (folder / ".streamlit").mkdir()
-    (folder / ".streamlit/config.toml").write_text(_USERS_OWN)
-    own = {"STREAMLIT_SERVER_BASE_URL_PATH": "elsewhere", "STREAMLIT_BROWSER_GATHER_USAGE_STATS": "true"}
-    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-c", _WATCHED, "studio", "--port", str(port)]
-    with subprocess.Popen(command, cwd=folder, env=os.environ | own, text=True, **streams) as process:
-        try:
-            assert select.select([process.stdout], [], [], 120)[0], "The studio did not start."
-            url = rf"The studio is at http://127.0.0.1:{port}/\?token=(\w{{48}})\n"
-            studio = Studio(folder, port, re.fullmatch(url, process.stdout.readline())[1])
-            yield studio
-            with browser.new_page() as page:
-                page.goto(studio.url("runs"))
-                expect(page.get_by_text("Also look in")).to_be_visible()
-                process.send_signal(signal.SIGINT)
-                output = process.communicate(timeout=60)[0]
-        finally:
-            process.kill()
-    assert process.returncode == 0
-    assert "REACHED OUT" not in output
-    assert "Traceback" not in output
-    socket.create_server(("127.0.0.1", port)).close()
+    (folder / "some-model").mkdir()
+    for name in ("some-model/config.json", "some-rows.jsonl", "held.jsonl", "pairs.jsonl"):
+        (folder / name).touch()
+    (folder / "my.py").write_text("open('ran', 'w')")
+    (folder / "start.yaml").write_text(_START)
+    with served(folder, "start.yaml") as studio:
+        yield studio
+        assert window.pages
+    assert not (folder / "ran").exists()
 
 
 @pytest.fixture(scope="module")
-def window(browser):
-    with browser.new_context(viewport={"width": 1400, "height": 1000}) as context:
-        context.set_default_timeout(60_000)
-        yield context
+def tab(window):
+    return window.new_page()
 
 
 @pytest.fixture
-def page(window, studio, monkeypatch):
-    """A new tab, with the studio's folder as the working directory and no runs in it."""
+def page(tab, studio, monkeypatch):
+    """The tab, with the studio's folder as the working directory and no runs in it."""
     monkeypatch.chdir(studio.folder)
     shutil.rmtree("runs", ignore_errors=True)
-    with window.new_page() as page:
-        yield page
-        expect(page.get_by_test_id("stException")).to_have_count(0)
+    Path("start.yaml").write_text(_START)
+    errors = []
+
+    def note(error):
+        errors.append(error)
+
+    tab.on("pageerror", note)
+    yield tab
+    tab.remove_listener("pageerror", note)
+    expect(tab.get_by_test_id("stException")).to_have_count(0)
+    assert errors == []
+
+
+@pytest.fixture
+def form(page, studio):
+    """The form on the first config. Where the last test left it open, loading that file is quicker than a new page."""
+    form = Form(page)
+    if page.locator(".f-form").count():
+        page.get_by_role("searchbox", name="Find a setting").clear()
+        form.load("start.yaml")
+    else:
+        page.goto(studio.url())
+    expect(form.result).to_contain_text("Loaded start.yaml")
+    expect(form.field("model.path")).to_have_value("some-model")
+    return form
 
 
 def _model_that_says(words):
@@ -156,10 +117,12 @@ def test_from_the_form_to_a_reply_shown_as_text(page, studio):
     page.on("request", lambda request: asked.append(request.url))
     page.on("websocket", lambda connection: asked.append(connection.url.replace("ws:", "http:")))
 
+    Path("start.yaml").write_text("{}")
     page.goto(f"{home}/?token={studio_token}")
     expect(page.get_by_text("Set model.path to")).to_be_visible()
     expect(page.get_by_text("Deploy")).to_have_count(0)
     fields = {"model.path": _model_that_says(words), "data.path": "problems.jsonl", "train.steps": "2"}
+    page.get_by_role("textbox", name="Save as").fill("config.yaml")
     save = page.get_by_role("button", name="Save", exact=True)
     place = save.bounding_box()
     for key, value in (fields | {"out": f"runs/{name}"}).items():
@@ -287,6 +250,7 @@ def test_typing_and_reading_go_on_while_runs_write_and_start(page, studio, model
             page.keyboard.type(start)
             _copy_async_run(f"another{step}")
             yield
+            page.evaluate("lookNow()")
             expect(_line_of(page, "live")).to_contain_text(f"{step} of 6")
             _settled(page)
             page.keyboard.type(rest)
@@ -304,6 +268,7 @@ def test_typing_and_reading_go_on_while_runs_write_and_start(page, studio, model
         _field(page, "step").click()
         page.keyboard.type("3")
         yield
+        page.evaluate("lookNow()")
         expect(page.locator(".d-head").first).to_contain_text("step 6,")
         page.keyboard.press("Enter")
         expect(page.locator(".d-head").first).to_contain_text("step 3,")
@@ -311,6 +276,7 @@ def test_typing_and_reading_go_on_while_runs_write_and_start(page, studio, model
 
     actions = user()
     write(model_dir(), lambda: next(actions))
+    page.evaluate("lookNow()")
     expect(_line_of(page, "live")).to_contain_text("finished6 of 6")
 
 
@@ -360,7 +326,14 @@ def test_the_settings_that_differ_are_shown_and_the_view_stays(page, studio):
 
 def test_replies_of_an_async_run_are_underlined_if_trained_and_coloured_against_their_group(page, studio):
     folder = _copy_async_run("async")
+    marked = _copy_async_run("marked") / "config.yaml"
+    config = yaml.safe_load(marked.read_text())
+    config["data"]["system_prompt"] = "<img src=x onerror=ran=1>"
+    marked.write_text(yaml.safe_dump(config))
     _open_runs(page, studio)
+    expect(page.locator(".verdicts table").first).to_contain_text("<img src=x")  # Also in the comparison, it is text.
+    expect(page.get_by_test_id("stMain").locator("img")).to_have_count(0)
+    shutil.rmtree(marked.parent)
     _enter(page, "step", "2")
     expect(page.locator(".d-head").first).to_contain_text("step 2,")
     page.get_by_text("Show tokens").click()
@@ -440,3 +413,137 @@ def test_a_killed_run_an_evaluation_and_a_replaced_run(page, studio, model_dir):
     expect(page.get_by_text(re.compile(overview))).to_be_visible()
     expect(page.locator(".d-action").first).to_be_visible()
     expect(page.locator(".d-trained")).to_have_count(0)
+
+
+# The form. Nothing waits for the server between two keys or clicks.
+
+
+def test_what_train_would_refuse_blocks_saving(form):
+    form.unfold("Buffer and replay")
+    form.field("buffer.replay.enable").check()
+    form.field("buffer.replay.priority_fn").click()
+    form.page.get_by_role("option", name="decay_limit_randomization").click()
+    form.type("buffer.storage_type", "sql")
+    form.save_as("replay.yaml")
+    expect(form.result).to_contain_text("Nothing was saved")
+    expect(form.messages("buffer.storage_type")).to_contain_text("with no priorities or cooldown")
+    form.type("buffer.storage_type", "queue")
+    form.type("buffer.path", "buffer.db")
+    form.unfold("Rewards and environments")
+    form.type("env", "Nowhere-v0")
+    form.click("Save")
+    expect(form.messages("buffer.path")).to_contain_text("can hold no copy")
+    expect(form.messages("env")).to_contain_text("Nowhere")
+    expect(form.result).to_contain_text("Nothing was saved")
+    assert not Path("replay.yaml").exists()
+    form.type("buffer.path", "copy.jsonl")
+    form.type("env", "", then="Delete")
+    form.click("Save")
+    assert form.saved("replay.yaml").buffer.replay.priority_fn == "decay_limit_randomization"
+
+
+def test_a_name_that_is_typed_into_a_list_of_choices_is_kept(form):
+    form.page.get_by_role("textbox", name="Save as").fill("typed.yaml")
+    form.type("reward", "my.py:f", then=None)
+    form.click("Save")
+    assert form.saved("typed.yaml").reward == "my.py:f"
+    form.type("algorithm.name", "dpo")
+    expect(form.yaml).to_contain_text("name: dpo")
+    expect(form.field("algorithm.name")).to_have_value("dpo")
+    form.type("algorithm.name", "grpo_v", then="ArrowDown")
+    form.page.keyboard.press("Enter")
+    expect(form.yaml).to_contain_text("name: grpo_verl")
+    form.type("algorithm.name", "ppo", then=None)  # Longer names hold it, and are offered first.
+    form.save_as("ppo.yaml")
+    cfg = form.saved("ppo.yaml")
+    assert (cfg.algorithm.name, cfg.reward) == ("ppo", "my.py:f")
+
+
+def test_typing_goes_on_while_fields_appear(form):
+    keyboard = form.page.keyboard
+    form.unfold("Evaluation")
+    form.click("Add to eval.sets")
+    form.type("eval.sets.0.path", "held.jsonl", then=None)
+    form.field("eval.sets.0.name").click()
+    keyboard.type("arith")
+    expect(form.field("eval.every")).to_be_visible()
+    keyboard.type("metic")
+    expect(form.field("eval.sets.0.name")).to_be_focused()
+    form.click("Add to eval.sets")
+    form.type("eval.sets.1.path", "pairs.jsonl", then=None)
+    expect(form.yaml).to_contain_text("name: arithmetic")
+    form.click("Remove eval.sets.0")
+    expect(form.field("eval.sets.0.path")).to_have_value("pairs.jsonl")
+    expect(form.field("eval.sets.0.name")).to_have_value("")
+
+    form.type("out", "far/away")
+    expect(form.yaml).to_contain_text("out: far/away")
+    form.type("train.steps", "17", then=None)
+    form.page.get_by_role("link", name="Runs").click()
+    expect(form.page.get_by_text(re.compile("There is no run in .*runs or .*far/away"))).to_be_visible()
+    form.page.get_by_role("link", name="Config manager").click()
+    expect(form.field("train.steps")).to_have_value("17")
+    expect(form.field("eval.sets.0.path")).to_be_visible()
+    form.type("train.lr", "1e-4", then=None)
+    form.save_as("kept.yaml")
+    cfg = form.saved("kept.yaml")
+    assert (cfg.train.steps, cfg.train.lr, [entry.path for entry in cfg.eval.sets]) == (17, 1e-4, ["pairs.jsonl"])
+
+
+def test_each_kind_of_data_keeps_its_own(form):
+    problems = {"eval.path": "held.jsonl", "data.prompt_key": "question", "algorithm.loss_args": "clip_range: 0.1"}
+    pairs = {"eval.path": "pairs.jsonl", "data.prompt_key": "chat", "algorithm.loss_args": "beta: 0.3"}
+    for title in ("Data", "Algorithm", "Evaluation"):
+        form.unfold(title)
+    for place, text in problems.items():
+        form.type(place, text)
+    form.type("algorithm.name", "dpo")
+    for place in pairs:
+        expect(form.field(place)).to_have_value("")
+    expect(form.result).to_contain_text("Kept for when you return to problems: data.prompt_key, eval.path.")
+    for place, text in pairs.items():
+        form.type(place, text)
+    for name, values in (("grpo", problems), ("dpo", pairs)):
+        form.type("algorithm.name", name)
+        for place, text in values.items():
+            expect(form.field(place)).to_have_value(text)
+        expect(form.yaml).to_contain_text(values["algorithm.loss_args"])
+
+
+def test_missing_paths_warn_and_settings_are_found_by_their_usual_names(form):
+    form.type("data.path", "problems.jsnl")
+    form.type("model.path", "models/<b>mine")
+    expect(form.messages("data.path").locator(".f-warning")).to_contain_text("problems.jsnl does not exist here")
+    expect(form.messages("model.path").locator(".f-warning")).to_contain_text("models/<b>mine does not exist here")
+    form.page.get_by_role("searchbox", name="Find a setting").press_sequentially("batch size")
+    for place in ("rollout.prompts_per_step", "train.groups_per_batch", "train.tokens_per_microbatch"):
+        expect(form.field(place)).to_be_visible()
+    expect(form.field("train.lr")).to_be_hidden()
+    expect(form.page.get_by_text(re.compile("do not apply to this config:.* train.rows_per_batch"))).to_be_visible()
+
+
+def test_a_file_with_mistakes_opens_to_be_mended(form):
+    Path("broken.yaml").write_text("train:\n\tlr: 1\n")
+    Path("wrong.yaml").write_text(Path("start.yaml").read_text() + "train: {lr: -1, step: 5, minibatches: 0}\n")
+    form.load("broken.yaml")
+    message = form.result.locator(".error")
+    expect(message).to_contain_text(re.compile("broken.yaml, line 2: not valid YAML: .* Indent with spaces, not tabs"))
+    message.click(trial=True)  # Nothing lies over it.
+    form.load("wrong.yaml")
+    expect(form.field("train.lr")).to_have_value("-1")
+    expect(form.messages("train.lr")).to_contain_text("greater than or equal to 0")
+    expect(form.messages("train.step")).to_contain_text("Did you mean 'train.steps'")
+    form.type("train.minibatches", "2")  # Its section has unfolded.
+    form.type("train.lr", "1e-5")
+    form.click("Remove train.step")
+    expect(form.result.locator(".error")).to_have_count(0)
+    form.click("Make reward a weighted sum")
+    form.type("reward.1.name", "length")
+    form.type("reward.1.args", '{"span_tokens": 8')
+    expect(form.messages("reward.1.args")).to_contain_text("reward.1.args is not valid YAML or JSON")
+    form.type("reward.1.args", '{"span": 8}')
+    expect(form.result).to_contain_text("reward.1.args: The reward LengthReward has no argument 'span'")
+    form.type("reward.1.args", '{"span_tokens": 8}', then=None)
+    form.save_as("mended.yaml")
+    cfg = form.saved("mended.yaml")
+    assert (cfg.train.lr, cfg.train.minibatches, cfg.reward[1].args) == (1e-5, 2, {"span_tokens": 8})
