@@ -75,7 +75,7 @@ def experience_text(experience: Any) -> str:
 def context_html(ctx: object) -> str:
     rows = []
     for name, value in _fields(ctx).items():
-        if rollouts := _as_rollouts(value):
+        if name != "fetched" and (rollouts := _as_rollouts(value)):  # Those mostly repeat `rollouts`.
             rows.append((name, details(_brief(value), cards(rollouts, rollouts.tokenizer, 2))))
         elif _is_table(value) and len(value) > 1:
             rows.append((name, details(_brief(value), pairs((key, code(_brief(item))) for key, item in value.items()))))

@@ -7,7 +7,7 @@ import tiny
 
 from ding_llm import recipes
 
-pytestmark = [pytest.mark.ray, pytest.mark.slow]
+pytestmark = pytest.mark.ray
 
 
 def test_each_role_follows_its_sampling_keys(make_cfg):

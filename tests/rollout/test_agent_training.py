@@ -70,7 +70,9 @@ def test_the_doctor_plays_an_agent_and_names_its_failure(cfg_of):
 @pytest.mark.ray
 def test_a_prefix_that_breaks_in_every_episode_does_not_stall_an_async_run(cfg_of):
     roles = "distributed.collectors=1", "distributed.max_staleness=1", "train.steps=5"
-    recipes.train(cfg_of(f"agent={AGENTS}:summarising", *roles))
+    # Async samples depend on timing, so a reward of their text could be equal for a whole group.
+    Path("unequal.py").write_text("def place(completions):\n    return list(range(len(completions)))\n")
+    recipes.train(cfg_of(f"agent={AGENTS}:summarising", "reward=unequal.py:place", *roles))
     metrics = tiny.read_jsonl("run/metrics.jsonl")
     assert [(step["rewritten_histories"], step["unscored"]) for step in metrics] == [(3, 0)] * 5
     assert max(step["staleness"] for step in metrics) == 1 and np.all([step["grad_norm"] > 0 for step in metrics])

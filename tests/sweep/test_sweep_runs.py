@@ -306,6 +306,7 @@ def test_forks_with_other_rewards_are_scored_anew_by_one(started):
 
 @pytest.mark.slow
 def test_sigterm_saves_a_real_run_and_the_same_command_finishes_it(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # As in this process, so that both round alike.
     line = "config.yaml reward=mine.py:slow train.steps=2 seed=0,1 out=s"
     command_line = sweeping.planned_command(["sweep", *line.split()])
     with subprocess.Popen(command_line, stderr=subprocess.PIPE, text=True) as process:
