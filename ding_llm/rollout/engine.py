@@ -18,6 +18,10 @@ DEFAULT_TOP_K = 256
 """The `top_k` of a request that has only `top_p` or `min_p`. It bounds the sets that are stored and scored."""
 
 
+class WeightsLost(RuntimeError):
+    """The engine had to start again, and the weights that it was given could be read only once."""
+
+
 @dataclass(frozen=True)
 class Request:
     """One reply to sample. These fields are all that shape it: nothing comes from the model's generation config."""
