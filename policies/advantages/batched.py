@@ -17,8 +17,10 @@ def by_group(of_group: Callable[[np.ndarray], np.ndarray], token_level_rewards: 
     rewards = token_level_rewards.double().sum(1).cpu().numpy()
     group_ids = group.cpu().numpy()
     scalars = np.zeros_like(rewards)
-    for group_id in np.unique(group_ids):
-        rows = group_ids == group_id
+    order = np.argsort(group_ids, kind="stable")
+    _, starts, sizes = np.unique(group_ids[order], return_index=True, return_counts=True)
+    for start, size in zip(starts, sizes, strict=True):
+        rows = order[start : start + size]
         scalars[rows] = of_group(rewards[rows])
     return torch.from_numpy(scalars).to(group.device)[:, None].expand_as(token_level_rewards)
 
