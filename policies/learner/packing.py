@@ -79,12 +79,15 @@ def pack_shared(units: list[list[np.ndarray]], budget: int) -> Iterator[Part]:
     # cost[j]: the least waste for the first j units; begins[j]: where their last micro-batch then starts.
     cost = np.zeros(len(order) + 1)
     begins = np.zeros(len(order) + 1, int)
+    first = 0  # The earliest unit from which a pass reaches `end` within the budget.
     for end in range(1, len(order) + 1):
-        tokens = total[end] - total[:end] + repeated[:end]
-        tokens[-1] = min(tokens[-1], budget)  # A unit beyond the budget runs alone.
+        while first < end - 1 and total[end] - total[first] + repeated[first] > budget:
+            first += 1
+        # A unit beyond the budget runs alone.
+        tokens = np.minimum(total[end] - total[first:end] + repeated[first:end], budget)
         # Among equal plans, the one with even passes, which needs the least memory.
-        options = np.where(tokens <= budget, cost[:end] + repeated[:end] + 1 + (tokens / budget) ** 2 / 4, np.inf)
-        begins[end] = options.argmin()
+        options = cost[first:end] + repeated[first:end] + 1 + (tokens / budget) ** 2 / 4
+        begins[end] = first + options.argmin()
         cost[end] = options.min()
     end = len(order)
     while end:
