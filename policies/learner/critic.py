@@ -66,6 +66,7 @@ class Critic:
         old_values = batch["values"]
         returns = batch["returns"]
         mask = batch["action_mask"]
+        tokens = mask.count_nonzero()
         values = old_values.clone()
         clip_range = self._cfg.critic.cliprange_value
         balance = BalanceTerm(self._cfg, self._model, mask)
@@ -73,8 +74,9 @@ class Critic:
 
         def backward(microbatch: Microbatch) -> None:
             with self._model.run_with_grad(forward, microbatch.shares) as (live, *added), unread_metrics():
-                loss, _ = value_loss(values.index_put(microbatch.cells, live), old_values, returns, mask, clip_range)
-                (loss + balance.of_microbatch(added)).backward()
+                old, target, ones = (tensor[microbatch.cells][None] for tensor in (old_values, returns, mask))
+                mean, _ = value_loss(live[None], old, target, ones, clip_range)
+                (mean * len(live) / tokens + balance.of_microbatch(added)).backward()
             values[microbatch.cells] = live.detach()
 
         splitter = Splitter(batch)
