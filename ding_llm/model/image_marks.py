@@ -10,8 +10,10 @@ import numpy as np
 
 from ding_llm.data.images import Image, ImageSpan
 
-# By mark, number of placeholders and identity, as one of two equal images may outlive the other.
-_images: WeakValueDictionary[tuple[int, int, int], Image] = WeakValueDictionary()
+# By mark and identity, as one of two equal images may outlive the other.
+_images: WeakValueDictionary[tuple[int, int], Image] = WeakValueDictionary()
+# The image that last got each mark, which spares a search through all images.
+_latest: WeakValueDictionary[int, Image] = WeakValueDictionary()
 
 
 def marked(tokens: np.ndarray, spans: Sequence[ImageSpan]) -> np.ndarray:
@@ -23,8 +25,8 @@ def marked(tokens: np.ndarray, spans: Sequence[ImageSpan]) -> np.ndarray:
         span = tokens[start:stop]
         is_placeholder = span == span[:1]
         count = int(is_placeholder.sum())
-        mark = -1 - int(image.digest[:15], 16) - count
-        _images[mark, count, id(image)] = image
+        mark = _first_mark(image) - count
+        _images[mark, id(image)] = _latest[mark] = image
         span[is_placeholder] = mark
     return tokens
 
@@ -35,4 +37,10 @@ def has_images(tokens: np.ndarray) -> bool:
 
 def image_of(mark: int) -> tuple[Image, int]:
     """The image that a mark stands for, and its number of placeholders. What was marked keeps the image alive."""
-    return next((image, count) for (own_mark, count, _), image in list(_images.items()) if own_mark == mark)
+    image = _latest.get(mark) or next(image for key, image in list(_images.items()) if key[0] == mark)
+    return image, _first_mark(image) - int(mark)
+
+
+def _first_mark(image: Image) -> int:
+    """Its mark, but for the number of placeholders."""
+    return -1 - int(image.digest[:15], 16)
