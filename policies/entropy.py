@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ding_llm._core.plugins import Registry
 
-from .masked import aggregate_loss, metric
+from .masked import BatchSize, aggregate_loss, metric
 
 __all__ = ["ENTROPY_LOSS_FN", "DefaultEntropyLossFn", "DummyEntropyLossFn", "MixEntropyLossFn"]
 
@@ -27,10 +27,15 @@ class DefaultEntropyLossFn:
         loss_agg_mode: str = "token-mean",
         expert_mask: Tensor | None = None,
         normalizer: float | None = None,
+        whole: BatchSize | None = None,
     ) -> tuple[Tensor, dict[str, float]]:
         rows = self._rows(expert_mask)
-        total = aggregate_loss(entropy[rows], action_mask[rows], loss_agg_mode, normalizer)
+        total = aggregate_loss(entropy[rows], action_mask[rows], loss_agg_mode, normalizer, whole)
         return self.entropy_coef * total, {"entropy_loss": metric(total)}
+
+    def size_of(self, action_mask: Tensor, expert_mask: Tensor | None) -> BatchSize:
+        """The size of the rows that count, which is `whole` in a call on a part of this batch."""
+        return BatchSize.of(action_mask[self._rows(expert_mask)])
 
     def _rows(self, expert_mask: Tensor | None) -> Tensor | slice:
         return slice(None)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ding_llm._core.plugins import Registry
 
-from .masked import MAX_EXPONENT, aggregate_loss, metric, select
+from .masked import MAX_EXPONENT, BatchSize, aggregate_loss, metric, select
 
 __all__ = ["KL_FN", "AbsFn", "CorrectedK3Fn", "DummyKLFn", "K1Fn", "K2Fn", "K3Fn", "KLFn", "LowVarKLFn"]
 
@@ -48,10 +48,11 @@ class KLFn(ABC):
         loss_agg_mode: str = "token-mean",
         old_logprob: Tensor | None = None,
         normalizer: float | None = None,
+        whole: BatchSize | None = None,
     ) -> tuple[Tensor, dict[str, float]]:
         old = None if old_logprob is None else select(old_logprob, response_mask)
         kl = self.calculate_kl(select(logprob, response_mask), select(ref_logprob, response_mask), old)
-        loss = aggregate_loss(kl, response_mask, loss_agg_mode, normalizer)
+        loss = aggregate_loss(kl, response_mask, loss_agg_mode, normalizer, whole)
         return self.kl_coef * loss, {"kl_loss": metric(loss), "kl_coef": self.kl_coef}
 
     def apply_kl_penalty_to_reward(self, batch: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, float]]:

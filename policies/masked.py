@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,9 +17,9 @@ _unread = ContextVar("unread", default=False)
 
 
 @contextmanager
-def unread_metrics(unread: bool = True) -> Iterator[None]:
+def unread_metrics() -> Iterator[None]:
     """Make `metric` skip its work, around a loss whose metrics are thrown away. Each would wait for the GPU."""
-    token = _unread.set(unread)
+    token = _unread.set(True)
     try:
         yield
     finally:
@@ -64,14 +65,35 @@ def check_agg_mode(mode: str) -> str:
     return one_of("loss_agg_mode", mode, AGG_MODES)
 
 
+class BatchSize(NamedTuple):
+    """The denominators of a batch's means."""
+
+    rows: int
+    tokens: Tensor
+    """At least 1. It stays on the device, as reading it would wait for a GPU."""
+
+    @classmethod
+    def of(cls, mask: Tensor) -> "BatchSize":
+        return cls(len(mask), mask.count_nonzero().clamp(min=1))
+
+
 def aggregate_loss(
-    values: Tensor, mask: Tensor, loss_agg_mode: str = "token-mean", normalizer: float | None = None
+    values: Tensor,
+    mask: Tensor,
+    loss_agg_mode: str = "token-mean",
+    normalizer: float | None = None,
+    whole: BatchSize | None = None,
 ) -> Tensor:
-    """One number from per-token terms [B, T]. Rows with an empty mask count among the B."""
+    """One number from per-token terms [B, T]. Rows with an empty mask count among the B.
+
+    If these are some rows of a batch of the size `whole`, it is their part of that batch's number.
+    """
     rows, width = mask.shape
+    if whole is not None:
+        rows = whole.rows
     match check_agg_mode(loss_agg_mode):
         case "token-mean":
-            return masked_mean(values, mask)
+            return masked_mean(values, mask) if whole is None else masked_sum(values, mask) / whole.tokens
         case "seq-mean-token-sum":
             return masked_sum(values, mask) / max(rows, 1)
         case "seq-mean-token-mean":

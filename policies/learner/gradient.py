@@ -1,7 +1,8 @@
 """The gradient of a whole batch's loss, gathered over micro-batches."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -9,21 +10,29 @@ from torch import Tensor
 from ding_llm.config import Config
 from ding_llm.model.cpu.heap import gc_paused
 from ding_llm.model.language_model import LanguageModel, Runner
-from ding_llm.policies.masked import masked_mean, unread_metrics
+from ding_llm.model.shapes import Shapes
+from ding_llm.policies.masked import masked_mean
 
 from .balance import BalanceTerm
 from .joined_rows import JoinedRows, has_split_episodes, unit_of_each_row
+from .loss_in_parts import LossInParts
 from .microbatch import Microbatch, Splitter
 from .objective import Objective
 
 _UNKNOWN_LOGPROB = -1.0
+# From a micro-batch's log-probs and entropies, a loss with the whole batch's gradient by them.
+_MicrobatchLoss: TypeAlias = Callable[[Microbatch, Tensor, Tensor], Tensor]
 
 
 class GradientPass:
-    """Calls the loss on full [B, T] tensors for every micro-batch, with detached placeholders in the other rows.
+    """Gives the model the gradient of the whole batch's loss, however the batch is cut, in one of three ways.
 
-    So a loss always sees the whole batch's denominators, and the gradient does not depend on how it is cut.
-    A loss that couples rows is called once instead, after a pass that gives all rows their true values.
+    - A built-in loss is called on each micro-batch's own rows, with the whole batch's denominators.
+    - A user's loss is called on the whole batch for each micro-batch, with detached placeholders in the other rows.
+    - A loss is called only once, after an extra pass that gives all rows their true values, if it couples rows or if
+      that is cheaper than the placeholders.
+
+    The first two end with a call on the whole batch, which gives the metrics and checks the gradient.
     The loss gets one row for each episode, while the model gets an episode's rows apart, in any micro-batches.
     A batch without `old_logprob` is on-policy: its old log-probs are the new ones, and cost no pass of their own.
     """
@@ -49,13 +58,15 @@ class GradientPass:
         self._skips_rows = cfg.model.fast_path and not self._balance.coef
         """Whether rows without gradient get no pass. The balancing loss has one in every row."""
         self.found_coupling = False
-        """Whether the placeholders changed the gradient, which means that the loss couples rows without saying so."""
+        """Whether the gradient was not the whole batch's, as when a loss couples rows without saying so."""
 
-    def run(self) -> dict[str, Any]:
-        """Add the gradient to the model's parameters, and return the metrics."""
-        is_coupled = self._objective.couples_rows or self._couples_split_episodes()
+    def run(self, coupled: bool = False) -> dict[str, Any]:
+        """Add the gradient to the model's parameters, and return the metrics. `coupled` forces the single call."""
+        coupled = (
+            coupled or self._objective.couples_rows or self._placeholders_cost_more() or self._couples_split_episodes()
+        )
         with self._balance.watching():
-            metrics = self._run_coupled() if is_coupled else self._run_with_placeholders()
+            metrics = self._run_coupled() if coupled else self._run_by_microbatch()
         if balance := self._balance.metrics():
             metrics["total_loss"] += self._balance.coef * balance["balance_loss"]
         return metrics | balance
@@ -64,6 +75,14 @@ class GradientPass:
         """The metrics alone, without the balancing loss."""
         self._measure(self._splitter.rows)
         return self._final_metrics()
+
+    def _placeholders_cost_more(self) -> bool:
+        """Whether a user's loss would take longer on the whole batch for each micro-batch than an extra pass does."""
+        if self._objective.is_builtin:
+            return False
+        elements = max(self._mask.numel(), self._loss_inputs["action_mask"].numel())
+        tokens = max(self._model.microbatch_tokens, self._batch["tokens"].shape[1])
+        return elements > tokens * _loss_elements_per_token(self._model)
 
     def _couples_split_episodes(self) -> bool:
         """Whether the gradient in one row of an episode depends on its other rows, as under a ratio per sequence.
@@ -83,28 +102,40 @@ class GradientPass:
                 return True
         return False
 
-    def _run_with_placeholders(self) -> dict[str, Any]:
+    def _run_by_microbatch(self) -> dict[str, Any]:
         idle = self._idle_rows()
         trained = [row for row in self._splitter.rows if row not in idle]
-        microbatches, tokens = self._splitter.run(self._model, trained, self._backward)
+        loss_of: _MicrobatchLoss = self._loss_with_placeholders
+        if self._objective.is_builtin:
+            loss_of = LossInParts(self._objective, self._loss_inputs, self._episodes, self.logprob)
+        microbatches, tokens = self._splitter.run(self._model, trained, partial(self._backward, loss_of))
         if not self.measured.any():  # There is no gradient, but the gap to the sampler is still to be checked.
             self._measure(self._splitter.one_pass(self._model))
-        if microbatches > 1:
-            exact = torch.where(self._mask, torch.stack(self._loss_gradients()), 0)
-            used = torch.stack([self.logprob_grad, self._entropy_grad])
-            self.found_coupling = bool((exact - used).norm() > 1e-4 * exact.norm())
-        return self._final_metrics() | self._work_metrics(trained, microbatches, tokens)
+        was_cut = microbatches > 1 or 0 < len(trained) < len(self.logprob)
+        metrics = self._check_gradient() if was_cut else self._final_metrics()
+        return metrics | self._work_metrics(trained, microbatches, tokens)
 
-    def _backward(self, microbatch: Microbatch) -> None:
+    def _check_gradient(self) -> dict[str, Any]:
+        """Set `found_coupling` by one call of the loss on the whole batch. Returns that call's metrics."""
+        leaves = self._leaves()
+        loss, metrics = self._loss(*leaves)
+        exact = torch.where(self._mask, torch.stack(torch.autograd.grad(loss, leaves, materialize_grads=True)), 0)
+        used = torch.stack([self.logprob_grad, self._entropy_grad])
+        self.found_coupling = bool((exact - used).norm() > 1e-4 * exact.norm())
+        return self._plain_metrics(loss, metrics)
+
+    def _loss_with_placeholders(self, microbatch: Microbatch, logprob: Tensor, entropy: Tensor) -> Tensor:
+        cells = microbatch.cells
+        return self._loss(self.logprob.index_put(cells, logprob), self._entropy.index_put(cells, entropy))[0]
+
+    def _backward(self, loss_of: _MicrobatchLoss, microbatch: Microbatch) -> None:
         """Send one micro-batch forward through the model and the loss, and backward."""
         cells = microbatch.cells
         with gc_paused(), self._model.run_with_grad(self._logprobs, microbatch.shares) as (logprob, entropy, *added):
             self._record(microbatch, logprob, entropy)
             logprob.retain_grad()
             entropy.retain_grad()
-            with unread_metrics(self._objective.is_builtin):
-                loss, _ = self._loss(self.logprob.index_put(cells, logprob), self._entropy.index_put(cells, entropy))
-                (loss + self._balance.of_microbatch(added)).backward()
+            (loss_of(microbatch, logprob, entropy) + self._balance.of_microbatch(added)).backward()
         if logprob.grad is not None:
             self.logprob_grad[cells] = logprob.grad
         if entropy.grad is not None:
@@ -140,11 +171,7 @@ class GradientPass:
         measured = self.measured
         if self._episodes:
             logprob, entropy, measured = map(self._episodes.join, (logprob, entropy, measured))
-        old_logprob = self._loss_inputs.get("old_logprob", logprob.detach())
-        # A row that no sampler scored counts as on-policy.
-        old_logprob = torch.where(old_logprob.isnan(), logprob.detach(), old_logprob)
-        batch = {**self._loss_inputs, "logprob": logprob, "entropy": entropy, "old_logprob": old_logprob}
-        return self._objective(batch, measured)
+        return self._objective(self._loss_inputs, logprob, entropy, measured)
 
     def _leaves(self) -> tuple[Tensor, Tensor]:
         """Copies of the log-probs and the entropies, by which the loss can be differentiated without the model."""
@@ -214,7 +241,7 @@ class GradientPass:
     def _plain_metrics(self, loss: Tensor, metrics: dict[str, Any]) -> dict[str, Any]:
         """The loss's metrics as Python numbers, with the loss itself and the mean entropy."""
         return {
-            **{name: value.item() if _is_scalar(value) else value for name, value in metrics.items()},
+            **{name: _plain(value) for name, value in metrics.items()},
             "total_loss": loss.item(),
             "entropy": masked_mean(self._entropy, self.measured).item(),
         }
@@ -224,5 +251,17 @@ class GradientPass:
         return {"skipped_rows": skipped, "microbatches": microbatches, "trained_tokens": tokens}
 
 
-def _is_scalar(value: Any) -> bool:
-    return hasattr(value, "item") and getattr(value, "ndim", None) == 0
+def _loss_elements_per_token(model: Runner) -> float:
+    """Roughly how many elements of [B, T] a loss gets through in the time of one token's forward pass."""
+    shapes = Shapes.of(model.config)
+    multiplications = shapes.hidden * (shapes.layers * (4 * shapes.hidden + 3 * shapes.mlp) + shapes.vocabulary)
+    # A loss is bound by memory and a model by arithmetic, of which a GPU has more to spare.
+    per_element = 65_536 if model.device.type == "cuda" else 8_192
+    return max(multiplications / per_element, 64)  # The floor is what a token costs in the smallest model.
+
+
+def _plain(value: Any) -> Any:
+    """A metric without its graph, and as a Python number if it is a scalar."""
+    if hasattr(value, "item") and getattr(value, "ndim", None) == 0:
+        return value.item()
+    return value.detach() if isinstance(value, Tensor) else value

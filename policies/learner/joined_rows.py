@@ -40,13 +40,15 @@ class JoinedRows:
         np.maximum.at(widths, rows, columns + 2)  # To the last action, and the masked column.
         offsets = np.cumsum(widths) - widths
         offsets -= offsets[first_rows][episode_of_row]
-        joined_columns = offsets[rows] + columns
+        self._episode_of_row = episode_of_row
+        self._offsets = offsets
+        episodes, joined_columns = self.join_cells(rows, columns)
 
         on_device = batch["start"].new_tensor
         self._shape = mask.shape
         self._cells = (on_device(rows), on_device(columns))
         self._joined_shape = (len(first_rows), int(joined_columns.max(initial=-1)) + 1)
-        self._joined_cells = (on_device(episode_of_row[rows]), on_device(joined_columns))
+        self._joined_cells = (on_device(episodes), on_device(joined_columns))
         self._first_rows = on_device(first_rows)
         self._last_rows = on_device(np.append(first_rows[1:], len(mask)) - 1)
 
@@ -66,6 +68,10 @@ class JoinedRows:
             return values[self._last_rows]
         joined = values.new_zeros(*self._joined_shape, *values.shape[2:])
         return joined.index_put(self._joined_cells, values[self._cells])
+
+    def join_cells(self, rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The row and column that `join` gives to each of these action tokens."""
+        return self._episode_of_row[rows], self._offsets[rows] + columns
 
     def split(self, values: Tensor) -> Tensor:
         """The inverse of `join`, for a per-token field."""

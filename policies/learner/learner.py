@@ -143,19 +143,24 @@ class Learner:
         batch["temperature"] = batch["temperature"].nan_to_num(self._cfg.rollout.temperature)
         return batch
 
-    def _compute_gradient(self, minibatch: Mapping[str, Tensor]) -> tuple[GradientPass, dict[str, Any]]:
+    def _compute_gradient(
+        self, minibatch: Mapping[str, Tensor], coupled: bool = False
+    ) -> tuple[GradientPass, dict[str, Any]]:
         self._models.optimizer.zero_grad()
         gradient = GradientPass(self._cfg, self._models.learner, self.objective, minibatch)
-        metrics = gradient.run()
+        metrics = gradient.run(coupled)
         if not gradient.found_coupling:
             return gradient, metrics
-        logger.info(
-            "The loss %s couples rows or draws random numbers, so from now on it gets all rows' true values, at the "
-            "cost of one more pass. Set `couples_rows = True` on it to begin that way.",
-            self.objective.name,
-        )
-        self.objective.couples_rows = True
-        return self._compute_gradient(minibatch)
+        if self.objective.is_builtin:  # Rounding can put a ratio on the other side of its clip, which does not last.
+            logger.info("The loss %s has another gradient on the whole batch, so it is redone.", self.objective.name)
+        else:
+            logger.info(
+                "The loss %s couples rows or draws random numbers, so from now on it gets all rows' true values, at "
+                "the cost of one more pass. Set `couples_rows = True` on it to begin that way.",
+                self.objective.name,
+            )
+            self.objective.couples_rows = True
+        return self._compute_gradient(minibatch, coupled=True)
 
     def _helper_roles(self) -> tuple[str, ...]:
         """The models beside the policy that its loss and advantages need."""

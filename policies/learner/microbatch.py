@@ -23,6 +23,8 @@ class Microbatch(NamedTuple):
     """Its rows: one list, or on several ranks one for each that has work."""
     cells: tuple[Tensor, Tensor]
     """Row and column in the batch's [B, T] tensors of each action token."""
+    host_cells: np.ndarray
+    """The same as an array [2, tokens], which can be read without waiting for a GPU."""
 
 
 _Work: TypeAlias = Callable[[Microbatch], None]
@@ -113,7 +115,7 @@ class Splitter:
         columns = [self._columns[index] for index in indices]
         cells = np.stack([np.repeat(indices, list(map(len, columns))), np.concatenate(columns)])
         row, column = upload(cells, model.device)
-        return Microbatch([[self.rows[index] for index in share] for share in shares], (row, column))
+        return Microbatch([[self.rows[index] for index in share] for share in shares], (row, column), cells)
 
 
 def _with_kept_sets(row: Row, mask: np.ndarray, counts: np.ndarray, ids: np.ndarray) -> Row:

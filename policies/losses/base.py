@@ -3,15 +3,16 @@
 import inspect
 from abc import ABCMeta, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
+from copy import copy
 from functools import wraps
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 from torch import Tensor
 
 from ding_llm._core.names import name_of
 from ding_llm._core.plugins import Registry, constructor_defaults
 from ding_llm.errors import InputError, one_of
-from ding_llm.policies.masked import aggregate_loss, check_agg_mode, masked_mean, metric
+from ding_llm.policies.masked import BatchSize, aggregate_loss, check_agg_mode, masked_mean, metric
 
 LossOutput: TypeAlias = tuple[Tensor, dict[str, float]]
 
@@ -92,7 +93,10 @@ class PolicyLossFn(metaclass=PolicyLossFnMeta):
 
 
 class BuiltinLoss(PolicyLossFn):
-    """A loss whose `default_args` are its constructor's defaults."""
+    """A sum over units of rows, divided by the batch's size. Its `default_args` are its constructor's defaults."""
+
+    whole_size: BatchSize | None = None
+    """Set in a copy that is called on parts of a batch."""
 
     def __init__(self, backend: str = "verl", loss_agg_mode: str = "token-mean") -> None:
         super().__init__(backend)
@@ -101,6 +105,15 @@ class BuiltinLoss(PolicyLossFn):
     @classmethod
     def default_args(cls) -> dict[str, Any]:
         return constructor_defaults(cls, without="backend")
+
+    def for_parts_of(self, batch: Mapping[str, Tensor]) -> Self:
+        """A copy that takes some units of this batch, and gives their part of the batch's loss. Not its metrics."""
+        loss = copy(self)
+        loss.whole_size = BatchSize.of(batch["action_mask"])
+        return loss
+
+    def aggregate(self, values: Tensor, mask: Tensor) -> Tensor:
+        return aggregate_loss(values, mask, self.loss_agg_mode, self.normalizer, self.whole_size)
 
     def finish(self, name: str, terms: Tensor, mask: Tensor, **per_token: Tensor) -> LossOutput:
         """The aggregate of the terms, reported as `name` beside the mean of each of `per_token`."""

@@ -26,11 +26,12 @@ class DPOLossFn(BuiltinLoss):
 
     def __call__(self, logprob: Tensor, ref_logprob: Tensor, action_mask: Tensor, **kwargs: Any) -> LossOutput:
         rewards = self.beta * masked_sum(logprob - ref_logprob, action_mask, axis=1)
-        if len(rewards) % 2:
-            raise InputError(f"DPO needs pairs of rows, chosen then rejected, but the batch has {len(rewards)} rows.")
+        rows = len(rewards) if self.whole_size is None else self.whole_size.rows
+        if rows % 2:
+            raise InputError(f"DPO needs pairs of rows, chosen then rejected, but the batch has {rows} rows.")
         chosen, rejected = rewards[0::2], rewards[1::2]
         margin = chosen - rejected
-        pairs = max(len(chosen), 1)
+        pairs = max(rows // 2, 1)
         terms = -(1 - self.label_smoothing) * logsigmoid(margin) - self.label_smoothing * logsigmoid(-margin)
         per_pair = {
             "dpo_loss": terms,

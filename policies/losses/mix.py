@@ -1,7 +1,8 @@
 """PPO on the model's own rows, mixed with a supervised loss on an expert's."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
@@ -51,23 +52,32 @@ class _Mixture(BuiltinLoss):
         super().__init__(backend, loss_agg_mode)
         if min(sizes) < 1:
             raise ValueError("Batch sizes and ngpus_trainer must be at least 1.")
-        self._parts = {"usual": usual, "expert": expert}
+        self.parts = {"usual": usual, "expert": expert}
         self._dynamic = dynamic
         self._sizes = sizes
         self._whole_batches = False
 
     def attach(self, normalizer: float) -> None:
         super().attach(normalizer)
-        for part in self._parts.values():
+        for part in self.parts.values():
             part.attach(self.normalizer or normalizer)
         self._whole_batches = True
+
+    def for_parts_of(self, batch: Mapping[str, Tensor]) -> Self:
+        loss = super().for_parts_of(batch)
+        is_expert = batch["expert_mask"].bool()
+        loss.parts = {
+            name: self.parts[name].for_parts_of({"action_mask": batch["action_mask"][rows]})
+            for name, rows in (("usual", ~is_expert), ("expert", is_expert))
+        }
+        return loss
 
     def _mixed(self, mu: float, expert_mask: Tensor, **inputs: Tensor) -> LossOutput:
         loss = inputs["logprob"][:0].sum()  # Zero, but part of the graph.
         metrics: dict[str, float] = {}
         for name, rows, share in (("usual", ~expert_mask.bool(), 1 - mu), ("expert", expert_mask.bool(), mu)):
             if count := int(rows.sum()):
-                part, part_metrics = self._parts[name](**{key: values[rows] for key, values in inputs.items()})
+                part, part_metrics = self.parts[name](**{key: values[rows] for key, values in inputs.items()})
                 scale = self._scale(name, count, len(rows))
                 loss = loss + share * scale * part
                 metrics |= {f"{name}/{key}": scale * value for key, value in part_metrics.items()}

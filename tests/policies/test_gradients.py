@@ -75,7 +75,7 @@ def test_gradient_is_the_same_on_every_path(name, args, stale, make_cfg, monkeyp
             assert (metrics["microbatches"] == 1) == (budget > 1)
             if stale or "regularizer" not in args:
                 assert metrics["skipped_rows"] == skipped * skipping
-    assert "is wrong" not in caplog.text
+    assert "is wrong" not in caplog.text and "redone" not in caplog.text
 
 
 @pytest.mark.parametrize("fast", [True, False])

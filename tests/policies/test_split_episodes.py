@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -84,12 +85,14 @@ def assert_same_step(policy, whole, parts):
     expected, expected_metrics = gradient_of(policy, whole)
     for budget in (10_000, 1):
         policy.cfg.train.tokens_per_microbatch = budget
-        gradient, metrics = gradient_of(policy, parts)
+        with patch.object(GradientPass, "run", autospec=True, side_effect=GradientPass.run) as run:
+            gradient, metrics = gradient_of(policy, parts)
+        assert run.call_count == 1  # No pass was made in vain.
         assert_close(gradient, expected)
         for name in expected_metrics.keys() - {"microbatches", "trained_tokens", "skipped_rows"}:
             assert metrics[name] == pytest.approx(expected_metrics[name], rel=1e-3, abs=1e-5), name
     assert metrics["microbatches"] > expected_metrics["microbatches"]
-    assert not policy.state_dict()["coupled_loss"]  # No pass was made in vain, and later batches get no extra one.
+    assert not policy.state_dict()["coupled_loss"]  # Later batches get no extra pass.
 
 
 @pytest.mark.parametrize("name", slow_but(PRESETS, "gspo", "ppo", "dpo"))
