@@ -17,9 +17,9 @@ _unread = ContextVar("unread", default=False)
 
 
 @contextmanager
-def unread_metrics() -> Iterator[None]:
+def unread_metrics(unread: bool = True) -> Iterator[None]:
     """Make `metric` skip its work, around a loss whose metrics are thrown away. Each would wait for the GPU."""
-    token = _unread.set(True)
+    token = _unread.set(unread)
     try:
         yield
     finally:
@@ -29,6 +29,11 @@ def unread_metrics() -> Iterator[None]:
 def metric(value: Tensor) -> float:
     """A scalar tensor as a number; NaN under `unread_metrics`."""
     return torch.nan if _unread.get() else value.item()
+
+
+def mean_metric(values: Tensor, mask: Tensor) -> float:
+    """The mean of the selected values as a number. Under `unread_metrics` it is NaN, and is not computed."""
+    return torch.nan if _unread.get() else masked_mean(values, mask).item()
 
 
 def select(values: Tensor, mask: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from ding_llm.config import Config
 from ding_llm.model.cpu.heap import gc_paused
 from ding_llm.model.language_model import LanguageModel, Runner
 from ding_llm.model.shapes import Shapes
-from ding_llm.policies.masked import masked_mean
+from ding_llm.policies.masked import masked_mean, unread_metrics
 
 from .balance import BalanceTerm
 from .joined_rows import JoinedRows, has_split_episodes, unit_of_each_row
@@ -182,7 +182,8 @@ class GradientPass:
         leaves = logprob, entropy = self._leaves()
         if shift is not None:
             logprob, entropy = logprob - shift, entropy + shift
-        loss, _ = self._loss(logprob, entropy)
+        with unread_metrics(self._objective.is_builtin):
+            loss, _ = self._loss(logprob, entropy)
         return torch.autograd.grad(loss, leaves, materialize_grads=True)
 
     @torch.no_grad()

@@ -14,7 +14,7 @@ from ding_llm.errors import InputError
 from ding_llm.policies.entropy import MixEntropyLossFn
 from ding_llm.policies.kl import KL_FN
 from ding_llm.policies.losses.base import BuiltinLoss, LossOutput, PolicyLossFn, call_loss, named_inputs
-from ding_llm.policies.masked import BatchSize, masked_mean, metric
+from ding_llm.policies.masked import BatchSize, mean_metric
 from ding_llm.policies.presets import corrects_importance, normalizer
 
 
@@ -38,7 +38,7 @@ class Objective:
         self._entropy_fn = MixEntropyLossFn(settings.entropy_coef) if settings.entropy_coef else None
         self.entropy_size: BatchSize | None = None
         self.is_builtin = _is_ours(loss) and (not has_kl or _is_ours(kl_fn))
-        """Whether it has no code of the user's, not even a subclass, and so can be called on a part of a batch."""
+        """Whether it has no code of the user's, not even a subclass. It can then take parts, and skip its metrics."""
 
         self._parameters = named_inputs(loss)
         self.inputs = set(self._parameters)
@@ -101,8 +101,8 @@ class Objective:
         ratio = (batch["old_logprob"] - batch["sampler_logprob"]).nan_to_num(0).exp()
         weights = ratio.clamp(max=self._importance_cap)
         metrics = {
-            "importance/mean": metric(masked_mean(weights, mask)),
-            "importance/capped": metric(masked_mean(ratio > self._importance_cap, mask)),
+            "importance/mean": mean_metric(weights, mask),
+            "importance/capped": mean_metric(ratio > self._importance_cap, mask),
         }
         return {**batch, "advantages": batch["advantages"] * weights}, metrics
 

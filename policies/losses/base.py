@@ -12,7 +12,7 @@ from torch import Tensor
 from ding_llm._core.names import name_of
 from ding_llm._core.plugins import Registry, constructor_defaults
 from ding_llm.errors import InputError, one_of
-from ding_llm.policies.masked import BatchSize, aggregate_loss, check_agg_mode, masked_mean, metric
+from ding_llm.policies.masked import BatchSize, aggregate_loss, check_agg_mode, mean_metric, metric
 
 LossOutput: TypeAlias = tuple[Tensor, dict[str, float]]
 
@@ -118,7 +118,7 @@ class BuiltinLoss(PolicyLossFn):
     def finish(self, name: str, terms: Tensor, mask: Tensor, **per_token: Tensor) -> LossOutput:
         """The aggregate of the terms, reported as `name` beside the mean of each of `per_token`."""
         loss = self.aggregate(terms, mask)
-        means = {key: metric(masked_mean(values, mask)) for key, values in per_token.items()}
+        means = {key: mean_metric(values, mask) for key, values in per_token.items()}
         return loss, {name: metric(loss)} | means
 
 

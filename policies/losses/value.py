@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ding_llm.policies.masked import aggregate_loss, masked_mean, metric, select
+from ding_llm.policies.masked import aggregate_loss, mean_metric, metric, select
 
 from .base import LossOutput
 
@@ -21,4 +21,4 @@ def value_loss(
     unclipped = (values - returns).square()
     clipped = (values.clamp(old_values - cliprange_value, old_values + cliprange_value) - returns).square()
     loss = aggregate_loss(torch.where(clipped > unclipped, clipped, unclipped), action_mask, loss_agg_mode) / 2
-    return loss, {"vf_loss": metric(loss), "vf_clipfrac": metric(masked_mean(clipped > unclipped, action_mask))}
+    return loss, {"vf_loss": metric(loss), "vf_clipfrac": mean_metric(clipped > unclipped, action_mask)}
