@@ -1,6 +1,7 @@
 """A batch carries each row's images to every pass of the learner."""
 
 import numpy as np
+import PIL.Image
 import pytest
 import tiny
 import torch
@@ -8,7 +9,7 @@ import torch
 from ding_llm.data import collate
 from ding_llm.data.batch import concatenate, images_of
 from ding_llm.data.images import Image, ImageSpan
-from ding_llm.model.image_marks import image_of
+from ding_llm.model.image_marks import image_of, marked
 from ding_llm.model.language_model import LanguageModel
 from ding_llm.policies import LLMPolicy
 from ding_llm.rollout import Request
@@ -48,6 +49,16 @@ def test_the_policy_the_reference_and_the_critic_all_get_each_rows_own_images(ma
     monkeypatch.setattr(LanguageModel, "hidden", checked)
     policy = LLMPolicy(make_cfg("algorithm.name=ppo", "algorithm.kl_coef=0.1", "train.minibatches=2"))
     assert len(policy.forward(collate(rows))) == 2 and len(models) == 3
+
+
+def test_a_mark_finds_an_image_that_outlives_an_equal_one(tmp_path):
+    path = tmp_path / "picture.png"
+    PIL.Image.new("RGB", (3, 5), "teal").save(path)
+    kept, tokens = Image.at(path), np.array([7, 7, 7])
+    mark = marked(tokens, [ImageSpan(kept, 0, 3)])[0]
+    assert marked(tokens, [ImageSpan(Image.at(path), 0, 3)])[0] == mark
+    image, placeholders = image_of(mark)
+    assert image is kept and placeholders == 3
 
 
 def test_a_jobs_prompt_has_marks_and_is_checked_without_them():
