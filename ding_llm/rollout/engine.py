@@ -134,7 +134,10 @@ class Engine(Protocol):
         """How many requests are unfinished."""
 
     def update_weights(self, version: int, weights: Mapping[str, Tensor] | None = None) -> None:
-        """Sample from new weights, also in unfinished requests. None: a shared model has changed in place."""
+        """Sample from new weights, also in unfinished requests. None: a shared model has changed in place.
+
+        Weights that can be read only once are taken on before this returns.
+        """
 
     def sleep(self) -> None:
         """Give back the memory that the learner needs, as it is about to train. The engine wakes by itself."""

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from forked_vllm import forked_vllm  # noqa: F401
 from playing import Countdown, play
 from transformers import AutoModelForCausalLM, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 

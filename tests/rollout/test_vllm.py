@@ -11,6 +11,7 @@ import psutil
 import pytest
 import tiny
 import torch
+from forked_vllm import forked_vllm, fresh_vllm  # noqa: F401
 from test_engine import PROMPT, VLLM, assert_sampled_by, assert_sampled_within_sets, drain, load
 
 from ding_llm import InputError
@@ -20,10 +21,10 @@ from ding_llm.model.source import ModelSource
 from ding_llm.policies import LLMPolicy
 from ding_llm.rollout import Request, generate
 from ding_llm.rollout.vllm import engine as vllm_engine
+from ding_llm.rollout.vllm import transfer
 from ding_llm.rollout.vllm.engine import VllmEngine
 from ding_llm.rollout.vllm.process import VllmError
 from ding_llm.rollout.vllm.settings import engine_arguments
-from ding_llm.rollout.vllm.weights import ipc_update
 
 pytestmark = pytest.mark.vllm
 # On a GPU, vLLM computes with an adapter in 16 bits.
@@ -60,13 +61,13 @@ def sample(policy):
     return policy.rollout([Problem("abc 12+34=?\n" * 12)])  # Long enough to be cached.
 
 
-def assert_follows_training(learner, sampler=None, tolerance=1e-3):
+def assert_follows_training(learner, sampler=None, tolerance=1e-3, least_change=0.01):
     """Before, and after each of 3 updates. A `sampler` of its own gets the weights as a collector does."""
     rows = sample(sampler or learner)
     assert gap(rows, learner.model) < tolerance
     for version in (1, 2, 3):
         learner.forward(collate(tiny.experiences(seed=version)))
-        assert gap(rows, learner.model) > 0.01
+        assert gap(rows, learner.model) > least_change
         if sampler:
             arrays = {name: each.cpu().numpy().copy() for name, each in learner.sampler_weights().items()}
             for each in arrays.values():
@@ -127,12 +128,12 @@ def test_saved_adapter_is_sampled_from_and_goes_on_training_in_flight(make_polic
 def test_sleep_keeps_the_requests_and_wakes_with_the_current_weights(make_policy, model_dir):
     path, other = model_dir(), load(model_dir(seed=1))
     engine = make_policy(path).engine
-    for version, model in enumerate([load(path), other]):  # Level 1 while there is nothing to send, then level 2.
+    for version, model in enumerate([load(path), other]):  # The checkpoint's weights, and then given ones.
         engine.update_weights(version, model.state_dict() if version else None)
         engine.submit(Request(PROMPT, 30))
         engine.step()
-        if version:  # A CPU frees nothing, so spoil what level 2 drops on a GPU.
-            engine._sender.send(engine._process, load(model_dir(seed=2)).state_dict())
+        engine._sender.send(load(model_dir(seed=2)).state_dict())  # A CPU frees nothing, so spoil what a GPU drops.
+        engine._sender.holds_checkpoint = not version
         engine.sleep()
         engine.sleep()
         (reply,) = drain(engine)
@@ -159,7 +160,7 @@ def test_small_cache_cuts_the_context_and_makes_requests_take_turns(make_policy,
 
 
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs a second GPU")
-def test_tensor_parallel_workers_follow_training_stay_on_loopback_and_end(make_policy, model_dir):
+def test_tensor_parallel_workers_follow_training_stay_on_loopback_and_end(make_policy, model_dir, fresh_vllm):  # noqa: F811
     policy = make_policy(model_dir(tie_word_embeddings=True), "vllm.tensor_parallel_size=2")
     assert_follows_training(policy)
     watched, folder = processes(policy.engine), policy.engine._process.folder
@@ -210,15 +211,23 @@ def test_vllm_ends_with_an_owner_that_is_killed():
     assert watched and folder and not os.path.exists(folder)
 
 
-def test_vllm_accepts_the_arguments_and_the_update_that_a_gpu_would_get(model_dir):
+def test_vllm_accepts_the_arguments_that_a_gpu_would_get(model_dir):
     from vllm import EngineArgs
-    from vllm.distributed.weight_transfer.ipc_engine import IPCWeightTransferUpdateInfo
 
     cfg = tiny.config(model_dir(), *VLLM)
-    arguments = EngineArgs(**engine_arguments(cfg, ModelSource(cfg.model.path), torch.device("cuda")))
-    assert arguments.weight_transfer_config.backend == "ipc" and arguments.enable_sleep_mode
-    update = IPCWeightTransferUpdateInfo(**ipc_update(["a"], {gpu: [torch.ones(2, 3)] for gpu in ("one", "two")}))
-    assert (update.dtype_names, update.shapes, list(update.ipc_handles[0])) == (["float32"], [[2, 3]], ["one", "two"])
+    assert EngineArgs(**engine_arguments(cfg, ModelSource(cfg.model.path), torch.device("cuda"))).enable_sleep_mode
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("has_ipc", [True, False])
+def test_weights_go_by_ipc_or_else_by_a_file_with_a_warning(has_ipc, make_policy, model_dir, monkeypatch, caplog):
+    def refuse(tensor):
+        raise RuntimeError("CUDA error: invalid resource handle")
+
+    if not has_ipc:
+        monkeypatch.setattr(transfer, "reduce_tensor", refuse)
+    assert_follows_training(make_policy(model_dir()))
+    assert ("CUDA IPC does not work here" in caplog.text) != has_ipc
 
 
 @pytest.mark.cuda

@@ -7,6 +7,7 @@ import pytest
 import tiny
 import tiny_vision
 import torch
+from forked_vllm import forked_vllm  # noqa: F401
 from test_vllm import assert_follows_training, make_policy  # noqa: F401
 
 from ding_llm import InputError

@@ -6,7 +6,8 @@ model runner, and makes it refuse every greedy request.
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,14 +20,16 @@ from ding_llm.errors import InputError
 from ding_llm.model.lora import check_lora
 from ding_llm.model.probe import pick_device
 from ding_llm.model.source import ModelSource
-from ding_llm.rollout.engine import Completion, Request
+from ding_llm.model.weight_stream import LazyWeights
+from ding_llm.rollout.engine import Completion, Request, WeightsLost
 from ding_llm.rollout.jobs import NOT_FINITE
 from ding_llm.rollout.sampler import sample_seed
 
+from .adapter import AdapterSender
 from .images import ImageSender, expects_images, why_no_images
 from .process import VllmError, VllmProcess
 from .settings import engine_arguments, engine_devices, environment, sampling_fields, sleeps
-from .weights import AdapterSender, ModelSender
+from .weights import ModelSender
 
 # vLLM refuses a higher one. It raises a lower one, which the learner would not.
 _MIN_TEMPERATURE, _MAX_TEMPERATURE = 0.01, 2.0
@@ -77,9 +80,9 @@ class VllmEngine:
         self._devices = engine_devices(cfg, pick_device(cfg.model))
         self._has_tower = expects_images(cfg) and not why_no_images(cfg, source)
         self._arguments = engine_arguments(cfg, source, self._devices[0], self._has_tower)
-        lora = self._arguments["enable_lora"]
-        self._sender = AdapterSender(source, cfg.lora) if lora else ModelSender(source, self._devices)
         self._given_weights: Mapping[str, Tensor] | None = None
+        self._spent_weights: LazyWeights | None = None
+        """The current weights, if they could be read only once and have been."""
         self._ids = itertools.count()
         self._jobs: dict[int, _Job] = {}
         self._sent: set[int] = set()
@@ -113,7 +116,7 @@ class VllmEngine:
     def step(self) -> list[Completion]:
         if not self._jobs:
             return []
-        try:
+        with self._closing_on_error():
             self._get_ready()
             going_on = (self._sent - self._to_resend) & self._jobs.keys()
             new = {key: job.remainder() for key, job in self._jobs.items() if key not in going_on}
@@ -124,9 +127,6 @@ class VllmEngine:
             self._to_resend.clear()
             finished = [self._extend(*piece) for piece in pieces]
             return [completion for completion in finished if completion]
-        except BaseException:
-            self._process.close()  # It may be half updated; the next step starts another.
-            raise
 
     def abort(self, request_id: int) -> Completion | None:
         if (job := self._jobs.pop(request_id, None)) is None:
@@ -141,10 +141,19 @@ class VllmEngine:
         return len(self._jobs)
 
     def update_weights(self, version: int, weights: Mapping[str, Tensor] | None = None) -> None:
-        """Note the weights for the next `step`. They are not copied, and must not change until the next update."""
+        """Note the weights for the next `step`. They are not copied, and must not change until the next update.
+
+        Those that can be read only once are sent now. If vLLM then has to start again, `step` raises `WeightsLost`.
+        """
         self._version = version
         self._given_weights = weights
+        current = self._weights()
+        if self._are_spent(current):
+            return
         self._stale = True
+        if isinstance(current, LazyWeights) and current.once:
+            with self._closing_on_error():
+                self._get_ready()
 
     def sleep(self) -> None:
         """Give the GPU's memory back until there is a request to work on, unless `vllm.sleep` is off."""
@@ -152,11 +161,13 @@ class VllmEngine:
             return
         self._clear()
         # Level 1 moves the weights to the CPU, and level 2 drops them.
-        drop = self._sender.sends_everything and self._weights() is not None
-        self._asleep = True
-        if drop:
+        level = 1
+        if isinstance(self._sender, ModelSender) and self._spent_weights is None:
+            level = 2
+            self._sender.holds_checkpoint = False
             self._stale = True
-        self._process.call("sleep", 2 if drop else 1)
+        self._asleep = True
+        self._process.call("sleep", level)
 
     def close(self) -> None:
         self._jobs.clear()
@@ -187,10 +198,11 @@ class VllmEngine:
         self._free_cached_memory()
         self._process = VllmProcess(environment(self._devices), self._cfg.vllm.timeout_s)
         self._images = ImageSender(self._cfg, self._source, self._process)
+        self._sender = self._make_sender()
         self._asleep = False
         self._stale = True
         try:
-            self._context: int = self._process.call("start", self._arguments, device)
+            self._context: int = self._process.call("start", self._sender.arguments | self._arguments, device)
         except VllmError as error:
             raise InputError(
                 f"vLLM cannot start: {str(error)[:1000]}\n"
@@ -202,6 +214,21 @@ class VllmEngine:
         for job in self._jobs.values():  # The tower takes memory, so it alone may shorten the context.
             job.max_tokens = self._max_tokens(job.request)
 
+    def _make_sender(self) -> AdapterSender | ModelSender:
+        if self._arguments["enable_lora"]:
+            return AdapterSender(self._cfg, self._source, self._process)
+        return ModelSender(self._source, self._process, self._devices[0], self._has_tower)
+
+    @contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except WeightsLost:  # vLLM is sound, and waits for them.
+            raise
+        except BaseException:
+            self._process.close()  # It may be half updated; the next step starts another.
+            raise
+
     def _get_ready(self) -> None:
         """Start, wake and update vLLM, as far as it needs that."""
         if self._process.closed:
@@ -212,11 +239,22 @@ class VllmEngine:
         elif self._stale:
             self._clear()
         if self._stale:
-            self._sender.send(self._process, self._weights())
-            self._free_cached_memory()
+            self._send_weights()
         if self._asleep:  # Last, so that the update has had its room.
             self._process.call("wake", "kv_cache")
         self._asleep = self._stale = False
+
+    def _send_weights(self) -> None:
+        weights = self._weights()
+        if self._are_spent(weights):
+            raise WeightsLost(f"vLLM has started again, and needs the weights of version {self._version} anew.")
+        self._spent_weights = weights if isinstance(weights, LazyWeights) and weights.once else None
+        self._sender.send(weights)
+        self._free_cached_memory()
+
+    def _are_spent(self, weights: Mapping[str, Tensor] | None) -> bool:
+        """Whether these stand for the weights that were read once. Their owner may have dropped them."""
+        return self._spent_weights is not None and (weights is None or weights is self._spent_weights)
 
     def _weights(self) -> Mapping[str, Tensor] | None:
         return self._current_weights() if self._given_weights is None else self._given_weights
@@ -228,6 +266,7 @@ class VllmEngine:
 
     def _free_cached_memory(self) -> None:
         if self._devices[0].type == "cuda":
+            torch.cuda.ipc_collect()
             torch.cuda.empty_cache()
 
     def _extend(

@@ -9,13 +9,14 @@ import numpy as np
 from ding_llm.config import Config
 from ding_llm.data.columns import NO_IMAGES
 from ding_llm.data.images import Image
+from ding_llm.model.probe import pick_device
 from ding_llm.model.source import ModelSource
 
 from .process import VllmProcess
 
 # For these, vLLM's log-probs have been compared with the learner's.
 _TILED_TYPES = ("idefics3", "smolvlm")
-_IMAGE_TYPES = (*_TILED_TYPES, "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe")
+_IMAGE_TYPES = (*_TILED_TYPES, "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe", "gemma3")
 # Images wait in vLLM's process for the rest of their group, and for an episode's later turns.
 _HELD_BYTES = 1 << 30
 
@@ -42,6 +43,11 @@ def why_no_images(cfg: Config, source: ModelSource) -> str | None:
                 f"vLLM takes only tiles of this model's own size, {own_tile['longest_edge']} pixels. "
                 "Take max_image_size out of data.image_processor_kwargs, or set rollout.engine=torch."
             )
+    if model_type == "gemma3":
+        # An image's tokens see each other. vLLM does that only on a GPU, and only within the sliding window.
+        most = source.config.text_config.sliding_window if pick_device(cfg.model).type == "cuda" else 1
+        if source.config.mm_tokens_per_image > most:
+            return "vLLM would not let the tokens of this model's images see each other. Set rollout.engine=torch."
     # transformers always interleaves these models' rotary axes, and vLLM only if the config says so.
     if model_type.startswith("qwen3") and not source.config.text_config.rope_parameters.get("mrope_interleaved"):
         return (
@@ -78,6 +84,8 @@ class ImageSender:
     def _inputs(self, image: Image) -> dict[str, np.ndarray]:
         """The arguments of vLLM's model. They are arrays, as a tensor would be sent by way of shared memory."""
         inputs = {name: value.numpy() for name, value in self._source.image_processor(self._cfg).inputs(image).items()}
+        if self._source.config.model_type == "gemma3":
+            return {"pixel_values": inputs["pixel_values"], "num_patches": np.array([len(inputs["pixel_values"])])}
         if self._source.config.model_type not in _TILED_TYPES:
             return inputs
         tiles = {name: value[0] for name, value in inputs.items()}

@@ -1,5 +1,6 @@
 """The program of vLLM's process. It is run by its path, and does nothing between two calls of its parent."""
 
+import itertools
 import math
 import os
 import sys
@@ -30,6 +31,7 @@ class _Server:
         self._engine = LLMEngine.from_engine_args(EngineArgs(**arguments), UsageContext.LLM_CLASS)
         self._live: set[str] = set()
         self._adapter: Any = None
+        self._adapter_ids = itertools.count(1)
         self._images: dict[str, Any] = {}
         return int(self._engine.model_config.max_model_len)
 
@@ -84,21 +86,24 @@ class _Server:
     def drop_image(self, digest: str) -> None:
         del self._images[digest]
 
-    def load_files(self, files: list[str]) -> None:
-        self._engine.collective_rpc(_load_files, args=(files,))
+    def dtype(self) -> Any:
+        return self._engine.model_config.dtype
 
-    def load_adapter(self, folder: str) -> None:
+    def load_adapter(self, folder: str | None) -> None:
+        """Sample with this adapter from now on, or with none."""
         from vllm.lora.request import LoRARequest
 
-        number = 1  # Under an id that it has seen, vLLM keeps the old weights.
         if self._adapter:
             self._engine.remove_lora(self._adapter.lora_int_id)
-            number += self._adapter.lora_int_id
-        self._adapter = LoRARequest(f"policy-{number}", number, folder)
-        self._engine.add_lora(self._adapter)
+            self._adapter = None
+        if folder:
+            number = next(self._adapter_ids)  # Under an id that it has seen, vLLM keeps the old weights.
+            self._adapter = LoRARequest(f"policy-{number}", number, folder)
+            self._engine.add_lora(self._adapter)
 
-    def on_workers(self, method: str, *args: Any) -> None:
-        self._engine.collective_rpc(method, args=args)
+    def on_workers(self, method: str, *args: Any) -> Any:
+        """Call a method of vLLM's workers or of worker_extension.py, and return each worker's result."""
+        return self._engine.collective_rpc(method, args=args)
 
     def sleep(self, level: int) -> None:
         self._engine.sleep(level)
@@ -141,21 +146,8 @@ def _read_logprobs(flat: Any) -> tuple[list[float], list[list[int]]]:
     return logprobs, kept
 
 
-def _load_files(worker: Any, files: list[str]) -> None:
-    from safetensors.torch import load_file
-    from vllm.model_executor.layers.fused_moe import RoutedExperts
-    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
-
-    worker.reload_weights(weights_iterator=(pair for file in files for pair in load_file(file).items()))
-    # CPU kernels read packed weights, and a reload does not pack those of a tied output layer or of experts.
-    for layer in worker.get_model().modules():
-        if isinstance(layer, ParallelLMHead):
-            layer.quant_method.process_weights_after_loading(layer)
-        elif isinstance(layer, RoutedExperts):
-            layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
-
-
 def _serve(connection: Connection) -> None:
+    sys.path.append(os.path.dirname(__file__))  # For worker_extension.py. Coming last, it hides no other module.
     server = _Server()
     try:
         while True:

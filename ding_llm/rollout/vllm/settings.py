@@ -30,7 +30,7 @@ _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _ALWAYS_FIXED = (
     *("model", "skip_tokenizer_init", "generation_config", "logprobs_mode", "max_logprobs", "tensor_parallel_size"),
     *("distributed_executor_backend", "max_model_len", "max_num_seqs", "gpu_memory_utilization"),
-    *("kv_cache_memory_bytes", "enable_sleep_mode", "enable_lora", "weight_transfer_config"),
+    *("kv_cache_memory_bytes", "enable_sleep_mode", "enable_lora", "weight_transfer_config", "worker_extension_cls"),
 )
 # In the order in which transformers and peft look for them.
 _WEIGHT_FILES = (
@@ -95,7 +95,7 @@ def engine_arguments(
         "kv_cache_memory_bytes": int(kv_cache_gb * 2**30) if kv_cache_gb else None,
         "enable_sleep_mode": on_gpu and sleeps(cfg),
         "enable_lora": bool(rank),
-        "weight_transfer_config": {"backend": "ipc"} if on_gpu and not rank else None,
+        "worker_extension_cls": "worker_extension.WeightReceiver",
     }
     defaults: dict[str, Any] = {"dtype": _dtype(cfg, on_gpu, bool(rank)), "disable_log_stats": True}
     if not on_gpu:  # Compiling takes minutes there, and prompts share only whole blocks.
@@ -149,16 +149,21 @@ def sampling_fields(request: Request, max_tokens: int, seed: int, top_k: int, to
 
 
 def local_folder(path: str) -> str:
-    """Where the weights of a folder or Hub id are. They are downloaded here, as vLLM runs offline."""
+    """Where the weights of a folder or Hub id are."""
+    return os.path.abspath(weight_files(path)[0].parent)
+
+
+def weight_files(path: str) -> list[Path]:
+    """The files with the weights of a folder or Hub id. They are downloaded here, as vLLM runs offline."""
     from transformers.utils import cached_file
 
     for name in _WEIGHT_FILES:
         with suppress(OSError):
             file = Path(cached_file(path, name))
-            if file.suffix == ".json":
-                for shard in set(json.loads(file.read_text(encoding="utf-8"))["weight_map"].values()):
-                    cached_file(path, shard)
-            return os.path.abspath(file.parent)
+            if file.suffix != ".json":
+                return [file]
+            shards = set(json.loads(file.read_text(encoding="utf-8"))["weight_map"].values())
+            return [Path(cached_file(path, shard)) for shard in sorted(shards)]
     raise InputError(f"Cannot get the weights of {path}. Name a model's folder, or a Hub id that this machine reaches.")
 
 

@@ -1,29 +1,26 @@
-"""Gets the learner's weights into vLLM: a whole model's, or an adapter's."""
+"""Gets a whole model's weights into vLLM and checks that they have arrived. Says which weights it cannot take."""
 
-import itertools
-import json
 import re
-import tempfile
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
-from torch.multiprocessing.reductions import reduce_tensor
 
-from ding_llm.config.schema import Config, LoraConfig
+from ding_llm.config.schema import Config
 from ding_llm.errors import InputError
-from ding_llm.model.architecture import is_within, skeleton, tower_names
-from ding_llm.model.lora import text_model_renaming
+from ding_llm.model.architecture import skeleton, tower_names
 from ding_llm.model.source import ModelSource
+from ding_llm.model.weight_stream import LazyWeights, by_layer, shapes_of
 
-from .process import VllmProcess
-from .settings import local_folder
+from .adapter import adapter_shapes
+from .checkpoint import Checkpoint
+from .process import VllmError, VllmProcess
+from .transfer import Transfer
 
 _PLAIN_LORA_WEIGHT = re.compile(r"\.lora_([AB]\.weight|embedding_[AB])$")
+_FIX = "Set rollout.engine=torch."
 
 
 def why_no_adapter(cfg: Config) -> str | None:
@@ -49,129 +46,107 @@ def why_not_vllm(cfg: Config, source: ModelSource) -> str | None:
         )
     if source.config.model_type == "qwen3_vl_moe":
         return "vLLM reads this model's experts transposed from how transformers writes them. Set rollout.engine=torch."
-    if source.adapter_path:
-        module = skeleton(source.config)
-        towers = {tower.rpartition(".")[2] for tower in tower_names(module)}
-        for name in source.adapter_weights():
-            if not _PLAIN_LORA_WEIGHT.search(name) or towers & set(name.split(".")):
-                return (
-                    f"vLLM takes only LoRA matrices of the text model, and the adapter also has {name}. "
-                    "Set rollout.engine=torch, or start from a model saved with lora.save=merged."
-                )
+    return _why_not_these_layers(cfg, source) if has_adapter else None
+
+
+def _why_not_these_layers(cfg: Config, source: ModelSource) -> str | None:
+    towers = {tower.rpartition(".")[2] for tower in tower_names(skeleton(source.config))}
+    for name in adapter_shapes(cfg, source):
+        if not _PLAIN_LORA_WEIGHT.search(name) or towers & set(name.split(".")):
+            return (
+                f"vLLM takes only LoRA matrices of the text model, and the adapter also has {name}. "
+                "Set rollout.engine=torch, or start from a model saved with lora.save=merged."
+            )
+        if ".experts." in name:
+            return (
+                "The vLLM engine takes no adapter on the experts of a mixture. "
+                "Unset lora.target_modules or name only attention layers in it, or set rollout.engine=torch."
+            )
+        if ".kv_b_proj." in name:  # vLLM 0.32 folds this layer's own weights into its latent attention.
+            return (
+                "The vLLM engine takes no adapter on kv_b_proj. "
+                "Name the other layers in lora.target_modules, or set rollout.engine=torch."
+            )
     return None
 
 
 class ModelSender:
-    """Sends a whole model's weights, a layer at a time, so that it needs little memory of its own."""
+    """Sends one vLLM process all its weights anew, a layer at a time. What does not train comes from the checkpoint."""
 
-    def __init__(self, source: ModelSource, devices: list[torch.device]) -> None:
-        self._source, self._devices = source, devices
+    def __init__(self, source: ModelSource, process: VllmProcess, device: torch.device, with_towers: bool) -> None:
+        self._source = source
+        self._process = process
+        self._device = device
+        self._with_towers = with_towers
+        self._transfer = Transfer(process, device)
+        self._is_checked = False
+        self.holds_checkpoint = True
+        """Whether vLLM's weights are still those that it has loaded."""
 
     @property
-    def sends_everything(self) -> bool:
-        """Whether vLLM can do without what it holds. Buffers and frozen towers are never sent."""
-        has_buffers = self._skeleton.state_dict().keys() & dict(self._skeleton.named_buffers()).keys()
-        return not has_buffers and not self._source.is_multimodal
+    def arguments(self) -> dict[str, Any]:
+        """What vLLM has to start with. This transfer engine only begins and ends an update."""
+        return {"weight_transfer_config": {"backend": "ipc"}}
 
-    def send(self, process: VllmProcess, weights: Mapping[str, Tensor] | None) -> None:
+    def send(self, weights: Mapping[str, Tensor] | None) -> None:
+        """None stands for those of the checkpoint."""
         if weights is None:
+            if not self.holds_checkpoint:
+                self._transfer.update(self._layers({}))
+            self.holds_checkpoint = True
             return
-        towers = tower_names(self._skeleton)
-        names = [
-            name for name, _ in self._skeleton.named_parameters() if name in weights or not is_within(name, towers)
-        ]
-        if missing := [name for name in names if name not in weights]:
+        self._checkpoint.check_update(shapes_of(weights))
+        self.holds_checkpoint = False
+        if self._is_checked:
+            self._transfer.update(self._layers(weights))
+            return
+        self._check_every_weight_arrives(shapes_of(weights))
+        self._transfer.update(self._layers(weights))
+        if left := [name for name, (has_nan, _) in self._survey().items() if has_nan]:
             raise InputError(
-                f"vLLM needs all weights in an update, and {len(missing)} are missing, such as {missing[0]}. "
-                "To train with frozen layers, set lora.rank or rollout.engine=torch."
+                f"After an update, {len(left)} of vLLM's weights hold NaN, such as {left[0]}. "
+                "Unless the learner's do too, vLLM has not taken them: set rollout.engine=torch."
             )
-        layers = self._layers(names, weights)
-        if self._devices[0].type == "cuda":
-            self._by_ipc(process, layers)
-        else:
-            self._by_files(process, layers)
+        self._is_checked = True
 
     @cached_property
-    def _skeleton(self) -> Any:
-        return skeleton(self._source.config)
+    def _checkpoint(self) -> Checkpoint:
+        return Checkpoint(self._source, self._with_towers)
 
-    def _layers(self, names: list[str], weights: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-        """Each layer's weights as a checkpoint has them. In memory, transformers renames some and fuses experts."""
-        from transformers.core_model_loading import revert_weight_conversion
+    def _layers(self, weights: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+        yield from map(self._checkpoint.as_stored, by_layer(weights, self._process.call("dtype")))
+        yield from by_layer(self._checkpoint.weights_beside(weights))
 
-        for _, layer in itertools.groupby(names, lambda name: re.sub(r"(\.\d+)\..*", r"\1", name)):
-            yield revert_weight_conversion(self._skeleton, {name: weights[name].detach() for name in layer})
+    def _check_every_weight_arrives(self, shapes: Mapping[str, torch.Size]) -> None:
+        """Send NaN under the names of these weights, and see that no number is left in vLLM's model.
 
-    def _by_files(self, process: VllmProcess, layers: Iterator[dict[str, Tensor]]) -> None:
-        with tempfile.TemporaryDirectory(dir=process.folder) as folder:
-            files: list[str] = []
-            for layer in layers:
-                files.append(f"{folder}/{len(files)}.safetensors")
-                _save(layer, files[-1])
-            process.call("load_files", files)
-
-    def _by_ipc(self, process: VllmProcess, layers: Iterator[dict[str, Tensor]]) -> None:
-        """Use vLLM's IPC transfer. Its own sender serves one GPU, and would join the learner's process group."""
-        process.call("on_workers", "init_weight_transfer_engine", {"packed": False})
-        process.call("on_workers", "start_weight_update")
-        for layer in layers:
-            # Each worker opens the copy on its own GPU, and takes its shard. A tensor that is there is not copied.
-            copies = {device: [weight.to(device).contiguous() for weight in layer.values()] for device in self._devices}
-            for device in self._devices:
-                torch.cuda.synchronize(device)
-            by_uuid = {str(torch.cuda.get_device_properties(device).uuid): copies[device] for device in copies}
-            process.call("on_workers", "update_weights", ipc_update(list(layer), by_uuid))
-        process.call("on_workers", "finish_weight_update")
-        torch.cuda.ipc_collect()
-
-
-def ipc_update(names: list[str], copies: Mapping[str, list[Tensor]]) -> dict[str, Any]:
-    """The fields of vLLM's `IPCWeightTransferUpdateInfo`, from the named tensors on each GPU, by its UUID."""
-    tensors = next(iter(copies.values()))
-    return {
-        "names": names,
-        "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in tensors],
-        "shapes": [list(tensor.shape) for tensor in tensors],
-        "ipc_handles": [{gpu: reduce_tensor(copies[gpu][index])[1] for gpu in copies} for index in range(len(names))],
-    }
-
-
-class AdapterSender:
-    """Sends a LoRA adapter as a folder in peft's format, which is the only form that vLLM takes."""
-
-    sends_everything = False
-
-    def __init__(self, source: ModelSource, cfg: LoraConfig) -> None:
-        self._source = source
-        if source.adapter_path:
-            file = Path(local_folder(source.adapter_path), "adapter_config.json")
-            self._config = json.loads(file.read_text(encoding="utf-8"))
-        else:
-            assert cfg.rank
-            targets = cfg.target_modules or "all-linear"
-            self._config = {"r": cfg.rank, "lora_alpha": cfg.alpha or 2 * cfg.rank, "target_modules": targets}
-
-    def send(self, process: VllmProcess, weights: Mapping[str, Tensor] | None) -> None:
-        if weights is not None:
-            # A saved adapter has the prefix of peft's wrapper, and lacks the name that it had in the model.
-            saved = {"base_model.model." + re.sub(r"\.default\b", "", name): weight for name, weight in weights.items()}
-        elif self._source.adapter_path:
-            saved = self._source.adapter_weights(text_model_renaming(skeleton(self._source.config)))
-        else:  # A new adapter starts out as no change.
-            return
-        if any(".experts." in name for name in saved):
+        A real update would not do: one step of training leaves most weights as they were in bf16.
+        """
+        blank = LazyWeights(
+            shapes, lambda names, dtype: [torch.empty(shapes[name], dtype=dtype, device=self._device) for name in names]
+        )
+        try:
+            self._transfer.update(map(_all_nan, self._layers(blank)))
+        except VllmError as error:
+            raise InputError(f"vLLM refuses the learner's weights: {str(error)[:1000]}\n{_FIX}") from error
+        if stale := [name for name, (has_nan, has_number) in self._survey().items() if has_number or not has_nan]:
             raise InputError(
-                "The vLLM engine takes no adapter on the experts of a mixture. "
-                "Unset lora.target_modules or name only attention layers in it, or set rollout.engine=torch."
+                f"An update does not reach {len(stale)} of vLLM's weights, such as {stale[0]}, "
+                f"so it would sample from old ones. {_FIX}"
             )
-        folder = process.folder / "adapter"
-        folder.mkdir(exist_ok=True)
-        (folder / "adapter_config.json").write_text(json.dumps(self._config), encoding="utf-8")
-        file = folder / "adapter_model.safetensors"
-        file.unlink(missing_ok=True)  # vLLM may still map the last one.
-        _save(saved, str(file))
-        process.call("load_adapter", str(folder))
+
+    def _survey(self) -> dict[str, tuple[bool, bool]]:
+        """For each of vLLM's weights, whether any worker's part of it holds NaN, and whether any holds a number."""
+        merged: dict[str, tuple[bool, bool]] = {}
+        for survey in self._process.call("on_workers", "survey_weights"):
+            for name, (has_nan, has_number) in survey.items():
+                had_nan, had_number = merged.get(name, (False, False))
+                merged[name] = has_nan or had_nan, has_number or had_number
+        return merged
 
 
-def _save(tensors: Mapping[str, Tensor], file: str) -> None:
-    save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, file)
+def _all_nan(layer: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        name: weight.new_full((), torch.nan).expand(weight.shape) if weight.is_floating_point() else weight
+        for name, weight in layer.items()
+    }
