@@ -10,6 +10,9 @@ from torch import Tensor
 Fetch = Callable[[Sequence[str], torch.dtype | None], Sequence[Tensor]]
 """Gives the named tensors, in the dtype if there is one."""
 
+# Engines keep these matrices in fp32: routers, and the decay of a state-space model.
+_STAYS_WIDE = re.compile(r"\.(router|gate)\.|A_log$")
+
 
 class LazyWeights(Mapping[str, Tensor]):
     """Weights that are fetched each time they are read, from the learner's ranks or from another process.
@@ -52,7 +55,23 @@ def layer_names(names: Iterable[str]) -> list[list[str]]:
 def by_layer(weights: Mapping[str, Tensor], dtype: torch.dtype | None = None) -> Iterator[dict[str, Tensor]]:
     """The weights of one layer after another, in `dtype` if it is given. They are not always copies."""
     for names in layer_names(weights):
-        if isinstance(weights, LazyWeights):
-            yield dict(zip(names, weights.fetch(names, dtype), strict=True))
-        else:
-            yield {name: weights[name].detach().to(dtype) for name in names}
+        yield _read(weights, names, dtype)
+
+
+def stays_wide(name: str, shape: torch.Size) -> bool:
+    """Whether an engine may keep this weight in fp32, whatever it computes in. Such weights are few and small."""
+    return len(shape) < 2 or bool(_STAYS_WIDE.search(name))
+
+
+def by_layer_for_engine(weights: Mapping[str, Tensor], dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
+    """Like `by_layer`, but only the large matrices are rounded."""
+    shapes = shapes_of(weights)
+    for names in layer_names(weights):
+        wide = [name for name in names if stays_wide(name, shapes[name])]
+        yield _read(weights, [name for name in names if name not in wide], dtype) | _read(weights, wide, None)
+
+
+def _read(weights: Mapping[str, Tensor], names: Sequence[str], dtype: torch.dtype | None) -> dict[str, Tensor]:
+    if names and isinstance(weights, LazyWeights):
+        return dict(zip(names, weights.fetch(names, dtype), strict=True))
+    return {name: weights[name].detach().to(dtype) for name in names}
