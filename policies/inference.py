@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 from ding_llm._core.signals import interruptible
 from ding_llm.config import Config
@@ -10,7 +11,9 @@ from ding_llm.data import Experience, Problem
 from ding_llm.rollout import Engine, Workflows
 from ding_llm.rollout.engines import make_engine
 from ding_llm.rollout.options import Sampling
+from ding_llm.rollout.vllm.engine import VllmEngine
 
+from .edits import Edits
 from .learner.models import Models
 
 
@@ -20,6 +23,7 @@ class Inference:
         self._models = models
         self.engine: Engine | None = None
         """None until it is started, and after `close`."""
+        self._edits: Edits | None = None
 
     @cached_property
     def workflows(self) -> Workflows:
@@ -56,6 +60,29 @@ class Inference:
         """Tell the engine, if it has started, that the weights have changed."""
         if self.engine is not None:
             self.engine.update_weights(version)
+        if self._edits and isinstance(self.engine, VllmEngine):
+            self._edits.trained_have_changed()  # This change is no edit.
+
+    def watch(self, module: Any, version: int) -> None:
+        """Look for edits to this model from now on, if a sampler may have weights of its own."""
+        engine = self._cfg.rollout.engine
+        may_be_vllm = engine == "vllm" or (engine == "auto" and self._models.device.type == "cuda")
+        if (may_be_vllm or self._has_workers) and (self._edits is None or self._edits.module is not module):
+            self._edits = Edits(module, is_untrained=version == 0)
+
+    def send_edits_to_vllm(self, version: int) -> None:
+        if self._edits and isinstance(self.engine, VllmEngine):
+            self._edits.check_frozen()
+            if self._edits.trained_have_changed():
+                self.engine.update_weights(version)
+
+    def check_edits_reach_workers(self) -> None:
+        if self._edits and self._has_workers:
+            self._edits.check_frozen()
+
+    @property
+    def _has_workers(self) -> bool:
+        return bool(self._cfg.distributed.collectors or self._cfg.distributed.evaluator)
 
     def sleep(self) -> None:
         """Have an engine that can do so lend its memory to training. It wakes by itself."""

@@ -115,7 +115,9 @@ class LLMPolicy:
         sampling.check(self.models.source)
         self.models.sync_ranks()
         workflows = workflows or self._inference.workflows
-        rows = self._inference.play(workflows, self.engine, self.numbered(problems), sampling)
+        engine = self.engine
+        self._inference.send_edits_to_vllm(self.version)
+        rows = self._inference.play(workflows, engine, self.numbered(problems), sampling)
         attach_tokenizer(rows, self.tokenizer)
         return rows
 
@@ -221,7 +223,9 @@ class LLMPolicy:
     @property
     def model(self) -> Any:
         """The transformers model, with any adapter inside it. With several ranks, a whole copy that is kept in step."""
-        return self.models.current_policy().module
+        module = self.models.current_policy().module
+        self._inference.watch(module, self.version)
+        return module
 
     @property
     def tokenizer(self) -> Any:
@@ -251,6 +255,7 @@ class LLMPolicy:
 
     def sampler_weights(self) -> Mapping[str, Tensor]:
         """What training changes, by name: each whole parameter once, or with LoRA the adapter. Not always copies."""
+        self._inference.check_edits_reach_workers()
         return self.models.sampler_weights()
 
     @_locked
