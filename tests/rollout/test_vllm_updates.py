@@ -7,7 +7,7 @@ import tiny
 import torch
 from forked_vllm import forked_vllm  # noqa: F401
 from test_engine import PROMPT, assert_sampled_by, drain, load
-from test_vllm import make_policy, model_dir, sample  # noqa: F401
+from test_vllm import LORA_TOLERANCE, gap, make_policy, model_dir, sample  # noqa: F401
 
 from ding_llm import InputError
 from ding_llm.data import collate
@@ -130,4 +130,18 @@ def test_an_adapter_that_vllm_does_not_load_is_caught(make_policy, model_dir, mo
     train_a_little(policy)
     skip_calls(monkeypatch, lambda args: args[0] == "load_adapter")
     with pytest.raises(InputError, match="kept its adapter"):
+        sample(policy)
+
+
+@pytest.mark.parametrize("lora", [[], ["lora.rank=4"]])
+def test_an_edit_reaches_vllm_or_is_refused(lora, make_policy, model_dir):
+    policy = make_policy(model_dir(), *lora)
+    rows, layer = sample(policy), policy.model.model.layers[0].mlp.down_proj
+    for _ in range(2):
+        (layer.lora_B.default if lora else layer).weight.data.normal_(std=0.3)
+        assert gap(rows, policy.model) > 0.1
+        rows = sample(policy)
+        assert gap(rows, policy.model) < LORA_TOLERANCE
+    policy.model.lm_head.weight.requires_grad_(False).data.mul_(2)
+    with pytest.raises(InputError, match=r"lm_head\.weight does not train, and has been changed"):
         sample(policy)

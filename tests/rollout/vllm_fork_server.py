@@ -20,6 +20,14 @@ gc.unfreeze = lambda: None  # Or each shutdown would go through all that was imp
 vllm.model_executor.models.registry._run_in_subprocess = lambda inspect: inspect()
 
 
+def leave_experts_unadapted():
+    """0.36 does so by itself. For a model with any adapter, 0.32 picks expert kernels that no CPU has."""
+    from vllm.model_executor.layers.fused_moe import layer
+
+    make_config = layer.FusedMoEConfig
+    layer.FusedMoEConfig = lambda **fields: make_config(**fields | {"is_lora_enabled": False})
+
+
 def run(program, environment, folder, process_group, connection_fd, output_fd):
     os.setpgid(0, process_group)
     os.chdir(folder)
@@ -28,6 +36,8 @@ def run(program, environment, folder, process_group, connection_fd, output_fd):
     tempfile.tempdir = None
     os.dup2(output_fd, 1)
     os.dup2(output_fd, 2)
+    if "TEST_UNADAPTED_EXPERTS" in environment:
+        leave_experts_unadapted()
     sys.argv = [program, str(connection_fd)]
     runpy.run_path(program, run_name="__main__")
 

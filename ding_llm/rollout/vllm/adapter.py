@@ -15,7 +15,7 @@ from ding_llm.errors import InputError
 from ding_llm.model.architecture import skeleton
 from ding_llm.model.lora import Adapter, text_model_renaming
 from ding_llm.model.source import ModelSource
-from ding_llm.model.weight_stream import by_layer, shapes_of
+from ding_llm.model.weight_stream import by_layer_for_engine, shapes_of
 
 from .process import VllmError, VllmProcess
 from .settings import local_folder
@@ -78,7 +78,7 @@ class AdapterSender:
                 f"vLLM takes the adapter that the config describes, and what trains differs in {min(differing)[0]}. "
                 "Freeze and add no weights through policy.model, or set rollout.engine=torch."
             )
-        layers = by_layer(weights, self._process.call("dtype"))
+        layers = by_layer_for_engine(weights, self._process.call("dtype"))
         return {_saved_name(name): weight.cpu() for layer in layers for name, weight in layer.items()}
 
     def _check_every_matrix_arrives(self) -> None:

@@ -116,8 +116,8 @@ class VllmEngine:
     def step(self) -> list[Completion]:
         if not self._jobs:
             return []
+        self._get_ready()
         with self._closing_on_error():
-            self._get_ready()
             going_on = (self._sent - self._to_resend) & self._jobs.keys()
             new = {key: job.remainder() for key, job in self._jobs.items() if key not in going_on}
             if images := [span.image for key in new for span in self._jobs[key].request.images]:
@@ -152,8 +152,7 @@ class VllmEngine:
             return
         self._stale = True
         if isinstance(current, LazyWeights) and current.once:
-            with self._closing_on_error():
-                self._get_ready()
+            self._get_ready()
 
     def sleep(self) -> None:
         """Give the GPU's memory back until there is a request to work on, unless `vllm.sleep` is off."""
@@ -223,8 +222,6 @@ class VllmEngine:
     def _closing_on_error(self) -> Iterator[None]:
         try:
             yield
-        except WeightsLost:  # vLLM is sound, and waits for them.
-            raise
         except BaseException:
             self._process.close()  # It may be half updated; the next step starts another.
             raise
@@ -232,25 +229,24 @@ class VllmEngine:
     def _get_ready(self) -> None:
         """Start, wake and update vLLM, as far as it needs that."""
         if self._process.closed:
-            self._start()
-        if self._asleep:
-            self._free_cached_memory()
-            self._process.call("wake", "weights")
-        elif self._stale:
-            self._clear()
-        if self._stale:
-            self._send_weights()
-        if self._asleep:  # Last, so that the update has had its room.
-            self._process.call("wake", "kv_cache")
-        self._asleep = self._stale = False
-
-    def _send_weights(self) -> None:
-        weights = self._weights()
-        if self._are_spent(weights):
+            with self._closing_on_error():
+                self._start()
+        weights = self._weights() if self._stale else None
+        if self._stale and self._are_spent(weights):
             raise WeightsLost(f"vLLM has started again, and needs the weights of version {self._version} anew.")
-        self._spent_weights = weights if isinstance(weights, LazyWeights) and weights.once else None
-        self._sender.send(weights)
-        self._free_cached_memory()
+        with self._closing_on_error():
+            if self._asleep:
+                self._free_cached_memory()
+                self._process.call("wake", "weights")
+            elif self._stale:
+                self._clear()
+            if self._stale:
+                self._spent_weights = weights if isinstance(weights, LazyWeights) and weights.once else None
+                self._sender.send(weights)
+                self._free_cached_memory()
+            if self._asleep:  # Last, so that the update has had its room.
+                self._process.call("wake", "kv_cache")
+        self._asleep = self._stale = False
 
     def _are_spent(self, weights: Mapping[str, Tensor] | None) -> bool:
         """Whether these stand for the weights that were read once. Their owner may have dropped them."""

@@ -12,7 +12,7 @@ from ding_llm.config.schema import Config
 from ding_llm.errors import InputError
 from ding_llm.model.architecture import skeleton, tower_names
 from ding_llm.model.source import ModelSource
-from ding_llm.model.weight_stream import LazyWeights, by_layer, shapes_of
+from ding_llm.model.weight_stream import LazyWeights, by_layer, by_layer_for_engine, shapes_of
 
 from .adapter import adapter_shapes
 from .checkpoint import Checkpoint
@@ -114,7 +114,7 @@ class ModelSender:
         return Checkpoint(self._source, self._with_towers)
 
     def _layers(self, weights: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-        yield from map(self._checkpoint.as_stored, by_layer(weights, self._process.call("dtype")))
+        yield from map(self._checkpoint.as_stored, by_layer_for_engine(weights, self._process.call("dtype")))
         yield from by_layer(self._checkpoint.weights_beside(weights))
 
     def _check_every_weight_arrives(self, shapes: Mapping[str, torch.Size]) -> None:
