@@ -29,7 +29,7 @@ def engine_name(cfg: Config, source: ModelSource, device: torch.device) -> Liter
     On a GPU, `auto` takes vLLM for collectors, if a `vllm` key is set, or if the model has no graph engine.
     It takes the built-in engine wherever vLLM could refuse, also for a model whose images may yet come.
     """
-    image_obstacle = why_no_images(cfg, source) if source.takes_images else None
+    image_obstacle = why_no_images(cfg, source, device) if source.takes_images else None
     if cfg.rollout.engine == "vllm" and (obstacle := why_not_vllm(cfg, source)):
         raise InputError(obstacle)
     if cfg.rollout.engine == "vllm" and image_obstacle and expects_images(cfg):
