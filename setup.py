@@ -72,7 +72,7 @@ setup(
         "ray": ["ray>=2.61"],
         # torch's CUDA build brings it along on Linux.
         "triton": ["triton>=3.6"],
-        "vllm": ["vllm>=0.32"],
+        "vllm": ["vllm>=0.32,<0.37"],
         "postgres": ["psycopg[binary]>=3.2"],
         # Data-Juicer imports the last two without declaring them, and would install them by itself.
         "data-juicer": ["py-data-juicer>=1.6.1,<1.7", "aiohttp", "ray"],

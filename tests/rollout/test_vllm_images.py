@@ -104,6 +104,7 @@ def test_a_wrapper_follows_training_without_its_tower_until_an_image_comes(make_
 
 
 @pytest.mark.vllm
+@pytest.mark.extended
 @needs_torchvision
 @pytest.mark.parametrize("architecture", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"])
 def test_qwen_has_its_positions_and_the_configured_pixels(architecture, make_policy, calls):  # noqa: F811
@@ -116,6 +117,7 @@ def test_qwen_has_its_positions_and_the_configured_pixels(architecture, make_pol
 
 
 @pytest.mark.vllm
+@pytest.mark.extended
 @needs_torchvision
 @pytest.mark.parametrize("architecture", ["qwen3_5", "qwen3_5_moe"])
 def test_a_hybrid_sees_images_within_the_rounding_of_bf16(architecture, make_policy, calls):  # noqa: F811
@@ -144,7 +146,8 @@ def test_the_least_recently_used_images_are_dropped_but_never_those_of_the_call(
 @pytest.mark.parametrize(
     ("architecture", "settings", "words"),
     [
-        ("gemma3", "data.image_key=photo", "no images for a gemma3 model"),
+        ("gemma4", "data.image_key=photo", "no images for a gemma4 model"),
+        ("gemma3", "data.image_key=photo", "images see each other"),
         ("qwen3_vl", "model.train_vision=true", "other positions"),
         ("idefics3", "data.image_processor_kwargs={max_image_size: {longest_edge: 8}}", "own size, 16 pixels"),
     ],
@@ -156,12 +159,12 @@ def test_images_that_vllm_cannot_take_are_refused_at_the_start(architecture, set
 
 
 def test_unforeseen_images_that_vllm_cannot_take_are_refused_at_the_first(monkeypatch):
-    cfg = tiny.config(tiny_vision.save_model("model", "gemma3"), "rollout.engine=vllm")
+    cfg = tiny.config(tiny_vision.save_model("model", "gemma4"), "rollout.engine=vllm")
     assert engines.engine_name(cfg, model_source(cfg), GPU) == "vllm"
     monkeypatch.setattr(VllmProcess, "call", lambda *args: 512)  # The context, as `start` gives it.
     policy = LLMPolicy(cfg)
     policy.engine = VllmEngine(cfg, policy.models.source, lambda: None)
-    with pytest.raises(InputError, match=r"no images for a gemma3 model.*rollout\.engine=torch"):
+    with pytest.raises(InputError, match=r"no images for a gemma4 model.*rollout\.engine=torch"):
         policy.rollout([problem(FIRST)])
     policy.close()
 

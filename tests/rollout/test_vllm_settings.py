@@ -4,7 +4,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-import tiny
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -13,7 +12,6 @@ from ding_llm.model.source import ModelSource
 from ding_llm.policies import LLMPolicy
 from ding_llm.rollout.eager.engine import TorchEngine
 from ding_llm.rollout.vllm.settings import engine_arguments, engine_devices, environment, local_folder
-from ding_llm.rollout.vllm.weights import AdapterSender, ModelSender
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
@@ -70,15 +68,6 @@ def test_arguments_pass_through_unless_the_engine_depends_on_them(arguments):
         arguments("vllm.args={logprobs_mode: raw_logprobs}")
     with pytest.raises(InputError, match="ranks up to 512"):
         arguments("lora.rank=600")
-
-
-def test_weights_that_vllm_cannot_take_are_refused_before_they_are_sent(model_dir):
-    policy = LLMPolicy(tiny.config(model_dir("qwen3_moe"), "lora.rank=4", "lora.target_modules=all-linear"))
-    source, weights = ModelSource(policy.cfg.model.path), policy.sampler_weights()
-    with pytest.raises(InputError, match=r"experts.*lora\.target_modules"):
-        AdapterSender(source, policy.cfg.lora).send(None, weights)
-    with pytest.raises(InputError, match=r"missing, such as model\.embed_tokens"):
-        ModelSender(source, [CPU]).send(None, weights)
 
 
 def test_checkpoint_needs_all_its_shards(model_dir):

@@ -28,6 +28,13 @@ def leave_experts_unadapted():
     layer.FusedMoEConfig = lambda **fields: make_config(**fields | {"is_lora_enabled": False})
 
 
+def keep_parameters():
+    """As on a GPU. A CPU kernel would take a linear layer's weight away once it has packed it."""
+    utils = vllm.model_executor.layers.utils
+    pack = utils.dispatch_cpu_unquantized_gemm
+    utils.dispatch_cpu_unquantized_gemm = lambda layer, remove_weight: pack(layer, False)
+
+
 def run(program, environment, folder, process_group, connection_fd, output_fd):
     os.setpgid(0, process_group)
     os.chdir(folder)
@@ -38,6 +45,8 @@ def run(program, environment, folder, process_group, connection_fd, output_fd):
     os.dup2(output_fd, 2)
     if "TEST_UNADAPTED_EXPERTS" in environment:
         leave_experts_unadapted()
+    if "TEST_KEPT_PARAMETERS" in environment:
+        keep_parameters()
     sys.argv = [program, str(connection_fd)]
     runpy.run_path(program, run_name="__main__")
 

@@ -78,7 +78,7 @@ class VllmEngine:
         self._current_weights = weights
         self._version = version
         self._devices = engine_devices(cfg, pick_device(cfg.model))
-        self._has_tower = expects_images(cfg) and not why_no_images(cfg, source)
+        self._has_tower = expects_images(cfg) and not why_no_images(cfg, source, self._devices[0])
         self._arguments = engine_arguments(cfg, source, self._devices[0], self._has_tower)
         self._given_weights: Mapping[str, Tensor] | None = None
         self._spent_weights: LazyWeights | None = None
@@ -184,7 +184,7 @@ class VllmEngine:
 
     def _add_tower(self) -> None:
         """End vLLM, so that the next step starts it with the vision tower."""
-        if obstacle := why_no_images(self._cfg, self._source):
+        if obstacle := why_no_images(self._cfg, self._source, self._devices[0]):
             raise InputError(obstacle)
         self._arguments = engine_arguments(self._cfg, self._source, self._devices[0], with_tower=True)
         self._has_tower = True

@@ -5,11 +5,11 @@ from collections.abc import Collection
 from importlib.util import find_spec
 
 import numpy as np
+import torch
 
 from ding_llm.config import Config
 from ding_llm.data.columns import NO_IMAGES
 from ding_llm.data.images import Image
-from ding_llm.model.probe import pick_device
 from ding_llm.model.source import ModelSource
 
 from .process import VllmProcess
@@ -28,7 +28,7 @@ def expects_images(cfg: Config) -> bool:
     )
 
 
-def why_no_images(cfg: Config, source: ModelSource) -> str | None:
+def why_no_images(cfg: Config, source: ModelSource, device: torch.device) -> str | None:
     """What would keep vLLM from seeing this model's images as the learner does, and what to do about it."""
     model_type = source.config.model_type
     if model_type not in _IMAGE_TYPES:
@@ -45,7 +45,7 @@ def why_no_images(cfg: Config, source: ModelSource) -> str | None:
             )
     if model_type == "gemma3":
         # An image's tokens see each other. vLLM does that only on a GPU, and only within the sliding window.
-        most = source.config.text_config.sliding_window if pick_device(cfg.model).type == "cuda" else 1
+        most = source.config.text_config.sliding_window if device.type == "cuda" else 1
         if source.config.mm_tokens_per_image > most:
             return "vLLM would not let the tokens of this model's images see each other. Set rollout.engine=torch."
     # transformers always interleaves these models' rotary axes, and vLLM only if the config says so.

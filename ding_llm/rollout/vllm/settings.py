@@ -68,6 +68,7 @@ def environment(devices: list[torch.device]) -> dict[str, str]:
     threads = max(torch.get_num_threads() // len(devices), 1)
     # Even in eager mode it would compile its sampler, at each start and with a C++ compiler.
     defaults = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCH_COMPILE_DISABLE": "1"}
+    defaults["VLLM_RELOAD_MODE"] = "layerwise"  # The default of 0.35 cannot update the packed weights of CPU kernels.
     return defaults | values | {"OMP_NUM_THREADS": str(threads)}
 
 

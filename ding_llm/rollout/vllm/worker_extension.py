@@ -66,8 +66,8 @@ class WeightReceiver:
     def survey_weights(self) -> dict[str, tuple[bool, bool]]:
         """For each weight, whether it holds a NaN, and whether it holds a number other than the 0 of padding."""
         is_quantized = bool(self.vllm_config.model_config.quantization)
-        return {
-            name: (bool(values.isnan().any()), bool(values.nan_to_num(0).any()))
+        return {  # These reductions copy nothing, and the GPU may be full.
+            name: (bool(values.max().isnan()), bool(values.nansum()))
             for name, values in _weights_in_use(self.model_runner.get_model(), is_quantized)
             if values.is_floating_point() and values.numel()
         }
