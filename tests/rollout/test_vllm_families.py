@@ -1,5 +1,7 @@
 """On a real vLLM, models whose weights are stored, named or held in ways of their own follow training."""
 
+# ruff: noqa: F811
+
 from functools import partial
 from pathlib import Path
 

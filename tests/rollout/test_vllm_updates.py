@@ -1,5 +1,7 @@
 """How an update reaches a real vLLM, and that one which does not is caught."""
 
+# ruff: noqa: F811
+
 import weakref
 
 import pytest

@@ -76,7 +76,7 @@ def test_weights_of_another_model_are_refused_before_any_is_sent(make_cfg):
 def test_an_adapter_of_which_a_part_is_frozen_is_refused(make_cfg):
     policy = LLMPolicy(make_cfg("lora.rank=2"))
     sender = AdapterSender(policy.cfg, policy.models.source, None)
-    with pytest.raises(InputError, match="differs in .*lora_A"):
+    with pytest.raises(InputError, match=r"differs in .*lora_A"):
         sender._gather({name: weight for name, weight in policy.sampler_weights().items() if "lora_A" not in name})
 
 
