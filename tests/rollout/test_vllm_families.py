@@ -90,8 +90,11 @@ CHECKPOINTS = {
 @pytest.mark.extended
 @pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
 @needs_torchvision
-@whole_and_lora
-@pytest.mark.parametrize("checkpoint", CHECKPOINTS)
+@pytest.mark.parametrize(
+    ("checkpoint", "lora"),
+    [pytest.param(name, [], id=f"{name}-whole") for name in CHECKPOINTS if name != "gpt_oss"]  # That is refused.
+    + [pytest.param(name, ["lora.rank=4"], id=f"{name}-lora") for name in CHECKPOINTS],
+)
 def test_vllms_loader_takes_an_update_as_it_takes_the_checkpoint(checkpoint, lora, make_policy, monkeypatch):
     """This samples nothing, so it also serves for models and releases whose kernels are missing."""
     for name, value in {"TEST_UNADAPTED_EXPERTS": "1", "TEST_KEPT_PARAMETERS": "1", "VLLM_RELOAD_MODE": "auto"}.items():

@@ -110,6 +110,7 @@ def test_what_vllm_would_hold_differently_is_refused(model_dir):
     assert_refused("experts transposed", tiny_vision.save_model("mixture", "qwen3_vl_moe"))
     assert_refused("vision tower", tiny_vision.save_model("wrapper"), "lora.rank=2", "model.train_vision=true")
     assert_refused("experts of a mixture", model_dir("qwen3_moe"), "lora.rank=2", "lora.target_modules=all-linear")
+    assert_refused("passes over this model's experts", model_dir("gpt_oss"))
     assert_refused("kv_b_proj", model_dir("deepseek_v3"), "lora.rank=2")
     base = AutoModelForCausalLM.from_pretrained(model_dir())
     adapted = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["q_proj"]))

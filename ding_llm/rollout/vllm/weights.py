@@ -44,6 +44,8 @@ def why_not_vllm(cfg: Config, source: ModelSource) -> str | None:
             f"vLLM would run {source.base_path} quantized with {source.quantization}, and the learner unpacks it. "
             "Set rollout.engine=torch, or start from the plain copy that policy.save_model(folder, merged=True) writes."
         )
+    if source.config.model_type == "gpt_oss" and not has_adapter:
+        return "In an update, vLLM 0.32 passes over this model's experts. Set lora.rank, or rollout.engine=torch."
     if source.config.model_type == "qwen3_vl_moe":
         return "vLLM reads this model's experts transposed from how transformers writes them. Set rollout.engine=torch."
     return _why_not_these_layers(cfg, source) if has_adapter else None
