@@ -20,8 +20,12 @@ _FAMILIES = (
 def use_fused_norms(module: nn.Module) -> None:
     """Makes each norm of a listed family run `rms_norm`."""
     for layer in module.modules():
-        if type(layer).__name__.removesuffix("RMSNorm") in _FAMILIES and _agrees(layer):
+        if is_fusable(layer) and _agrees(layer):
             layer.forward = partial(rms_norm, layer)
+
+
+def is_fusable(layer: nn.Module) -> bool:
+    return type(layer).__name__.removesuffix("RMSNorm") in _FAMILIES
 
 
 def _agrees(layer: Any) -> bool:
