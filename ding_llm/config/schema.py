@@ -407,9 +407,9 @@ class RolloutConfig(SamplingSection):
 
 class VllmConfig(Section):
     tensor_parallel_size: Count = 1
-    """GPUs that one engine is split over."""
+    """GPUs that one engine is split over. Beside ranks, 1 grows to what a step needs, unless its memory is set."""
     gpu_memory_utilization: Annotated[_Positive, Field(le=1)] | None = None
-    """Share of each GPU's memory that the engine takes. Unset: 0.3 beside the learner, 0.85 in a collector."""
+    """Share of each GPU's memory that the engine takes. Unset: what the learner and reward models leave."""
     kv_cache_gb: _Positive | None = None
     """Size of the KV cache, in place of that share. Unset on a CPU: 1."""
     max_context_tokens: Count | None = None

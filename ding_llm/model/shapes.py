@@ -53,6 +53,8 @@ class Shapes(NamedTuple):
     """The width of the embedding from which each layer takes an input of its own, if there is one."""
     vocabulary: int
     context: int
+    activation: str
+    """That of the MLP, by transformers' name, or `clamped` for the gate of gpt-oss."""
 
     @property
     def layers(self) -> int:
@@ -81,6 +83,7 @@ class Shapes(NamedTuple):
             layer_inputs=layers * _size(config, "hidden_size_per_layer_input", 0),
             vocabulary=_size(config, "vocab_size", 1),
             context=_size(config, "max_position_embeddings", 1 << 20),
+            activation="clamped" if config.model_type == "gpt_oss" else str(getattr(config, "hidden_act", "gelu")),
         )
 
 

@@ -2,26 +2,34 @@
 
 import gc
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 import torch
 
+from ding_llm._core.current_run import current_run
 from ding_llm.config import Config
 from ding_llm.errors import InputError
-from ding_llm.model.gpu.parts import wants_compilation
+from ding_llm.model.families import SHARING_TYPES, WRAPPED_SHARING_TYPES
+from ding_llm.model.gpu.parts import wants_compilation, wants_triton
 from ding_llm.model.language_model import CPU_MICROBATCH_TOKENS
-from ding_llm.model.memory import USABLE_SHARE, Footprint, Moments, Parameters, free_bytes, sampling_bytes, slot_bytes
+from ding_llm.model.memory import ROW_COUNTS, free_bytes, sampling_bytes, slot_bytes, total_bytes
 from ding_llm.model.probe import pick_compute_dtype
 from ding_llm.model.shapes import Shapes
 from ding_llm.model.source import ModelSource
+from ding_llm.model.workload import Workload
+from ding_llm.policies.presets import preset_of
+from ding_llm.rollout.eager.engine import DEFAULT_ROWS
+from ding_llm.rollout.engines import engine_name
+from ding_llm.rollout.vllm.settings import sleeps
 
-# Larger passes and batches gain no more speed.
+from .budget import Budget, Device, EngineKind
+from .footprints import RewardModels, footprints
+
+# Larger passes gain no more speed.
 _MICROBATCH_TOKENS = (16384, 8192, 4096, 2048, 1024, 512)
-_CONCURRENT_SAMPLES = (1024, 768, 512, 384, 256, 192, 128, 64, 32, 16, 8)
 # A smaller pass would leave a GPU so idle that recomputing the layers is the better deal.
 _FEWEST_TOKENS_UNCHECKPOINTED = 2048
-_TYPICAL_REPLY_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -46,7 +54,7 @@ def sizes_in(cfg: Config) -> dict[str, Any]:
 
 
 def fixed_sizes(device: torch.device) -> Sizes:
-    """The sizes for a CPU, for sharded learners, and for a checkpoint that recorded none."""
+    """The sizes for a CPU, and for a checkpoint that recorded none."""
     return Sizes(4096 if device.type == "cuda" else CPU_MICROBATCH_TOKENS, 128, False, "float32")
 
 
@@ -65,7 +73,7 @@ def recorded_sizes(state: Mapping[str, Any] | None, cfg: Config, device: torch.d
 
 def follows_memory(cfg: Config, device: torch.device) -> bool:
     """Whether the sizes are chosen from the free memory, rather than fixed."""
-    return device.type == "cuda" and cfg.distributed.learners == 1
+    return device.type == "cuda"
 
 
 def check_frozen_dtype(cfg: Config) -> None:
@@ -81,74 +89,116 @@ def choose_sizes(
 ) -> Sizes:
     """Choose each size from the config, or else from what a checkpoint `recorded`, or else from the free memory.
 
-    No model may be loaded yet.
+    No model may be loaded yet. A sharded learner chooses on rank 0, which has the least room, for all ranks.
     """
     given = {**recorded, **sizes_in(cfg)}
-    if not follows_memory(cfg, device):
+    if not follows_memory(cfg, device) or len(given) == len(fields(Sizes)):
         return replace(fixed_sizes(device), **given)
-    compute_dtype = pick_compute_dtype(cfg.model, device)
-    frozen_dtype = given.get("frozen_dtype", str(compute_dtype).removeprefix("torch."))
-    models = footprints(cfg, source, helpers, frozen_dtype, compute_dtype, wants_compilation(cfg.model, device))
     gc.collect()  # An earlier policy's layers refer to themselves.
     free = free_bytes(device) + source.bytes_on(device)  # The footprints count a given model again.
-    return fit_sizes(cfg, models, free, {**given, "frozen_dtype": frozen_dtype})
+    engine = engine_name(cfg, source, device) if samples(cfg) else None
+    budget = measured_budget(cfg, source, device, helpers, given.get("frozen_dtype"), engine, free)
+    return fit_sizes(budget, {"frozen_dtype": _name(budget.policy.compute_dtype), **given})
 
 
-def footprints(
+def samples(cfg: Config) -> bool:
+    """Whether the config's run has an engine."""
+    return preset_of(cfg).data == "problems" and (not cfg.data.rollouts_path or cfg.evaluates)
+
+
+def measured_budget(
+    cfg: Config,
+    source: ModelSource,
+    device: torch.device,
+    helpers: Collection[str],
+    frozen_dtype: str | None,
+    engine: str | None,
+    free: float,
+) -> Budget:
+    """The budget of this process, on its own GPU."""
+    if current_run.is_among_peers and cfg.distributed.evaluator:
+        cfg = as_sampler(cfg)
+    room = Device(total_bytes(device), free, max(torch.cuda.device_count() - (device.index or 0), 1))
+    return make_budget(cfg, source, helpers, frozen_dtype, pick_compute_dtype(cfg.model, device), engine, room)
+
+
+def as_sampler(cfg: Config) -> Config:
+    """The config by which a process that never trains plans its memory: that of a run with collectors."""
+    return cfg.replace({"distributed.collectors": cfg.distributed.collectors or 1})
+
+
+def make_budget(
     cfg: Config,
     source: ModelSource,
     helpers: Collection[str],
-    frozen_dtype: str,
+    frozen_dtype: str | None,
     compute_dtype: torch.dtype,
-    compiled: bool,
-) -> dict[str, Footprint]:
-    """The memory needs of each model, by its role. `helpers` are among `reference`, `teacher` and `critic`."""
-    models = {}
-    paths = {"teacher": cfg.algorithm.teacher_path, "critic": cfg.critic.path}
-    for role in ("policy", *helpers):
-        path = paths.get(role)
-        role_source = ModelSource(path) if path else source
-        trains = role in ("policy", "critic")
-        rank = role_source.adapter_rank or (cfg.lora.rank if trains else None)
-        parameters = Parameters.of(role_source.config, rank, cfg.lora.target_modules, cfg.model.train_vision)
-        dtype = "float32" if trains and not rank else role_source.held_dtype(frozen_dtype)
-        shapes = Shapes.of(role_source.config)
-        models[role] = Footprint(shapes, parameters, dtype, compute_dtype, compiled, Moments.of(cfg.train))
-    if models["policy"].parameters.adapter:  # With an adapter, the reference takes no second model.
-        models.pop("reference", None)
-    return models
+    engine: str | None,
+    device: Device,
+    work: Workload | None = None,
+) -> Budget:
+    """`engine` is what `rollout.engine` comes to. Without `work`, each row is as long as the config allows."""
+    on_cpu = not device.gpus
+    kind = torch.device("cpu" if on_cpu else "cuda")
+    compiled = wants_compilation(cfg.model, kind) and cfg.distributed.learners == 1
+    models = footprints(cfg, source, helpers, frozen_dtype or _name(compute_dtype), compute_dtype, compiled, on_cpu)
+    work = work or Workload.at_limits(cfg, preset_of(cfg).data, Shapes.of(source.config).context)
+    model_type = source.config.get_text_config().model_type
+    shares_prefixes = cfg.model.fast_path and model_type in SHARING_TYPES | WRAPPED_SHARING_TYPES
+    built_in: EngineKind = "graph" if shares_prefixes and wants_triton(cfg.model, kind) else "eager"
+    kinds: dict[str | None, EngineKind] = {"vllm": "vllm", "torch": built_in}
+    rewards = RewardModels.of(cfg, work.longest_row, on_cpu)
+    return Budget(cfg, models, work, device, kinds.get(engine), shares_prefixes, rewards)
 
 
-def resident_bytes(models: Mapping[str, Footprint]) -> dict[str, float]:
-    """What stays in memory through sampling and training alike."""
-    return {
-        "weights": sum(model.weights() for model in models.values()),
-        "gradients and optimizer": sum(models[role].optimizer() for role in ("policy", "critic") if role in models),
-        "sampler's weights": models["policy"].bf16_copies(),
-    }
+def fit_sizes(budget: Budget, given: Mapping[str, Any]) -> Sizes:
+    """The largest sizes that fit, beside the `given` ones. If none does, the smallest."""
+    room = _room_for_training(budget)
+
+    def fits(tokens: int, checkpointing: bool) -> bool:
+        return sum(budget.training(budget.pass_tokens(tokens), checkpointing).values()) <= room
+
+    needed = given.get("tokens_per_microbatch", _FEWEST_TOKENS_UNCHECKPOINTED)
+    checkpointing = given.get("activation_checkpointing", not fits(needed, False))
+    useful = [tokens for tokens in _MICROBATCH_TOKENS if _keeps_ranks_busy(budget, tokens)]
+    tokens = next((tokens for tokens in useful if fits(tokens, checkpointing)), _MICROBATCH_TOKENS[-1])
+    sizes = replace(Sizes(tokens, ROW_COUNTS[-1], checkpointing, budget.policy.dtype), **given)
+    return replace(sizes, max_concurrent_samples=given.get("max_concurrent_samples") or _rows(budget, sizes))
 
 
-def fit_sizes(cfg: Config, models: Mapping[str, Footprint], free: float, given: Mapping[str, Any]) -> Sizes:
-    """The largest sizes that fit `free` bytes, beside the `given` ones. If none does, the smallest."""
-    policy = models["policy"]
-    room = USABLE_SHARE * free - sum(resident_bytes(models).values())
+def _room_for_training(budget: Budget) -> float:
+    room = budget.learner_room - sum(budget.kept().values())
+    if budget.own_engine != "vllm":
+        return room
+    least = budget.vllm_in(0)
+    if sleeps(budget.cfg):
+        return room - least.overhead
+    # Unless the config sets vLLM's memory, its cache and the training pass each get half of what is left.
+    return (room - least.awake) / (1 if least.has_room else 2)
 
-    def pass_fits(tokens: int, checkpointing: bool) -> bool:
-        trained = [models[role] for role in ("policy", "critic") if role in models]
-        return all(model.training_pass(tokens, checkpointing) <= room for model in trained)
 
-    def rows_fit(rows: int) -> bool:
-        # A collector has a GPU to itself. A cache that proves too small only makes rows wait.
-        space = USABLE_SHARE * free - policy.weights() - policy.bf16_copies() if cfg.distributed.collectors else room
-        cache = (
-            rows
-            * min(cfg.rollout.max_new_tokens, _TYPICAL_REPLY_TOKENS)
-            * slot_bytes(policy.shapes, policy.compute_dtype)
-        )
-        return cache + sampling_bytes(policy.shapes, policy.compute_dtype, rows) <= space
+def _keeps_ranks_busy(budget: Budget, tokens: int) -> bool:
+    """Whether a typical minibatch has a pass of so many tokens for each rank."""
+    work, ranks = budget.work, budget.policy.ranks
+    return ranks == 1 or tokens * ranks * budget.cfg.train.minibatches <= work.episodes * work.typical_rest
 
-    needed = max(given.get("tokens_per_microbatch", _FEWEST_TOKENS_UNCHECKPOINTED), cfg.rollout.max_new_tokens)
-    checkpointing = given.get("activation_checkpointing", not pass_fits(needed, False))
-    tokens = next((tokens for tokens in _MICROBATCH_TOKENS if pass_fits(tokens, checkpointing)), _MICROBATCH_TOKENS[-1])
-    rows = next(filter(rows_fit, _CONCURRENT_SAMPLES), _CONCURRENT_SAMPLES[-1])
-    return replace(Sizes(tokens, rows, checkpointing, policy.dtype), **given)
+
+def _rows(budget: Budget, sizes: Sizes) -> int:
+    """The most rows of a typical length that the engine has room for. A cache that is too small makes rows wait."""
+    in_collectors = budget.cfg.distributed.collectors
+    if budget.engine == "vllm":
+        return (budget.vllm_alone() if in_collectors else budget.vllm_beside(sizes)).rows
+    if in_collectors:
+        room = budget.sampler_room - sum(budget.sampler_keeps().values())
+    else:
+        room = budget.learner_room - sum(budget.kept().values())
+    shapes, dtype = budget.policy.shapes, budget.policy.compute_dtype
+    row = budget.work.typical_rest * slot_bytes(shapes, dtype)
+    rows = next(
+        (rows for rows in ROW_COUNTS if rows * row + sampling_bytes(shapes, dtype, rows) <= room), ROW_COUNTS[-1]
+    )
+    return min(rows, DEFAULT_ROWS) if budget.engine == "eager" else rows
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -16,12 +16,14 @@ from ding_llm.config import load_config
 from ding_llm.data import Experience, collate
 from ding_llm.model import probe, recurrent
 from ding_llm.model.gpu import row_head
-from ding_llm.model.memory import FP32, USABLE_SHARE, sampling_bytes, slot_bytes, state_bytes
+from ding_llm.model.memory import CUDA_CONTEXT, FP32, sampling_bytes, slot_bytes, state_bytes
 from ding_llm.model.rows import Row
 from ding_llm.model.shapes import Shapes
 from ding_llm.policies import LLMPolicy
 from ding_llm.policies.learner import sizes
-from ding_llm.policies.learner.sizes import Sizes, fit_sizes, footprints, resident_bytes, sizes_in
+from ding_llm.policies.learner.budget import Device
+from ding_llm.policies.learner.footprints import footprints
+from ding_llm.policies.learner.sizes import Sizes, fit_sizes, make_budget, sizes_in
 from ding_llm.recipes import train
 from ding_llm.rollout import engines
 from ding_llm.rollout.graph.cache import PagedCache
@@ -38,7 +40,6 @@ QWEN_1_5B = Qwen2Config(
 )
 # The 8B model at a sixteenth of its width.
 SCALED = {"hidden_size": 256, "intermediate_size": 896, "num_hidden_layers": 8, "vocab_size": 8016, "head_dim": 64}
-CUDA_CONTEXT = 0.7e9
 
 
 def peak_bytes(work):
@@ -97,6 +98,22 @@ def test_the_accounting_bounds_the_measured_peak_of_linear_attention(checkpointi
     assert measured <= model.training_pass(512, checkpointing) <= 1.5 * measured
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("architecture", "widths"),
+    [("gemma3_text", {"intermediate_size": 192}), ("gpt_oss", {"intermediate_size": 64, "num_experts_per_tok": 4})],
+)
+def test_the_accounting_knows_what_more_norms_and_a_clamped_gate_keep(architecture, widths, model_dir, monkeypatch):
+    monkeypatch.setattr(probe, "pick_compute_dtype", lambda cfg, device: torch.bfloat16)
+    heads = {"hidden_size": 64, "head_dim": 64, "num_attention_heads": 1, "num_key_value_heads": 1}
+    layers = {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3}
+    policy, mask = LLMPolicy(tiny.config(model_dir(architecture, **heads, **layers, **widths))), np.arange(257) > 0
+    batch = collate([Experience(np.arange(257) % 20 + 5, mask, group=0, reward=0.0, advantages=1.0 * mask)])
+    policy.forward(batch)
+    model = footprints(policy.cfg, policy.models.source, (), "float32", torch.bfloat16, False)["policy"]
+    assert model.training_pass(256, False) == pytest.approx(peak_bytes(lambda: policy.forward(batch)), rel=0.15)
+
+
 @pytest.mark.parametrize("architecture", tiny.FAMILIES)
 def test_the_cache_and_the_accounting_have_the_sizes_of_the_models_own_tensors(architecture, model_dir):
     model, slots = LLMPolicy(tiny.config(model_dir(architecture))).models.policy, {}
@@ -139,19 +156,16 @@ def test_the_accounting_knows_what_trains_in_a_multimodal_model(rank, train_visi
 def planned(config, gigabytes, *overrides, helpers=()):
     cfg = load_config({}, overrides)
     source = SimpleNamespace(config=config, adapter_rank=None, held_dtype=lambda dtype: dtype)
-    dtype = sizes_in(cfg).get("frozen_dtype", "bfloat16")
-    models = footprints(cfg, source, helpers, dtype, torch.bfloat16, compiled=True)
-    return fit_sizes(cfg, models, gigabytes * 1e9 - CUDA_CONTEXT, sizes_in(cfg)), models
+    given, device = sizes_in(cfg), Device(gigabytes * 1e9, gigabytes * 1e9 - CUDA_CONTEXT)
+    budget = make_budget(cfg, source, helpers, given.get("frozen_dtype"), torch.bfloat16, "torch", device)
+    return fit_sizes(budget, given), budget
 
 
 @pytest.mark.parametrize(("dtype", "gigabytes"), [("bfloat16", 24), ("nf4", 16)])
 def test_8b_with_lora_and_2048_tokens_fits(dtype, gigabytes):
     settings = "lora.rank=16", f"model.frozen_dtype={dtype}", "train.tokens_per_microbatch=2048"
-    chosen, models = planned(LLAMA_8B, gigabytes, *settings, helpers=["reference"])
-    model, room = (
-        models["policy"],
-        USABLE_SHARE * (gigabytes * 1e9 - CUDA_CONTEXT) - sum(resident_bytes(models).values()),
-    )
+    chosen, budget = planned(LLAMA_8B, gigabytes, *settings, helpers=["reference"])
+    model, room = budget.policy, budget.learner_room - sum(budget.kept().values())
     assert model.parameters.total == 8_030_261_248 and chosen.activation_checkpointing
     assert model.training_pass(2048, True) <= room < model.training_pass(2048, False)
     assert sampling_bytes(model.shapes, torch.bfloat16, chosen.max_concurrent_samples) < room
@@ -168,9 +182,9 @@ def test_sizes_follow_the_memory_and_leave_room_for_other_models():
 
 
 def test_a_hybrids_rows_leave_room_for_their_states():
-    chosen, models = planned(AutoConfig.for_model("qwen3_5_text"), 40, "lora.rank=16")
-    states = 4 * chosen.max_concurrent_samples * state_bytes(models["policy"].shapes, torch.bfloat16)
-    room = 40e9 - sum(resident_bytes(models).values())
+    chosen, budget = planned(AutoConfig.for_model("qwen3_5_text"), 40, "lora.rank=16")
+    states = 4 * chosen.max_concurrent_samples * state_bytes(budget.policy.shapes, torch.bfloat16)
+    room = 40e9 - sum(budget.kept().values())
     assert room / 4 < states < room
 
 
@@ -179,6 +193,7 @@ def free_memory(monkeypatch):
     """`free_memory(bytes)` makes the CPU choose its sizes as a GPU with bf16 and so much room does."""
     monkeypatch.setattr(sizes, "follows_memory", lambda cfg, device: True)
     monkeypatch.setattr(sizes, "pick_compute_dtype", lambda cfg, device: torch.bfloat16)
+    monkeypatch.setattr(sizes, "total_bytes", lambda device: 1e12)
     return lambda size: monkeypatch.setattr(sizes, "free_bytes", lambda device: size)
 
 
@@ -227,6 +242,7 @@ def test_a_base_that_is_loaded_in_another_dtype_than_the_checkpoints_is_refused(
 def test_a_gpu_without_bf16_computes_and_holds_in_fp32(make_cfg, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", lambda device: torch.no_grad())
     monkeypatch.setattr(sizes, "free_bytes", lambda device: 1e10)
+    monkeypatch.setattr(sizes, "total_bytes", lambda device: 1e10)
     cfg, chosen = make_cfg("lora.rank=2"), []
     for has_bf16 in (True, False):
         monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation, has=has_bf16: has)
@@ -240,6 +256,7 @@ def test_a_gpu_without_bf16_computes_and_holds_in_fp32(make_cfg, monkeypatch):
     [
         ("llama", "", "torch"),
         ("llama", "distributed.collectors=1", "vllm"),
+        ("llama", "distributed.learners=2", "vllm"),
         ("llama", "vllm.kv_cache_gb=4", "vllm"),
         ("llama", "model.kernels=torch", "vllm"),
         ("cohere", "", "vllm"),

@@ -14,9 +14,9 @@ from ding_llm.config.applicability import RunFacts
 from ding_llm.config.checks import training_findings
 from ding_llm.data import collate
 from ding_llm.policies import LLMPolicy
+from ding_llm.policies.learner.footprints import footprints
 from ding_llm.policies.learner.muon import Muon
 from ding_llm.policies.learner.optimizer import schedule_factor
-from ding_llm.policies.learner.sizes import footprints
 from ding_llm.storage import load_state, save_state
 
 # It keeps state in its groups and beside them, as Prodigy and others do.
