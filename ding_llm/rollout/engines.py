@@ -23,10 +23,12 @@ from .vllm.images import expects_images, why_no_images
 from .vllm.weights import why_not_vllm
 
 
-def engine_name(cfg: Config, source: ModelSource, device: torch.device) -> Literal["torch", "vllm"]:
+def engine_name(
+    cfg: Config, source: ModelSource, device: torch.device, assume_vllm: bool = False
+) -> Literal["torch", "vllm"]:
     """Resolves `rollout.engine`.
 
-    On a GPU, `auto` takes vLLM for collectors, if a `vllm` key is set, or if the model has no graph engine.
+    On a GPU, `auto` takes vLLM for collectors or ranks, if a `vllm` key is set, or if the model has no graph engine.
     It takes the built-in engine wherever vLLM could refuse, also for a model whose images may yet come.
     """
     image_obstacle = why_no_images(cfg, source) if source.takes_images else None
@@ -36,12 +38,14 @@ def engine_name(cfg: Config, source: ModelSource, device: torch.device) -> Liter
         raise InputError(image_obstacle)
     if cfg.rollout.engine != "auto":
         return cfg.rollout.engine
-    if device.type != "cuda" or find_spec("vllm") is None or image_obstacle or why_not_vllm(cfg, source):
+    has_vllm = assume_vllm or find_spec("vllm") is not None
+    if device.type != "cuda" or not has_vllm or image_obstacle or why_not_vllm(cfg, source):
         return "torch"
     model_type = source.config.get_text_config().model_type
     has_graphs = wants_triton(cfg.model, device) and model_type in SHARING_TYPES | WRAPPED_SHARING_TYPES
     sets_vllm = bool(cfg.vllm.model_dump(exclude_defaults=True))
-    return "vllm" if cfg.distributed.collectors or sets_vllm or not has_graphs else "torch"
+    is_distributed = cfg.distributed.collectors or cfg.distributed.learners > 1
+    return "vllm" if is_distributed or sets_vllm or not has_graphs else "torch"
 
 
 def make_engine(
@@ -51,10 +55,12 @@ def make_engine(
     weights: Callable[[], Mapping[str, Tensor] | None],
     version: int,
     max_rows: Callable[[], int],
+    vllm_config: Callable[[], Config],
 ) -> Engine:
     """Starts vLLM, or else the graph engine if the model has the Triton kernels, or else the eager engine.
 
     `model` loads the policy's own. `weights` gives the current ones, or None while they are those of `source`.
+    `vllm_config` gives `cfg` with vLLM's memory and GPUs filled in.
     """
     name = engine_name(cfg, source, pick_device(cfg.model))
     if name == "vllm" and find_spec("vllm") is None:
@@ -62,7 +68,7 @@ def make_engine(
     if cfg.distributed.collectors and not current_run.is_among_peers:
         name = "torch"  # The learner only evaluates, and has no room for a second copy of the model.
     if name == "vllm":
-        return VllmEngine(cfg, source, weights, version)
+        return VllmEngine(vllm_config(), source, weights, version)
     loaded = model()
     rows = cfg.rollout.max_concurrent_samples
     if loaded.kernels.name == "triton":

@@ -52,14 +52,14 @@ def test_engine_sees_only_its_own_gpus(monkeypatch, make_cfg):
         engine_devices(make_cfg("vllm.tensor_parallel_size=64"), GPU)
 
 
-def test_engine_shares_a_gpu_with_the_learner_and_fills_a_collectors(arguments):
+def test_engine_sleeps_beside_the_learner_and_not_in_a_collector(arguments):
     def plan(*overrides):
         made = arguments(*overrides, device=GPU)
         return made["gpu_memory_utilization"], made["enable_sleep_mode"]
 
-    assert plan() == (0.3, True) and plan("vllm.sleep=false", "vllm.gpu_memory_utilization=0.5") == (0.5, False)
-    assert plan("distributed.collectors=2") == (0.85, False)
-    assert plan("distributed.collectors=2", "distributed.gpus_per_collector=0.5") == (0.425, False)
+    share = "vllm.gpu_memory_utilization=0.5"
+    assert plan(share) == (0.5, True)
+    assert plan(share, "vllm.sleep=false") == plan(share, "distributed.collectors=2") == (0.5, False)
 
 
 def test_arguments_pass_through_unless_the_engine_depends_on_them(arguments):

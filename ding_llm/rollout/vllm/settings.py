@@ -12,6 +12,7 @@ import torch
 from ding_llm.config import Config
 from ding_llm.errors import InputError
 from ding_llm.model.cpu.onednn_cache import users_environment
+from ding_llm.model.memory import USABLE_SHARE
 from ding_llm.model.source import ModelSource
 from ding_llm.rollout.eager.engine import DEFAULT_ROWS
 from ding_llm.rollout.engine import Request
@@ -25,6 +26,7 @@ _NO_CONTACT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
+CPU_CACHE_GB = 1
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # The arguments that `engine_arguments` sets for any model on any device.
 _ALWAYS_FIXED = (
@@ -80,7 +82,7 @@ def engine_arguments(
     rank = source.adapter_rank or cfg.lora.rank
     check_arguments(cfg, rank)
     context = settings.max_context_tokens
-    kv_cache_gb = settings.kv_cache_gb or (None if on_gpu else 1)
+    kv_cache_gb = settings.kv_cache_gb or (None if on_gpu else CPU_CACHE_GB)
     fixed: dict[str, Any] = {
         "model": local_folder(source.base_path),
         "skip_tokenizer_init": True,
@@ -91,7 +93,7 @@ def engine_arguments(
         "distributed_executor_backend": "mp" if settings.tensor_parallel_size > 1 else "uni",
         "max_model_len": min(context, source.context_tokens or context) if context else -1,  # -1: as much as fits.
         "max_num_seqs": cfg.rollout.max_concurrent_samples or (None if on_gpu else DEFAULT_ROWS),
-        "gpu_memory_utilization": settings.gpu_memory_utilization or _memory_share(cfg),
+        "gpu_memory_utilization": settings.gpu_memory_utilization or USABLE_SHARE,
         "kv_cache_memory_bytes": int(kv_cache_gb * 2**30) if kv_cache_gb else None,
         "enable_sleep_mode": on_gpu and sleeps(cfg),
         "enable_lora": bool(rank),
@@ -171,12 +173,6 @@ def _tower_arguments(source: ModelSource) -> dict[str, Any]:
         "mm_device_do_normalize": False,  # The pixels come normalized.
         "mm_processor_cache_gb": 0,
     }
-
-
-def _memory_share(cfg: Config) -> float:
-    if not cfg.distributed.collectors:
-        return 0.3  # The learner's weights and moments stay, and take six times the room of the engine's weights.
-    return 0.85 * min(cfg.distributed.gpus_per_collector or 1, 1)
 
 
 def _dtype(cfg: Config, on_gpu: bool, lora: bool) -> str:
