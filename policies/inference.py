@@ -2,16 +2,22 @@
 
 import gc
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
+import torch
+
+from ding_llm._core.log import logger
 from ding_llm._core.signals import interruptible
 from ding_llm.config import Config
 from ding_llm.data import Experience, Problem
+from ding_llm.model.memory import free_bytes
 from ding_llm.rollout import Engine, Workflows
 from ding_llm.rollout.engines import make_engine
 from ding_llm.rollout.options import Sampling
 
 from .learner.models import Models
+from .learner.sizes import as_sampler, follows_memory, measured_budget
 
 
 class Inference:
@@ -35,6 +41,7 @@ class Inference:
             models.changed_weights,
             version,
             lambda: models.sizes.max_concurrent_samples,
+            self._with_vllm_memory,
         )
         return self.engine
 
@@ -71,3 +78,30 @@ class Inference:
             self.engine = None
         if self._models.device.type == "cuda":  # The sampler's layers refer to themselves.
             gc.collect()
+
+    def _with_vllm_memory(self) -> Config:
+        """The config, with the memory and the GPUs that vLLM is to take."""
+        cfg, models, device = self._cfg, self._models, self._models.device
+        if not follows_memory(cfg, device):
+            return cfg
+        sizes = models.sizes  # They go by the memory that is free before vLLM starts.
+        planned = cfg if models.engine_dtype is None else as_sampler(cfg)
+        free = free_bytes(device)
+        budget = measured_budget(planned, models.source, device, models.helpers, sizes.frozen_dtype, "vllm", free)
+        kept = sum(budget.kept().values())
+        if models.holds_weights:  # The budget counts again what the learner has loaded by now.
+            free += int(min(torch.cuda.memory_allocated(device), kept))
+            budget = replace(budget, device=budget.device._replace(free=free))
+        # Where the learner could not even load, the policy can only be meant to sample.
+        is_alone = budget.own_engine is None or kept > free
+        memory = budget.vllm_alone() if is_alone else budget.vllm_beside(sizes)
+        logger.info(
+            "vLLM takes %.1f GB on each of %d GPU(s), with a cache of %d tokens for up to %d replies at a time.",
+            *(memory.awake / 1e9, memory.gpus, memory.cached_tokens, memory.rows),
+        )
+        if not memory.has_room:
+            logger.warning(
+                "By its estimate, vLLM lacks the room for that. `ding-llm doctor --gpus` says what would fit."
+            )
+        own_gpus = cfg.distributed.gpus_per_collector if is_alone else cfg.distributed.gpus_per_learner
+        return memory.applied_to(cfg, budget.device.total, shares_gpu=(own_gpus or 1) < 1)
