@@ -188,7 +188,7 @@ def test_it_names_a_reward_that_raises_and_its_line(cfg_of, where):
 def use_own_model(monkeypatch, edit=lambda model: None):
     """The real engine, on a copy of the model that no update reaches."""
 
-    def make_engine(cfg, source, model, weights, version, max_rows):
+    def make_engine(cfg, source, model, weights, version, max_rows, vllm_config):
         edit(copy := Models(cfg).policy)
         return TorchEngine(copy, source.context_tokens, max_rows(), version)
 
@@ -226,7 +226,8 @@ def test_memory_grows_with_the_real_sizes_until_it_does_not_fit(cfg_of):
     wide = "rollout.prompts_per_step=100000000", "train.steps=1"
     huge = cfg_of(*wide, "buffer.capacity_groups=100000000", "train.tokens_per_microbatch=10000000000")
     assert "train.tokens_per_microbatch" in only_fault(diagnose(huge), "Memory").advice
-    assert "buffer.capacity_groups" in only_fault(diagnose(cfg_of(*wide)), "Buffer").advice
+    many = cfg_of("rollout.prompts_per_step=10001", "train.steps=1")
+    assert "buffer.capacity_groups" in only_fault(diagnose(many), "Buffer").advice
 
 
 @pytest.mark.parametrize(

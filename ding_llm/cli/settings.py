@@ -21,7 +21,7 @@ def split(words: list[str]) -> tuple[str | None, list[str]]:
     return words[0], words[1:]
 
 
-def load(command: str, file: str | None, settings: list[str]) -> "Config":
+def load(command: str, file: str | None, settings: list[str], needs_data: bool = True) -> "Config":
     """The config of a command, which must name a model and data."""
     from ding_llm.config import load_config
 
@@ -29,7 +29,7 @@ def load(command: str, file: str | None, settings: list[str]) -> "Config":
     other_data = cfg.evaluates if command == "eval" else cfg.data.rollouts_path
     has_data = cfg.data.path or cfg.data.tasksets or cfg.env or other_data
     example = f"{EXAMPLE_MODEL} {'eval.path=test' if command == 'eval' else 'data.path=problems'}.jsonl"
-    for key, value in (("model.path", cfg.model.path), ("data.path", has_data)):
+    for key, value in (("model.path", cfg.model.path), ("data.path", has_data or not needs_data)):
         if not value:
             raise InputError(f"{key} is not set. Run, for example: ding-llm {command} {example}")
     return cfg

@@ -1,5 +1,6 @@
 """The commands that run one config: `demo`, `train`, `eval` and `doctor`."""
 
+from argparse import ArgumentParser
 from pathlib import Path
 
 from ding_llm._core.log import printable
@@ -47,13 +48,34 @@ def _eval(words: list[str]) -> int:
     return 0
 
 
-def _doctor(words: list[str]) -> int:
+def _doctor(words: list[str], gpus: str | None, ram: float | None, nodes: int | None) -> int:
+    if (gpus, ram, nodes) != (None, None, None):
+        return _plan(words, gpus, ram, nodes)
     cfg = load("doctor", *split(words))
     from ding_llm.doctor import diagnose
 
     diagnosis = diagnose(cfg)
     diagnosis.show()
     return 0 if diagnosis.healthy else 1
+
+
+def _plan(words: list[str], gpus: str | None, ram: float | None, nodes: int | None) -> int:
+    from ding_llm.config.machine import Machine
+
+    machine = Machine.of(gpus, ram, nodes)
+    cfg = load("doctor", *split(words), needs_data=False)
+    from ding_llm.doctor import plan
+
+    result = plan(cfg, machine)
+    result.show()
+    return 0 if result.fits else 1
+
+
+def _doctor_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--gpus", metavar="NxGB", help="plan on paper for so many GPUs of so many GB, such as 8x80")
+    parser.add_argument("--ram", metavar="GB", type=float, help="and for so much RAM; alone, plan a run on the CPU")
+    parser.add_argument("--nodes", metavar="N", type=int, help="and for so many such machines")
+    list_keys(parser)
 
 
 DEMO = Command(
@@ -83,8 +105,13 @@ EVAL = Command(
 DOCTOR = Command(
     _doctor,
     "try a config briefly, and say what would spoil a long run",
-    "[CONFIG.yaml] [key=value ...]",
-    "It takes what `ding-llm train` takes. The exit status is 0 for a healthy set-up and 1 for a faulty one.",
-    [f"{EXAMPLE_MODEL} data.path=problems.jsonl", "config.yaml rollout.max_new_tokens=512"],
-    list_keys,
+    "[CONFIG.yaml] [key=value ...] [--gpus NxGB] [--ram GB] [--nodes N]",
+    "It takes what `ding-llm train` takes. The exit status is 0 for a healthy set-up and 1 for a faulty one.\n"
+    "With --gpus or --ram it loads no weights and runs nothing, and says whether the run fits that memory.",
+    [
+        f"{EXAMPLE_MODEL} data.path=problems.jsonl",
+        "config.yaml rollout.max_new_tokens=512",
+        "config.yaml --gpus 8x80 --ram 256",
+    ],
+    _doctor_options,
 )

@@ -1,15 +1,18 @@
-"""A short trial of a config, which says what would spoil a long run."""
+"""A short trial of a config, which says what would spoil a long run, and a plan of its memory on paper."""
 
 from ding_llm.config import ConfigLike, load_config
+from ding_llm.config.machine import Machine
 
 from . import checks, replies
 from .examples import examples
 from .memory import memory
+from .plan_report import Plan
+from .planning import plan
 from .report import Diagnosis, Finding
 from .timing import step_time
 from .trial import run_trial
 
-__all__ = ["Diagnosis", "Finding", "diagnose"]
+__all__ = ["Diagnosis", "Finding", "Machine", "Plan", "diagnose", "plan"]
 
 
 def diagnose(cfg: ConfigLike) -> Diagnosis:

@@ -73,7 +73,7 @@ class Trial:
     forward_seconds_per_token: float = 0.0
     engine: str = ""
     runtime_bytes: int = 0
-    """What the process held before any weights loaded."""
+    """The RAM that the process held before any weights loaded."""
     peak_bytes: int = 0
     warnings: list[str] = field(default_factory=list)
     error: BaseException | None = None

@@ -8,6 +8,7 @@ from typing import Self
 
 from ding_llm.data import Experience
 from ding_llm.data.episodes import last_rows, split_episodes
+from ding_llm.model.workload import Workload
 
 from .record import Trial
 
@@ -15,21 +16,12 @@ _MOST_GROUPS = 2000
 
 
 @dataclass(frozen=True)
-class Shape:
-    """The mean sizes of a step's rows."""
+class Shape(Workload):
+    """The workload of the rows that the trial saw."""
 
-    groups: float
-    samples: float
-    """Episodes in a group."""
-    preamble: float
-    """Tokens that all prompts begin with."""
-    prompt: float
-    rest: float
-    """Tokens of an episode after its prompt."""
     sampled: float
-    """Those of them that the model chose."""
+    """The tokens of an episode that the model chose."""
     most_sampled: int
-    longest_row: int
 
     @classmethod
     def of(cls, groups: Sequence[Sequence[Experience]]) -> Self | None:
@@ -50,16 +42,6 @@ class Shape:
             most_sampled=max(sampled),
             longest_row=max(len(row.tokens) for rows in episodes for row in rows),
         )
-
-    @property
-    def episodes(self) -> float:
-        return self.groups * self.samples
-
-    def tokens(self, shared: bool) -> float:
-        """The tokens that go through the model in one pass over the step, with prefixes `shared` or not."""
-        if not shared:
-            return self.episodes * (self.prompt + self.rest)
-        return self.preamble + self.groups * (self.prompt - self.preamble + self.samples * self.rest)
 
     def learner_tokens(self, shared: bool, budget: int) -> float:
         """`tokens`, plus the prefix that each micro-batch of `budget` tokens computes again."""

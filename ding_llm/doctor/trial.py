@@ -206,7 +206,7 @@ def _load_models(trial: Trial) -> None:
     """Load everything that would otherwise load within a step, and count as its time."""
     _say("Loading the model")
     policy, models = trial.policy, trial.policy.models
-    trial.runtime_bytes = held_bytes(policy.device)
+    trial.runtime_bytes = held_bytes()
     if trial.samples:
         trial.engine = engine_name(policy.cfg, models.source, policy.device)
         if not policy.cfg.distributed.collectors:
