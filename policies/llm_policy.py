@@ -4,6 +4,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import wraps
 from pathlib import Path
@@ -83,6 +84,8 @@ class LLMPolicy:
         self.counters = Counters(self._learner.kl_penalty, self._inference.update_weights)
         self._device = self.models.device  # The name that DI-engine's trainers read.
         self._lock = threading.RLock()
+        self.rollout_lock: AbstractContextManager[Any] = self._lock
+        """What a rollout holds. A collector sets another, as its engine takes `lock` for each call."""
         self._is_initialized = True
         LLMPolicy._newest = weakref.ref(self)
 
@@ -95,7 +98,6 @@ class LLMPolicy:
             )
         super().__setattr__(name, value)
 
-    @_locked
     def rollout(
         self,
         problems: Sequence[Problem],
@@ -113,9 +115,10 @@ class LLMPolicy:
         options.update(samples_per_prompt=samples_per_prompt, temperature=temperature, max_new_tokens=max_new_tokens)
         sampling = Sampling.of(self.cfg, options, "the options of a rollout")
         sampling.check(self.models.source)
-        self.models.sync_ranks()
-        workflows = workflows or self._inference.workflows
-        rows = self._inference.play(workflows, self.engine, self.numbered(problems), sampling)
+        with self.rollout_lock:
+            self.models.sync_ranks()
+            workflows = workflows or self._inference.workflows
+            rows = self._inference.play(workflows, self.engine, self.numbered(problems), sampling)
         attach_tokenizer(rows, self.tokenizer)
         return rows
 
@@ -198,6 +201,11 @@ class LLMPolicy:
     @engine.setter
     def engine(self, engine: Engine) -> None:
         self._inference.engine = engine
+
+    @property
+    def lock(self) -> AbstractContextManager[Any]:
+        """While one thread holds it, no other changes the weights."""
+        return self._lock
 
     @property
     def has_engine(self) -> bool:
