@@ -53,6 +53,8 @@ class Models:
         self.helpers: Collection[str] = ()
         """The roles beside the policy that the run is going to load, which the sizes leave room for."""
         self.fixed_keys = FixedKeys(cfg)
+        self.engine_dtype: torch.dtype | None = None
+        """Set it before the policy loads, if that never trains. A whole model's large matrices are then held in it."""
         self._parts: dict[str, Any] = {}
         """What has been loaded, under its role or as `optimizer`."""
         self._whole_models: list[LanguageModel] = []
@@ -348,7 +350,8 @@ class Models:
     def _load_module(self, role: Role, source: ModelSource, device: torch.device) -> tuple[Any, Adapter | None]:
         trains = role in ("policy", "critic")
         has_adapter = bool(source.adapter_path or (trains and self._cfg.lora.rank))
-        module = source.load_weights(device, self.sizes.frozen_dtype if has_adapter or not trains else "float32")
+        trained_dtype = "bfloat16" if self.engine_dtype == torch.bfloat16 else "float32"
+        module = source.load_weights(device, self.sizes.frozen_dtype if has_adapter or not trains else trained_dtype)
         return module, Adapter(module, source, self._cfg) if has_adapter else None
 
     def _once(self, part: str, make: Callable[[], _T]) -> _T:
