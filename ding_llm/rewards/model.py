@@ -75,7 +75,7 @@ class RewardModel:
     def __call__(
         self, prompts: Sequence[Any], completions: Sequence[Any], log_metric: Callable[[str, float], None] | None = None
     ) -> list[float]:
-        model = self._loaded()
+        model = self.load()
         tokenizer = self._tokenizer
         texts = [self._text(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
         if tokenizer.chat_template:
@@ -114,7 +114,8 @@ class RewardModel:
             return "\n".join(message["content"] for message in messages)
         return ChatTemplate.of(self._tokenizer).apply(escaped(self._tokenizer, messages))
 
-    def _loaded(self) -> Any:
+    def load(self) -> Any:
+        """The model, which loads at the first call."""
         if self._model is None:
             device = pick_device(self._settings)
             key = (device, _identity(self._path))

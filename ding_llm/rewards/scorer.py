@@ -9,13 +9,14 @@ from typing import Any
 from ding_llm._core.failures import NoScoreError, describe
 from ding_llm._core.waits import waiting_for
 from ding_llm.config import Config
-from ding_llm.config.schema import RewardEntry
+from ding_llm.config.schema import RewardEntry, TasksetEntry
 from ding_llm.data import Experience, Problem
 from ding_llm.data.episodes import own_return, reward_after_truncation, split_episodes
 from ding_llm.errors import InputError, one_of
 
 from .calling import Caller
 from .function import Function, RewardFn, Rows, Score
+from .model import RewardModel
 from .workers import Workers
 
 Reward = RewardFn | str | Sequence[Any]
@@ -99,6 +100,16 @@ class Scorer:
                 row.reward = last.reward
                 row.info = dict(last.info)
         return {name: fmean(values) for name, values in metrics.items()}
+
+    def load_models(self, tasksets: Sequence[TasksetEntry] = ()) -> None:
+        """Load the reward models now: its own, those of the problems that it has met, and those of the task sets."""
+        for entry in tasksets:
+            if isinstance(entry.reward, list) and any(part.name == "reward_model" for part in entry.reward):
+                self._parts_of(Problem("", settings={"reward_fn": entry.model_dump()["reward"]}), rewarded=False)
+        for parts in (self._default_parts, *self._other_parts.values()):
+            for part in parts:
+                if isinstance(part.caller.function.fn, RewardModel):
+                    part.caller.function.fn.load()
 
     def close(self) -> None:
         """End the worker processes. A later call starts new ones."""

@@ -536,12 +536,12 @@ def test_reward_model_scores_each_text_as_transformers_does_alone(pad):
     assert ctx.rewards == pytest.approx([model(torch.tensor([each])).logits.item() for each in ids], abs=1e-5)
     assert ctx.info_for_logging["rewards/reward_model/truncated"] == 1
     judge, seen = RewardModel("judge"), []
-    hook = judge._loaded().register_forward_pre_hook(lambda _, args, kwargs: seen.append(kwargs), with_kwargs=True)
+    hook = judge.load().register_forward_pre_hook(lambda _, args, kwargs: seen.append(kwargs), with_kwargs=True)
     judge(["b"], ["a</s>"]), hook.remove()
     assert seen[0]["input_ids"][0].tolist().count(tokenizer.eos_token_id) == 2  # Those of the template.
     one, other = RewardModel("judge"), RewardModel("./judge")
     size = len(pack(one, "It", "").data)
-    assert one._loaded() is other._loaded() and len(pack(one, "It", "").data) == size
+    assert one.load() is other.load() and len(pack(one, "It", "").data) == size
     assert score(pack(one, "It", "").open(), texts, row={"prompt": "b"}).rewards == ctx.rewards
     loaded = AutoModelForSequenceClassification.from_pretrained("judge")
     assert score(loaded, texts, row={"prompt": "b"}).rewards == pytest.approx(ctx.rewards)

@@ -22,6 +22,7 @@ from .openenv_loop import OpenEnvLoop
 from .plan import BUILT_IN, WORKFLOW, Plan, build_plan
 from .runner import EpisodeRunner
 from .single_turn import single_turn
+from .tool_loop import ToolLoop
 from .toolbox import ToolEntry
 
 # Failures that do not cost the episode, by their key in its `info`.
@@ -76,6 +77,10 @@ class Workflows:
     def check(self, problems: Sequence[Problem]) -> list[Problem]:
         """Refuse problems that cannot be attempted, and return those which only a reward function can score."""
         return [problem for problem in problems if not self._plan_of(problem).may_score]
+
+    def give_environments(self, problems: Sequence[Problem]) -> bool:
+        """Whether the episodes of any of these leave an environment, which rewards get among their `environments`."""
+        return any(isinstance(plan.workflow, ToolLoop) and plan.may_score for plan in map(self._plan_of, problems))
 
     def run(
         self, source: ModelSource, engine: Engine, problems: Sequence[Problem], sampling: Sampling
