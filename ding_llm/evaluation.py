@@ -13,6 +13,7 @@ from ding_llm.framework import OfflineRLContext, OnlineRLContext, task
 from ding_llm.middleware.held_out import training_data
 from ding_llm.policies import LLMPolicy
 from ding_llm.policies.presets import preset_of
+from ding_llm.rollout.engines import engine_dtype
 
 from . import middleware as mw
 
@@ -32,7 +33,7 @@ def evaluate(cfg: ConfigLike, run: ConfigLike = None) -> dict[str, Any]:
     cfg = _for_evaluation_alone(cfg)
     ctx = OnlineRLContext() if online else OfflineRLContext()
     with task.start(ctx=ctx):
-        policy = LLMPolicy(cfg)
+        policy = _policy_that_never_trains(cfg)
         evaluator = build_evaluator(cfg, policy, reference=None if online else _reference_policy(policy, run))
         evaluator.compare_with(trained_on)
         task.use(evaluator)
@@ -80,6 +81,12 @@ def _for_evaluation_alone(cfg: Config) -> Config:
     return cfg.replace(changes)
 
 
+def _policy_that_never_trains(cfg: Config) -> LLMPolicy:
+    policy = LLMPolicy(cfg)
+    policy.models.engine_dtype = engine_dtype(cfg, policy.device)
+    return policy
+
+
 def _reference_policy(policy: LLMPolicy, run: Config) -> LLMPolicy | None:
     """The model that `run` started from, if the loss compares with one."""
     if "ref_logprob" not in policy.inputs:
@@ -95,7 +102,7 @@ def _reference_policy(policy: LLMPolicy, run: Config) -> LLMPolicy | None:
             "A script gave this run its model or tokenizer, so model.path may not hold the reference that its loss "
             "needs. Evaluate it with offline_evaluator in that script."
         )
-    return LLMPolicy(policy.cfg.replace({"model.path": run.model.path}))
+    return _policy_that_never_trains(policy.cfg.replace({"model.path": run.model.path}))
 
 
 def _with_reward(cfg: Config, entry: TasksetEntry) -> TasksetEntry:

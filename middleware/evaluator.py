@@ -26,7 +26,12 @@ from ding_llm.data.offline import OfflineDataset
 from ding_llm.data.overlap import HeldOut
 from ding_llm.data.problems import ProblemSource
 from ding_llm.display.eval_table import training_data_note
+from ding_llm.display.objects import attach_tokenizer
+from ding_llm.distributed.collect_ahead import collectors_of
+from ding_llm.distributed.collectors import Collectors
+from ding_llm.distributed.evaluation_jobs import EvaluationJob
 from ding_llm.distributed.evaluator import RemoteEvaluation
+from ding_llm.distributed.failures import FailureTally
 from ding_llm.envs.making import is_env
 from ding_llm.errors import InputError
 from ding_llm.framework import Context, Middleware, OfflineRLContext, RLContext, Role, task
@@ -196,7 +201,7 @@ class interaction_evaluator(_Evaluator):
 
     `env` is the problems, by default those of `eval.*`; or an environment, to play on held-out seeds. `sets` gives
     problems by name: several sets, or the rows for an environment. The seeds are the same each time, so two scores
-    differ only by what was learned.
+    differ only by what was learned. If the chain has collectors, and there is no `distributed.evaluator`, they sample.
     """
 
     def __init__(
@@ -235,10 +240,13 @@ class interaction_evaluator(_Evaluator):
         self._entries = {name: list(map(_entry_of, problems)) for name, problems in self._sets.items()}
         scorers = [env, *self._scorer.functions] if plays else self._scorer.functions
         self._scored_by = [scorer if isinstance(scorer, str) else name_of(scorer) for scorer in scorers]
+        self._collector_failures = FailureTally()
         if self._cfg.distributed.evaluator:
             # A copy that has no remote of its own goes to the other process.
-            local = copy.copy(self)
-            self._remote = RemoteEvaluation(self._cfg, policy, local.evaluate, local.close)
+            self._remote = RemoteEvaluation(self._cfg, policy, copy.copy(self))
+
+    def load_reward_models(self) -> None:
+        self._scorer.load_models()
 
     def close(self) -> None:
         self._scorer.close()
@@ -247,8 +255,13 @@ class interaction_evaluator(_Evaluator):
             self._remote.close()
 
     def evaluate(self, ctx: Context) -> float:
+        collectors = collectors_of(self.policy)
+        if collectors:
+            collectors.publish_for_evaluation()
+        else:
+            self.load_reward_models()  # Before the engine takes the memory that is left.
         with one_step():
-            outputs = {name: self._evaluate_set(ctx, problems) for name, problems in self._sets.items()}
+            outputs = {name: self._evaluate_set(ctx, problems, collectors) for name, problems in self._sets.items()}
         ctx.eval_output = next(iter(outputs.values())) if len(outputs) == 1 else _overall(list(outputs.values()))
         for name, output in outputs.items():
             ctx.eval_output = ctx.eval_output | {f"{name}/{key}": value for key, value in output.items() if name}
@@ -266,11 +279,11 @@ class interaction_evaluator(_Evaluator):
         ctx.eval_value_std = pstdev(returns)
         return float(ctx.eval_output["reward"])
 
-    def _evaluate_set(self, ctx: Context, problems: list[Problem]) -> dict[str, Any]:
+    def _evaluate_set(self, ctx: Context, problems: list[Problem], collectors: Collectors | None) -> dict[str, Any]:
         settings = self._cfg.eval
         temperature = self._cfg.rollout.temperature if settings.temperature is None else settings.temperature
-        sampled, logged = self._scored(ctx, problems, settings.samples_per_prompt, temperature)
-        greedy, greedy_logged = self._scored(ctx, problems, int(settings.greedy), 0.0)
+        sampled, logged = self._scored(ctx, problems, settings.samples_per_prompt, temperature, collectors)
+        greedy, greedy_logged = self._scored(ctx, problems, int(settings.greedy), 0.0, collectors)
         main = last_rows(sampled or greedy)
         both = last_rows(sampled + greedy)
         greedy_returns = _returns(greedy)
@@ -312,11 +325,23 @@ class interaction_evaluator(_Evaluator):
         return set_entry(name, SetScores(self._entries[name], rewards, texts, [] if is_in_config else self._scored_by))
 
     def _scored(
-        self, ctx: Context, problems: list[Problem], samples: int, temperature: float
+        self, ctx: Context, problems: list[Problem], samples: int, temperature: float, collectors: Collectors | None
     ) -> tuple[list[Experience], dict[str, float]]:
         limit = self._cfg.eval.max_new_tokens or self._cfg.rollout.max_new_tokens
         options = self._rollout_options()
-        experiences = self.policy.rollout(problems, samples, temperature, limit, **options) if samples else []
+        if not samples:
+            experiences = []
+        elif collectors is None:
+            experiences = self.policy.rollout(problems, samples, temperature, limit, **options)
+        else:
+            # A reward may read an episode's environment, which stays in its collector.
+            scorer = self._scorer if self._workflows.give_environments(problems) else None
+            job = EvaluationJob(self.policy, problems, (samples, temperature, limit), options, scorer, ctx.train_iter)
+            with interruptible():
+                experiences, logged = collectors.evaluate(job, self._collector_failures)
+            attach_tokenizer(experiences, self.policy.tokenizer)
+            if scorer:
+                return experiences, logged
         with interruptible():
             return experiences, self._scorer.score(experiences, ctx.train_iter)
 

@@ -1,6 +1,7 @@
 """Middleware that score replies."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from statistics import fmean
 from typing import Any
 
@@ -12,7 +13,7 @@ from ding_llm.config import ConfigLike, load_config
 from ding_llm.data import Experience, group_experiences
 from ding_llm.data.episodes import joined, last_rows, split_episodes
 from ding_llm.errors import InputError
-from ding_llm.framework import Middleware, OnlineRLContext, Role
+from ding_llm.framework import Context, Middleware, OnlineRLContext, Role
 from ding_llm.framework.middleware import load_members_state, members_state
 from ding_llm.policies import LLMPolicy
 from ding_llm.policies.presets import overlong_buffer_tokens
@@ -56,6 +57,15 @@ class reward_mapper(Middleware):
                 metrics["unscored"],
                 len(last_rows(ctx.trajectories)),
             )
+
+    def around_run(self, ctx: Context) -> AbstractContextManager[Any]:
+        if not self._cfg.distributed.collectors:
+            self.load_reward_models()
+        return super().around_run(ctx)
+
+    def load_reward_models(self) -> None:
+        """Load them before the engine starts, which takes the memory that is left."""
+        self._scorer.load_models(self._cfg.data.tasksets)
 
     def close(self) -> None:
         self._scorer.close()

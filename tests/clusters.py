@@ -13,7 +13,7 @@ from ding_llm.cluster.connection import local_only, private_home
 
 @contextlib.contextmanager
 def two_nodes():
-    """The head has two GPUs in Ray's books. Nothing is connected yet."""
+    """In Ray's books, the head has two GPUs and the other node three. Nothing is connected yet."""
     import ray
     from ray.cluster_utils import Cluster
 
@@ -21,7 +21,7 @@ def two_nodes():
         sizes = {"num_cpus": 1, "object_store_memory": 100 << 20}
         cluster = Cluster(initialize_head=True, head_node_args={**sizes, "num_gpus": 2, "include_dashboard": False})
         try:
-            cluster.add_node(**sizes)
+            cluster.add_node(**sizes, num_gpus=3)
             yield cluster
         finally:
             cluster.shutdown()

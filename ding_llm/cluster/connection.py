@@ -49,7 +49,7 @@ def ray_session(address: str | None = None) -> Iterator[Any]:
 @contextmanager
 def _connected(address: str | None) -> Iterator[Any]:
     """Connect and disconnect. Ray changes the SIGTERM handler at both, which would end the run unsaved."""
-    with _environment(_NO_REPORTS):
+    with environment(_NO_REPORTS):
         ray = import_extra("ray", "ray", "A run of several processes")
         on_sigterm = signal.getsignal(signal.SIGTERM)
         try:
@@ -70,7 +70,7 @@ def _started(ray: Any) -> Iterator[None]:
     runtime_env = {"env_vars": {"HOME": str(Path.home())}}
     with tempfile.TemporaryDirectory(prefix="ding-llm-ray-") as home, local_only(ray):
         try:
-            with _environment(private_home(home)):
+            with environment(private_home(home)):
                 _init(ray, "local", include_dashboard=False, runtime_env=runtime_env)
             yield
         finally:
@@ -135,7 +135,7 @@ def local_only(ray: Any) -> Iterator[None]:
     was_enabled = constants.ENABLE_RAY_CLUSTER
     constants.ENABLE_RAY_CLUSTER = False
     try:
-        with _environment(_NO_REPORTS | _LOOPBACK_ONLY | token):
+        with environment(_NO_REPORTS | _LOOPBACK_ONLY | token):
             token_loader.reset_cache()
             yield
     finally:
@@ -150,7 +150,8 @@ def private_home(folder: str) -> dict[str, str]:
 
 
 @contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
+def environment(values: Mapping[str, str]) -> Iterator[None]:
+    """Set these variables for the block."""
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:

@@ -14,6 +14,8 @@ from .connection import ray_session
 from .scheduling import check_gpus, on_this_node
 
 _RESERVE_TIMEOUT_S = 60
+# How long Ray may take to place ranks on GPUs that are free.
+_PLACE_TIMEOUT_S = 5
 
 # The learner's GPU is reserved once, for as long as any session is open.
 _open_sessions = 0
@@ -46,7 +48,8 @@ def learner_session(settings: DistributedConfig, vllm: VllmConfig, device: torch
     with ray_session(settings.address) as ray:
         per_learner = learner_gpus(settings, device)
         per_sampler = sampler_gpus(settings, vllm, device)
-        check_gpus(ray, per_learner * settings.learners + per_sampler * sampler_count(settings))
+        samplers = sampler_count(settings)
+        check_gpus(ray, per_learner * settings.learners + per_sampler * samplers, per_sampler if samplers else 0)
         if per_learner and not _open_sessions:
             placeholder = _reserve_gpu(ray, device.index or 0, per_learner)
             _reservation.callback(ray.kill, placeholder)
@@ -57,6 +60,43 @@ def learner_session(settings: DistributedConfig, vllm: VllmConfig, device: torch
             _open_sessions -= 1
             if not _open_sessions:
                 _reservation.close()
+
+
+@contextmanager
+def places_for_ranks(ray: Any, count: int, gpus: float, timeout_s: float) -> Iterator[list[dict[str, Any]]]:
+    """Yield Ray's options for each of `count` actors: as many as fit beside this process, and the rest on few nodes."""
+    # Ray refuses a bundle that asks for nothing.
+    bundle = {"GPU": gpus} if gpus else {"CPU": 0.01}
+    group = _reserve_together(ray, count, bundle, timeout_s)
+    strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
+    try:
+        resources = {"num_cpus": bundle.get("CPU", 0), "num_gpus": gpus}
+        yield [resources | {"scheduling_strategy": strategy(group, index)} for index in range(count)]
+    finally:
+        if ray.is_initialized():  # The program may have ended its own connection.
+            ray.util.remove_placement_group(group)
+
+
+def _reserve_together(ray: Any, count: int, bundle: dict[str, float], timeout_s: float) -> Any:
+    """A placement group. Other jobs may hold some of this node's GPUs, so it tries fewer and fewer bundles there."""
+    node_id = ray.get_runtime_context().get_node_id()
+    gpus_here = next(node for node in ray.nodes() if node["NodeID"] == node_id)["Resources"].get("GPU", 0)
+    most = min(count, int(gpus_here / bundle["GPU"]) - 1) if "GPU" in bundle else count
+    for here in range(max(most, 0), -1, -1):
+        selectors = [{"ray.io/node-id": node_id} if index < here else {} for index in range(count)]
+        group = ray.util.placement_group([bundle] * count, "PACK", bundle_label_selector=selectors)
+        is_placed = False
+        try:
+            is_placed = group.wait(_PLACE_TIMEOUT_S if here else timeout_s)
+        finally:
+            if not is_placed:
+                ray.util.remove_placement_group(group)
+        if is_placed:
+            return group
+    raise TimeoutError(
+        f"Ray has had no room for {count} more ranks of the learner in distributed.timeout_s={timeout_s:g}. "
+        "Free some GPUs, or lower distributed.learners."
+    )
 
 
 class _Placeholder:

@@ -13,7 +13,7 @@ from ding_llm._core.log import Reminder, logger
 from ding_llm.config import Config
 from ding_llm.data import Problem
 from ding_llm.framework import Context, Middleware, OnlineRLContext, task
-from ding_llm.framework.chain import Declared, declared_writes
+from ding_llm.framework.chain import Declared, declared_writes, walk
 from ding_llm.framework.halves import Stack, Step, discard, push, unwind
 from ding_llm.policies import LLMPolicy
 from ding_llm.rollout.collection import Collection, GroupSampler
@@ -70,6 +70,7 @@ class CollectAhead(Middleware):
         self._queue: deque[PendingStep] = deque()
         self._stale_samples = 0
         self._stale_warning = Reminder()
+        self._is_in_run = False
 
     def take_over(self, before: Sequence[Step], after: Sequence[Step]) -> Sequence[Step]:
         """Choose its children among the steps before and after the collector."""
@@ -83,11 +84,18 @@ class CollectAhead(Middleware):
     def around_run(self, ctx: Context) -> Iterator[None]:
         """Give the children back when the run ends, as the user may replace them or their settings before the next."""
         self._collectors.stop_if_outdated()
+        self._is_in_run = True
         try:
             yield
         finally:
+            self._is_in_run = False
             self._fetch_steps = []
             self.children = []
+
+    def collectors_for(self, policy: LLMPolicy) -> Collectors | None:
+        """Its collectors, if they sample from this policy, and the task is sure to stop them in the end."""
+        is_open = self._is_in_run or self._collectors.are_running
+        return self._collectors if policy is self._policy and is_open else None
 
     @property
     def fetches_ahead(self) -> bool:
@@ -225,6 +233,12 @@ class CollectAhead(Middleware):
             ctx.total_step + 1,
         )
         return self._collectors.collect(ctx)
+
+
+def collectors_of(policy: LLMPolicy) -> Collectors | None:
+    """The collectors that sample from this policy in the task's chain, if there are any."""
+    found = (step.collectors_for(policy) for step in walk(task.chain) if isinstance(step, CollectAhead))
+    return next(filter(None, found), None)
 
 
 def restore_settings(problems: Sequence[Problem], fetcher: Step) -> None:

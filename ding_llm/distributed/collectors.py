@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ding_llm._core.failures import withheld
@@ -17,10 +17,11 @@ from ding_llm.errors import InputError
 from ding_llm.framework import OnlineRLContext, Role, task
 from ding_llm.framework.halves import Stack, Step, push, unwind
 from ding_llm.policies import LLMPolicy
-from ding_llm.rollout.collection import Collection, GroupSampler
+from ding_llm.rollout.collection import Collection, GroupSampler, joined_metric
 
 from .channels.counters import LearnerCounters
 from .channels.experiences import Experiences, join
+from .evaluation_jobs import EvaluationJob
 from .failures import FailureReport, FailureTally, failure_reports
 from .pool import WorkerPool
 
@@ -77,14 +78,18 @@ class Collectors:
         """Send the collectors the learner's weights, unless they have them from earlier in this step."""
         # The version alone would miss a policy that trains in its own way.
         now = self._policy.version, ctx.train_iter, ctx.total_step, task.progress.runs
-        if self._pool is None:
-            self._running_pool()  # A new pool publishes them as it starts.
-        elif now != self._published_at or not task.is_looping:
-            self._pool.publish_weights()
+        if now != self._published_at or not task.is_looping:
+            self._published_at = None
+            self._running_pool().publish_weights(self._policy)
         self._published_at = now
+
+    def publish_for_evaluation(self) -> None:
+        self._running_pool().publish_weights(self._policy)
 
     def submit(self, ctx: OnlineRLContext, jobs: int) -> Submission:
         """Divide `ctx.problems` into at most `jobs` jobs, and queue them. This does not wait."""
+        if self._pool is None:
+            self.publish_weights(ctx)
         pool = self._running_pool()
         problems = self._policy.numbered(ctx.problems or [])
         futures = []
@@ -116,12 +121,32 @@ class Collectors:
         """Divide `ctx.problems` among all collectors, and wait for them."""
         return self.gather(self.submit(ctx, self._cfg.distributed.collectors))
 
+    def evaluate(self, job: EvaluationJob, failures: FailureTally) -> tuple[list[Experience], dict[str, float]]:
+        """Divide the job among all collectors, and wait for its rows and for what the rewards have logged.
+
+        It goes ahead of the steps that are queued. No weights change meanwhile, as the learner waits.
+        """
+        pool = self._running_pool()
+        parts = _split(self._policy.numbered(job.problems), self._cfg.distributed.collectors)
+        futures = [pool.submit(replace(job, problems=part), first=True) for part in parts]
+        try:
+            results = pool.results(futures)
+        except Exception:
+            self.stop()
+            raise
+        failures.record_step([reports for _, _, reports in results])
+        shares = [Collection(rows, [], logged) for rows, logged, _ in results]
+        names = dict.fromkeys(name for share in shares for name in share.metrics)
+        return [row for share in shares for row in share.rollouts], {
+            name: joined_metric(name, shares) for name in names
+        }
+
     def metrics(self) -> dict[str, Any]:
         """The wait time is that since the last call."""
         pool = self._running_pool()
         metrics = {
             "collectors/wait_time": self._wait_seconds,
-            "collectors/weight_sync_time": pool.publish_seconds + pool.load_seconds,
+            "collectors/weight_sync_time": pool.sync_seconds,
             "collectors/restarts": pool.restarts,
         }
         self._wait_seconds = 0.0
@@ -136,6 +161,7 @@ class Collectors:
     def stop(self) -> None:
         pool = self._pool
         self._pool = None
+        self._published_at = None
         if pool:
             pool.close()
 
@@ -156,7 +182,20 @@ class CollectHandler:
     sampler: GroupSampler
     per_group_steps: Sequence[Step]
 
-    def run(self, job: CollectJob) -> CollectResult:
+    def load_reward_models(self) -> None:
+        for step in self.per_group_steps:
+            if hasattr(step, "load_reward_models"):
+                step.load_reward_models()
+
+    def run(self, job: CollectJob | EvaluationJob) -> Any:
+        return job.run() if isinstance(job, EvaluationJob) else self._collect(job)
+
+    def close(self) -> None:
+        for step in self.per_group_steps:
+            if hasattr(step, "close"):
+                step.close()
+
+    def _collect(self, job: CollectJob) -> CollectResult:
         # This process's replica of the config follows the user's, for the sampler and the steps that share it.
         self.sampler.cfg.rollout = job.rollout_settings
         ctx = OnlineRLContext(problems=job.problems, collect_kwargs=job.collect_kwargs, **job.counters._asdict())
@@ -170,11 +209,6 @@ class CollectHandler:
             failure_reports(failures, f"collector {task.router.node_id}"),
             [row for row in ctx.rollouts or [] if row in ENVIRONMENTS],
         )
-
-    def close(self) -> None:
-        for step in self.per_group_steps:
-            if hasattr(step, "close"):
-                step.close()
 
     def _run_per_group_steps(self, ctx: OnlineRLContext) -> None:
         backward_halves: Stack = []

@@ -4,8 +4,8 @@ import itertools
 import os
 import pickle
 import queue
+import sys
 import threading
-import time
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, suppress
@@ -15,22 +15,26 @@ from typing import Any
 import torch
 
 from ding_llm._core.log import logger
-from ding_llm._core.shipping import Parcel, pack
+from ding_llm._core.shipping import Parcel
 from ding_llm.cluster.failure import Failure
-from ding_llm.cluster.placement import learner_session, sampler_count, sampler_gpus
-from ding_llm.cluster.scheduling import processes_per_node, spread_actor_class
+from ding_llm.cluster.placement import learner_gpus, learner_session, sampler_count, sampler_gpus
+from ding_llm.cluster.scheduling import address_among_machines, processes_per_node, spread_actor_class
 from ding_llm.config import Config
 from ding_llm.errors import InputError, first_line
 from ding_llm.framework import Role
 from ding_llm.policies import LLMPolicy
+from ding_llm.rollout.engine import WeightsLost
+from ding_llm.rollout.engines import engine_dtype
 
-from .channels import WEIGHTS
-from .channels.link import Hub, Message
-from .channels.weights import Weights
-from .worker import CpuThreads, JobHandler, Outcome, Worker, pack_setup
+from .channels.link import Hub
+from .channels.updates import LEARNER_NODE, UpdateSender
+from .publisher import Publisher
+from .worker import CpuThreads, JobHandler, Outcome, Resources, Worker, pack_job, pack_setup
 
 _CLOSE_TIMEOUT_S = 10
-_LEARNER_NODE = 0
+_POLL_S = 0.1
+# A worker loses its weights when vLLM starts again, or when an update is cut short.
+_MAX_LOSSES = 5
 
 
 @dataclass(order=True)
@@ -41,22 +45,22 @@ class _QueuedJob:
     job: Parcel | None = field(default=None, compare=False)
     """None ends the thread that takes it."""
     future: Future[Any] = field(default_factory=Future, compare=False)
+    losses: int = field(default=0, compare=False)
+    """How often it has found its worker without weights."""
 
 
 class WorkerPool:
     """`size` Ray actors, which each run a copy of `handler` on the jobs that are submitted.
 
     One thread of the learner's process serves each worker, so jobs are handed out while the learner trains.
+    Call `publish_weights` before the first `submit`.
     """
 
     def __init__(self, cfg: Config, policy: LLMPolicy, role: Role, size: int, handler: JobHandler) -> None:
         if not isinstance(policy, LLMPolicy):
             raise InputError(f"A {role} of its own needs an LLMPolicy. For other policies, use Parallel.runner.")
-        self.weights: Weights | None = None
-        """Those that were published last."""
         self.restarts = 0
-        self.publish_seconds = 0.0
-        self.load_seconds = 0.0
+        self._load_seconds = 0.0
         self._policy = policy
         self._role = role
         self._settings = cfg.distributed
@@ -64,8 +68,8 @@ class WorkerPool:
         self._setup = pack_setup(policy, self._settings, handler)
 
         self._jobs: queue.PriorityQueue[_QueuedJob] = queue.PriorityQueue()
-        self._job_numbers = itertools.count()
-        self._node_ids = itertools.count(_LEARNER_NODE + 1)
+        self._job_numbers = itertools.count(1)
+        self._node_ids = itertools.count(LEARNER_NODE + 1)
         self._actors: dict[int, Any] = {}
         self._started_nodes: set[int] = set()
         self._busy_nodes: set[int] = set()
@@ -82,31 +86,34 @@ class WorkerPool:
 
     # What the learner calls
 
-    def publish_weights(self) -> None:
-        """Give the policy's weights to all later jobs. Collectors also take them on in the middle of a job."""
-        state = self._policy.sampler_weights()
-        began = time.perf_counter()
-        self.weights = Weights.put(self._policy.version, state)
-        if self._role == Role.COLLECTOR:
-            self._hub.send(list(self._actors), Message(_LEARNER_NODE, WEIGHTS, self.weights))
-        self.publish_seconds = time.perf_counter() - began
+    def publish_weights(self, policy: LLMPolicy) -> None:
+        """Give the weights of this policy to all jobs, also to those under way."""
+        self._publisher.publish(policy)
 
-    def submit(self, job: Any) -> Future[Any]:
-        """Queue a job for the next free worker. Wait for it with `results`."""
-        queued = _QueuedJob(next(self._job_numbers), pack(job, "A problem", "Keep its row to plain data."))
+    @property
+    def sync_seconds(self) -> float:
+        """How long the last weights took from the learner into the engines."""
+        return self._publisher.seconds + self._load_seconds
+
+    def submit(self, job: Any, first: bool = False) -> Future[Any]:
+        """Queue a job for the next free worker, with `first` ahead of all others. Wait for it with `results`."""
+        number = next(self._job_numbers)
+        queued = _QueuedJob(-number if first else number, pack_job(job, self._policy))
         self._jobs.put(queued)
         return queued.future
 
     def is_ready(self, future: Future[Any]) -> bool:
         """Whether `results` would return or raise at once."""
+        if not self._first_error.done():
+            self._publisher.catch_up()
         return future.done() or self._first_error.done()
 
     def results(self, futures: Sequence[Future[Any]]) -> list[Any]:
-        """Wait for these jobs. Raises as soon as any job of the pool has failed."""
+        """Wait for these jobs, and meanwhile serve the workers that lack weights. Raises once any job has failed."""
         for future in futures:
-            wait([future, self._first_error], return_when=FIRST_COMPLETED)
-        if self._first_error.done():
-            self._first_error.result()
+            while not self.is_ready(future):
+                wait([future, self._first_error], _POLL_S, FIRST_COMPLETED)
+        self._check()
         return [future.result() for future in futures]
 
     def is_up_to_date(self) -> bool:
@@ -123,30 +130,51 @@ class WorkerPool:
             if closing:
                 with suppress(Exception):  # They are killed next in any case.
                     self._ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_TIMEOUT_S)
-            for actor in actors.values():
+            for node, actor in actors.items():
                 self._ray.kill(actor)
+                self._publisher.remove(node)
             for _ in self._threads:
-                self._jobs.put(_QueuedJob(number=-1))
+                self._jobs.put(_QueuedJob(number=-sys.maxsize))
             for thread in self._threads:
                 thread.join(_CLOSE_TIMEOUT_S)
-            self.weights = None
 
     # Starting
 
     def _start(self, size: int) -> None:
-        settings, vllm, device = self._settings, self._policy.cfg.vllm, self._policy.device
+        policy = self._policy
+        settings, vllm, device = self._settings, policy.cfg.vllm, policy.device
         self._ray = self._resources.enter_context(learner_session(settings, vllm, device))
         self._hub = Hub(self._ray)
         self._resources.callback(self._hub.close)
-        self._actor_class = spread_actor_class(self._ray, Worker, sampler_gpus(settings, vllm, device))
-        self._cpu_threads = self._divide_cores()
+        gpus = sampler_gpus(settings, vllm, device)
+        dtype = engine_dtype(policy.cfg, device)
+        sender = UpdateSender(self._hub, device, address_among_machines(self._ray), settings.timeout_s)
+        self._publisher = Publisher(self._hub, sender, dtype, self._check)
+        self._resources.callback(self._publisher.close)
+        self._actor_class = spread_actor_class(self._ray, Worker, gpus)
+        self._worker_resources = Resources(self._divide_cores(), gpus, dtype)
+
+        # An engine that starts measures its GPU's free memory, so nothing else may be loading there.
+        shares_gpus = device.type == "cuda" and (gpus < 1 or learner_gpus(settings, device) < 1)
+        if shares_gpus:
+            policy.sampler_weights()
+        elif policy.cfg.distributed.learners > 1:  # Workers are spread, and would take the GPUs beside the learner's.
+            from ding_llm.policies.learner.sharding.team import team_for
+
+            team_for(policy.cfg, device)
         first_starts: list[Future[None]] = [Future() for _ in range(size)]
         for first_start in first_starts:
             thread = threading.Thread(target=self._serve, args=(first_start,), name="ding-pool", daemon=True)
             thread.start()
             self._threads.append(thread)
-        self.publish_weights()  # Loads the learner's model while the workers start.
+            if shares_gpus:
+                self.results([first_start])
+        policy.sampler_weights()  # Loads the learner's model while the workers start.
         self.results(first_starts)
+
+    def _check(self) -> None:
+        if self._first_error.done():
+            self._first_error.result()
 
     def _divide_cores(self) -> CpuThreads:
         """Divide each machine's cores among the processes that work at the same time. The learner may be one."""
@@ -175,9 +203,13 @@ class WorkerPool:
                     node = next(self._node_ids)
                     actor = self._actors[node] = self._actor_class.remote()
                 try:
-                    arguments = self._setup, self._hub, node, self._role, self._cpu_threads
-                    self._call(node, actor.start, *arguments, is_replacement=first_start.done())
-                    self._started_nodes.add(node)
+                    arguments = self._setup, self._hub, node, self._role, self._worker_resources
+                    gpu = self._call(node, actor.start, *arguments, is_replacement=first_start.done())
+                    with self._lock:
+                        if self._is_closed:
+                            return
+                        self._started_nodes.add(node)
+                        self._publisher.add(node, actor, gpu)
                     if not first_start.done():
                         first_start.set_result(None)
                     self._run_jobs(node, actor)
@@ -191,11 +223,19 @@ class WorkerPool:
 
     def _run_jobs(self, node: int, actor: Any) -> None:
         while True:
+            self._publisher.wait_until_served(node)
             queued = self._jobs.get()
             if queued.job is None:
                 return
             try:
-                queued.future.set_result(self._call(node, actor.run, queued.job, self.weights))
+                queued.future.set_result(self._call(node, actor.run, queued.job, self._publisher.adapter))
+            except WeightsLost:
+                queued.losses += 1
+                if queued.losses > _MAX_LOSSES:
+                    raise
+                logger.warning("The %s %d needs the weights again, and its job is redone.", self._role, node)
+                self._publisher.mark_behind(node)
+                self._jobs.put(queued)
             except BaseException:
                 self._jobs.put(queued)
                 raise
@@ -219,7 +259,7 @@ class WorkerPool:
             logger.log(level, "%s %d: %s", self._role.capitalize(), node, message)
         if isinstance(outcome.value, Failure):
             raise outcome.value.error()
-        self.load_seconds = outcome.load_seconds or self.load_seconds
+        self._load_seconds = outcome.load_seconds or self._load_seconds
         return pickle.loads(outcome.value)
 
     def _remove_dead(self, node: int, cause: Exception) -> None:
@@ -229,6 +269,7 @@ class WorkerPool:
                 return
             self._ray.kill(self._actors.pop(node))
             self._started_nodes.discard(node)
+            self._publisher.remove(node)
             self.restarts += 1
             if self.restarts > self._settings.max_restarts:
                 raise RuntimeError(

@@ -1,7 +1,6 @@
 """The process of a collector or of the evaluator, and what it is sent when it starts."""
 
 import logging
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -18,18 +17,23 @@ from ding_llm.errors import InputError
 from ding_llm.framework import Role, task
 from ding_llm.policies import LLMPolicy
 from ding_llm.rewards import REWARD_FN
-from ding_llm.rollout import WORKFLOW, Engine
+from ding_llm.rollout import WORKFLOW
 
-from .channels import WEIGHTS
+from .channels.broadcast import gpu_of
 from .channels.link import Hub, Link
+from .channels.updates import LEARNER_NODE
 from .channels.weights import Weights
+from .follower import Follower
 
 # What a user has registered in the learner's process is registered in each worker too.
 _REGISTRIES = (REWARD_FN, WORKFLOW)
+_own_policy: LLMPolicy | None = None
 
 
 class JobHandler(Protocol):
     """What a worker does with each job. Every worker has its own copy."""
+
+    def load_reward_models(self) -> None: ...
 
     def run(self, job: Any) -> Any: ...
 
@@ -44,7 +48,7 @@ class Outcome(NamedTuple):
     logs: list[tuple[int, str]]
     """The levels and messages that were logged meanwhile, to appear in the learner's log."""
     load_seconds: float
-    """How long the last weights took to load."""
+    """How long the last adapter took to load. The learner does not wait for that."""
 
 
 class CpuThreads(NamedTuple):
@@ -58,55 +62,64 @@ class CpuThreads(NamedTuple):
         return self.fixed or cores_per_process(self.processes_per_node)
 
 
+class Resources(NamedTuple):
+    threads: CpuThreads
+    gpus: float
+    dtype: torch.dtype
+    """That of the engine."""
+
+
 class Worker:
     """A Ray actor with a policy of its own, which takes on the learner's weights."""
 
-    def start(self, setup: Parcel, hub: Hub, node: int, role: Role, threads: CpuThreads) -> Outcome:
-        """Unpack the policy and the handler that `pack_setup` has packed."""
+    def start(self, setup: Parcel, hub: Hub, node: int, role: Role, resources: Resources) -> Outcome:
+        """Unpack the policy and the handler that `pack_setup` has packed, and start the engine. Gives its GPU."""
         self._name = f"{role} {node}"
-        self._link = Link(hub, node)
-        self._loaded_serial = -1
-        self._load_seconds = 0.0
+        self._follower: Follower | None = None
         self._log = _LogBuffer()
         logger.addHandler(self._log)
         logger.setLevel(logging.INFO)
         logger.propagate = False
-        torch.set_num_threads(threads.on_this_machine())
-        return self._outcome_of(self._unpack, setup, node, role)
+        torch.set_num_threads(resources.threads.on_this_machine())
+        return self._outcome_of(self._start, setup, hub, node, role, resources)
 
-    def run(self, job: Parcel, weights: Weights) -> Outcome:
-        """Do a job with `weights`, or with newer ones if they have arrived."""
-        return self._outcome_of(self._run, job, weights)
+    def run(self, job: Parcel, adapter: Weights | None) -> Outcome:
+        """Do a job with the newest weights, of which `adapter` may be."""
+        return self._outcome_of(self._run, job, adapter)
+
+    def check(self) -> Failure | None:
+        """The error of the last update, if it had one."""
+        error = self._follower.error if self._follower else None
+        return Failure.of(error, self._name) if error else None
 
     def close(self) -> None:
         self._handler.close()
         self._policy.close()
 
-    def _unpack(self, setup: Parcel, node: int, role: Role) -> None:
+    def _start(self, setup: Parcel, hub: Hub, node: int, role: Role, resources: Resources) -> str | None:
+        global _own_policy
         self._policy, self._handler, registered = setup.open()
+        _own_policy = self._policy
         for registry, entries in zip(_REGISTRIES, registered, strict=True):
             for name, entry in entries.items():
                 registry.register_module(name, force=True)(entry)
         task.router.is_active = True
         task.router.node_id = node
         task.start().add_role(role)
+        if self._policy.device.type == "cuda" and resources.gpus < 1:
+            torch.cuda.set_per_process_memory_fraction(float(resources.gpus))
+        self._policy.models.engine_dtype = resources.dtype
+        self._handler.load_reward_models()  # First, as the engine takes the memory that is left.
+        self._follower = Follower(self._policy, Link(hub, node, [LEARNER_NODE]), node)
+        return gpu_of(self._policy.device)
 
-    def _run(self, job: Parcel, weights: Weights) -> Any:
-        self._load_newest(weights)
-        if task.has_role(Role.COLLECTOR) and not isinstance(self._policy.engine, _UpdatingEngine):
-            self._policy.engine = _UpdatingEngine(self._policy.engine, self._load_newest)
+    def _run(self, job: Parcel, adapter: Weights | None) -> Any:
+        assert self._follower
+        if adapter:
+            self._follower.load_adapter(adapter)
+        with self._follower.whole_weights():  # A policy's own `rollout` may never call the engine.
+            pass
         return self._handler.run(job.open())
-
-    def _load_newest(self, *given: Weights) -> None:
-        """Load the newest of the given weights and those in the channel, unless the policy has them."""
-        candidates = [*given, *self._link.take(WEIGHTS)]
-        newest = max(candidates, key=lambda weights: weights.serial, default=None)
-        if newest is None or newest.serial <= self._loaded_serial:
-            return
-        began = time.perf_counter()
-        newest.load_into(self._policy, self._policy.cfg.distributed.timeout_s)
-        self._loaded_serial = newest.serial
-        self._load_seconds = time.perf_counter() - began
 
     def _outcome_of(self, method: Callable[..., Any], *arguments: Any) -> Outcome:
         value: bytes | Failure
@@ -114,22 +127,7 @@ class Worker:
             value = cloudpickle.dumps(method(*arguments))
         except (Exception, SystemExit) as error:
             value = Failure.of(error, self._name)
-        return Outcome(value, self._log.take(), self._load_seconds)
-
-
-class _UpdatingEngine:
-    """An engine that looks for new weights before each of its steps, so they change between two tokens of a reply."""
-
-    def __init__(self, engine: Engine, load_new_weights: Callable[[], None]) -> None:
-        self._engine = engine
-        self._load_new_weights = load_new_weights
-
-    def step(self) -> Any:
-        self._load_new_weights()
-        return self._engine.step()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._engine, name)
+        return Outcome(value, self._log.take(), self._follower.adapter_seconds if self._follower else 0.0)
 
 
 class _LogBuffer(logging.Handler):
@@ -169,6 +167,21 @@ def pack_setup(policy: LLMPolicy, settings: DistributedConfig, handler: JobHandl
     )
 
 
+def pack_job(job: Any, policy: LLMPolicy) -> Parcel:
+    """Pickle a job. Wherever it refers to the policy, the worker gets its own."""
+
+    class WithOwnPolicy(Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            return (_workers_policy, ()) if value is policy else super().reducer_override(value)
+
+    return pack(
+        job,
+        "A problem, or the environment or reward of an evaluation,",
+        "Keep rows to plain data, and open a lock or a connection when it is first used.",
+        WithOwnPolicy,
+    )
+
+
 def sampling_config(cfg: Config, settings: DistributedConfig) -> Config:
     """The config of a policy that never trains, and only takes on another's weights."""
     return cfg.replace(
@@ -186,6 +199,10 @@ def _subclass_attributes(policy: LLMPolicy, cfg: Config) -> dict[str, Any]:
     """The attributes of `policy` that a plain `LLMPolicy` does not have."""
     plain = set(dir(LLMPolicy(cfg)))
     return {name: value for name, value in vars(policy).items() if name not in plain}
+
+
+def _workers_policy() -> LLMPolicy | None:
+    return _own_policy
 
 
 def _unloaded_policy(cls: type[LLMPolicy], cfg: Config, chat_template: Any) -> LLMPolicy:

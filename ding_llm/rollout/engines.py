@@ -13,7 +13,7 @@ from ding_llm.errors import InputError, install_command
 from ding_llm.model.families import SHARING_TYPES, WRAPPED_SHARING_TYPES
 from ding_llm.model.gpu.parts import wants_triton
 from ding_llm.model.language_model import LanguageModel
-from ding_llm.model.probe import pick_device
+from ding_llm.model.probe import pick_compute_dtype, pick_device
 from ding_llm.model.source import ModelSource
 
 from .eager.engine import DEFAULT_ROWS, TorchEngine
@@ -26,8 +26,8 @@ from .vllm.weights import why_not_vllm
 def engine_name(cfg: Config, source: ModelSource, device: torch.device) -> Literal["torch", "vllm"]:
     """Resolves `rollout.engine`.
 
-    On a GPU, `auto` takes vLLM for collectors, if a `vllm` key is set, or if the model has no graph engine.
-    It takes the built-in engine wherever vLLM could refuse, also for a model whose images may yet come.
+    On a GPU, `auto` takes vLLM for collectors and several ranks, if a `vllm` key is set, or if the model has no graph
+    engine. It takes the built-in engine wherever vLLM could refuse, also for a model whose images may yet come.
     """
     image_obstacle = why_no_images(cfg, source) if source.takes_images else None
     if cfg.rollout.engine == "vllm" and (obstacle := why_not_vllm(cfg, source)):
@@ -41,7 +41,17 @@ def engine_name(cfg: Config, source: ModelSource, device: torch.device) -> Liter
     model_type = source.config.get_text_config().model_type
     has_graphs = wants_triton(cfg.model, device) and model_type in SHARING_TYPES | WRAPPED_SHARING_TYPES
     sets_vllm = bool(cfg.vllm.model_dump(exclude_defaults=True))
-    return "vllm" if cfg.distributed.collectors or sets_vllm or not has_graphs else "torch"
+    # The built-in engine would need a whole copy of a sharded model.
+    is_split = cfg.distributed.collectors or cfg.distributed.learners > 1
+    return "vllm" if is_split or sets_vllm or not has_graphs else "torch"
+
+
+def engine_dtype(cfg: Config, device: torch.device) -> torch.dtype:
+    """That of the large matrices, in an engine that has weights of its own."""
+    asked = cfg.vllm.args.get("dtype") if cfg.rollout.engine == "vllm" else None
+    if asked is None:
+        return pick_compute_dtype(cfg.model, device)
+    return torch.bfloat16 if asked == "bfloat16" else torch.float32  # What was rounded to bf16 would be coarse in fp16.
 
 
 def make_engine(
@@ -60,7 +70,7 @@ def make_engine(
     if name == "vllm" and find_spec("vllm") is None:
         raise InputError(f"rollout.engine=vllm needs vLLM, which is not installed. Run: {install_command('vllm')}")
     if cfg.distributed.collectors and not current_run.is_among_peers:
-        name = "torch"  # The learner only evaluates, and has no room for a second copy of the model.
+        name = "torch"  # Only a script of the user's samples here, and no room is planned for vLLM.
     if name == "vllm":
         return VllmEngine(cfg, source, weights, version)
     loaded = model()

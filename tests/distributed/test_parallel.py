@@ -25,9 +25,9 @@ def _ray():
 @pytest.mark.parametrize(
     ("how", "heard"),
     [
-        ({"topology": "mesh"}, [[1, 2], [0, 2], [0, 1]]),
+        pytest.param({"topology": "mesh"}, [[1, 2], [0, 2], [0, 1]], marks=pytest.mark.extended),
         ({"topology": "star"}, [[1, 2], [0], [0]]),
-        ({"topology": "alone", "attach_to": [2]}, [[2], [2], [0, 1]]),
+        pytest.param({"topology": "alone", "attach_to": [2]}, [[2], [2], [0, 1]], marks=pytest.mark.extended),
     ],
 )
 def test_events_reach_the_peers_of_a_topology(how, heard):

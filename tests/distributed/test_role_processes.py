@@ -32,7 +32,9 @@ def pause(given):
 """
 
 
-@pytest.mark.parametrize("ending", ["ctrl-c", "kill", "error"])
+@pytest.mark.parametrize(
+    "ending", ["ctrl-c", *(pytest.param(how, marks=pytest.mark.extended) for how in ("kill", "error"))]
+)
 def test_no_process_outlives_the_run(model_dir, ending):
     Path("mine.py").write_text(REWARD)
     data = f"data.path={tiny.write_jsonl('data.jsonl', tiny.rows())}", "reward=mine.py:count", "reward_workers=1"
@@ -84,10 +86,13 @@ def test_an_async_run_that_is_killed_and_resumed_trains_on_every_problem_once(mo
     Path("mine.py").write_text(KILLER + kills.REWARD.replace("    return", "    pause(kwargs)\n    return"))
     process = kills.start(here, command)
     assert clusters.until(lambda: (here / "paused").exists() or not process.is_alive())
+    family = psutil.Process(process.pid).children(recursive=True)
+    ours = [member for member in clusters.living(family) if not member.name().endswith("Agent")]
     process.kill()
     kills.finish(process, here, -9)
     kills.finish(kills.start(here, command), here)
     metrics, rollouts = (tiny.read_jsonl(here / f"run/{name}.jsonl") for name in ("metrics", "rollouts"))
+    assert ours and not clusters.living(ours)
     assert "Resuming after step 6" in (here / "log").read_text()
     assert [step["step"] for step in metrics] == [*range(1, 21)] and metrics[-1]["train_iter"] == 10
     assert sorted(row["prompt"] for row in rollouts) == sorted(row["prompt"] for row in tiny.rows(40) * 2)

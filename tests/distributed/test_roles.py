@@ -15,13 +15,16 @@ import torch
 from ding_llm import InputError, recipes
 from ding_llm import middleware as mw
 from ding_llm.cluster.connection import ray_session
-from ding_llm.cluster.placement import learner_session
+from ding_llm.cluster.placement import learner_session, places_for_ranks
+from ding_llm.cluster.scheduling import on_this_node
 from ding_llm.config import load_config
 from ding_llm.data import Problem
 from ding_llm.envs import RunningTotal
-from ding_llm.framework import OnlineRLContext, task
+from ding_llm.framework import Middleware, OnlineRLContext, task
 from ding_llm.framework.chain import walk
+from ding_llm.model.weight_stream import by_layer
 from ding_llm.policies import LLMPolicy
+from ding_llm.rollout.engine import WeightsLost
 from ding_llm.runs import compare
 
 pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("roles")]
@@ -46,10 +49,10 @@ def weights(policy):
     return torch.cat([tensor.flatten() for tensor in policy.sampler_weights().values()])
 
 
-def run(cfg, reward, steps, rows=12):
-    policy, seen = LLMPolicy(cfg), []
-    history = tiny.run_loop(cfg, policy, reward, steps, tiny.rows(rows), [lambda ctx: seen.append(ctx.rollouts)])
-    return policy, history, seen
+def run(cfg, reward, steps, rows=12, policy=None, extra=()):
+    policy, seen = policy or LLMPolicy(cfg), []
+    extra = [lambda ctx: seen.append(ctx.rollouts), *extra]
+    return policy, tiny.run_loop(cfg, policy, reward, steps, tiny.rows(rows), extra), seen
 
 
 def first_time(name):
@@ -58,10 +61,28 @@ def first_time(name):
         return file.tell() == 1
 
 
-def test_two_collectors_on_two_nodes_repeat_one_process_although_one_is_killed(spread, caplog):
-    def reward(prompts, completions, trainer_state, **kwargs):
-        import ray
+def unlucky_policy(cfg):
+    """One collector's engine loses its weights at version 1. Another collector dies halfway through version 3."""
 
+    class Unlucky(LLMPolicy):
+        def rollout(self, *arguments, **options):
+            if self.version == 1 and first_time("lost"):
+                raise WeightsLost
+            return super().rollout(*arguments, **options)
+
+        def load_sampler_weights(self, version, weights):
+            if version == 3 and first_time("killed-in-update"):
+                layers = by_layer(weights)
+                next(layers), next(layers), os.kill(os.getpid(), signal.SIGKILL)
+            super().load_sampler_weights(version, weights)
+
+    return Unlucky(cfg)
+
+
+def test_two_collectors_on_two_nodes_repeat_one_process_although_they_are_killed(spread, caplog, monkeypatch):
+    import ray
+
+    def reward(prompts, completions, trainer_state, **kwargs):
         if task.router.is_active:
             Path(f"node-{ray.get_runtime_context().get_node_id()}").touch()
             if trainer_state.global_step == 2 and first_time("killed"):
@@ -70,9 +91,21 @@ def test_two_collectors_on_two_nodes_repeat_one_process_although_one_is_killed(s
             raise Broken
         return [sum(text.encode()) % 7 for text in completions]
 
-    settings, first = ("rollout.prompts_per_step=3", "algorithm.kl_coef=0.01", "data.shuffle=false"), "0+0=?"
-    alone, expected, samples = run(spread(*settings), reward, 4)
-    policy, history, seen = run(spread(*settings, "distributed.collectors=2"), reward, 4)
+    def held_out_reward(completions):
+        scored.append(completions)
+        return [sum(text.encode()) % 5 for text in completions]
+
+    def evaluated_run(cfg, policy):
+        evaluator = mw.interaction_evaluator(cfg, policy, tiny.rows(20)[15:], reward=held_out_reward)
+        return run(cfg, reward, 4, policy=policy, extra=[evaluator])
+
+    monkeypatch.setattr(ray, "put", None)  # No model goes into the object store.
+    settings = "rollout.prompts_per_step=3", "algorithm.kl_coef=0.01", "data.shuffle=false", "eval.every=2"
+    first, scored = "0+0=?", []
+    alone, expected, samples = evaluated_run(cfg := spread(*settings), LLMPolicy(cfg))
+    evaluations, scored = scored, []
+    policy, history, seen = evaluated_run(cfg := spread(*settings, "distributed.collectors=2"), unlucky_policy(cfg))
+    assert scored == evaluations and len(scored) >= 3
     for ours, theirs in zip(seen, samples, strict=True):
         assert [(row.group, row.tokens.tolist(), row.versions.tolist(), row.reward) for row in ours] == [
             (row.group, row.tokens.tolist(), row.versions.tolist(), row.reward) for row in theirs
@@ -84,9 +117,68 @@ def test_two_collectors_on_two_nodes_repeat_one_process_although_one_is_killed(s
         assert {name: ours[name] for name in untimed} == pytest.approx(untimed, abs=1e-4)
     assert history[0]["failed_rewards"] == 4
     assert len(list(Path().glob("node-*"))) == 2
-    assert [step["collectors/restarts"] for step in history] == [0, 0, 1, 1]
-    assert "died, so a new one takes over" in caplog.text
+    assert [step["collectors/restarts"] for step in history] == [0, 0, 1, 2]
+    assert "died, so a new one takes over" in caplog.text and "needs the weights again" in caplog.text
     assert not policy.has_engine
+
+
+def assert_sampling_keys_held(rollouts, evals):
+    assert all(row["kept"] for row in rollouts)
+    assert any(row["completion"].endswith(("b", "1")) for row in rollouts)
+    assert not any({"b", "1"} & set(row["completion"][:-1]) for row in rollouts)
+    assert [result["reward"] for result in evals] == pytest.approx([result["greedy_reward"] for result in evals])
+
+
+@pytest.mark.extended
+def test_each_role_follows_its_sampling_keys_beside_ranks(spread):
+    Path("mine.py").write_text("def count(completions, **kwargs):\n    return [c.count('a') for c in completions]\n")
+    data = f"data.path={tiny.write_jsonl('data.jsonl', tiny.rows(4))}", "eval.path=data.jsonl", "reward=mine.py:count"
+    roles = "distributed.collectors=1", "distributed.learners=2", "distributed.evaluator=true"
+    sampling = "rollout.top_p=0.9", "rollout.top_k=20", "rollout.stop=['b', '1']", "eval.temperature=0"
+    recipes.train(spread(*data, *roles, *sampling, "algorithm.kl_coef=0.1", "train.tokens_per_microbatch=20"))
+    metrics, rollouts, evals = (tiny.read_jsonl(f"run/{name}.jsonl") for name in ("metrics", "rollouts", "evals"))
+    assert len(metrics) == 2 and max(step["logprob_gap"] for step in metrics) < 1e-5
+    assert_sampling_keys_held(rollouts, evals)
+
+
+@pytest.mark.extended
+def test_an_evaluators_replacement_scores_the_weights_that_it_is_said_to(spread):
+    def reward(completions):
+        if task.router.is_active and first_time("killed"):
+            clusters.until(Path("trained").exists)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return [sum(text.encode()) for text in completions]
+
+    class Scores(list, Middleware):
+        def __call__(self, ctx):
+            if ctx.train_iter == 3:
+                Path("trained").touch()
+
+        def on_evaluation(self, ctx):
+            self.append((ctx.train_iter, ctx.eval_value))
+
+    results = []
+    for roles in (["distributed.evaluator=true"], []):
+        policy = LLMPolicy(cfg := spread(*roles, "train.lr=0.1"))
+        results.append(Scores())
+        evaluator = mw.interaction_evaluator(cfg, policy, tiny.rows(20)[15:], reward=reward)
+        run(
+            cfg,
+            lambda completions: [sum(text.encode()) for text in completions],
+            3,
+            12,
+            policy,
+            [evaluator, results[-1]],
+        )
+    assert results[0] == results[1] and len({score for _, score in results[0]}) == 2 and Path("killed").exists()
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_weights_reach_a_collector_over_nccl(make_cfg):
+    cfg = make_cfg("model.device=cuda", "rollout.engine=torch", "distributed.collectors=1", "train.lr=1e-2")
+    _, history, _ = run(cfg, lambda completions: [sum(text.encode()) % 7 for text in completions], 3)
+    assert all(step["logprob_gap"] < 0.02 and step["grad_norm"] > 0 for step in history)
 
 
 def test_async_run_is_bounded_corrected_and_loses_no_problem(spread, model_dir):
@@ -95,7 +187,10 @@ def test_async_run_is_bounded_corrected_and_loses_no_problem(spread, model_dir):
     data = f"data.path={tiny.write_jsonl('data.jsonl', tiny.rows(15))}", "eval.path=data.jsonl", "eval.every=2"
     roles = "distributed.collectors=1", "distributed.max_staleness=2", "distributed.evaluator=true"
     guard = "max_failed_steps=9"  # At this rate, two steps of lag open a gap in log-probs that would stop the run.
-    cfg = spread(*data, *roles, guard, "reward=mine.py:count", "checkpoint.every=1", "eval.samples_per_prompt=2")
+    sampling = "rollout.top_p=0.99", "rollout.top_k=25", "rollout.stop=['b', '1']", "eval.temperature=0"
+    cfg = spread(
+        *data, *roles, *sampling, guard, "reward=mine.py:count", "checkpoint.every=1", "eval.samples_per_prompt=2"
+    )
     recipes.train(cfg)
     metrics, rollouts, evals = (tiny.read_jsonl(f"run/{name}.jsonl") for name in ("metrics", "rollouts", "evals"))
     assert len(metrics) == 8 and metrics[-1]["epoch"] == 1
@@ -104,6 +199,7 @@ def test_async_run_is_bounded_corrected_and_loses_no_problem(spread, model_dir):
     assert all(0.5 < step["importance/mean"] < 2 for step in metrics)
     assert metrics[0]["collectors/weight_sync_time"] > 0
     assert [result["train_iter"] for result in evals] == [0, 2, 4, 6, 8]
+    assert_sampling_keys_held(rollouts, evals)
     (setting,) = compare("run").settings
     assert [point.score.value for point in setting.curve] == pytest.approx([result["reward"] for result in evals])
     assert len(tiny.read_jsonl("run/eval_scores.jsonl")) == 5 and metrics[0]["eval_time"] > 0
@@ -156,6 +252,7 @@ def test_weights_change_in_flight_and_collectors_run_only_so_far_ahead(spread):
         assert min(versions[-1]) >= policy.version - 2 - 1
 
 
+@pytest.mark.extended
 def test_an_error_in_a_collector_ends_the_run_with_its_type_and_traceback(spread):
     def my_reward(completions, **kwargs):
         raise Broken("no luck")
@@ -185,13 +282,21 @@ def test_gpus_are_shared_out_by_ray(spread, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     cfg, device = spread("distributed.collectors=1"), torch.device("cuda:1")
     with learner_session(cfg.distributed, cfg.vllm, device) as ray:
-        assert ray.get(ray.remote(num_cpus=0, num_gpus=1)(lambda: os.environ["CUDA_VISIBLE_DEVICES"]).remote()) == "0"
-    cfg.vllm.tensor_parallel_size = 2
-    with (
-        pytest.raises(InputError, match="needs 3 GPUs, and Ray has 2"),
-        learner_session(cfg.distributed, cfg.vllm, device),
-    ):
-        pass
+
+        def place():
+            return ray.get_runtime_context().get_node_id(), os.environ["CUDA_VISIBLE_DEVICES"]
+
+        here = ray.get_runtime_context().get_node_id()
+        task_here = ray.remote(num_cpus=0, num_gpus=1, scheduling_strategy=on_this_node(ray))(place)
+        assert ray.get(task_here.remote()) == (here, "0")
+        # The other node could hold all three.
+        with places_for_ranks(ray, 3, 1, 60) as places:
+            first, *others = ray.get([ray.remote(**options)(place).remote() for options in places])
+        assert first == (here, "0") and len(set(others)) == 2 and here not in dict(others)
+    for size, words in [(5, "needs 6 GPUs, and Ray has 5"), (4, "4 GPUs of one machine, and none has more than 3")]:
+        cfg.vllm.tensor_parallel_size = size
+        with pytest.raises(InputError, match=words), learner_session(cfg.distributed, cfg.vllm, device):
+            pass
 
 
 def test_a_wrong_token_is_refused(cluster, monkeypatch):
@@ -206,6 +311,7 @@ def test_a_wrong_token_is_refused(cluster, monkeypatch):
     tokens.reset_cache()
 
 
+@pytest.mark.extended
 def test_refills_and_rounds_of_seeds_run_ahead_too(spread):
     cfg = spread("distributed.collectors=1", "distributed.max_staleness=1", "rollout.env_steps_per_collect=20")
     policy, seen = LLMPolicy(cfg), []
@@ -267,13 +373,15 @@ def test_a_users_own_parts_behave_as_in_one_process(spread):
         assert row.logprobs[row.action_mask] == pytest.approx(own, abs=1e-3)
 
         scale["now"] = 0
-        with pytest.raises(Broken):
+        with pytest.raises(Broken) as caught:
             task.run(2)
+        assert "in reward" in "".join(caught.value.__notes__)
         scale["now"] = 7
         task.run(2)
         assert task.ctx.rollouts[0].reward == 7 and [index for _, index, _ in ended] == [*range(1, 8)]
 
 
+@pytest.mark.extended
 def test_the_steps_that_a_collector_takes_over_are_its_children_for_one_run(spread):
     def fetch(ctx):
         ctx.keep("finished")
@@ -300,6 +408,7 @@ def test_the_steps_that_a_collector_takes_over_are_its_children_for_one_run(spre
     assert task.ctx.finished == [1, 1, 2, 2]
 
 
+@pytest.mark.extended
 def test_a_broken_environment_is_not_hidden_by_a_healthy_one(spread):
     Path("envs.py").write_text(
         "from ding_llm.envs import RunningTotal\n"
@@ -317,8 +426,10 @@ def test_a_broken_environment_is_not_hidden_by_a_healthy_one(spread):
         task.use(mw.problem_fetcher(cfg)).use(mw.rollout_collector(cfg, LLMPolicy(cfg))).run(4)
 
 
-def test_a_reward_on_the_learner_cannot_mistake_an_environment_for_none(spread):
-    def reward(environments):
+def test_an_adapter_is_followed_and_only_a_reward_in_the_collector_sees_environments(spread):
+    def reward(completions, environments, trainer_state):
+        if trainer_state.global_step < 2 and not task.router.is_active:
+            return [sum(str(text).encode()) % 7 for text in completions]
         return [env.score if env else 0 for env in environments]
 
     class Shop:
@@ -329,10 +440,16 @@ def test_a_reward_on_the_learner_cannot_mistake_an_environment_for_none(spread):
             """Buys."""
             return "done"
 
-    cfg = spread("distributed.collectors=1", "rollout.max_turns=1")
+    cfg = spread("distributed.collectors=1", "rollout.max_turns=1", "lora.rank=2", "train.lr=0.1")
+    policy, buffer, seen = LLMPolicy(cfg), mw.experience_buffer(cfg), []
     with pytest.raises(InputError, match="which is in a collector"), task.start(ctx=OnlineRLContext()):
-        task.use(mw.problem_fetcher(cfg, tiny.rows())).use(mw.rollout_collector(cfg, LLMPolicy(cfg), Shop))
-        task.use(lambda ctx: None).use(mw.reward_mapper(cfg, reward)).run(1)
+        task.use(mw.interaction_evaluator(cfg, policy, Shop, reward=reward, sets={"shop": tiny.rows(2)}))
+        task.use(mw.problem_fetcher(cfg, tiny.rows())).use(mw.rollout_collector(cfg, policy, Shop))
+        task.use(lambda ctx: None).use(mw.reward_mapper(cfg, reward)).use(mw.advantage_estimator(cfg))
+        task.use(mw.data_pusher(cfg, buffer)).use(mw.offpolicy_data_fetcher(cfg, buffer)).use(mw.trainer(cfg, policy))
+        task.use(lambda ctx: seen.append((ctx.eval_value, ctx.train_output))).run(3)
+    assert len(seen) == 2 and seen[0][0] == 1 and not policy.has_engine
+    assert all(step["grad_norm"] > 0 and step["logprob_gap"] < 1e-5 for _, step in seen)
 
 
 @pytest.mark.parametrize("address", ["127.0.0.1:{port}", "ray://127.0.0.1:{port}", "127.0.0.1"])

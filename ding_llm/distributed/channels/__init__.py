@@ -1,7 +1,8 @@
-"""What the learner and its collectors tell each other. Each of the three messages has one module and one channel.
+"""What the learner and its collectors tell each other. Each of the three kinds of message has one channel.
 
 - `Experiences` go from a collector to the learner.
-- `Weights` go from the learner to the collectors.
+- `Weights` go from the learner to the collectors. A pool sends only adapters so. For a whole model it sends an
+  `Update`, after which the `layers` follow by `broadcast`.
 - `LearnerCounters`, such as `train_iter`, go from the learner to the collectors.
 
 The workers of a `WorkerPool` and the exchangers of `Parallel.runner` send the same messages. Peers send all three

@@ -1,13 +1,14 @@
-"""The message that carries a version of the weights."""
+"""The message that carries a version of an adapter, or of the weights that an exchanger sends."""
 
 import itertools
 import time
 import warnings
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+
+from ding_llm.model.weight_stream import by_layer
 
 _serials = itertools.count()
 
@@ -22,18 +23,13 @@ class Weights(NamedTuple):
     reference: Any
 
     @classmethod
-    def put(cls, version: int, state: Mapping[str, Any]) -> "Weights":
-        """Copy `state` into the object store."""
-        import ray
-
-        reference = ray.put({name: _as_array(value) for name, value in state.items()})
-        return cls(version, next(_serials), time.time(), reference)
-
-    @classmethod
     def of(cls, model: Any) -> "Weights":
         """Copy the weights of an `LLMPolicy`, or of any module, into the object store."""
-        state = model.sampler_weights() if hasattr(model, "sampler_weights") else model.state_dict()
-        return cls.put(getattr(model, "version", 0), state)
+        import ray
+
+        layers = by_layer(model.sampler_weights()) if hasattr(model, "sampler_weights") else [model.state_dict()]
+        reference = ray.put({name: _as_array(value) for layer in layers for name, value in layer.items()})
+        return cls(getattr(model, "version", 0), next(_serials), time.time(), reference)
 
     def load_into(self, model: Any, timeout: float) -> None:
         """Give them to an `LLMPolicy` or a module. It gets views of the store's memory, and must not write to them."""

@@ -18,7 +18,8 @@ import torch.distributed as dist
 
 from ding_llm._core.log import logger
 from ding_llm.cluster.failure import Failure
-from ding_llm.cluster.placement import learner_gpus, learner_session
+from ding_llm.cluster.placement import learner_gpus, learner_session, places_for_ranks
+from ding_llm.cluster.scheduling import address_among_machines
 from ding_llm.config import Config
 from ding_llm.errors import InputError, first_line
 
@@ -156,9 +157,10 @@ class Team:
         thread.start()
         stack.callback(thread.join, _GRACE_S)
         stack.callback(self._jobs.put, None)
-        for number in range(1, self.size):
+        places = stack.enter_context(places_for_ranks(ray, self.size - 1, gpus, self.timeout_s))
+        for number, place in enumerate(places, 1):
             # Ray shows each actor only its own GPU.
-            actor = ray.remote(num_cpus=0, num_gpus=gpus)(Rank).remote(number, torch.device(self.device.type))
+            actor = ray.remote(**place)(Rank).remote(number, torch.device(self.device.type))
             self._actors.append(actor)
             stack.callback(_kill, ray, actor)
         stack.callback(group.abort)
@@ -168,7 +170,8 @@ class Team:
         if on_gpus and not has_own_gpus:
             logger.warning("Some ranks of the learner share a GPU, which NCCL refuses. They use gloo, which is slow.")
         address: str | tuple[str, int] = f"{folder}/store"
-        if len(set(hosts)) > 1:
+        # Also for ranks of one machine: NCCL keeps to its first network, and collectors may be on other machines.
+        if address_among_machines(ray):
             self._store = group.listen(hosts[0])
             stack.callback(delattr, self, "_store")
             address = hosts[0], self._store.port

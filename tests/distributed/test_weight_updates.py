@@ -1,0 +1,225 @@
+"""Updates of a whole model over real process groups, whose members are threads of this process."""
+
+import queue
+import threading
+import weakref
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tiny
+import torch
+
+from ding_llm import recipes
+from ding_llm.data import Problem, collate
+from ding_llm.distributed.channels import broadcast
+from ding_llm.distributed.channels.layers import packed_layers
+from ding_llm.distributed.channels.link import Link
+from ding_llm.distributed.channels.updates import UpdateSender
+from ding_llm.distributed.follower import Follower
+from ding_llm.distributed.snapshot import snapshot
+from ding_llm.model.source import ModelSource
+from ding_llm.model.weight_stream import LazyWeights, shapes_of
+from ding_llm.policies import LLMPolicy
+from ding_llm.rollout import Workflows, engines
+from ding_llm.rollout.engine import WeightsLost
+
+PROBLEMS = [Problem("1+1=?", draw=0)]
+
+
+class Hub:
+    def __init__(self):
+        self.queues = {node: queue.SimpleQueue() for node in (1, 2)}
+
+    def send(self, nodes, message):
+        for node in nodes:
+            self.queues[node].put(message)
+
+    def receive(self, node):
+        if (message := self.queues[node].get()) is None:
+            raise EOFError
+        return message
+
+
+class Run:
+    """A learner that has moved away from its checkpoint, and two workers."""
+
+    def __init__(self, cfg, dtype):
+        self.learner, self.dtype, self.hub = LLMPolicy(cfg), dtype, Hub()
+        torch.manual_seed(1)
+        for weight in self.learner.sampler_weights().values():
+            weight += 0.05 * torch.randn_like(weight)
+        self.workers = [LLMPolicy(cfg), LLMPolicy(cfg)]
+        for worker in self.workers:
+            worker.models.engine_dtype = dtype
+        self.followers = [Follower(worker, Link(self.hub, at, [0]), at) for at, worker in enumerate(self.workers, 1)]
+        self.sender = UpdateSender(self.hub, self.learner.device, None, 60)
+
+    def send(self, version, before_fetch=lambda names: None, nodes=(1, 2), give_up=lambda: False):
+        weights = self.learner.sampler_weights()
+
+        def fetch(names, dtype):
+            before_fetch(names)
+            return [weights[name].to(dtype) for name in names]
+
+        gpu = broadcast.gpu_of(self.learner.device)
+        self.sender.send(
+            version, LazyWeights(shapes_of(weights), fetch), self.dtype, dict.fromkeys(nodes, gpu), give_up
+        )
+
+    def gap(self, worker):
+        rows = worker.rollout(PROBLEMS)
+        own = [tiny.own_logprobs(self.learner.model, row).detach().cpu().numpy() for row in rows]
+        return np.abs(np.concatenate([row.logprobs[row.action_mask] for row in rows]) - np.concatenate(own)).mean()
+
+
+@pytest.fixture
+def start(model_dir):
+    runs = []
+
+    def start(*overrides, architecture="llama", dtype=torch.float32):
+        runs.append(Run(tiny.config(model_dir(architecture), *overrides), dtype))
+        return runs[-1]
+
+    yield start
+    for run in runs:
+        run.sender._leave_groups()
+        run.hub.send((1, 2), None)
+        run.sender.close()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_model_arrives_a_layer_at_a_time_in_the_engines_dtype(start, monkeypatch, device):
+    run = start(f"model.device={device}", architecture="glm4_moe", dtype=torch.bfloat16)
+    carry, sent, living, most_alive = broadcast.Group.broadcast, defaultdict(int), [], []
+
+    def watched(group, buffer):
+        sent[group] += buffer.nbytes
+        living.append((group, weakref.ref(buffer.untyped_storage())))
+        most_alive.append(sum(owner is group and storage() is not None for owner, storage in living))
+        return carry(group, buffer)
+
+    monkeypatch.setattr(broadcast.Group, "broadcast", watched)
+    run.send(3)
+    weights = run.learner.sampler_weights()
+    in_bf16 = 2 * sum(weight.numel() for weight in weights.values())
+    assert len(sent) == 3 and all(in_bf16 < size < 1.05 * in_bf16 for size in sent.values())
+    assert len(most_alive) == 3 * 5 and max(most_alive) <= 2
+    for worker in run.workers:
+        held = worker.sampler_weights()
+        assert sum(weight.nbytes for weight in held.values()) < 1.05 * in_bf16
+        for name, weight in weights.items():
+            is_exact = "norm" in name or name.endswith("mlp.gate.weight")
+            assert torch.equal(held[name], weight if is_exact else weight.bfloat16()), name
+        assert worker.version == 3 and run.gap(worker) < 0.02
+    assert run.gap(LLMPolicy(run.learner.cfg)) > 0.1
+
+
+def test_what_an_engine_keeps_in_fp32_is_not_rounded():
+    names = ["mixer.A_log", "mlp.router.weight", "mlp.gate.weight", "mlp.gate_proj.weight"]
+    (layer,) = packed_layers({f"layers.0.{name}": torch.ones(3, 3) for name in names}, torch.bfloat16)
+    assert list(layer.dtypes.values()) == [torch.float32] * 3 + [torch.bfloat16]
+
+
+def test_an_update_does_not_wait_for_an_environment(start):
+    run, waits, goes_on = start(), threading.Event(), threading.Event()
+
+    async def workflow(episode):
+        await episode.generate([1, 7])
+        waits.set()
+        await episode.call(goes_on.wait, 60)
+        await episode.generate([1, 8])
+        return 0
+
+    run.send(0)
+    with ThreadPoolExecutor() as pool:
+        playing = pool.submit(
+            run.workers[0].rollout, PROBLEMS, 1, workflows=Workflows(run.learner.cfg, None, None, workflow)
+        )
+        assert waits.wait(60)
+        run.send(1)
+        assert not playing.done()
+        goes_on.set()
+    assert [set(row.versions[row.action_mask]) for row in playing.result()] == [{0}, {1}]
+
+
+def test_nothing_samples_from_half_an_update(start):
+    run = start()
+    run.send(0)
+
+    def interrupt(names):
+        if ".1." in names[0]:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run.send(1, interrupt)
+    for worker in run.workers:
+        with pytest.raises(WeightsLost):
+            worker.rollout(PROBLEMS)
+    run.send(2, nodes=[2])
+    assert run.gap(run.workers[1]) < 1e-5
+    run.send(3)
+    assert run.gap(run.workers[0]) < 1e-5 and run.workers[1].version == 3
+
+
+def test_a_worker_that_cannot_load_an_update_says_so_and_holds_up_no_other(start, monkeypatch):
+    run = start()
+    monkeypatch.setattr(run.workers[0].models, "receive", lambda weights: 1 / 0)
+    run.send(1)
+    assert run.gap(run.workers[1]) < 1e-5 and isinstance(run.followers[0].error, ZeroDivisionError)
+    with pytest.raises(ZeroDivisionError):
+        run.workers[0].rollout(PROBLEMS)
+
+
+def test_a_wait_for_a_worker_that_hangs_has_an_end(start):
+    run = start()
+    run.send(0)
+    with run.workers[0].lock:
+        run.sender._timeout_s = 0.2
+        with pytest.raises(TimeoutError, match=r"distributed\.timeout_s=0\.2"):
+            run.send(1)
+    run.sender._timeout_s = 60
+    run.send(2)
+    assert [worker.version for worker in run.workers] == [2, 2]
+
+
+def test_no_nccl_group_has_two_processes_of_one_gpu():
+    gpus = {1: "b", 2: "a", 3: "b", 4: "c", 5: None}
+    assert broadcast.plan_groups("a", gpus) == [("nccl", [1, 4]), ("nccl", [3]), ("gloo", [2, 5])]
+    assert broadcast.plan_groups(None, gpus) == [("gloo", [1, 2, 3, 4, 5])]
+
+
+def test_a_snapshot_stays_as_the_learner_trains_on(make_cfg, tmp_path):
+    policy = LLMPolicy(make_cfg("train.lr=0.1"))
+    before = {name: weight.clone() for name, weight in policy.sampler_weights().items()}
+    kept = snapshot(policy.sampler_weights(), tmp_path)
+    policy.forward(collate(tiny.experiences()))
+    torch.testing.assert_close(dict(kept), before, rtol=0, atol=0)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("data", ["problems", "pairs"])
+def test_an_evaluation_alone_loads_no_fp32_model_where_the_engine_computes_in_bf16(make_cfg, monkeypatch, data):
+    load, dtypes = ModelSource.load_weights, []
+
+    def watched(*arguments, **options):
+        module = load(*arguments, **options)
+        dtypes.append(module.lm_head.weight.dtype)
+        return module
+
+    monkeypatch.setattr(ModelSource, "load_weights", watched)
+    monkeypatch.setattr(engines, "pick_compute_dtype", lambda cfg, device: torch.bfloat16)
+    rows = tiny.rows(2) if data == "problems" else [{"prompt": "1", "chosen": "a", "rejected": "b"}]
+    settings = ["algorithm.name=dpo", "model.frozen_dtype=bfloat16", "rollout={}"] if data == "pairs" else []
+    cfg = make_cfg(f"data.path={tiny.write_jsonl('data.jsonl', rows)}", *settings)
+    assert recipes.evaluate(cfg, cfg)
+    assert dtypes and set(dtypes) == {torch.bfloat16}
+
+
+def test_auto_prefers_vllm_for_several_ranks_on_gpus(make_cfg, monkeypatch):
+    monkeypatch.setattr(engines, "find_spec", bool)
+    monkeypatch.setattr(engines, "wants_triton", lambda cfg, device: True)
+    configs = [make_cfg(f"distributed.learners={ranks}") for ranks in (1, 2)]
+    source = ModelSource(configs[0].model.path)
+    assert [engines.engine_name(cfg, source, torch.device("cuda")) for cfg in configs] == ["torch", "vllm"]
