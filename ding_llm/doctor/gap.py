@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ding_llm.data import Experience, collate
+from ding_llm.model.weight_stream import by_layer
 from ding_llm.policies import LLMPolicy
 from ding_llm.policies.learner.microbatch import Splitter
 
@@ -42,13 +43,14 @@ def move_weights(policy: LLMPolicy, rows: Sequence[Experience]) -> float:
     before = _logprobs(policy, rows)
     moved = 0.0
     for scale in (0.1, 0.15, 0.25, 0.4, 0.7, 1.2, 2.0, 4.0, 8.0):
-        weights = policy.sampler_weights()
-        generator = torch.Generator(next(iter(weights.values())).device).manual_seed(policy.version)
-        for weight in weights.values():
-            # By the tensor's own size. A new adapter's second half is 0, and has none.
-            size = max(weight.norm().item() / weight.numel() ** 0.5, 0.02)
-            weight.add_(torch.empty_like(weight).uniform_(-1, 1, generator=generator), alpha=scale * size)
-        policy.load_sampler_weights(policy.version + 1, weights)
+        version = policy.version + 1
+        generator = torch.Generator(policy.device).manual_seed(policy.version)
+        for layer in by_layer(policy.sampler_weights()):
+            for weight in layer.values():
+                # By the tensor's own size. A new adapter's second half is 0, and has none.
+                size = max(weight.norm().item() / weight.numel() ** 0.5, 0.02)
+                weight.add_(torch.empty_like(weight).uniform_(-1, 1, generator=generator), alpha=scale * size)
+            policy.load_sampler_weights(version, layer)
         moved = (_logprobs(policy, rows) - before).abs().mean().item()
         if moved >= CLEAR_UPDATE or isnan(moved):
             break

@@ -23,6 +23,7 @@ from ding_llm.evaluation import build_evaluator
 from ding_llm.framework import OfflineRLContext, OnlineRLContext, task
 from ding_llm.framework.chain import walk
 from ding_llm.middleware.metrics import as_list, step_metrics
+from ding_llm.model.weight_stream import shapes_of
 from ding_llm.policies import LLMPolicy
 from ding_llm.preflight import check_config
 from ding_llm.recipes import Recipe, build_recipe, use_training_steps
@@ -224,7 +225,7 @@ def _load_models(trial: Trial) -> None:
         models.optimizer.zero_grad()
         models.optimizer.step(0.0)
         optimizer_seconds = time.perf_counter() - began
-    trained = sum(weight.numel() for weight in policy.sampler_weights().values())
+    trained = sum(shape.numel() for shape in shapes_of(policy.sampler_weights()).values())
     trial.learner = Learner(
         learner.shares_prefixes, learner.precision, trained, tuple(models.helpers), optimizer_seconds
     )
