@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import wraps
 from pathlib import Path
-from typing import Any, ClassVar, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, ClassVar, Concatenate, NoReturn, ParamSpec, Self, TypeVar
 
 import numpy as np
 import torch
@@ -19,7 +19,9 @@ from ding_llm.config import ConfigLike, load_config
 from ding_llm.data import Experience, Problem
 from ding_llm.display.objects import attach_tokenizer
 from ding_llm.errors import InputError
+from ding_llm.model.weight_stream import LazyWeights
 from ding_llm.rollout import Engine, Workflows
+from ding_llm.rollout.engine import WeightsLost
 from ding_llm.rollout.options import Sampling
 from ding_llm.storage.codec import gathered
 from ding_llm.storage.publish import publishing
@@ -250,12 +252,26 @@ class LLMPolicy:
     collect_mode = eval_mode = learn_mode
 
     def sampler_weights(self) -> Mapping[str, Tensor]:
-        """What training changes, by name: each whole parameter once, or with LoRA the adapter. Not always copies."""
+        """What training changes, by name: each whole parameter once, or with LoRA the adapter. Not always copies.
+
+        With several ranks, a weight is gathered each time that it is read.
+        """
         return self.models.sampler_weights()
 
     @_locked
     def load_sampler_weights(self, version: int, weights: Mapping[str, Tensor]) -> None:
-        """Take on another policy's `sampler_weights`, also in replies under way. This loads no model."""
+        """Take on another policy's `sampler_weights`, also in replies under way.
+
+        This loads no model, unless the weights can be read only once: for those, the engine starts.
+        """
+        if isinstance(weights, LazyWeights) and weights.once and not self.models.holds_weights:
+            self.models.forget_received()
+            engine = self.engine
+            if not self.models.holds_weights:  # The engine has a model of its own, and is the only one to get them.
+                self.models.receive(LazyWeights(weights.shapes, _fetch_lost_weights))
+                self.counters.set_version(version)
+                engine.update_weights(version, weights)
+                return
         self.models.receive(weights)
         self.counters.set_version(version)
 
@@ -333,6 +349,10 @@ class LLMPolicy:
         if name in ("cfg", "models", "counters"):  # The policy's parts hold on to these.
             return value is not getattr(self, name)
         return type(self) is LLMPolicy and not name.startswith("_") and name not in dir(self)
+
+
+def _fetch_lost_weights(names: Sequence[str], dtype: torch.dtype | None) -> NoReturn:
+    raise WeightsLost("The newest weights went straight to the engine, and this process has no copy. Send them again.")
 
 
 def _check_own_parts(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:

@@ -22,6 +22,7 @@ from ding_llm.model.lora import Adapter, check_lora
 from ding_llm.model.probe import pick_device, prepare
 from ding_llm.model.routing import Routers
 from ding_llm.model.source import ModelSource, published_source
+from ding_llm.model.weight_stream import LazyWeights, by_layer
 from ding_llm.policies.fixed_keys import MODEL_KEYS, OPTIMIZER_KEYS, FixedKeys
 
 from .balance import check_balance_coef
@@ -175,10 +176,8 @@ class Models:
         parameters = self.policy.module.named_parameters()
         return {name: parameter.detach() for name, parameter in parameters if parameter.requires_grad}
 
-    @torch.no_grad()
     def load_trained_weights(self, weights: Mapping[str, Tensor]) -> None:
-        for name, values in weights.items():
-            self.policy.module.get_parameter(name).copy_(values)
+        copy_weights(weights, self.policy.module)
 
     def sampler_weights(self) -> Mapping[str, Tensor]:
         """The newest trained weights, which may be received ones."""
@@ -191,8 +190,12 @@ class Models:
         return self.sampler_weights()
 
     def receive(self, weights: Mapping[str, Tensor]) -> None:
-        """Take on another policy's trained weights. They wait for `refresh` if no model is loaded."""
-        self._received = weights
+        """Take on another policy's trained weights. If no model is loaded, those that can wait for `refresh` do."""
+        if isinstance(weights, LazyWeights) and weights.once:
+            self._received = None
+            self.load_trained_weights(weights)
+        else:
+            self._received = weights
         if self.holds_weights:
             self.refresh()
 
@@ -407,6 +410,15 @@ class Models:
         # A model without such layers raises here, but only if the config itself asks for checkpointing.
         if model.layers() or self._cfg.train.activation_checkpointing:
             model.checkpoint_layers()
+
+
+@torch.no_grad()
+def copy_weights(weights: Mapping[str, Tensor], module: Any) -> None:
+    """Copy weights into the module's parameters, a layer at a time."""
+    for layer in by_layer(weights):
+        for name in layer:
+            module.get_parameter(name).copy_(layer[name])
+        del layer
 
 
 def _check_towers_train(module: Any) -> None:

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -61,6 +62,8 @@ def pair(model_dir):
 
 
 def leaves(tree, path=()):
+    if isinstance(tree, Mapping):
+        tree = dict(tree)
     if isinstance(tree, list):
         tree = dict(enumerate(tree))
     if not isinstance(tree, dict):

@@ -18,6 +18,7 @@ from ding_llm.errors import InputError
 from ding_llm.model.architecture import is_within, with_wrapper_names
 from ding_llm.model.language_model import PerToken
 from ding_llm.model.rows import Row
+from ding_llm.model.weight_stream import by_layer, shapes_of
 from ding_llm.policies.learner.models import Role
 from ding_llm.policies.learner.sizes import Sizes
 from ding_llm.storage.codec import ShardedTensor
@@ -112,14 +113,20 @@ class ShardedModel:
         for name, shape in _shapes(weights).items():
             if known.get(name) != shape:
                 raise InputError(f"This model has no weight {name} of shape {list(shape)}. {_FIX}")
-        # The other ranks get only the buffers here. Rank 0 scatters the parameters.
-        outline = {name: None if name in shapes else values.cpu() for name, values in weights.items()}
         self.revision += 1
-        self.call("load_weights", per_rank=self._rank_0_and_others(weights, outline))
+        for layer in by_layer(weights):
+            # The other ranks get only the buffers here. Rank 0 scatters the parameters.
+            outline = {name: None if name in shapes else values.cpu() for name, values in layer.items()}
+            self.call("load_weights", per_rank=self._rank_0_and_others(layer, outline))
+            del layer
 
-    def gather(self, keys: Sequence[Key], into: Sequence[Tensor] | None = None) -> list[Tensor]:
-        whole: list[Tensor] = self.call("gather", keys, per_rank=self._rank_0_and_others(into, None))[0]
+    def fetch(self, keys: Sequence[Key], dtype: torch.dtype | None = None) -> list[Tensor]:
+        """Whole copies on rank 0's device. Each rank casts its rows before it sends them."""
+        whole: list[Tensor] = self.call("gather", keys, dtype)[0]
         return whole
+
+    def gather(self, keys: Sequence[Key]) -> list[Tensor]:
+        return [tensor.cpu() for tensor in self.fetch(keys)]
 
     def write(self, prefix: Path, keys: Mapping[str, Key]) -> list[Path]:
         files = [prefix.with_name(f"{prefix.name}-rank{rank}.safetensors") for rank in range(self.ranks)]
@@ -201,4 +208,4 @@ def _config_for_ranks(cfg: Config, sizes: Sizes) -> Config:
 
 def _shapes(tensors: Mapping[str, Any]) -> dict[str, torch.Size]:
     # Earlier checkpoints hold the critic's bias as a scalar.
-    return {name: tensor.shape or torch.Size([1]) for name, tensor in tensors.items()}
+    return {name: shape or torch.Size([1]) for name, shape in shapes_of(tensors).items()}

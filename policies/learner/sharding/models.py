@@ -1,6 +1,6 @@
 """The models of a run with several learner ranks."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,12 +14,14 @@ from ding_llm.errors import InputError, install_command
 from ding_llm.model.language_model import LanguageModel, Runner
 from ding_llm.model.lora import Adapter
 from ding_llm.model.source import ModelSource
+from ding_llm.model.weight_stream import LazyWeights
 from ding_llm.policies.fixed_keys import OPTIMIZER_KEYS
 from ding_llm.policies.learner.critic import Critic
-from ding_llm.policies.learner.models import Models, Role
+from ding_llm.policies.learner.models import Models, Role, copy_weights
 from ding_llm.policies.learner.optimizer import Stepper
 
 from .model import ShardedModel, ShardedOptimizer
+from .parked import ParkedWeights
 
 
 class ShardedModels(Models):
@@ -36,7 +38,7 @@ class ShardedModels(Models):
         self._optimizer = ShardedOptimizer(cfg, self._learner_for_optimizer)
         self._optimizer_lost = False
         # The trained weights, while neither shards nor the copy hold them.
-        self._parked_weights: Mapping[str, Tensor] | None = None
+        self._parked_weights: ParkedWeights | None = None
         # The learner's revision and the copy's fingerprints when the two were last equal.
         self._synced_revision = 0
         self._fingerprints: dict[str, tuple[int, float]] = {}
@@ -51,7 +53,7 @@ class ShardedModels(Models):
                 model.load_weights(dict(self.policy.module.named_parameters()))
                 self._fingerprints = _fingerprints(self.policy)
             elif self._parked_weights is not None:
-                model.load_weights(self._parked_weights)
+                model.load_weights(self.trained_weights())
             self._sharded["policy"] = model
             self._synced_revision = model.revision
             self._parked_weights = None
@@ -74,9 +76,9 @@ class ShardedModels(Models):
             self.sync_ranks()
             return super().trained_weights()
         if self._parked_weights is not None:
-            return self._parked_weights
-        names = self.learner.layout.trained
-        return dict(zip(names, self.learner.gather(names), strict=True))
+            return LazyWeights(dict(self._parked_weights.shapes), self._fetch)
+        layout = self.learner.layout
+        return LazyWeights({name: layout.shapes[name] for name in layout.trained}, self._fetch)
 
     def load_trained_weights(self, weights: Mapping[str, Tensor]) -> None:
         if "policy" in self._sharded:
@@ -84,7 +86,8 @@ class ShardedModels(Models):
         elif self.loaded("policy"):
             super().load_trained_weights(weights)
         else:
-            self._parked_weights = {**(self._parked_weights or {}), **weights}
+            self._parked_weights = self._parked_weights or ParkedWeights(self._cfg.out)
+            self._parked_weights.update(weights)
 
     def weights_state(self) -> dict[str, Any]:
         return self.learner.state_dict()
@@ -116,8 +119,8 @@ class ShardedModels(Models):
         self._check_trained(learner)
         if learner.revision != self._synced_revision:
             # A stale copy may differ by an update that was interrupted, so nothing in it counts as an edit.
-            names = learner.layout.trained
-            learner.gather(names, into=[parameters[name] for name in names])
+            shapes = {name: learner.layout.shapes[name] for name in learner.layout.trained}
+            copy_weights(LazyWeights(shapes, learner.fetch), self.policy.module)
             fingerprints = _fingerprints(self.policy)
         else:
             fingerprints = _fingerprints(self.policy)
@@ -128,14 +131,13 @@ class ShardedModels(Models):
         self._fingerprints = fingerprints
 
     def close(self) -> None:
-        """End the ranks. The weights are kept in this process; the optimizer's state, at twice their size, is not."""
+        """End the ranks. The weights are kept, on disk or in `policy`. The optimizer's state is not."""
         teams = {model.team for model in self._sharded.values()}
         if any(team.ended for team in teams):
             return  # The dead models stay, so that any further use says what was lost.
         try:
             if "policy" in self._sharded and self.learner.revision:
-                weights = self.trained_weights()
-                self._parked_weights = None if self.loaded("policy") else weights
+                self._keep_weights()
         except BaseException:
             for team in teams:
                 team.end()
@@ -145,13 +147,28 @@ class ShardedModels(Models):
             if not team.models:
                 team.end()
 
+    def _fetch(self, names: Sequence[str], dtype: torch.dtype | None) -> Sequence[Tensor]:
+        """Trained weights from wherever they are by now, so that `trained_weights` outlast `close`."""
+        if self.loaded("policy"):
+            weights = self.trained_weights()
+            return [weights[name].to(dtype) for name in names]
+        if self._parked_weights is not None:
+            return self._parked_weights.read(names, dtype)
+        return self.learner.fetch(names, dtype)
+
+    def _keep_weights(self) -> None:
+        if self.loaded("policy"):
+            self.sync_ranks()
+            return
+        parked = ParkedWeights(self._cfg.out)
+        parked.update(self.trained_weights())
+        self._parked_weights = parked
+
     def _load_policy(self) -> tuple[LanguageModel, Adapter | None]:
         self.check()
         model, adapter = self.load("policy")
         if self.holds_weights:
-            with torch.no_grad():
-                for name, values in self.trained_weights().items():
-                    model.module.get_parameter(name).copy_(values)
+            copy_weights(self.trained_weights(), model.module)
         self._parked_weights = None
         self._fingerprints = _fingerprints(model)
         self._synced_revision = self.learner.revision if "policy" in self._sharded else 0

@@ -147,14 +147,9 @@ class Shard:
                 self._module.get_buffer(name).copy_(values)
 
     @torch.no_grad()
-    def gather(self, into: Sequence[Tensor] | None, keys: Sequence[Key]) -> list[Tensor]:
-        """On rank 0, the whole tensors: on the CPU, or copied into the given ones."""
-        results = []
-        for index, key in enumerate(keys):
-            whole = group.gather(*self._rows(key))
-            if whole is not None:
-                results.append(into[index].copy_(whole) if into else whole.cpu())
-        return results
+    def gather(self, keys: Sequence[Key], dtype: torch.dtype | None) -> list[Tensor | None]:
+        """On rank 0, the whole tensors."""
+        return [group.gather(rows.to(dtype), shape) for rows, shape in map(self._rows, keys)]
 
     def write(self, file: Path, keys: Mapping[str, Key]) -> None:
         if not file.parent.is_dir():
