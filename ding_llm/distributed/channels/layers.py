@@ -1,17 +1,14 @@
 """The weights of one layer as one buffer of bytes."""
 
-import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ding_llm.model.weight_stream import LazyWeights, by_layer, layer_names, shapes_of
+from ding_llm.model.weight_stream import layer_names, shapes_of, stays_wide
 
 _ALIGNMENT = 16
-# Engines keep these matrices in fp32: routers, and the decay of a state-space model.
-_STAYS_WIDE = re.compile(r"\.(router|gate)\.|A_log$")
 
 
 class PackedLayer(NamedTuple):
@@ -24,18 +21,10 @@ class PackedLayer(NamedTuple):
     def views(self, buffer: Tensor) -> dict[str, Tensor]:
         return {name: buffer[place].view(self.dtypes[name]).view(self.shapes[name]) for name, place in self._places()}
 
-    def pack(self, weights: Mapping[str, Tensor], device: torch.device) -> Tensor:
-        """A new buffer with this layer's part of the weights."""
+    def pack(self, layer: Mapping[str, Tensor], device: torch.device) -> Tensor:
         buffer = self.empty(device)
-        views = self.views(buffer)
-        for dtype in dict.fromkeys(self.dtypes.values()):
-            names = [name for name in self.shapes if self.dtypes[name] == dtype]
-            if isinstance(weights, LazyWeights):
-                part = next(by_layer(LazyWeights({name: self.shapes[name] for name in names}, weights.fetch), dtype))
-            else:
-                part = {name: weights[name].detach() for name in names}  # The copy casts them.
-            for name, weight in part.items():
-                views[name].copy_(weight)
+        for name, view in self.views(buffer).items():
+            view.copy_(layer[name])
         return buffer
 
     def _places(self) -> Iterator[tuple[str, slice]]:
@@ -51,7 +40,7 @@ def packed_layers(weights: Mapping[str, Tensor], dtype: torch.dtype) -> list[Pac
     shapes = shapes_of(weights)
 
     def dtype_of(name: str) -> torch.dtype:
-        return torch.float32 if len(shapes[name]) < 2 or _STAYS_WIDE.search(name) else dtype
+        return torch.float32 if stays_wide(name, shapes[name]) else dtype
 
     return [
         PackedLayer({name: shapes[name] for name in names}, {name: dtype_of(name) for name in names})

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ding_llm.model.weight_stream import LazyWeights
+from ding_llm.model.weight_stream import LazyWeights, by_layer_for_engine
 from ding_llm.policies.learner.sharding.group import Rendezvous, listen
 
 from . import WEIGHTS
@@ -73,8 +73,9 @@ class UpdateSender:
                 update = Update(version, layers, rendezvous, group.name, nodes)
                 self._hub.send(nodes, Message(LEARNER_NODE, WEIGHTS, update))
             self._meet(give_up)
+            values = by_layer_for_engine(weights, dtype)
             for layer in layers:
-                self._broadcast(layer.pack(weights, self._groups[0][0].device), give_up)
+                self._broadcast(layer.pack(next(values), self._groups[0][0].device), give_up)
             self._meet(give_up)
         except BaseException:
             self._leave_groups()
