@@ -1,17 +1,21 @@
 """Shares out GPUs through Ray's resources."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-
-from ding_llm.config.schema import DistributedConfig, VllmConfig
 from ding_llm.errors import InputError
 
 from .connection import ray_session
 from .scheduling import check_gpus, on_this_node
+
+if TYPE_CHECKING:  # Each placeholder's process imports this module.
+    import torch
+
+    from ding_llm.config.schema import DistributedConfig, VllmConfig
 
 _RESERVE_TIMEOUT_S = 60
 # How long Ray may take to place ranks on GPUs that are free.
