@@ -4,25 +4,20 @@ Each operation runs on a thread of its own, as NCCL may wait for ever for a proc
 can so give up, or be interrupted.
 """
 
-import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
-from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ding_llm.cluster.connection import environment
+from ding_llm.cluster.rendezvous import Rendezvous
 from ding_llm.errors import first_line
-from ding_llm.policies.learner.sharding.group import Rendezvous
 
 _POLL_S = 0.1
-_GRACE_S = 60
 
 
 class BrokenGroupError(RuntimeError):
@@ -39,7 +34,7 @@ class Group:
         self.is_closed = False
         self._rendezvous = rendezvous
         self._rank = rank
-        self._timeout = timedelta(seconds=rendezvous.timeout_s + _GRACE_S)  # That of `finish` comes first.
+        self._timeout = rendezvous.backend_timeout
         self._backend: Any = None
 
     def meet(self) -> Future[None]:
@@ -60,13 +55,8 @@ class Group:
 
     def _connect(self, token: Tensor) -> None:
         rendezvous = self._rendezvous
-        # NCCL's watchdog would abort the process at a fault.
-        wanted = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
-        if isinstance(rendezvous.address, str):
-            loopback = "lo0" if sys.platform == "darwin" else "lo"
-            wanted |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
         store = dist.PrefixStore(self.name, rendezvous.store())
-        with environment({name: value for name, value in wanted.items() if name not in os.environ}):
+        with rendezvous.connecting():
             if rendezvous.backend == "nccl":
                 options = dist.ProcessGroupNCCL.Options()
                 options._timeout = self._timeout  # noqa: SLF001

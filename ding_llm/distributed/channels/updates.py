@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ding_llm.cluster.rendezvous import Rendezvous, listen
 from ding_llm.model.weight_stream import LazyWeights, by_layer_for_engine
-from ding_llm.policies.learner.sharding.group import Rendezvous, listen
 
 from . import WEIGHTS
 from .broadcast import Group, finish, gpu_of, plan_groups

@@ -1,67 +1,31 @@
 """The ranks' process group, and whole tensors on their way from and to rank 0."""
 
 import math
-import os
-import socket
 import sys
-from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-# All ranks are up when they begin to meet.
-_RENDEZVOUS_TIMEOUT = timedelta(seconds=120)
-
-
-class Rendezvous(NamedTuple):
-    """How the ranks find each other: on one machine through a file, or else at a port of rank 0."""
-
-    size: int
-    backend: str
-    timeout_s: float
-    address: str | tuple[str, int]
-
-    def store(self) -> dist.Store:
-        if isinstance(self.address, str):
-            store = dist.FileStore(self.address)
-            store.set_timeout(_RENDEZVOUS_TIMEOUT)
-            return store
-        return dist.TCPStore(*self.address, timeout=_RENDEZVOUS_TIMEOUT)
-
-
-def listen(host: str) -> dist.TCPStore:
-    """A store on this address alone. By itself, torch would listen on all."""
-    server = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    port = server.getsockname()[1]
-    return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=server.detach())
+from ding_llm.cluster.rendezvous import Rendezvous
 
 
 def join(rendezvous: Rendezvous, rank: int, device: torch.device) -> None:
     """Join torch's default process group. The environment is left as it was found."""
-    # NCCL's watchdog would abort the process at a fault, before its cause is known.
-    wanted = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
-    if isinstance(rendezvous.address, str):
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
-        wanted |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    added = {name: value for name, value in wanted.items() if name not in os.environ}
     excepthook = sys.excepthook
-    os.environ.update(added)
     try:
-        dist.init_process_group(
-            rendezvous.backend,
-            timeout=timedelta(seconds=rendezvous.timeout_s)
-            + _RENDEZVOUS_TIMEOUT,  # The team's own deadline comes first.
-            world_size=rendezvous.size,
-            rank=rank,
-            store=rendezvous.store(),
-            device_id=device if rendezvous.backend == "nccl" else None,
-        )
+        with rendezvous.connecting():
+            dist.init_process_group(
+                rendezvous.backend,
+                timeout=rendezvous.backend_timeout,
+                world_size=rendezvous.size,
+                rank=rank,
+                store=rendezvous.store(),
+                device_id=device if rendezvous.backend == "nccl" else None,
+            )
     finally:
         sys.excepthook = excepthook  # torch would put the rank before each line of every traceback.
-        for name in added:
-            os.environ.pop(name, None)
 
 
 def abort() -> None:

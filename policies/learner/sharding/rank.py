@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from ding_llm._core.log import logger
 from ding_llm._core.shipping import Parcel
 from ding_llm.cluster.failure import Failure
+from ding_llm.cluster.rendezvous import Rendezvous
 from ding_llm.policies.learner.models import Role
 
 from . import group
@@ -48,7 +49,7 @@ class Rank:
             gpu = str(torch.cuda.get_device_properties(self._device).uuid)
         return ray.util.get_node_ip_address(), gpu
 
-    def join(self, threads: int, rendezvous: group.Rendezvous) -> None:
+    def join(self, threads: int, rendezvous: Rendezvous) -> None:
         if self._device.type == "cpu":
             torch.set_num_threads(threads)
         group.join(rendezvous, self._number, self._device)

@@ -19,6 +19,7 @@ import torch.distributed as dist
 from ding_llm._core.log import logger
 from ding_llm.cluster.failure import Failure
 from ding_llm.cluster.placement import learner_gpus, learner_session, places_for_ranks
+from ding_llm.cluster.rendezvous import Rendezvous, listen
 from ding_llm.cluster.scheduling import address_among_machines
 from ding_llm.config import Config
 from ding_llm.errors import InputError, first_line
@@ -172,10 +173,10 @@ class Team:
         address: str | tuple[str, int] = f"{folder}/store"
         # Also for ranks of one machine: NCCL keeps to its first network, and collectors may be on other machines.
         if address_among_machines(ray):
-            self._store = group.listen(hosts[0])
+            self._store = listen(hosts[0])
             stack.callback(delattr, self, "_store")
             address = hosts[0], self._store.port
-        rendezvous = group.Rendezvous(self.size, "nccl" if has_own_gpus else "gloo", self.timeout_s, address)
+        rendezvous = Rendezvous(self.size, "nccl" if has_own_gpus else "gloo", self.timeout_s, address)
         self.call(None, "join", rendezvous, per_rank=[max(threads // hosts.count(host), 1) for host in hosts])
 
     def _submit(self, requests: list[tuple[Any, ...]]) -> _Answers:
