@@ -4,10 +4,11 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import wraps
 from pathlib import Path
-from typing import Any, ClassVar, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, ClassVar, Concatenate, NoReturn, ParamSpec, Self, TypeVar
 
 import numpy as np
 import torch
@@ -19,7 +20,9 @@ from ding_llm.config import ConfigLike, load_config
 from ding_llm.data import Experience, Problem
 from ding_llm.display.objects import attach_tokenizer
 from ding_llm.errors import InputError
+from ding_llm.model.weight_stream import LazyWeights
 from ding_llm.rollout import Engine, Workflows
+from ding_llm.rollout.engine import WeightsLost
 from ding_llm.rollout.options import Sampling
 from ding_llm.storage.codec import gathered
 from ding_llm.storage.publish import publishing
@@ -83,6 +86,8 @@ class LLMPolicy:
         self.counters = Counters(self._learner.kl_penalty, self._inference.update_weights)
         self._device = self.models.device  # The name that DI-engine's trainers read.
         self._lock = threading.RLock()
+        self.rollout_lock: AbstractContextManager[Any] = self._lock
+        """What a rollout holds. A collector sets another, as its engine takes `lock` for each call."""
         self._is_initialized = True
         LLMPolicy._newest = weakref.ref(self)
 
@@ -95,7 +100,6 @@ class LLMPolicy:
             )
         super().__setattr__(name, value)
 
-    @_locked
     def rollout(
         self,
         problems: Sequence[Problem],
@@ -113,9 +117,12 @@ class LLMPolicy:
         options.update(samples_per_prompt=samples_per_prompt, temperature=temperature, max_new_tokens=max_new_tokens)
         sampling = Sampling.of(self.cfg, options, "the options of a rollout")
         sampling.check(self.models.source)
-        self.models.sync_ranks()
-        workflows = workflows or self._inference.workflows
-        rows = self._inference.play(workflows, self.engine, self.numbered(problems), sampling)
+        with self.rollout_lock:
+            self.models.sync_ranks()
+            workflows = workflows or self._inference.workflows
+            engine = self.engine
+            self._inference.send_edits_to_vllm(self.version)
+            rows = self._inference.play(workflows, engine, self.numbered(problems), sampling)
         attach_tokenizer(rows, self.tokenizer)
         return rows
 
@@ -200,6 +207,11 @@ class LLMPolicy:
         self._inference.engine = engine
 
     @property
+    def lock(self) -> AbstractContextManager[Any]:
+        """While one thread holds it, no other changes the weights."""
+        return self._lock
+
+    @property
     def has_engine(self) -> bool:
         """Whether the engine has started. Asking does not start it."""
         return self._inference.engine is not None
@@ -221,7 +233,9 @@ class LLMPolicy:
     @property
     def model(self) -> Any:
         """The transformers model, with any adapter inside it. With several ranks, a whole copy that is kept in step."""
-        return self.models.current_policy().module
+        module = self.models.current_policy().module
+        self._inference.watch(module, self.version)
+        return module
 
     @property
     def tokenizer(self) -> Any:
@@ -250,12 +264,27 @@ class LLMPolicy:
     collect_mode = eval_mode = learn_mode
 
     def sampler_weights(self) -> Mapping[str, Tensor]:
-        """What training changes, by name: each whole parameter once, or with LoRA the adapter. Not always copies."""
+        """What training changes, by name: each whole parameter once, or with LoRA the adapter. Not always copies.
+
+        With several ranks, a weight is gathered each time that it is read.
+        """
+        self._inference.check_edits_reach_workers()
         return self.models.sampler_weights()
 
     @_locked
     def load_sampler_weights(self, version: int, weights: Mapping[str, Tensor]) -> None:
-        """Take on another policy's `sampler_weights`, also in replies under way. This loads no model."""
+        """Take on another policy's `sampler_weights`, also in replies under way.
+
+        This loads no model, unless the weights can be read only once: for those, the engine starts.
+        """
+        if isinstance(weights, LazyWeights) and weights.once and not self.models.holds_weights:
+            self.models.forget_received()
+            engine = self.engine
+            if not self.models.holds_weights:  # The engine has a model of its own, and is the only one to get them.
+                self.models.receive(LazyWeights(weights.shapes, _fetch_lost_weights))
+                self.counters.set_version(version)
+                engine.update_weights(version, weights)
+                return
         self.models.receive(weights)
         self.counters.set_version(version)
 
@@ -333,6 +362,10 @@ class LLMPolicy:
         if name in ("cfg", "models", "counters"):  # The policy's parts hold on to these.
             return value is not getattr(self, name)
         return type(self) is LLMPolicy and not name.startswith("_") and name not in dir(self)
+
+
+def _fetch_lost_weights(names: Sequence[str], dtype: torch.dtype | None) -> NoReturn:
+    raise WeightsLost("The newest weights went straight to the engine, and this process has no copy. Send them again.")
 
 
 def _check_own_parts(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
