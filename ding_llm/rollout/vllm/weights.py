@@ -21,6 +21,7 @@ from .transfer import Transfer
 
 _PLAIN_LORA_WEIGHT = re.compile(r"\.lora_([AB]\.weight|embedding_[AB])$")
 _FIX = "Set rollout.engine=torch."
+_obstacles_of_new_adapters: dict[tuple[str, str], str | None] = {}
 
 
 def why_no_adapter(cfg: Config) -> str | None:
@@ -46,7 +47,15 @@ def why_not_vllm(cfg: Config, source: ModelSource) -> str | None:
         )
     if source.config.model_type == "qwen3_vl_moe":
         return "vLLM reads this model's experts transposed from how transformers writes them. Set rollout.engine=torch."
-    return _why_not_these_layers(cfg, source) if has_adapter else None
+    if source.adapter_path:
+        return _why_not_these_layers(cfg, source)
+    if not has_adapter:
+        return None
+    # To find a new adapter's layers takes seconds for a large model, and a plan asks many times.
+    key = source.config.to_json_string(use_diff=False), str(cfg.lora.target_modules)
+    if key not in _obstacles_of_new_adapters:
+        _obstacles_of_new_adapters[key] = _why_not_these_layers(cfg, source)
+    return _obstacles_of_new_adapters[key]
 
 
 def _why_not_these_layers(cfg: Config, source: ModelSource) -> str | None:
