@@ -266,7 +266,8 @@ class Models:
     def sizes(self) -> Sizes:
         """The sizes in force. After an out-of-memory error, they are the ones that fitted."""
         if self._sizes is None:
-            self._sizes = choose_sizes(self._cfg, self.source, self.device, self.helpers, self._recorded_sizes)
+            trains = self.engine_dtype is None
+            self._sizes = choose_sizes(self._cfg, self.source, self.device, self.helpers, self._recorded_sizes, trains)
             if follows_memory(self._cfg, self.device):
                 logger.info("Sizes: %s.", ", ".join(f"{name}={value}" for name, value in asdict(self._sizes).items()))
         return self._sizes
