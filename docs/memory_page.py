@@ -11,6 +11,7 @@ from ding_llm.config.machine import GB
 from ding_llm.doctor import Machine, Plan, plan
 
 PAGE = Path(__file__).with_name("memory.md")
+_SCRATCH = tempfile.TemporaryDirectory()
 
 
 def _sizes(model_type: str, *sizes: int, **others: Any) -> dict[str, Any]:
@@ -36,7 +37,6 @@ STEP = "rollout.prompts_per_step=64", "rollout.max_new_tokens=1024"
 RUNS = [
     ("Qwen/Qwen3-8B", "1x16", "lora.rank=16 model.frozen_dtype=nf4"),
     ("Qwen/Qwen3-8B", "1x24", "lora.rank=16"),
-    ("Qwen/Qwen3-8B", "1x80", "lora.rank=16 rollout.engine=vllm"),
     ("Qwen/Qwen3-4B", "1x80", "rollout.engine=vllm"),
     ("Qwen/Qwen3-4B", "2x80", "distributed.learners=2"),
     ("Qwen/Qwen2.5-7B-Instruct", "8x80", "distributed.learners=4 distributed.collectors=4"),
@@ -49,9 +49,10 @@ RUNS = [
 
 def plan_of(name: str, machine: Machine | str, *settings: str, base: Any = None) -> Plan:
     """The plan of a run of one of `MODELS`, with settings on top of a `base` config."""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(MODELS[name]), encoding="utf-8")
-        return plan(load_config(base, [f"model.path={folder}", *settings]), machine)
+    folder = Path(_SCRATCH.name, name)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(MODELS[name]), encoding="utf-8")
+    return plan(load_config(base, [f"model.path={folder}", *settings]), machine)
 
 
 def table() -> str:

@@ -2,17 +2,13 @@
 
 import gc
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
-
-import torch
 
 from ding_llm._core.log import logger
 from ding_llm._core.signals import interruptible
 from ding_llm.config import Config
 from ding_llm.data import Experience, Problem
-from ding_llm.model.memory import free_bytes
 from ding_llm.rollout import Engine, Workflows
 from ding_llm.rollout.engines import make_engine
 from ding_llm.rollout.options import Sampling
@@ -113,14 +109,11 @@ class Inference:
             return cfg
         sizes = models.sizes  # They go by the memory that is free before vLLM starts.
         planned = cfg if models.engine_dtype is None else as_sampler(cfg)
-        free = free_bytes(device)
-        budget = measured_budget(planned, models.source, device, models.helpers, sizes.frozen_dtype, "vllm", free)
-        kept = sum(budget.kept().values())
-        if models.holds_weights:  # The budget counts again what the learner has loaded by now.
-            free += int(min(torch.cuda.memory_allocated(device), kept))
-            budget = replace(budget, device=budget.device._replace(free=free))
+        budget = measured_budget(
+            planned, models.source, device, models.helpers, sizes.frozen_dtype, "vllm", models.holds_weights
+        )
         # Where the learner could not even load, the policy can only be meant to sample.
-        is_alone = budget.own_engine is None or kept > free
+        is_alone = budget.own_engine is None or sum(budget.kept().values()) > budget.device.free
         memory = budget.vllm_alone() if is_alone else budget.vllm_beside(sizes)
         logger.info(
             "vLLM takes %.1f GB on each of %d GPU(s), with a cache of %d tokens for up to %d replies at a time.",

@@ -12,7 +12,7 @@ from ding_llm.cluster.placement import learner_gpus, sampler_gpus
 from ding_llm.config import Config
 from ding_llm.config.machine import GB, Machine
 from ding_llm.errors import InputError
-from ding_llm.model.memory import CUDA_CONTEXT, USABLE_SHARE
+from ding_llm.model.memory import CUDA_CONTEXT, FP32, USABLE_SHARE
 from ding_llm.model.source import ModelSource
 from ding_llm.model.workload import Workload
 from ding_llm.policies.learner.budget import PHASES, Budget, Device, Parts, Phases
@@ -152,30 +152,38 @@ def _ranks(budget: Budget, sizes: Sizes, run: Run, device: torch.device) -> Iter
     cfg, ranks = budget.cfg, budget.policy.ranks
     share = learner_gpus(cfg.distributed, device)
     own: Parts = {"processes": run.process_bytes or _PROCESS[device.type]}
-    first = own | {"reward models": 0 if cfg.distributed.collectors else budget.rewards.on_host}
+    first = own | {"reward models": budget.rewards.on_host if budget.learner_scores else 0}
     beside = 0
     if budget.own_engine == "vllm":
         vllm = budget.vllm_beside(sizes)
         first |= _vllm_on_host(vllm, device, sleeps(cfg) and budget.policy.parameters.adapter > 0)
         beside = vllm.gpus
-    yield _Process("rank 0" if ranks > 1 else "learner", share, budget.learner(sizes), _with_saving(budget, first, 0))
+    yield _Process("rank 0" if ranks > 1 else "learner", share, budget.learner(sizes), _with_files(budget, first, 0))
     for start, stop in ((1, min(beside, ranks)), (max(beside, 1), ranks)):
         if start < stop:
             name = f"rank {start}" if start == stop - 1 else f"ranks {start} to {stop - 1}"
-            process = _Process(name, share, budget.learner(sizes, start), _with_saving(budget, own, start))
+            process = _Process(name, share, budget.learner(sizes, start), _with_files(budget, own, start))
             yield from [process] * (stop - start)
 
 
-def _with_saving(budget: Budget, parts: Parts, rank: int) -> Phases:
-    """A rank's RAM. safetensors copies all that it writes from a GPU before it begins."""
-    phases = dict.fromkeys(PHASES, parts)
+def _with_files(budget: Budget, parts: Parts, rank: int) -> Phases:
+    """A rank's RAM, with what passes through it from and to the disk."""
     policy = budget.policy
-    saved = [0.0]
-    if not policy.on_cpu:
-        saved.append(sum(model.gradients() + model.optimizer_state() for model in budget.trained))
-    if rank == 0 and policy.parameters.adapter and budget.cfg.lora.save == "merged":
-        saved.append(policy.parameters.bytes_held("float32"))
-    return phases | {"save": parts | {"copies to write": max(saved)}}
+    read, written = 0.0, 0.0
+    if not policy.on_cpu:  # Weights are mapped from their files, and copied only to be widened or fused.
+        models = budget.models.values()
+        read = max(
+            FP32 * model.largest_piece() if model.dtype == "float32" else 2 * model.parameters.largest_layer
+            for model in models
+        )
+        if policy.ranks == 1:  # safetensors copies all that it writes before it begins. Ranks write tensor by tensor.
+            written = sum(model.gradients() + model.optimizer_state() for model in budget.trained)
+        else:
+            written = FP32 * policy.largest_piece() / (policy.ranks if rank else 1)
+    if rank == 0 and policy.parameters.adapter and (policy.ranks > 1 or budget.cfg.lora.save == "merged"):
+        written += policy.stand_in("float32")
+    phases = dict.fromkeys(PHASES, parts)
+    return phases | {"load": parts | {"copies that are read": read}, "save": parts | {"copies to write": written}}
 
 
 def _sampler(name: str, budget: Budget, sizes: Sizes, run: Run, device: torch.device) -> _Process:

@@ -40,6 +40,7 @@ def remedies(cfg: Config, run: Run, machine: Machine) -> list[Remedy]:
     Those with fewer changes come first, and among them those that leave what is learned as it is.
     """
     options = [changed for option in _options(cfg, run, machine) if (changed := _differing(cfg, option))]
+    refused = refusals(cfg)
     found: list[Remedy] = []
     for count in range(1, _MOST_CHANGES + 1):
         for chosen in combinations(options, count):
@@ -50,7 +51,7 @@ def remedies(cfg: Config, run: Run, machine: Machine) -> list[Remedy]:
             with suppress(InputError):  # The keys do not go together.
                 changed = cfg.replace(changes)
                 layout = lay_out(changed, run, machine)
-                if layout.fits and refusals(changed) <= refusals(cfg):
+                if layout.fits and refusals(changed) <= refused:
                     found.append(Remedy(changes, layout))
             if len(found) == _MOST_REMEDIES:
                 return found
@@ -67,7 +68,6 @@ def refusals(cfg: Config) -> set[str]:
 def _options(cfg: Config, run: Run, machine: Machine) -> Iterator[dict[str, Any]]:
     for key in _SIZE_KEYS:
         yield {key: None}
-    yield {"lora.save": "adapter"}
     if machine.gpus:
         yield from _other_roles(cfg, run, machine)
         yield {"model.autocast": True, "model.fast_path": True}

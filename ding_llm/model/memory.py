@@ -279,6 +279,10 @@ class Footprint:
         """The most parameters that are read, sent or saved at a time: a layer, or an embedding."""
         return max(self.parameters.largest_layer, self.shapes.vocabulary * self.shapes.hidden)
 
+    def stand_in(self, dtype: str) -> float:
+        """The model with one layer in place of all."""
+        return (FP32 if dtype == "float32" else 2) * (self.parameters.outside_layers + self.parameters.largest_layer)
+
     def bf16_copies(self) -> float:
         """One bf16 copy of the fp32 matrices. The sampler keeps one, and a training pass makes another."""
         if self.compute_dtype == torch.float32 or self.ranks > 1:  # Ranks gather their layers in bf16.

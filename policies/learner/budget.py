@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
+import torch
+
 from ding_llm.config import Config
 from ding_llm.model.memory import (
     CUDA_CONTEXT,
@@ -72,6 +74,12 @@ class Budget:
         return None if self.cfg.distributed.collectors else self.engine
 
     @property
+    def learner_scores(self) -> bool:
+        """Whether it has the reward models. Collectors leave the replies of an evaluation to it."""
+        roles = self.cfg.distributed
+        return not roles.collectors or (self.cfg.evaluates and not roles.evaluator)
+
+    @property
     def learner_room(self) -> float:
         return self._room(self.cfg.distributed.gpus_per_learner)
 
@@ -94,7 +102,7 @@ class Budget:
             parts["NCCL"] = NCCL_BUFFERS
         if rank == 0:
             parts["batch"] = self._batch_bytes()
-            if not self.cfg.distributed.collectors:
+            if self.learner_scores:
                 parts["reward models"] = self.rewards.on_device
             if self.own_engine in ("graph", "eager"):
                 whole = replace(policy, ranks=1)
@@ -167,6 +175,8 @@ class Budget:
         if self.engine == "vllm":
             return self._sampler_keeps() | _vllm_parts(self.vllm_alone())
         whole = replace(self.policy, ranks=1)
+        if not whole.parameters.adapter and whole.compute_dtype == torch.bfloat16:
+            whole = replace(whole, dtype="bfloat16")
         return self._sampler_keeps() | {"weights": whole.weights(), "sampler's weights": whole.bf16_copies()}
 
     def sampler(self, sizes: "Sizes") -> Phases:
@@ -227,9 +237,14 @@ class Budget:
         return self._scoring_bytes(tokens) if algorithm.implicit_kl_coef or algorithm.teacher_hint else 0
 
     def _loading(self) -> Parts:
-        """A CPU maps a checkpoint's files whole while it widens them. A GPU is sent a piece at a time."""
+        """A CPU maps a checkpoint's files whole while it widens them. A GPU is sent a piece at a time.
+
+        A rank first sets the model up with its embeddings and one layer.
+        """
         if self.policy.on_cpu and self.policy.ranks == 1:
             return {"checkpoint": max(2 * model.parameters.total for model in self.models.values())}
+        if self.policy.ranks > 1:
+            return {"layers in transit": max(model.stand_in(model.dtype) for model in self.models.values())}
         return {"layers in transit": max(4 * model.largest_piece() for model in self.models.values())}
 
     def _in_transit(self) -> float:

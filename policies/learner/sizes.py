@@ -2,12 +2,11 @@
 
 import gc
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
 
-from ding_llm._core.current_run import current_run
 from ding_llm.config import Config
 from ding_llm.errors import InputError
 from ding_llm.model.families import SHARING_TYPES, WRAPPED_SHARING_TYPES
@@ -85,19 +84,25 @@ def check_frozen_dtype(cfg: Config) -> None:
 
 
 def choose_sizes(
-    cfg: Config, source: ModelSource, device: torch.device, helpers: Collection[str], recorded: Mapping[str, Any]
+    cfg: Config,
+    source: ModelSource,
+    device: torch.device,
+    helpers: Collection[str],
+    recorded: Mapping[str, Any],
+    trains: bool = True,
 ) -> Sizes:
     """Choose each size from the config, or else from what a checkpoint `recorded`, or else from the free memory.
 
     No model may be loaded yet. A sharded learner chooses on rank 0, which has the least room, for all ranks.
     """
     given = {**recorded, **sizes_in(cfg)}
-    if not follows_memory(cfg, device) or len(given) == len(fields(Sizes)):
+    if not follows_memory(cfg, device):
         return replace(fixed_sizes(device), **given)
     gc.collect()  # An earlier policy's layers refer to themselves.
-    free = free_bytes(device) + source.bytes_on(device)  # The footprints count a given model again.
     engine = engine_name(cfg, source, device) if samples(cfg) else None
-    budget = measured_budget(cfg, source, device, helpers, given.get("frozen_dtype"), engine, free)
+    budget = measured_budget(
+        cfg if trains else as_sampler(cfg), source, device, helpers, given.get("frozen_dtype"), engine
+    )
     return fit_sizes(budget, {"frozen_dtype": _name(budget.policy.compute_dtype), **given})
 
 
@@ -113,13 +118,16 @@ def measured_budget(
     helpers: Collection[str],
     frozen_dtype: str | None,
     engine: str | None,
-    free: float,
+    has_loaded: bool = False,
 ) -> Budget:
-    """The budget of this process, on its own GPU."""
-    if current_run.is_among_peers and cfg.distributed.evaluator:
-        cfg = as_sampler(cfg)
-    room = Device(total_bytes(device), free, max(torch.cuda.device_count() - (device.index or 0), 1))
-    return make_budget(cfg, source, helpers, frozen_dtype, pick_compute_dtype(cfg.model, device), engine, room)
+    """The budget of this process, on its own GPU. `has_loaded` says whether the learner may be there already."""
+    gpus = max(torch.cuda.device_count() - (device.index or 0), 1)
+    room = Device(total_bytes(device), free_bytes(device) + source.bytes_on(device), gpus)
+    budget = make_budget(cfg, source, helpers, frozen_dtype, pick_compute_dtype(cfg.model, device), engine, room)
+    # What the budget counts must not also be missing from the free memory. Reward models load before all else.
+    counted = sum(budget.kept().values()) if has_loaded else budget.rewards.on_device
+    loaded = min(torch.cuda.memory_allocated(device), counted) if counted and device.type == "cuda" else 0
+    return replace(budget, device=room._replace(free=room.free + loaded))
 
 
 def as_sampler(cfg: Config) -> Config:
@@ -140,7 +148,7 @@ def make_budget(
     """`engine` is what `rollout.engine` comes to. Without `work`, each row is as long as the config allows."""
     on_cpu = not device.gpus
     kind = torch.device("cpu" if on_cpu else "cuda")
-    compiled = wants_compilation(cfg.model, kind) and cfg.distributed.learners == 1
+    compiled = wants_compilation(cfg.model, kind)
     models = footprints(cfg, source, helpers, frozen_dtype or _name(compute_dtype), compute_dtype, compiled, on_cpu)
     work = work or Workload.at_limits(cfg, preset_of(cfg).data, Shapes.of(source.config).context)
     model_type = source.config.get_text_config().model_type

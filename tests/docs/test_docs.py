@@ -234,7 +234,7 @@ def test_configs_for_gpus_add_up():
             cfg = load_config(yaml.safe_load(code))
             engines = cfg.distributed.collectors + cfg.distributed.evaluator
             gpus.append(engines * cfg.vllm.tensor_parallel_size + cfg.distributed.learners)
-    assert gpus == [1, 8, 24]
+    assert gpus == [1, 8, 8, 8, 8, 24]
 
 
 @EACH_PAGE
