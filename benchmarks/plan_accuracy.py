@@ -22,6 +22,7 @@ SMALL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-36
 RUNS = {
     "full": [f"model.path={SMALL}"],
     "lora": [f"model.path={LARGER}", "lora.rank=16"],
+    "lora-kl": [f"model.path={SMALL}", "lora.rank=8", "algorithm.kl_coef=0.01"],
     "ppo": [f"model.path={SMALL}", "algorithm.name=ppo", "algorithm.kl_coef=0.01"],
     "ranks": [f"model.path={SMALL}", "distributed.learners=2"],
 }

@@ -164,12 +164,14 @@ def fit_sizes(budget: Budget, given: Mapping[str, Any]) -> Sizes:
     room = _room_for_training(budget)
 
     def fits(tokens: int, checkpointing: bool) -> bool:
-        return sum(budget.training(budget.pass_tokens(tokens), checkpointing).values()) <= room
+        return sum(budget.training(tokens, checkpointing).values()) <= room
 
-    needed = given.get("tokens_per_microbatch", _FEWEST_TOKENS_UNCHECKPOINTED)
+    needed = budget.pass_tokens(given.get("tokens_per_microbatch", _FEWEST_TOKENS_UNCHECKPOINTED))
     checkpointing = given.get("activation_checkpointing", not fits(needed, False))
     useful = [tokens for tokens in _MICROBATCH_TOKENS if _keeps_ranks_busy(budget, tokens)]
-    tokens = next((tokens for tokens in useful if fits(tokens, checkpointing)), _MICROBATCH_TOKENS[-1])
+    fitting = [tokens for tokens in useful if fits(tokens, checkpointing)] or [_MICROBATCH_TOKENS[-1]]
+    # If the longest row that the config allows fits no pass, smaller passes would only slow the other rows.
+    tokens = next((tokens for tokens in fitting if fits(budget.pass_tokens(tokens), checkpointing)), fitting[0])
     sizes = replace(Sizes(tokens, ROW_COUNTS[-1], checkpointing, budget.policy.dtype), **given)
     return replace(sizes, max_concurrent_samples=given.get("max_concurrent_samples") or _rows(budget, sizes))
 

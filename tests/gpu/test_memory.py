@@ -177,6 +177,7 @@ def test_sizes_follow_the_memory_and_leave_room_for_other_models():
     assert small.activation_checkpointing and small.max_concurrent_samples < 1024
     assert planned(QWEN_1_5B, 85, helpers=["critic"])[0].tokens_per_microbatch < 8192
     assert planned(QWEN_1_5B, 85, "rollout.max_new_tokens=30000")[0].activation_checkpointing
+    assert planned(QWEN_1_5B, 40, "rollout.max_new_tokens=30000")[0].tokens_per_microbatch > 512
     given = "train.tokens_per_microbatch=77", "rollout.max_concurrent_samples=5", "train.activation_checkpointing=false"
     assert planned(QWEN_1_5B, 8, *given)[0] == Sizes(77, 5, False, "float32")
 
