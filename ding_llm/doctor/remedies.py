@@ -49,9 +49,9 @@ def remedies(cfg: Config, run: Run, machine: Machine) -> list[Remedy]:
             if sets_a_key_twice or any(remedy.changes.items() <= changes.items() for remedy in found):
                 continue
             with suppress(InputError):  # The keys do not go together.
-                changed = cfg.replace(changes)
-                layout = lay_out(changed, run, machine)
-                if layout.fits and refusals(changed) <= refused:
+                tried = cfg.replace(changes)
+                layout = lay_out(tried, run, machine)
+                if layout.fits and refusals(tried) <= refused:
                     found.append(Remedy(changes, layout))
             if len(found) == _MOST_REMEDIES:
                 return found
