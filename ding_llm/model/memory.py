@@ -52,8 +52,10 @@ def free_bytes(device: torch.device) -> int:
     """What this process can still allocate. On a GPU, that includes what torch holds unused."""
     if device.type != "cuda":
         return int(psutil.virtual_memory().available)
-    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + unused
+    free, total = torch.cuda.mem_get_info(device)
+    allocated = torch.cuda.memory_allocated(device)
+    own_share = int(torch.cuda.get_per_process_memory_fraction(device.index) * total)  # Collectors may share a GPU.
+    return min(free + torch.cuda.memory_reserved(device), own_share) - allocated
 
 
 def total_bytes(device: torch.device) -> int:

@@ -119,7 +119,10 @@ def measured_budget(
     if current_run.is_among_peers and cfg.distributed.evaluator:
         cfg = as_sampler(cfg)
     room = Device(total_bytes(device), free, max(torch.cuda.device_count() - (device.index or 0), 1))
-    return make_budget(cfg, source, helpers, frozen_dtype, pick_compute_dtype(cfg.model, device), engine, room)
+    budget = make_budget(cfg, source, helpers, frozen_dtype, pick_compute_dtype(cfg.model, device), engine, room)
+    # Reward models load first, and the budget counts them again.
+    loaded = min(torch.cuda.memory_allocated(device), budget.rewards.on_device) if budget.rewards.on_device else 0
+    return replace(budget, device=room._replace(free=free + loaded))
 
 
 def as_sampler(cfg: Config) -> Config:
