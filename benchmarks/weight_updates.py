@@ -16,6 +16,7 @@ from unittest import mock
 import psutil
 import torch
 from transformers import AutoModelForCausalLM
+from transformers.utils.logging import disable_progress_bar
 
 from ding_llm.cluster.connection import ray_session
 from ding_llm.config import load_config
@@ -28,6 +29,7 @@ from .gpu.random_model import make_config, make_tokenizer
 from .gpu.workloads import Shape
 
 MB = 1e6
+M_MMAP_THRESHOLD, MMAP_FROM = -3, 65536
 ROLES = ("learner", "rank", "collector", "vLLM")
 HEADER = (
     *("model", "layer", "engine", "ranks"),
@@ -84,7 +86,6 @@ def measure(pool, policy):
     pool.publish_weights(policy)  # The first connects the processes, and checks vLLM.
     roles = processes_by_role()
     pids = [pid for group in roles.values() for pid in group]
-    ctypes.CDLL(None).malloc_trim(0)
     before = counters(pids)
     resident = {}
     for pid in pids:
@@ -146,8 +147,10 @@ def main():
     parser.add_argument("--collectors", type=int, default=2)
     parser.add_argument("--ranks", type=int, default=2)
     args = parser.parse_args()
-    # The other processes return what they free at once, or an update could fit unseen into what the last one left.
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
+    # All processes return what they free at once. Otherwise, the peaks would show the holes in their heaps.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(MMAP_FROM)
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, MMAP_FROM)
+    disable_progress_bar()
     print("All in MB. The model and its layer are in bf16.\n")
     print_row(HEADER)
     print_row(["---"] * len(HEADER))
