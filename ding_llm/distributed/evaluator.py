@@ -8,10 +8,12 @@ from typing import Any, NamedTuple, Protocol
 
 from ding_llm.config import Config
 from ding_llm.framework import Context, OnlineRLContext, RLContext, Role
+from ding_llm.model.weight_stream import LazyWeights
 from ding_llm.policies import LLMPolicy
+from ding_llm.policies.learner.sharding.parked import ParkedWeights
+from ding_llm.storage.checkpoints import saving
 
 from .pool import WorkerPool
-from .snapshot import snapshot
 from .worker import sampling_config
 
 _COUNTERS = ("train_iter", "env_step", "env_episode")
@@ -115,8 +117,8 @@ class RemoteEvaluation:
         cfg = sampling_config(self._policy.cfg, self._cfg.distributed)
         policy = LLMPolicy(cfg.replace({"model.device": "cpu", "model.fast_path": False}))
         policy.tokenizer.chat_template = self._policy.tokenizer.chat_template
-        out = Path(cfg.out).expanduser()
-        with self._policy.lock:
-            weights = snapshot(self._policy.sampler_weights(), out if out.is_dir() else None)
-            policy.load_sampler_weights(self._policy.version, weights)
+        with self._policy.lock, saving(Path(cfg.out)):
+            parked = ParkedWeights(cfg.out)
+            parked.update(self._policy.sampler_weights())
+            policy.load_sampler_weights(self._policy.version, LazyWeights(parked.shapes, parked.read))
         return policy

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForSequenceClassification
 
 from ding_llm import recipes
 from ding_llm.data import Problem, collate
@@ -17,11 +19,12 @@ from ding_llm.distributed.channels import broadcast
 from ding_llm.distributed.channels.layers import packed_layers
 from ding_llm.distributed.channels.link import Link
 from ding_llm.distributed.channels.updates import UpdateSender
+from ding_llm.distributed.evaluator import RemoteEvaluation
 from ding_llm.distributed.follower import Follower
-from ding_llm.distributed.snapshot import snapshot
 from ding_llm.model.source import ModelSource
 from ding_llm.model.weight_stream import LazyWeights, shapes_of
 from ding_llm.policies import LLMPolicy
+from ding_llm.rewards import RewardModel
 from ding_llm.rollout import Workflows, engines
 from ding_llm.rollout.engine import WeightsLost
 
@@ -190,13 +193,24 @@ def test_no_nccl_group_has_two_processes_of_one_gpu():
     assert broadcast.plan_groups(None, gpus) == [("gloo", [1, 2, 3, 4, 5])]
 
 
-def test_a_snapshot_stays_as_the_learner_trains_on(make_cfg, tmp_path):
+def test_the_weights_that_an_evaluator_scores_are_saved_after_the_learner_has_trained_on(make_cfg):
     policy = LLMPolicy(make_cfg("train.lr=0.1"))
-    before = {name: weight.clone() for name, weight in policy.sampler_weights().items()}
-    kept = snapshot(policy.sampler_weights(), tmp_path)
     policy.forward(collate(tiny.experiences()))
-    torch.testing.assert_close(dict(kept), before, rtol=0, atol=0)
-    assert not list(tmp_path.iterdir())
+    before = {name: weight.clone() for name, weight in policy.sampler_weights().items()}
+    scored = RemoteEvaluation(policy.cfg, policy, None)._policy_as_of_now()
+    policy.forward(collate(tiny.experiences()))
+    scored.save_model("best")
+    torch.testing.assert_close(load_file("best/model.safetensors"), before, rtol=0, atol=0)
+
+
+def test_reward_models_load_before_the_engine_starts(make_cfg, monkeypatch):
+    config = tiny.model_config("llama", num_labels=1)
+    AutoModelForSequenceClassification.from_config(config).save_pretrained("judge")
+    tiny.make_tokenizer().save_pretrained("judge")
+    policy, load, had_engine = LLMPolicy(make_cfg()), RewardModel._load, []
+    monkeypatch.setattr(RewardModel, "_load", lambda *given: had_engine.append(policy.has_engine) or load(*given))
+    tiny.run_loop(policy.cfg, policy, RewardModel("judge"))
+    assert had_engine == [False] and policy.has_engine
 
 
 @pytest.mark.parametrize("data", ["problems", "pairs"])

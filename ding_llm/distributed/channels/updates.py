@@ -98,6 +98,8 @@ class UpdateSender:
 
     def _leave_groups(self) -> None:
         nodes = self._nodes
+        if not nodes:
+            return
         self._closing += [group.close() for group, _, _ in self._groups]
         self._groups = []
         self._hub.send(nodes, Message(LEARNER_NODE, WEIGHTS, None))
