@@ -22,6 +22,7 @@ from ding_llm.model.lora import Adapter, check_lora
 from ding_llm.model.probe import pick_device, prepare
 from ding_llm.model.routing import Routers
 from ding_llm.model.source import ModelSource, published_source
+from ding_llm.model.weight_stream import LazyWeights, by_layer
 from ding_llm.policies.fixed_keys import MODEL_KEYS, OPTIMIZER_KEYS, FixedKeys
 
 from .balance import check_balance_coef
@@ -53,6 +54,8 @@ class Models:
         self.helpers: Collection[str] = ()
         """The roles beside the policy that the run is going to load, which the sizes leave room for."""
         self.fixed_keys = FixedKeys(cfg)
+        self.engine_dtype: torch.dtype | None = None
+        """Set it before the policy loads, if that never trains. A whole model's large matrices are then held in it."""
         self._parts: dict[str, Any] = {}
         """What has been loaded, under its role or as `optimizer`."""
         self._whole_models: list[LanguageModel] = []
@@ -175,10 +178,8 @@ class Models:
         parameters = self.policy.module.named_parameters()
         return {name: parameter.detach() for name, parameter in parameters if parameter.requires_grad}
 
-    @torch.no_grad()
     def load_trained_weights(self, weights: Mapping[str, Tensor]) -> None:
-        for name, values in weights.items():
-            self.policy.module.get_parameter(name).copy_(values)
+        copy_weights(weights, self.policy.module)
 
     def sampler_weights(self) -> Mapping[str, Tensor]:
         """The newest trained weights, which may be received ones."""
@@ -191,8 +192,12 @@ class Models:
         return self.sampler_weights()
 
     def receive(self, weights: Mapping[str, Tensor]) -> None:
-        """Take on another policy's trained weights. They wait for `refresh` if no model is loaded."""
-        self._received = weights
+        """Take on another policy's trained weights. If no model is loaded, those that can wait for `refresh` do."""
+        if isinstance(weights, LazyWeights) and weights.once:
+            self._received = None
+            self.load_trained_weights(weights)
+        else:
+            self._received = weights
         if self.holds_weights:
             self.refresh()
 
@@ -261,7 +266,8 @@ class Models:
     def sizes(self) -> Sizes:
         """The sizes in force. After an out-of-memory error, they are the ones that fitted."""
         if self._sizes is None:
-            self._sizes = choose_sizes(self._cfg, self.source, self.device, self.helpers, self._recorded_sizes)
+            trains = self.engine_dtype is None
+            self._sizes = choose_sizes(self._cfg, self.source, self.device, self.helpers, self._recorded_sizes, trains)
             if follows_memory(self._cfg, self.device):
                 logger.info("Sizes: %s.", ", ".join(f"{name}={value}" for name, value in asdict(self._sizes).items()))
         return self._sizes
@@ -348,7 +354,8 @@ class Models:
     def _load_module(self, role: Role, source: ModelSource, device: torch.device) -> tuple[Any, Adapter | None]:
         trains = role in ("policy", "critic")
         has_adapter = bool(source.adapter_path or (trains and self._cfg.lora.rank))
-        module = source.load_weights(device, self.sizes.frozen_dtype if has_adapter or not trains else "float32")
+        trained_dtype = "bfloat16" if self.engine_dtype == torch.bfloat16 else "float32"
+        module = source.load_weights(device, self.sizes.frozen_dtype if has_adapter or not trains else trained_dtype)
         return module, Adapter(module, source, self._cfg) if has_adapter else None
 
     def _once(self, part: str, make: Callable[[], _T]) -> _T:
@@ -407,6 +414,15 @@ class Models:
         # A model without such layers raises here, but only if the config itself asks for checkpointing.
         if model.layers() or self._cfg.train.activation_checkpointing:
             model.checkpoint_layers()
+
+
+@torch.no_grad()
+def copy_weights(weights: Mapping[str, Tensor], module: Any) -> None:
+    """Copy weights into the module's parameters, a layer at a time."""
+    for layer in by_layer(weights):
+        for name in layer:
+            module.get_parameter(name).copy_(layer[name])
+        del layer
 
 
 def _check_towers_train(module: Any) -> None:
