@@ -1,12 +1,13 @@
 """The class in which a checkpoint was published, and what a multimodal one holds beside its text model."""
 
 import inspect
+import re
 from collections.abc import Collection, Iterable, Mapping
 from copy import deepcopy
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .layers import text_model
 
@@ -58,6 +59,26 @@ def skeleton(config: Any) -> Any:
 
 def name_of(part: nn.Module, module: nn.Module) -> str:
     return next(name for name, candidate in module.named_modules() if candidate is part)
+
+
+def owner_of(module: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """The part that holds a parameter or buffer, and its attribute there."""
+    parent, _, attribute = name.rpartition(".")
+    return module.get_submodule(parent), attribute
+
+
+def layer_of(name: str) -> str | None:
+    """The numbered layer that a weight lies in, if any."""
+    match = re.match(r"(.*?\.\d+)\.", name)
+    return match[1] if match else None
+
+
+def saved_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """What a model's files hold: its parameters and lasting buffers, a tied one under the first of its names."""
+    first: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        first.setdefault(id(tensor), (name, tensor))
+    return dict(first.values())
 
 
 def tower_names(module: Any) -> list[str]:

@@ -18,6 +18,7 @@ from ding_llm.errors import InputError, first_line, suggest
 from .architecture import freeze_towers, is_multimodal, is_within, name_of, tower_names, with_wrapper_names
 from .given import cpu_copy
 from .layers import text_model
+from .merging import merge_and_unload, merge_into_checkpoint
 from .source import ModelSource
 
 _IN_MIXTURE = re.compile(r"expert|router|\.gate(\.|$)")
@@ -212,35 +213,9 @@ class Adapter:
 
     def save_merged(self, folder: Path) -> None:
         """Write a model that needs no peft. It is merged on the CPU, into the checkpoint's own unrounded weights."""
-        adapted = cpu_copy(self._peft).float() if self._source.is_given else self._on_published_base()
-        was_tied = _untie_head(adapted.get_base_model())  # The adapter may change the two differently.
-        merged = adapted.merge_and_unload()
-        if was_tied:
-            _tie_if_equal(merged)
-        self._source.save(merged, folder)
-
-    def _on_published_base(self) -> Any:
-        import peft
-
-        with tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng([]):
+        if self._source.is_given:
+            self._source.save(merge_and_unload(cpu_copy(self._peft).float()), folder)
+            return
+        with tempfile.TemporaryDirectory() as scratch:
             self.save(Path(scratch))
-            base = self._source.load_weights(torch.device("cpu"))
-            return peft.PeftModel.from_pretrained(base, scratch, torch_device="cpu")
-
-
-def _untie_head(module: Any) -> bool:
-    """Give the head, under any adapter, its own copy of each weight that it shares with the embedding, if any."""
-    shared = set(module.get_input_embeddings().parameters())
-    tied = [layer for layer in module.get_output_embeddings().modules() if isinstance(layer, nn.Linear)]
-    tied = [layer for layer in tied if layer.weight in shared]
-    for layer in tied:
-        layer.weight = nn.Parameter(layer.weight.detach().clone())
-    return bool(tied)
-
-
-def _tie_if_equal(module: Any) -> None:
-    head, embedding = module.get_output_embeddings(), module.get_input_embeddings()
-    is_tied = torch.equal(head.weight, embedding.weight)
-    if is_tied:
-        head.weight = embedding.weight
-    module.config.tie_word_embeddings = module.config.get_text_config().tie_word_embeddings = is_tied
+            merge_into_checkpoint(self._source, Path(scratch), folder)

@@ -46,15 +46,10 @@ def pick_compute_dtype(cfg: ModelConfig, device: torch.device) -> torch.dtype:
 
 
 @torch.no_grad()
-def prepare(
-    module: Any, cfg: ModelConfig, device: torch.device | None = None, process_image: ProcessImage | None = None
-) -> LanguageModel:
-    """Wrap a loaded model, with every fast path on that gives the same numbers as its own forward.
-
-    `device` is where it is going to run, if the caller has yet to move it there.
-    """
-    device = device or module.device
-    model = LanguageModel(module, module.device)
+def prepare(module: Any, cfg: ModelConfig, process_image: ProcessImage | None = None) -> LanguageModel:
+    """Wrap a loaded model, with every fast path on that gives the same numbers as its own forward."""
+    device = module.device
+    model = LanguageModel(module, device)
     if process_image and module.config.model_type in IMAGE_TYPES:
         model.vision = Vision(module, process_image)
     if cfg.fast_path and device.type == "cpu":
@@ -67,7 +62,6 @@ def prepare(
         _start_head(model)
         _start_sharing(model, rows, expected)
 
-    model.device = device
     model.compute_dtype = pick_compute_dtype(cfg, device)
     start_gpu_path(model, cfg)
     if cfg.fast_path and not model.mode.compiled:  # The compiler fuses and tunes these by itself.

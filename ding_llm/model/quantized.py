@@ -1,15 +1,13 @@
 """Checkpoints that were published quantised. FP8 and MXFP4 are unpacked as they load, and the others are refused."""
 
-import json
 import math
 import re
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
-
 from ding_llm.errors import InputError
+
+from .tensor_files import TensorFiles
 
 _UNPACKING_CONFIGS = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
 _SCALE_NAME = re.compile(r"(weight_scale(_\w+)?|_scale_inv|[._]scales)$")
@@ -42,7 +40,7 @@ def check_whole_blocks(config: Any, path: str) -> None:
     block = _settings_of(config).get("weight_block_size", _DEFAULT_BLOCK)
     if quantization_of(config) != "fp8" or not block:
         return
-    shapes = _stored_shapes(path)
+    shapes = TensorFiles(path).shapes
     for name, shape in shapes.items():
         grid = shapes.get(f"{name}_scale_inv") or shapes.get(f"{name.removesuffix('weight')}scale") or []
         for side, block_side, scales in zip(reversed(shape), reversed(block), reversed(grid), strict=False):
@@ -69,19 +67,3 @@ def forget_quantization(module: Any) -> None:
 def _settings_of(config: Any) -> dict[str, Any]:
     holders = (config, config.get_text_config())
     return next(filter(None, (getattr(holder, "quantization_config", None) for holder in holders)), {})
-
-
-def _stored_shapes(path: str) -> dict[str, list[int]]:
-    """The shape of each tensor in a checkpoint's safetensors files, from their headers."""
-    from transformers.utils import cached_file
-
-    try:
-        files = [cached_file(path, "model.safetensors")]
-    except OSError:
-        index = json.loads(Path(cached_file(path, "model.safetensors.index.json")).read_text(encoding="utf-8"))
-        files = [cached_file(path, shard) for shard in sorted(set(index["weight_map"].values()))]
-    shapes: dict[str, list[int]] = {}
-    for file in files:
-        with safe_open(file, "pt") as tensors:
-            shapes |= {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118
-    return shapes

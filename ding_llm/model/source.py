@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
 from functools import partial
@@ -33,12 +33,15 @@ from .quantized import (
     quantization_of,
     unpacking_options,
 )
+from .tensor_files import write_model
 from .vision import IMAGE_TYPES
+from .weight_stream import by_layer, layer_names, shapes_of
 
 _ADAPTER = "adapter_config.json"
 _CONFIG_FILES = ("config.json", _ADAPTER)
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+_SHARD_BYTES = 50 * 10**9  # As in transformers.
 
 
 class ModelSource:
@@ -96,8 +99,10 @@ class ModelSource:
 
         Weights that are to train need `float32`: in bf16, small updates round away.
         """
-        from .frozen import hold_narrow
+        return self.finish_loading(self.read_module(device, dtype), dtype)
 
+    def read_module(self, device: torch.device, dtype: str) -> Any:
+        """The first half of `load_weights`: the model as transformers loads it. On the meta device, none is read."""
         options = unpacking_options(self.quantization)
         options["dtype"] = torch.float32 if dtype == "float32" else torch.bfloat16
         if dtype == "nf4":
@@ -125,7 +130,12 @@ class ModelSource:
                 "which would start out random. Name a whole causal LM checkpoint."
             )
         # Eval mode for good: with dropout, the learner would not score the distribution that was sampled.
-        module.eval()
+        return module.eval()
+
+    def finish_loading(self, module: Any, dtype: str) -> Any:
+        """The second half of `load_weights`, which changes the module in place."""
+        from .frozen import hold_narrow
+
         if self.quantization:
             forget_quantization(module)
         if self._resized_vocabulary:
@@ -160,20 +170,13 @@ class ModelSource:
         with self._explained("adapter"):
             return peft.load_peft_weights(self.adapter_path, device="cpu", key_mapping=key_mapping)
 
-    def save(self, module: Any, folder: Path) -> None:
-        """Write a folder that `from_pretrained` loads."""
-        generation = module.generation_config
-        try:
-            generation.validate(strict=True)
-        except ValueError:
-            # transformers loads sampling settings that contradict each other, but refuses to save them.
-            module.generation_config = type(generation)()
-        try:
-            with without_progress_bars():
-                module.save_pretrained(folder)
-        finally:
-            module.generation_config = generation
-        self._stopping_at_turn_end(generation).to_json_file(folder / "generation_config.json")
+    def save(self, module: Any, folder: Path, weights: Mapping[str, Tensor] | None = None) -> None:
+        """Write a folder that `from_pretrained` loads. `weights`, if given, are written in place of the module's."""
+        if weights is None:
+            _save_pretrained(module, folder)
+        else:
+            _save_by_layer(module, weights, folder)
+        self._stopping_at_turn_end(module.generation_config).to_json_file(folder / "generation_config.json")
         self.save_processor(folder)
 
     def save_processor(self, folder: Path) -> None:
@@ -351,6 +354,45 @@ def tokenizer_and_stop_ids(path: str) -> tuple[Any, frozenset[int]]:
             f"Cannot load the tokenizer of {path}: {first_line(error)} Name a Hub id or a folder."
         ) from error
     return tokenizer, _stop_ids(tokenizer, _generation_config(os.path.expanduser(path)))
+
+
+def _save_pretrained(module: Any, folder: Path) -> None:
+    generation = module.generation_config
+    try:
+        generation.validate(strict=True)
+    except ValueError:
+        # transformers loads sampling settings that contradict each other, but refuses to save them.
+        module.generation_config = type(generation)()
+    try:
+        with without_progress_bars():
+            module.save_pretrained(folder)
+    finally:
+        module.generation_config = generation
+
+
+def _save_by_layer(module: Any, weights: Mapping[str, Tensor], folder: Path) -> None:
+    """Writes what `save_pretrained` would of a module with these weights, which that needs all at once."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    dtypes = {name: tensor.dtype for name, tensor in module.state_dict().items()}
+    shapes = shapes_of(weights)
+
+    def stored(layer: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        cast = {name: weight.to(dtypes[name]) for name, weight in layer.items()}
+        return dict(revert_weight_conversion(module, cast))
+
+    def tensors() -> Iterator[tuple[str, Tensor]]:
+        for layer in by_layer(weights):
+            yield from stored(layer).items()
+            del layer
+
+    layout: dict[str, Tensor] = {}
+    for names in layer_names(weights):
+        layout |= stored({name: torch.empty(shapes[name], device="meta") for name in names})
+    module.config.dtype = module.dtype
+    module.config.architectures = [type(module).__name__]
+    module.config.save_pretrained(folder)
+    write_model(layout, tensors(), folder, _SHARD_BYTES)
 
 
 def _import_transformers() -> None:

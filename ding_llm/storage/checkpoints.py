@@ -96,7 +96,7 @@ class Checkpoints:
             shutil.rmtree(hidden, ignore_errors=True)
             shutil.rmtree(folder.rename(hidden))
 
-    def latest(self) -> Checkpoint | None:
+    def latest(self, lazy: bool = False) -> Checkpoint | None:
         """The newest that is whole. Damaged ones are reported, and set aside once an older one has been found."""
         recover(self._folder)
         damaged: list[Path] = []
@@ -115,7 +115,8 @@ class Checkpoints:
                 set_aside(newer, "damaged")
             for newer in policy_only:
                 logger.warning("%s holds only the policy, so an earlier checkpoint is used.", newer)
-            return Checkpoint(folder, loop_format.read(folder), None if folder.name == START else load_state(folder))
+            policy = None if folder.name == START else load_state(folder, lazy=lazy)
+            return Checkpoint(folder, loop_format.read(folder), policy)
         if damaged:
             raise InputError(f"{self._folder} holds no whole checkpoint. Restore one, or choose another `out`.")
         if policy_only:

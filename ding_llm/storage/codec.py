@@ -26,6 +26,8 @@ from ding_llm.data.image_values import to_image
 from ding_llm.data.images import Image, ImageSpan, is_image
 from ding_llm.errors import one_of
 
+from .stored_tensor import StoredTensor
+
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {
     "dict": dict,
@@ -117,8 +119,8 @@ class ShardedTensor:
 
 
 def gathered(state: Any) -> Any:
-    """The state with plain values in it: a whole tensor for each `ShardedTensor`, and each `Deferred` resolved."""
-    if isinstance(state, ShardedTensor):
+    """The state with plain values in it: whole tensors, and each `Deferred` resolved."""
+    if isinstance(state, ShardedTensor | StoredTensor):
         return state.whole()
     if isinstance(state, Deferred):
         return state.resolve()
@@ -157,8 +159,8 @@ class Encoder(ABC):
             return self.encode_bytes(value)
         if is_image(value):
             return self.encode_image(to_image(value, "An image that is to be saved"))
-        if isinstance(value, Deferred):
-            return self.encode(value.resolve())
+        if isinstance(value, Deferred | StoredTensor):
+            return self.encode(gathered(value))
         return self._typed_node(value) if self.keeps_types else self._plain_node(value)
 
     def encode_entry(self, key: Any, value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from ding_llm.errors import InputError, first_line
 
 from .codec import Array, Encoder, ShardedTensor, ShardOwner, Unsavable, decode
 from .publish import publishing
+from .stored_tensor import Piece, StoredTensor, offsets_in
 
 FILES = {"state.json", "tensors.safetensors"}
 # State without shards is still written as version 1, which every release reads.
@@ -78,32 +79,49 @@ def save_state(state: Any, folder: str | os.PathLike[str]) -> None:
         (partial / "state.json").write_text(json.dumps(saved))
 
 
-def load_state(folder: str | os.PathLike[str], only: Collection[str] | None = None) -> Any:
-    """Read what `save_state` wrote, or `only` some keys of that dict. Tensors come back whole, on the CPU."""
-    folder = Path(folder).expanduser()
+def load_state(folder: str | os.PathLike[str], only: Collection[str] | None = None, lazy: bool = False) -> Any:
+    """Read what `save_state` wrote, or `only` some keys of that dict. Tensors come back whole, on the CPU.
+
+    If `lazy`, all but scalars stay in their files, as `StoredTensor`s, of which each rank of a policy reads its rows.
+    """
+    folder = Path(folder).expanduser().absolute()
+    main = folder / "tensors.safetensors"
     try:
         saved = json.loads((folder / "state.json").read_text())
         is_known_version = saved["version"] in (_WHOLE_VERSION, _SHARDED_VERSION)
         if is_known_version:
-            tensors = load_file(folder / "tensors.safetensors")
-            shards = [load_file(folder / "shards" / Path(name).name) for name in saved.get("shards", ())]
+            shards = [folder / "shards" / Path(name).name for name in saved.get("shards", ())]
+            tensors = {file: load_file(file) for file in (main, *shards)}  # They are mapped, and not yet read.
+            offsets = {file: offsets_in(file) for file in tensors}
     except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
         raise InputError(f"{folder} is not a whole checkpoint: {first_line(error)}") from None
     if not is_known_version:
         raise InputError(f"{folder} has format version {saved['version']}. Upgrade ding_llm to read it.")
 
-    def join_shards(content: list[Any]) -> torch.Tensor:
+    def stored(name: str, shape: Sequence[int], files: list[Path]) -> StoredTensor:
+        pieces = tuple(Piece(file, offsets[file][name], len(tensors[file][name])) for file in files)
+        return StoredTensor(torch.Size(shape), tensors[files[0]][name].dtype, pieces)
+
+    def read_tensor(name: str) -> torch.Tensor | StoredTensor:
+        tensor = tensors[main][name]
+        return stored(name, tensor.shape, [main]) if lazy and tensor.ndim and tensor.numel() else tensor
+
+    joined: dict[str, torch.Tensor | StoredTensor] = {}
+
+    def join_shards(content: list[Any]) -> torch.Tensor | StoredTensor:
         name, shape = content
-        if name not in tensors:
-            pieces = [shard.pop(name) for shard in shards if name in shard]
+        if name not in joined:
+            files = [file for file in shards if name in tensors[file]]
+            pieces = [tensors[file][name] for file in files]
             if sum(map(len, pieces)) != shape[0] or any(list(piece.shape[1:]) != shape[1:] for piece in pieces):
                 raise InputError(f"{folder} is not a whole checkpoint: its shards do not fit together.")
-            tensors[name] = torch.cat(pieces)
-        return tensors[name]
+            tensor = stored(name, shape, files)
+            joined[name] = tensor if lazy else tensor.whole()
+        return joined[name]
 
     readers: dict[str, Any] = {
-        "tensor": lambda name: tensors[name],
-        "array": lambda name: tensors[name].numpy(),
+        "tensor": read_tensor,
+        "array": lambda name: tensors[main][name].numpy(),
         "sharded": join_shards,
     }
     tree = saved["state"]

@@ -1,15 +1,17 @@
 """The published checkpoint that a trained model goes back to: its dtypes, and its weights as training saw them."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
+from ding_llm.model.architecture import owner_of, skeleton
+from ding_llm.model.saving import save_changed
 from ding_llm.model.source import ModelSource
+from ding_llm.model.tensor_files import TensorFiles
+from ding_llm.model.weight_stream import LazyWeights
 
 from .saved import SavedModel, is_reachable
-from .tensor_files import TensorFiles
-
-_CPU = torch.device("cpu")
 
 
 def origin_of(saved: SavedModel) -> str | None:
@@ -40,7 +42,7 @@ class Published:
         """Its weights, unpacked and named as training saves them. If its own files differ, `scratch` gets some."""
         if not self._source.quantization and trained.shapes.keys() <= self._files.shapes.keys():
             return self._files
-        self._source.save(self._source.load_weights(_CPU), scratch)
+        save_changed(self._source, {}, scratch)
         return TensorFiles(scratch)
 
 
@@ -52,12 +54,18 @@ def save_as_held_in_nf4(path: str, folder: Path) -> None:
     from ding_llm.model.nf4 import bnb
 
     source = ModelSource(path, "--base")
-    module = source.load_weights(_CPU)
-    for name, held in source.load_weights(_CPU, "nf4").named_parameters():
-        values = held
-        if isinstance(held, bnb.nn.Params4bit):
-            values = bnb.functional.dequantize_4bit(held.data, held.quant_state)
-            if isinstance(module.get_submodule(name.rpartition(".")[0]), Conv1D):
-                values = values.T
-        module.get_parameter(name).copy_(values)
-    source.save(module, folder)
+    module = source.load_weights(torch.device("cpu"), "nf4")
+    plain = skeleton(source.config)
+
+    def values(name: str) -> torch.Tensor:
+        held: torch.Tensor = module.get_parameter(name)
+        if not isinstance(held, bnb.nn.Params4bit):
+            return held.detach()
+        unpacked: torch.Tensor = bnb.functional.dequantize_4bit(held.data, held.quant_state)
+        return unpacked.T if isinstance(owner_of(plain, name)[0], Conv1D) else unpacked
+
+    def fetch(names: Sequence[str], dtype: torch.dtype | None) -> list[torch.Tensor]:
+        return [values(name).to(dtype) for name in names]
+
+    shapes = {name: plain.get_parameter(name).shape for name, _ in module.named_parameters()}
+    save_changed(source, LazyWeights(shapes, fetch), folder)

@@ -1,6 +1,5 @@
 """Writes a trained model as a folder to publish or serve."""
 
-import gc
 import json
 import os
 import shutil
@@ -16,7 +15,9 @@ from safetensors import SafetensorError
 
 from ding_llm._core.yaml_text import as_yaml
 from ding_llm.errors import InputError, SaveError, first_line, one_of
+from ding_llm.model.saving import save_trained
 from ding_llm.model.source import ModelSource
+from ding_llm.model.tensor_files import ADAPTER_FILE, TensorFiles, write_model, write_tensors
 from ding_llm.policies.own_parts import OWN_PARTS_FILE, make_models
 from ding_llm.storage import load_state
 from ding_llm.storage.checkpoints import Checkpoints
@@ -27,8 +28,8 @@ from .base_model import Published, origin_of, save_as_held_in_nf4
 from .card import model_card
 from .rounding import Survival, rounded_tensors
 from .saved import SETTINGS_FILE, SavedModel
-from .tensor_files import TensorFiles, write_adapter, write_model
 
+SHARD_BYTES = 4 * 10**9
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _ROUNDINGS = ("auto", "nearest", "stochastic")
 # If rounding to the nearest keeps this much of the update, it is the better choice, as it adds the least noise.
@@ -166,14 +167,9 @@ def _in_float32(saved: SavedModel, merged: bool, scratch: Path) -> Path:
         if ModelSource(saved.weights, "RUN").quantization or not TensorFiles(saved.weights).shapes:
             raise InputError(f"{saved.weights} has no weights as training saves them. Name a run's folder.")
         return Path(saved.weights)
-    # The base only carries the adapter here, so it may be narrow. A merge reads it anew, in float32.
-    settings = {"model.fast_path": False, "model.frozen_dtype": "bfloat16", "model.device": "cpu"}
-    cfg = saved.config(scratch, settings)
+    cfg = saved.config(scratch, {"model.device": "cpu"})
     models = make_models(cfg, model=None, tokenizer=saved.given_tokenizer(), optimizer=None)
-    saved.restore(cfg, models)
-    models.save(scratch / "trained", merged)
-    del models
-    gc.collect()  # A model's layers refer to themselves.
+    save_trained(models.source, cfg, saved.checkpoint_weights(cfg, models), scratch / "trained", merged)
     return scratch / "trained"
 
 
@@ -196,9 +192,19 @@ def _write_weights(
     merged: bool,
 ) -> Export:
     """Round and write the weights. Returns `export` with the figures of that."""
-    write = write_model if merged else write_adapter
+    layout = {}
+    for name, shape in trained.shapes.items():
+        dtype = dtypes[name] if trained.dtypes[name] else trained.read(name).dtype  # Integers stay as they are.
+        layout[name] = torch.empty(shape, dtype=dtype, device="meta")
+
+    def write(tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
+        if merged:
+            write_model(layout, tensors, folder, SHARD_BYTES)
+        else:
+            write_tensors(layout, tensors, folder / ADAPTER_FILE)
+
     if export.dtype == "float32":
-        write(rounded_tensors(trained, None, dtypes, False, Survival()), folder)
+        write(rounded_tensors(trained, None, dtypes, False, Survival()))
         return export
     nearest, chosen = Survival(), Survival()
     for _ in rounded_tensors(trained, start, dtypes, False, nearest):
@@ -206,7 +212,7 @@ def _write_weights(
     if rounding == "auto":
         keeps_enough = nearest.is_measured and nearest.kept >= _ENOUGH_KEPT
         rounding = "nearest" if keeps_enough or export.is_as_computed else "stochastic"
-    write(rounded_tensors(trained, start, dtypes, rounding == "stochastic", chosen), folder)
+    write(rounded_tensors(trained, start, dtypes, rounding == "stochastic", chosen))
     export = replace(export, rounding=rounding, is_as_computed=export.is_as_computed and rounding == "nearest")
     if not chosen.is_measured:
         return replace(export, kept=None, noise=None, kept_by_nearest=None)

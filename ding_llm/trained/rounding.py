@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from ding_llm.errors import InputError
-
-from .tensor_files import TensorFiles
+from ding_llm.model.tensor_files import TensorFiles
 
 PIECE_VALUES = 2**20
 """A tensor is rounded in pieces, as that takes several copies, and an embedding may have gigabytes."""
@@ -66,7 +65,7 @@ def rounded_tensors(
     generator = torch.Generator().manual_seed(0)
     for name, shape in trained.shapes.items():
         values, dtype = trained.read(name), dtypes[name]
-        if not values.is_floating_point():
+        if trained.dtypes[name] is None:
             yield name, values
             continue
         before = None

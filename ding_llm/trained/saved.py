@@ -11,17 +11,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from torch import Tensor
+
 from ding_llm._core.text_file import read_text
 from ding_llm._core.yaml_text import InvalidYaml, read_run_config, read_yaml
 from ding_llm.config import Config, load_config
 from ding_llm.config.places import is_run_config, relocated, started_in
 from ding_llm.errors import InputError, first_line
+from ding_llm.model.architecture import is_within, skeleton, tower_names, with_wrapper_names
 from ding_llm.model.source import tokenizer_and_stop_ids
+from ding_llm.model.weight_stream import LazyWeights, shapes_of
 from ding_llm.policies.learner.models import Models
 from ding_llm.policies.own_parts import OWN_PARTS_FILE
 from ding_llm.policies.upgrade import keep_former_values, with_frozen_towers
 from ding_llm.scrub import scrubbed
-from ding_llm.storage import load_state, loop_format
+from ding_llm.storage import gathered, load_state, loop_format
 from ding_llm.storage.checkpoints import Checkpoints, check_whole
 
 SETTINGS_FILE = "ding_llm.yaml"
@@ -164,23 +168,35 @@ class SavedModel:
             raise self._needs_script("tokenizer")
         return tokenizer_and_stop_ids(str(self.run / "tokenizer"))[0]
 
-    def restore(self, cfg: Config, models: Models) -> None:
-        """Put a checkpoint's weights into the models of `config` and `given_tokenizer`. Others are there already."""
+    def checkpoint_weights(self, cfg: Config, models: Models) -> Mapping[str, Tensor]:
+        """A checkpoint's weights for the models of `config` and `given_tokenizer`, still on disk. Others have none."""
         if not self.is_checkpoint:
-            return
+            return {}
         check_whole(Path(self.weights))
-        state = load_state(self.weights, only=("model", "train_vision"))
+        state = load_state(self.weights, only=("model", "train_vision"), lazy=True)
         if "model" not in state:
             raise InputError(f"{self.weights} is not the checkpoint of an LLMPolicy. Name a model's folder.")
         if models.tokenizer_id != self.own_parts.get("tokenizer", ""):
             raise self._needs_script("tokenizer")
-        state = with_frozen_towers(state | {"critic": None, "optimizer": {"moments": {}}}, cfg, models)
-        try:
-            models.load_weights_state(state["model"])
-        except RuntimeError as error:
-            if "state_dict" not in str(error):
-                raise
-            raise InputError(f"{self.weights} does not fit {self.base}. Name its base model with --base.") from None
+        stored = with_frozen_towers(state | {"critic": None, "optimizer": {"moments": {}}}, cfg, models)["model"]
+        if self.has_adapter:
+            adapter: dict[str, Tensor] = gathered(stored)
+            return adapter
+        module = skeleton(models.source.config)
+        own = module.state_dict()
+        stored = with_wrapper_names(stored, own)
+        towers = tower_names(module)  # A checkpoint of the text model alone leaves them as they are.
+        shapes = {name: tensor.shape for name, tensor in own.items() if name in stored or not is_within(name, towers)}
+        if shapes_of(stored) != shapes:
+            raise InputError(f"{self.weights} does not fit {self.base}. Name its base model with --base.")
+        return LazyWeights(shapes, lambda names, dtype: [gathered(stored[name]).to(dtype) for name in names])
+
+    def restore(self, cfg: Config, models: Models) -> None:
+        """Put a checkpoint's weights into the models. Others are there already."""
+        if not self.is_checkpoint:
+            return
+        load = models.load_weights_state if self.has_adapter else models.load_trained_weights
+        load(self.checkpoint_weights(cfg, models))
 
     def _needs_script(self, part: str) -> InputError:
         return InputError(

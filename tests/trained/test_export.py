@@ -21,7 +21,7 @@ from ding_llm.cli import main
 from ding_llm.config import load_config
 from ding_llm.policies import LLMPolicy
 from ding_llm.storage import load_state, save_state
-from ding_llm.trained import export_model, exporting, rounding, tensor_files
+from ding_llm.trained import export_model, exporting, rounding
 from ding_llm.trained.rounding import round_stochastically
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -94,7 +94,7 @@ def test_a_tied_model_gets_its_checkpoints_dtype_or_the_chosen_one(model_dir, mo
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert_is_trained(model, trained, fp32(base))
 
-    monkeypatch.setattr(tensor_files, "SHARD_BYTES", 20_000)
+    monkeypatch.setattr(exporting, "SHARD_BYTES", 20_000)
     for dtype, tolerance in (torch.float32, 1e-5), (torch.float16, 0.01):
         export_model("run", str(dtype), dtype=dtype)
         assert dtypes(str(dtype)) == {dtype} and len(list(Path(str(dtype)).glob("*.safetensors"))) > 1

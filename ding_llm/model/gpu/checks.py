@@ -105,7 +105,7 @@ def _settings(model: LanguageModel, shape: AttentionShape) -> Settings:
 
 
 def check_row_head(model: LanguageModel, head: RowHead) -> None:
-    """Checks a head of the model's vocabulary. Its weights are random, as the model's may be on another device."""
+    """Checks a head of the model's vocabulary. Its weights are random, and narrow so that the check is quick."""
     vocabulary = len(head.linear.weight)
     width = 64
     rows = _BRANCH[model.device.type]

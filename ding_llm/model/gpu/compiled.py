@@ -18,6 +18,8 @@ _DYNAMO_SETTINGS: dict[str, Any] = {
     "specialize_float": True,
     # A hook that is added to a layer later has to run.
     "skip_nnmodule_hook_guards": False,
+    # Sharded layers differ from each other as others do.
+    "skip_fsdp_guards": False,
 }
 _strict = ContextVar("strict", default=False)
 

@@ -75,8 +75,6 @@ def start_gpu_path(model: LanguageModel, cfg: ModelConfig) -> None:
 
     if compilation and not model.shares_prefixes:
         model.gpu_parts["compilation"] = "off: this model takes the plain path"
-    elif compilation and model.module.device.type != model.device.type:
-        model.gpu_parts["compilation"] = "off: sharded layers are not compiled"
     elif compilation:
         _start_compilation(model)
 

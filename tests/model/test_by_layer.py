@@ -1,0 +1,125 @@
+"""A model that is read and written a layer at a time is the one that transformers loads and saves whole."""
+
+import json
+from pathlib import Path
+
+import peft
+import pytest
+import tiny
+import tiny_vision
+import torch
+from safetensors.torch import load_file, save_file
+from test_quantized import FP8, as_fp8, as_mxfp4, quantize
+from transformers import AutoModelForCausalLM
+
+from ding_llm.model.architecture import saved_tensors
+from ding_llm.model.families import SHARING_TYPES
+from ding_llm.model.saving import save_changed, save_trained
+from ding_llm.model.source import ModelSource
+from ding_llm.model.stand_in import StandIn
+from ding_llm.model.stored import StoredModel
+from ding_llm.model.tensor_files import write_tensors
+
+CPU = torch.device("cpu")
+MULTIMODAL = [*tiny_vision.ARCHITECTURES, *tiny_vision.TEXT_ONLY]
+# Experts that are stacked, a buffer in a layer, a renamed tower, and weights that are transposed.
+QUICK = {"deepseek_v3", "gemma3", "qwen3_vl_moe"}
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(dict(actual), dict(expected), rtol=0, atol=0)
+
+
+def assert_read_and_written_as_whole(path, dtypes=("bfloat16", "float32")):
+    source = ModelSource(path)
+    for dtype in dtypes:
+        whole, stored = source.read_module(CPU, dtype), StoredModel(source, dtype)
+        expected = whole.state_dict()
+        assert list(saved_tensors(stored.module)) == list(saved_tensors(whole))
+        assert_equal(zip(expected, stored.read(list(expected)), strict=True), expected)
+        assert_equal(*({n: b for n, b in m.named_buffers() if n not in expected} for m in (stored.module, whole)))
+    source.save(source.finish_loading(whole, "float32"), Path("whole"))
+    save_changed(source, {}, Path("layers"))
+    assert_equal(*(load_file(f"{folder}/model.safetensors") for folder in ("layers", "whole")))
+    others = [{file.name: file.read_bytes() for file in Path(name).glob("*.json")} for name in ("layers", "whole")]
+    assert others[0] == others[1]
+
+
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        pytest.param(name, marks=[] if name in QUICK else pytest.mark.extended)
+        for name in [*MULTIMODAL, *sorted(SHARING_TYPES), "mamba", "opt"]
+    ],
+)
+def test_each_family_has_the_same_weights_buffers_and_files(architecture):
+    path = (tiny_vision if architecture in MULTIMODAL else tiny).save_model("model", architecture)
+    assert_read_and_written_as_whole(path)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "pack", "settings"), [("qwen3_moe", as_fp8, FP8), ("gpt_oss", as_mxfp4, {"quant_method": "mxfp4"})]
+)
+def test_a_quantised_checkpoint_is_unpacked_alike(architecture, pack, settings):
+    quantize(lambda folder: tiny.save_model(folder, architecture, intermediate_size=32), pack, settings)
+    assert_read_and_written_as_whole("packed")
+
+
+@pytest.mark.parametrize("stored", ["both", "both, unequal", "head", "pickled"])
+def test_a_tied_weight_may_be_stored_under_either_name_or_both(stored):
+    file = Path(tiny.save_model("model", "qwen3"), "model.safetensors")
+    weights = {name: weight.clone() for name, weight in load_file(file).items()}
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"] + ("unequal" in stored)
+    if stored == "head":
+        del weights["model.embed_tokens.weight"]
+    file.unlink()
+    if stored == "pickled":
+        torch.save(weights, "model/pytorch_model.bin")
+    else:
+        save_file(weights, file, {"format": "pt"})
+    assert_read_and_written_as_whole("model", ["float32"])
+
+
+def test_a_stand_in_holds_one_layer_however_many_it_has(model_dir):
+    def held(layers):
+        module = StandIn(ModelSource(model_dir(num_hidden_layers=layers)), CPU, "bfloat16").module
+        return sum({weight.data_ptr(): weight.nbytes for weight in module.parameters()}.values())
+
+    assert held(5) == held(2)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        ("llama", {"use_dora": True, "init_lora_weights": False}),
+        ("llama", {"init_lora_weights": "pissa"}),
+        ("qwen2", {"bias": "all"}),
+        ("mixtral", {"target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]}),
+    ],
+)
+@torch.no_grad()
+def test_an_adapter_is_merged_by_layer_as_peft_merges_it(architecture, settings, model_dir):
+    model = AutoModelForCausalLM.from_pretrained(model_dir(architecture))
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"], **settings))
+    for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
+        weight += 0.1 * torch.randn_like(weight)
+    model.save_pretrained("adapter")
+    save_trained(ModelSource("adapter"), tiny.config("adapter"), {}, Path("merged"), merged=True)
+    merged = AutoModelForCausalLM.from_pretrained("merged")
+    torch.testing.assert_close(merged.state_dict(), model.merge_and_unload().state_dict())
+
+
+def test_written_tensors_of_any_dtype_and_shape_are_read_by_safetensors():
+    tensors = {
+        "odd": torch.randn(3).bfloat16(),
+        "transposed": torch.randn(2, 3).T,
+        "none": torch.zeros(0, 4),
+        "scalar": torch.tensor(7),
+        "flags": torch.tensor([True, False, True]),
+    }
+    write_tensors(tensors, reversed(tensors.items()), file := Path("tensors.safetensors"))
+    assert_equal(load_file(file), tensors)
+    content = file.read_bytes()
+    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    assert all(header[name]["data_offsets"][0] % tensor.itemsize == 0 for name, tensor in tensors.items())
