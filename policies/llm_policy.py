@@ -24,7 +24,6 @@ from ding_llm.model.weight_stream import LazyWeights
 from ding_llm.rollout import Engine, Workflows
 from ding_llm.rollout.engine import WeightsLost
 from ding_llm.rollout.options import Sampling
-from ding_llm.storage.codec import gathered
 from ding_llm.storage.publish import publishing
 
 from .advantages import TokenAdvantageFn
@@ -64,6 +63,7 @@ class LLMPolicy:
 
     _newest: ClassVar[Callable[[], "LLMPolicy | None"]] = staticmethod(lambda: None)
     _is_initialized = False
+    _is_training = False
 
     def __init__(
         self,
@@ -119,6 +119,8 @@ class LLMPolicy:
         sampling.check(self.models.source)
         with self.rollout_lock:
             self.models.sync_ranks()
+            if not self._is_training:  # A loss may sample, and the step's gradients must outlast that.
+                self.models.free_memory()
             workflows = workflows or self._inference.workflows
             rows = self._inference.play(workflows, self.engine, self.numbered(problems), sampling)
         attach_tokenizer(rows, self.tokenizer)
@@ -136,6 +138,7 @@ class LLMPolicy:
         lr_factor = learner.lr_factor(prepared.batch, self.version)
         batch_metrics = prepared.metrics
         outputs: list[dict[str, Any]] = []
+        self._is_training = True
         try:
             for minibatch in learner.minibatches(prepared.batch, self.version):
                 gradient, loss_metrics = learner.forward_backward(minibatch)
@@ -149,9 +152,12 @@ class LLMPolicy:
                 metrics |= learner.guards.metrics()
                 learner.guards.check_finite(metrics, minibatch, gradient)
         finally:
+            self._is_training = False
             if outputs:  # The weights have changed, also if a later minibatch failed.
                 self.counters.set_version(self.version + 1)
         self.models.sync_ranks()
+        if self.has_engine:
+            self.models.free_memory()
         return outputs if learner.updates_per_batch > 1 else outputs[0]
 
     @_locked
@@ -328,7 +334,7 @@ class LLMPolicy:
                 "The checkpoint's run had another model.train_vision, so its optimizer is for other weights. "
                 "Undo that change, or begin a new run from its saved model."
             )
-        state = with_frozen_towers(gathered(dict(state)), self.cfg, self.models)
+        state = with_frozen_towers(self.models.readable(state), self.cfg, self.models)
         self.models.load_sizes_state(state.get("sizes"))
         _check_own_parts(state.get("own_parts", {}), self.models.own_parts())
         self.models.load_start_state(state.get("start", {}))

@@ -128,5 +128,5 @@ def _optimizer_outside(towers: set[str], trained: Mapping[str, Tensor], optimize
     if len(moments) != len(trained):  # It has made no step, or a script has frozen the towers.
         return optimizer
     kept = _outside(towers, trained)
-    numbered = enumerate(sorted(trained, key=lambda name: trained[name].ndim <= 1))
+    numbered = enumerate(sorted(trained, key=lambda name: len(trained[name].shape) <= 1))
     return optimizer | {"moments": dict(enumerate(moments[index] for index, name in numbered if name in kept))}

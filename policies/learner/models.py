@@ -24,6 +24,7 @@ from ding_llm.model.routing import Routers
 from ding_llm.model.source import ModelSource, published_source
 from ding_llm.model.weight_stream import LazyWeights, by_layer
 from ding_llm.policies.fixed_keys import MODEL_KEYS, OPTIMIZER_KEYS, FixedKeys
+from ding_llm.storage.codec import gathered
 
 from .balance import check_balance_coef
 from .critic import Critic, ValueModel
@@ -215,6 +216,14 @@ class Models:
     def sync_ranks(self) -> None:
         """Give `policy` and `learner` the same weights. Here they are one."""
 
+    def free_memory(self) -> None:
+        """Have any other processes give back what they keep between steps, as an engine may need it."""
+
+    def readable(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """A policy's state, with tensors of a kind that these models can load."""
+        whole: dict[str, Any] = gathered(dict(state))
+        return whole
+
     def weights_state(self) -> dict[str, Any]:
         state: dict[str, Any] = (self.adapter or self.policy.module).state_dict()
         return state
@@ -299,7 +308,7 @@ class Models:
         if recorded is None:
             return
         self._recorded_sizes = recorded
-        if not self._whole_models:
+        if not list(self._runners()):
             self._sizes = None
             return
         sizes = replace(self.sizes, **(recorded | sizes_in(self._cfg)))
@@ -313,12 +322,12 @@ class Models:
 
     # Loading.
 
-    def load(self, role: Role, onto: torch.device | None = None) -> tuple[LanguageModel, Adapter | None]:
-        """Load a new model for `device`. If it is loaded `onto` another, the caller moves it."""
+    def load(self, role: Role) -> tuple[LanguageModel, Adapter | None]:
+        """Load a new model."""
         source = self._source_of(role)
         trains = role in ("policy", "critic")
         _ = self.sizes  # They go by the memory that is free before any model loads.
-        module, adapter = self._load_module(role, source, onto or self.device)
+        module, adapter = self._load_module(role, source, self.device)
         if not trains:
             module.requires_grad_(False)
         elif not self._cfg.model.train_vision:
@@ -326,7 +335,7 @@ class Models:
         elif role == "policy":
             _check_towers_train(module)
         cfg = self._cfg  # The model must not keep these models alive.
-        model = prepare(module, cfg.model, self.device, lambda image: source.image_processor(cfg).inputs(image))
+        model = prepare(module, cfg.model, lambda image: source.image_processor(cfg).inputs(image))
         if trains:
             model.routers = Routers.of(module, model.mode)
         if role == "policy":
@@ -354,8 +363,12 @@ class Models:
         trains = role in ("policy", "critic")
         has_adapter = bool(source.adapter_path or (trains and self._cfg.lora.rank))
         trained_dtype = "bfloat16" if self.engine_dtype == torch.bfloat16 else "float32"
-        module = source.load_weights(device, self.sizes.frozen_dtype if has_adapter or not trains else trained_dtype)
+        dtype = self.sizes.frozen_dtype if has_adapter or not trains else trained_dtype
+        module = self._load_weights(source, device, dtype)
         return module, Adapter(module, source, self._cfg) if has_adapter else None
+
+    def _load_weights(self, source: ModelSource, device: torch.device, dtype: str) -> Any:
+        return source.load_weights(device, dtype)
 
     def _once(self, part: str, make: Callable[[], _T]) -> _T:
         if part not in self._parts:
@@ -400,9 +413,7 @@ class Models:
         return self._whole_models
 
     def _has_frozen_weights(self) -> bool:
-        """Whether any model is held as `model.frozen_dtype` says. Towers are not."""
-        decoders = [text_model(model.module) for model in self._whole_models]
-        return any(not weight.requires_grad for decoder in decoders for weight in decoder.parameters())
+        return any(map(has_frozen_weights, self._whole_models))
 
     def _apply_sizes(self, model: LanguageModel) -> None:
         model.microbatch_tokens = self.sizes.tokens_per_microbatch
@@ -415,12 +426,17 @@ class Models:
             model.checkpoint_layers()
 
 
+def has_frozen_weights(model: LanguageModel) -> bool:
+    """Whether any of it is held as `model.frozen_dtype` says. Towers are not."""
+    return any(not weight.requires_grad for weight in text_model(model.module).parameters())
+
+
 @torch.no_grad()
 def copy_weights(weights: Mapping[str, Tensor], module: Any) -> None:
-    """Copy weights into the module's parameters, a layer at a time."""
+    """Copy weights into a transformers model, a layer at a time."""
     for layer in by_layer(weights):
         for name in layer:
-            module.get_parameter(name).copy_(layer[name])
+            module.get_parameter_or_buffer(name).copy_(layer[name])
         del layer
 
 

@@ -193,7 +193,7 @@ class Optimizer:
             return deepcopy(saved)
         parameter = self._state_order[index]
         return {
-            name: value.clone() if name == "step" else self._restore_moment(value, parameter)
+            name: value.clone() if name == "step" else self._restore_moment(name, value, parameter)
             for name, value in saved.items()
         }
 
@@ -209,7 +209,7 @@ class Optimizer:
     def _whole_shape(self, parameter: Tensor) -> torch.Size:
         return parameter.shape
 
-    def _restore_moment(self, moment: Tensor, parameter: Tensor) -> Tensor:
+    def _restore_moment(self, name: str, moment: Tensor, parameter: Tensor) -> Tensor:
         # Earlier checkpoints hold the critic's bias as a scalar.
         return moment.reshape(parameter.shape).clone()
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 # All ranks are up when they begin to meet.
 _RENDEZVOUS_TIMEOUT = timedelta(seconds=120)
@@ -81,6 +82,7 @@ def gather(rows: Tensor, shape: torch.Size) -> Tensor | None:
     return None if whole is None else whole[: shape[0]]
 
 
+@torch.no_grad()
 def scatter(whole: Tensor | None, shape: torch.Size, like: Tensor) -> Tensor:
     """This rank's rows of the tensor that rank 0 gives, with the type and device of `like`."""
     count = _rows_per_rank(shape)
@@ -93,6 +95,18 @@ def scatter(whole: Tensor | None, shape: torch.Size, like: Tensor) -> Tensor:
     rows = like.new_empty(count, *shape[1:])
     dist.scatter(rows, chunks, src=0)
     return rows[: len(like)]
+
+
+def own_rows(shape: torch.Size) -> slice:
+    """This rank's rows of a whole tensor."""
+    count = _rows_per_rank(shape)
+    return slice(dist.get_rank() * count, (dist.get_rank() + 1) * count)
+
+
+@torch.no_grad()
+def local(tensor: Tensor) -> Tensor:
+    """What this rank holds of a parameter, a gradient or a buffer. It is no copy."""
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def _rows_per_rank(shape: torch.Size) -> int:

@@ -21,7 +21,8 @@ from ding_llm.model.rows import Row
 from ding_llm.model.weight_stream import by_layer, shapes_of
 from ding_llm.policies.learner.models import Role
 from ding_llm.policies.learner.sizes import Sizes
-from ding_llm.storage.codec import ShardedTensor
+from ding_llm.storage.codec import ShardedTensor, gathered
+from ding_llm.storage.stored_tensor import StoredTensor
 
 from .shard import Key, Layout
 from .team import team_for
@@ -36,16 +37,16 @@ class ShardedModel:
         self.team = team_for(cfg, device)
         self.device = device
         self.ranks = cfg.distributed.learners
-        self._number = self.team.add()
+        self.number = self.team.add()
         self._at_start = False
-        self.release = weakref.finalize(self, self.team.drop, self._number)
+        self.release = weakref.finalize(self, self.team.drop, self.number)
         self.release.atexit = False
         self.revision = 0
         """Counts the changes to its weights."""
         # A parcel carries the folder that relative paths start in.
-        parcel = pack(_config_for_ranks(cfg, sizes), "The config", "Keep it to plain data.")
+        parcel = pack(_config_for_ranks(cfg), "The config", "Keep it to plain data.")
         try:
-            self.layout: Layout = self.team.call(None, "load", self._number, role, parcel, alone=True)[0]
+            self.layout: Layout = self.team.call(None, "load", self.number, role, parcel, sizes, alone=True)[0]
         except BaseException:
             self.release()
             raise
@@ -61,7 +62,7 @@ class ShardedModel:
         """Call a method of each rank's `Shard`, as `Team.call` does."""
         if not self.release.alive:
             raise InputError("This state belongs to a policy that has been closed. Save it before close().")
-        return self.team.call(self._number, method, *common, per_rank=per_rank, alone=alone)
+        return self.team.call(self.number, method, *common, per_rank=per_rank, alone=alone)
 
     def run(self, fn: PerToken, shares: Sequence[Sequence[Row]]) -> tuple[Tensor, ...]:
         return self._forward(fn, shares, traces=False)
@@ -86,6 +87,10 @@ class ShardedModel:
         finally:
             self._at_start = False
 
+    def resize(self, sizes: Sizes) -> None:
+        self.microbatch_tokens = sizes.tokens_per_microbatch
+        self.call("set_checkpointing", sizes.activation_checkpointing)
+
     def state_dict(self) -> dict[str, Any]:
         shapes = self.layout.shapes
         return {
@@ -100,24 +105,22 @@ class ShardedModel:
         own = {name: entry for name, entry in self.state_dict().items() if name in state or not is_within(name, towers)}
         if _shapes(state) != _shapes(own):
             raise InputError(f"The checkpoint holds other weights than this model. {_FIX}")
-        weights = {}
+        weights: dict[Key, Any] = {}
         for name, values in state.items():
             entry = self.layout.state[name]
             weights[entry if isinstance(entry, str) else name] = values
-        self.load_weights(weights)
+        self.revision += 1
+        self._load(weights)
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Load any parameters or buffers. A tied parameter goes by the first of its names."""
-        shapes = self.layout.shapes
-        known = _shapes(self.state_dict()) | shapes
+        known = _shapes(self.state_dict()) | self.layout.shapes
         for name, shape in _shapes(weights).items():
             if known.get(name) != shape:
                 raise InputError(f"This model has no weight {name} of shape {list(shape)}. {_FIX}")
         self.revision += 1
         for layer in by_layer(weights):
-            # The other ranks get only the buffers here. Rank 0 scatters the parameters.
-            outline = {name: None if name in shapes else values.cpu() for name, values in layer.items()}
-            self.call("load_weights", per_rank=self._rank_0_and_others(layer, outline))
+            self._load(layer)
             del layer
 
     def fetch(self, keys: Sequence[Key], dtype: torch.dtype | None = None) -> list[Tensor]:
@@ -140,16 +143,36 @@ class ShardedModel:
             state = {**state, "moments": {}}
         elif state.get("shapes", own["shapes"]) != own["shapes"]:
             raise InputError(f"The checkpoint's optimizer trained other weights than this model does. {_FIX}")
-        outline = {}  # For the other ranks, to which rank 0 scatters the moments.
+        outline = {}
+        values: dict[Key, Any] = {}
         for index, moments in state["moments"].items():
             given = set(_shapes({name: moment for name, moment in moments.items() if name != "step"}).values())
             if index >= len(shapes) or given != {shapes[index]}:
                 raise InputError(f"The checkpoint's optimizer trained other weights than this model does. {_FIX}")
             outline[index] = {name: moment.cpu() if name == "step" else None for name, moment in moments.items()}
-        self.call(
-            "load_optimizer",
-            per_rank=self._rank_0_and_others(state, {**state, "moments": outline, "other_moments": []}),
-        )
+            values |= {(index, name): moment for name, moment in moments.items() if name != "step"}
+        self.call("load_optimizer", gathered({**state, "moments": outline, "other_moments": []}))
+        self._load(values)
+
+    def _load(self, tensors: Mapping[Any, Any]) -> None:
+        """Each rank reads its own rows of those that lie in files. Rank 0 hands out the others."""
+        stored, in_memory = {}, {}
+        for key, tensor in tensors.items():
+            if isinstance(key, str) and key not in self.layout.shapes:
+                self.call("load_buffer", key, gathered(tensor).cpu())
+            elif isinstance(tensor, StoredTensor):
+                stored[key] = tensor
+            elif isinstance(tensor, ShardedTensor):
+                self._scatter({key: tensor.whole()})
+            else:
+                in_memory[key] = tensor
+        if in_memory:
+            self._scatter(in_memory)
+        if stored:
+            self.call("read", stored, alone=True)
+
+    def _scatter(self, tensors: Mapping[Key, Tensor]) -> None:
+        self.call("scatter", per_rank=[tensors] + [dict.fromkeys(tensors)] * (self.ranks - 1))
 
     def _forward(self, fn: PerToken, shares: Sequence[Sequence[Row]], traces: bool) -> tuple[Tensor, ...]:
         results = self.call("forward", fn, traces, self._at_start, per_rank=self._rows_per_rank(shares))
@@ -159,9 +182,6 @@ class ShardedModel:
         """One share for each rank. If there are too few, rank 0 goes without: it has the least memory to spare."""
         idle: list[Sequence[Row]] = [[]] * (self.ranks - len(shares))
         return [*idle, *shares]
-
-    def _rank_0_and_others(self, own: Any, others: Any) -> list[Any]:
-        return [own] + [others] * (self.ranks - 1)
 
 
 class ShardedOptimizer:
@@ -196,11 +216,10 @@ class ShardedOptimizer:
         self.has_state = bool(state["moments"])
 
 
-def _config_for_ranks(cfg: Config, sizes: Sizes) -> Config:
+def _config_for_ranks(cfg: Config) -> Config:
     """Only the keys that a rank needs. The others may name code that is registered only in this process."""
     keys = cfg.model_dump(include={"model", "lora", "train", "critic", "seed"})
     keys["algorithm"] = {"teacher_path": cfg.algorithm.teacher_path}
-    keys["train"]["activation_checkpointing"] = sizes.activation_checkpointing
     keys["data"] = {"image_processor_kwargs": cfg.data.image_processor_kwargs}
     keys["distributed"] = {"learners": cfg.distributed.learners}
     return Config(**keys)

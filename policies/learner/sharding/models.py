@@ -13,12 +13,14 @@ from ding_llm.config import Config
 from ding_llm.errors import InputError, install_command
 from ding_llm.model.language_model import LanguageModel, Runner
 from ding_llm.model.lora import Adapter
+from ding_llm.model.saving import save_trained
 from ding_llm.model.source import ModelSource
 from ding_llm.model.weight_stream import LazyWeights
 from ding_llm.policies.fixed_keys import OPTIMIZER_KEYS
 from ding_llm.policies.learner.critic import Critic
 from ding_llm.policies.learner.models import Models, Role, copy_weights
 from ding_llm.policies.learner.optimizer import Stepper
+from ding_llm.policies.learner.sizes import Sizes
 
 from .model import ShardedModel, ShardedOptimizer
 from .parked import ParkedWeights
@@ -89,12 +91,13 @@ class ShardedModels(Models):
             self._parked_weights = self._parked_weights or ParkedWeights(self._cfg.out)
             self._parked_weights.update(weights)
 
+    def readable(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(state)
+
     def weights_state(self) -> dict[str, Any]:
         return self.learner.state_dict()
 
     def load_weights_state(self, state: Mapping[str, Tensor]) -> None:
-        if any(model.team.ended for model in self._sharded.values()):
-            self._release()
         self.sync_ranks()
         self.learner.load_state_dict(state)
         self._optimizer_lost = False
@@ -104,11 +107,23 @@ class ShardedModels(Models):
         if self.loaded("policy"):
             super().save(folder, merged)
             return
-        # This copy computes nothing, and the GPU's kernels would not run on the CPU.
-        whole = Models(self._cfg.replace({"model.fast_path": False}), torch.device("cpu"), self.source)
-        if self.holds_weights:
-            whole.load_trained_weights(self.trained_weights())
-        whole.save(folder, merged)
+        save_trained(self.source, self._cfg, self.trained_weights() if self.holds_weights else {}, folder, merged)
+
+    def resize(self, sizes: Sizes) -> None:
+        super().resize(sizes)
+        for model in self._sharded.values():
+            model.resize(sizes)
+
+    def load_sizes_state(self, state: Mapping[str, Any] | None) -> None:
+        """This is the first part of a checkpoint to load, so it is here that ranks which have ended are given up."""
+        if any(model.team.ended for model in self._sharded.values()):
+            self._release()
+        super().load_sizes_state(state)
+
+    def free_memory(self) -> None:
+        models = [model for model in self._sharded.values() if not model.team.ended]
+        if models:
+            models[0].team.call(None, "free_memory", [model.number for model in models])
 
     def sync_ranks(self) -> None:
         """Copy updates from the shards to `policy`. Edits to `policy.model` go the other way, so that they count."""
@@ -186,6 +201,9 @@ class ShardedModels(Models):
 
     def _runners(self) -> Iterable[Runner]:
         return [*super()._runners(), *self._sharded.values()]
+
+    def _has_frozen_weights(self) -> bool:
+        return super()._has_frozen_weights() or any(model.layout.has_frozen_weights for model in self._sharded.values())
 
     def _shard(self, role: Role) -> ShardedModel:
         self.check()

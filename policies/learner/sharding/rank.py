@@ -1,5 +1,6 @@
 """One rank: a Ray actor, or for rank 0 a thread of the policy's process."""
 
+import gc
 import logging
 from typing import Any
 
@@ -10,7 +11,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from ding_llm._core.log import logger
 from ding_llm._core.shipping import Parcel
 from ding_llm.cluster.failure import Failure
+from ding_llm.model.cpu.heap import return_freed_memory
 from ding_llm.policies.learner.models import Role
+from ding_llm.policies.learner.sizes import Sizes
 
 from . import group
 from .shard import Layout, Shard
@@ -55,9 +58,18 @@ class Rank:
         world: Any = dist.group.WORLD
         self._mesh = DeviceMesh.from_group(world, self._device.type)
 
-    def load(self, model: int, role: Role, cfg: Parcel) -> Layout | None:
-        self._shards[model] = Shard(cfg.open(), role, self._device, self._mesh)
+    def load(self, model: int, role: Role, cfg: Parcel, sizes: Sizes) -> Layout | None:
+        self._shards[model] = Shard(cfg.open(), sizes, role, self._device, self._mesh)
+        if self._device.type == "cuda":  # peft's layers refer to themselves, and hold what was not sharded.
+            gc.collect()
+        self._empty_cache()
         return self._shards[model].layout if self._number == 0 else None
+
+    def free_memory(self, models: list[int]) -> None:
+        """Drop what a failed step has left in these models, and give the cache back to the GPU's other processes."""
+        for model in models:
+            self._shards[model].zero_grad()
+        self._empty_cache()
 
     def leave(self) -> None:
         if self._mesh is not None and dist.is_initialized():
@@ -69,5 +81,9 @@ class Rank:
         for model in models:
             if model in self._shards:
                 self._shards.pop(model).free()
+        self._empty_cache()
+
+    def _empty_cache(self) -> None:
+        return_freed_memory()
         if self._device.type == "cuda":
             torch.cuda.empty_cache()

@@ -1,18 +1,15 @@
 """One rank's part of one model. Every rank gets the same calls in the same order."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from ding_llm._core.log_files import sync
@@ -20,17 +17,22 @@ from ding_llm.config import Config
 from ding_llm.config.schema import TrainConfig
 from ding_llm.errors import InputError
 from ding_llm.model.architecture import tower_names
-from ding_llm.model.language_model import LanguageModel, PerToken
+from ding_llm.model.language_model import PerToken
 from ding_llm.model.probe import trial_tokens
 from ding_llm.model.rows import Row
-from ding_llm.policies.learner.critic import ValueModel
-from ding_llm.policies.learner.models import Models, Role
+from ding_llm.model.tensor_files import write_tensors
+from ding_llm.policies.learner.models import Role, has_frozen_weights
 from ding_llm.policies.learner.optimizer import Optimizer
+from ding_llm.policies.learner.sizes import Sizes
+from ding_llm.storage.stored_tensor import StoredTensor
 
 from . import group
+from .group import local
+from .loading import load_sharded
 
 # A parameter's name, or its number in the optimizer and the name of a moment.
 Key: TypeAlias = str | tuple[int, str]
+_SHARE = "Put `out` in a folder that all machines share."
 
 
 class Layout(NamedTuple):
@@ -41,7 +43,7 @@ class Layout(NamedTuple):
     shares_prefixes: bool
     gpu_parts: dict[str, str]
     balance_coef: float | None
-    adapted: bool
+    has_frozen_weights: bool
     towers: list[str]
     shapes: dict[str, torch.Size]
     """The shape of each parameter. A tied one goes by the first of its names."""
@@ -51,18 +53,20 @@ class Layout(NamedTuple):
 
 
 class Shard:
-    def __init__(self, cfg: Config, role: Role, device: torch.device, mesh: DeviceMesh) -> None:
-        # Through the CPU, as the whole model need not fit the GPU. FSDP moves it a layer at a time.
-        model, adapter = Models(cfg, device).load(role, onto=torch.device("cpu"))
+    def __init__(self, cfg: Config, sizes: Sizes, role: Role, device: torch.device, mesh: DeviceMesh) -> None:
+        self._root: Any
+        model, self._root, adapter = load_sharded(cfg, sizes, role, device, mesh)
         self._model = model
-        self._module = model.parts if isinstance(model, ValueModel) else model.module
+        self._module: nn.Module = self._root.module
         tokens = trial_tokens(model)
         self._filler = [Row(tokens, np.array([len(tokens) - 1]))]
-        self._root = _apply_fsdp(self._module, model, mesh)
+        self._hooks = ExitStack()
+        if model.routers and model.routers.train:  # A compiled layer needs the same hooks when it is run again.
+            self._hooks.enter_context(model.routers.hooked())
         self._parameters: dict[str, Any] = dict(self._module.named_parameters())
         trained = {name: parameter for name, parameter in self._parameters.items() if parameter.requires_grad}
         self._optimizer = _ShardOptimizer(cfg.train, list(trained.values())) if trained else None
-        self._start = {name: _local(weight).clone() for name, weight in trained.items()} if adapter else {}
+        self._start = {name: local(weight).clone() for name, weight in trained.items()} if adapter else {}
         self._traced: tuple[Tensor, ...] | None = None
 
         names = {id(parameter): name for name, parameter in self._parameters.items()}
@@ -73,7 +77,7 @@ class Shard:
             model.shares_prefixes,
             model.gpu_parts,
             model.balance_coef,
-            adapter is not None,
+            has_frozen_weights(model),
             [] if role == "critic" else tower_names(model.module),
             {name: parameter.shape for name, parameter in self._parameters.items()},
             list(trained),
@@ -111,7 +115,8 @@ class Shard:
 
     def zero_grad(self) -> None:
         self._end_open_pass()
-        self._stepper.zero_grad()
+        if self._optimizer:
+            self._optimizer.zero_grad()
 
     def step(self, lr: float, max_grad_norm: float | None) -> dict[str, float]:
         self._stepper.max_grad_norm = max_grad_norm
@@ -132,19 +137,34 @@ class Shard:
         return [self._stepper.shape(index) for index in range(len(self.layout.trained))]
 
     def load_optimizer(self, state: dict[str, Any]) -> None:
-        """Load the optimizer's state. Only rank 0 is given the moments themselves."""
+        """Load the optimizer's state, but for the values of its moments. `read` or `scatter` brings those."""
         self._stepper.load_state_dict(state)
 
-    @torch.no_grad()
-    def load_weights(self, weights: Mapping[str, Any]) -> None:
-        """Load parameters and buffers. Only rank 0 is given the values of parameters."""
+    def read(self, tensors: Mapping[Key, StoredTensor]) -> None:
+        """Read this rank's rows of parameters and moments from a checkpoint."""
         self._end_open_pass()
-        for name, values in weights.items():
-            if name in self._parameters:
-                rows, shape = self._rows(name)
-                rows.copy_(group.scatter(values, shape, rows))
-            else:
-                self._module.get_buffer(name).copy_(values)
+        for key, tensor in tensors.items():
+            rows, shape = self._rows(key)
+            try:
+                rows.copy_(tensor.read(group.own_rows(shape)))
+            except FileNotFoundError as error:
+                raise InputError(f"Rank {dist.get_rank()} cannot see {error.filename}. {_SHARE}") from None
+
+    def scatter(self, tensors: Mapping[Key, Tensor | None]) -> None:
+        """Load parameters and moments, whose values only rank 0 is given."""
+        self._end_open_pass()
+        for key, whole in tensors.items():
+            rows, shape = self._rows(key)
+            rows.copy_(group.scatter(whole, shape, rows))
+
+    def load_buffer(self, name: str, values: Tensor) -> None:
+        self._module.get_buffer(name).copy_(values)
+
+    def set_checkpointing(self, is_on: bool) -> None:
+        self._end_open_pass()
+        self._model.mode.checkpointed = False
+        if is_on and self._optimizer and self._model.layers():
+            self._model.checkpoint_layers()
 
     @torch.no_grad()
     def gather(self, keys: Sequence[Key], dtype: torch.dtype | None) -> list[Tensor | None]:
@@ -153,17 +173,18 @@ class Shard:
 
     def write(self, file: Path, keys: Mapping[str, Key]) -> None:
         if not file.parent.is_dir():
-            raise InputError(
-                f"Rank {dist.get_rank()} cannot see {file.parent}. Put `out` in a folder that all machines share."
-            )
-        save_file({name: self._rows(key)[0] for name, key in keys.items()}, file)
+            raise InputError(f"Rank {dist.get_rank()} cannot see {file.parent}. {_SHARE}")
+        tensors = {name: self._rows(key)[0] for name, key in keys.items()}
+        write_tensors(tensors, tensors.items(), file)
         sync(file)
 
     def free(self) -> None:
-        """Free the weights now. FSDP's objects refer to each other, and would wait for the garbage collector."""
+        """Free the weights and moments now. Objects that refer to each other would wait for the garbage collector."""
+        if self._optimizer:
+            self._optimizer.free()
         for parameter in self._parameters.values():
             parameter.grad = None
-            _local(parameter).untyped_storage().resize_(0)
+            local(parameter).untyped_storage().resize_(0)
 
     @property
     def _stepper(self) -> "_ShardOptimizer":
@@ -173,7 +194,7 @@ class Shard:
     def _rows(self, key: Key) -> tuple[Tensor, torch.Size]:
         """This rank's rows of a tensor, and the shape of the whole."""
         if isinstance(key, str):
-            return _local(self._parameters[key]), self._parameters[key].shape
+            return local(self._parameters[key]), self._parameters[key].shape
         return self._stepper.moment(*key), self._stepper.shape(key[0])
 
     def _end_open_pass(self) -> None:
@@ -183,7 +204,7 @@ class Shard:
 
     @contextmanager
     def _as_at_start(self) -> Iterator[None]:
-        weights = {name: _local(self._parameters[name]) for name in self._start}
+        weights = {name: local(self._parameters[name]) for name in self._start}
         current = {name: weight.clone() for name, weight in weights.items()}
         for name, weight in weights.items():
             weight.copy_(self._start[name])
@@ -196,7 +217,7 @@ class _ShardOptimizer(Optimizer):
     """AdamW and SGD work number by number, so they step a rank's rows as plain tensors. Only the norm needs all."""
 
     def __init__(self, cfg: TrainConfig, parameters: list[DTensor]) -> None:
-        self._whole: dict[Tensor, DTensor] = {nn.Parameter(_local(whole)): whole for whole in parameters}
+        self._whole: dict[Tensor, DTensor] = {nn.Parameter(local(whole)): whole for whole in parameters}
         super().__init__(cfg, self._whole)  # type: ignore[arg-type]
         self.max_grad_norm = cfg.max_grad_norm
         """Sent along with each step, as the user may change it between steps."""
@@ -207,10 +228,13 @@ class _ShardOptimizer(Optimizer):
 
     def step(self, lr: float) -> dict[str, float]:
         for rows, whole in self._whole.items():
-            rows.grad = torch.zeros_like(rows) if whole.grad is None else _local(whole.grad)
+            rows.grad = torch.zeros_like(rows) if whole.grad is None else local(whole.grad)
         metrics = super().step(lr)
         self.zero_grad()  # The sampler can use the memory.
         return metrics
+
+    def free(self) -> None:
+        self._optimizers[0].state.clear()
 
     def shape(self, index: int) -> torch.Size:
         return self._whole_shape(self._state_order[index])
@@ -230,46 +254,7 @@ class _ShardOptimizer(Optimizer):
     def _whole_shape(self, parameter: Tensor) -> torch.Size:
         return self._whole[parameter].shape
 
-    def _restore_moment(self, moment: Tensor, parameter: Tensor) -> Tensor:
-        return group.scatter(moment, self._whole[parameter].shape, parameter.detach())
-
-
-class _Root(nn.Module):
-    """The fast paths call a model's body and head apart. Inside this module's call, FSDP keeps both whole."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module = module
-
-    def forward(self, call: Callable[[], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
-        return tuple(output.clone() for output in call())  # FSDP warns of views.
-
-
-def _apply_fsdp(module: nn.Module, model: LanguageModel, mesh: DeviceMesh) -> Any:
-    """Shard the module layer by layer. Returns the root through which it is called."""
-    for name, parameter in module.named_parameters():
-        if not parameter.ndim:
-            raise InputError(
-                f"FSDP cannot shard the scalar parameter {name} of this model. Set distributed.learners=1."
-            )
-        parameter.data = parameter.data.contiguous()
-    uses = Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
-    # A layer that shares weights with another stays with the root, as embeddings do.
-    layers = [layer for layer in model.layers() if all(uses[id(weight)] == 1 for weight in layer.parameters())]
-    # Gathered in bf16. Autocast's own copies of fp32 weights would stay whole until the backward pass.
-    precision = MixedPrecisionPolicy(model.compute_dtype, torch.float32, cast_forward_inputs=False)
-    root = _Root(module)
-    for part in [*reversed(layers), root]:
-        unit: Any = fully_shard(part, mesh=mesh, mp_policy=precision)
-        # The loss has its denominators already, so the ranks' gradients add up.
-        unit.set_gradient_divide_factor(1.0)
-        unit.set_force_sum_reduction_for_comms(True)
-        if hasattr(unit, "set_reduce_scatter_unused_params"):  # Such as an expert that only some ranks' tokens chose.
-            unit.set_reduce_scatter_unused_params(True, recurse=False)
-    return root
-
-
-def _local(tensor: Any) -> Tensor:
-    with torch.no_grad():
-        rows: Tensor = tensor.to_local().detach()
-    return rows
+    def _restore_moment(self, name: str, moment: Tensor, parameter: Tensor) -> Tensor:
+        """Room for the moment. One that exists stays as it is, as the state to be loaded may refer to it."""
+        own: dict[str, Tensor] = self._optimizers[0].state.get(parameter, {})
+        return own[name] if name in own else torch.zeros_like(parameter)
