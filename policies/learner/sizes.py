@@ -58,8 +58,6 @@ def recorded_sizes(state: Mapping[str, Any] | None, cfg: Config, device: torch.d
     recorded = dict(state or {"device": device.type, **asdict(fixed_sizes(device))})
     if recorded.pop("device") != device.type:
         return None
-    if cfg.distributed.learners > 1:
-        recorded.pop("frozen_dtype", None)
     return recorded
 
 
@@ -69,9 +67,9 @@ def follows_memory(cfg: Config, device: torch.device) -> bool:
 
 
 def check_frozen_dtype(cfg: Config) -> None:
-    if cfg.distributed.learners > 1 and cfg.model.frozen_dtype not in ("auto", "float32"):
+    if cfg.distributed.learners > 1 and cfg.model.frozen_dtype == "nf4":
         raise InputError(
-            f"Sharded learners hold frozen weights in float32, not {cfg.model.frozen_dtype}. "
+            "Sharded learners cannot hold frozen weights in nf4, as FSDP does not shard its scales. "
             "Unset model.frozen_dtype, or set distributed.learners=1."
         )
 

@@ -81,6 +81,7 @@ def test_sharded_gradient_samples_and_state_match_the_cpu(two_ranks, model_dir):
             on_cpu.forward(batch)
             policy.forward(batch)
             assert torch.distributed.get_backend() == backend
+            assert policy.gpu_parts["tree attention"] == policy.gpu_parts["compilation"] == "on"
             assert_close(first_moments(policy), first_moments(on_cpu), tolerance)
             assert tiny.run_loop(policy.cfg, policy)[0]["logprob_gap"] < tolerance
             save_state(policy.state_dict(), "state")
