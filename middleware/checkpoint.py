@@ -232,7 +232,7 @@ class CkptSaver(RunWriter):
         return bool(self._train_freq and ctx.train_iter - (self._records.last_saved or 0) >= self._train_freq)
 
     def _begin(self, ctx: Context) -> None:
-        if self.resumes and (found := self._checkpoints.latest()):
+        if self.resumes and (found := self._checkpoints.latest(lazy=_reads_rows(self._learner))):
             return self._continue_from(found)
         self._settings.begin()
         if self.resumes:
@@ -360,6 +360,12 @@ class CkptSaver(RunWriter):
             with suppress(OSError):
                 for folder in filter(Path.exists, made):
                     folder.rmdir()
+
+
+def _reads_rows(policy: Any) -> bool:
+    """Whether its ranks read their own rows of a checkpoint. Code of the user's gets whole tensors."""
+    is_ours = getattr(type(policy), "load_state_dict", None) is LLMPolicy.load_state_dict
+    return is_ours and policy.cfg.distributed.learners > 1
 
 
 def _config_of(policy: Any, root: Path) -> Config | None:
