@@ -1,6 +1,6 @@
 """A learner on several ranks, on real Ray, against the same learner in one process.
 
-The policies of a process share their ranks, so only the tests that end them, which come last, pay for a start.
+The policies of a process share their ranks, and one stays open. Only the tests that come last end them.
 """
 
 import copy
@@ -15,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import peft
 import psutil
 import pytest
 import tiny
@@ -23,27 +24,34 @@ import torch
 from tiny import assert_close
 from transformers import AutoModelForCausalLM
 
+from benchmarks import rank_memory
 from ding_llm import InputError
 from ding_llm.cli import main
 from ding_llm.cluster.connection import ray_session
 from ding_llm.config import load_config
-from ding_llm.data import Experience, collate
+from ding_llm.data import Experience, Problem, collate
 from ding_llm.model.image_processor import image_processor
+from ding_llm.model.weight_stream import by_layer
 from ding_llm.policies import LLMPolicy
 from ding_llm.policies.losses import masked_mean
 from ding_llm.storage import gathered, load_state, save_state
+from ding_llm.storage.stored_tensor import StoredTensor
 
 pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("ranks")]
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 TWO = "distributed.learners=2"
 SMALL = "train.lr=1e-3", "train.tokens_per_microbatch=24", "distributed.timeout_s=120"
+NARROW = "model.frozen_dtype=bfloat16"
+extended = pytest.mark.extended
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _ray():
+def running(model_dir):
     with ray_session():
-        yield
+        policy = LLMPolicy(tiny.config(model_dir(), *SMALL, TWO))
+        policy.state_dict()
+        yield policy
         from ding_llm.policies.learner.sharding import team
 
         if team._team:
@@ -113,14 +121,17 @@ def rank_processes():
     [
         ("llama", "algorithm.kl_coef=0.1 algorithm.entropy_coef=0.01 train.weight_decay=0.1 train.max_grad_norm=0.1"),
         ("llama", "algorithm.kl_coef=0.1 model.fast_path=false train.minibatches=2 train.epochs_per_batch=2"),
-        ("qwen3", "algorithm.kl_coef=0.1 train.activation_checkpointing=true"),
-        ("qwen3", "algorithm.kl_coef=0.1 lora.rank=3 train.activation_checkpointing=true"),
+        pytest.param("qwen3", "algorithm.kl_coef=0.1 train.activation_checkpointing=true", marks=extended),
+        ("qwen3", f"algorithm.kl_coef=0.1 lora.rank=3 train.activation_checkpointing=true {NARROW}"),
         ("llama", "algorithm.name=ppo algorithm.kl_penalty_coef=0.1 train.epochs_per_batch=2 critic.lr=1e-3"),
-        ("llama", "algorithm.name=ppo lora.rank=1 model.fast_path=false"),
+        pytest.param("llama", "algorithm.name=ppo lora.rank=1 model.fast_path=false", marks=extended),
         ("llama", "algorithm.name=clipv"),
-        ("llama", "algorithm.name=jsd algorithm.teacher_path={teacher}"),
-        ("mixtral", ""),
-        ("cohere", ""),
+        ("llama", "algorithm.name=jsd algorithm.teacher_path={teacher} " + NARROW),
+        ("deepseek_v3", ""),
+        pytest.param("mixtral", "", marks=extended),
+        pytest.param("cohere", "", marks=extended),
+        pytest.param("gemma4_text", "", marks=extended),
+        pytest.param("gpt2", "lora.rank=2", marks=extended),
     ],
 )
 def test_run_has_the_same_samples_metrics_and_weights(architecture, settings, pair, model_dir):
@@ -146,7 +157,7 @@ def test_a_wrapper_with_experts_trains_alike_where_only_one_rank_has_an_image():
     assert_same_state(two.state_dict(), one.state_dict(), exact=True)
 
 
-@pytest.mark.parametrize("name", ["sft", "dpo"])
+@pytest.mark.parametrize("name", [pytest.param("sft", marks=extended), "dpo"])
 def test_offline_command_gives_the_same_run(name, model_dir):
     rows = [
         {"prompt": record["prompt"], "chosen": "abc"[: index % 3 + 1], "rejected": "h"}
@@ -163,13 +174,20 @@ def test_offline_command_gives_the_same_run(name, model_dir):
     assert sorted(os.listdir("two/checkpoints/final/shards")) == ["0-rank0.safetensors", "0-rank1.safetensors"]
 
 
-def test_run_with_a_collector_and_ranks_resumes_in_one_process_as_the_same_run(model_dir):
+@pytest.mark.parametrize("collectors", [0, pytest.param(1, marks=extended)])
+def test_run_goes_from_one_process_to_ranks_and_back_as_the_same_run(collectors, model_dir, monkeypatch):
     tiny.write_jsonl("rows.jsonl", tiny.rows())
     common = [f"model.path={model_dir()}", "model.device=cpu", *SMALL, f"reward={tiny.__file__}:share_of_a"]
     common += ["data.path=rows.jsonl", "rollout.prompts_per_step=3", "rollout.max_new_tokens=6", "resume=true"]
-    assert main(["train", *common, "out=one", "train.steps=3"]) == 0
-    assert main(["train", *common, "out=two", "train.steps=2", TWO, "distributed.collectors=1"]) == 0
-    assert main(["train", *common, "out=two", "train.steps=3"]) == 0
+    assert main(["train", *common, "out=one", "train.steps=4"]) == 0
+    assert main(["train", *common, "out=two", "train.steps=1"]) == 0
+    with monkeypatch.context() as patch:
+        patch.delattr(StoredTensor, "whole")
+        patch.delattr("ding_llm.policies.learner.sharding.shard.Shard.scatter")  # Each rank reads its own rows.
+        for steps in (2, 3):  # From a checkpoint of one process, and then from one of ranks.
+            roles = TWO, f"distributed.collectors={collectors}"
+            assert main(["train", *common, "out=two", f"train.steps={steps}", *roles]) == 0
+    assert main(["train", *common, "out=two", "train.steps=4"]) == 0
     assert_same_metrics(tiny.read_jsonl("two/metrics.jsonl"), tiny.read_jsonl("one/metrics.jsonl"))
     assert_same_state(load_state("two/checkpoints/final"), load_state("one/checkpoints/final"))
 
@@ -217,6 +235,26 @@ def test_loss_may_couple_rows_hold_anything_be_replaced_and_raise(pair):
     assert_same_state(two.state_dict()["model"], before["model"], exact=True)
 
 
+def test_gradients_of_a_failed_step_are_dropped_before_the_engine_runs(pair):
+    _, two = pair("train.tokens_per_microbatch=1")
+    shard = two.models.learner.team._own._shards[two.models.learner.number]
+
+    def has_gradients():
+        return any(parameter.grad is not None for parameter in shard._parameters.values())
+
+    def loss(logprob):
+        if has_gradients():
+            two.rollout([Problem("1+1=")])
+            raise ValueError(f"kept in the step: {has_gradients()}")
+        return logprob.sum()
+
+    two.loss = loss
+    with pytest.raises(ValueError, match="kept in the step: True"):
+        two.forward(collate(tiny.experiences()))
+    two.rollout([Problem("1+1=")])
+    assert not has_gradients()
+
+
 @pytest.mark.parametrize("lora", [[], ["lora.rank=2"]])
 def test_tied_weights_are_published_saved_and_scored_alike(lora, pair):
     one, two = pair(*lora, architecture="qwen3")
@@ -234,6 +272,54 @@ def test_tied_weights_are_published_saved_and_scored_alike(lora, pair):
     for model in (follower.model, *saved, two.model):
         assert_close(model(tokens).logits, one.model(tokens).logits)
         assert model.lm_head.weight is model.get_input_embeddings().weight
+
+
+def test_weights_are_fetched_by_layer_and_outlast_close(pair):
+    one, two = pair()
+    train_both(one, two)
+    weights = two.sampler_weights()
+    for _ in ("on the ranks", "parked"):
+        assert_same_state(weights, one.sampler_weights())
+        narrow = {name: weight for layer in by_layer(weights, torch.bfloat16) for name, weight in layer.items()}
+        torch.testing.assert_close(narrow, {name: weights[name].bfloat16() for name in weights}, rtol=0, atol=0)
+        two.close()
+    two.save_model("saved")
+    assert not two.models.loaded("policy")
+    assert_same_state(AutoModelForCausalLM.from_pretrained("saved").state_dict(), one.model.state_dict())
+    batch = collate(tiny.experiences(seed=1))
+    assert_same_metrics(two.evaluate(batch), one.evaluate(batch))
+
+
+def test_a_saved_adapter_goes_on_training_with_the_head_that_it_carries(model_dir):
+    settings = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["lm_head"], init_lora_weights=False)
+    start = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(model_dir()), settings)
+    start.base_model.lm_head.weight.data *= 1.5
+    start.save_pretrained("start")
+    one, two = (LLMPolicy(tiny.config("start", *SMALL, NARROW, *ranks)) for ranks in ([], [TWO]))
+    train_both(one, two)
+    for policy, folder in ((one, "one"), (two, "two")):
+        policy.save_model(folder, merged=True)
+    assert_same_state(*(AutoModelForCausalLM.from_pretrained(folder).state_dict() for folder in ("two", "one")))
+
+
+def test_a_run_resumes_with_the_frozen_dtype_that_it_had(pair):
+    state = pair("lora.rank=2", NARROW)[0].state_dict()
+    resumed, loaded = pair("lora.rank=2")[1], pair("lora.rank=2")[1]
+    resumed.load_state_dict(state | {"sizes": state["sizes"] | {"frozen_dtype": "bfloat16"}})
+    assert resumed.frozen_dtype == "bfloat16"
+    loaded.state_dict()
+    with pytest.raises(InputError, match="held frozen weights in bfloat16"):
+        loaded.load_state_dict(resumed.state_dict())
+
+
+def test_no_rank_takes_more_memory_than_its_shard_and_two_layers(running, model_dir):
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "head_dim": 128, "num_hidden_layers": 10}
+    for path in (model_dir(), tiny.save_model("large", dtype=torch.bfloat16, **sizes)):  # The first makes the imports.
+        phases, resumed = rank_memory.measure(path, running, Path("run"))
+        resumed.close()
+    assert not {name: phase for name, phase in phases.items() if max(phase.rises) > phase.bound}
+    for rises, bound in (phases["load"], phases["load and resume"]):  # The shards themselves show.
+        assert len(rises) == 2 and min(rises) > 0.7 * bound
 
 
 def test_each_rank_holds_only_its_share(pair):
@@ -260,7 +346,12 @@ def test_changes_from_outside_reach_the_shards_or_are_refused(pair):
 
 
 @pytest.mark.parametrize(
-    "settings", ["", "algorithm.name=ppo lora.rank=2", "train.optimizer=sgd train.optimizer_args.momentum=0.9"]
+    "settings",
+    [
+        pytest.param("", marks=extended),
+        "algorithm.name=ppo lora.rank=2",
+        "train.optimizer=sgd train.optimizer_args.momentum=0.9",
+    ],
 )
 def test_checkpoint_goes_from_ranks_to_one_process_and_back(settings, pair):
     one, two = pair(*settings.split(), architecture="qwen3")
@@ -270,6 +361,7 @@ def test_checkpoint_goes_from_ranks_to_one_process_and_back(settings, pair):
         target.load_state_dict(load_state("state")["policy"])
         assert_same_state(target.state_dict(), two.state_dict(), exact=True)
     target.load_state_dict(two.state_dict())
+    target.load_state_dict(target.state_dict())
     assert_same_metrics(tiny.run_loop(one.cfg, target), tiny.run_loop(one.cfg, one))
     assert_same_state(target.state_dict(), one.state_dict())
 
@@ -279,9 +371,10 @@ def test_stored_checkpoints_load_into_ranks(folder):
     shutil.copytree(FIXTURES / "v1", ".", dirs_exist_ok=True)
     cfg = load_config("run/config.yaml", ["buffer.storage_type=queue"])
     one, two = LLMPolicy(cfg), LLMPolicy(load_config(cfg, [TWO]))
-    for policy in (one, two):
-        policy.load_state_dict(load_state(folder))
-    assert_same_state(two.state_dict(), one.state_dict(), exact=True)
+    one.load_state_dict(load_state(folder))
+    for lazy in (True, False):
+        two.load_state_dict(load_state(folder, lazy=lazy))
+        assert_same_state(two.state_dict(), one.state_dict(), exact=True)
     assert_same_metrics(tiny.run_loop(cfg, two), tiny.run_loop(cfg, one))
 
 
@@ -337,7 +430,7 @@ def test_dead_rank_is_named_and_a_checkpoint_goes_on_with_three(pair):
     two.close()
 
     three = LLMPolicy(load_config(one.cfg, ["distributed.learners=3"]), loss)
-    three.load_state_dict(load_state("state"))
+    three.load_state_dict(load_state("state", lazy=True))
     assert_same_metrics(tiny.run_loop(one.cfg, three), tiny.run_loop(one.cfg, one))
     assert_same_state(three.state_dict(), one.state_dict())
 
@@ -372,14 +465,15 @@ asyncio.new_event_loop().run_until_complete(cell(*sys.argv[1:]))
 """
 
 
-def test_no_process_outlives_a_script(model_dir):
+@pytest.mark.parametrize("fates", ["fails", pytest.param("ends interrupted killed", marks=extended)])
+def test_no_process_outlives_a_script(fates, model_dir):
     """Each starts a Ray of its own, and none calls close(). They run side by side, as starting is slow."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
     scripts, started, awaited = {}, [], []
     try:
-        for fate in ("ends", "fails", "interrupted", "killed"):
+        for fate in fates.split():
             with open(f"{fate}.log", "w") as log:
                 command = [sys.executable, "-c", SCRIPT, model_dir(), fate]
                 scripts[fate] = psutil.Popen(command, stderr=log, env=environment, **options)
@@ -394,15 +488,17 @@ def test_no_process_outlives_a_script(model_dir):
                 os.killpg(script.pid, signal.SIGINT)  # As a terminal does.
             elif fate == "killed":
                 script.kill()
-        assert [fate for fate, script in scripts.items() if script.wait(60) == 0] == ["ends"]
+        assert all((script.wait(60) == 0) == (fate == "ends") for fate, script in scripts.items())
         assert not still_running(awaited)
     finally:
         for process in [*scripts.values(), *started]:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
-    log = Path("fails.log").read_text()
-    assert "IndexError" in log and "In rank 1 of the learner" in log
-    assert [Path(f"{fate}.log").read_text().count("Traceback") for fate in ("ends", "interrupted")] == [0, 1]
+    logs = {fate: Path(f"{fate}.log").read_text() for fate in scripts}
+    if fates == "fails":
+        assert "IndexError" in logs["fails"] and "In rank 1 of the learner" in logs["fails"]
+    else:
+        assert [logs[fate].count("Traceback") for fate in ("ends", "interrupted")] == [0, 1]
 
 
 def still_running(processes):
