@@ -1,6 +1,7 @@
 """Evaluates in a process of its own, while the learner goes on."""
 
 import copy
+import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,13 +9,15 @@ from typing import Any, NamedTuple, Protocol
 
 from ding_llm.config import Config
 from ding_llm.framework import Context, OnlineRLContext, RLContext, Role
+from ding_llm.model.saving import save_trained
 from ding_llm.model.weight_stream import LazyWeights
 from ding_llm.policies import LLMPolicy
 from ding_llm.policies.learner.sharding.parked import ParkedWeights
+from ding_llm.policies.own_parts import write_own_parts
 from ding_llm.storage.checkpoints import saving
+from ding_llm.storage.publish import publishing
 
 from .pool import WorkerPool
-from .worker import sampling_config
 
 _COUNTERS = ("train_iter", "env_step", "env_episode")
 
@@ -45,12 +48,35 @@ class _EvaluateHandler:
         self.evaluator.close()
 
 
+class ScoredWeights:
+    """A policy's weights as they are now, on the run's disk.
+
+    The learner trains on, and a saver or an evaluator's replacement may yet need the weights that are scored.
+    """
+
+    def __init__(self, policy: LLMPolicy) -> None:
+        self.lock = threading.RLock()
+        self._policy = policy
+        with policy.lock, saving(Path(policy.cfg.out)):
+            self.version = policy.version
+            self._parked = ParkedWeights(policy.cfg.out)
+            self._parked.update(policy.sampler_weights())
+
+    def sampler_weights(self) -> LazyWeights:
+        return LazyWeights(self._parked.shapes, self._parked.read)
+
+    def save_model(self, folder: Path) -> None:
+        cfg, models = self._policy.cfg, self._policy.models
+        with self.lock, publishing(folder) as unfinished:
+            save_trained(models.source, cfg, self.sampler_weights(), unfinished, cfg.lora.save == "merged")
+            write_own_parts(models, unfinished)
+
+
 class _Running(NamedTuple):
     future: Future[dict[str, Any]]
     counters: dict[str, int]
     """The learner's, when the evaluation began."""
-    policy: LLMPolicy
-    """It has the weights of that time."""
+    weights: ScoredWeights
 
 
 class RemoteEvaluation:
@@ -67,7 +93,7 @@ class RemoteEvaluation:
         """Begin to evaluate the policy's present weights. This does not wait."""
         if self._pool is None:
             self._pool = WorkerPool(self._cfg, self._policy, Role.EVALUATOR, 1, self._handler)
-        scored = self._policy_as_of_now()
+        scored = ScoredWeights(self._policy)
         self._pool.publish_weights(scored)
         counters = {name: getattr(ctx, name) for name in _COUNTERS if hasattr(ctx, name)}
         self._running = _Running(self._pool.submit(counters), counters, scored)
@@ -75,7 +101,7 @@ class RemoteEvaluation:
     def finished(self, ctx: RLContext, wait: bool) -> RLContext | None:
         """If an evaluation has ended, put its `eval_*` fields into `ctx`, and return a context as of its beginning.
 
-        If the learner has trained since, that context's `eval_policy` has the weights that were scored.
+        If the learner has trained since, that context's `eval_policy` can save the weights that were scored.
         """
         pool, running = self._pool, self._running
         if pool is None or running is None:
@@ -93,8 +119,8 @@ class RemoteEvaluation:
         then = copy.copy(ctx)
         for name, count in running.counters.items():
             setattr(then, name, count)
-        if running.policy.version != self._policy.version or then.train_iter != ctx.train_iter:
-            then.eval_policy = running.policy
+        if running.weights.version != self._policy.version or then.train_iter != ctx.train_iter:
+            then.eval_policy = running.weights
         return then
 
     def refresh(self) -> None:
@@ -108,17 +134,3 @@ class RemoteEvaluation:
         self._running = None
         if pool:
             pool.close()
-
-    def _policy_as_of_now(self) -> LLMPolicy:
-        """A policy that computes nothing, with a copy of the weights on the run's disk.
-
-        The learner trains on, and a saver or an evaluator's replacement may yet need the weights that are scored.
-        """
-        cfg = sampling_config(self._policy.cfg, self._cfg.distributed)
-        policy = LLMPolicy(cfg.replace({"model.device": "cpu", "model.fast_path": False}))
-        policy.tokenizer.chat_template = self._policy.tokenizer.chat_template
-        with self._policy.lock, saving(Path(cfg.out)):
-            parked = ParkedWeights(cfg.out)
-            parked.update(self._policy.sampler_weights())
-            policy.load_sampler_weights(self._policy.version, LazyWeights(parked.shapes, parked.read))
-        return policy

@@ -28,7 +28,7 @@ from ding_llm.rollout.engines import engine_dtype
 
 from .channels.link import Hub
 from .channels.updates import LEARNER_NODE, UpdateSender
-from .publisher import Publisher
+from .publisher import Publisher, WeightSource
 from .worker import CpuThreads, JobHandler, Outcome, Resources, Worker, pack_job, pack_setup
 
 _CLOSE_TIMEOUT_S = 10
@@ -86,9 +86,9 @@ class WorkerPool:
 
     # What the learner calls
 
-    def publish_weights(self, policy: LLMPolicy) -> None:
-        """Give the weights of this policy to all jobs, also to those under way."""
-        self._publisher.publish(policy)
+    def publish_weights(self, source: WeightSource) -> None:
+        """Give these weights to all jobs, also to those under way."""
+        self._publisher.publish(source, bool(self._policy.cfg.lora.rank or self._policy.models.source.adapter_path))
 
     @property
     def sync_seconds(self) -> float:

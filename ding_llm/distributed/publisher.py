@@ -6,13 +6,13 @@ learner next calls the pool. They are read only then, on the learner's own threa
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 import torch
-
-from ding_llm.policies import LLMPolicy
+from torch import Tensor
 
 from .channels import WEIGHTS
 from .channels.broadcast import BrokenGroupError
@@ -23,6 +23,18 @@ from .channels.weights import Weights
 # For Ray to report a death that has broken an update.
 _GRACE_S = 20.0
 _POLL_S = 0.1
+
+
+class WeightSource(Protocol):
+    """An `LLMPolicy`, or one version of its weights."""
+
+    @property
+    def version(self) -> int: ...
+
+    @property
+    def lock(self) -> AbstractContextManager[Any]: ...
+
+    def sampler_weights(self) -> Mapping[str, Tensor]: ...
 
 
 class Publisher:
@@ -36,7 +48,7 @@ class Publisher:
         self._sender = sender
         self._dtype = dtype
         self._check_pool = check_pool
-        self._policy: LLMPolicy | None = None
+        self._policy: WeightSource | None = None
         self._actors: dict[int, Any] = {}
         self._gpus: dict[int, str | None] = {}
         self._behind: set[int] = set()
@@ -44,10 +56,10 @@ class Publisher:
 
     # What the learner calls
 
-    def publish(self, policy: LLMPolicy) -> None:
+    def publish(self, policy: WeightSource, is_adapter: bool) -> None:
         """Give all workers these weights, also in the middle of a job. For a whole model, wait until they have them."""
         began = time.perf_counter()
-        if policy.cfg.lora.rank or policy.models.source.adapter_path:
+        if is_adapter:
             with policy.lock:
                 self.adapter = Weights.of(policy)
             self._hub.send(list(self._actors), Message(LEARNER_NODE, WEIGHTS, self.adapter))
@@ -97,7 +109,7 @@ class Publisher:
 
     # One attempt
 
-    def _send(self, policy: LLMPolicy, gpus: dict[int, str | None]) -> bool:
+    def _send(self, policy: WeightSource, gpus: dict[int, str | None]) -> bool:
         """Returns False if one of these workers has died."""
         checks: dict[int, Future[Any] | None] = dict.fromkeys(gpus)
         try:

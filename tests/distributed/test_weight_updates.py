@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from ding_llm.distributed.channels import broadcast
 from ding_llm.distributed.channels.layers import packed_layers
 from ding_llm.distributed.channels.link import Link
 from ding_llm.distributed.channels.updates import UpdateSender
-from ding_llm.distributed.evaluator import RemoteEvaluation
+from ding_llm.distributed.evaluator import ScoredWeights
 from ding_llm.distributed.follower import Follower
 from ding_llm.model.source import ModelSource
 from ding_llm.model.weight_stream import LazyWeights, shapes_of
@@ -193,14 +194,16 @@ def test_no_nccl_group_has_two_processes_of_one_gpu():
     assert broadcast.plan_groups(None, gpus) == [("gloo", [1, 2, 3, 4, 5])]
 
 
-def test_the_weights_that_an_evaluator_scores_are_saved_after_the_learner_has_trained_on(make_cfg):
-    policy = LLMPolicy(make_cfg("train.lr=0.1"))
+@pytest.mark.parametrize("lora", [[], ["lora.rank=2"]])
+def test_the_weights_that_an_evaluator_scores_are_saved_after_the_learner_has_trained_on(make_cfg, lora):
+    policy = LLMPolicy(make_cfg("train.lr=0.1", *lora))
     policy.forward(collate(tiny.experiences()))
-    before = {name: weight.clone() for name, weight in policy.sampler_weights().items()}
-    scored = RemoteEvaluation(policy.cfg, policy, None)._policy_as_of_now()
+    policy.save_model("then")
+    scored = ScoredWeights(policy)
     policy.forward(collate(tiny.experiences()))
-    scored.save_model("best")
-    torch.testing.assert_close(load_file("best/model.safetensors"), before, rtol=0, atol=0)
+    scored.save_model(Path("best"))
+    best, then = (load_file(next(Path(folder).glob("*.safetensors"))) for folder in ("best", "then"))
+    torch.testing.assert_close(best, then, rtol=0, atol=0)
 
 
 def test_reward_models_load_before_the_engine_starts(make_cfg, monkeypatch):
