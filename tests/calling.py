@@ -1,5 +1,7 @@
 """The official clients as an agent builds them, and ways to play one."""
 
+import ssl
+
 import anthropic
 import openai
 from playing import play, shown
@@ -14,6 +16,8 @@ ADD = {
 OPENAI_TOOLS = [{"type": "function", "function": ADD}]
 ANTHROPIC_TOOLS = [{"name": "add", "description": "Adds.", "input_schema": ADD["parameters"]}]
 CALL = '<tool_call>{"name":"add","arguments":{"b":3,"a":2.0}}</tool_call>'  # Not spelled as any template would.
+# Each client would load the certificates anew, which takes longer than its calls.
+_TLS = ssl.create_default_context()
 
 
 def user(content):
@@ -25,6 +29,8 @@ def assistant(content, **fields):
 
 
 def openai_client(run, kind=openai.OpenAI, **options):
+    if kind is openai.OpenAI and "http_client" not in options:
+        options["http_client"] = openai.DefaultHttpxClient(verify=_TLS)
     return kind(**{"base_url": run.base_url, "api_key": run.api_key, "max_retries": 0} | options)
 
 

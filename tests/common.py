@@ -66,7 +66,7 @@ def make_cfg(model_dir):
 def postgres_url():
     if not postgres.programs() and not os.environ.get("DING_LLM_REQUIRE_POSTGRES"):
         pytest.skip("needs PostgreSQL's server programs")
-    with postgres.server() as url:
+    with postgres.server(fsync=False) as url:
         yield url
 
 

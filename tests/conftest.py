@@ -9,6 +9,8 @@ from hypothesis import settings
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Or the idle threads of child processes would spin.
+# Inductor would try each of the CPU's instruction sets in a process of its own.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 # Ray would let its workers starve beside another test's process.
 os.environ.setdefault("RAY_worker_niceness", "0")
 _paths = [str(Path(__file__).with_name("startup")), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]

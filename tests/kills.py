@@ -12,7 +12,6 @@ import torch
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from ding_llm import recipes  # noqa: F401  # For the fork server.
 from ding_llm.cli import main
 from ding_llm.storage import load_state
 
@@ -49,12 +48,16 @@ class Dice(gymnasium.Env):
 _COMMON = """model.device=cpu out=run resume=true train.steps=8 train.lr=3e-3 eval.every=3 eval.max_problems=2
     checkpoint.every=2 checkpoint.keep=1"""
 _SAMPLING = "rollout.prompts_per_step=2 rollout.samples_per_prompt=3 rollout.max_new_tokens=4"
-# Each run is a fork of a process that has imported everything, which saves seconds.
-_processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(
+# Each run is a fork of a process that has imported everything, which saves seconds. A process has only one such
+# server, so all tests share this list. The server does not get `sys.path`, so it cannot import the tests' own modules.
+forks = multiprocessing.get_context("forkserver")
+forks.set_forkserver_preload(
     [
-        "kills",
+        "ding_llm.cli.training",
+        "ding_llm.recipes",
+        "pytest",
         "peft",
+        "peft.tuners.lora.bnb",
         "ditk.logging",
         "transformers.trainer_callback",
         "torch.utils.tensorboard",
@@ -93,7 +96,7 @@ def _train(folder, words, began):
 
 def start(folder, words):
     folder.mkdir(exist_ok=True)
-    process = _processes.Process(target=_train, args=(folder, words, began := _processes.Event()))
+    process = forks.Process(target=_train, args=(folder, words, began := forks.Event()))
     process.start()
     assert began.wait(300)
     return process

@@ -16,7 +16,7 @@ def programs():
 
 
 @contextmanager
-def server():
+def server(fsync=True):
     user = "nobody" if os.geteuid() == 0 else None  # It refuses to run as root.
     with tempfile.TemporaryDirectory() as folder, socket.socket() as probe:
         if user:
@@ -41,7 +41,7 @@ def server():
             "scram-sha-256",
             "--pwfile=password",
         )
-        run("pg_ctl", "start", "-w", "-l", "log", "-o", f"-p {port} -h 127.0.0.1 -k ''")
+        run("pg_ctl", "start", "-w", "-l", "log", "-o", f"-p {port} -h 127.0.0.1 -k '' -c fsync={fsync}")
         try:
             yield f"postgresql://ding:{password}@127.0.0.1:{port}/postgres"
         finally:

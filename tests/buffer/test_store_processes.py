@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import multiprocessing
 import os
 import random
 import signal
@@ -11,6 +10,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from kills import forks
 
 from ding_llm.buffer import ExperienceBufferConfig, get_buffer_reader, get_buffer_writer
 from ding_llm.data import Experience
@@ -61,13 +61,9 @@ def test_every_acknowledged_write_is_delivered_though_a_writer_and_a_reader_are_
     config = ExperienceBufferConfig(
         name="killed", storage_type="sql", path=url, batch_size=10, lease_seconds=4, max_read_timeout=90
     )
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["ding_llm.buffer", "pytest"])
-    ready = context.Barrier(6)
+    ready = forks.Barrier(6)
     jobs = [(write, number) for number in range(4)] + [(read, number) for number in range(2)]
-    processes = [
-        context.Process(target=job, args=(config, tmp_path, number, ready), daemon=True) for job, number in jobs
-    ]
+    processes = [forks.Process(target=job, args=(config, tmp_path, number, ready), daemon=True) for job, number in jobs]
     try:
         for process in processes:
             process.start()

@@ -9,8 +9,10 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import kills
 import openai
 import psutil
 import pytest
@@ -112,13 +114,14 @@ def test_a_program_ends_with_the_run(sent, command, text_model):
     tiny.write_jsonl("data.jsonl", [{"prompt": "hang", "answer": 1}])
     settings = [f"model.path={text_model()}", "data.path=data.jsonl", "rollout.max_new_tokens=2", command]
     settings += ["rollout.samples_per_prompt=2", "rollout.max_concurrent_episodes=1", "rollout.step_timeout_s=600"]
-    with subprocess.Popen([sys.executable, "-m", "ding_llm", "train", *settings], stderr=subprocess.DEVNULL) as run:
-        while not (Path("hang.pids").exists() and Path("hang.pids").read_text()):
-            assert run.poll() is None
-            time.sleep(0.1)
-        while run.poll() is None:  # The first interrupt would let the step end.
-            run.send_signal(sent)
-            time.sleep(0.5)
+    run = kills.start(Path.cwd(), ["train", *settings])
+    while not (Path("hang.pids").exists() and Path("hang.pids").read_text()):
+        assert run.is_alive()
+        time.sleep(0.1)
+    while run.is_alive():  # The first interrupt would let the step end.
+        with suppress(ProcessLookupError):
+            os.kill(run.pid, sent)
+        run.join(0.5)
     assert have_ended(json.loads(Path("hang.pids").read_text()))
 
 
