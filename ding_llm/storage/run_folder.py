@@ -6,7 +6,7 @@ import math
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -69,14 +69,26 @@ def locked(folder: Path) -> Iterator[None]:
 
 def claim(folder: Path) -> BaseFileLock:
     """Keep this machine's other processes out of a folder for as long as the result lives."""
-    # The lock lies elsewhere, so that the folder need not exist yet. With the home folder, each user has their own.
+    # The locks lie elsewhere, so that the folder need not exist yet. Each user has their own.
+    locks = Path(tempfile.gettempdir(), f"ding-llm-locks-{os.getuid()}")
+    locks.mkdir(mode=0o700, exist_ok=True)
     name = hashlib.sha256(os.fsencode(f"{Path.home()}:{folder.resolve()}")).hexdigest()[:16]
-    lock = FileLock(Path(tempfile.gettempdir(), f"ding-llm-{name}.lock"), thread_local=False, is_singleton=True)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"Another run is using {folder}. Choose another `out`.") from None
+    lock = FileLock(locks / f"ding-llm-{name}.lock", thread_local=False, is_singleton=True)
+    # One process at a time, so that none locks a file that another has just removed.
+    with FileLock(locks / "guard.lock"):
+        _remove_free_locks(locks)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise InputError(f"Another run is using {folder}. Choose another `out`.") from None
     return lock
+
+
+def _remove_free_locks(locks: Path) -> None:
+    """Remove the files of the claims that have ended, also by a kill."""
+    for path in locks.glob("ding-llm-*.lock"):
+        with suppress(Timeout), FileLock(path, timeout=0):
+            path.unlink()
 
 
 class RunFolder:
