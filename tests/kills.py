@@ -61,6 +61,7 @@ forks.set_forkserver_preload(
         "ditk.logging",
         "transformers.trainer_callback",
         "torch.utils.tensorboard",
+        "tensorboard.backend.event_processing.event_accumulator",
         "transformers.models.llama.modeling_llama",
     ]
 )
