@@ -4,8 +4,15 @@ DEMO ?= arithmetic
 BIN := $(VENV)/bin
 PEER := .venv-trl
 VLLM := .venv-vllm
+WORKERS := -n auto --maxprocesses 4 --dist worksteal
+# Tests that share one Ray stay together, and the others fill the gaps.
+RAY_WORKERS := -n 2 --dist loadgroup
+# The files that name a marker. The others take seconds to import, or need packages that vLLM's venv lacks.
+marked = $(shell grep -rlw --include='test_*.py' 'mark\.$(1)' tests)
+VLLM_TESTS = $(sort $(call marked,vllm) $(wildcard tests/rollout/test_vllm*.py))
 
-.PHONY: install install-vllm demo test test-slow test-faults test-browser test-ray test-vllm test-install soak lint bench bench-agents bench-buffers bench-episodes bench-roles gpu-report
+.PHONY: install install-vllm demo test test-slow test-faults test-browser test-ray test-vllm test-extended test-install soak lint
+.PHONY: bench bench-agents bench-buffers bench-episodes bench-plan bench-ranks bench-roles bench-rows bench-weights gpu-report
 
 install: $(VENV)/.installed
 
@@ -18,21 +25,20 @@ demo: install
 	$(BIN)/python demos/$(DEMO).py $(ARGS)
 
 test: install
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m "not (browser or faults or ray or slow or vllm)" $(ARGS)
+	$(BIN)/pytest -q $(WORKERS) -m "not (browser or extended or faults or ray or slow or vllm)" $(ARGS)
 
 test-slow: install
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m "faults or slow" $(ARGS)
+	$(BIN)/pytest -q $(WORKERS) -m "(faults or slow) and not (browser or extended or ray or vllm)" $(ARGS)
 
 test-faults: install
-	$(BIN)/pytest -q -n auto --maxprocesses 4 -m faults $(ARGS)
+	$(BIN)/pytest -q $(WORKERS) -m "faults and not (browser or extended or ray or vllm)" $(ARGS)
 
 # Chromium and Jupyter kernels.
 test-browser: install
-	$(BIN)/pytest -q -m "browser and not (ray or vllm)" $(ARGS)
+	$(BIN)/pytest -q -m "browser and not (extended or ray or vllm)" $(sort $(call marked,browser)) $(ARGS)
 
-# Tests that share one Ray stay together, and the others fill the gaps.
 test-ray: install
-	$(BIN)/pytest -q -n 2 --dist loadgroup -m ray $(ARGS)
+	$(BIN)/pytest -q $(RAY_WORKERS) -m "ray and not (extended or vllm)" $(ARGS)
 
 install-vllm: $(VLLM)/.installed
 
@@ -42,7 +48,13 @@ $(VLLM)/.installed: setup.py constraints.txt tests/install_vllm.sh
 	touch $@
 
 test-vllm: install-vllm
-	$(VLLM)/bin/pytest -q -m vllm tests/rollout/test_engine.py tests/rollout/test_vllm*.py $(ARGS)
+	$(VLLM)/bin/pytest -q -m "vllm and not extended" $(VLLM_TESTS) $(ARGS)
+
+# pytest's status is 5 where a part has no test, as with ARGS="-k name".
+test-extended: install install-vllm
+	$(BIN)/pytest -q $(WORKERS) -m "extended and not (ray or vllm)" $(ARGS) || [ $$? = 5 ]
+	$(BIN)/pytest -q $(RAY_WORKERS) -m "extended and ray and not vllm" $(ARGS) || [ $$? = 5 ]
+	$(VLLM)/bin/pytest -q -m "extended and vllm" $(VLLM_TESTS) $(ARGS) || [ $$? = 5 ]
 
 # Downloads a model and, for each Python, torch.
 test-install: install
@@ -78,8 +90,20 @@ bench-buffers: install
 bench-episodes: install
 	$(BIN)/python benchmarks/episodes.py $(ARGS)
 
+bench-plan: install
+	$(BIN)/python benchmarks/plan_accuracy.py $(ARGS)
+
+bench-ranks: install
+	$(BIN)/python benchmarks/rank_memory.py $(ARGS)
+
 bench-roles: install
 	$(BIN)/python benchmarks/roles.py $(ARGS)
+
+bench-rows: install
+	$(BIN)/python benchmarks/rows.py $(ARGS)
+
+bench-weights: install
+	$(BIN)/python benchmarks/weight_updates.py $(ARGS)
 
 soak: install
 	$(BIN)/python tests/soak.py $(ARGS)

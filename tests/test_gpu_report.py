@@ -300,14 +300,15 @@ def run_report(folder: Path, *arguments: str) -> tuple[int, str]:
 
 
 @pytest.mark.slow
-def test_the_tiny_report_runs_to_its_end(tmp_path):
+@pytest.mark.parametrize("choice", ["--peer generate", pytest.param("", marks=pytest.mark.extended, id="all peers")])
+def test_the_tiny_report_runs_to_its_end(choice, tmp_path):
     arguments = ["--workload", "context", "--tests", "tests/gpu/test_cuda.py", "--vllm-python", sys.executable]
-    status, text = run_report(tmp_path, *arguments)
+    status, text = run_report(tmp_path, *arguments, *choice.split())
     assert status == 0, text
     assert "No GPU was used" in text and "needs a GPU" in text
-    for side in (OURS, GENERATE, "TRL, continuous batching"):
+    for side in (OURS, GENERATE) if choice else (OURS, GENERATE, "TRL, continuous batching"):
         assert row(text, side)[0] == "done" and all(row(text, side)), text
-    assert row(text, VLLM)[0] != "not run"
+    assert f"| {VLLM} |" not in text if choice else row(text, VLLM)[0] != "not run"
     assert all(cell.endswith("%") for cell in row(text, "sampling") + row(text, "training"))
 
 

@@ -58,6 +58,7 @@ def imported(nodes):
 
 
 # One test, so that several test processes do not each build the archives.
+@pytest.mark.slow
 def test_archives(built):
     wheel = built / "dist/wheel"
     (distribution,) = metadata.distributions(path=[str(wheel)])

@@ -108,9 +108,15 @@ DISTINCT_FAMILIES = [
     *("llama", "gpt2", "qwen3", "mixtral", "gemma2", "gemma4_text", "gpt_oss", "llama4_text", "glm4_moe_lite"),
     *("qwen3_5_text", "lfm2"),
 ]
-FAMILIES = [
-    name if name in DISTINCT_FAMILIES else pytest.param(name, marks=pytest.mark.slow) for name in sorted(SHARING_TYPES)
-]
+
+
+def extended_but(names, kept):
+    """The cases of a slow test. Those that are not `kept` are left to `make test-extended`."""
+    assert set(kept) <= set(names)
+    return [name if name in kept else pytest.param(name, marks=pytest.mark.extended) for name in names]
+
+
+FAMILIES = extended_but(sorted(SHARING_TYPES), DISTINCT_FAMILIES)
 
 
 def make_tokenizer(template=TEMPLATE, wrapping="<s> $A"):

@@ -21,7 +21,7 @@ def main(argv: list[str] | None = None) -> int:
         peer_python=sys.executable,
         vllm_python=str(args.vllm_python.absolute()) if args.vllm_python.exists() else sys.executable,
         workloads=tuple(dict.fromkeys(args.workload or WORKLOADS)),
-        sides=(OURS,) if args.alone else (OURS, *PEERS),
+        sides=(OURS,) if args.alone else (OURS, *(side for side in PEERS if not args.peer or PEERS[side] in args.peer)),
         shape=args.shape,
         overrides=tuple(args.set),
     )
@@ -49,6 +49,7 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--workload", choices=WORKLOADS, action="append", help="may be repeated; by default, all")
     parser.add_argument("--shape", choices=SHAPES, help="the model's; by default, by the device")
     parser.add_argument("--alone", action="store_true", help="leave TRL out")
+    parser.add_argument("--peer", choices=PEERS.values(), action="append", help="TRL's sampler; by default, all")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a config key for our side")
     parser.add_argument("--tests", nargs="*", default=["tests"], metavar="PATH", help="where the CUDA tests are")
     parser.add_argument("--vllm-python", type=Path, default=Path(".venv-vllm/bin/python"), help="used if it exists")

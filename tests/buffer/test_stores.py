@@ -488,6 +488,7 @@ def test_reading_a_table_that_is_not_there_creates_none():
 
 
 @every_database
+@pytest.mark.slow
 def test_living_reader_keeps_its_lease(opened):
     writer, slow = opened(lease_seconds=2)
     writer.write(group("a"))

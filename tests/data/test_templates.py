@@ -26,7 +26,7 @@ from ding_llm.policies import LLMPolicy
 NAMES = sorted(
     file.name[:-6] for file in files("trl").joinpath("chat_templates").iterdir() if file.name.endswith("jinja")
 )
-# One of each way to write a turn. The tests of the others are slow.
+# One of each way to write a turn. The tests of the others are extended.
 QUICK = (
     *("cohere2", "deepseek_r1_distill", "deepseekv4_1_flash", "gemma3", "gemma4_v10", "glm4moe", "glm4_7", "gptoss"),
     *("inkling", "laguna", "lfm2_2_5", "llama3_2", "mistral_medium_3_5", "muse_glimmer", "nemotron_3_nano"),
@@ -165,9 +165,7 @@ def chat_with(policy_with, monkeypatch):
     return make
 
 
-@pytest.fixture(
-    scope="module", params=[pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in NAMES]
-)
+@pytest.fixture(scope="module", params=tiny.extended_but(NAMES, QUICK))
 def name(request):
     """The tests of one template run together, so that it is compiled once."""
     return request.param

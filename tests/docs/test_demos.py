@@ -29,6 +29,7 @@ def run_demo(model_dir, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["arithmetic", "ppo", "chord", "lora", "own_loss", "dpo", "replay"])
 def test_arithmetic_demo(name, run_demo):
     # Replay keeps only groups whose rewards differ. This varies those of a step, and leaves evaluations at 0.

@@ -13,6 +13,7 @@ from ding_llm.model.gpu import compiled
 from ding_llm.rollout import generate
 
 pytestmark = [*ANY_DEVICE, pytest.mark.slow]
+extended = pytest.mark.extended
 
 
 @pytest.fixture(autouse=True)
@@ -51,12 +52,14 @@ def test_nothing_is_compiled_after_the_third_of_20_steps(model_dir):
     ("architecture", "settings"),
     [
         ("gemma3_text", "train.tokens_per_microbatch=24"),
-        ("gpt_oss", ""),
-        ("qwen3_5_text", "train.tokens_per_microbatch=24 train.activation_checkpointing=true"),
-        ("gpt2", "train.activation_checkpointing=true"),
-        ("qwen3_moe", ""),
+        pytest.param("gpt_oss", "", marks=extended),
+        pytest.param(
+            "qwen3_5_text", "train.tokens_per_microbatch=24 train.activation_checkpointing=true", marks=extended
+        ),
+        pytest.param("gpt2", "train.activation_checkpointing=true", marks=extended),
+        pytest.param("qwen3_moe", "", marks=extended),
         ("llama", "lora.rank=2 model.frozen_dtype=nf4 train.activation_checkpointing=true"),
-        ("qwen2", "lora.rank=2 model.frozen_dtype=bfloat16 algorithm.kl_coef=0.1"),
+        pytest.param("qwen2", "lora.rank=2 model.frozen_dtype=bfloat16 algorithm.kl_coef=0.1", marks=extended),
     ],
 )
 def test_compiled_gradients_match_the_reference(architecture, settings, model_dir, traced_only):

@@ -101,6 +101,7 @@ def test_a_broken_part_is_turned_off(fault, path, monkeypatch, caplog):
     assert gap < 1e-4
 
 
+@pytest.mark.slow
 def test_kernels_that_do_not_fit_only_the_widest_heads_are_turned_off(model_dir, monkeypatch):
     stages, path = tree_attention.pipeline_stages, model_dir("gemma4_text")
 

@@ -15,6 +15,8 @@ from ding_llm.model.head import logprobs_of_logits
 from ding_llm.model.rows import Row
 
 pytestmark = ANY_DEVICE
+# Between them: windows, shared keys, heads of two sizes, sinks, experts, narrow values and recurrent layers.
+FAMILIES = tiny.extended_but(tiny.DISTINCT_FAMILIES, ["gemma4_text", "gpt_oss", "glm4_moe_lite", "qwen3_5_text"])
 
 
 def logprobs_of(policy, batch):
@@ -24,7 +26,7 @@ def logprobs_of(policy, batch):
         ].cpu()
 
 
-@pytest.mark.parametrize("architecture", tiny.DISTINCT_FAMILIES)
+@pytest.mark.parametrize("architecture", FAMILIES)
 def test_every_kind_of_family_matches_the_reference(architecture, model_dir):
     path, batch = model_dir(architecture), tiny.experiences()
     policy, reference = triton_policy(path), reference_policy(path)
@@ -34,6 +36,7 @@ def test_every_kind_of_family_matches_the_reference(architecture, model_dir):
     assert policy.models.policy.kernels.name == "triton" and isinstance(policy.models.policy.head, row_head.RowHead)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     ["train.tokens_per_microbatch=24 train.activation_checkpointing=true", "lora.rank=2 algorithm.kl_coef=0.1"],

@@ -23,6 +23,8 @@ from ding_llm.rollout.stop_strings import StopStrings
 
 pytestmark = ANY_DEVICE
 SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1}  # The interpreter's time goes by the key heads.
+# Other tests sample from Qwen3, Qwen3.5 and Gemma 4.
+FAMILIES = tiny.extended_but(tiny.DISTINCT_FAMILIES, ["gpt_oss", "glm4_moe_lite", "lfm2"])
 
 
 @pytest.fixture(autouse=True)
@@ -66,7 +68,7 @@ def change_weights(policy):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", tiny.DISTINCT_FAMILIES)
+@pytest.mark.parametrize("architecture", FAMILIES)
 def test_every_family_samples_as_the_reference(architecture, model_dir, monkeypatch):
     if DEVICE.type == "cpu":
         record_graphs(monkeypatch)
@@ -79,10 +81,8 @@ def test_every_family_samples_as_the_reference(architecture, model_dir, monkeypa
     assert off <= ({"CUDA graphs"} if DEVICE.type == "cuda" and expert_weights(policy.model) else set())
 
 
-@pytest.mark.parametrize(
-    "settings",
-    ["", pytest.param("lora.rank=2 model.frozen_dtype=bfloat16", marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", ["", "lora.rank=2 model.frozen_dtype=bfloat16"])
 def test_a_record_serves_changing_rows_a_grown_and_a_freed_cache_and_new_weights(settings, path, monkeypatch):
     records = record_graphs(monkeypatch)
     policy, eager = triton_policy(path, *settings.split()), reference_policy(path, *settings.split())

@@ -157,12 +157,14 @@ def test_blocks_of_other_branches_and_beyond_the_window_are_skipped():
 @pytest.mark.parametrize(
     ("capability", "dtype", "layers"),
     [
-        (80, "bfloat16", "64 96 128 256"),
-        (89, "bfloat16", "64 96 128 256 512 64+sinks 256+cap"),
-        (90, "bfloat16", "64 96 128 256 512"),
-        (120, "bfloat16", "64 96 128 256"),
-        (75, "float32", "128"),
-        (89, "float32", "256"),
+        (89, "bfloat16", "512 64+sinks 256+cap"),
+        (90, "bfloat16", "128"),
+        pytest.param(80, "bfloat16", "64 96 128 256", marks=pytest.mark.extended),
+        pytest.param(89, "bfloat16", "64 96 128 256", marks=pytest.mark.extended),
+        pytest.param(90, "bfloat16", "64 96 256 512", marks=pytest.mark.extended),
+        pytest.param(120, "bfloat16", "64 96 128 256", marks=pytest.mark.extended),
+        pytest.param(75, "float32", "128", marks=pytest.mark.extended),
+        pytest.param(89, "float32", "256", marks=pytest.mark.extended),
     ],
 )
 def test_kernels_compile_within_shared_memory(capability, dtype, layers, tmp_path):

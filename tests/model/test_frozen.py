@@ -73,7 +73,7 @@ def test_the_accounting_knows_the_bytes_held(architecture, dtype, model_dir):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("dtype", "limit"), [("bfloat16", 2.1), ("nf4", 1.0)])
+@pytest.mark.parametrize(("dtype", "limit"), [("bfloat16", 2.1), pytest.param("nf4", 1.0, marks=pytest.mark.extended)])
 def test_bytes_for_each_parameter_of_a_real_model(dtype, limit):
     policy = lora_policy("HuggingFaceTB/SmolLM2-135M-Instruct", dtype, "lora.rank=8")
     adapter = sum(weight.nbytes for weight in policy.sampler_weights().values())

@@ -28,13 +28,7 @@ def config_of(folder):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize(
-    "architecture",
-    [
-        pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow)
-        for name in [*MULTIMODAL, *sorted(SHARING_TYPES)]
-    ],
-)
+@pytest.mark.parametrize("architecture", tiny.extended_but([*MULTIMODAL, *sorted(SHARING_TYPES)], QUICK))
 def test_whole_model_adapter_and_merged_model_load_in_the_published_class(architecture):
     path = (tiny_vision if architecture in MULTIMODAL else tiny).save_model("model", architecture)
     (class_name,) = config_of(path)["architectures"]

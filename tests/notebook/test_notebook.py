@@ -160,7 +160,7 @@ RUNS = {
 }
 
 
-@pytest.mark.parametrize("kind", RUNS)
+@pytest.mark.parametrize("kind", tiny.extended_but(RUNS, ["plain", "ppo", "episodes"]))  # test_undo.py has each store.
 def test_an_interrupted_run_ends_as_an_unbroken_one(book, init, kind):
     book.run(init(*RUNS[kind]), POLICY, CHAIN, "task.run(1)")
     for number, (setup, undone) in enumerate({"plain": STOPS, "episodes": STOPS[:3]}.get(kind, STOPS[5:8])):

@@ -162,11 +162,14 @@ def command(model_dir):
 
 GAME = ["env=mine.py:Countdown", "env_args={counts: true}"]
 FORGETFUL = ["workflow=mine.py:forgetful", "workflow_args={turns: 3}"]
-OTHER_PRESETS = ["multi_step_grpo", "gigpo", "ppo", "remax", "dapo"]
+OTHER_PRESETS = [
+    *(pytest.param(preset, marks=pytest.mark.slow) for preset in ("gigpo", "ppo")),
+    *(pytest.param(preset, marks=pytest.mark.extended) for preset in ("multi_step_grpo", "remax", "dapo")),
+]
 
 
 @pytest.mark.parametrize("more", [[], FORGETFUL], ids=["one_row", "several_rows"])
-@pytest.mark.parametrize("name", ["grpo", *(pytest.param(preset, marks=pytest.mark.slow) for preset in OTHER_PRESETS)])
+@pytest.mark.parametrize("name", ["grpo", *OTHER_PRESETS])
 def test_return_rises_from_the_command(name, more, command):
     assert main([*command, *GAME, *more, f"algorithm.name={name}", "eval.seeds=16"]) == 0
     before, after = tiny.read_jsonl("run/evals.jsonl")

@@ -15,6 +15,9 @@ from ding_llm.policies.presets import PRESETS, build_loss
 
 DISTILLING = ["on_policy_distill", "jsd"]
 OFFLINE = ["sft", "cpt", "dpo"]
+ONLINE = [preset for preset in PRESETS if preset not in DISTILLING + OFFLINE]
+# The others differ from these only in formulas, which test_algorithms.py compares with reference values.
+DISTINCT = ["grpo", "dr_grpo", "dapo", "gspo", "raft", "mix", "mix_chord", "gigpo", "ppo", "remax", "clipv"]
 
 
 @pytest.fixture
@@ -34,7 +37,7 @@ def assert_reward_rises(history):
     assert rewards[0] < 0.1 and fmean(rewards[-3:]) > 0.4
 
 
-@pytest.mark.parametrize("name", [preset for preset in PRESETS if preset not in DISTILLING + OFFLINE])
+@pytest.mark.parametrize("name", tiny.extended_but(ONLINE, DISTINCT))
 def test_reward_rises(name, train):
     # The expert writes no "a", so the reward can only come from the rollouts.
     expert = tiny.write_jsonl("expert.jsonl", [{"prompt": "hh", "response": "bc"}])

@@ -111,7 +111,7 @@ DEMO = World(means=(0.11, 0.55, 0.55), problems=96, seed_spread=(0, 0.15, 0.15),
 
 @pytest.mark.parametrize(
     ("names", "trials", "slack"),
-    [(list(WORLDS)[::4], 120, 0.04), pytest.param(list(WORLDS), 600, 0.015, marks=pytest.mark.slow)],
+    [(list(WORLDS)[::4], 120, 0.04), pytest.param(list(WORLDS), 600, 0.015, marks=pytest.mark.extended)],
     ids=["some worlds", "all worlds"],
 )
 def test_equal_settings_are_seldom_called_different_and_intervals_cover(names, trials, slack):

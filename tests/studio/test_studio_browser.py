@@ -236,7 +236,7 @@ def _replay_async_run(model, after_each_step):
     status.end("finished")
 
 
-@pytest.mark.parametrize("write", [_train_live, _replay_async_run])
+@pytest.mark.parametrize("write", [_train_live, pytest.param(_replay_async_run, marks=pytest.mark.extended)])
 def test_typing_and_reading_go_on_while_runs_write_and_start(page, studio, model_dir, write):
     def user():
         """It yields whenever the run is to make a step."""
