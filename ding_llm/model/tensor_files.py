@@ -9,6 +9,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -95,7 +96,8 @@ def write_tensors(layout: Mapping[str, Tensor], tensors: Iterable[tuple[str, Ten
             start, stop = entries.pop(name)["data_offsets"]
             if start != stop:
                 stream.seek(8 + len(header) + start)  # type: ignore[operator]
-                stream.write(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+                # After `numpy()`, torch could no longer free a shard's storage.
+                stream.write(np.from_dlpack(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)).data)
             del tensor
     assert not entries, f"{file} lacks {list(entries)}"
 

@@ -322,13 +322,17 @@ def test_no_rank_takes_more_memory_than_its_shard_and_two_layers(running, model_
         assert len(rises) == 2 and min(rises) > 0.7 * bound
 
 
-def test_each_rank_holds_only_its_share(pair):
+def test_each_rank_holds_only_its_share_and_frees_it(pair, running):
     one, two = pair("algorithm.kl_coef=0.1", architecture="qwen3")
     train_both(one, two)
     save_state(two.state_dict(), "state")
     assert not two.models.loaded("policy")
     whole = 3 * 4 * one.model.num_parameters()
     assert all(0.45 < file.stat().st_size / whole < 0.55 for file in Path("state/shards").iterdir())
+    shard = two.models.learner.team._own._shards[two.models.learner.number]
+    two.close()
+    running.models.free_memory()  # It comes after the call that frees the shard.
+    assert not any(weight.to_local().untyped_storage().nbytes() for weight in shard._parameters.values())
 
 
 def test_changes_from_outside_reach_the_shards_or_are_refused(pair):
