@@ -88,6 +88,8 @@ class LLMPolicy:
         self._lock = threading.RLock()
         self.rollout_lock: AbstractContextManager[Any] = self._lock
         """What a rollout holds. A collector sets another, as its engine takes `lock` for each call."""
+        self.on_model_access: Callable[[], None] = lambda: None
+        """Called before `model` is handed out. A collector then keeps its weights still during each job."""
         self._is_initialized = True
         LLMPolicy._newest = weakref.ref(self)
 
@@ -213,7 +215,7 @@ class LLMPolicy:
         self._inference.engine = engine
 
     @property
-    def lock(self) -> AbstractContextManager[Any]:
+    def lock(self) -> threading.RLock:
         """While one thread holds it, no other changes the weights."""
         return self._lock
 
@@ -239,6 +241,7 @@ class LLMPolicy:
     @property
     def model(self) -> Any:
         """The transformers model, with any adapter inside it. With several ranks, a whole copy that is kept in step."""
+        self.on_model_access()
         module = self.models.current_policy().module
         self._inference.watch(module, self.version)
         return module

@@ -1,7 +1,8 @@
 """Keeps a worker's policy at the learner's weights.
 
 They come in on a thread of their own, so the learner need not wait for a reward or an environment. Each call of the
-engine holds the policy's lock, and so does an update, which thus falls between two tokens.
+engine holds the policy's lock, and so does an update, which thus falls between two tokens. The user's code holds no
+lock, so once it has asked for `policy.model`, updates fall between two jobs.
 """
 
 import sys
@@ -41,6 +42,11 @@ class Follower:
         """What keeps the engine from sampling."""
         self._no_update_waits = threading.Event()
         self._no_update_waits.set()
+        self._changed = threading.Condition(policy.lock)
+        self._is_in_job = False
+        self._user_has_model = False
+        self._waiting_updates = 0
+        policy.on_model_access = self._note_model_access
         policy.rollout_lock = nullcontext()
         policy.engine = _LockedEngine(policy.engine, self)
         threading.Thread(target=self._listen, name="ding-follower", daemon=True).start()
@@ -66,6 +72,22 @@ class Follower:
             self.adapter_seconds = time.perf_counter() - began
 
     @contextmanager
+    def job(self) -> Iterator[None]:
+        """Begins after the updates that have waited for the last job. Raises if the last one did not succeed."""
+        self._no_update_waits.wait(_TURN_S)
+        with self._changed:
+            self._changed.wait_for(lambda: not self._waiting_updates)
+            if self._fault:
+                raise self._fault
+            self._is_in_job = True
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._is_in_job = False
+                self._changed.notify_all()
+
+    @contextmanager
     def whole_weights(self) -> Iterator[None]:
         """Hold the policy's lock, after any update that waits for it. Raises if the last one did not succeed."""
         self._no_update_waits.wait(_TURN_S)
@@ -80,6 +102,10 @@ class Follower:
                 return method(*args, **kwargs)
 
         return locked
+
+    def _note_model_access(self) -> None:
+        with self.whole_weights():
+            self._user_has_model = True
 
     def _listen(self) -> None:
         with suppress(ConnectionError):  # The run is ending.
@@ -133,8 +159,12 @@ class Follower:
     @contextmanager
     def _turn(self) -> Iterator[None]:
         self._no_update_waits.clear()
-        with self._policy.lock:
+        with self._changed:
             self._no_update_waits.set()
+            self._waiting_updates += 1
+            self._changed.wait_for(lambda: not (self._is_in_job and self._user_has_model))
+            self._waiting_updates -= 1
+            self._changed.notify_all()
             yield
 
 

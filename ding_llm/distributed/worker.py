@@ -117,9 +117,8 @@ class Worker:
         assert self._follower
         if adapter:
             self._follower.load_adapter(adapter)
-        with self._follower.whole_weights():  # A policy's own `rollout` may never call the engine.
-            pass
-        return self._handler.run(job.open())
+        with self._follower.job():
+            return self._handler.run(job.open())
 
     def _outcome_of(self, method: Callable[..., Any], *arguments: Any) -> Outcome:
         value: bytes | Failure

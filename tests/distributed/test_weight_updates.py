@@ -4,7 +4,7 @@ import queue
 import threading
 import weakref
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
@@ -146,6 +146,26 @@ def test_an_update_does_not_wait_for_an_environment(start):
         assert not playing.done()
         goes_on.set()
     assert [set(row.versions[row.action_mask]) for row in playing.result()] == [{0}, {1}]
+
+
+def test_a_model_that_the_users_code_has_stays_the_same_for_a_job(start):
+    run = start()
+    worker, follower = run.workers[0], run.followers[0]
+    run.send(0)
+    with ThreadPoolExecutor() as pool:
+        with follower.job():
+            weight = worker.model.model.norm.weight
+            before = weight.detach().clone()
+            run.learner.sampler_weights()["model.norm.weight"].add_(1)
+            sending = pool.submit(run.send, 1)
+            while not (follower._waiting_updates or sending.done()):
+                wait([sending], 0.01)
+            assert set(worker.rollout(PROBLEMS, 1)[0].versions[-1:]) == {0}
+            assert torch.equal(weight, before)
+        with follower.job():
+            assert worker.version == 1
+            assert torch.equal(weight, before + 1)
+        sending.result()
 
 
 def test_nothing_samples_from_half_an_update(start):
