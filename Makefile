@@ -102,8 +102,8 @@ bench-roles: install
 bench-rows: install
 	$(BIN)/python benchmarks/rows.py $(ARGS)
 
-bench-weights: install
-	$(BIN)/python benchmarks/weight_updates.py $(ARGS)
+bench-weights: install-vllm
+	$(VLLM)/bin/python -m benchmarks.weight_updates $(ARGS)
 
 soak: install
 	$(BIN)/python tests/soak.py $(ARGS)
