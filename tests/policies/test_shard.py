@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from tiny import assert_close
 from torch.distributed.device_mesh import DeviceMesh
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ding_llm.model.language_model import LanguageModel
 from ding_llm.model.routing import with_balance_loss
@@ -77,3 +79,27 @@ def test_sharded_layers_compute_in_bf16(settings, mesh, model_dir, monkeypatch):
     matrix = shard._module.model.layers[1].mlp.up_proj.weight
     assert shard.layout.precision == torch.bfloat16
     assert matrix.dtype == (torch.bfloat16 if settings else torch.float32)
+
+
+def test_a_trial_in_bf16_keeps_no_copy_of_the_layers(mesh, model_dir, monkeypatch):
+    copies, kept = [], []
+
+    class NotingCopies(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if function is torch.ops.aten._to_copy.default and isinstance(args[0], torch.nn.Parameter):
+                copies.append(StorageWeakRef(result.untyped_storage()))
+            return result
+
+    def trial(model, cfg):  # As the check of compiled layers runs them.
+        with NotingCopies(), model.autocast():
+            model.hidden(ROWS)
+            kept.extend(copy for copy in copies if not copy.expired())
+
+    monkeypatch.setattr("ding_llm.model.probe.pick_compute_dtype", lambda cfg, device: torch.bfloat16)
+    monkeypatch.setattr("ding_llm.model.probe.start_gpu_path", trial)
+    cfg = tiny.config(model_dir("qwen3"))
+    Shard(cfg, Models(cfg).sizes, "policy", CPU, mesh)
+    assert copies and not kept
+    Models(cfg).load("policy")  # A whole model does keep them.
+    assert kept

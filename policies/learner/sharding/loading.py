@@ -55,7 +55,9 @@ def load_sharded(
     """The model, the root through which it is called, and whether it has an adapter."""
     models = _StandInModels(cfg, device)
     models.resize(sizes)
-    model, adapter = models.load(role)
+    # In a trial of the fast paths, autocast would keep a copy for each layer that shares the values: a whole model.
+    with torch.autocast(device.type, enabled=False, cache_enabled=False):
+        model, adapter = models.load(role)
     root = Root(model.parts if isinstance(model, ValueModel) else model.module)
     stored_names = models.stand_in.stored_names(root)
 
