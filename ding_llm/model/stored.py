@@ -4,6 +4,7 @@ transformers' own loading onto shards cuts a tensor before it converts it, which
 splits or unpacks it. It also keeps all files mapped until the end.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
@@ -17,7 +18,7 @@ from ding_llm.errors import InputError
 from .architecture import layer_of, owner_of
 from .source import ModelSource, without_progress_bars
 from .tensor_files import MODEL_FILE, weight_files
-from .weight_stream import LazyWeights
+from .weight_stream import LazyWeights, shapes_of
 
 
 class StoredModel:
@@ -34,7 +35,9 @@ class StoredModel:
 
         self._files: dict[str, str] = {}
         layers: dict[str | None, dict[str, Tensor]] = defaultdict(dict)
-        for file in weight_files(source.base_path, [MODEL_FILE, "pytorch_model.bin"]):
+        named = getattr(self.module.config, "transformers_weights", None)
+        names = [named.removesuffix(".index.json")] if named else [MODEL_FILE, "pytorch_model.bin"]
+        for file in weight_files(source.base_path, names):
             for key, tensor in load_state_dict(file).items():
                 self._files[key] = file
                 layers[layer_of(key)][key] = tensor
@@ -48,6 +51,7 @@ class StoredModel:
         stored = {id(tensors[name]): name for name in self._keys}
         self._stored_names = {name: stored[id(tensor)] for name, tensor in tensors.items() if id(tensor) in stored}
         """A tied weight may be stored under any of its names."""
+        self._check_found(tensors.keys() - self._stored_names.keys())
         _compute_the_rest(self.module, set(stored))
         self._tensors: dict[str, Tensor] = self.module.state_dict()
 
@@ -64,6 +68,12 @@ class StoredModel:
     def weights(self, names: Iterable[str], changed: Mapping[str, Tensor] | None = None) -> LazyWeights:
         """These weights, with the `changed` ones in place of the checkpoint's."""
         changed = changed or {}
+        for name, shape in shapes_of(changed).items():
+            if name not in self._tensors or self._tensors[name].shape != shape:
+                raise InputError(
+                    f"{self._path} has no weight {name} of shape {list(shape)}. "
+                    "Use the `model` and `lora` keys of the run that trained it."
+                )
 
         def fetch(names: Sequence[str], dtype: torch.dtype | None) -> list[Tensor]:
             unchanged = [name for name in names if name not in changed]
@@ -92,15 +102,24 @@ class StoredModel:
             report, _ = convert_and_load_state_dict_in_model(scratch, dict(stored), settings)
         scratch._weight_conversions = conversions  # noqa: SLF001
         if failed := [*report.conversion_errors, *(name for name, *_ in report.mismatched_keys)]:
-            raise InputError(
-                f"{failed[0]} of {self._path} cannot be read by itself, a layer at a time. "
-                "Load the model with transformers, and name a copy saved with save_original_format=False."
-            )
+            raise self._unreadable(failed[0])
         converted = {}
         for name in self._blanks.keys() - report.missing_keys:
             converted[name] = getattr(*owner_of(scratch, name)).detach()
             setattr(*owner_of(scratch, name), self._blanks[name])
         return converted
+
+    def _check_found(self, unread: Iterable[str]) -> None:
+        """Refuses to give first values to a weight that transformers would have read."""
+        optional = self.module._keys_to_ignore_on_load_missing or ()  # noqa: SLF001
+        if missing := [name for name in unread if not any(re.search(pattern, name) for pattern in optional)]:
+            raise self._unreadable(min(missing))
+
+    def _unreadable(self, name: str) -> InputError:
+        return InputError(
+            f"{name} of {self._path} cannot be read by itself, a layer at a time. "
+            "Load the model with transformers, and name a copy saved with save_original_format=False."
+        )
 
     def _tie_equal_weights(self) -> None:
         """transformers ties two weights that are both stored only if they are equal, which on meta it cannot see."""

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from test_quantized import FP8, as_fp8, as_mxfp4, quantize
 from transformers import AutoModelForCausalLM
 
+from ding_llm import InputError
 from ding_llm.model.architecture import saved_tensors
 from ding_llm.model.families import SHARING_TYPES
 from ding_llm.model.saving import save_changed, save_trained
@@ -78,6 +79,23 @@ def test_a_tied_weight_may_be_stored_under_either_name_or_both(stored):
     else:
         save_file(weights, file, {"format": "pt"})
     assert_read_and_written_as_whole("model", ["float32"])
+
+
+def test_weights_come_from_the_file_that_the_config_names_and_are_never_made_up(monkeypatch):
+    folder = Path(tiny.save_model("model", "llama"))
+    (folder / "model.safetensors").rename(folder / "own.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"transformers_weights": "own.safetensors"}))
+    assert_read_and_written_as_whole("model", ["float32"])
+    monkeypatch.setattr("ding_llm.model.stored.weight_files", lambda path, names: [])
+    with pytest.raises(InputError, match="cannot be read by itself"):
+        StoredModel(ModelSource("model"))
+
+
+@pytest.mark.parametrize("name", ["model.norm.weight", "model.other.weight"])
+def test_a_changed_weight_that_does_not_fit_is_refused(name, model_dir):
+    with pytest.raises(InputError, match=f"no weight {name} of shape"):
+        save_changed(ModelSource(model_dir()), {name: torch.zeros(3)}, Path("saved"))
 
 
 def test_a_stand_in_holds_one_layer_however_many_it_has(model_dir):
