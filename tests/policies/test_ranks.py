@@ -274,6 +274,14 @@ def test_tied_weights_are_published_saved_and_scored_alike(lora, pair):
         assert model.lm_head.weight is model.get_input_embeddings().weight
 
 
+def test_a_tied_weight_loads_under_its_second_name(pair):
+    one, two = pair(architecture="qwen3")
+    two.state_dict()
+    doubled = one.model.lm_head.weight.detach() * 2
+    two.load_sampler_weights(1, {"lm_head.weight": doubled})
+    assert torch.equal(two.sampler_weights()["model.embed_tokens.weight"], doubled)
+
+
 def test_weights_are_fetched_by_layer_and_outlast_close(pair):
     one, two = pair()
     train_both(one, two)

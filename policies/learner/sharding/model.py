@@ -105,22 +105,18 @@ class ShardedModel:
         own = {name: entry for name, entry in self.state_dict().items() if name in state or not is_within(name, towers)}
         if _shapes(state) != _shapes(own):
             raise InputError(f"The checkpoint holds other weights than this model. {_FIX}")
-        weights: dict[Key, Any] = {}
-        for name, values in state.items():
-            entry = self.layout.state[name]
-            weights[entry if isinstance(entry, str) else name] = values
         self.revision += 1
-        self._load(weights)
+        self._load(self._by_first_names(state))
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
-        """Load any parameters or buffers. A tied parameter goes by the first of its names."""
+        """Load any parameters or buffers."""
         known = _shapes(self.state_dict()) | self.layout.shapes
         for name, shape in _shapes(weights).items():
             if known.get(name) != shape:
                 raise InputError(f"This model has no weight {name} of shape {list(shape)}. {_FIX}")
         self.revision += 1
         for layer in by_layer(weights):
-            self._load(layer)
+            self._load(self._by_first_names(layer))
             del layer
 
     def fetch(self, keys: Sequence[Key], dtype: torch.dtype | None = None) -> list[Tensor]:
@@ -153,6 +149,11 @@ class ShardedModel:
             values |= {(index, name): moment for name, moment in moments.items() if name != "step"}
         self.call("load_optimizer", gathered({**state, "moments": outline, "other_moments": []}))
         self._load(values)
+
+    def _by_first_names(self, weights: Mapping[str, Any]) -> dict[str, Any]:
+        """The ranks know a tied parameter only by the first of its names."""
+        first_names = {name: entry for name, entry in self.layout.state.items() if isinstance(entry, str)}
+        return {first_names.get(name, name): values for name, values in weights.items()}
 
     def _load(self, tensors: Mapping[Any, Any]) -> None:
         """Each rank reads its own rows of those that lie in files. Rank 0 hands out the others."""
