@@ -11,6 +11,7 @@ It takes about 12 GB, most of that for the training steps, or 9 GB with --no-tra
 
 import argparse
 import gc
+import math
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -31,6 +32,7 @@ from ding_llm.policies import LLMPolicy
 from ding_llm.storage import load_state, save_state
 
 MB = 1e6
+COMPARED = ("entropy", "grad_norm")
 
 
 class Phase(NamedTuple):
@@ -123,17 +125,19 @@ def largest_difference(first: Path, second: Path) -> float:
     return max((ours.read(name) - theirs.read(name)).abs().max().item() for name in ours.shapes)
 
 
-def compare_with_one_process(model: str, resumed: LLMPolicy, folder: Path) -> None:
+def compare_with_one_process(model: str, resumed: LLMPolicy, folder: Path) -> bool:
+    """Prints the results of both, and returns whether they are equal to rounding."""
     sharded = train(resumed, 1)
     resumed.close()
     alone = make_policy(model, 1, folder)
     train(alone, 0)
     alone.save_model(folder / "alone")
     single = train(alone, 1)
-    for name in ("entropy", "grad_norm"):
+    for name in COMPARED:
         print(f"{name} of step 2: {sharded[name]:.6f} on resumed ranks, {single[name]:.6f} in one process")
     difference = largest_difference(folder / "ranks/model", folder / "alone")
     print(f"The models of step 1 differ by at most {difference:.1e}. A step moves a weight by up to 1e-05.")
+    return all(math.isclose(sharded[name], single[name], rel_tol=1e-3) for name in COMPARED)
 
 
 def main() -> int:
@@ -154,9 +158,8 @@ def main() -> int:
         print("|---" * (args.ranks + 2) + "|")
         for name, (rises, bound) in phases.items():
             print(f"| {name} | {bound / MB:.0f} |", *(f"{rise / MB:.0f} |" for rise in rises), flush=True)
-        if not args.no_training:
-            compare_with_one_process(args.model, resumed, folder)
-    return int(any(max(rises) > bound for rises, bound in phases.values()))
+        agrees = args.no_training or compare_with_one_process(args.model, resumed, folder)
+    return int(not agrees or any(max(rises) > bound for rises, bound in phases.values()))
 
 
 if __name__ == "__main__":
