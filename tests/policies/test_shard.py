@@ -1,5 +1,7 @@
 """A rank computes as one process does on the GPU's path. One rank is enough for that, and needs no Ray."""
 
+import os
+
 import numpy as np
 import pytest
 import tiny
@@ -15,6 +17,7 @@ from ding_llm.model.routing import with_balance_loss
 from ding_llm.model.rows import Row
 from ding_llm.policies.learner.models import Models
 from ding_llm.policies.learner.sharding import group
+from ding_llm.policies.learner.sharding.parked import ParkedWeights
 from ding_llm.policies.learner.sharding.shard import Shard
 
 pytestmark = pytest.mark.slow
@@ -103,3 +106,11 @@ def test_a_trial_in_bf16_keeps_no_copy_of_the_layers(mesh, model_dir, monkeypatc
     assert copies and not kept
     Models(cfg).load("policy")  # A whole model does keep them.
     assert kept
+
+
+def test_parked_weights_take_the_place_of_earlier_ones():
+    parked, first, second = ParkedWeights("."), torch.randn(2, 3), torch.randn(4)
+    parked.update({"first": -first, "second": second})
+    parked.update({"first": first})
+    torch.testing.assert_close(parked.read(["first", "second"]), [first, second], rtol=0, atol=0)
+    assert os.fstat(parked._file.fileno()).st_size == first.nbytes + second.nbytes

@@ -26,10 +26,14 @@ class ParkedWeights:
     def update(self, weights: Mapping[str, Tensor]) -> None:
         for layer in by_layer(weights, torch.float32):
             for name in layer:
-                self._offsets[name] = self._file.seek(0, os.SEEK_END)
-                self.shapes[name] = layer[name].shape
+                if self.shapes.get(name) == layer[name].shape:
+                    self._file.seek(self._offsets[name])
+                else:
+                    self._offsets[name] = self._file.seek(0, os.SEEK_END)
+                    self.shapes[name] = layer[name].shape
                 self._file.write(layer[name].cpu().contiguous().numpy().data)
             del layer
+        self._file.flush()  # A full disk must show while the weights are still elsewhere.
 
     def read(self, names: Sequence[str], dtype: torch.dtype | None = None) -> list[Tensor]:
         weights = []
