@@ -38,6 +38,7 @@ def train(cfg: ConfigLike) -> RLContext:
             task.use(mw.wandb_logger())
         task.use(mw.progress_bar(total_steps))
         task.run(max_step=cfg.train.steps)  # After `data.epochs`, the fetcher ends the run.
+    policy.models.outlasts_close = False
     policy.close()
     ctx = cast(RLContext, task.ctx)
     _check_updated(ctx)

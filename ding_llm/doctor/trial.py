@@ -58,6 +58,7 @@ def run_trial(cfg: Config) -> Trial:
         recipe.policy.close()
         # The policy keeps the run's batch size, by which some losses divide.
         policy = stack.enter_context(closing(LLMPolicy(_without_learning(recipe.cfg))))
+        policy.models.outlasts_close = False
         small = _with_small_steps(policy.cfg)
         trial = Trial(
             cfg=cfg.replace({"train.steps": recipe.cfg.train.steps, "data.epochs": recipe.cfg.data.epochs}),

@@ -57,6 +57,8 @@ class Models:
         self.fixed_keys = FixedKeys(cfg)
         self.engine_dtype: torch.dtype | None = None
         """Set it before the policy loads, if that never trains. A whole model's large matrices are then held in it."""
+        self.outlasts_close = True
+        """Unset it if nothing uses the policy after `close`. Ranks then write no copy of their weights."""
         self._parts: dict[str, Any] = {}
         """What has been loaded, under its role or as `optimizer`."""
         self._whole_models: list[LanguageModel] = []

@@ -30,6 +30,7 @@ from ding_llm.cli import main
 from ding_llm.cluster.connection import ray_session
 from ding_llm.config import load_config
 from ding_llm.data import Experience, Problem, collate
+from ding_llm.errors import SaveError
 from ding_llm.model.image_processor import image_processor
 from ding_llm.model.weight_stream import by_layer
 from ding_llm.policies import LLMPolicy
@@ -158,7 +159,8 @@ def test_a_wrapper_with_experts_trains_alike_where_only_one_rank_has_an_image():
 
 
 @pytest.mark.parametrize("name", [pytest.param("sft", marks=extended), "dpo"])
-def test_offline_command_gives_the_same_run(name, model_dir):
+def test_offline_command_gives_the_same_run(name, model_dir, monkeypatch):
+    monkeypatch.delattr("ding_llm.policies.learner.sharding.parked.ParkedWeights.update")  # The run has saved them.
     rows = [
         {"prompt": record["prompt"], "chosen": "abc"[: index % 3 + 1], "rejected": "h"}
         for index, record in enumerate(tiny.rows())
@@ -296,6 +298,25 @@ def test_weights_are_fetched_by_layer_and_outlast_close(pair):
     assert_same_state(AutoModelForCausalLM.from_pretrained("saved").state_dict(), one.model.state_dict())
     batch = collate(tiny.experiences(seed=1))
     assert_same_metrics(two.evaluate(batch), one.evaluate(batch))
+
+
+def test_a_full_disk_at_close_loses_nothing_and_a_last_close_needs_none(pair, monkeypatch):
+    def fail(parked, weights):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr("ding_llm.policies.learner.sharding.parked.ParkedWeights.update", fail)
+    one, two = pair()
+    train_both(one, two)
+    with pytest.raises(SaveError, match="ranks still hold them"):
+        two.close()
+    train_both(one, two)
+    two.models.outlasts_close = False
+    for _ in range(2):
+        two.close()
+    with pytest.raises(InputError, match="has been closed"):
+        two.save_model("saved")
+    two.load_state_dict(one.state_dict())
+    train_both(one, two)
 
 
 def test_a_saved_adapter_goes_on_training_with_the_head_that_it_carries(model_dir):

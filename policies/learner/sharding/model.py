@@ -58,6 +58,11 @@ class ShardedModel:
         self.microbatch_tokens = sizes.tokens_per_microbatch
         logger.info("The %s is sharded over %d ranks.", role, self.ranks)
 
+    @property
+    def is_lost(self) -> bool:
+        """Whether its shards are gone, so that any call is refused."""
+        return bool(self.team.ended) or not self.release.alive
+
     def call(self, method: str, *common: Any, per_rank: Sequence[Any] | None = None, alone: bool = False) -> list[Any]:
         """Call a method of each rank's `Shard`, as `Team.call` does."""
         if not self.release.alive:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ding_llm.config import Config
-from ding_llm.errors import InputError, install_command
+from ding_llm.errors import InputError, SaveError, first_line, install_command
 from ding_llm.model.language_model import LanguageModel, Runner
 from ding_llm.model.lora import Adapter
 from ding_llm.model.saving import save_trained
@@ -116,12 +116,12 @@ class ShardedModels(Models):
 
     def load_sizes_state(self, state: Mapping[str, Any] | None) -> None:
         """This is the first part of a checkpoint to load, so it is here that ranks which have ended are given up."""
-        if any(model.team.ended for model in self._sharded.values()):
+        if any(model.is_lost for model in self._sharded.values()):
             self._release()
         super().load_sizes_state(state)
 
     def free_memory(self) -> None:
-        models = [model for model in self._sharded.values() if not model.team.ended]
+        models = [model for model in self._sharded.values() if not model.is_lost]
         if models:
             models[0].team.call(None, "free_memory", [model.number for model in models])
 
@@ -147,17 +147,16 @@ class ShardedModels(Models):
 
     def close(self) -> None:
         """End the ranks. The weights are kept, on disk or in `policy`. The optimizer's state is not."""
-        teams = {model.team for model in self._sharded.values()}
-        if any(team.ended for team in teams):
-            return  # The dead models stay, so that any further use says what was lost.
-        try:
-            if "policy" in self._sharded and self.learner.revision:
-                self._keep_weights()
-        except BaseException:
-            for team in teams:
-                team.end()
-            raise
-        self._release()
+        models = list(self._sharded.values())
+        teams = {model.team for model in models}
+        if any(model.is_lost for model in models):
+            return  # Lost models stay, so that any further use says what was lost.
+        if self.outlasts_close or self.loaded("policy"):
+            self._keep_weights()
+            self._release()
+        else:
+            for model in models:
+                model.release()
         for team in teams:
             if not team.models:
                 team.end()
@@ -172,12 +171,24 @@ class ShardedModels(Models):
         return self.learner.fetch(names, dtype)
 
     def _keep_weights(self) -> None:
-        if self.loaded("policy"):
-            self.sync_ranks()
+        if "policy" not in self._sharded or not self.learner.revision:
             return
-        parked = ParkedWeights(self._cfg.out)
-        parked.update(self.trained_weights())
-        self._parked_weights = parked
+        team = self.learner.team
+        try:
+            if self.loaded("policy"):
+                self.sync_ranks()
+            else:
+                parked = ParkedWeights(self._cfg.out)
+                parked.update(self.trained_weights())
+                self._parked_weights = parked
+        except BaseException as error:
+            if isinstance(error, OSError) and not team.ended:
+                raise SaveError(
+                    f"close() could not keep the weights on the disk of {self._cfg.out}: {first_line(error)}. "
+                    "The ranks still hold them. Make room, and call it again."
+                ) from error
+            team.end()
+            raise
 
     def _load_policy(self) -> tuple[LanguageModel, Adapter | None]:
         self.check()
