@@ -17,11 +17,11 @@ from transformers import AutoModelForSequenceClassification
 from ding_llm import recipes
 from ding_llm.data import Problem, collate
 from ding_llm.distributed.channels import broadcast
-from ding_llm.distributed.channels.layers import packed_layers
 from ding_llm.distributed.channels.link import Link
 from ding_llm.distributed.channels.updates import UpdateSender
 from ding_llm.distributed.evaluator import ScoredWeights
 from ding_llm.distributed.follower import Follower
+from ding_llm.model.packed_layer import packed_layers
 from ding_llm.model.source import ModelSource
 from ding_llm.model.weight_stream import LazyWeights, shapes_of
 from ding_llm.policies import LLMPolicy

@@ -5,7 +5,7 @@ file, and broadcasts it over vLLM's own group, which is NCCL on GPUs. vLLM's NCC
 that group, and a group cannot have two processes of one GPU. Its IPC transfer wants a copy on every GPU.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -14,10 +14,9 @@ from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
 from ding_llm._core.log import logger
+from ding_llm.model.packed_layer import PackedLayer
 
 from .process import VllmProcess
-
-_ALIGNMENT = 16
 
 
 class Transfer:
@@ -36,9 +35,10 @@ class Transfer:
     def _send(self, layer: dict[str, Tensor]) -> None:
         if not layer:
             return
-        packed, layout = _pack(layer, self._device if self._has_ipc else torch.device("cpu"))
+        packing = PackedLayer.of(layer)
+        packed = packing.pack(layer, self._device if self._has_ipc else torch.device("cpu"))
         layer.clear()
-        size = len(packed)
+        size, layout = len(packed), list(packing.layout())
         if self._has_ipc:
             self._process.call("on_workers", "receive_layer", _share(packed), size, layout)
             return
@@ -66,20 +66,6 @@ class Transfer:
                 obstacle.splitlines()[0],
             )
         return not obstacle
-
-
-def _pack(
-    layer: Mapping[str, Tensor], device: torch.device
-) -> tuple[Tensor, list[tuple[str, torch.dtype, torch.Size, slice]]]:
-    """The weights' bytes end to end, and each one's name, dtype, shape and place among them."""
-    layout, size = [], 0
-    for name, weight in layer.items():
-        layout.append((name, weight.dtype, weight.shape, slice(size, size + weight.nbytes)))
-        size += weight.nbytes + -weight.nbytes % _ALIGNMENT
-    packed = torch.empty(size, dtype=torch.uint8, device=device)
-    for name, dtype, shape, place in layout:
-        packed[place].view(dtype).view(shape).copy_(layer[name])
-    return packed, layout
 
 
 def _share(tensor: Tensor) -> tuple[Any, ...]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ding_llm.model.weight_stream import layer_names, shapes_of, stays_wide
+from .weight_stream import layer_names, shapes_of, stays_wide
 
 _ALIGNMENT = 16
 
@@ -15,11 +15,15 @@ class PackedLayer(NamedTuple):
     shapes: dict[str, torch.Size]
     dtypes: dict[str, torch.dtype]
 
+    @classmethod
+    def of(cls, layer: Mapping[str, Tensor]) -> "PackedLayer":
+        return cls(dict(shapes_of(layer)), {name: weight.dtype for name, weight in layer.items()})
+
     def empty(self, device: torch.device) -> Tensor:
-        return torch.empty(max(place.stop for _, place in self._places()), dtype=torch.uint8, device=device)
+        return torch.empty(max(place.stop for *_, place in self.layout()), dtype=torch.uint8, device=device)
 
     def views(self, buffer: Tensor) -> dict[str, Tensor]:
-        return {name: buffer[place].view(self.dtypes[name]).view(self.shapes[name]) for name, place in self._places()}
+        return {name: buffer[place].view(dtype).view(shape) for name, dtype, shape, place in self.layout()}
 
     def pack(self, layer: Mapping[str, Tensor], device: torch.device) -> Tensor:
         buffer = self.empty(device)
@@ -27,11 +31,12 @@ class PackedLayer(NamedTuple):
             view.copy_(layer[name])
         return buffer
 
-    def _places(self) -> Iterator[tuple[str, slice]]:
+    def layout(self) -> Iterator[tuple[str, torch.dtype, torch.Size, slice]]:
+        """Each weight's name, dtype, shape and place in the buffer."""
         start = 0
         for name, shape in self.shapes.items():
             size = shape.numel() * self.dtypes[name].itemsize
-            yield name, slice(start, start + size)
+            yield name, self.dtypes[name], shape, slice(start, start + size)
             start += size + -size % _ALIGNMENT
 
 
