@@ -45,6 +45,8 @@ class Follower:
         self._changed = threading.Condition(policy.lock)
         self._is_in_job = False
         self._user_has_model = False
+        self._missed_model: WeightsLost | None = None
+        """Why the user's code has not got `policy.model` in this job."""
         self._waiting_updates = 0
         policy.on_model_access = self._note_model_access
         policy.rollout_lock = nullcontext()
@@ -80,8 +82,11 @@ class Follower:
             if self._fault:
                 raise self._fault
             self._is_in_job = True
+            self._missed_model = None
         try:
             yield
+            if self._missed_model:  # In a reward or an environment, it has passed for a failure of that code.
+                raise self._missed_model
         finally:
             with self._changed:
                 self._is_in_job = False
@@ -104,8 +109,13 @@ class Follower:
         return locked
 
     def _note_model_access(self) -> None:
-        with self.whole_weights():
-            self._user_has_model = True
+        try:
+            with self.whole_weights():
+                self._user_has_model = True
+                self._policy.models.refresh()  # Raises if the weights have gone only to vLLM.
+        except WeightsLost as error:
+            self._missed_model = error
+            raise
 
     def _listen(self) -> None:
         with suppress(ConnectionError):  # The run is ending.

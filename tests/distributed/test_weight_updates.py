@@ -5,7 +5,9 @@ import threading
 import weakref
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -24,7 +26,7 @@ from ding_llm.distributed.follower import Follower
 from ding_llm.model.packed_layer import packed_layers
 from ding_llm.model.source import ModelSource
 from ding_llm.model.weight_stream import LazyWeights, shapes_of
-from ding_llm.policies import LLMPolicy
+from ding_llm.policies import LLMPolicy, inference
 from ding_llm.rewards import RewardModel
 from ding_llm.rollout import Workflows, engines
 from ding_llm.rollout.engine import WeightsLost
@@ -166,6 +168,18 @@ def test_a_model_that_the_users_code_has_stays_the_same_for_a_job(start):
             assert worker.version == 1
             assert torch.equal(weight, before + 1)
         sending.result()
+
+
+def test_a_job_is_redone_if_a_reward_has_missed_the_model_because_only_the_engine_had_the_weights(start, monkeypatch):
+    monkeypatch.setattr(inference, "make_engine", lambda *_: SimpleNamespace(update_weights=lambda *_: None))
+    run = start()
+    worker, follower = run.workers[0], run.followers[0]
+    run.send(1)
+    with pytest.raises(WeightsLost), follower.job(), suppress(Exception):
+        _ = worker.model
+    run.send(1)
+    with follower.job():
+        torch.testing.assert_close(worker.model.state_dict(), run.learner.model.state_dict(), rtol=0, atol=0)
 
 
 def test_nothing_samples_from_half_an_update(start):
