@@ -227,6 +227,7 @@ class WorkerPool:
             queued = self._jobs.get()
             if queued.job is None:
                 return
+            self._publisher.wait_until_served(node)  # It may have fallen behind while it was idle.
             try:
                 queued.future.set_result(self._call(node, actor.run, queued.job, self._publisher.adapter))
             except WeightsLost:
