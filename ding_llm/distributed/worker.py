@@ -106,7 +106,7 @@ class Worker:
         task.router.is_active = True
         task.router.node_id = node
         task.start().add_role(role)
-        if self._policy.device.type == "cuda" and resources.gpus < 1:
+        if self._policy.device.type == "cuda" and 0 < resources.gpus < 1:  # With 0, Ray shows it all GPUs.
             torch.cuda.set_per_process_memory_fraction(float(resources.gpus))
         self._policy.models.engine_dtype = resources.dtype
         self._handler.load_reward_models()  # First, as the engine takes the memory that is left.
