@@ -51,10 +51,10 @@ def engine_name(
 
 def engine_dtype(cfg: Config, device: torch.device) -> torch.dtype:
     """That of the large matrices, in an engine that has weights of its own."""
-    asked = cfg.vllm.args.get("dtype") if cfg.rollout.engine == "vllm" else None
-    if asked is None:
-        return pick_compute_dtype(cfg.model, device)
-    return torch.bfloat16 if asked == "bfloat16" else torch.float32  # What was rounded to bf16 would be coarse in fp16.
+    asked = None if cfg.rollout.engine == "torch" else cfg.vllm.args.get("dtype")
+    if asked not in (None, "bfloat16"):  # What was rounded to bf16 would be coarse in fp16.
+        return torch.float32
+    return torch.bfloat16 if asked and cfg.rollout.engine == "vllm" else pick_compute_dtype(cfg.model, device)
 
 
 def make_engine(

@@ -128,6 +128,14 @@ def test_what_an_engine_keeps_in_fp32_is_not_rounded():
     assert list(layer.dtypes.values()) == [torch.float32] * 3 + [torch.bfloat16]
 
 
+@pytest.mark.parametrize("engine", ["auto", "vllm"])
+def test_weights_for_a_vllm_in_fp16_are_not_rounded_to_bf16(make_cfg, monkeypatch, engine):
+    monkeypatch.setattr(engines, "pick_compute_dtype", lambda cfg, device: torch.bfloat16)
+    cfg = make_cfg(f"rollout.engine={engine}")
+    assert engines.engine_dtype(cfg, torch.device("cuda")) == torch.bfloat16
+    assert engines.engine_dtype(cfg.replace({"vllm.args": {"dtype": "float16"}}), torch.device("cuda")) == torch.float32
+
+
 def test_an_update_does_not_wait_for_an_environment(start):
     run, waits, goes_on = start(), threading.Event(), threading.Event()
 
