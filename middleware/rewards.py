@@ -66,6 +66,10 @@ class reward_mapper(Middleware):
     def load_reward_models(self) -> None:
         """Load them before the engine starts, which takes the memory that is left."""
         self._scorer.load_models(self._cfg.data.tasksets)
+        # Only the learner's engine leaves room for a reference that is yet to load.
+        if self._cfg.distributed.collectors and self._cfg.algorithm.implicit_kl_coef and self.policy:
+            with self.policy.models.reference():
+                pass
 
     def close(self) -> None:
         self._scorer.close()

@@ -108,9 +108,11 @@ class Inference:
         if not follows_memory(cfg, device):
             return cfg
         sizes = models.sizes  # They go by the memory that is free before vLLM starts.
-        planned = cfg if models.engine_dtype is None else as_sampler(cfg)
+        trains = models.engine_dtype is None
+        planned = cfg if trains else as_sampler(cfg)
+        has_learner = trains and models.holds_weights  # What a sampler has loaded is missing from its free memory.
         budget = measured_budget(
-            planned, models.source, device, models.helpers, sizes.frozen_dtype, "vllm", models.holds_weights
+            planned, models.source, device, models.helpers, sizes.frozen_dtype, "vllm", has_learner
         )
         # Where the learner could not even load, the policy can only be meant to sample.
         is_alone = budget.own_engine is None or sum(budget.kept().values()) > budget.device.free

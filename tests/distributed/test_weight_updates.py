@@ -16,11 +16,13 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification
 
+from ding_llm import middleware as mw
 from ding_llm import recipes
 from ding_llm.data import Problem, collate
 from ding_llm.distributed.channels import broadcast
 from ding_llm.distributed.channels.link import Link
 from ding_llm.distributed.channels.updates import UpdateSender
+from ding_llm.distributed.collectors import CollectHandler
 from ding_llm.distributed.evaluator import ScoredWeights
 from ding_llm.distributed.follower import Follower
 from ding_llm.model.packed_layer import packed_layers
@@ -256,6 +258,13 @@ def test_reward_models_load_before_the_engine_starts(make_cfg, monkeypatch):
     monkeypatch.setattr(RewardModel, "_load", lambda *given: had_engine.append(policy.has_engine) or load(*given))
     tiny.run_loop(policy.cfg, policy, RewardModel("judge"))
     assert had_engine == [False] and policy.has_engine
+
+
+def test_a_collector_loads_the_reference_of_an_implicit_kl_before_its_engine_starts(make_cfg):
+    policy = LLMPolicy(make_cfg("algorithm.implicit_kl_coef=0.1", "distributed.collectors=1"))
+    mapper = mw.reward_mapper(policy.cfg, lambda completions: [0] * len(completions), policy=policy)
+    CollectHandler(None, [mapper]).load_reward_models()
+    assert policy.models.loaded("reference") and not policy.has_engine
 
 
 @pytest.mark.parametrize("data", ["problems", "pairs"])
