@@ -5,7 +5,9 @@ import threading
 import weakref
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,17 +16,19 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification
 
+from ding_llm import middleware as mw
 from ding_llm import recipes
 from ding_llm.data import Problem, collate
 from ding_llm.distributed.channels import broadcast
-from ding_llm.distributed.channels.layers import packed_layers
 from ding_llm.distributed.channels.link import Link
 from ding_llm.distributed.channels.updates import UpdateSender
+from ding_llm.distributed.collectors import CollectHandler
 from ding_llm.distributed.evaluator import ScoredWeights
 from ding_llm.distributed.follower import Follower
+from ding_llm.model.packed_layer import packed_layers
 from ding_llm.model.source import ModelSource
 from ding_llm.model.weight_stream import LazyWeights, shapes_of
-from ding_llm.policies import LLMPolicy
+from ding_llm.policies import LLMPolicy, inference
 from ding_llm.rewards import RewardModel
 from ding_llm.rollout import Workflows, engines
 from ding_llm.rollout.engine import WeightsLost
@@ -126,6 +130,14 @@ def test_what_an_engine_keeps_in_fp32_is_not_rounded():
     assert list(layer.dtypes.values()) == [torch.float32] * 3 + [torch.bfloat16]
 
 
+@pytest.mark.parametrize("engine", ["auto", "vllm"])
+def test_weights_for_a_vllm_in_fp16_are_not_rounded_to_bf16(make_cfg, monkeypatch, engine):
+    monkeypatch.setattr(engines, "pick_compute_dtype", lambda cfg, device: torch.bfloat16)
+    cfg = make_cfg(f"rollout.engine={engine}")
+    assert engines.engine_dtype(cfg, torch.device("cuda")) == torch.bfloat16
+    assert engines.engine_dtype(cfg.replace({"vllm.args": {"dtype": "float16"}}), torch.device("cuda")) == torch.float32
+
+
 def test_an_update_does_not_wait_for_an_environment(start):
     run, waits, goes_on = start(), threading.Event(), threading.Event()
 
@@ -166,6 +178,18 @@ def test_a_model_that_the_users_code_has_stays_the_same_for_a_job(start):
             assert worker.version == 1
             assert torch.equal(weight, before + 1)
         sending.result()
+
+
+def test_a_job_is_redone_if_a_reward_has_missed_the_model_because_only_the_engine_had_the_weights(start, monkeypatch):
+    monkeypatch.setattr(inference, "make_engine", lambda *_: SimpleNamespace(update_weights=lambda *_: None))
+    run = start()
+    worker, follower = run.workers[0], run.followers[0]
+    run.send(1)
+    with pytest.raises(WeightsLost), follower.job(), suppress(Exception):
+        _ = worker.model
+    run.send(1)
+    with follower.job():
+        torch.testing.assert_close(worker.model.state_dict(), run.learner.model.state_dict(), rtol=0, atol=0)
 
 
 def test_nothing_samples_from_half_an_update(start):
@@ -234,6 +258,13 @@ def test_reward_models_load_before_the_engine_starts(make_cfg, monkeypatch):
     monkeypatch.setattr(RewardModel, "_load", lambda *given: had_engine.append(policy.has_engine) or load(*given))
     tiny.run_loop(policy.cfg, policy, RewardModel("judge"))
     assert had_engine == [False] and policy.has_engine
+
+
+def test_a_collector_loads_the_reference_of_an_implicit_kl_before_its_engine_starts(make_cfg):
+    policy = LLMPolicy(make_cfg("algorithm.implicit_kl_coef=0.1", "distributed.collectors=1"))
+    mapper = mw.reward_mapper(policy.cfg, lambda completions: [0] * len(completions), policy=policy)
+    CollectHandler(None, [mapper]).load_reward_models()
+    assert policy.models.loaded("reference") and not policy.has_engine
 
 
 @pytest.mark.parametrize("data", ["problems", "pairs"])
