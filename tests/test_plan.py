@@ -98,6 +98,13 @@ def test_vllm_takes_as_many_of_the_ranks_gpus_as_a_step_needs(cfg_of):
     assert [gpus(*LONG, "vllm.tensor_parallel_size=2"), gpus(*LONG, "vllm.kv_cache_gb=4")] == [2, 1]
 
 
+def test_vllm_beside_ranks_keeps_off_the_gpu_that_the_evaluator_may_get(cfg_of):
+    settings = "distributed.learners=6", "distributed.evaluator=true", "eval.path=test.jsonl", *LONG
+    assert plan(cfg_of(*settings), "8x80").layout.vllm.gpus == 1
+    (obstacle,) = plan(cfg_of(*settings, "vllm.tensor_parallel_size=2"), "8x80").layout.obstacles
+    assert "evaluator" in obstacle
+
+
 def test_a_reward_model_takes_its_room_from_the_collectors_cache(cfg_of, wide):
     roles = "distributed.collectors=2", "distributed.evaluator=true", "eval.path=test.jsonl", "lora.rank=1"
     reward = f"reward=[{{name: reward_model, args: {{path: {wide}, batch_size: 1}}}}]"

@@ -238,6 +238,8 @@ def _obstacles(budget: Budget, vllm: VllmMemory | None, needed: int, machine: Ma
         return
     if machine.nodes > 1 and vllm.gpus > machine.gpus > 0:
         yield f"One vLLM stays on one machine, which has fewer than {vllm.gpus} GPUs."
+    if budget.own_engine and budget.cfg.distributed.evaluator and vllm.gpus > 1 and machine.gpus:
+        yield "The learner's vLLM takes the GPUs after rank 0's, and Ray may give one of those to the evaluator."
     if not can_split(budget.policy.shapes, vllm.gpus):
         yield f"vLLM cannot split this model's attention heads over {vllm.gpus} GPUs."
     settings = budget.cfg.vllm

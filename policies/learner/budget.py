@@ -134,7 +134,8 @@ class Budget:
         """vLLM in so much of each of the learner's GPUs."""
         roles = self.cfg.distributed
         gpus_of_ranks = int(roles.learners * min(roles.gpus_per_learner or 1, 1))
-        gpus = max(min(gpus_of_ranks, self.device.gpus), 1)
+        # The evaluator may start before the ranks, and Ray then gives it the GPU after rank 0's.
+        gpus = 1 if roles.evaluator else max(min(gpus_of_ranks, self.device.gpus), 1)
         return plan_vllm(self.cfg, self.policy, self.work, room, self.device.total, gpus)
 
     def learner(self, sizes: "Sizes", rank: int = 0) -> Phases:
