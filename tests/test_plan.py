@@ -105,6 +105,14 @@ def test_vllm_beside_ranks_keeps_off_the_gpu_that_the_evaluator_may_get(cfg_of):
     assert "evaluator" in obstacle
 
 
+def test_both_rows_of_a_pair_are_in_one_pass(cfg_of):
+    def training_pass(name, row):
+        settings = f"algorithm.name={name}", f"data.max_tokens={row}", "train.tokens_per_microbatch=512"
+        return plan(cfg_of(*settings, "lora.rank=1"), "1x80").layout.gpus[0].phases["training"]["training pass"]
+
+    assert training_pass("dpo", 2048) == training_pass("sft", 4096) > training_pass("sft", 2048)
+
+
 def test_a_reward_model_takes_its_room_from_the_collectors_cache(cfg_of, wide):
     roles = "distributed.collectors=2", "distributed.evaluator=true", "eval.path=test.jsonl", "lora.rank=1"
     reward = f"reward=[{{name: reward_model, args: {{path: {wide}, batch_size: 1}}}}]"

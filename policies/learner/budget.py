@@ -19,6 +19,7 @@ from ding_llm.model.memory import (
     slot_bytes,
 )
 from ding_llm.model.workload import Workload
+from ding_llm.policies.presets import preset_of
 from ding_llm.rollout.vllm.memory import VllmMemory, plan_vllm
 from ding_llm.rollout.vllm.settings import sleeps
 
@@ -118,9 +119,13 @@ class Budget:
         return parts
 
     def pass_tokens(self, budget: int) -> int:
-        """The most tokens in a pass. A long row runs alone, and beside a held prompt a pass takes half the budget."""
+        """The most tokens in a pass. A long row or pair runs alone, and beside a held prompt a pass takes half."""
+        work = self.work
+        alone: float = work.longest_row
+        if preset_of(self.cfg).data == "pairs":
+            alone = 2 * work.longest_row - (work.prompt if self.shares_prefixes else 0)
         holds_prompts = self.shares_prefixes and self.policy.ranks == 1
-        return int(max(budget, self.work.longest_row, self.work.prompt + budget // 2 if holds_prompts else 0))
+        return int(max(budget, alone, work.prompt + budget // 2 if holds_prompts else 0))
 
     def vllm_beside(self, sizes: "Sizes") -> VllmMemory:
         """vLLM on the learner's GPUs. It gets what the learner leaves in the fullest phase in which it is awake."""
