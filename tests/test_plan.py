@@ -13,6 +13,7 @@ from ding_llm.config import load_config
 from ding_llm.doctor import Machine, plan
 from ding_llm.model.config_source import ConfigSource
 from ding_llm.model.memory import CUDA_CONTEXT
+from ding_llm.model.workload import Workload
 from ding_llm.policies import LLMPolicy, inference
 from ding_llm.policies.learner import models, sizes
 from ding_llm.rollout import engines
@@ -111,6 +112,19 @@ def test_both_rows_of_a_pair_are_in_one_pass(cfg_of):
         return plan(cfg_of(*settings, "lora.rank=1"), "1x80").layout.gpus[0].phases["training"]["training pass"]
 
     assert training_pass("dpo", 2048) == training_pass("sft", 4096) > training_pass("sft", 2048)
+
+
+@pytest.mark.parametrize(
+    ("setting", "prompt", "rest"),
+    [
+        ("data.max_prompt_tokens=30000", 30000, 100),
+        ("data.max_prompt_tokens=99999", 32668, 100),
+        ("rollout.max_episode_tokens=300", 200, 100),
+    ],
+)
+def test_rows_are_as_long_as_the_config_and_the_context_allow(setting, prompt, rest, cfg_of):
+    work = Workload.at_limits(cfg_of(setting, "rollout.max_new_tokens=100"), "problems", 32768)
+    assert (work.prompt, work.rest, work.longest_row) == (prompt, rest, prompt + rest)
 
 
 def test_a_reward_model_takes_its_room_from_the_collectors_cache(cfg_of, wide):

@@ -31,8 +31,9 @@ class Workload:
             row = min(cfg.data.max_tokens or _EXAMPLE_TOKENS, context)
             return Workload(cfg.train.rows_per_batch, 2 if data == "pairs" else 1, 0, 0, row, row)
         rollout = cfg.rollout
-        prompt = min(cfg.data.max_prompt_tokens or _PROMPT_TOKENS, context // 2)
+        prompt = cfg.data.max_prompt_tokens or min(_PROMPT_TOKENS, context // 2)
         row = min(rollout.max_episode_tokens or prompt + rollout.max_new_tokens, context)
+        prompt = min(prompt, max(row - rollout.max_new_tokens, row // 2))  # It leaves room for the reply.
         return Workload(rollout.prompts_per_step, rollout.samples_per_prompt, 0, prompt, max(row - prompt, 1), row)
 
     @property
