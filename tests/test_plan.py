@@ -195,8 +195,7 @@ def started(monkeypatch):
 def test_a_run_takes_the_sizes_and_the_share_that_were_planned(settings, cfg_of, started):
     cfg = cfg_of("rollout.engine=vllm", *settings)
     layout, (given, chosen) = plan(cfg, "8x80").layout, started(cfg)
-    assert layout.fits and chosen.tokens_per_microbatch == layout.sizes.tokens_per_microbatch
-    assert chosen.activation_checkpointing == layout.sizes.activation_checkpointing
+    assert layout.fits and chosen == layout.sizes
     assert (given.vllm.tensor_parallel_size, given.rollout.max_concurrent_samples) == (
         layout.vllm.gpus,
         layout.vllm.rows,

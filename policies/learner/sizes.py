@@ -101,7 +101,7 @@ def choose_sizes(
     budget = measured_budget(
         cfg if trains else as_sampler(cfg), source, device, helpers, given.get("frozen_dtype"), engine
     )
-    return fit_sizes(budget, {"frozen_dtype": _name(budget.policy.compute_dtype), **given})
+    return fit_sizes(budget, given)
 
 
 def samples(cfg: Config) -> bool:
@@ -170,7 +170,7 @@ def fit_sizes(budget: Budget, given: Mapping[str, Any]) -> Sizes:
     fitting = [tokens for tokens in useful if fits(tokens, checkpointing)] or [_MICROBATCH_TOKENS[-1]]
     # If the longest row that the config allows fits no pass, smaller passes would only slow the other rows.
     tokens = next((tokens for tokens in fitting if fits(budget.pass_tokens(tokens), checkpointing)), fitting[0])
-    sizes = replace(Sizes(tokens, ROW_COUNTS[-1], checkpointing, budget.policy.dtype), **given)
+    sizes = replace(Sizes(tokens, ROW_COUNTS[-1], checkpointing, _name(budget.policy.compute_dtype)), **given)
     return replace(sizes, max_concurrent_samples=given.get("max_concurrent_samples") or _rows(budget, sizes))
 
 

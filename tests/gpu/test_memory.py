@@ -173,13 +173,13 @@ def test_8b_with_lora_and_2048_tokens_fits(dtype, gigabytes):
 
 def test_sizes_follow_the_memory_and_leave_room_for_other_models():
     large, small = (planned(QWEN_1_5B, gigabytes)[0] for gigabytes in (85, 40))
-    assert large == Sizes(8192, 1024, False, "float32")
+    assert large == Sizes(8192, 1024, False, "bfloat16")
     assert small.activation_checkpointing and small.max_concurrent_samples < 1024
     assert planned(QWEN_1_5B, 85, helpers=["critic"])[0].tokens_per_microbatch < 8192
     assert planned(QWEN_1_5B, 85, "rollout.max_new_tokens=30000")[0].activation_checkpointing
     assert planned(QWEN_1_5B, 40, "rollout.max_new_tokens=30000")[0].tokens_per_microbatch > 512
     given = "train.tokens_per_microbatch=77", "rollout.max_concurrent_samples=5", "train.activation_checkpointing=false"
-    assert planned(QWEN_1_5B, 8, *given)[0] == Sizes(77, 5, False, "float32")
+    assert planned(QWEN_1_5B, 8, *given)[0] == Sizes(77, 5, False, "bfloat16")
 
 
 def test_a_hybrids_rows_leave_room_for_their_states():
