@@ -211,7 +211,7 @@ def _load_models(trial: Trial) -> None:
     if trial.samples:
         trial.engine = engine_name(policy.cfg, models.source, policy.device)
         if not policy.cfg.distributed.collectors:
-            _ = policy.engine
+            policy.engine.sleep()  # It leaves no room for the gradients of the step below.
     learner = models.learner
     if "reference" in models.helpers:
         with models.reference():
