@@ -1,7 +1,7 @@
 """Compares the sampler with the learner, apart from any loss, reward or learning rate."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import isnan
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ding_llm.data import Experience, collate
-from ding_llm.model.weight_stream import by_layer
+from ding_llm.model.weight_stream import LazyWeights, shapes_of
 from ding_llm.policies import LLMPolicy
 from ding_llm.policies.learner.microbatch import Splitter
 
@@ -43,18 +43,21 @@ def move_weights(policy: LLMPolicy, rows: Sequence[Experience]) -> float:
     before = _logprobs(policy, rows)
     moved = 0.0
     for scale in (0.1, 0.15, 0.25, 0.4, 0.7, 1.2, 2.0, 4.0, 8.0):
-        version = policy.version + 1
         generator = torch.Generator(policy.device).manual_seed(policy.version)
-        for layer in by_layer(policy.sampler_weights()):
-            for weight in layer.values():
-                # By the tensor's own size. A new adapter's second half is 0, and has none.
-                size = max(weight.norm().item() / weight.numel() ** 0.5, 0.02)
-                weight.add_(torch.empty_like(weight).uniform_(-1, 1, generator=generator), alpha=scale * size)
-            policy.load_sampler_weights(version, layer)
+        policy.load_sampler_weights(policy.version + 1, _with_noise(policy.sampler_weights(), scale, generator))
         moved = (_logprobs(policy, rows) - before).abs().mean().item()
         if moved >= CLEAR_UPDATE or isnan(moved):
             break
     return moved
+
+
+def _with_noise(weights: Mapping[str, Tensor], scale: float, generator: torch.Generator) -> LazyWeights:
+    def noisy(weight: Tensor) -> Tensor:
+        # By the tensor's own size. A new adapter's second half is 0, and has none.
+        size = max(weight.norm().item() / weight.numel() ** 0.5, 0.02)
+        return torch.empty_like(weight).uniform_(-1, 1, generator=generator).mul_(scale * size).add_(weight)
+
+    return LazyWeights(shapes_of(weights), lambda names, dtype: [noisy(weights[name]).to(dtype) for name in names])
 
 
 def _spread(rows: Sequence[Experience], most: int) -> list[Experience]:
