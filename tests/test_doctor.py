@@ -10,7 +10,7 @@ import tiny
 import torch
 
 from ding_llm import cli, recipes
-from ding_llm.doctor import diagnose
+from ding_llm.doctor import Machine, diagnose
 from ding_llm.errors import InputError, Terminated
 from ding_llm.policies.learner.models import Models
 from ding_llm.rollout.eager.engine import TorchEngine
@@ -220,6 +220,12 @@ def test_it_says_why_the_fast_path_does_not_apply(cfg_of, tmp_path):
     assert diagnosis.healthy
     assert "not verified for the type opt" in having(diagnosis, "warn")["Fast path"].text
     assert "model.fast_path=true" in having(diagnose(cfg_of("model.fast_path=false")), "warn")["Fast path"].advice
+
+
+def test_a_run_that_cannot_be_planned_still_gets_its_report(cfg_of, monkeypatch):
+    monkeypatch.setattr(sys.modules["ding_llm.doctor.memory"], "_this_machine", lambda trial: Machine(1, 80))
+    diagnosis = diagnose(cfg_of("distributed.gpus_per_learner=0"))
+    assert "gpus_per_learner" in having(diagnosis, "skip")["Memory"].text and "Update" in having(diagnosis, "ok")
 
 
 def test_memory_grows_with_the_real_sizes_until_it_does_not_fit(cfg_of):

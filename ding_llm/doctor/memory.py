@@ -8,6 +8,7 @@ import psutil
 import torch
 
 from ding_llm.config.machine import GB, Machine
+from ding_llm.errors import InputError
 from ding_llm.model.memory import total_bytes
 
 from .layout import Layout, Place, Run, lay_out
@@ -42,7 +43,11 @@ def memory(trial: Trial) -> Iterator[Finding]:
     machine = _this_machine(trial)
     process_bytes = None if machine.gpus else trial.runtime_bytes  # CUDA has yet to load its libraries.
     run = Run(trial.policy.models.source, trial.learner.helpers, shape, is_here=True, process_bytes=process_bytes)
-    layout = lay_out(trial.cfg, run, machine)
+    try:
+        layout = lay_out(trial.cfg, run, machine)
+    except InputError as error:  # The other findings still stand.
+        yield Finding("Memory", "skip", str(error))
+        return
     text = _describe(trial, layout)
     if all(place.fits for place in layout.places):
         yield Finding("Memory", "ok", text)
