@@ -13,6 +13,7 @@ from ding_llm.config import load_config
 from ding_llm.doctor import Machine, plan
 from ding_llm.model.config_source import ConfigSource
 from ding_llm.model.memory import CUDA_CONTEXT
+from ding_llm.model.workload import Workload
 from ding_llm.policies import LLMPolicy, inference
 from ding_llm.policies.learner import models, sizes
 from ding_llm.rollout import engines
@@ -98,6 +99,34 @@ def test_vllm_takes_as_many_of_the_ranks_gpus_as_a_step_needs(cfg_of):
     assert [gpus(*LONG, "vllm.tensor_parallel_size=2"), gpus(*LONG, "vllm.kv_cache_gb=4")] == [2, 1]
 
 
+def test_vllm_beside_ranks_keeps_off_the_gpu_that_the_evaluator_may_get(cfg_of):
+    settings = "distributed.learners=6", "distributed.evaluator=true", "eval.path=test.jsonl", *LONG
+    assert plan(cfg_of(*settings), "8x80").layout.vllm.gpus == 1
+    (obstacle,) = plan(cfg_of(*settings, "vllm.tensor_parallel_size=2"), "8x80").layout.obstacles
+    assert "evaluator" in obstacle
+
+
+def test_both_rows_of_a_pair_are_in_one_pass(cfg_of):
+    def training_pass(name, row):
+        settings = f"algorithm.name={name}", f"data.max_tokens={row}", "train.tokens_per_microbatch=512"
+        return plan(cfg_of(*settings, "lora.rank=1"), "1x80").layout.gpus[0].phases["training"]["training pass"]
+
+    assert training_pass("dpo", 2048) == training_pass("sft", 4096) > training_pass("sft", 2048)
+
+
+@pytest.mark.parametrize(
+    ("setting", "prompt", "rest"),
+    [
+        ("data.max_prompt_tokens=30000", 30000, 100),
+        ("data.max_prompt_tokens=99999", 32668, 100),
+        ("rollout.max_episode_tokens=300", 200, 100),
+    ],
+)
+def test_rows_are_as_long_as_the_config_and_the_context_allow(setting, prompt, rest, cfg_of):
+    work = Workload.at_limits(cfg_of(setting, "rollout.max_new_tokens=100"), "problems", 32768)
+    assert (work.prompt, work.rest, work.longest_row) == (prompt, rest, prompt + rest)
+
+
 def test_a_reward_model_takes_its_room_from_the_collectors_cache(cfg_of, wide):
     roles = "distributed.collectors=2", "distributed.evaluator=true", "eval.path=test.jsonl", "lora.rank=1"
     reward = f"reward=[{{name: reward_model, args: {{path: {wide}, batch_size: 1}}}}]"
@@ -166,8 +195,7 @@ def started(monkeypatch):
 def test_a_run_takes_the_sizes_and_the_share_that_were_planned(settings, cfg_of, started):
     cfg = cfg_of("rollout.engine=vllm", *settings)
     layout, (given, chosen) = plan(cfg, "8x80").layout, started(cfg)
-    assert layout.fits and chosen.tokens_per_microbatch == layout.sizes.tokens_per_microbatch
-    assert chosen.activation_checkpointing == layout.sizes.activation_checkpointing
+    assert layout.fits and chosen == layout.sizes
     assert (given.vllm.tensor_parallel_size, given.rollout.max_concurrent_samples) == (
         layout.vllm.gpus,
         layout.vllm.rows,
