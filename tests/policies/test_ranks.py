@@ -24,7 +24,6 @@ import torch
 from tiny import assert_close
 from transformers import AutoModelForCausalLM
 
-from benchmarks import rank_memory
 from ding_llm import InputError
 from ding_llm.cli import main
 from ding_llm.cluster.connection import ray_session
@@ -37,6 +36,10 @@ from ding_llm.policies import LLMPolicy
 from ding_llm.policies.losses import masked_mean
 from ding_llm.storage import gathered, load_state, save_state
 from ding_llm.storage.stored_tensor import StoredTensor
+
+sys.path.append(str(Path(__file__).parents[2]))
+
+from benchmarks import rank_memory
 
 pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("ranks")]
 
