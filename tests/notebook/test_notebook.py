@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 TOOLS = f"""
-import hashlib, signal, time
+import hashlib, signal, sys, time
 import tiny, torch
 from ding_llm import middleware as mw
 from ding_llm.framework import OnlineRLContext, task
@@ -25,11 +25,13 @@ from ding_llm.storage.run_folder import RunFolder
 
 def pause(times=1):
     # Until the test has interrupted the kernel so often.
+    # The kernel flushes by itself: an interrupt inside its flush() can leave a lock held, and all output stuck.
+    sys.stdout.flush_interval = 0.005
     handler, seen = signal.getsignal(signal.SIGINT), []
     signal.signal(signal.SIGINT, lambda *args: (seen.append(1), handler(*args)))
     try:
         for count in range(times):
-            print({kernel.ASK!r}, flush=True)
+            print({kernel.ASK!r})
             while len(seen) == count:
                 time.sleep(0.002)
     finally:
