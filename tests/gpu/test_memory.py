@@ -54,6 +54,7 @@ def peak_bytes(work):
     return np.cumsum([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).max()
 
 
+@pytest.mark.extended  # Each takes minutes on a CPU without bf16 instructions.
 @pytest.mark.parametrize(
     ("settings", "compiled"),
     [
@@ -84,7 +85,7 @@ def test_the_accounting_bounds_the_measured_peak_of_a_pass(settings, compiled, m
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("checkpointing", [False, pytest.param(True, marks=pytest.mark.extended)])
 def test_the_accounting_bounds_the_measured_peak_of_linear_attention(checkpointing, model_dir, monkeypatch):
     monkeypatch.setattr(probe, "pick_compute_dtype", lambda cfg, device: torch.bfloat16)
     widths = {"hidden_size": 128, "intermediate_size": 384, "linear_key_head_dim": 128, "linear_value_head_dim": 128}

@@ -76,7 +76,7 @@ FAMILIES = [
 ]
 # A mistake for each of the checks that random typing may never run into.
 RARE_MISTAKES = [
-    {"distributed.learners": 2, "model.frozen_dtype": "bfloat16"},
+    {"distributed.learners": 2, "model.frozen_dtype": "nf4"},
     {"distributed.max_staleness": 1},
     {"data.selector": "offline_easy2hard"},
     {"eval.path": "held.jsonl", "eval.samples_per_prompt": 0, "eval.greedy": False},
