@@ -44,8 +44,8 @@ def merge_into_checkpoint(source: ModelSource, adapter: Path, folder: Path) -> N
             for part in adapters.pop(owner_of(module, name)[0], ()):
                 part.merge()
         merged = [tensors[name].detach().to(dtype) for name in names]
-        for name in unread:
-            tensors[name].data = tensors[name].new_empty(0)
+        for name in unread:  # Freed, but with its shape, by which transformers decides whether to transpose it.
+            tensors[name].data = tensors[name].new_zeros(()).expand(tensors[name].shape)
         return merged
 
     source.save(module, folder, LazyWeights(shapes_of(tensors), fetch, once=True))

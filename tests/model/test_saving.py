@@ -20,7 +20,7 @@ from ding_llm.policies import LLMPolicy
 
 TOKENS = torch.tensor([tiny.ids("1+2=abc")])
 MULTIMODAL = [*tiny_vision.ARCHITECTURES, *tiny_vision.TEXT_ONLY]
-QUICK = {"qwen3_5", "gemma3", "llama4", "lfm2", "qwen2_moe", "gpt_oss"}
+QUICK = {"qwen3_5", "qwen3_vl_moe", "gemma3", "llama4", "lfm2", "qwen2_moe", "gpt_oss"}
 
 
 def config_of(folder):
