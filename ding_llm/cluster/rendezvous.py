@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from .connection import environment
@@ -43,6 +44,11 @@ class Rendezvous(NamedTuple):
             loopback = "lo0" if sys.platform == "darwin" else "lo"
             wanted |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
         return environment({name: value for name, value in wanted.items() if name not in os.environ})
+
+
+def gpu_of(device: torch.device) -> str | None:
+    """A name for the GPU that is the same in every process."""
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
 
 
 def listen(host: str) -> dist.TCPStore:

@@ -17,7 +17,7 @@ from ding_llm.errors import InputError
 from ding_llm.framework import OnlineRLContext, Role, task
 from ding_llm.framework.halves import Stack, Step, push, unwind
 from ding_llm.policies import LLMPolicy
-from ding_llm.rollout.collection import Collection, GroupSampler, joined_metric
+from ding_llm.rollout.collection import Collection, GroupSampler, joined_metrics
 
 from .channels.counters import LearnerCounters
 from .channels.experiences import Experiences, join
@@ -136,10 +136,7 @@ class Collectors:
             raise
         failures.record_step([reports for _, _, reports in results])
         shares = [Collection(rows, [], logged) for rows, logged, _ in results]
-        names = dict.fromkeys(name for share in shares for name in share.metrics)
-        return [row for share in shares for row in share.rollouts], {
-            name: joined_metric(name, shares) for name in names
-        }
+        return [row for share in shares for row in share.rollouts], joined_metrics(shares)
 
     def metrics(self) -> dict[str, Any]:
         """The wait time is that since the last call."""

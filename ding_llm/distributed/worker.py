@@ -10,6 +10,7 @@ import torch
 from ding_llm._core.log import logger
 from ding_llm._core.shipping import Parcel, Pickler, pack
 from ding_llm.cluster.failure import Failure
+from ding_llm.cluster.rendezvous import gpu_of
 from ding_llm.cluster.scheduling import cores_per_process
 from ding_llm.config import Config
 from ding_llm.config.schema import AlgorithmConfig, DistributedConfig
@@ -19,7 +20,6 @@ from ding_llm.policies import LLMPolicy
 from ding_llm.rewards import REWARD_FN
 from ding_llm.rollout import WORKFLOW
 
-from .channels.broadcast import gpu_of
 from .channels.link import Hub, Link
 from .channels.updates import LEARNER_NODE
 from .channels.weights import Weights

@@ -1,6 +1,5 @@
 """A plan, and how it is printed."""
 
-import io
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 
@@ -12,13 +11,12 @@ from ding_llm.config.machine import GB, Machine
 from ding_llm.policies.learner.budget import PHASES
 
 from .layout import Layout, Place
+from .printed import Printed
 from .remedies import Remedy
-
-_WIDEST = 110
 
 
 @dataclass(frozen=True, repr=False)
-class Plan:
+class Plan(Printed):
     machine: Machine
     layout: Layout
     remedies: Sequence[Remedy]
@@ -27,15 +25,6 @@ class Plan:
     @property
     def fits(self) -> bool:
         return self.layout.fits
-
-    def show(self) -> None:
-        console = Console()
-        console.print(self, width=min(console.width, _WIDEST))
-
-    def __repr__(self) -> str:
-        file = io.StringIO()
-        Console(file=file, width=100, color_system=None, force_jupyter=False).print(self)
-        return file.getvalue()
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[RenderableType]:
         layout = self.layout

@@ -1,6 +1,5 @@
 """A diagnosis, and how it is printed."""
 
-import io
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +12,8 @@ from rich.text import Text
 
 from ding_llm._core.log import printable
 
+from .printed import Printed
+
 Status: TypeAlias = Literal["ok", "info", "skip", "warn", "fail"]
 
 _MARKS = {
@@ -22,7 +23,6 @@ _MARKS = {
     "warn": ("WARN", "bold yellow"),
     "fail": ("FAIL", "bold red"),
 }
-_WIDEST = 110
 _NARROW = 64
 _PIECE_CHARACTERS = 480
 _REPLY_CHARACTERS = 180
@@ -47,7 +47,7 @@ class Example(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Diagnosis:
+class Diagnosis(Printed):
     findings: Sequence[Finding]
     _summary: Sequence[str]
     _rows: Sequence[Example]
@@ -57,16 +57,6 @@ class Diagnosis:
     def healthy(self) -> bool:
         """No finding is a failure. Some may be warnings."""
         return not self._named("fail")
-
-    def show(self) -> None:
-        """Print it, in colour where the output is a terminal."""
-        console = Console()
-        console.print(self, width=min(console.width, _WIDEST))
-
-    def __repr__(self) -> str:
-        file = io.StringIO()
-        Console(file=file, width=100, color_system=None, force_jupyter=False).print(self)
-        return file.getvalue()
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[RenderableType]:
         layout = _Layout(options)

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from .architecture import layer_of
+
 Fetch = Callable[[Sequence[str], torch.dtype | None], Sequence[Tensor]]
 """Gives the named tensors, in the dtype if there is one."""
 
@@ -49,7 +51,7 @@ def shapes_of(weights: Mapping[str, Tensor]) -> Mapping[str, torch.Size]:
 
 def layer_names(names: Iterable[str]) -> list[list[str]]:
     """The names in their order, with those of one numbered layer together. Any other weight is a group of its own."""
-    return [list(layer) for _, layer in itertools.groupby(names, lambda name: re.sub(r"(\.\d+)\..*", r"\1", name))]
+    return [list(layer) for _, layer in itertools.groupby(names, lambda name: layer_of(name) or name)]
 
 
 def by_layer(weights: Mapping[str, Tensor], dtype: torch.dtype | None = None) -> Iterator[dict[str, Tensor]]:

@@ -33,8 +33,7 @@ class Collection:
         """
         rollouts = [row for part in parts for row in part.rollouts]
         trajectories = [row for part in parts for row in part.trajectories]
-        names = dict.fromkeys(name for part in parts for name in part.metrics)
-        metrics = {name: joined_metric(name, parts) for name in names}
+        metrics = joined_metrics(parts)
         seconds = [part.metrics["rollout_time"] for part in parts if "rollout_time" in part.metrics]
         metrics |= rollout_metrics(rollouts, max(seconds, default=0) if concurrent else sum(seconds))
         if "unscored" in metrics:
@@ -48,7 +47,12 @@ class Collection:
         ctx.info_for_logging |= self.metrics
 
 
-def joined_metric(name: str, parts: Sequence[Collection]) -> Any:
+def joined_metrics(parts: Sequence[Collection]) -> dict[str, Any]:
+    names = dict.fromkeys(name for part in parts for name in part.metrics)
+    return {name: _joined_metric(name, parts) for name in names}
+
+
+def _joined_metric(name: str, parts: Sequence[Collection]) -> Any:
     """The sum of ints, the mean of other numbers weighted by rollouts, or else the last value."""
     with_value = [part for part in parts if part.metrics.get(name) is not None]
     values = [part.metrics[name] for part in with_value]

@@ -18,6 +18,7 @@ from transformers import AutoModelForSequenceClassification
 
 from ding_llm import middleware as mw
 from ding_llm import recipes
+from ding_llm.cluster.rendezvous import gpu_of
 from ding_llm.data import Problem, collate
 from ding_llm.distributed.channels import broadcast
 from ding_llm.distributed.channels.link import Link
@@ -71,7 +72,7 @@ class Run:
             before_fetch(names)
             return [weights[name].to(dtype) for name in names]
 
-        gpu = broadcast.gpu_of(self.learner.device)
+        gpu = gpu_of(self.learner.device)
         self.sender.send(
             version, LazyWeights(shapes_of(weights), fetch), self.dtype, dict.fromkeys(nodes, gpu), give_up
         )

@@ -103,11 +103,6 @@ def plan_groups(learner_gpu: str | None, gpus: Mapping[int, str | None]) -> list
     return [*groups, ("gloo", over_gloo)] if over_gloo else groups
 
 
-def gpu_of(device: torch.device) -> str | None:
-    """A name for the GPU that is the same in every process."""
-    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
-
-
 def _in_thread(operation: Callable[[], Any]) -> Future[None]:
     done: Future[None] = Future()
 

@@ -12,12 +12,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ding_llm.cluster.rendezvous import Rendezvous, listen
+from ding_llm.cluster.rendezvous import Rendezvous, gpu_of, listen
 from ding_llm.model.packed_layer import PackedLayer, packed_layers
 from ding_llm.model.weight_stream import LazyWeights, by_layer_for_engine
 
 from . import WEIGHTS
-from .broadcast import Group, finish, gpu_of, plan_groups
+from .broadcast import Group, finish, plan_groups
 from .link import Hub, Message
 
 LEARNER_NODE = 0

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from ding_llm._core.log import logger
 from ding_llm._core.shipping import Parcel
 from ding_llm.cluster.failure import Failure
-from ding_llm.cluster.rendezvous import Rendezvous
+from ding_llm.cluster.rendezvous import Rendezvous, gpu_of
 from ding_llm.model.cpu.heap import return_freed_memory
 from ding_llm.policies.learner.models import Role
 from ding_llm.policies.learner.sizes import Sizes
@@ -45,12 +45,10 @@ class Rank:
         """Its machine's address, and its GPU."""
         import ray
 
-        gpu = None
         if self._device.type == "cuda":
             self._device = torch.device("cuda", self._device.index or 0)
             torch.cuda.set_device(self._device)
-            gpu = str(torch.cuda.get_device_properties(self._device).uuid)
-        return ray.util.get_node_ip_address(), gpu
+        return ray.util.get_node_ip_address(), gpu_of(self._device)
 
     def join(self, threads: int, rendezvous: Rendezvous) -> None:
         if self._device.type == "cpu":
