@@ -18,7 +18,7 @@ from ding_llm.notebook import RunWriter, Session, kernel_host
 from ding_llm.policies import LLMPolicy
 from ding_llm.policies.upgrade import keep_former_values
 from ding_llm.storage.checkpoints import START, Checkpoint, Checkpoints, saving, set_aside
-from ding_llm.storage.codec import Unsavable
+from ding_llm.storage.codec import Unsavable, gathered
 from ding_llm.storage.loop_format import Encoded
 from ding_llm.storage.publish import OccupiedError, publishing
 from ding_llm.storage.run_folder import LOCK, NO_CHECKPOINT, check_unused, claim, locked
@@ -232,7 +232,7 @@ class CkptSaver(RunWriter):
         return bool(self._train_freq and ctx.train_iter - (self._records.last_saved or 0) >= self._train_freq)
 
     def _begin(self, ctx: Context) -> None:
-        if self.resumes and (found := self._checkpoints.latest(lazy=_reads_rows(self._learner))):
+        if self.resumes and (found := self._checkpoints.latest(lazy=_has_ranks(self._learner))):
             return self._continue_from(found)
         self._settings.begin()
         if self.resumes:
@@ -256,7 +256,8 @@ class CkptSaver(RunWriter):
         self._settings.begin()
         changes = self._settings.resume_from(stored, loop["task"])
         if found.policy is not None:
-            self._learner.load_state_dict(found.policy)
+            state = _with_own_entries_read(found.policy) if _has_ranks(self._learner) else found.policy
+            self._learner.load_state_dict(state)
         task.load_state_dict(loop["task"])
         step = loop["task"]["context"]["total_step"]
         if loop["task"]["progress"]["steps"]:
@@ -362,10 +363,14 @@ class CkptSaver(RunWriter):
                     folder.rmdir()
 
 
-def _reads_rows(policy: Any) -> bool:
-    """Whether its ranks read their own rows of a checkpoint. Code of the user's gets whole tensors."""
-    is_ours = getattr(type(policy), "load_state_dict", None) is LLMPolicy.load_state_dict
-    return is_ours and policy.cfg.distributed.learners > 1
+def _has_ranks(policy: Any) -> bool:
+    return isinstance(policy, LLMPolicy) and policy.cfg.distributed.learners > 1
+
+
+def _with_own_entries_read(state: Mapping[str, Any]) -> dict[str, Any]:
+    """The ranks read their own rows of the weights and moments. What a subclass has added comes as whole tensors."""
+    sharded = ("model", "optimizer", "critic")
+    return {name: entry if name in sharded else gathered(entry) for name, entry in state.items()}
 
 
 def _config_of(policy: Any, root: Path) -> Config | None:

@@ -2,20 +2,21 @@
 
 import json
 import os
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 
 from ding_llm.errors import InputError, first_line
 
 from .codec import Array, Encoder, ShardedTensor, ShardOwner, Unsavable, decode
 from .publish import publishing
-from .stored_tensor import Piece, StoredTensor, offsets_in
+from .stored_tensor import StoredTensor, stored_in
 
 FILES = {"state.json", "tensors.safetensors"}
 # State without shards is still written as version 1, which every release reads.
@@ -90,38 +91,37 @@ def load_state(folder: str | os.PathLike[str], only: Collection[str] | None = No
         saved = json.loads((folder / "state.json").read_text())
         is_known_version = saved["version"] in (_WHOLE_VERSION, _SHARDED_VERSION)
         if is_known_version:
-            shards = [folder / "shards" / Path(name).name for name in saved.get("shards", ())]
-            tensors = {file: load_file(file) for file in (main, *shards)}  # They are mapped, and not yet read.
-            offsets = {file: offsets_in(file) for file in tensors}
+            shards = [stored_in(folder / "shards" / Path(name).name) for name in saved.get("shards", ())]
+            unread = stored_in(main) if lazy else {}
+            mapped = safe_open(main, "pt")
     except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
         raise InputError(f"{folder} is not a whole checkpoint: {first_line(error)}") from None
     if not is_known_version:
         raise InputError(f"{folder} has format version {saved['version']}. Upgrade ding_llm to read it.")
 
-    def stored(name: str, shape: Sequence[int], files: list[Path]) -> StoredTensor:
-        pieces = tuple(Piece(file, offsets[file][name], len(tensors[file][name])) for file in files)
-        return StoredTensor(torch.Size(shape), tensors[files[0]][name].dtype, pieces)
-
+    @cache  # Tied weights come back as one tensor.
     def read_tensor(name: str) -> torch.Tensor | StoredTensor:
-        tensor = tensors[main][name]
-        return stored(name, tensor.shape, [main]) if lazy and tensor.ndim and tensor.numel() else tensor
+        if name in unread and unread[name].shape.numel():
+            return unread[name]
+        tensor: torch.Tensor = mapped.get_tensor(name)
+        return tensor
 
     joined: dict[str, torch.Tensor | StoredTensor] = {}
 
     def join_shards(content: list[Any]) -> torch.Tensor | StoredTensor:
         name, shape = content
         if name not in joined:
-            files = [file for file in shards if name in tensors[file]]
-            pieces = [tensors[file][name] for file in files]
-            if sum(map(len, pieces)) != shape[0] or any(list(piece.shape[1:]) != shape[1:] for piece in pieces):
+            parts = [shard[name] for shard in shards if name in shard]
+            rows = sum(part.shape[0] for part in parts)
+            if rows != shape[0] or any(list(part.shape[1:]) != shape[1:] for part in parts):
                 raise InputError(f"{folder} is not a whole checkpoint: its shards do not fit together.")
-            tensor = stored(name, shape, files)
+            tensor = StoredTensor(torch.Size(shape), parts[0].dtype, tuple(part.pieces[0] for part in parts))
             joined[name] = tensor if lazy else tensor.whole()
         return joined[name]
 
     readers: dict[str, Any] = {
         "tensor": read_tensor,
-        "array": lambda name: tensors[main][name].numpy(),
+        "array": lambda name: mapped.get_tensor(name).numpy(),
         "sharded": join_shards,
     }
     tree = saved["state"]

@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from safetensors.torch import load_file
 
 from ding_llm.errors import InputError
+
+_CHUNK_BYTES = 4 << 20
 
 
 class Piece(NamedTuple):
@@ -30,10 +33,16 @@ class StoredTensor:
     def whole(self) -> torch.Tensor:
         return self.read(slice(None))
 
+    def read_into(self, target: torch.Tensor, first_row: int) -> None:
+        """Fill `target` with the rows from `first_row` on, a few at a time, so that no copy of them all is made."""
+        for part in target.split(max(_CHUNK_BYTES // max(self._row_bytes, 1), 1)):
+            part.copy_(self.read(slice(first_row, first_row + len(part))))
+            first_row += len(part)
+
     def read(self, rows: slice) -> torch.Tensor:
         """Some of its rows, on the CPU. No file is mapped, as those pages would count as this process's memory."""
         start, stop, _ = rows.indices(self.shape[0])
-        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        row_bytes = self._row_bytes
         values = torch.empty(stop - start, row_bytes, dtype=torch.uint8)
         first = 0
         for file, offset, count in self.pieces:
@@ -46,10 +55,19 @@ class StoredTensor:
             first += count
         return values.view(self.dtype).view(stop - start, *self.shape[1:])
 
+    @property
+    def _row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
 
-def offsets_in(file: Path) -> dict[str, int]:
-    """Where each tensor of a safetensors file begins."""
+
+def stored_in(file: Path) -> dict[str, StoredTensor]:
+    """The tensors of a safetensors file, but for scalars. The file is no longer mapped when this returns."""
+    tensors = load_file(file)
     with file.open("rb") as stream:
         header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-        header.pop("__metadata__", None)
-        return {name: stream.tell() + entry["data_offsets"][0] for name, entry in header.items()}
+        offsets = {name: stream.tell() + header[name]["data_offsets"][0] for name in tensors}
+    return {
+        name: StoredTensor(tensor.shape, tensor.dtype, (Piece(file, offsets[name], len(tensor)),))
+        for name, tensor in tensors.items()
+        if tensor.ndim
+    }

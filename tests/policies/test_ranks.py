@@ -25,6 +25,7 @@ from tiny import assert_close
 from transformers import AutoModelForCausalLM
 
 from ding_llm import InputError
+from ding_llm import middleware as mw
 from ding_llm.cli import main
 from ding_llm.cluster.connection import ray_session
 from ding_llm.config import load_config
@@ -195,6 +196,30 @@ def test_run_goes_from_one_process_to_ranks_and_back_as_the_same_run(collectors,
     assert main(["train", *common, "out=two", "train.steps=4"]) == 0
     assert_same_metrics(tiny.read_jsonl("two/metrics.jsonl"), tiny.read_jsonl("one/metrics.jsonl"))
     assert_same_state(load_state("two/checkpoints/final"), load_state("one/checkpoints/final"))
+
+
+def test_a_subclass_resumes_its_own_tensors_whole_and_the_weights_by_rows(make_cfg, monkeypatch):
+    class Averaging(LLMPolicy):
+        average = torch.zeros(3)
+
+        def state_dict(self):
+            return super().state_dict() | {"average": self.average}
+
+        def load_state_dict(self, state):
+            super().load_state_dict(state)
+            self.average = state["average"] * 2
+
+    def run(steps, **attributes):
+        cfg = mw.ding_init(make_cfg(*SMALL, TWO, "out=run", "resume=true"))
+        policy = Averaging(cfg)
+        vars(policy).update(attributes)
+        tiny.run_loop(cfg, policy, steps=steps, extra=[mw.CkptSaver(policy, cfg.out)])
+        return policy
+
+    run(1, average=torch.ones(3))
+    monkeypatch.delattr("ding_llm.policies.learner.sharding.shard.Shard.scatter")
+    resumed = run(2)
+    assert resumed.version == 2 and resumed.average.tolist() == [2, 2, 2]
 
 
 def test_gradient_and_loss_do_not_depend_on_the_cut(make_cfg):

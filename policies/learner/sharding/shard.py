@@ -146,7 +146,7 @@ class Shard:
         for key, tensor in tensors.items():
             rows, shape = self._rows(key)
             try:
-                rows.copy_(tensor.read(group.own_rows(shape)))
+                tensor.read_into(rows, group.own_rows(shape).start)
             except FileNotFoundError as error:
                 raise InputError(f"Rank {dist.get_rank()} cannot see {error.filename}. {_SHARE}") from None
 
