@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ding_llm._core.log import logger
 from ding_llm._core.waits import waiting_for
 from ding_llm.config import Config, ConfigLike, load_config
@@ -11,11 +13,21 @@ from ding_llm.config.schema import DistributedConfig, RewardEntry, TasksetEntry
 from ding_llm.errors import InputError, RunError
 from ding_llm.framework import OfflineRLContext, OnlineRLContext, task
 from ding_llm.middleware.held_out import training_data
+from ding_llm.model.config_source import ConfigSource
+from ding_llm.model.memory import Parameters, free_bytes
+from ding_llm.model.probe import pick_device
+from ding_llm.model.shapes import Shapes
+from ding_llm.model.source import named_path
 from ding_llm.policies import LLMPolicy
+from ding_llm.policies.learner.sizes import follows_memory
 from ding_llm.policies.presets import preset_of
 from ding_llm.rollout.engines import engine_dtype
+from ding_llm.rollout.vllm.memory import splits
 
 from . import middleware as mw
+
+# Of one GPU's free memory. The rest is for the cache, or for a pass.
+_MOST_WEIGHTS_SHARE = 2 / 3
 
 
 def evaluate(cfg: ConfigLike, run: ConfigLike = None) -> dict[str, Any]:
@@ -69,6 +81,7 @@ def with_held_out_rewards(cfg: Config) -> tuple[Config, str | list[RewardEntry] 
 def _for_evaluation_alone(cfg: Config) -> Config:
     changes: dict[str, Any] = {
         "distributed": DistributedConfig(),  # A training run's roles have nothing to do here.
+        **_spread_over_gpus(cfg),
         "train.steps": cfg.train.steps or 1,  # A reward may divide by its trainer_state.max_steps.
     }
     if not cfg.evaluates:
@@ -79,6 +92,23 @@ def _for_evaluation_alone(cfg: Config) -> Config:
             "eval.sets": cfg.data.tasksets,
         }
     return cfg.replace(changes)
+
+
+def _spread_over_gpus(cfg: Config) -> dict[str, Any]:
+    """The keys that put a model which is too large for one GPU on as many as its ranks had, if they are here."""
+    device = pick_device(cfg.model)
+    if cfg.distributed.learners == 1 or not follows_memory(device):
+        return {}
+    source = ConfigSource(named_path(cfg))
+    gpus = min(cfg.distributed.learners, torch.cuda.device_count() - (device.index or 0))
+    weights = engine_dtype(cfg, device).itemsize * Parameters.of(source.config).total
+    if weights <= _MOST_WEIGHTS_SHARE * free_bytes(device):
+        return {}
+    if preset_of(cfg).data != "problems":
+        return {"distributed.learners": gpus}
+    if cfg.vllm.tensor_parallel_size > 1 or cfg.rollout.engine == "torch":
+        return {}
+    return {"vllm.tensor_parallel_size": splits(Shapes.of(source.config), gpus)[-1]}
 
 
 def _policy_that_never_trains(cfg: Config) -> LLMPolicy:

@@ -45,6 +45,11 @@ class reward_mapper(Middleware):
         self._buffer_tokens = overlong_buffer_tokens(self._cfg)
         self._reminder = Reminder()
 
+    @property
+    def needs_reference(self) -> bool:
+        """If so, it stays on the learner where it can, as a collector would have to load that model whole."""
+        return self._cfg.algorithm.implicit_kl_coef > 0
+
     def __call__(self, ctx: OnlineRLContext) -> None:
         if not ctx.trajectories:
             return
@@ -67,7 +72,7 @@ class reward_mapper(Middleware):
         """Load them before the engine starts, which takes the memory that is left."""
         self._scorer.load_models(self._cfg.data.tasksets)
         # Only the learner's engine leaves room for a reference that is yet to load.
-        if self._cfg.distributed.collectors and self._cfg.algorithm.implicit_kl_coef and self.policy:
+        if self._cfg.distributed.collectors and self.needs_reference and self.policy:
             with self.policy.models.reference():
                 pass
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from ding_llm._core.log import logger
 from ding_llm._core.signals import interruptible
 from ding_llm.config import Config
 from ding_llm.data import Experience, Problem
@@ -16,7 +15,7 @@ from ding_llm.rollout.vllm.engine import VllmEngine
 
 from .edits import Edits
 from .learner.models import Models
-from .learner.sizes import as_sampler, follows_memory, measured_budget
+from .vllm_share import plan_vllm_share
 
 
 class Inference:
@@ -41,7 +40,7 @@ class Inference:
             models.changed_weights,
             version,
             lambda: models.sizes.max_concurrent_samples,
-            self._with_vllm_memory,
+            lambda: plan_vllm_share(self._cfg, models),
         )
         return self.engine
 
@@ -92,6 +91,11 @@ class Inference:
         if self.engine is not None and hasattr(self.engine, "sleep"):  # A user's own engine may lack it.
             self.engine.sleep()
 
+    def sleep_if_idle(self) -> None:
+        """The same for a pass without gradient, which a reward or an environment may ask for during a rollout."""
+        if self.engine is not None and not self.engine.pending():
+            self.sleep()
+
     def close(self) -> None:
         if self.engine is None:
             return
@@ -101,29 +105,3 @@ class Inference:
             self.engine = None
         if self._models.device.type == "cuda":  # The sampler's layers refer to themselves.
             gc.collect()
-
-    def _with_vllm_memory(self) -> Config:
-        """The config, with the memory and the GPUs that vLLM is to take."""
-        cfg, models, device = self._cfg, self._models, self._models.device
-        if not follows_memory(cfg, device):
-            return cfg
-        sizes = models.sizes  # They go by the memory that is free before vLLM starts.
-        trains = models.engine_dtype is None
-        planned = cfg if trains else as_sampler(cfg)
-        has_learner = trains and models.holds_weights  # What a sampler has loaded is missing from its free memory.
-        budget = measured_budget(
-            planned, models.source, device, models.helpers, sizes.frozen_dtype, "vllm", has_learner
-        )
-        # Where the learner could not even load, the policy can only be meant to sample.
-        is_alone = budget.own_engine is None or sum(budget.kept().values()) > budget.device.free
-        memory = budget.vllm_alone() if is_alone else budget.vllm_beside(sizes)
-        logger.info(
-            "vLLM takes %.1f GB on each of %d GPU(s), with a cache of %d tokens for up to %d replies at a time.",
-            *(memory.awake / 1e9, memory.gpus, memory.cached_tokens, memory.rows),
-        )
-        if not memory.has_room:
-            logger.warning(
-                "By its estimate, vLLM lacks the room for that. `ding-llm doctor --gpus` says what would fit."
-            )
-        own_gpus = cfg.distributed.gpus_per_collector if is_alone else cfg.distributed.gpus_per_learner
-        return memory.applied_to(cfg, budget.device.total, shares_gpu=(own_gpus or 1) < 1)

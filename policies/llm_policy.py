@@ -167,16 +167,19 @@ class LLMPolicy:
     @_locked
     def evaluate(self, data: Mapping[str, Tensor]) -> dict[str, Any]:
         """The loss and its metrics on a batch, without training."""
+        self._inference.sleep_if_idle()
         return self._learner.evaluate(data, self.version)
 
     @_locked
     def reference_logprobs(self, experiences: Sequence[Experience]) -> list[np.ndarray]:
         """For each experience, the starting model's log-prob of each action token, and 0 at the other tokens."""
+        self._inference.sleep_if_idle()
         return self._learner.reference_logprobs(experiences)
 
     @_locked
     def teacher_logprobs(self, experiences: Sequence[Experience]) -> list[np.ndarray]:
         """The same by the teacher. That is the policy itself if there is a hint, and no `algorithm.teacher_path`."""
+        self._inference.sleep_if_idle()
         return self._learner.teacher_logprobs(experiences)
 
     def numbered(self, problems: Sequence[Problem]) -> list[Problem]:

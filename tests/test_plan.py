@@ -2,21 +2,24 @@
 
 import json
 import runpy
+from pathlib import Path
 
 import manual
 import pytest
 import torch
 import yaml
 
-from ding_llm import cli
+from ding_llm import cli, evaluation
 from ding_llm.config import load_config
 from ding_llm.doctor import Machine, plan
 from ding_llm.model.config_source import ConfigSource
 from ding_llm.model.memory import CUDA_CONTEXT
 from ding_llm.model.workload import Workload
-from ding_llm.policies import LLMPolicy, inference
+from ding_llm.policies import LLMPolicy, vllm_share
 from ding_llm.policies.learner import models, sizes
+from ding_llm.policies.learner.sharding.models import ShardedModels
 from ding_llm.rollout import engines
+from ding_llm.rollout.vllm.settings import sleeps
 
 # 4.0B parameters, in few layers, which makes its skeleton quick to build.
 WIDE = {
@@ -41,7 +44,7 @@ def cfg_of(wide):
 
 
 def test_the_command_plans_without_weights_data_or_gpus(wide, capsys):
-    assert cli.main(["doctor", f"model.path={wide}", "--gpus", "2x80GB", "distributed.learners=2", "--ram=64"]) == 0
+    assert cli.main(["doctor", f"model.path={wide}", "--gpus", "2x80GB", "distributed.learners=2", "--ram=64GB"]) == 0
     report = capsys.readouterr().out
     assert all(words in report for words in ("GPU of rank 0", "GPU of rank 1", "weight update", "RAM", "It fits"))
     assert cli.main(["doctor", f"model.path={wide}", "--gpus", "2x80"]) == 1
@@ -99,11 +102,23 @@ def test_vllm_takes_as_many_of_the_ranks_gpus_as_a_step_needs(cfg_of):
     assert [gpus(*LONG, "vllm.tensor_parallel_size=2"), gpus(*LONG, "vllm.kv_cache_gb=4")] == [2, 1]
 
 
-def test_vllm_beside_ranks_keeps_off_the_gpu_that_the_evaluator_may_get(cfg_of):
-    settings = "distributed.learners=6", "distributed.evaluator=true", "eval.path=test.jsonl", *LONG
-    assert plan(cfg_of(*settings), "8x80").layout.vllm.gpus == 1
-    (obstacle,) = plan(cfg_of(*settings, "vllm.tensor_parallel_size=2"), "8x80").layout.obstacles
-    assert "evaluator" in obstacle
+def test_the_evaluator_gets_none_of_the_gpus_of_the_learners_vllm(cfg_of):
+    def layout(*settings):
+        return plan(cfg_of("distributed.evaluator=true", "eval.path=test.jsonl", *LONG, *settings), "8x80").layout
+
+    beside_ranks = layout("distributed.learners=6")
+    assert beside_ranks.fits and (beside_ranks.vllm.gpus, beside_ranks.gpus_needed) == (4, 7)
+    assert layout("distributed.learners=2", "vllm.tensor_parallel_size=4").gpus_needed == 8
+    assert layout("lora.rank=1", "vllm.tensor_parallel_size=2").gpus_needed == 4
+
+
+@pytest.mark.parametrize(("version", "rounding"), [("0.32.0+cu130", 512 / 448), ("0.36.1.dev4", 1)])
+def test_an_older_vllm_rounds_the_weights_that_it_parks(version, rounding, cfg_of, monkeypatch):
+    Path("vllm.dist-info").mkdir()
+    Path("vllm.dist-info/METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
+    monkeypatch.syspath_prepend(Path.cwd())
+    ram = plan(cfg_of("rollout.engine=vllm", "lora.rank=1"), "1x80").layout.host.phases["training"]
+    assert ram["sleeping vLLM's weights"] == pytest.approx(rounding * 2 * PARAMETERS, rel=0.01)
 
 
 def test_both_rows_of_a_pair_are_in_one_pass(cfg_of):
@@ -125,6 +140,17 @@ def test_both_rows_of_a_pair_are_in_one_pass(cfg_of):
 def test_rows_are_as_long_as_the_config_and_the_context_allow(setting, prompt, rest, cfg_of):
     work = Workload.at_limits(cfg_of(setting, "rollout.max_new_tokens=100"), "problems", 32768)
     assert (work.prompt, work.rest, work.longest_row) == (prompt, rest, prompt + rest)
+
+
+def test_an_episode_without_a_limit_is_planned_with_all_its_turns(cfg_of):
+    def planned(*settings):
+        return plan(cfg_of("distributed.learners=2", "rollout.max_new_tokens=1000", *settings), "2x80")
+
+    env = "env=ding_llm/RunningTotal-v0"
+    single, episodes = planned(), planned(env)
+    assert episodes.layout.budget.work.longest_row == 512 + 20 * 1000 and "episode of 20,512" in str(episodes)
+    assert episodes.layout.sizes.activation_checkpointing and not single.layout.sizes.activation_checkpointing
+    assert planned(env, "rollout.max_episode_tokens=1512").layout.sizes == single.layout.sizes
 
 
 def test_a_reward_model_takes_its_room_from_the_collectors_cache(cfg_of, wide):
@@ -169,14 +195,15 @@ def test_the_ram_of_each_machine_counts_only_its_own_processes(cfg_of):
 @pytest.fixture
 def started(monkeypatch):
     """`started(cfg)` is the config that a policy would start vLLM with on eight GPUs of 80 GB, and its sizes."""
-    for module in (sizes, inference):
-        monkeypatch.setattr(module, "follows_memory", lambda cfg, device: True)
+    for module in (sizes, vllm_share, evaluation):
+        monkeypatch.setattr(module, "follows_memory", lambda device: True)
     monkeypatch.setattr(sizes, "pick_compute_dtype", lambda cfg, device: torch.bfloat16)
     monkeypatch.setattr(sizes, "total_bytes", lambda device: 80e9)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     monkeypatch.setattr(models, "published_source", lambda cfg: ConfigSource(cfg.model.path))
     monkeypatch.setattr("ding_llm.policies.learner.sharding.models.find_spec", lambda package: True)
     monkeypatch.setattr(engines, "find_spec", lambda package: True)
+    monkeypatch.setattr(ShardedModels, "gpus_of_ranks", lambda self: [*range(self._cfg.distributed.learners)])
     monkeypatch.setattr(engines, "VllmEngine", lambda cfg, *others: cfg)
 
     def start(cfg, free=80e9 - CUDA_CONTEXT, trains=True):
@@ -211,6 +238,45 @@ def test_a_policy_that_cannot_or_does_not_train_leaves_vllm_the_gpu(cfg_of, star
     assert started(cfg_of())[0].vllm.gpu_memory_utilization < 0.2
     assert 0.8 < started(cfg_of(), trains=False)[0].vllm.gpu_memory_utilization < 0.9
     assert 0.3 < started(cfg_of(), free=40e9)[0].vllm.gpu_memory_utilization < 0.45
+
+
+def test_vllm_is_split_over_no_more_gpus_than_the_ranks_have_on_this_machine(cfg_of, started, monkeypatch):
+    monkeypatch.setattr(ShardedModels, "gpus_of_ranks", lambda self: [0, 5, 6])
+    assert started(cfg_of("distributed.learners=8", *LONG))[0].vllm.tensor_parallel_size == 2
+
+
+def test_a_scripts_own_rollout_beside_collectors_samples_on_the_ranks_gpus(cfg_of, started):
+    collectors = "distributed.collectors=1", "vllm.tensor_parallel_size=4", "vllm.gpu_memory_utilization=0.9"
+    given, alone = (started(cfg_of("distributed.learners=2", *more))[0] for more in (collectors, []))
+    assert sleeps(given) and given.vllm == alone.vllm
+
+
+def test_ranks_turn_checkpointing_on_before_a_row_that_would_not_fit(cfg_of, started):
+    started(cfg_of())
+
+    def checkpoints(row_tokens, *settings):
+        ranks = LLMPolicy(cfg_of("distributed.learners=2", "rollout.engine=vllm", *settings)).models
+        ranks.make_room_for(row_tokens)
+        return ranks.sizes.activation_checkpointing
+
+    assert [checkpoints(1000), checkpoints(30_000)] == [False, True]
+    assert not checkpoints(30_000, "train.activation_checkpointing=false")
+
+
+@pytest.mark.parametrize(
+    ("settings", "free", "spread"),
+    [
+        ("distributed.learners=6", 80e9, (1, 1)),
+        ("distributed.learners=6", 10e9, (1, 4)),
+        ("distributed.learners=16 algorithm.name=sft", 10e9, (8, 1)),
+        ("", 10e9, (1, 1)),
+    ],
+)
+def test_eval_spreads_a_large_model_over_the_gpus_of_its_run(settings, free, spread, cfg_of, started, monkeypatch):
+    monkeypatch.setattr(evaluation, "free_bytes", lambda device: free)
+    monkeypatch.setattr(engines, "pick_compute_dtype", lambda cfg, device: torch.bfloat16)
+    cfg = evaluation._for_evaluation_alone(cfg_of(*settings.split()))
+    assert (cfg.distributed.learners, cfg.vllm.tensor_parallel_size) == spread
 
 
 def test_collectors_that_share_a_gpu_get_the_same_cache_whoever_starts_first(cfg_of, started):

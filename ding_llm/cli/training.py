@@ -71,9 +71,14 @@ def _plan(words: list[str], gpus: str | None, ram: float | None, nodes: int | No
     return 0 if result.fits else 1
 
 
+def gigabytes(text: str) -> float:
+    """`256` or `256GB`. argparse names this function in its error."""
+    return float(text.lower().removesuffix("b").removesuffix("g"))
+
+
 def _doctor_options(parser: ArgumentParser) -> None:
     parser.add_argument("--gpus", metavar="NxGB", help="plan on paper for so many GPUs of so many GB, such as 8x80")
-    parser.add_argument("--ram", metavar="GB", type=float, help="and for so much RAM; alone, plan a run on the CPU")
+    parser.add_argument("--ram", metavar="GB", type=gigabytes, help="and for so much RAM; alone, plan a run on the CPU")
     parser.add_argument("--nodes", metavar="N", type=int, help="and for so many such machines")
     list_keys(parser)
 

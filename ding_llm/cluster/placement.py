@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,7 +22,7 @@ _RESERVE_TIMEOUT_S = 60
 # How long Ray may take to place ranks on GPUs that are free.
 _PLACE_TIMEOUT_S = 5
 
-# The learner's GPU is reserved once, for as long as any session is open.
+# The learner's GPUs are reserved once, for as long as any session is open.
 _open_sessions = 0
 _reservation = ExitStack()
 
@@ -31,6 +32,12 @@ def learner_gpus(settings: DistributedConfig, device: torch.device) -> float:
     if settings.gpus_per_learner is not None:
         return settings.gpus_per_learner
     return 1.0 if device.type == "cuda" else 0.0
+
+
+def gpus_beyond_ranks(settings: DistributedConfig, vllm: VllmConfig, device: torch.device) -> int:
+    """The GPUs that a vLLM in the learner's process takes beside those of the ranks."""
+    of_ranks = math.ceil(settings.learners * learner_gpus(settings, device))
+    return 0 if settings.collectors or not of_ranks else max(vllm.tensor_parallel_size - of_ranks, 0)
 
 
 def sampler_gpus(settings: DistributedConfig, vllm: VllmConfig, device: torch.device) -> float:
@@ -47,18 +54,26 @@ def sampler_count(settings: DistributedConfig) -> int:
 
 @contextmanager
 def learner_session(settings: DistributedConfig, vllm: VllmConfig, device: torch.device) -> Iterator[Any]:
-    """Yield `ray`, once it is known to have the GPUs for the whole run, and `device` is reserved for this process."""
+    """Yield `ray`, once it is known to have the GPUs for the whole run.
+
+    `device` is reserved for this process, with as many GPUs after it as its vLLM needs beyond the ranks'.
+    """
     global _open_sessions
     with ray_session(settings.address) as ray:
         per_learner = learner_gpus(settings, device)
         per_sampler = sampler_gpus(settings, vllm, device)
         samplers = sampler_count(settings)
-        check_gpus(ray, per_learner * settings.learners + per_sampler * samplers, per_sampler if samplers else 0)
-        if per_learner and not _open_sessions:
-            placeholder = _reserve_gpu(ray, device.index or 0, per_learner)
-            _reservation.callback(ray.kill, placeholder)
+        beyond = gpus_beyond_ranks(settings, vllm, device)
+        needed = per_learner * settings.learners + beyond + per_sampler * samplers
+        check_gpus(ray, needed, per_sampler if samplers else 0)
         _open_sessions += 1
         try:
+            if per_learner and _open_sessions == 1:
+                first = device.index or 0
+                _reservation.callback(ray.kill, _reserve_gpu(ray, first, per_learner))
+                after = first + math.ceil(per_learner)
+                for index in range(after, after + beyond):
+                    _reservation.callback(ray.kill, _reserve_gpu(ray, index, 1))
             yield ray
         finally:
             _open_sessions -= 1
@@ -115,7 +130,8 @@ class _Placeholder:
 def _reserve_gpu(ray: Any, index: int, share: float) -> Any:
     """Put a placeholder on a GPU. Ray cannot be asked for a certain one, so they are started until one lands there."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    wanted = visible.split(",")[index].strip() if visible else str(index)
+    names = [name.strip() for name in visible.split(",")] if visible else []
+    wanted = names[index] if index < len(names) else str(index)
     actor_class = ray.remote(num_cpus=0, num_gpus=share, scheduling_strategy=on_this_node(ray))(_Placeholder)
     placeholders = []
     try:

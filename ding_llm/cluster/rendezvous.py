@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import NamedTuple
@@ -49,6 +50,12 @@ class Rendezvous(NamedTuple):
 def gpu_of(device: torch.device) -> str | None:
     """A name for the GPU that is the same in every process."""
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+
+
+def gpu_indices(names: Iterable[str | None]) -> list[int]:
+    """This process's index of each GPU that `gpu_of` has named, once. Those that it cannot see are left out."""
+    visible = {gpu_of(torch.device("cuda", index)): index for index in range(torch.cuda.device_count())}
+    return [visible[name] for name in dict.fromkeys(names) if name in visible]
 
 
 def listen(host: str) -> dist.TCPStore:

@@ -85,7 +85,7 @@ def training_rules(cfg: Config, facts: RunFacts) -> list[Rule]:
     samples = online and not stored
     mixes = online and "expert_mask" in facts.inputs
     shapes_rewards = facts.needs_rewards and facts.rewarded
-    episodes = online and (facts.given_workflow or _names_workflow(cfg))
+    episodes = online and (facts.given_workflow or cfg.plays_episodes)
     eval_rows = bool(cfg.eval.path or cfg.eval.split)
     evaluates = facts.given_evaluator or eval_rows or (online and cfg.eval.sets) or (episodes and cfg.eval.seeds)
     eval_samples = online and evaluates
@@ -226,10 +226,3 @@ def set_without_effect(
             if is_set and not covers(found, key):
                 found[key] = rule
     return found
-
-
-def _names_workflow(cfg: Config) -> bool:
-    entries = [cfg, *cfg.data.tasksets, *cfg.eval.sets]
-    return bool(cfg.data.workflow_key) or any(
-        entry.reads_rows or entry.tools or entry.agent_command for entry in entries
-    )

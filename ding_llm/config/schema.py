@@ -662,6 +662,14 @@ class Config(WorkflowEntry):
         return self._references
 
     @property
+    def plays_episodes(self) -> bool:
+        """Whether it names an environment, tools, an agent or a workflow, for any of its problems."""
+        entries = [self, *self.data.tasksets, *self.eval.sets]
+        return bool(self.data.workflow_key) or any(
+            entry.reads_rows or entry.tools or entry.agent_command for entry in entries
+        )
+
+    @property
     def evaluates(self) -> bool:
         """Whether `eval.*` names anything to evaluate on."""
         return bool(self.eval.path or self.eval.split or self.eval.sets or self.eval.seeds)

@@ -65,6 +65,7 @@ class CollectAhead(Middleware):
         self._jobs_per_step = ceil(cfg.distributed.collectors / max(self.steps_ahead, 1))
         self._cfg = cfg
         self._policy = policy
+        self._workflows = sampler.workflows
         self._collectors = Collectors(cfg, policy, sampler)
         self._fetch_steps: list[Step] = []
         self._queue: deque[PendingStep] = deque()
@@ -75,7 +76,7 @@ class CollectAhead(Middleware):
     def take_over(self, before: Sequence[Step], after: Sequence[Step]) -> Sequence[Step]:
         """Choose its children among the steps before and after the collector."""
         self._fetch_steps = _fetch_steps(before) if self.steps_ahead else []
-        per_group_steps = list(takewhile(_is_per_group, after))
+        per_group_steps = list(takewhile(self._runs_in_collectors, after))
         self._collectors.set_per_group_steps(per_group_steps)
         self.children = [*self._fetch_steps, *per_group_steps]
         return self.children
@@ -167,6 +168,12 @@ class CollectAhead(Middleware):
         discard([step.backward_halves for step in self._queue])
         self._queue.clear()
         self._collectors.stop()
+
+    def _runs_in_collectors(self, step: Step) -> bool:
+        """Only the learner has the reference model, but only a collector has the environments that rewards may read."""
+        if getattr(step, "needs_reference", False) and not self._workflows.may_give_environments:
+            return False
+        return getattr(step, "per_group", False)
 
     def _fill_queue(self, ctx: OnlineRLContext) -> None:
         """Fetch and submit steps, until the queue is full or holds the run's last step."""
@@ -268,10 +275,6 @@ def _fetch_steps(before: Sequence[Step]) -> list[Step]:
 
 def _may_change_problems(step: Step) -> bool:
     return not isinstance(step, Declared) or step.writes is None or "problems" in step.reads
-
-
-def _is_per_group(step: Step) -> bool:
-    return getattr(step, "per_group", False)
 
 
 def _oldest_version(collection: Collection) -> float:

@@ -88,7 +88,7 @@ class WorkerPool:
 
     def publish_weights(self, source: WeightSource) -> None:
         """Give these weights to all jobs, also to those under way."""
-        self._publisher.publish(source, bool(self._policy.cfg.lora.rank or self._policy.models.source.adapter_path))
+        self._publisher.publish(source, self._policy.models.wants_adapter)
 
     @property
     def sync_seconds(self) -> float:

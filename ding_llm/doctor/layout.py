@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from ding_llm.cluster.placement import learner_gpus, sampler_gpus
+from ding_llm.cluster.placement import gpus_beyond_ranks, learner_gpus, sampler_gpus
 from ding_llm.config import Config
 from ding_llm.config.machine import GB, Machine
 from ding_llm.errors import InputError
@@ -26,7 +26,7 @@ from ding_llm.policies.learner.sizes import (
     sizes_in,
 )
 from ding_llm.rollout.engines import engine_name
-from ding_llm.rollout.vllm.memory import VllmMemory, can_split
+from ding_llm.rollout.vllm.memory import VllmMemory, can_split, parked_bytes
 from ding_llm.rollout.vllm.settings import sleeps
 
 # The RAM of a process before it has weights: Python, torch and transformers, and on a GPU also CUDA's libraries and the
@@ -122,7 +122,8 @@ def lay_out(cfg: Config, run: Run, machine: Machine) -> Layout:
     if budget.engine == "vllm":
         vllm = budget.vllm_alone() if roles.collectors else budget.vllm_beside(sizes)
     needed = math.ceil(round(sum(process.gpus for process in processes), 6))
-    needed = max(needed, vllm.gpus) if vllm and machine.gpus else needed
+    if vllm and machine.gpus:
+        needed += gpus_beyond_ranks(roles, cfg.vllm, device)
     kinds = {process.name: process for process in processes}
     gpus = [_gpu(process, machine) for process in kinds.values() if machine.gpus]
     host = _host(processes, machine, uses_ray=len(processes) > 1)
@@ -156,7 +157,10 @@ def _ranks(budget: Budget, sizes: Sizes, run: Run, device: torch.device) -> Iter
     beside = 0
     if budget.own_engine == "vllm":
         vllm = budget.vllm_beside(sizes)
-        first |= _vllm_on_host(vllm, device, sleeps(cfg) and budget.policy.parameters.adapter > 0)
+        first |= _vllm_on_host(vllm, device)
+        # A LoRA base is not sent again, so vLLM cannot drop it for its sleep.
+        if device.type == "cuda" and sleeps(cfg) and budget.policy.parameters.adapter:
+            first["sleeping vLLM's weights"] = parked_bytes(vllm, budget.policy)
         beside = vllm.gpus
     yield _Process("rank 0" if ranks > 1 else "learner", share, budget.learner(sizes), _with_files(budget, first, 0))
     for start, stop in ((1, min(beside, ranks)), (max(beside, 1), ranks)):
@@ -190,18 +194,16 @@ def _sampler(name: str, budget: Budget, sizes: Sizes, run: Run, device: torch.de
     cfg = budget.cfg
     on_host = {"processes": run.process_bytes or _PROCESS[device.type], "reward models": budget.rewards.on_host}
     if budget.engine == "vllm":
-        on_host |= _vllm_on_host(budget.vllm_alone(), device, parks_weights=False)
+        on_host |= _vllm_on_host(budget.vllm_alone(), device)
     gpus = sampler_gpus(cfg.distributed, cfg.vllm, device)
     return _Process(name, gpus, budget.sampler(sizes), dict.fromkeys(PHASES, on_host))
 
 
-def _vllm_on_host(vllm: VllmMemory, device: torch.device, parks_weights: bool) -> Parts:
+def _vllm_on_host(vllm: VllmMemory, device: torch.device) -> Parts:
     """With several workers, vLLM has one more process that drives them."""
     parts = {"vLLM's processes": _VLLM_PROCESS[device.type] * (vllm.gpus + (vllm.gpus > 1))}
     if device.type == "cpu":  # The first worker's part is counted with the process that starts it.
         parts["vLLM's other workers"] = (vllm.gpus - 1) * vllm.awake
-    elif parks_weights:  # A LoRA base is not sent again, so vLLM cannot drop it for its sleep.
-        parts["sleeping vLLM's weights"] = vllm.gpus * vllm.weights
     return parts
 
 
@@ -238,8 +240,6 @@ def _obstacles(budget: Budget, vllm: VllmMemory | None, needed: int, machine: Ma
         return
     if machine.nodes > 1 and vllm.gpus > machine.gpus > 0:
         yield f"One vLLM stays on one machine, which has fewer than {vllm.gpus} GPUs."
-    if budget.own_engine and budget.cfg.distributed.evaluator and vllm.gpus > 1 and machine.gpus:
-        yield "The learner's vLLM takes the GPUs after rank 0's, and Ray may give one of those to the evaluator."
     if not can_split(budget.policy.shapes, vllm.gpus):
         yield f"vLLM cannot split this model's attention heads over {vllm.gpus} GPUs."
     settings = budget.cfg.vllm

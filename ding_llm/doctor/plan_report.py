@@ -80,9 +80,10 @@ def _assumptions(layout: Layout) -> Iterator[str]:
     helpers = "".join(f", and a {role}" for role in budget.models if role != "policy")
     yield f"A model of {_count(policy.parameters.total)} parameters with {_count(policy.trained)} trained{helpers}."
     if work.prompt:
+        longest = f", and an episode of {work.longest_row:,}" if work.longest_row > work.prompt + work.rest else ""
         yield (
             f"Each step is taken to have {work.episodes:,.0f} replies of {work.rest:,.0f} tokens to prompts of "
-            f"{work.prompt:,.0f}. data.max_prompt_tokens and rollout.max_episode_tokens set other lengths."
+            f"{work.prompt:,.0f}{longest}. data.max_prompt_tokens and rollout.max_episode_tokens set other lengths."
         )
     else:
         yield f"Each step is taken to have {work.episodes:,.0f} rows of {work.rest:,.0f} tokens, or of data.max_tokens."

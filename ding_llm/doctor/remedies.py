@@ -83,6 +83,8 @@ def _options(cfg: Config, run: Run, machine: Machine) -> Iterator[dict[str, Any]
     yield {"model.frozen_dtype": "nf4"}
     if run.work is None:
         yield {"rollout.max_new_tokens": max(cfg.rollout.max_new_tokens // 2, 1)}
+        if cfg.plays_episodes and not cfg.rollout.max_episode_tokens:
+            yield {"rollout.max_turns": max(cfg.rollout.max_turns // 2, 1)}
 
 
 def _other_roles(cfg: Config, run: Run, machine: Machine) -> Iterator[dict[str, Any]]:

@@ -273,10 +273,6 @@ class Footprint:
         in_layers = self.parameters.adapter or self.parameters.linear + self.parameters.experts
         return (self.moments.layer_matrices * in_layers + self.moments.others * (self.trained - in_layers)) / self.ranks
 
-    def optimizer(self) -> float:
-        """The gradients, and the optimizer's state."""
-        return self.gradients() + self.optimizer_state()
-
     def largest_piece(self) -> int:
         """The most parameters that are read, sent or saved at a time: a layer, or an embedding."""
         return max(self.parameters.largest_layer, self.shapes.vocabulary * self.shapes.hidden)

@@ -26,7 +26,10 @@ class Workload:
 
     @staticmethod
     def at_limits(cfg: Config, data: str, context: int) -> "Workload":
-        """The step in which each row is as long as the config allows. `data` is the preset's kind of data."""
+        """The step in which each row is as long as the config allows. `data` is the preset's kind of data.
+
+        If episodes have no limit, one of them takes all its turns, and the others take one.
+        """
         if data != "problems":
             row = min(cfg.data.max_tokens or _EXAMPLE_TOKENS, context)
             return Workload(cfg.train.rows_per_batch, 2 if data == "pairs" else 1, 0, 0, row, row)
@@ -34,7 +37,10 @@ class Workload:
         prompt = cfg.data.max_prompt_tokens or min(_PROMPT_TOKENS, context // 2)
         row = min(rollout.max_episode_tokens or prompt + rollout.max_new_tokens, context)
         prompt = min(prompt, max(row - rollout.max_new_tokens, row // 2))  # It leaves room for the reply.
-        return Workload(rollout.prompts_per_step, rollout.samples_per_prompt, 0, prompt, max(row - prompt, 1), row)
+        longest = row
+        if cfg.plays_episodes and not rollout.max_episode_tokens:  # Nothing says how long observations are.
+            longest = min(prompt + rollout.max_turns * rollout.max_new_tokens, context)
+        return Workload(rollout.prompts_per_step, rollout.samples_per_prompt, 0, prompt, max(row - prompt, 1), longest)
 
     @property
     def episodes(self) -> float:

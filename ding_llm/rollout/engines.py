@@ -64,20 +64,21 @@ def make_engine(
     weights: Callable[[], Mapping[str, Tensor] | None],
     version: int,
     max_rows: Callable[[], int],
-    vllm_config: Callable[[], Config],
+    plan_vllm: Callable[[], tuple[Config, list[int]]],
 ) -> Engine:
     """Starts vLLM, or else the graph engine if the model has the Triton kernels, or else the eager engine.
 
     `model` loads the policy's own. `weights` gives the current ones, or None while they are those of `source`.
-    `vllm_config` gives `cfg` with vLLM's memory and GPUs filled in.
+    `plan_vllm` gives `cfg` with vLLM's memory filled in, and the GPUs of the learner's ranks.
     """
     name = engine_name(cfg, source, pick_device(cfg.model))
     if name == "vllm" and find_spec("vllm") is None:
         raise InputError(f"rollout.engine=vllm needs vLLM, which is not installed. Run: {install_command('vllm')}")
-    if cfg.distributed.collectors and not current_run.is_among_peers:
-        name = "torch"  # Only a script of the user's samples here, and no room is planned for vLLM.
+    if cfg.distributed.collectors and cfg.distributed.learners == 1 and not current_run.is_among_peers:
+        name = "torch"  # Only a script of the user's samples here, and the learner's own model serves for that.
     if name == "vllm":
-        return VllmEngine(vllm_config(), source, weights, version)
+        planned, gpus_of_ranks = plan_vllm()
+        return VllmEngine(planned, source, weights, version, gpus_of_ranks)
     loaded = model()
     rows = cfg.rollout.max_concurrent_samples
     if loaded.kernels.name == "triton":

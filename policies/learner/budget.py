@@ -76,9 +76,9 @@ class Budget:
 
     @property
     def learner_scores(self) -> bool:
-        """Whether it has the reward models. Collectors leave the replies of an evaluation to it."""
-        roles = self.cfg.distributed
-        return not roles.collectors or (self.cfg.evaluates and not roles.evaluator)
+        """Whether it has the reward models. Collectors leave an evaluation's replies to it, and an implicit KL."""
+        cfg, roles = self.cfg, self.cfg.distributed
+        return not roles.collectors or (cfg.evaluates and not roles.evaluator) or cfg.algorithm.implicit_kl_coef > 0
 
     @property
     def learner_room(self) -> float:
@@ -112,8 +112,9 @@ class Budget:
 
     def training(self, tokens: float, checkpointing: bool) -> Parts:
         """What training adds to `kept`, with passes of so many tokens."""
-        parts = {"training pass": max(model.training_pass(tokens, checkpointing) for model in self.trained)}
-        parts["training pass"] = max(parts["training pass"], self._scoring_bytes(tokens))
+        passes = [model.training_pass(tokens, checkpointing) for model in self.trained]
+        passes += [model.scoring_pass(tokens) for model in self.models.values()]
+        parts = {"training pass": max(passes)}
         if self.policy.ranks > 1:
             parts["gradients"] = sum(model.gradients() for model in self.trained)
         return parts
@@ -129,9 +130,9 @@ class Budget:
 
     def vllm_beside(self, sizes: "Sizes") -> VllmMemory:
         """vLLM on the learner's GPUs. It gets what the learner leaves in the fullest phase in which it is awake."""
-        tokens = self.pass_tokens(sizes.tokens_per_microbatch)
-        passing = [self._in_transit(), *self._loading().values(), self._scoring_between_steps(tokens)]
+        passing = [self._in_transit(), *self._loading().values()]
         if not sleeps(self.cfg):
+            tokens = self.pass_tokens(sizes.tokens_per_microbatch)
             passing.append(sum(self.training(tokens, sizes.activation_checkpointing).values()))
         return self.vllm_in(self.learner_room - sum(self.kept().values()) - max(passing))
 
@@ -139,8 +140,7 @@ class Budget:
         """vLLM in so much of each of the learner's GPUs."""
         roles = self.cfg.distributed
         gpus_of_ranks = int(roles.learners * min(roles.gpus_per_learner or 1, 1))
-        # The evaluator may start before the ranks, and Ray then gives it the GPU after rank 0's.
-        gpus = 1 if roles.evaluator else max(min(gpus_of_ranks, self.device.gpus), 1)
+        gpus = max(min(gpus_of_ranks, self.device.gpus), 1)
         return plan_vllm(self.cfg, self.policy, self.work, room, self.device.total, gpus)
 
     def learner(self, sizes: "Sizes", rank: int = 0) -> Phases:
@@ -148,10 +148,9 @@ class Budget:
         in_step = max(self.work.tokens(self.shares_prefixes), self.work.longest_row)
         tokens = min(self.pass_tokens(sizes.tokens_per_microbatch), in_step)
         transit = {"layers in transit": self._in_transit()}
-        scoring = {"scoring pass": self._scoring_between_steps(tokens)}
         phases = {
             "load": {name: kept.get(name, 0) for name in ("weights", "NCCL")} | self._loading(),
-            "sampling": kept | scoring,
+            "sampling": dict(kept),
             "training": kept | self.training(tokens, sizes.activation_checkpointing),
             "weight update": kept | transit,
             "save": kept | transit,
@@ -165,8 +164,8 @@ class Budget:
             for phase in ("load", "sampling", "save"):
                 phases[phase] |= awake
         elif self.own_engine in ("graph", "eager") and rank == 0:
-            engine = self._built_in(sizes.max_concurrent_samples, self.learner_room - sum(kept.values()), self.work)
-            phases["sampling"] = kept | max(engine, scoring, key=lambda parts: sum(parts.values()))
+            room = self.learner_room - sum(kept.values())
+            phases["sampling"] |= self._built_in(sizes.max_concurrent_samples, room, self.work)
         return phases
 
     # A collector, or the evaluator.
@@ -233,14 +232,6 @@ class Budget:
         kept_ids = rollout.top_k or (_KEPT_IDS if rollout.top_p < 1 or rollout.min_p else 0)
         per_reply_token = _BYTES_PER_REPLY_TOKEN + 2 * 4 * kept_ids
         return work.episodes * (2 * 8 * work.longest_row + per_reply_token * (work.longest_row - work.prompt))
-
-    def _scoring_bytes(self, tokens: float) -> float:
-        return max(model.scoring_pass(tokens) for model in self.models.values())
-
-    def _scoring_between_steps(self, tokens: float) -> float:
-        """These two make the learner run a model right after sampling, before the engine has gone to sleep."""
-        algorithm = self.cfg.algorithm
-        return self._scoring_bytes(tokens) if algorithm.implicit_kl_coef or algorithm.teacher_hint else 0
 
     def _loading(self) -> Parts:
         """A CPU maps a checkpoint's files whole while it widens them. A GPU is sent a piece at a time.

@@ -29,7 +29,7 @@ class GivenModels(Models):
     def plan_for(self, helpers: Collection[str]) -> None:
         """A later loss may need the reference too, so its copy waits on the CPU even if this one does not."""
         super().plan_for(helpers)
-        if not (self._cfg.lora.rank or self.source.adapter_rank):
+        if not self.wants_adapter:
             self._by_role["reference"] = cpu_copy(self._by_role["policy"]).requires_grad_(False)
         if "critic" in helpers and self._cfg.critic.path is None:
             self._by_role["critic"] = cpu_copy(self._by_role["policy"])

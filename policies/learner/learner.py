@@ -87,6 +87,7 @@ class Learner:
 
     def forward_backward(self, minibatch: Mapping[str, Tensor]) -> tuple[GradientPass, dict[str, Any]]:
         """Leave the loss's gradient in the parameters. Returns the pass, with its log-probs, and the loss's metrics."""
+        self._models.make_room_for(minibatch["tokens"].shape[1])
         with interruptible():
             return self.guards.retry_out_of_memory(minibatch, lambda: self._compute_gradient(minibatch))
 

@@ -103,6 +103,10 @@ class Models:
     def loaded(self, part: Role | Literal["optimizer"]) -> bool:
         return part in self._parts
 
+    def gpus_of_ranks(self) -> list[int]:
+        """The GPUs of this machine that several ranks are on, with rank 0's first. This starts them."""
+        return []
+
     def close(self) -> None:
         """End any other processes."""
 
@@ -124,6 +128,11 @@ class Models:
     @property
     def adapter(self) -> Adapter | None:
         return self._once("policy", self._load_policy)[1]
+
+    @property
+    def wants_adapter(self) -> bool:
+        """Whether the policy is going to have one. Asking loads no model."""
+        return bool(self._cfg.lora.rank or self.source.adapter_rank)
 
     def current_policy(self) -> LanguageModel:
         """`policy`, with the newest weights."""
@@ -147,10 +156,11 @@ class Models:
     @contextmanager
     def reference(self) -> Iterator[Runner]:
         """The policy as it was at the start. With an adapter, that takes no second copy of the base model."""
-        if self.adapter is None:
+        adapter = self.adapter if self.loaded("policy") or self.wants_adapter else None
+        if adapter is None:
             yield self._reference
         else:
-            with self.adapter.as_at_start():
+            with adapter.as_at_start():
                 yield self.policy
 
     @property
@@ -279,7 +289,7 @@ class Models:
         if self._sizes is None:
             trains = self.engine_dtype is None
             self._sizes = choose_sizes(self._cfg, self.source, self.device, self.helpers, self._recorded_sizes, trains)
-            if follows_memory(self._cfg, self.device):
+            if follows_memory(self.device):
                 logger.info("Sizes: %s.", ", ".join(f"{name}={value}" for name, value in asdict(self._sizes).items()))
         return self._sizes
 
@@ -293,6 +303,9 @@ class Models:
         self._sizes = replace(self.sizes, tokens_per_microbatch=tokens)
         for model in self._runners():
             model.microbatch_tokens = tokens
+
+    def make_room_for(self, row_tokens: int) -> None:
+        """Get ready to train on a row this long. One process need not: it tries again if memory runs out."""
 
     def follow_config(self) -> None:
         """Take on `train.tokens_per_microbatch` if the user has changed it, as they may between steps."""

@@ -68,7 +68,7 @@ def recorded_sizes(state: Mapping[str, Any] | None, cfg: Config, device: torch.d
     return recorded
 
 
-def follows_memory(cfg: Config, device: torch.device) -> bool:
+def follows_memory(device: torch.device) -> bool:
     """Whether the sizes are chosen from the free memory, rather than fixed."""
     return device.type == "cuda"
 
@@ -94,7 +94,7 @@ def choose_sizes(
     No model may be loaded yet. A sharded learner chooses on rank 0, which has the least room, for all ranks.
     """
     given = {**recorded, **sizes_in(cfg)}
-    if not follows_memory(cfg, device):
+    if not follows_memory(device):
         return replace(fixed_sizes(device), **given)
     gc.collect()  # An earlier policy's layers refer to themselves.
     engine = engine_name(cfg, source, device) if samples(cfg) else None
@@ -102,6 +102,20 @@ def choose_sizes(
         cfg if trains else as_sampler(cfg), source, device, helpers, given.get("frozen_dtype"), engine
     )
     return fit_sizes(budget, given)
+
+
+def needs_checkpointing(
+    cfg: Config, source: ModelSource, device: torch.device, helpers: Collection[str], sizes: Sizes, row_tokens: int
+) -> bool:
+    """Whether a learner that has loaded must turn activation checkpointing on for a row this long, and may."""
+    if not follows_memory(device) or sizes.activation_checkpointing or cfg.train.activation_checkpointing is not None:
+        return False
+    engine = engine_name(cfg, source, device) if samples(cfg) else None
+    budget = measured_budget(cfg, source, device, helpers, sizes.frozen_dtype, engine, has_loaded=True)
+    budget = replace(budget, work=replace(budget.work, longest_row=row_tokens))
+    tokens = budget.pass_tokens(sizes.tokens_per_microbatch)
+    fits = sum(budget.training(tokens, False).values()) <= _room_for_training(budget)
+    return tokens > sizes.tokens_per_microbatch and not fits
 
 
 def samples(cfg: Config) -> bool:

@@ -299,6 +299,34 @@ def test_gpus_are_shared_out_by_ray(spread, monkeypatch):
             pass
 
 
+def test_the_gpus_of_the_learners_vllm_are_kept_from_the_evaluator(spread, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    cfg = spread("distributed.evaluator=true", "vllm.tensor_parallel_size=2")
+    with learner_session(cfg.distributed, cfg.vllm, torch.device("cuda")) as ray:
+        here = ray.get_runtime_context().get_node_id()
+        place = ray.remote(num_cpus=0, num_gpus=1)(lambda: ray.get_runtime_context().get_node_id())
+        assert ray.get(place.remote()) != here
+    cfg.vllm.tensor_parallel_size = 3
+    with pytest.raises(InputError, match="needs 6"), learner_session(cfg.distributed, cfg.vllm, torch.device("cuda")):
+        pass
+
+
+def test_an_implicit_kl_is_taken_off_by_the_learner_which_has_the_reference(spread, caplog):
+    def rewards(*roles):
+        cfg = spread("algorithm.implicit_kl_coef=5", *roles)
+        policy, seen = LLMPolicy(cfg), []
+        with task.start(ctx=OnlineRLContext()):
+            policy.model.lm_head.weight.data *= 3
+            task.use(mw.problem_fetcher(cfg, tiny.rows()))
+            task.use(mw.rollout_collector(cfg, policy))
+            task.use(mw.reward_mapper(cfg, tiny.share_of_a, policy=policy))
+            task.use(lambda ctx: seen.extend(ctx.trajectories)).run(1)
+        assert policy.models.loaded("reference") and all(row.reward < row.raw_reward for row in seen)
+        return [row.reward for row in seen]
+
+    assert rewards("distributed.collectors=1") == pytest.approx(rewards(), rel=1e-4)
+
+
 def test_a_wrong_token_is_refused(cluster, monkeypatch):
     import ray
 

@@ -265,7 +265,22 @@ def test_a_collector_loads_the_reference_of_an_implicit_kl_before_its_engine_sta
     policy = LLMPolicy(make_cfg("algorithm.implicit_kl_coef=0.1", "distributed.collectors=1"))
     mapper = mw.reward_mapper(policy.cfg, lambda completions: [0] * len(completions), policy=policy)
     CollectHandler(None, [mapper]).load_reward_models()
-    assert policy.models.loaded("reference") and not policy.has_engine
+    assert policy.models.loaded("reference") and not policy.models.loaded("policy") and not policy.has_engine
+
+
+def test_an_implicit_kl_goes_to_collectors_only_with_environments_for_the_reward(make_cfg):
+    class Shop:
+        def reset(self, **row):
+            pass
+
+        def buy(self) -> str:
+            """Buy something."""
+            return "done"
+
+    policy = LLMPolicy(make_cfg("algorithm.implicit_kl_coef=0.1", "distributed.collectors=1"))
+    mapper = mw.reward_mapper(policy.cfg, tiny.share_of_a, policy=policy)
+    taken = [mw.rollout_collector(policy.cfg, policy, env).take_over([], [mapper]) for env in (None, Shop)]
+    assert taken == [[], [mapper]]
 
 
 @pytest.mark.parametrize("data", ["problems", "pairs"])

@@ -193,7 +193,7 @@ def test_a_hybrids_rows_leave_room_for_their_states():
 @pytest.fixture
 def free_memory(monkeypatch):
     """`free_memory(bytes)` makes the CPU choose its sizes as a GPU with bf16 and so much room does."""
-    monkeypatch.setattr(sizes, "follows_memory", lambda cfg, device: True)
+    monkeypatch.setattr(sizes, "follows_memory", lambda device: True)
     monkeypatch.setattr(sizes, "pick_compute_dtype", lambda cfg, device: torch.bfloat16)
     monkeypatch.setattr(sizes, "total_bytes", lambda device: 1e12)
     return lambda size: monkeypatch.setattr(sizes, "free_bytes", lambda device: size)

@@ -246,5 +246,5 @@ def test_the_memory_estimate_is_what_the_optimizer_holds(model_dir, name):
     policy.forward(batch())
     state = {tensor.data_ptr(): tensor.nbytes for tensor in tensors(policy.state_dict()["optimizer"])}
     held = sum(state.values()) + sum(weight.grad.nbytes for weight in policy.model.parameters())
-    estimate = footprints(policy.cfg, policy.models.source, (), "float32", torch.float32, False)["policy"].optimizer()
-    assert estimate == pytest.approx(held, rel=0.01)
+    estimate = footprints(policy.cfg, policy.models.source, (), "float32", torch.float32, False)["policy"]
+    assert estimate.gradients() + estimate.optimizer_state() == pytest.approx(held, rel=0.01)

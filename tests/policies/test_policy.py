@@ -14,6 +14,7 @@ from ding_llm.framework import OnlineRLContext
 from ding_llm.policies import LLMPolicy
 from ding_llm.policies.learner.optimizer import schedule_factor
 from ding_llm.policies.losses import masked_mean
+from ding_llm.rollout import Request
 from ding_llm.storage import load_state, save_state
 
 
@@ -330,3 +331,14 @@ def test_gradient_is_clipped(limit, make_cfg):
         [moment["exp_avg"].flatten() for moment in policy.state_dict()["optimizer"]["moments"].values()]
     )
     assert norm > 0.1 and moments.norm().item() / 0.1 == pytest.approx(limit or norm, rel=1e-3)
+
+
+@pytest.mark.parametrize("method", ["evaluate", "reference_logprobs", "teacher_logprobs"])
+def test_an_idle_engine_sleeps_for_a_pass_without_gradient(method, make_cfg, monkeypatch):
+    policy, rows, sleeps = LLMPolicy(make_cfg("algorithm.teacher_hint=answer")), tiny.experiences(), []
+    monkeypatch.setattr(policy.engine, "sleep", lambda: sleeps.append(policy.engine.pending()))
+    data = collate(rows) if method == "evaluate" else rows
+    getattr(policy, method)(data)
+    policy.engine.submit(Request([3, 4], 2))
+    getattr(policy, method)(data)
+    assert sleeps == [0]

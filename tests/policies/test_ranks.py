@@ -24,7 +24,7 @@ import torch
 from tiny import assert_close
 from transformers import AutoModelForCausalLM
 
-from ding_llm import InputError
+from ding_llm import InputError, evaluation
 from ding_llm import middleware as mw
 from ding_llm.cli import main
 from ding_llm.cluster.connection import ray_session
@@ -220,6 +220,29 @@ def test_a_subclass_resumes_its_own_tensors_whole_and_the_weights_by_rows(make_c
     monkeypatch.delattr("ding_llm.policies.learner.sharding.shard.Shard.scatter")
     resumed = run(2)
     assert resumed.version == 2 and resumed.average.tolist() == [2, 2, 2]
+
+
+def test_an_offline_evaluation_on_ranks_scores_as_one_process_does(make_cfg, model_dir, monkeypatch):
+    tiny.write_jsonl("rows.jsonl", [{"prompt": "1", "chosen": "a", "rejected": "bc"}])
+    run = make_cfg(*SMALL, "algorithm.name=dpo", "data.path=rows.jsonl", "rollout={}")
+    trained = run.replace({"model.path": model_dir(seed=1)})
+    expected = evaluation.evaluate(trained.replace({"out": "one"}), run)
+    monkeypatch.setattr(evaluation, "_spread_over_gpus", lambda cfg: {"distributed.learners": 2})
+    monkeypatch.delattr("ding_llm.model.source.ModelSource.load_weights")
+    assert evaluation.evaluate(trained.replace({"out": "two"}), run)["loss"] == pytest.approx(expected["loss"])
+
+
+def test_checkpointing_that_a_long_row_turns_on_leaves_the_results_as_they_are(pair, monkeypatch):
+    asked = []
+    needs = "ding_llm.policies.learner.sharding.models.needs_checkpointing"
+    monkeypatch.setattr(needs, lambda *arguments: asked.append(arguments[-1]) or arguments[-1] > 100)
+    one, two = pair()
+    for lengths in ((5, 9), (5, 6), (5, 200)):
+        batch = collate(tiny.experiences(lengths, group_size=2))
+        assert_same_metrics(two.forward(batch), one.forward(batch))
+    assert_same_state(two.state_dict()["optimizer"], one.state_dict()["optimizer"])
+    shard = two.models.learner.team._own._shards[two.models.learner.number]
+    assert len(asked) == 2 and shard._model.mode.checkpointed
 
 
 def test_gradient_and_loss_do_not_depend_on_the_cut(make_cfg):

@@ -84,6 +84,23 @@ def test_sharded_layers_compute_in_bf16(settings, mesh, model_dir, monkeypatch):
     assert matrix.dtype == (torch.bfloat16 if settings else torch.float32)
 
 
+@pytest.mark.parametrize("architecture", tiny.extended_but(tiny.DISTINCT_FAMILIES, ["gpt_oss", "qwen3_5_text"]))
+def test_layers_that_are_gathered_in_bf16_round_about_as_autocast_does(architecture, mesh, model_dir, monkeypatch):
+    def gradient_in_one_process():
+        model = Models(cfg).policy
+        torch.cat(model.logprobs(ROWS)).sum().backward()
+        return torch.cat([weight.grad.flatten() for weight in model.module.parameters()])
+
+    cfg = tiny.config(model_dir(architecture))
+    exact = gradient_in_one_process()
+    monkeypatch.setattr("ding_llm.model.probe.pick_compute_dtype", lambda cfg, device: torch.bfloat16)
+    shard = Shard(cfg, Models(cfg).sizes, "policy", CPU, mesh)
+    shard.backward([np.ones_like(output) for output in shard.forward(ROWS, LanguageModel.logprobs, True, False)])
+    sharded = torch.cat([group.local(weight.grad).flatten() for weight in shard._parameters.values()])
+    # The floor is for a token that a router sends to another expert.
+    assert 0 < (sharded - exact).norm() < 2 * (gradient_in_one_process() - exact).norm() + 0.05 * exact.norm()
+
+
 def test_a_trial_in_bf16_keeps_no_copy_of_the_layers(mesh, model_dir, monkeypatch):
     copies, kept = [], []
 

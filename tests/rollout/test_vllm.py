@@ -261,7 +261,9 @@ def test_a_collector_samples_with_vllm_for_a_sharded_learner(make_policy, model_
     history = tiny.run_loop(policy.cfg, policy, lambda completions: [sum(each.encode()) % 7 for each in completions], 3)
     assert all(each["logprob_gap"] < 1e-3 and each["grad_norm"] > 0 for each in history)
     assert "Collector 1: Starting vLLM" in caplog.text and "Collector 1: Loaded" not in caplog.text
-    assert not isinstance(policy.engine, VllmEngine)
+    rows = sample(policy)  # A script's own rollout.
+    assert isinstance(policy.engine, VllmEngine) and not policy.models.loaded("policy")
+    assert gap(rows, policy.model) < 1e-3
 
 
 def test_kept_sets_are_whole_across_ties_and_parts_or_else_refused(make_policy, model_dir, monkeypatch):

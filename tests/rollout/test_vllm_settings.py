@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from ding_llm import InputError
+from ding_llm.cluster import rendezvous
 from ding_llm.model.source import ModelSource
 from ding_llm.policies import LLMPolicy
 from ding_llm.rollout.eager.engine import TorchEngine
@@ -48,6 +49,18 @@ def test_engine_sees_only_its_own_gpus(monkeypatch, make_cfg):
     assert environment([torch.device("cuda", 1), torch.device("cuda", 2)])["CUDA_VISIBLE_DEVICES"] == "5,7"
     with pytest.raises(InputError, match="tensor_parallel_size=64"):
         engine_devices(make_cfg("vllm.tensor_parallel_size=64"), GPU)
+
+
+def test_engine_takes_the_gpus_of_the_ranks_before_any_others(monkeypatch, make_cfg):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 6)
+    monkeypatch.setattr(rendezvous, "gpu_of", lambda device: f"gpu-{device.index}")
+    ranks = rendezvous.gpu_indices(["gpu-2", "gpu-0", "on another machine", "gpu-5", "gpu-5"])
+
+    def indices(size):
+        devices = engine_devices(make_cfg(f"vllm.tensor_parallel_size={size}"), torch.device("cuda:2"), ranks)
+        return [device.index for device in devices]
+
+    assert [indices(1), indices(2), indices(4)] == [[2], [2, 0], [2, 0, 5, 3]]
 
 
 def test_engine_sleeps_beside_the_learner_and_not_in_a_collector(arguments):

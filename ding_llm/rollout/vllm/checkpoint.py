@@ -14,7 +14,7 @@ from ding_llm.model.architecture import is_within, skeleton, tower_names
 from ding_llm.model.source import ModelSource
 from ding_llm.model.weight_stream import LazyWeights
 
-from .settings import weight_files
+from .settings import local_files
 
 
 class Checkpoint:
@@ -29,7 +29,7 @@ class Checkpoint:
         self._state = self._module.state_dict(keep_vars=True)
         self._files: dict[str, Path] = {}
         self._shapes: dict[str, torch.Size] = {}
-        for file in weight_files(source.base_path):
+        for file in local_files(source.base_path):
             for stored, weight in load_state_dict(file, map_location="meta").items():
                 self._files[stored], self._shapes[stored] = file, weight.shape
         self._learner_names, converted = _learner_names(self._module, self._files)

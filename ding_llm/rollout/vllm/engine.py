@@ -6,7 +6,7 @@ model runner, and makes it refuse every greedy request.
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -70,14 +70,19 @@ class VllmEngine:
     """
 
     def __init__(
-        self, cfg: Config, source: ModelSource, weights: Callable[[], Mapping[str, Tensor] | None], version: int = 0
+        self,
+        cfg: Config,
+        source: ModelSource,
+        weights: Callable[[], Mapping[str, Tensor] | None],
+        version: int = 0,
+        gpus_of_ranks: Sequence[int] = (),
     ) -> None:
         check_lora(cfg.lora, source)
         self._cfg = cfg
         self._source = source
         self._current_weights = weights
         self._version = version
-        self._devices = engine_devices(cfg, pick_device(cfg.model))
+        self._devices = engine_devices(cfg, pick_device(cfg.model), gpus_of_ranks)
         self._has_tower = expects_images(cfg) and not why_no_images(cfg, source, self._devices[0])
         self._arguments = engine_arguments(cfg, source, self._devices[0], self._has_tower)
         self._given_weights: Mapping[str, Tensor] | None = None

@@ -7,6 +7,7 @@ That counts what another process took meanwhile, so engines that share a GPU are
 
 import math
 from dataclasses import dataclass, replace
+from importlib import metadata
 
 from ding_llm.config import Config
 from ding_llm.model.memory import (
@@ -83,6 +84,17 @@ def plan_vllm(cfg: Config, model: Footprint, work: Workload, room: float, total:
         sizes = splits(model.shapes, ranks)
     plans = [_on_gpus(cfg, model, work, room, total, gpus) for gpus in sizes]
     return next((plan for plan in plans if plan.has_room and plan.cached_tokens >= work.tokens(True)), plans[-1])
+
+
+def parked_bytes(vllm: VllmMemory, model: Footprint) -> float:
+    """The RAM that its weights take while it sleeps. With none installed, that is by the newest vLLM."""
+    installed = [package.version for package in metadata.distributions(name="vllm")]
+    rounding = 1.0
+    if installed and [*map(int, installed[0].split(".")[:2])] < [0, 36]:
+        # torch pins each weight in a block of a power of 2 bytes, and most of the bytes are in the MLPs.
+        matrix = model.compute_dtype.itemsize * model.shapes.hidden * model.shapes.mlp / vllm.gpus
+        rounding = 2 ** math.ceil(math.log2(matrix)) / matrix
+    return rounding * vllm.gpus * vllm.weights
 
 
 def splits(shapes: Shapes, most: int) -> list[int]:

@@ -1,8 +1,7 @@
 """Turns a config into vLLM's arguments and environment."""
 
-import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from ding_llm.errors import InputError
 from ding_llm.model.cpu.onednn_cache import users_environment
 from ding_llm.model.memory import USABLE_SHARE
 from ding_llm.model.source import ModelSource
+from ding_llm.model.tensor_files import ADAPTER_FILE, MODEL_FILE, weight_files
 from ding_llm.rollout.eager.engine import DEFAULT_ROWS
 from ding_llm.rollout.engine import Request
 
@@ -35,10 +35,7 @@ _ALWAYS_FIXED = (
     *("kv_cache_memory_bytes", "enable_sleep_mode", "enable_lora", "weight_transfer_config", "worker_extension_cls"),
 )
 # In the order in which transformers and peft look for them.
-_WEIGHT_FILES = (
-    *("adapter_model.safetensors", "adapter_model.bin"),
-    *("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"),
-)
+_WEIGHT_FILES = (ADAPTER_FILE, "adapter_model.bin", MODEL_FILE, "pytorch_model.bin")
 
 
 def sleeps(cfg: Config) -> bool:
@@ -46,17 +43,19 @@ def sleeps(cfg: Config) -> bool:
     return not cfg.distributed.collectors if cfg.vllm.sleep is None else cfg.vllm.sleep
 
 
-def engine_devices(cfg: Config, device: torch.device) -> list[torch.device]:
-    """The model's GPU, and those after it."""
+def engine_devices(cfg: Config, device: torch.device, gpus_of_ranks: Sequence[int] = ()) -> list[torch.device]:
+    """The model's GPU, then those of its other ranks, and then those after it."""
     size = cfg.vllm.tensor_parallel_size
     first = device.index or 0
     if device.type != "cuda":
         return [device] * size
-    if first + size > (found := torch.cuda.device_count()):
+    found = torch.cuda.device_count()
+    indices = list(dict.fromkeys([*gpus_of_ranks, *range(first, found)]))
+    if size > len(indices):
         raise InputError(
             f"vllm.tensor_parallel_size={size} from cuda:{first} is more than {found} GPUs hold. Lower it."
         )
-    return [torch.device("cuda", first + offset) for offset in range(size)]
+    return [torch.device("cuda", index) for index in indices[:size]]
 
 
 def environment(devices: list[torch.device]) -> dict[str, str]:
@@ -153,20 +152,14 @@ def sampling_fields(request: Request, max_tokens: int, seed: int, top_k: int, to
 
 def local_folder(path: str) -> str:
     """Where the weights of a folder or Hub id are."""
-    return os.path.abspath(weight_files(path)[0].parent)
+    return os.path.abspath(local_files(path)[0].parent)
 
 
-def weight_files(path: str) -> list[Path]:
+def local_files(path: str) -> list[Path]:
     """The files with the weights of a folder or Hub id. They are downloaded here, as vLLM runs offline."""
-    from transformers.utils import cached_file
-
-    for name in _WEIGHT_FILES:
-        with suppress(OSError):
-            file = Path(cached_file(path, name))
-            if file.suffix != ".json":
-                return [file]
-            shards = set(json.loads(file.read_text(encoding="utf-8"))["weight_map"].values())
-            return [Path(cached_file(path, shard)) for shard in sorted(shards)]
+    with suppress(OSError):
+        if files := weight_files(path, _WEIGHT_FILES):
+            return list(map(Path, files))
     raise InputError(f"Cannot get the weights of {path}. Name a model's folder, or a Hub id that this machine reaches.")
 
 

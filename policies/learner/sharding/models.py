@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ding_llm._core.log import logger
 from ding_llm.config import Config
 from ding_llm.errors import InputError, SaveError, first_line, install_command
 from ding_llm.model.language_model import LanguageModel, Runner
@@ -20,10 +22,11 @@ from ding_llm.policies.fixed_keys import OPTIMIZER_KEYS
 from ding_llm.policies.learner.critic import Critic
 from ding_llm.policies.learner.models import Models, Role, copy_weights
 from ding_llm.policies.learner.optimizer import Stepper
-from ding_llm.policies.learner.sizes import Sizes
+from ding_llm.policies.learner.sizes import Sizes, needs_checkpointing
 
 from .model import ShardedModel, ShardedOptimizer
 from .parked import ParkedWeights
+from .team import Team, team_for
 
 
 class ShardedModels(Models):
@@ -39,6 +42,8 @@ class ShardedModels(Models):
         self._sharded: dict[Role, ShardedModel] = {}
         self._optimizer = ShardedOptimizer(cfg, self._learner_for_optimizer)
         self._optimizer_lost = False
+        self._team: Team | None = None
+        self._longest_row = 0
         # The trained weights, while neither shards nor the copy hold them.
         self._parked_weights: ParkedWeights | None = None
         # The learner's revision and the copy's fingerprints when the two were last equal.
@@ -67,7 +72,7 @@ class ShardedModels(Models):
 
     @contextmanager
     def reference(self) -> Iterator[Runner]:
-        if self.source.adapter_path or self._cfg.lora.rank:
+        if self.wants_adapter:
             with self.learner.as_at_start():
                 yield self.learner
         else:
@@ -114,6 +119,15 @@ class ShardedModels(Models):
         for model in self._sharded.values():
             model.resize(sizes)
 
+    def make_room_for(self, row_tokens: int) -> None:
+        """Ranks cannot try a pass again, so they plan anew for a row that is longer than any before."""
+        if row_tokens <= self._longest_row:
+            return
+        self._longest_row = row_tokens
+        if needs_checkpointing(self._cfg, self.source, self.device, self.helpers, self.sizes, row_tokens):
+            logger.info("A row of %d tokens needs activation checkpointing, which is on from now on.", row_tokens)
+            self.resize(replace(self.sizes, activation_checkpointing=True))
+
     def load_sizes_state(self, state: Mapping[str, Any] | None) -> None:
         """This is the first part of a checkpoint to load, so it is here that ranks which have ended are given up."""
         if any(model.is_lost for model in self._sharded.values()):
@@ -145,10 +159,16 @@ class ShardedModels(Models):
         self._synced_revision = learner.revision
         self._fingerprints = fingerprints
 
+    def gpus_of_ranks(self) -> list[int]:
+        if self.device.type != "cuda":
+            return []
+        self._team = team_for(self._cfg, self.device)
+        return self._team.gpus_here
+
     def close(self) -> None:
         """End the ranks. The weights are kept, on disk or in `policy`. The optimizer's state is not."""
         models = list(self._sharded.values())
-        teams = {model.team for model in models}
+        teams = {model.team for model in models} | ({self._team} if self._team else set())
         if any(model.is_lost for model in models):
             return  # Lost models stay, so that any further use says what was lost.
         if self.outlasts_close or self.loaded("policy"):

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from ding_llm._core.log import logger
 from ding_llm.cluster.failure import Failure
 from ding_llm.cluster.placement import learner_gpus, learner_session, places_for_ranks
-from ding_llm.cluster.rendezvous import Rendezvous, listen
+from ding_llm.cluster.rendezvous import Rendezvous, gpu_indices, listen
 from ding_llm.cluster.scheduling import address_among_machines
 from ding_llm.config import Config
 from ding_llm.errors import InputError, first_line
@@ -72,6 +72,8 @@ class Team:
         self.size = cfg.distributed.learners
         self.timeout_s = cfg.distributed.timeout_s
         self.models: set[int] = set()
+        self.gpus_here: list[int] = []
+        """The ranks' GPUs that this process sees, with rank 0's first."""
         self.ended: str | None = None
         """Why the team has ended, once it has."""
         self._numbers = itertools.count()
@@ -167,6 +169,7 @@ class Team:
         stack.callback(group.abort)
 
         hosts, gpu_ids = zip(*self.call(None, "locate"), strict=True)
+        self.gpus_here = gpu_indices(gpu_ids)
         has_own_gpus = on_gpus and len(set(gpu_ids)) == self.size
         if on_gpus and not has_own_gpus:
             logger.warning("Some ranks of the learner share a GPU, which NCCL refuses. They use gloo, which is slow.")
