@@ -77,38 +77,58 @@ def train(policy: LLMPolicy, step: int) -> dict:
     return policy.forward(collate(rows))
 
 
-def measure(model: str, running: LLMPolicy, folder: Path, trains: bool = True) -> tuple[dict[str, Phase], LLMPolicy]:
-    """The phases of a run of one step on the ranks of `running`, and the policy that has resumed it."""
-    ranks = running.cfg.distributed.learners
+def bound(model: str, ranks: int, bytes_per_parameter: int) -> float:
+    """A rank's shard, and two layers in fp32."""
     module = skeleton(AutoConfig.from_pretrained(model))
-    shard = 4 * module.num_parameters() / ranks
-    two_layers = 2 * 4 * max(sum(weight.numel() for weight in layer.parameters()) for layer in decoder_layers(module))
+    layer = max(sum(weight.numel() for weight in layer.parameters()) for layer in decoder_layers(module))
+    return bytes_per_parameter * module.num_parameters() / ranks + 2 * 4 * layer
+
+
+def measure_run(model: str, running: LLMPolicy, folder: Path, trains: bool = True) -> dict[str, Phase]:
+    """The phases of a run of one step on the ranks of `running`."""
+    ranks = running.cfg.distributed.learners
     phases = {}
 
     @contextmanager
-    def phase(name: str, held: float) -> Iterator[None]:
+    def phase(name: str) -> Iterator[None]:
         with rises_of_ranks(running) as rises:
             yield
-        phases[name] = Phase(rises, held + two_layers)
+        phases[name] = Phase(rises, bound(model, ranks, 4))
 
     policy = make_policy(model, ranks, folder)
     policy.models.check()  # Reads the tokenizer.
-    with phase("load", shard):
+    with phase("load"):
         policy.state_dict()
     if trains:
         train(policy, 0)
     else:
         policy.models.optimizer.step(0.0)
-    with phase("save a checkpoint", shard):
+    with phase("save a checkpoint"):
         save_state(policy.state_dict(), folder / "checkpoint")
-    with phase("save the model", shard):
+    with phase("save the model"):
         policy.save_model(folder / "model")
-    with phase("close", shard):
+    with phase("close"):
         policy.close()
+    return phases
+
+
+def measure_resume(model: str, running: LLMPolicy, folder: Path) -> tuple[Phase, LLMPolicy]:
+    """Loading and resuming from the checkpoint of `measure_run`, and the policy that has done so."""
+    ranks = running.cfg.distributed.learners
     policy = make_policy(model, ranks, folder)
-    with phase("load and resume", 3 * shard):
+    policy.models.check()
+    with rises_of_ranks(running) as rises:
         policy.load_state_dict(load_state(folder / "checkpoint", lazy=True))
-    return phases, policy
+    return Phase(rises, bound(model, ranks, 12)), policy
+
+
+def start_ranks(tiny: str, ranks: int, folder: Path) -> LLMPolicy:
+    """New ranks, which have been through all phases with a tiny model. They stay while this policy is open."""
+    running = make_policy(tiny, ranks, folder)
+    running.state_dict()
+    measure_run(tiny, running, folder)
+    measure_resume(tiny, running, folder)[1].close()
+    return running
 
 
 def save_tiny_model(like: str, folder: Path) -> str:
@@ -149,17 +169,18 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         tiny = save_tiny_model(args.model, folder / "tiny")
-        running = make_policy(tiny, args.ranks, folder)
-        running.state_dict()  # While it is open, the ranks stay.
-        measure(tiny, running, folder / "warm-up")[1].close()
-        phases, resumed = measure(args.model, running, folder / "ranks", trains=not args.no_training)
+        running = start_ranks(tiny, args.ranks, folder / "warm-up")
+        phases = measure_run(args.model, running, folder / "ranks", trains=not args.no_training)
+        running.close()
+        running = start_ranks(tiny, args.ranks, folder / "warm-up")  # What the old ones free late would hide a rise.
+        phases["load and resume"], resumed = measure_resume(args.model, running, folder / "ranks")
 
         print("| phase | bound, MB |", *(f"rank {rank} |" for rank in range(args.ranks)))
         print("|---" * (args.ranks + 2) + "|")
-        for name, (rises, bound) in phases.items():
-            print(f"| {name} | {bound / MB:.0f} |", *(f"{rise / MB:.0f} |" for rise in rises), flush=True)
+        for name, (rises, most) in phases.items():
+            print(f"| {name} | {most / MB:.0f} |", *(f"{rise / MB:.0f} |" for rise in rises), flush=True)
         agrees = args.no_training or compare_with_one_process(args.model, resumed, folder)
-    return int(not agrees or any(max(rises) > bound for rises, bound in phases.values()))
+    return int(not agrees or any(max(rises) > most for rises, most in phases.values()))
 
 
 if __name__ == "__main__":

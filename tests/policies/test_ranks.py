@@ -395,7 +395,8 @@ def test_a_run_resumes_with_the_frozen_dtype_that_it_had(pair):
 def test_no_rank_takes_more_memory_than_its_shard_and_two_layers(running, model_dir):
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "head_dim": 128, "num_hidden_layers": 10}
     for path in (model_dir(), tiny.save_model("large", dtype=torch.bfloat16, **sizes)):  # The first makes the imports.
-        phases, resumed = rank_memory.measure(path, running, Path("run"))
+        phases = rank_memory.measure_run(path, running, Path("run"))
+        phases["load and resume"], resumed = rank_memory.measure_resume(path, running, Path("run"))
         resumed.close()
     assert not {name: phase for name, phase in phases.items() if max(phase.rises) > phase.bound}
     for rises, bound in (phases["load"], phases["load and resume"]):  # The shards themselves show.
