@@ -63,6 +63,10 @@ def test_engine_takes_the_gpus_of_the_ranks_before_any_others(monkeypatch, make_
     assert [indices(1), indices(2), indices(4)] == [[2], [2, 0], [2, 0, 5, 3]]
 
 
+def test_vllm_is_asked_for_no_logprobs_while_it_warms_up(arguments):
+    assert arguments("rollout.top_k=20", device=GPU)["max_logprobs"] == 0
+
+
 def test_engine_sleeps_beside_the_learner_and_not_in_a_collector(arguments):
     def plan(*overrides):
         made = arguments(*overrides, device=GPU)

@@ -29,11 +29,13 @@ class _Server:
             raise ValueError(f"This build of vLLM runs on {found}, and model.device is {device_type}.")
         # This context has the batch sizes for throughput, not those for latency.
         self._engine = LLMEngine.from_engine_args(EngineArgs(**arguments), UsageContext.LLM_CLASS)
+        model = self._engine.model_config
+        model.max_logprobs = model.get_vocab_size()  # From here on, it only limits what a request may ask for.
         self._live: set[str] = set()
         self._adapter: Any = None
         self._adapter_ids = itertools.count(1)
         self._images: dict[str, Any] = {}
-        return int(self._engine.model_config.max_model_len)
+        return int(model.max_model_len)
 
     def step(
         self, new: Mapping[int, tuple[list[int], list[tuple[str, int, int]], dict[str, Any]]], aborted: Sequence[int]

@@ -88,7 +88,7 @@ def engine_arguments(
         "skip_tokenizer_init": True,
         "generation_config": "vllm",
         "logprobs_mode": "processed_logprobs",  # The default leaves the temperature out.
-        "max_logprobs": source.config.get_text_config().vocab_size,
+        "max_logprobs": 0,  # 0.36 warms up with so many for each token of a long prompt. main.py raises it after that.
         "tensor_parallel_size": settings.tensor_parallel_size,
         "distributed_executor_backend": "mp" if settings.tensor_parallel_size > 1 else "uni",
         "max_model_len": min(context, source.context_tokens or context) if context else -1,  # -1: as much as fits.
