@@ -10,9 +10,10 @@ from ding_llm.config import load_config
 from ding_llm.config.schema import WorkflowEntry, covers
 from ding_llm.data import Problem
 from ding_llm.data.chat.reasoning import decode_reply, reasoning_opener
-from ding_llm.errors import InputError
+from ding_llm.errors import InputError, is_out_of_memory
 from ding_llm.policies import LLMPolicy
 from ding_llm.rollout import Completion, Request, generate
+from ding_llm.rollout.engines import engine_dtype
 from ding_llm.rollout.episodes.history import History, Messages
 from ding_llm.rollout.episodes.rows import shown_text
 from ding_llm.rollout.options import Sampling
@@ -66,8 +67,7 @@ class Chat:
             self._source = self.policy.models.source
             self._encoder = self._source.encoder(cfg)
             self.sampling.check(self._source)
-            saved.restore(cfg, self.policy.models)
-            self.policy.models.current_policy()  # Loads it, while its files are there.
+            _load(saved, self.policy)  # While its files are there.
         self.notes = _differences_from_training(saved, overrides)
         """What the run had and the chat has not."""
         if not self._encoder.uses_template:
@@ -136,6 +136,21 @@ class Chat:
         if limit is not None and limit - len(prompt) < self.sampling.max_new_tokens:
             return f"the model's context of {limit} tokens"
         return f"rollout.max_new_tokens={self.sampling.max_new_tokens}"
+
+
+def _load(saved: SavedModel, policy: LLMPolicy) -> None:
+    policy.models.engine_dtype = engine_dtype(policy.cfg, policy.device)
+    try:
+        saved.restore(policy.cfg, policy.models)
+        policy.models.current_policy()
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        smaller = "Set model.frozen_dtype=nf4, or serve" if saved.has_adapter else "Serve"
+        raise InputError(
+            f"A chat holds the whole model on one device, and {policy.device} has no room for it. "
+            f"{smaller} what `ding-llm export` writes with a program that splits it, such as vLLM."
+        ) from error
 
 
 def _check_overrides(overrides: Sequence[str]) -> None:

@@ -267,3 +267,19 @@ def test_at_a_terminal_ctrl_c_stops_a_reply_and_ctrl_d_leaves():
         finally:
             process.kill()
             os.close(main_end)
+
+
+def test_the_model_is_held_in_the_dtype_that_it_computes_in(model_dir, monkeypatch):
+    assert chat_with(model_dir()).policy.model.lm_head.weight.dtype == torch.float32
+    monkeypatch.setattr("ding_llm.rollout.engines.pick_compute_dtype", lambda cfg, device: torch.bfloat16)
+    chat = chat_with(model_dir(), "rollout.max_new_tokens=3")
+    assert chat.answer("1+1=").tokens and chat.policy.model.lm_head.weight.dtype == torch.bfloat16
+
+
+def test_a_model_that_does_not_fit_is_refused_with_what_would_serve_it(model_dir, monkeypatch):
+    def load(*arguments):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("ding_llm.model.source.ModelSource.load_weights", load)
+    with pytest.raises(InputError, match=r"has no room for it\. Serve what"):
+        chat_with(model_dir())
