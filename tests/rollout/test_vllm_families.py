@@ -2,6 +2,7 @@
 
 # ruff: noqa: F811
 
+import os
 from functools import partial
 from pathlib import Path
 
@@ -97,8 +98,10 @@ CHECKPOINTS = {
 )
 def test_vllms_loader_takes_an_update_as_it_takes_the_checkpoint(checkpoint, lora, make_policy, monkeypatch):
     """This samples nothing, so it also serves for models and releases whose kernels are missing."""
-    for name, value in {"TEST_UNADAPTED_EXPERTS": "1", "TEST_KEPT_PARAMETERS": "1", "VLLM_RELOAD_MODE": "auto"}.items():
-        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("TEST_UNADAPTED_EXPERTS", "1")
+    monkeypatch.setenv("TEST_KEPT_PARAMETERS", "1")
+    # The mode that a GPU gets by default.
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise" if os.environ.get("RELEASE", "").startswith("0.34") else "auto")
     save, *settings = CHECKPOINTS[checkpoint]
     if lora and checkpoint == "deepseek_v3":
         settings.append("lora.target_modules=q_a_proj,q_b_proj,kv_a_proj_with_mqa,o_proj")
