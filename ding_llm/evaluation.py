@@ -1,5 +1,6 @@
 """The evaluator that a config asks for, and `ding-llm eval`, which runs it once."""
 
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -44,15 +45,14 @@ def evaluate(cfg: ConfigLike, run: ConfigLike = None) -> dict[str, Any]:
     trained_on = training_data(run if run.model.path else cfg)
     cfg = _for_evaluation_alone(cfg)
     ctx = OnlineRLContext() if online else OfflineRLContext()
-    with task.start(ctx=ctx):
-        policy = _policy_that_never_trains(cfg)
-        evaluator = build_evaluator(cfg, policy, reference=None if online else _reference_policy(policy, run))
+    with ExitStack() as policies, task.start(ctx=ctx):
+        policy = policies.enter_context(closing(_policy_that_never_trains(cfg)))
+        evaluator = build_evaluator(cfg, policy, reference=None if online else _reference_policy(policy, run, policies))
         evaluator.compare_with(trained_on)
         task.use(evaluator)
         task.use(mw.jsonl_logger(eval_replies=True))
         with waiting_for("the evaluation"):
             evaluator(ctx)
-    policy.close()
     if online and ctx.eval_output["reward"] is None:
         raise RunError("The reward gave no score to any reply of a set, so there is no result. Check what it returns.")
     return dict(ctx.eval_output)
@@ -117,7 +117,7 @@ def _policy_that_never_trains(cfg: Config) -> LLMPolicy:
     return policy
 
 
-def _reference_policy(policy: LLMPolicy, run: Config) -> LLMPolicy | None:
+def _reference_policy(policy: LLMPolicy, run: Config, to_close: ExitStack) -> LLMPolicy | None:
     """The model that `run` started from, if the loss compares with one."""
     if "ref_logprob" not in policy.inputs:
         return None
@@ -132,7 +132,10 @@ def _reference_policy(policy: LLMPolicy, run: Config) -> LLMPolicy | None:
             "A script gave this run its model or tokenizer, so model.path may not hold the reference that its loss "
             "needs. Evaluate it with offline_evaluator in that script."
         )
-    return _policy_that_never_trains(policy.cfg.replace({"model.path": run.model.path}))
+    reference = _policy_that_never_trains(policy.cfg.replace({"model.path": run.model.path}))
+    if policy.cfg.distributed.learners > 1:  # A whole one is freed as soon as it has scored, so nothing may keep it.
+        to_close.callback(reference.close)
+    return reference
 
 
 def _with_reward(cfg: Config, entry: TasksetEntry) -> TasksetEntry:

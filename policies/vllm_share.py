@@ -31,11 +31,12 @@ def plan_vllm_share(cfg: Config, models: Models) -> tuple[Config, list[int]]:
     planned = cfg if trains else as_sampler(cfg)
     has_learner = trains and models.holds_weights  # What a sampler has loaded is missing from its free memory.
     budget = measured_budget(planned, models.source, device, models.helpers, sizes.frozen_dtype, "vllm", has_learner)
-    if gpus := models.gpus_of_ranks():  # Ray chooses them, and other jobs may have the GPUs in between.
+    if gpus := models.gpus_of_ranks():
         budget = replace(budget, device=budget.device._replace(gpus=len(gpus)))
 
     # Where the learner could not even load, the policy can only be meant to sample.
-    is_alone = budget.own_engine is None or sum(budget.kept().values()) > budget.device.free
+    learner = sum(size for part, size in budget.kept().items() if part != "batch")
+    is_alone = budget.own_engine is None or learner > budget.device.free
     memory = budget.vllm_alone() if is_alone else budget.vllm_beside(sizes)
     logger.info(
         "vLLM takes %.1f GB on each of %d GPU(s), with a cache of %d tokens for up to %d replies at a time.",

@@ -3,6 +3,7 @@
 import json
 import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import manual
 import pytest
@@ -112,7 +113,7 @@ def test_the_evaluator_gets_none_of_the_gpus_of_the_learners_vllm(cfg_of):
     assert layout("lora.rank=1", "vllm.tensor_parallel_size=2").gpus_needed == 4
 
 
-@pytest.mark.parametrize(("version", "rounding"), [("0.32.0+cu130", 512 / 448), ("0.36.1.dev4", 1)])
+@pytest.mark.parametrize(("version", "rounding"), [("0.32.0+cu130", 512 / 448), ("0.34.1.dev4", 1)])
 def test_an_older_vllm_rounds_the_weights_that_it_parks(version, rounding, cfg_of, monkeypatch):
     Path("vllm.dist-info").mkdir()
     Path("vllm.dist-info/METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
@@ -148,8 +149,9 @@ def test_an_episode_without_a_limit_is_planned_with_all_its_turns(cfg_of):
 
     env = "env=ding_llm/RunningTotal-v0"
     single, episodes = planned(), planned(env)
-    assert episodes.layout.budget.work.longest_row == 512 + 20 * 1000 and "episode of 20,512" in str(episodes)
+    assert episodes.layout.budget.work.longest_episode == 512 + 20 * 1000 and "episode of 20,512" in str(episodes)
     assert episodes.layout.sizes.activation_checkpointing and not single.layout.sizes.activation_checkpointing
+    assert episodes.layout.vllm == single.layout.vllm  # Most episodes are short, and need no larger batch.
     assert planned(env, "rollout.max_episode_tokens=1512").layout.sizes == single.layout.sizes
 
 
@@ -174,6 +176,7 @@ def test_a_reward_model_takes_its_room_from_the_collectors_cache(cfg_of, wide):
         ),
         ("distributed.learners=4 vllm.tensor_parallel_size=3", Machine(4, 80), "vllm.tensor_parallel_size"),
         ("", Machine(ram_gb=32), "lora.rank"),
+        ("lora.rank=1 distributed.learners=2", Machine(2, 80, ram_gb=28), "vllm.sleep"),
     ],
 )
 def test_each_remedy_fits_and_needs_all_its_changes(settings, machine, key, cfg_of):
@@ -238,11 +241,28 @@ def test_a_policy_that_cannot_or_does_not_train_leaves_vllm_the_gpu(cfg_of, star
     assert started(cfg_of())[0].vllm.gpu_memory_utilization < 0.2
     assert 0.8 < started(cfg_of(), trains=False)[0].vllm.gpu_memory_utilization < 0.9
     assert 0.3 < started(cfg_of(), free=40e9)[0].vllm.gpu_memory_utilization < 0.45
+    huge_batch = cfg_of("lora.rank=1", "rollout.top_p=0.9", "rollout.prompts_per_step=2048", LONG[1])
+    assert started(huge_batch)[0].vllm.gpu_memory_utilization < 0.3
 
 
 def test_vllm_is_split_over_no_more_gpus_than_the_ranks_have_on_this_machine(cfg_of, started, monkeypatch):
     monkeypatch.setattr(ShardedModels, "gpus_of_ranks", lambda self: [0, 5, 6])
     assert started(cfg_of("distributed.learners=8", *LONG))[0].vllm.tensor_parallel_size == 2
+
+
+def test_ranks_start_before_vllm_only_where_others_may_get_the_next_gpus(cfg_of, monkeypatch):
+    monkeypatch.setattr("ding_llm.policies.learner.sharding.models.find_spec", lambda package: True)
+    team = SimpleNamespace(gpus_here=[0, 3])
+    monkeypatch.setattr("ding_llm.policies.learner.sharding.models.team_for", lambda cfg, device: team)
+
+    def gpus(*settings):
+        ranks = ShardedModels(cfg_of("distributed.learners=2", *settings))
+        ranks.device = torch.device("cuda")
+        return ranks.gpus_of_ranks()
+
+    assert gpus() == [] and gpus("distributed.address=auto") == gpus("distributed.evaluator=true") == [0, 3]
+    monkeypatch.setattr(engines.current_run, "is_among_peers", True)
+    assert gpus("distributed.address=auto") == []
 
 
 def test_a_scripts_own_rollout_beside_collectors_samples_on_the_ranks_gpus(cfg_of, started):
@@ -256,6 +276,9 @@ def test_ranks_turn_checkpointing_on_before_a_row_that_would_not_fit(cfg_of, sta
 
     def checkpoints(row_tokens, *settings):
         ranks = LLMPolicy(cfg_of("distributed.learners=2", "rollout.engine=vllm", *settings)).models
+        at_start = ranks.sizes_state()
+        ranks.make_room_for(row_tokens)
+        ranks.load_sizes_state(at_start)  # As a notebook that goes back to a checkpoint.
         ranks.make_room_for(row_tokens)
         return ranks.sizes.activation_checkpointing
 

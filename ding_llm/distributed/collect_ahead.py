@@ -76,7 +76,9 @@ class CollectAhead(Middleware):
     def take_over(self, before: Sequence[Step], after: Sequence[Step]) -> Sequence[Step]:
         """Choose its children among the steps before and after the collector."""
         self._fetch_steps = _fetch_steps(before) if self.steps_ahead else []
-        per_group_steps = list(takewhile(self._runs_in_collectors, after))
+        per_group_steps = list(takewhile(_is_per_group, after))
+        if self._are_better_on_learner(per_group_steps):
+            per_group_steps = []
         self._collectors.set_per_group_steps(per_group_steps)
         self.children = [*self._fetch_steps, *per_group_steps]
         return self.children
@@ -169,11 +171,10 @@ class CollectAhead(Middleware):
         self._queue.clear()
         self._collectors.stop()
 
-    def _runs_in_collectors(self, step: Step) -> bool:
-        """Only the learner has the reference model, but only a collector has the environments that rewards may read."""
-        if getattr(step, "needs_reference", False) and not self._workflows.may_give_environments:
-            return False
-        return getattr(step, "per_group", False)
+    def _are_better_on_learner(self, steps: Sequence[Step]) -> bool:
+        """Only the learner has the reference. But rewards may read environments, and further steps may sample."""
+        needs_reference = len(steps) == 1 and getattr(steps[0], "needs_reference", False)
+        return needs_reference and not self._workflows.may_give_environments
 
     def _fill_queue(self, ctx: OnlineRLContext) -> None:
         """Fetch and submit steps, until the queue is full or holds the run's last step."""
@@ -275,6 +276,10 @@ def _fetch_steps(before: Sequence[Step]) -> list[Step]:
 
 def _may_change_problems(step: Step) -> bool:
     return not isinstance(step, Declared) or step.writes is None or "problems" in step.reads
+
+
+def _is_per_group(step: Step) -> bool:
+    return getattr(step, "per_group", False)
 
 
 def _oldest_version(collection: Collection) -> float:

@@ -80,7 +80,7 @@ def _assumptions(layout: Layout) -> Iterator[str]:
     helpers = "".join(f", and a {role}" for role in budget.models if role != "policy")
     yield f"A model of {_count(policy.parameters.total)} parameters with {_count(policy.trained)} trained{helpers}."
     if work.prompt:
-        longest = f", and an episode of {work.longest_row:,}" if work.longest_row > work.prompt + work.rest else ""
+        longest = f", and an episode of {work.longest_episode:,}" if work.longest_episode else ""
         yield (
             f"Each step is taken to have {work.episodes:,.0f} replies of {work.rest:,.0f} tokens to prompts of "
             f"{work.prompt:,.0f}{longest}. data.max_prompt_tokens and rollout.max_episode_tokens set other lengths."

@@ -70,6 +70,8 @@ def _options(cfg: Config, run: Run, machine: Machine) -> Iterator[dict[str, Any]
         yield {key: None}
     if machine.gpus:
         yield from _other_roles(cfg, run, machine)
+        if not cfg.distributed.collectors:  # A sleeping vLLM parks a LoRA base in RAM.
+            yield {"vllm.sleep": False}
         yield {"model.autocast": True, "model.fast_path": True}
         yield {"model.frozen_dtype": "auto"}
     else:

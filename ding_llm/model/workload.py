@@ -1,6 +1,6 @@
 """The sizes of a step's rows, as far as memory and time depend on them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ding_llm.config import Config
 
@@ -23,13 +23,12 @@ class Workload:
     rest: float
     """Tokens of an episode after its prompt."""
     longest_row: int
+    longest_episode: int = field(default=0, kw_only=True)
+    """Where episodes have no limit, one with all its turns. Only the size of a training pass goes by it."""
 
     @staticmethod
     def at_limits(cfg: Config, data: str, context: int) -> "Workload":
-        """The step in which each row is as long as the config allows. `data` is the preset's kind of data.
-
-        If episodes have no limit, one of them takes all its turns, and the others take one.
-        """
+        """The step in which each row is as long as the config allows. `data` is the preset's kind of data."""
         if data != "problems":
             row = min(cfg.data.max_tokens or _EXAMPLE_TOKENS, context)
             return Workload(cfg.train.rows_per_batch, 2 if data == "pairs" else 1, 0, 0, row, row)
@@ -37,10 +36,13 @@ class Workload:
         prompt = cfg.data.max_prompt_tokens or min(_PROMPT_TOKENS, context // 2)
         row = min(rollout.max_episode_tokens or prompt + rollout.max_new_tokens, context)
         prompt = min(prompt, max(row - rollout.max_new_tokens, row // 2))  # It leaves room for the reply.
-        longest = row
+        episode = 0
         if cfg.plays_episodes and not rollout.max_episode_tokens:  # Nothing says how long observations are.
-            longest = min(prompt + rollout.max_turns * rollout.max_new_tokens, context)
-        return Workload(rollout.prompts_per_step, rollout.samples_per_prompt, 0, prompt, max(row - prompt, 1), longest)
+            episode = min(prompt + rollout.max_turns * rollout.max_new_tokens, context)
+        rest = max(row - prompt, 1)
+        return Workload(
+            rollout.prompts_per_step, rollout.samples_per_prompt, 0, prompt, rest, row, longest_episode=episode
+        )
 
     @property
     def episodes(self) -> float:

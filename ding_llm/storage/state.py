@@ -1,4 +1,7 @@
-"""The files of a policy's state: the codec's tree as JSON, and its tensors in safetensors files."""
+"""The files of a policy's state: the codec's tree as JSON, and its tensors in safetensors files.
+
+torch's distributed checkpoint would store its metadata as a pickle, which can run code when it is opened.
+"""
 
 import json
 import os

@@ -122,7 +122,7 @@ class Budget:
     def pass_tokens(self, budget: int) -> int:
         """The most tokens in a pass. A long row or pair runs alone, and beside a held prompt a pass takes half."""
         work = self.work
-        alone: float = work.longest_row
+        alone: float = max(work.longest_row, work.longest_episode)
         if preset_of(self.cfg).data == "pairs":
             alone = 2 * work.longest_row - (work.prompt if self.shares_prefixes else 0)
         holds_prompts = self.shares_prefixes and self.policy.ranks == 1
@@ -145,7 +145,7 @@ class Budget:
 
     def learner(self, sizes: "Sizes", rank: int = 0) -> Phases:
         kept = self.kept(rank)
-        in_step = max(self.work.tokens(self.shares_prefixes), self.work.longest_row)
+        in_step = max(self.work.tokens(self.shares_prefixes), self.work.longest_row, self.work.longest_episode)
         tokens = min(self.pass_tokens(sizes.tokens_per_microbatch), in_step)
         transit = {"layers in transit": self._in_transit()}
         phases = {

@@ -104,7 +104,7 @@ class Models:
         return part in self._parts
 
     def gpus_of_ranks(self) -> list[int]:
-        """The GPUs of this machine that several ranks are on, with rank 0's first. This starts them."""
+        """The GPUs of this machine that the ranks are on, with rank 0's first. Empty if any GPUs will do for vLLM."""
         return []
 
     def close(self) -> None:

@@ -111,8 +111,10 @@ def needs_checkpointing(
     if not follows_memory(device) or sizes.activation_checkpointing or cfg.train.activation_checkpointing is not None:
         return False
     engine = engine_name(cfg, source, device) if samples(cfg) else None
+    if engine == "vllm":  # What it holds is missing from the free memory by now.
+        engine = None
     budget = measured_budget(cfg, source, device, helpers, sizes.frozen_dtype, engine, has_loaded=True)
-    budget = replace(budget, work=replace(budget.work, longest_row=row_tokens))
+    budget = replace(budget, work=replace(budget.work, longest_row=row_tokens, longest_episode=0))
     tokens = budget.pass_tokens(sizes.tokens_per_microbatch)
     fits = sum(budget.training(tokens, False).values()) <= _room_for_training(budget)
     return tokens > sizes.tokens_per_microbatch and not fits

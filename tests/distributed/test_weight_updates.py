@@ -268,7 +268,7 @@ def test_a_collector_loads_the_reference_of_an_implicit_kl_before_its_engine_sta
     assert policy.models.loaded("reference") and not policy.models.loaded("policy") and not policy.has_engine
 
 
-def test_an_implicit_kl_goes_to_collectors_only_with_environments_for_the_reward(make_cfg):
+def test_an_implicit_kl_goes_to_collectors_only_with_environments_or_further_steps(make_cfg):
     class Shop:
         def reset(self, **row):
             pass
@@ -281,6 +281,8 @@ def test_an_implicit_kl_goes_to_collectors_only_with_environments_for_the_reward
     mapper = mw.reward_mapper(policy.cfg, tiny.share_of_a, policy=policy)
     taken = [mw.rollout_collector(policy.cfg, policy, env).take_over([], [mapper]) for env in (None, Shop)]
     assert taken == [[], [mapper]]
+    remax = [mapper, mw.greedy_baseline(policy.cfg, policy, tiny.share_of_a)]
+    assert mw.rollout_collector(policy.cfg, policy).take_over([], remax) == remax
 
 
 @pytest.mark.parametrize("data", ["problems", "pairs"])

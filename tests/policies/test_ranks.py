@@ -135,7 +135,8 @@ def rank_processes():
         ("deepseek_v3", ""),
         pytest.param("mixtral", "", marks=extended),
         pytest.param("cohere", "", marks=extended),
-        pytest.param("gemma4_text", "", marks=extended),
+        # This tiny model magnifies the rounding that larger steps leave in its weights.
+        pytest.param("gemma4_text", "train.lr=1e-5", marks=extended),
         pytest.param("gpt2", "lora.rank=2", marks=extended),
     ],
 )
@@ -222,14 +223,16 @@ def test_a_subclass_resumes_its_own_tensors_whole_and_the_weights_by_rows(make_c
     assert resumed.version == 2 and resumed.average.tolist() == [2, 2, 2]
 
 
-def test_an_offline_evaluation_on_ranks_scores_as_one_process_does(make_cfg, model_dir, monkeypatch):
+def test_an_offline_evaluation_on_ranks_scores_as_one_process_does(make_cfg, model_dir, monkeypatch, running):
     tiny.write_jsonl("rows.jsonl", [{"prompt": "1", "chosen": "a", "rejected": "bc"}])
     run = make_cfg(*SMALL, "algorithm.name=dpo", "data.path=rows.jsonl", "rollout={}")
     trained = run.replace({"model.path": model_dir(seed=1)})
     expected = evaluation.evaluate(trained.replace({"out": "one"}), run)
     monkeypatch.setattr(evaluation, "_spread_over_gpus", lambda cfg: {"distributed.learners": 2})
     monkeypatch.delattr("ding_llm.model.source.ModelSource.load_weights")
+    before = set(running.models.learner.team.models)
     assert evaluation.evaluate(trained.replace({"out": "two"}), run)["loss"] == pytest.approx(expected["loss"])
+    assert running.models.learner.team.models <= before
 
 
 def test_checkpointing_that_a_long_row_turns_on_leaves_the_results_as_they_are(pair, monkeypatch):

@@ -42,7 +42,8 @@ def assert_computes_alike(cfg, mesh, tolerance, fn=LanguageModel.logprobs):
     shard = Shard(cfg, Models(cfg).sizes, "policy", CPU, mesh)
     outputs = shard.forward(ROWS, fn, True, False)
     shard.backward([np.ones_like(output) for output in outputs])
-    plain = Models(cfg.replace({"model.fast_path": False, "model.compile": None, "model.autocast": False})).policy
+    off = {"model.fast_path": False, "model.compile": None, "model.autocast": False, "model.kernels": "auto"}
+    plain = Models(cfg.replace(off)).policy
     expected = fn(plain, ROWS)
     torch.cat(expected).sum().backward()
     assert_close(torch.tensor(np.concatenate(outputs)), torch.cat(expected).detach(), tolerance)
@@ -71,6 +72,13 @@ def test_sharded_layers_are_compiled(architecture, fn, mesh, model_dir, monkeypa
     counters.clear()
     shard.forward(ROWS, fn, False, False)
     assert counters["stats"]["unique_graphs"] > 2 and counters["frames"]["ok"] == counters["frames"]["total"]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="With a GPU, Triton's interpreter is off.")
+def test_sharded_layers_use_the_triton_kernels(mesh, model_dir):
+    pytest.importorskip("triton")
+    shard = assert_computes_alike(tiny.config(model_dir("qwen3"), "model.kernels=triton"), mesh, 1e-4)
+    assert shard.layout.gpu_parts == {"tree attention": "on", "row head": "on"}
 
 
 @pytest.mark.parametrize("settings", ["", "lora.rank=2 model.frozen_dtype=bfloat16"])

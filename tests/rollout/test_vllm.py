@@ -266,6 +266,17 @@ def test_a_collector_samples_with_vllm_for_a_sharded_learner(make_policy, model_
     assert gap(rows, policy.model) < 1e-3
 
 
+@pytest.mark.parametrize("lora", [[], pytest.param(["lora.rank=4"], marks=pytest.mark.extended)])
+def test_vllm_beside_ranks_sleeps_and_follows_them_with_no_whole_copy(lora, make_policy, model_dir):
+    shares = ["distributed.gpus_per_learner=0.3"] * torch.cuda.is_available()
+    policy = make_policy(model_dir(), "distributed.learners=2", *lora, *shares)
+    history = tiny.run_loop(policy.cfg, policy, lambda completions: [sum(each.encode()) % 7 for each in completions], 3)
+    tolerance = LORA_TOLERANCE if lora else 1e-3
+    assert all(each["logprob_gap"] < tolerance and each["grad_norm"] > 0 for each in history)
+    assert isinstance(policy.engine, VllmEngine) and policy.engine._asleep and not policy.models.loaded("policy")
+    assert gap(sample(policy), load(model_dir())) > 10 * tolerance
+
+
 def test_kept_sets_are_whole_across_ties_and_parts_or_else_refused(make_policy, model_dir, monkeypatch):
     monkeypatch.setattr(vllm_engine, "_ROOM_FOR_TIES", 1)
     monkeypatch.setattr(vllm_engine, "_LOGPROBS_PER_PART", 40)

@@ -90,7 +90,7 @@ def parked_bytes(vllm: VllmMemory, model: Footprint) -> float:
     """The RAM that its weights take while it sleeps. With none installed, that is by the newest vLLM."""
     installed = [package.version for package in metadata.distributions(name="vllm")]
     rounding = 1.0
-    if installed and [*map(int, installed[0].split(".")[:2])] < [0, 36]:
+    if installed and [*map(int, installed[0].split(".")[:2])] < [0, 34]:
         # torch pins each weight in a block of a power of 2 bytes, and most of the bytes are in the MLPs.
         matrix = model.compute_dtype.itemsize * model.shapes.hidden * model.shapes.mlp / vllm.gpus
         rounding = 2 ** math.ceil(math.log2(matrix)) / matrix

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ding_llm._core.current_run import current_run
 from ding_llm._core.log import logger
 from ding_llm.config import Config
 from ding_llm.errors import InputError, SaveError, first_line, install_command
@@ -133,6 +134,7 @@ class ShardedModels(Models):
         if any(model.is_lost for model in self._sharded.values()):
             self._release()
         super().load_sizes_state(state)
+        self._longest_row = 0  # These sizes may be from before that row.
 
     def free_memory(self) -> None:
         models = [model for model in self._sharded.values() if not model.is_lost]
@@ -160,7 +162,10 @@ class ShardedModels(Models):
         self._fingerprints = fingerprints
 
     def gpus_of_ranks(self) -> list[int]:
-        if self.device.type != "cuda":
+        """Where Ray also gives GPUs to other jobs or roles, this starts the ranks to see which are theirs."""
+        roles = self._cfg.distributed
+        may_train = self._parked_weights is None and not current_run.is_among_peers
+        if self.device.type != "cuda" or not may_train or not (roles.address or roles.collectors or roles.evaluator):
             return []
         self._team = team_for(self._cfg, self.device)
         return self._team.gpus_here

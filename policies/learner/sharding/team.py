@@ -169,7 +169,7 @@ class Team:
         stack.callback(group.abort)
 
         hosts, gpu_ids = zip(*self.call(None, "locate"), strict=True)
-        self.gpus_here = gpu_indices(gpu_ids)
+        self.gpus_here = gpu_indices(gpu_ids) if on_gpus else []
         has_own_gpus = on_gpus and len(set(gpu_ids)) == self.size
         if on_gpus and not has_own_gpus:
             logger.warning("Some ranks of the learner share a GPU, which NCCL refuses. They use gloo, which is slow.")
