@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -120,6 +121,14 @@ def test_an_older_vllm_rounds_the_weights_that_it_parks(version, rounding, cfg_o
     monkeypatch.syspath_prepend(Path.cwd())
     ram = plan(cfg_of("rollout.engine=vllm", "lora.rank=1"), "1x80").layout.host.phases["training"]
     assert ram["sleeping vLLM's weights"] == pytest.approx(rounding * 2 * PARAMETERS, rel=0.01)
+
+
+def test_each_worker_of_vllm_has_a_table_of_tokens_in_ram(cfg_of):
+    def table(*settings):
+        fixed = "distributed.learners=2", "vllm.tensor_parallel_size=2", "rollout.max_concurrent_samples=100"
+        return plan(cfg_of(*fixed, *settings), "2x80").layout.host.phases["sampling"]["vLLM's token tables"]
+
+    assert [table(), table("vllm.max_context_tokens=1000")] == [2 * 100 * 32768 * 4, 2 * 100 * 1000 * 4]
 
 
 def test_both_rows_of_a_pair_are_in_one_pass(cfg_of):
@@ -255,12 +264,15 @@ def test_ranks_start_before_vllm_only_where_others_may_get_the_next_gpus(cfg_of,
     team = SimpleNamespace(gpus_here=[0, 3])
     monkeypatch.setattr("ding_llm.policies.learner.sharding.models.team_for", lambda cfg, device: team)
 
-    def gpus(*settings):
+    def gpus(*settings, device="cuda"):
         ranks = ShardedModels(cfg_of("distributed.learners=2", *settings))
-        ranks.device = torch.device("cuda")
+        ranks.device = torch.device(device)
         return ranks.gpus_of_ranks()
 
     assert gpus() == [] and gpus("distributed.address=auto") == gpus("distributed.evaluator=true") == [0, 3]
+    assert gpus(device="cuda:3") == [0, 3]
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(is_initialized=lambda: True))  # By the script itself.
+    assert gpus() == [0, 3]
     monkeypatch.setattr(engines.current_run, "is_among_peers", True)
     assert gpus("distributed.address=auto") == []
 

@@ -28,14 +28,18 @@ _open_sessions = 0
 _connection = ExitStack()
 
 
+def is_connected() -> bool:
+    """Whether this process is connected to Ray. Asking does not import it."""
+    ray = sys.modules.get("ray")
+    return ray is not None and ray.is_initialized()
+
+
 @contextmanager
 def ray_session(address: str | None = None) -> Iterator[Any]:
     """Yield the `ray` module, connected until the last session ends. A connection that the program made stays open."""
     global _open_sessions
     with _lock:
-        ray = sys.modules.get("ray")
-        if ray is None or not ray.is_initialized():
-            ray = _connection.enter_context(_connected(address))
+        ray = sys.modules["ray"] if is_connected() else _connection.enter_context(_connected(address))
         _open_sessions += 1
     try:
         yield ray

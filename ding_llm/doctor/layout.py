@@ -26,7 +26,7 @@ from ding_llm.policies.learner.sizes import (
     sizes_in,
 )
 from ding_llm.rollout.engines import engine_name
-from ding_llm.rollout.vllm.memory import VllmMemory, can_split, parked_bytes
+from ding_llm.rollout.vllm.memory import VllmMemory, can_split, parked_bytes, token_table_bytes
 from ding_llm.rollout.vllm.settings import sleeps
 
 # The RAM of a process before it has weights: Python, torch and transformers, and on a GPU also CUDA's libraries and the
@@ -157,7 +157,7 @@ def _ranks(budget: Budget, sizes: Sizes, run: Run, device: torch.device) -> Iter
     beside = 0
     if budget.own_engine == "vllm":
         vllm = budget.vllm_beside(sizes)
-        first |= _vllm_on_host(vllm, device)
+        first |= _vllm_on_host(cfg, run, vllm, device)
         # A LoRA base is not sent again, so vLLM cannot drop it for its sleep.
         if device.type == "cuda" and sleeps(cfg) and budget.policy.parameters.adapter:
             first["sleeping vLLM's weights"] = parked_bytes(vllm, budget.policy)
@@ -194,16 +194,18 @@ def _sampler(name: str, budget: Budget, sizes: Sizes, run: Run, device: torch.de
     cfg = budget.cfg
     on_host = {"processes": run.process_bytes or _PROCESS[device.type], "reward models": budget.rewards.on_host}
     if budget.engine == "vllm":
-        on_host |= _vllm_on_host(budget.vllm_alone(), device)
+        on_host |= _vllm_on_host(cfg, run, budget.vllm_alone(), device)
     gpus = sampler_gpus(cfg.distributed, cfg.vllm, device)
     return _Process(name, gpus, budget.sampler(sizes), dict.fromkeys(PHASES, on_host))
 
 
-def _vllm_on_host(vllm: VllmMemory, device: torch.device) -> Parts:
+def _vllm_on_host(cfg: Config, run: Run, vllm: VllmMemory, device: torch.device) -> Parts:
     """With several workers, vLLM has one more process that drives them."""
     parts = {"vLLM's processes": _VLLM_PROCESS[device.type] * (vllm.gpus + (vllm.gpus > 1))}
     if device.type == "cpu":  # The first worker's part is counted with the process that starts it.
         parts["vLLM's other workers"] = (vllm.gpus - 1) * vllm.awake
+    else:
+        parts["vLLM's token tables"] = token_table_bytes(cfg, vllm, run.source.config)
     return parts
 
 

@@ -2,8 +2,10 @@
 
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import tiny
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -12,6 +14,7 @@ from ding_llm.cluster import rendezvous
 from ding_llm.model.source import ModelSource
 from ding_llm.policies import LLMPolicy
 from ding_llm.rollout.eager.engine import TorchEngine
+from ding_llm.rollout.vllm.engine import VllmEngine
 from ding_llm.rollout.vllm.settings import engine_arguments, engine_devices, environment, local_folder
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -65,6 +68,42 @@ def test_engine_takes_the_gpus_of_the_ranks_before_any_others(monkeypatch, make_
 
 def test_vllm_is_asked_for_no_logprobs_while_it_warms_up(arguments):
     assert arguments("rollout.top_k=20", device=GPU)["max_logprobs"] == 0
+
+
+@pytest.mark.parametrize(("capability", "backend"), [((9, 0), None), ((10, 3), "triton")])
+def test_experts_need_no_kernels_that_vllm_would_have_to_fetch(capability, backend, arguments, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr("ding_llm.rollout.vllm.settings.find_spec", lambda package: None)
+    assert arguments(device=GPU).get("moe_backend") == backend
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """What engines ask of a vLLM whose cache holds 200 tokens."""
+    made = []
+
+    def call(method, *arguments):
+        made.append((method, *arguments))
+        return min(200, arguments[0]["max_model_len"] % 10**6) if method == "start" else None
+
+    process = SimpleNamespace(call=call, closed=False)
+    monkeypatch.setattr("ding_llm.rollout.vllm.engine.VllmProcess", lambda *arguments: process)
+    return made
+
+
+@pytest.mark.parametrize(("architecture", "level"), [("llama", 2), ("bloom", 1)])
+def test_a_model_with_alibi_keeps_its_weights_while_it_sleeps(architecture, level, calls, model_dir):
+    cfg = tiny.config(model_dir(architecture))
+    VllmEngine(cfg, ModelSource(cfg.model.path), lambda: None).sleep()
+    assert calls[-1] == ("sleep", level)
+
+
+def test_a_context_that_the_cache_cuts_leaves_room_for_a_restart(calls, make_cfg):
+    cfg = make_cfg()
+    engine = VllmEngine(cfg, ModelSource(cfg.model.path), lambda: None)
+    engine._start()
+    assert [arguments["max_model_len"] for _, arguments, _ in calls] == [-1, 190]
 
 
 def test_engine_sleeps_beside_the_learner_and_not_in_a_collector(arguments):

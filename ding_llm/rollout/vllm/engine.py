@@ -37,6 +37,8 @@ _MIN_TEMPERATURE, _MAX_TEMPERATURE = 0.01, 2.0
 _ROOM_FOR_TIES = 16
 # vLLM holds a request's top log-probs as Python objects until it ends, so one with kept sets is sent in parts.
 _LOGPROBS_PER_PART = 1 << 15
+# Of a context that fills the cache. After a restart, vLLM may measure a smaller cache, and refuse the same context.
+_RESTART_SHARE = 0.95
 
 
 @dataclass
@@ -166,7 +168,7 @@ class VllmEngine:
         self._clear()
         # Level 1 moves the weights to the CPU, and level 2 drops them.
         level = 1
-        if isinstance(self._sender, ModelSender) and self._spent_weights is None:
+        if isinstance(self._sender, ModelSender) and self._spent_weights is None and not _has_alibi(self._source):
             level = 2
             self._sender.holds_checkpoint = False
             self._stale = True
@@ -213,6 +215,7 @@ class VllmEngine:
                 "Check the `vllm` keys, or set rollout.engine=torch. VLLM_LOGGING_LEVEL=INFO shows vLLM's log."
             ) from error
         if self._arguments["max_model_len"] == -1 and self._context < (self._source.context_tokens or 0):
+            self._context = int(_RESTART_SHARE * self._context)
             logger.warning("vLLM's cache cuts the context to %d tokens. Raise vllm.kv_cache_gb.", self._context)
         self._arguments["max_model_len"] = self._context  # Requests count on it, also after a restart.
         for job in self._jobs.values():  # The tower takes memory, so it alone may shorten the context.
@@ -311,3 +314,8 @@ class VllmEngine:
                 "Unset rollout.top_p, rollout.top_k and rollout.min_p, or set rollout.engine=torch."
             )
         return largest < job.top_logprobs or largest == self._vocabulary
+
+
+def _has_alibi(source: ModelSource) -> bool:
+    """Its slopes are neither weights nor buffers, so vLLM 0.32 would lose them for good if it dropped its weights."""
+    return source.config.model_type == "bloom" or bool(getattr(source.config, "alibi", False))

@@ -8,6 +8,7 @@ That counts what another process took meanwhile, so engines that share a GPU are
 import math
 from dataclasses import dataclass, replace
 from importlib import metadata
+from typing import Any
 
 from ding_llm.config import Config
 from ding_llm.model.memory import (
@@ -95,6 +96,15 @@ def parked_bytes(vllm: VllmMemory, model: Footprint) -> float:
         matrix = model.compute_dtype.itemsize * model.shapes.hidden * model.shapes.mlp / vllm.gpus
         rounding = 2 ** math.ceil(math.log2(matrix)) / matrix
     return rounding * vllm.gpus * vllm.weights
+
+
+def token_table_bytes(cfg: Config, vllm: VllmMemory, config: Any) -> float:
+    """The RAM in which each worker keeps the token ids of all rows, for as long a context as they may have."""
+    context = Shapes.of(config).context
+    context = min(cfg.vllm.max_context_tokens or context, context)
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    tables = 4 if "mrope_section" in rope else 1  # With M-RoPE, a token also has three positions.
+    return 4 * tables * vllm.gpus * vllm.rows * context
 
 
 def splits(shapes: Shapes, most: int) -> list[int]:

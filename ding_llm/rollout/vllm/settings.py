@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -103,6 +104,8 @@ def engine_arguments(
     if not on_gpu:  # Compiling takes minutes there, and prompts share only whole blocks.
         defaults |= {"enforce_eager": True, "block_size": 32}
         fixed["enable_chunked_prefill"] = False  # A seeded request fails there if its prompt is split.
+    elif _is_blackwell(device) and find_spec("flashinfer_cubin") is None:
+        defaults["moe_backend"] = "triton"  # Its first choice there needs kernels that it may not fetch.
     if with_tower:
         fixed |= _tower_arguments(source)
         # vLLM leaves room for the largest image that these settings allow.
@@ -172,6 +175,10 @@ def _tower_arguments(source: ModelSource) -> dict[str, Any]:
         "mm_device_do_normalize": False,  # The pixels come normalized.
         "mm_processor_cache_gb": 0,
     }
+
+
+def _is_blackwell(device: torch.device) -> bool:
+    return torch.cuda.is_available() and torch.cuda.get_device_capability(device)[0] == 10
 
 
 def _dtype(cfg: Config, on_gpu: bool, lora: bool) -> str:

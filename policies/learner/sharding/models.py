@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ding_llm._core.current_run import current_run
 from ding_llm._core.log import logger
+from ding_llm.cluster.connection import is_connected
 from ding_llm.config import Config
 from ding_llm.errors import InputError, SaveError, first_line, install_command
 from ding_llm.model.language_model import LanguageModel, Runner
@@ -162,10 +163,12 @@ class ShardedModels(Models):
         self._fingerprints = fingerprints
 
     def gpus_of_ranks(self) -> list[int]:
-        """Where Ray also gives GPUs to other jobs or roles, this starts the ranks to see which are theirs."""
+        """This starts the ranks to see, unless they are sure to get the machine's first GPUs, or may never train."""
+        if self.device.type != "cuda" or self._parked_weights is not None or current_run.is_among_peers:
+            return []
         roles = self._cfg.distributed
-        may_train = self._parked_weights is None and not current_run.is_among_peers
-        if self.device.type != "cuda" or not may_train or not (roles.address or roles.collectors or roles.evaluator):
+        shares_ray = roles.address or roles.collectors or roles.evaluator or is_connected()
+        if not shares_ray and not self.device.index:
             return []
         self._team = team_for(self._cfg, self.device)
         return self._team.gpus_here
