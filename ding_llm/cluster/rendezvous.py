@@ -3,8 +3,9 @@
 import os
 import socket
 import sys
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -56,6 +57,13 @@ def gpu_indices(names: Iterable[str | None]) -> list[int]:
     """This process's index of each GPU that `gpu_of` has named, once. Those that it cannot see are left out."""
     visible = {gpu_of(torch.device("cuda", index)): index for index in range(torch.cuda.device_count())}
     return [visible[name] for name in dict.fromkeys(names) if name in visible]
+
+
+@contextmanager
+def store_file() -> Iterator[str]:
+    """A file to meet through. It has no folder of its own: a store that ends as its folder goes aborts the process."""
+    with tempfile.NamedTemporaryFile(prefix="ding-llm-store-") as file:
+        yield file.name
 
 
 def listen(host: str) -> dist.TCPStore:

@@ -6,6 +6,7 @@ import weakref
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,7 +19,7 @@ from transformers import AutoModelForSequenceClassification
 
 from ding_llm import middleware as mw
 from ding_llm import recipes
-from ding_llm.cluster.rendezvous import gpu_of
+from ding_llm.cluster.rendezvous import Rendezvous, gpu_of
 from ding_llm.data import Problem, collate
 from ding_llm.distributed.channels import broadcast
 from ding_llm.distributed.channels.link import Link
@@ -231,6 +232,17 @@ def test_a_wait_for_a_worker_that_hangs_has_an_end(start):
     run.sender._timeout_s = 60
     run.send(2)
     assert [worker.version for worker in run.workers] == [2, 2]
+
+
+def test_a_store_can_still_write_its_last_entry_after_the_sender_has_closed():
+    sender = UpdateSender(Hub(), torch.device("cpu"), None, 60)
+    file = Path(sender._address)
+    store = Rendezvous(1, "gloo", 60, str(file)).store()
+    store.set_timeout(timedelta(seconds=1))
+    sender.close()
+    assert not file.exists()
+    store.add("cleanup", 1)  # As its destructor does, where an error would abort the process.
+    file.unlink()
 
 
 def test_no_nccl_group_has_two_processes_of_one_gpu():

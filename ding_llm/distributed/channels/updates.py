@@ -1,7 +1,6 @@
 """An update of a whole model. The learner announces it through the hub, and then broadcasts one layer after another."""
 
 import itertools
-import tempfile
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
@@ -12,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ding_llm.cluster.rendezvous import Rendezvous, gpu_of, listen
+from ding_llm.cluster.rendezvous import Rendezvous, gpu_of, listen, store_file
 from ding_llm.model.packed_layer import PackedLayer, packed_layers
 from ding_llm.model.weight_stream import LazyWeights, by_layer_for_engine
 
@@ -49,7 +48,7 @@ class UpdateSender:
         self._resources = ExitStack()
         self._address: str | tuple[str, int]
         if host is None:
-            self._address = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="ding-llm-")) + "/store"
+            self._address = self._resources.enter_context(store_file())
         else:
             self._store = listen(host)
             self._resources.callback(delattr, self, "_store")

@@ -3,7 +3,6 @@
 import atexit
 import gc
 import itertools
-import tempfile
 import threading
 import time
 from collections.abc import Sequence
@@ -19,7 +18,7 @@ import torch.distributed as dist
 from ding_llm._core.log import logger
 from ding_llm.cluster.failure import Failure
 from ding_llm.cluster.placement import learner_gpus, learner_session, places_for_ranks
-from ding_llm.cluster.rendezvous import Rendezvous, gpu_indices, listen
+from ding_llm.cluster.rendezvous import Rendezvous, gpu_indices, listen, store_file
 from ding_llm.cluster.scheduling import address_among_machines
 from ding_llm.config import Config
 from ding_llm.errors import InputError, first_line
@@ -151,7 +150,7 @@ class Team:
         ray = stack.enter_context(learner_session(settings, cfg.vllm, self.device))
         atexit.register(self.end)  # After Ray's own, so as to run before it.
         stack.callback(atexit.unregister, self.end)
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ding-llm-ranks-"))
+        address: str | tuple[str, int] = stack.enter_context(store_file())
         threads = torch.get_num_threads()
 
         thread = threading.Thread(target=self._serve, args=(threads,), name="ding-rank-0", daemon=True)
@@ -173,7 +172,6 @@ class Team:
         has_own_gpus = on_gpus and len(set(gpu_ids)) == self.size
         if on_gpus and not has_own_gpus:
             logger.warning("Some ranks of the learner share a GPU, which NCCL refuses. They use gloo, which is slow.")
-        address: str | tuple[str, int] = f"{folder}/store"
         # Also for ranks of one machine: NCCL keeps to its first network, and collectors may be on other machines.
         if address_among_machines(ray):
             self._store = listen(hosts[0])
