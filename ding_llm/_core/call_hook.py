@@ -15,6 +15,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 _UNSTICK_EVERY_S = 0.1
+_THREAD_START_S = 0.25
 # Both by the id of a function's code, whose hash is slow.
 _codes: dict[int, CodeType] = {}
 _listeners: dict[int, Callable[[FrameType], None]] = {}
@@ -93,7 +94,14 @@ else:
 
 
 def raise_in_thread(thread: threading.Thread, error: type[BaseException]) -> None:
-    """Make a thread raise as soon as it runs Python code."""
+    """Make a thread raise as soon as it runs Python code.
+
+    In Python 3.11, a new thread has its parent's id until it runs. It would get the exception and die, and the parent
+    would wait for it for ever, in a pool with a lock that all pools share. So this lets new threads begin first.
+    """
+    deadline = time.monotonic() + _THREAD_START_S
+    while time.monotonic() < deadline and any(other.ident is None for other in threading.enumerate()):
+        time.sleep(0.001)
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(error))
 
 
