@@ -109,23 +109,19 @@ def load_state(folder: str | os.PathLike[str], only: Collection[str] | None = No
         tensor: torch.Tensor = mapped.get_tensor(name)
         return tensor
 
-    joined: dict[str, torch.Tensor | StoredTensor] = {}
-
-    def join_shards(content: list[Any]) -> torch.Tensor | StoredTensor:
-        name, shape = content
-        if name not in joined:
-            parts = [shard[name] for shard in shards if name in shard]
-            rows = sum(part.shape[0] for part in parts)
-            if rows != shape[0] or any(list(part.shape[1:]) != shape[1:] for part in parts):
-                raise InputError(f"{folder} is not a whole checkpoint: its shards do not fit together.")
-            tensor = StoredTensor(torch.Size(shape), parts[0].dtype, tuple(part.pieces[0] for part in parts))
-            joined[name] = tensor if lazy else tensor.whole()
-        return joined[name]
+    @cache
+    def join_shards(name: str, *shape: int) -> torch.Tensor | StoredTensor:
+        parts = [shard[name] for shard in shards if name in shard]
+        rows = sum(part.shape[0] for part in parts)
+        if rows != shape[0] or any(part.shape[1:] != shape[1:] for part in parts):
+            raise InputError(f"{folder} is not a whole checkpoint: its shards do not fit together.")
+        tensor = StoredTensor(torch.Size(shape), parts[0].dtype, tuple(part.pieces[0] for part in parts))
+        return tensor if lazy else tensor.whole()
 
     readers: dict[str, Any] = {
         "tensor": read_tensor,
         "array": lambda name: mapped.get_tensor(name).numpy(),
-        "sharded": join_shards,
+        "sharded": lambda content: join_shards(content[0], *content[1]),
     }
     tree = saved["state"]
     if only is not None:

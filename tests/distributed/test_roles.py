@@ -311,7 +311,7 @@ def test_the_gpus_of_the_learners_vllm_are_kept_from_the_evaluator(spread, monke
         pass
 
 
-def test_an_implicit_kl_is_taken_off_by_the_learner_which_has_the_reference(spread, caplog):
+def test_an_implicit_kl_is_taken_off_by_the_learner_which_has_the_reference(spread):
     def rewards(*roles):
         cfg = spread("algorithm.implicit_kl_coef=5", *roles)
         policy, seen = LLMPolicy(cfg), []

@@ -89,9 +89,8 @@ def plan_vllm(cfg: Config, model: Footprint, work: Workload, room: float, total:
 
 def parked_bytes(vllm: VllmMemory, model: Footprint) -> float:
     """The RAM that its weights take while it sleeps. With none installed, that is by the newest vLLM."""
-    installed = [package.version for package in metadata.distributions(name="vllm")]
     rounding = 1.0
-    if installed and [*map(int, installed[0].split(".")[:2])] < [0, 34]:
+    if _is_installed_before(0, 34):
         # torch pins each weight in a block of a power of 2 bytes, and most of the bytes are in the MLPs.
         matrix = model.compute_dtype.itemsize * model.shapes.hidden * model.shapes.mlp / vllm.gpus
         rounding = 2 ** math.ceil(math.log2(matrix)) / matrix
@@ -168,6 +167,13 @@ def _token_bytes(model: Footprint, gpus: int) -> float:
 def _state_bytes(model: Footprint, gpus: int, rows: int) -> float:
     """A hybrid's recurrent states lie in the cache too, and vLLM does not start without room for each row's."""
     return rows * row_state_bytes(model.shapes, model.compute_dtype) / gpus
+
+
+def _is_installed_before(major: int, minor: int) -> bool:
+    package = next(iter(metadata.distributions(name="vllm")), None)
+    if package is None:
+        return False
+    return tuple(int(number) for number in package.version.split(".")[:2]) < (major, minor)
 
 
 def _before_start(gpus: int) -> float:

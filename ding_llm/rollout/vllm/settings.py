@@ -104,7 +104,7 @@ def engine_arguments(
     if not on_gpu:  # Compiling takes minutes there, and prompts share only whole blocks.
         defaults |= {"enforce_eager": True, "block_size": 32}
         fixed["enable_chunked_prefill"] = False  # A seeded request fails there if its prompt is split.
-    elif _is_blackwell(device) and find_spec("flashinfer_cubin") is None:
+    elif _is_sm100(device) and find_spec("flashinfer_cubin") is None:
         defaults["moe_backend"] = "triton"  # Its first choice there needs kernels that it may not fetch.
     if with_tower:
         fixed |= _tower_arguments(source)
@@ -177,7 +177,8 @@ def _tower_arguments(source: ModelSource) -> dict[str, Any]:
     }
 
 
-def _is_blackwell(device: torch.device) -> bool:
+def _is_sm100(device: torch.device) -> bool:
+    """The B200 and its kin. Other Blackwell GPUs are sm120."""
     return torch.cuda.is_available() and torch.cuda.get_device_capability(device)[0] == 10
 
 
