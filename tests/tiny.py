@@ -149,6 +149,20 @@ def save_model(folder, architecture="llama", dtype=torch.float32, generation=Non
     return str(folder)
 
 
+@torch.no_grad()
+def save_adapter(folder, base, **settings):
+    """Save a LoRA adapter that peft has made with these settings and that has trained, and return its model."""
+    import peft
+
+    config = peft.LoraConfig(**{"r": 2, "target_modules": ["q_proj"], **settings})
+    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight += 0.1 * torch.randn_like(weight)
+    model.save_pretrained(folder, save_embedding_layers=False)
+    return model
+
+
 def config(path, *overrides):
     base = {"rollout": {"prompts_per_step": 2, "samples_per_prompt": 4, "max_new_tokens": 6}, "out": "run"}
     return load_config({"model": {"path": path, "device": "cpu"}, **base}, overrides)

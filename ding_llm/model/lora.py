@@ -5,6 +5,7 @@ import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from .given import cpu_copy
 from .layers import text_model
 from .merging import merge_and_unload, merge_into_checkpoint
 from .source import ModelSource
+from .stand_in import StandIn
 
 _IN_MIXTURE = re.compile(r"expert|router|\.gate(\.|$)")
 
@@ -113,7 +115,7 @@ def _new_adapter(module: Any, cfg: Config) -> Any:
     return peft.get_peft_model(module, config)
 
 
-def _saved_adapter(module: Any, source: ModelSource) -> tuple[Any, dict[str, Tensor]]:
+def _saved_adapter(module: Any, source: ModelSource, stand_in: StandIn | None) -> tuple[Any, dict[str, Tensor]]:
     """The source's adapter, and the base model's weights that it replaces, such as retrained embeddings."""
     import peft
 
@@ -123,9 +125,8 @@ def _saved_adapter(module: Any, source: ModelSource) -> tuple[Any, dict[str, Ten
     stored = source.adapter_weights(renaming)
     if stored.keys().isdisjoint(source.adapter_weights()):  # Its targets were not meant for the towers.
         config.exclude_modules = config.exclude_modules or _towers_pattern(module)
-    model = peft.PeftModel.from_pretrained(
-        module, source.adapter_path, config=config, is_trainable=True, key_mapping=renaming
-    )
+    load = stand_in.load_adapter if stand_in else partial(peft.PeftModel.from_pretrained, module)
+    model = load(source.adapter_path, config=config, is_trainable=True, key_mapping=renaming)
     # An adapter may train whole copies of layers. Those of narrow layers have rounded its values.
     if narrow := [weight for weight in module.parameters() if weight.requires_grad and weight.dtype != torch.float32]:
         for weight in narrow:
@@ -138,10 +139,13 @@ def _saved_adapter(module: Any, source: ModelSource) -> tuple[Any, dict[str, Ten
 class Adapter:
     """Puts the source's adapter, or else a new one, into a transformers model in place, and freezes the rest.
 
-    `wrapper` is the user's `PeftModel` around a module that has its adapter already.
+    `wrapper` is the user's `PeftModel` around a module that has its adapter already. `stand_in` is the one whose
+    module this is, if any.
     """
 
-    def __init__(self, module: Any, source: ModelSource, cfg: Config, wrapper: Any = None) -> None:
+    def __init__(
+        self, module: Any, source: ModelSource, cfg: Config, wrapper: Any = None, stand_in: StandIn | None = None
+    ) -> None:
         self._source = source
         self._replaced_weights: dict[str, Tensor] = {}
         try:
@@ -153,7 +157,7 @@ class Adapter:
                 if wrapper is not None:
                     self._peft = wrapper
                 elif source.adapter_path:
-                    self._peft, self._replaced_weights = _saved_adapter(module, source)
+                    self._peft, self._replaced_weights = _saved_adapter(module, source, stand_in)
                 else:
                     self._peft = _new_adapter(module, cfg)
         except (InputError, MemoryError, torch.OutOfMemoryError):

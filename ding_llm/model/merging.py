@@ -1,14 +1,14 @@
 """Writes a model with its LoRA adapter merged in."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .architecture import owner_of, saved_tensors
+from .architecture import layer_of, owner_of, saved_tensors
 from .source import ModelSource
 from .stand_in import StandIn
 from .weight_stream import LazyWeights, shapes_of
@@ -21,9 +21,10 @@ def merge_into_checkpoint(source: ModelSource, adapter: Path, folder: Path) -> N
 
     stand_in = StandIn(source, torch.device("cpu"), "float32")
     module = stand_in.module
-    waiting = {owner_of(module, name)[0] for name in stand_in.stored_names(module)}
     with torch.random.fork_rng([]):
-        adapted = peft.PeftModel.from_pretrained(module, str(adapter), torch_device="cpu")
+        adapted = stand_in.load_adapter(str(adapter), peft.LoraConfig.from_pretrained(str(adapter)), torch_device="cpu")
+    _untie_replicas(adapted, unread=stand_in.stored_names(module))
+    waiting = {owner_of(module, name)[0] for name in stand_in.stored_names(module)}
 
     # The adapters of layers are taken out, to be merged once their layer has been read. Those of experts are nested.
     adapters: dict[nn.Module, list[Any]] = defaultdict(list)
@@ -38,7 +39,7 @@ def merge_into_checkpoint(source: ModelSource, adapter: Path, folder: Path) -> N
 
     def fetch(names: Sequence[str], dtype: torch.dtype | None) -> list[Tensor]:
         unread = [name for name in names if name in stored_names]
-        for name, values in zip(unread, stand_in.stored.read([stored_names[name] for name in unread]), strict=True):
+        for name, values in zip(unread, stand_in.read([stored_names[name] for name in unread]), strict=True):
             tensors[name].data = values.to(tensors[name].dtype)
         for name in unread:
             for part in adapters.pop(owner_of(module, name)[0], ()):
@@ -53,11 +54,23 @@ def merge_into_checkpoint(source: ModelSource, adapter: Path, folder: Path) -> N
 
 def merge_and_unload(adapted: Any) -> Any:
     """peft's own, after which the head is tied to the embedding only if the adapter has left them equal."""
+    _untie_replicas(adapted)
     was_tied = _untie_head(adapted.get_base_model())
     merged = adapted.merge_and_unload()
     if was_tied:
         _tie_if_equal(merged)
     return merged
+
+
+def _untie_replicas(adapted: Any, unread: Collection[str] = ()) -> None:
+    """Replicated layers share their weights, and each has its own adapter. The `unread` get their own values later."""
+    if not adapted.active_peft_config.layer_replication:
+        return
+    module = adapted.get_base_model()
+    firsts = dict(module.named_parameters())
+    for name, weight in list(module.named_parameters(remove_duplicate=False)):
+        if layer_of(name) and name not in firsts:
+            setattr(*owner_of(module, name), nn.Parameter(weight.data if name in unread else weight.data.clone()))
 
 
 def _untie_head(module: Any) -> bool:

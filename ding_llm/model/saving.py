@@ -39,7 +39,8 @@ def save_changed(source: ModelSource, changed: Mapping[str, Tensor], folder: Pat
 
 
 def _save_adapter(source: ModelSource, cfg: Config, weights: Mapping[str, Tensor], folder: Path) -> None:
-    adapter = Adapter(StandIn(source, torch.device("cpu"), "float32").module, source, cfg)
+    stand_in = StandIn(source, torch.device("cpu"), "float32")
+    adapter = Adapter(stand_in.module, source, cfg, stand_in=stand_in)
     if weights:
         adapter.load_state_dict(weights)
     adapter.save(folder)

@@ -33,6 +33,7 @@ from .quantized import (
     quantization_of,
     unpacking_options,
 )
+from .residual import check_residual
 from .tensor_files import write_model
 from .vision import IMAGE_TYPES
 from .weight_stream import by_layer, layer_names, shapes_of
@@ -51,6 +52,7 @@ class ModelSource:
     """Whether the weights are those of a model in memory."""
     adapter_path: str | None = None
     adapter_rank: int | None = None
+    adapter_config: Mapping[str, Any] = {}
     tokenizer_id = ""
     """A checksum of a tokenizer that a script has given. Empty: it is that of the path."""
     _key = "model.path"
@@ -196,7 +198,7 @@ class ModelSource:
         return generation
 
     def _read_config(self) -> Any:
-        """The base model's config. For an adapter, this also sets `base_path`, `adapter_path` and `adapter_rank`."""
+        """The base model's config. For an adapter, this also sets `base_path` and the `adapter_` attributes."""
         from transformers import AutoConfig
 
         # transformers, too, takes a folder with both for an adapter.
@@ -204,7 +206,8 @@ class ModelSource:
             adapter = json.loads(Path(file).read_text(encoding="utf-8"))
             if adapter.get("peft_type") != "LORA":
                 raise InputError(f"{self.path} is a {adapter.get('peft_type')} adapter. Name a LoRA one, or a model.")
-            self.adapter_path, self.adapter_rank = self.path, adapter["r"]
+            check_residual(adapter, self.path)
+            self.adapter_path, self.adapter_rank, self.adapter_config = self.path, adapter["r"], adapter
             self.base_path = adapter["base_model_name_or_path"]
             _check_folder(self.base_path, f"base_model_name_or_path in {file}")
         return AutoConfig.from_pretrained(self.base_path, trust_remote_code=False)

@@ -1,50 +1,47 @@
 """A model that has the memory of one layer, and stands in for the whole one wherever its values do not matter."""
 
-import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable
-from pathlib import Path
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ding_llm._core.log import logger
-
 from .architecture import layer_of, owner_of
+from .residual import Residual, needs_residual
 from .source import ModelSource
 from .stored import StoredModel
 from .weight_stream import by_layer
-
-# The other ways to start an adapter, such as PiSSA, subtract it from the base model whenever it loads.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 class StandIn:
     """What `ModelSource.load_weights` gives, but that all layers of a kind share the values of the first.
 
     It runs, so the fast paths can be tried on it, and peft gives it the same adapter as the whole model. All that lies
-    outside the layers has its own values.
+    outside the layers has its own values, and so has what the source's adapter writes to.
     """
 
     def __init__(self, source: ModelSource, device: torch.device, dtype: str) -> None:
-        self.stored = StoredModel(source, dtype)
-        self.module = self.stored.module
+        self._stored = StoredModel(source, dtype)
+        self.module = self._stored.module
         self._shared: dict[tuple[nn.Module, str], str] = {}
         """The checkpoint's weight that belongs in each place which has another's."""
+        self._residuals: dict[str, list[Residual]] = defaultdict(list)
+        """What is yet to be done to each of those. A replicated layer has several."""
         tensors = self.module.state_dict(keep_vars=True)
         uses = Counter(map(id, tensors.values()))
-        is_whole = _adapter_changes_layers(source)
+        of_adapter = _needed_by_adapter(source, tensors)
         kinds: dict[Hashable, list[str]] = defaultdict(list)
         for name, tensor in tensors.items():
-            if is_whole or layer_of(name) is None or uses[id(tensor)] > 1:
+            if layer_of(name) is None or uses[id(tensor)] > 1 or name in of_adapter:
                 kinds[id(tensor)].append(name)
             else:
                 kinds[re.sub(r"\.\d+\.", ".", name, count=1), tensor.shape, tensor.dtype].append(name)
                 self._shared[owner_of(self.module, name)] = name
 
         names_by_first = {names[0]: names for names in kinds.values()}
-        for layer in by_layer(self.stored.weights(names_by_first)):
+        for layer in by_layer(self._stored.weights(names_by_first)):
             for first in layer:
                 shared = _like(tensors[first], layer[first].to(device))
                 for name in names_by_first[first]:
@@ -56,13 +53,52 @@ class StandIn:
             shared = getattr(owner, attribute)
             setattr(owner, attribute, _like(shared, shared.data))
 
+    def load_adapter(self, folder: str, config: Any, **options: Any) -> Any:
+        """peft's `from_pretrained` on `module`. What that would do to the layers' own weights is left to `read`."""
+        import peft
+        from peft.tuners.lora import LoraLayer
+
+        init = config.init_lora_weights
+        has_residuals = needs_residual(config.to_dict())
+        if has_residuals:
+            config.init_lora_weights = True
+        adapted = peft.PeftModel.from_pretrained(self.module, folder, config=config, **options)
+        adapted.active_peft_config.init_lora_weights = init
+
+        # Replicated layers are new modules, with the parameters of the old.
+        stored_names = {getattr(*place): name for place, name in self._shared.items()}
+        for name, weight in self.module.named_parameters(remove_duplicate=False):
+            if weight in stored_names:
+                self._shared[owner_of(self.module, name)] = stored_names[weight]
+
+        for layer in self.module.modules():
+            if has_residuals and isinstance(layer, LoraLayer):
+                weight = layer.get_base_layer().weight
+                residual = Residual(layer, adapted.active_peft_config)
+                if weight in stored_names:
+                    self._residuals[stored_names[weight]].append(residual)
+                else:
+                    weight.data = residual.of(weight.data)
+        return adapted
+
     def stored_names(self, module: nn.Module) -> dict[str, str]:
-        """For each tensor in `module` that lacks its own values, its name in `stored`. peft may have renamed it."""
+        """For each tensor in `module` that lacks its own values, the name to `read`. peft may have renamed it."""
         return {
             name: self._shared[place]
             for name in module.state_dict()
             if (place := owner_of(module, name)) in self._shared
         }
+
+    def read(self, names: Sequence[str], rows: Mapping[str, slice] | None = None) -> list[Tensor]:
+        """The values that the whole model would have, or some of their `rows`."""
+        rows = rows or {}
+        plain_rows = {name: part for name, part in rows.items() if name not in self._residuals}
+        weights = dict(zip(names, self._stored.read(names, plain_rows), strict=True))
+        for name in weights.keys() & self._residuals.keys():
+            for residual in self._residuals[name]:
+                weights[name] = residual.of(weights[name])
+            weights[name] = weights[name][rows.get(name, ...)]
+        return [weights[name] for name in names]
 
 
 def _like(tensor: Tensor, values: Tensor) -> Tensor:
@@ -70,18 +106,19 @@ def _like(tensor: Tensor, values: Tensor) -> Tensor:
     return nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
 
 
-def _adapter_changes_layers(source: ModelSource) -> bool:
-    """Whether the source's adapter reads or writes the layers' own weights, which must then be the real ones."""
-    from transformers.utils import cached_file
-
+def _needed_by_adapter(source: ModelSource, tensors: Mapping[str, Tensor]) -> set[str]:
+    """The tensors that the source's adapter replaces, trains or copies, and which so need values of their own."""
     if not source.adapter_path:
-        return False
-    settings = json.loads(Path(cached_file(source.adapter_path, "adapter_config.json")).read_bytes())
-    changes = (
-        settings.get("init_lora_weights", True) not in _PLAIN_STARTS
-        or bool(settings.get("layer_replication"))
-        or any(layer_of(name) and "lora_" not in name for name in source.adapter_weights())
-    )
-    if changes:
-        logger.info("%s changes the layers of its base model, so that is loaded whole.", source.path)
-    return changes
+        return set()
+    replaced = {_from_layer_on(name.replace(".base_layer.", ".")) for name in source.adapter_weights()}
+    needed = {name for name in tensors if _from_layer_on(name) in replaced}
+    if source.adapter_config.get("bias", "none") != "none":
+        needed |= {name for name in tensors if name.endswith(".bias")}
+    if source.adapter_config.get("layer_replication"):  # Replicas share parameters, but not buffers.
+        needed |= {name for name, tensor in tensors.items() if not isinstance(tensor, nn.Parameter)}
+    return needed
+
+
+def _from_layer_on(name: str) -> str:
+    """A weight's name from its layer's number on. What comes before differs between a model and its adapter."""
+    return re.sub(r"^.*?\.(?=\d+\.)", "", name)

@@ -381,10 +381,13 @@ class Models:
         trained_dtype = "bfloat16" if self.engine_dtype == torch.bfloat16 else "float32"
         dtype = self.sizes.frozen_dtype if has_adapter or not trains else trained_dtype
         module = self._load_weights(source, device, dtype)
-        return module, Adapter(module, source, self._cfg) if has_adapter else None
+        return module, self._add_adapter(module, source) if has_adapter else None
 
     def _load_weights(self, source: ModelSource, device: torch.device, dtype: str) -> Any:
         return source.load_weights(device, dtype)
+
+    def _add_adapter(self, module: Any, source: ModelSource) -> Adapter:
+        return Adapter(module, source, self._cfg)
 
     def _once(self, part: str, make: Callable[[], _T]) -> _T:
         if part not in self._parts:

@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-import peft
 import pytest
 import tiny
 import tiny_vision
@@ -15,11 +14,13 @@ from transformers import AutoModelForCausalLM
 from ding_llm import InputError
 from ding_llm.model.architecture import saved_tensors
 from ding_llm.model.families import SHARING_TYPES
+from ding_llm.model.lora import Adapter
 from ding_llm.model.saving import save_changed, save_trained
 from ding_llm.model.source import ModelSource
 from ding_llm.model.stand_in import StandIn
 from ding_llm.model.stored import StoredModel
 from ding_llm.model.tensor_files import write_tensors
+from ding_llm.policies import LLMPolicy
 
 CPU = torch.device("cpu")
 MULTIMODAL = [*tiny_vision.ARCHITECTURES, *tiny_vision.TEXT_ONLY]
@@ -106,26 +107,65 @@ def test_a_stand_in_holds_one_layer_however_many_it_has(model_dir):
     assert held(5) == held(2)
 
 
+CHANGING_ADAPTERS = [
+    ("llama", {"init_lora_weights": "pissa", "rank_pattern": {"1.self_attn.q_proj": 3}, "use_rslora": True}),
+    ("llama", {"init_lora_weights": "olora", "target_modules": ["q_proj", "lm_head"]}),
+    ("gpt2", {"init_lora_weights": "pissa", "target_modules": ["c_attn"], "bias": "lora_only"}),
+    ("qwen2", {"bias": "all"}),
+    ("llama", {"modules_to_save": ["input_layernorm"]}),
+]
+REPLICATING_ADAPTERS = [
+    ("llama", {"layer_replication": [(0, 2), (1, 2)]}),
+    ("llama", {"layer_replication": [(1, 2), (0, 2)], "init_lora_weights": "pissa"}),
+    ("deepseek_v3", {"layer_replication": [(0, 2), (1, 2)], "target_modules": ["o_proj"]}),
+]
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
     ("architecture", "settings"),
     [
+        *CHANGING_ADAPTERS,
         ("llama", {"use_dora": True, "init_lora_weights": False}),
-        ("llama", {"init_lora_weights": "pissa"}),
-        ("qwen2", {"bias": "all"}),
         ("mixtral", {"target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]}),
     ],
 )
-@torch.no_grad()
 def test_an_adapter_is_merged_by_layer_as_peft_merges_it(architecture, settings, model_dir):
-    model = AutoModelForCausalLM.from_pretrained(model_dir(architecture))
-    model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"], **settings))
-    for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
-        weight += 0.1 * torch.randn_like(weight)
-    model.save_pretrained("adapter")
+    model = tiny.save_adapter("adapter", model_dir(architecture), **settings)
     save_trained(ModelSource("adapter"), tiny.config("adapter"), {}, Path("merged"), merged=True)
     merged = AutoModelForCausalLM.from_pretrained("merged")
     torch.testing.assert_close(merged.state_dict(), model.merge_and_unload().state_dict())
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(("architecture", "settings"), REPLICATING_ADAPTERS)
+def test_each_replica_of_a_layer_is_merged_with_its_own_adapter(architecture, settings, model_dir):
+    model = tiny.save_adapter("adapter", model_dir(architecture), **settings)
+    tokens = torch.tensor([tiny.ids("1+2=abc")])
+    expected = model(tokens).logits
+    save_trained(ModelSource("adapter"), tiny.config("adapter"), {}, Path("by_layer"), merged=True)
+    LLMPolicy(tiny.config(model_dir(architecture)), model=model).save_model("given")
+    for folder in ("by_layer", "given"):
+        tiny.assert_close(AutoModelForCausalLM.from_pretrained(folder)(tokens).logits, expected)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("architecture", "settings"), [*CHANGING_ADAPTERS, *REPLICATING_ADAPTERS])
+def test_a_stand_in_with_an_adapter_reads_what_the_whole_model_has(architecture, settings, dtype, model_dir):
+    tiny.save_adapter("adapter", model_dir(architecture), **settings)
+    source, cfg = ModelSource("adapter"), tiny.config("adapter")
+    whole, stand_in = source.load_weights(CPU, dtype), StandIn(source, CPU, dtype)
+    expected = Adapter(whole, source, cfg)
+    adapter = Adapter(stand_in.module, source, cfg, stand_in=stand_in)
+    assert_equal(adapter.start, expected.start)
+
+    state, stored_names = stand_in.module.state_dict(), stand_in.stored_names(stand_in.module)
+    values = zip(stored_names, stand_in.read(list(stored_names.values())), strict=True)
+    assert_equal(state | {name: weight.to(state[name].dtype) for name, weight in values}, whole.state_dict())
+    # The matrices of the layers still take the memory of one.
+    ends = ("q_proj.base_layer.weight", "c_attn.base_layer.weight", "o_proj.base_layer.weight")
+    assert len({weight.data_ptr() for name, weight in state.items() if name.endswith(ends)}) == 1
 
 
 def test_written_tensors_of_any_dtype_and_shape_are_read_by_safetensors():

@@ -1,5 +1,7 @@
+import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import tiny
@@ -13,6 +15,7 @@ from ding_llm.cli import main
 from ding_llm.data import Problem, collate
 from ding_llm.model.source import ModelSource
 from ding_llm.policies import LLMPolicy
+from ding_llm.rollout.vllm.weights import why_not_vllm
 
 TOKENS = torch.tensor([tiny.ids("1+2=abc")])
 
@@ -121,3 +124,20 @@ def test_adapter_on_a_tied_output_layer_merges_into_that_layer_alone(model_dir):
     )
     policy.save_model("merged", merged=True)
     assert_close(AutoModelForCausalLM.from_pretrained("merged")(TOKENS).logits, policy.model(TOKENS).logits)
+
+
+@pytest.mark.parametrize("init", ["pissa_niter_4", "lora_ga", "corda"])
+def test_an_adapter_whose_base_cannot_be_rebuilt_is_refused(init, model_dir):
+    tiny.save_adapter("adapter", model_dir())
+    file = Path("adapter/adapter_config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"init_lora_weights": init}))
+    with pytest.raises(InputError, match=f"init_lora_weights={init}.*path_initial_model_for_weight_conversion"):
+        ModelSource("adapter")
+
+
+@pytest.mark.parametrize("settings", [{"init_lora_weights": "pissa"}, {"layer_replication": [(0, 2), (1, 2)]}])
+def test_vllm_is_ruled_out_for_an_adapter_that_changes_its_layers(settings, model_dir):
+    tiny.save_adapter("plain", model_dir())
+    tiny.save_adapter("adapter", model_dir(), **settings)
+    assert why_not_vllm(tiny.config("plain"), ModelSource("plain")) is None
+    assert "changes the layers" in why_not_vllm(tiny.config("adapter"), ModelSource("adapter"))

@@ -385,6 +385,25 @@ def test_a_saved_adapter_goes_on_training_with_the_head_that_it_carries(model_di
     assert_same_state(*(AutoModelForCausalLM.from_pretrained(folder).state_dict() for folder in ("two", "one")))
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        ("qwen2", {"init_lora_weights": "pissa", "bias": "all"}),
+        pytest.param("llama", {"layer_replication": [(0, 2), (1, 2)]}, marks=extended),
+    ],
+)
+def test_a_saved_adapter_that_changes_its_layers_trains_alike(architecture, settings, model_dir):
+    tiny.save_adapter("start", model_dir(architecture), **settings)
+    one, two = (LLMPolicy(tiny.config("start", *SMALL, "algorithm.kl_coef=0.1", *ranks)) for ranks in ([], [TWO]))
+    train_both(one, two)
+    for folder, merged in (("merged", True), ("adapter", False)):
+        two.save_model(folder, merged)
+        saved = LLMPolicy(tiny.config(folder))
+        tokens = torch.tensor([tiny.ids("1+2=abc")])
+        torch.testing.assert_close(saved.model(tokens).logits, one.model(tokens).logits, rtol=0, atol=1e-3)
+
+
 def test_a_run_resumes_with_the_frozen_dtype_that_it_had(pair):
     state = pair("lora.rank=2", NARROW)[0].state_dict()
     resumed, loaded = pair("lora.rank=2")[1], pair("lora.rank=2")[1]

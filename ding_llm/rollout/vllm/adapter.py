@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +17,6 @@ from ding_llm.model.source import ModelSource
 from ding_llm.model.weight_stream import by_layer_for_engine, shapes_of
 
 from .process import VllmError, VllmProcess
-from .settings import local_folder
 
 # The bits of 2**-14 in bf16. The 3,840 values from there on are exact in fp16 too.
 _FIRST_MARKER = 0x3880
@@ -44,8 +42,7 @@ class AdapterSender:
         self._markers: dict[str, float] = {}
         self._has_sent = False
         if source.adapter_path:
-            file = Path(local_folder(source.adapter_path), "adapter_config.json")
-            self._config = json.loads(file.read_text(encoding="utf-8"))
+            self._config = dict(source.adapter_config)
         else:
             assert cfg.lora.rank
             alpha = cfg.lora.alpha or 2 * cfg.lora.rank

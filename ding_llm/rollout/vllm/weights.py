@@ -11,6 +11,7 @@ from torch import Tensor
 from ding_llm.config.schema import Config
 from ding_llm.errors import InputError
 from ding_llm.model.architecture import skeleton, tower_names
+from ding_llm.model.residual import needs_residual
 from ding_llm.model.source import ModelSource
 from ding_llm.model.weight_stream import LazyWeights, by_layer, by_layer_for_engine, shapes_of
 
@@ -49,6 +50,11 @@ def why_not_vllm(cfg: Config, source: ModelSource) -> str | None:
         return "In an update, vLLM 0.32 passes over this model's experts. Set lora.rank, or rollout.engine=torch."
     if source.config.model_type == "qwen3_vl_moe":
         return "vLLM reads this model's experts transposed from how transformers writes them. Set rollout.engine=torch."
+    if needs_residual(source.adapter_config) or source.adapter_config.get("layer_replication"):
+        return (
+            f"{source.path} changes the layers of its base model, which vLLM would load as they are. "
+            "Set rollout.engine=torch, or start from the merged model that `ding-llm export` writes."
+        )
     if source.adapter_path:
         return _why_not_these_layers(cfg, source)
     if not has_adapter:

@@ -18,9 +18,9 @@ from ding_llm.errors import InputError
 from ding_llm.model.architecture import owner_of
 from ding_llm.model.cpu.heap import return_freed_memory
 from ding_llm.model.language_model import LanguageModel
+from ding_llm.model.lora import Adapter
 from ding_llm.model.source import ModelSource
 from ding_llm.model.stand_in import StandIn
-from ding_llm.model.stored import StoredModel
 from ding_llm.model.weight_stream import layer_names
 from ding_llm.policies.learner.critic import ValueModel
 from ding_llm.policies.learner.models import Models, Role
@@ -47,6 +47,9 @@ class _StandInModels(Models):
         self.stand_in = StandIn(source, device, dtype)
         return self.stand_in.module
 
+    def _add_adapter(self, module: Any, source: ModelSource) -> Adapter:
+        return Adapter(module, source, self._cfg, stand_in=self.stand_in)
+
 
 @torch.no_grad()
 def load_sharded(
@@ -72,7 +75,7 @@ def load_sharded(
         local(getattr(*owner_of(root, name))).copy_(values)
         del values
     for names in layer_names(stored_names):
-        _read_layer(root, models.stand_in.stored, {name: stored_names[name] for name in names})
+        _read_layer(root, models.stand_in, {name: stored_names[name] for name in names})
     return model, root, adapter is not None
 
 
@@ -96,11 +99,11 @@ def _move_to_meta(module: nn.Module, keeps: Callable[[str], bool]) -> dict[str, 
     return kept
 
 
-def _read_layer(root: Root, stored: StoredModel, stored_names: dict[str, str]) -> None:
+def _read_layer(root: Root, stand_in: StandIn, stored_names: dict[str, str]) -> None:
     """Reads this rank's rows of a layer's parameters, and its buffers whole."""
     tensors = {stored_name: getattr(*owner_of(root, name)) for name, stored_name in stored_names.items()}
     rows = {name: own_rows(tensor.shape) for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter)}
-    for tensor, values in zip(tensors.values(), stored.read(list(tensors), rows), strict=True):
+    for tensor, values in zip(tensors.values(), stand_in.read(list(tensors), rows), strict=True):
         local(tensor).copy_(values)
 
 
