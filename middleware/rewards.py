@@ -44,23 +44,31 @@ class reward_mapper(Middleware):
         self._scorer = Scorer(self._cfg, reward)
         self._buffer_tokens = overlong_buffer_tokens(self._cfg)
         self._reminder = Reminder()
-
-    @property
-    def needs_reference(self) -> bool:
-        """If so, it stays on the learner where it can, as a collector would have to load that model whole."""
-        return self._cfg.algorithm.implicit_kl_coef > 0
+        self.ends_on_learner = self._cfg.algorithm.implicit_kl_coef > 0  # Only the learner has the reference.
+        if self.ends_on_learner and type(self).__call__ is not reward_mapper.__call__:
+            self.per_group = False  # A subclass's own call cannot be split.
 
     def __call__(self, ctx: OnlineRLContext) -> None:
+        self.end(ctx, self.begin(ctx))
+
+    def begin(self, ctx: OnlineRLContext) -> list[Experience]:
+        """Score the replies, and return them."""
         if not ctx.trajectories:
-            return
+            return []
         logged = self._score(ctx.trajectories, ctx.train_iter)
-        metrics = reward_metrics(ctx.trajectories)
-        ctx.info_for_logging |= {f"rewards/{name}": value for name, value in logged.items()} | metrics
+        ctx.info_for_logging |= {f"rewards/{name}": value for name, value in logged.items()}
+        return ctx.trajectories
+
+    def end(self, ctx: OnlineRLContext, rows: Sequence[Experience]) -> None:
+        """Take the penalties off their rewards, and log those."""
+        if not rows:
+            return
+        self._subtract_penalties(rows)
+        metrics = reward_metrics(rows)
+        ctx.info_for_logging |= metrics
         if metrics["unscored"]:
             self._reminder.warn(
-                "%d of %d replies have no score and are not trained on.",
-                metrics["unscored"],
-                len(last_rows(ctx.trajectories)),
+                "%d of %d replies have no score and are not trained on.", metrics["unscored"], len(last_rows(rows))
             )
 
     def around_run(self, ctx: Context) -> AbstractContextManager[Any]:
@@ -71,10 +79,6 @@ class reward_mapper(Middleware):
     def load_reward_models(self) -> None:
         """Load them before the engine starts, which takes the memory that is left."""
         self._scorer.load_models(self._cfg.data.tasksets)
-        # Only the learner's engine leaves room for a reference that is yet to load.
-        if self._cfg.distributed.collectors and self.needs_reference and self.policy:
-            with self.policy.models.reference():
-                pass
 
     def close(self) -> None:
         self._scorer.close()
@@ -90,21 +94,22 @@ class reward_mapper(Middleware):
         return [fn for fn in self._scorer.functions if not isinstance(fn, torch.nn.Module)]
 
     def _score(self, experiences: Sequence[Experience], train_iter: int) -> dict[str, float]:
-        """Score and shape the rewards. Returns the metrics that the functions gave."""
+        """Returns the metrics that the functions gave."""
         with interruptible():
-            logged = self._scorer.score(experiences, train_iter)
-        if self._buffer_tokens or self._cfg.algorithm.implicit_kl_coef:
-            self._subtract_penalties([row for row in experiences if row.scored])
-        return logged
+            return self._scorer.score(experiences, train_iter)
 
-    def _subtract_penalties(self, scored: Sequence[Experience]) -> None:
+    def _subtract_penalties(self, experiences: Sequence[Experience]) -> None:
+        """It starts from the raw rewards, so a call that was interrupted can be made again."""
         settings = self._cfg.algorithm
+        if not (self._buffer_tokens or settings.implicit_kl_coef):
+            return
+        scored = [row for row in experiences if row.scored]
         if settings.implicit_kl_coef and self.policy:
             for row, reference in zip(scored, self.policy.reference_logprobs(scored), strict=True):
                 row.extras["ref_logprob"] = reference  # Spares the learner the same pass.
         for rows in split_episodes(scored):
             episode = joined(rows)
-            raw_reward = rows[-1].reward or 0.0
+            raw_reward = rows[-1].raw_reward or 0.0
             reward = raw_reward - settings.overlong_penalty * self._overlong_share(episode)
             if settings.implicit_kl_coef:
                 sample = {
@@ -114,8 +119,8 @@ class reward_mapper(Middleware):
                 }
                 reward = calculate_reward_with_implicit_kl(sample, settings.implicit_kl_coef)
             for row in rows:
-                row.reward = reward
                 row.info["raw_reward"] = raw_reward
+                row.reward = reward
 
     def _overlong_share(self, experience: Experience) -> float:
         """How far the longest reply reaches into the overlong buffer, from 0 to 1. Each reply has its own limit."""
@@ -139,10 +144,11 @@ class greedy_baseline(reward_mapper):
     def __init__(self, cfg: ConfigLike, policy: LLMPolicy, reward: Reward | None = None) -> None:
         super().__init__(cfg, reward, policy=policy)
 
-    def __call__(self, ctx: OnlineRLContext) -> None:
+    def begin(self, ctx: OnlineRLContext) -> list[Experience]:
+        """Sample and score the greedy replies, and return them."""
         groups = group_experiences(ctx.trajectories or [])
         if not groups or self.policy is None:
-            return
+            return []
         problems = [group[0].problem for group in groups if group[0].problem]
         limit = ctx.collect_kwargs.get("max_new_tokens", self._cfg.rollout.max_new_tokens)
         workflows = getattr(ctx, "workflows", None)  # Left there by the collector.
@@ -151,9 +157,17 @@ class greedy_baseline(reward_mapper):
             problems, 1, 0.0, limit, **options, **(workflows.as_argument() if workflows else {})
         )
         self._score(greedy, ctx.train_iter)
+        return list(greedy)
+
+    def end(self, ctx: OnlineRLContext, rows: Sequence[Experience]) -> None:
+        """Take the penalties off their rewards, and give those to the groups."""
+        if not rows:
+            return
+        self._subtract_penalties(rows)
+        groups = group_experiences(ctx.trajectories or [])
         kept = []
         baselines = []
-        for group, reply in zip(groups, last_rows(greedy), strict=True):
+        for group, reply in zip(groups, last_rows(rows), strict=True):
             if reply.reward is not None and _summed_parts(reply) == set().union(*map(_summed_parts, group)):
                 baselines.append(reply.reward)
                 kept += group

@@ -81,6 +81,9 @@ class Reminder:
     def __init__(self) -> None:
         self._times: Counter[str] = Counter()
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Reminder, ()  # A copy counts anew. So a warning does not make the collectors' copies look outdated.
+
     def warn(self, message: str, *args: object) -> None:
         self._times[message] += 1
         times = self._times[message]

@@ -18,7 +18,7 @@ from ding_llm.framework.halves import Stack, Step, discard, push, unwind
 from ding_llm.policies import LLMPolicy
 from ding_llm.rollout.collection import Collection, GroupSampler
 
-from .collectors import Collectors, Submission
+from .collectors import Collectors, Submission, ends_on_learner
 
 
 @dataclass
@@ -65,7 +65,6 @@ class CollectAhead(Middleware):
         self._jobs_per_step = ceil(cfg.distributed.collectors / max(self.steps_ahead, 1))
         self._cfg = cfg
         self._policy = policy
-        self._workflows = sampler.workflows
         self._collectors = Collectors(cfg, policy, sampler)
         self._fetch_steps: list[Step] = []
         self._queue: deque[PendingStep] = deque()
@@ -76,9 +75,7 @@ class CollectAhead(Middleware):
     def take_over(self, before: Sequence[Step], after: Sequence[Step]) -> Sequence[Step]:
         """Choose its children among the steps before and after the collector."""
         self._fetch_steps = _fetch_steps(before) if self.steps_ahead else []
-        per_group_steps = list(takewhile(_is_per_group, after))
-        if self._are_better_on_learner(per_group_steps):
-            per_group_steps = []
+        per_group_steps = _per_group_steps(after)
         self._collectors.set_per_group_steps(per_group_steps)
         self.children = [*self._fetch_steps, *per_group_steps]
         return self.children
@@ -170,11 +167,6 @@ class CollectAhead(Middleware):
         discard([step.backward_halves for step in self._queue])
         self._queue.clear()
         self._collectors.stop()
-
-    def _are_better_on_learner(self, steps: Sequence[Step]) -> bool:
-        """Only the learner has the reference. But rewards may read environments, and further steps may sample."""
-        needs_reference = len(steps) == 1 and getattr(steps[0], "needs_reference", False)
-        return needs_reference and not self._workflows.may_give_environments
 
     def _fill_queue(self, ctx: OnlineRLContext) -> None:
         """Fetch and submit steps, until the queue is full or holds the run's last step."""
@@ -278,8 +270,11 @@ def _may_change_problems(step: Step) -> bool:
     return not isinstance(step, Declared) or step.writes is None or "problems" in step.reads
 
 
-def _is_per_group(step: Step) -> bool:
-    return getattr(step, "per_group", False)
+def _per_group_steps(after: Sequence[Step]) -> list[Step]:
+    """Those at the start of the steps after the collector. None may run whole before an earlier one has ended."""
+    steps = list(takewhile(lambda step: getattr(step, "per_group", False), after))
+    whole = list(takewhile(lambda step: not ends_on_learner(step), steps))
+    return [*whole, *takewhile(ends_on_learner, steps[len(whole) :])]
 
 
 def _oldest_version(collection: Collection) -> float:

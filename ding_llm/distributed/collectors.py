@@ -42,6 +42,8 @@ class CollectResult(NamedTuple):
     experiences: Experiences
     failures: list[FailureReport]
     rows_with_environment: list[Experience]
+    begun: list[list[Experience]]
+    """What each step that `ends_on_learner` has returned."""
 
 
 class Submission(NamedTuple):
@@ -115,7 +117,7 @@ class Collectors:
         for result in results:
             for row in result.rows_with_environment:
                 ENVIRONMENTS[row] = _RemoteEnvironment()
-        return join([result.experiences for result in results])
+        return self._end_steps(results)
 
     def collect(self, ctx: OnlineRLContext) -> Collection:
         """Divide `ctx.problems` among all collectors, and wait for them."""
@@ -162,6 +164,16 @@ class Collectors:
         if pool:
             pool.close()
 
+    def _end_steps(self, results: Sequence[CollectResult]) -> Collection:
+        """Join the results, and end the steps that the collectors have begun."""
+        ctx = OnlineRLContext()
+        join([result.experiences for result in results]).write_to(ctx)
+        steps: list[Any] = list(filter(ends_on_learner, self._per_group_steps))
+        begun_by_step = zip(*(result.begun for result in results), strict=True)
+        for step, shares in zip(steps, begun_by_step, strict=False):  # A call by hand begins none.
+            step.end(ctx, [row for share in shares for row in share])
+        return Collection(ctx.rollouts or [], ctx.trajectories or [], ctx.info_for_logging)
+
     def _running_pool(self) -> WorkerPool:
         if self._pool is None:
             count = self._cfg.distributed.collectors
@@ -199,19 +211,29 @@ class CollectHandler:
         ctx.workflows = self.sampler.workflows
         with withheld() as failures:
             self.sampler.sample(job.problems, job.collect_kwargs).write_to(ctx)
-            if job.runs_per_group_steps:
-                self._run_per_group_steps(ctx)
+            begun = self._run_per_group_steps(ctx) if job.runs_per_group_steps else []
         return CollectResult(
             Experiences.of(ctx),
             failure_reports(failures, f"collector {task.router.node_id}"),
             [row for row in ctx.rollouts or [] if row in ENVIRONMENTS],
+            begun,
         )
 
-    def _run_per_group_steps(self, ctx: OnlineRLContext) -> None:
+    def _run_per_group_steps(self, ctx: OnlineRLContext) -> list[list[Experience]]:
+        begun = []
         backward_halves: Stack = []
+        step: Any
         for step in self.per_group_steps:
-            push(backward_halves, step, ctx)
+            if ends_on_learner(step):
+                begun.append(step.begin(ctx))
+            else:
+                push(backward_halves, step, ctx)
         unwind(backward_halves)
+        return begun
+
+
+def ends_on_learner(step: Step) -> bool:
+    return getattr(step, "ends_on_learner", False)
 
 
 class _RemoteEnvironment:

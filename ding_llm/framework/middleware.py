@@ -24,6 +24,8 @@ class Middleware(Declared):
     """It updates the weights of its `policy`."""
     per_group = False
     """It can work on any share of a step's groups and keeps no state, so that each collector may run a copy."""
+    ends_on_learner = False
+    """With `per_group`: each collector calls `begin(ctx)`, and the learner `end(ctx, rows)` on all that they return."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         if cls.roles and task.router.is_active and not any(map(task.has_role, cls.roles)):

@@ -76,9 +76,9 @@ class Budget:
 
     @property
     def learner_scores(self) -> bool:
-        """Whether it has the reward models. Collectors leave an evaluation's replies to it, and an implicit KL."""
+        """Whether it has the reward models. Collectors leave an evaluation's replies to it."""
         cfg, roles = self.cfg, self.cfg.distributed
-        return not roles.collectors or (cfg.evaluates and not roles.evaluator) or cfg.algorithm.implicit_kl_coef > 0
+        return not roles.collectors or (cfg.evaluates and not roles.evaluator)
 
     @property
     def learner_room(self) -> float:

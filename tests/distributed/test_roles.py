@@ -311,20 +311,38 @@ def test_the_gpus_of_the_learners_vllm_are_kept_from_the_evaluator(spread, monke
         pass
 
 
-def test_an_implicit_kl_is_taken_off_by_the_learner_which_has_the_reference(spread):
-    def rewards(*roles):
-        cfg = spread("algorithm.implicit_kl_coef=5", *roles)
-        policy, seen = LLMPolicy(cfg), []
+def test_collectors_score_for_remax_and_the_learner_takes_an_implicit_kl_off(spread):
+    class Shop:
+        def reset(self, **row):
+            self.price = row["answer"]
+
+        def buy(self) -> str:
+            """Buy something."""
+            return "done"
+
+    def run(*roles):
+        cfg = spread("algorithm.name=remax", "algorithm.implicit_kl_coef=5", "rollout.prompts_per_step=3", *roles)
+        policy = LLMPolicy(cfg)
+
+        def price(environments):
+            assert not (roles and policy.models.loaded("reference")), "A collector has loaded the reference."
+            return [shop.price or None for shop in environments]
+
         with task.start(ctx=OnlineRLContext()):
             policy.model.lm_head.weight.data *= 3
-            task.use(mw.problem_fetcher(cfg, tiny.rows()))
-            task.use(mw.rollout_collector(cfg, policy))
-            task.use(mw.reward_mapper(cfg, tiny.share_of_a, policy=policy))
-            task.use(lambda ctx: seen.extend(ctx.trajectories)).run(1)
-        assert policy.models.loaded("reference") and all(row.reward < row.raw_reward for row in seen)
-        return [row.reward for row in seen]
+            seen = []
+            task.use(mw.problem_fetcher(cfg, tiny.rows(3)))
+            task.use(mw.rollout_collector(cfg, policy, Shop))
+            task.use(mw.reward_mapper(cfg, price, policy=policy))
+            task.use(mw.greedy_baseline(cfg, policy, price))
+            task.use(lambda ctx: seen.append((ctx.trajectories, ctx.info_for_logging))).run(2)
+        rows, metrics = seen[-1]
+        assert all(row.reward < row.raw_reward > row.extras["reward_baselines"] for row in rows)
+        assert metrics["groups_without_baseline"] == 1 and policy.has_engine != bool(roles)
+        logged = [metrics[name] for name in ("reward", "raw_reward", "greedy_reward", "unscored")]
+        return [*logged, *(value for row in rows for value in (row.reward, row.extras["reward_baselines"]))]
 
-    assert rewards("distributed.collectors=1") == pytest.approx(rewards(), rel=1e-4)
+    assert run("distributed.collectors=2") == pytest.approx(run(), rel=1e-4)
 
 
 def test_a_wrong_token_is_refused(cluster, monkeypatch):

@@ -24,9 +24,10 @@ from ding_llm.data import Problem, collate
 from ding_llm.distributed.channels import broadcast
 from ding_llm.distributed.channels.link import Link
 from ding_llm.distributed.channels.updates import UpdateSender
-from ding_llm.distributed.collectors import CollectHandler
 from ding_llm.distributed.evaluator import ScoredWeights
 from ding_llm.distributed.follower import Follower
+from ding_llm.distributed.worker import pack_setup
+from ding_llm.framework import Middleware, OnlineRLContext
 from ding_llm.model.packed_layer import packed_layers
 from ding_llm.model.source import ModelSource
 from ding_llm.model.weight_stream import LazyWeights, shapes_of
@@ -273,28 +274,46 @@ def test_reward_models_load_before_the_engine_starts(make_cfg, monkeypatch):
     assert had_engine == [False] and policy.has_engine
 
 
-def test_a_collector_loads_the_reference_of_an_implicit_kl_before_its_engine_starts(make_cfg):
-    policy = LLMPolicy(make_cfg("algorithm.implicit_kl_coef=0.1", "distributed.collectors=1"))
-    mapper = mw.reward_mapper(policy.cfg, lambda completions: [0] * len(completions), policy=policy)
-    CollectHandler(None, [mapper]).load_reward_models()
-    assert policy.models.loaded("reference") and not policy.models.loaded("policy") and not policy.has_engine
+def test_what_follows_an_implicit_kl_stays_on_the_learner(make_cfg):
+    class Own(Middleware):
+        per_group = True
 
-
-def test_an_implicit_kl_goes_to_collectors_only_with_environments_or_further_steps(make_cfg):
-    class Shop:
-        def reset(self, **row):
+        def __call__(self, ctx):
             pass
 
-        def buy(self) -> str:
-            """Buy something."""
-            return "done"
+    class Clipping(mw.reward_mapper):
+        def __call__(self, ctx):
+            super().__call__(ctx)
 
-    policy = LLMPolicy(make_cfg("algorithm.implicit_kl_coef=0.1", "distributed.collectors=1"))
+    def taken(*overrides):
+        policy = LLMPolicy(make_cfg("distributed.collectors=1", *overrides))
+        cfg, reward = policy.cfg, tiny.share_of_a
+        steps = [Own(), mw.reward_mapper(cfg, reward, policy=policy), mw.greedy_baseline(cfg, policy, reward), Own()]
+        chains = steps, [Clipping(cfg, reward, policy=policy)]
+        return [len(mw.rollout_collector(cfg, policy).take_over([], chain)) for chain in chains]
+
+    assert taken() == [4, 1]
+    assert taken("algorithm.implicit_kl_coef=0.1") == [3, 0]
+
+
+def test_a_warning_on_the_learner_is_no_change_to_what_collectors_are_sent(make_cfg, caplog):
+    policy = LLMPolicy(make_cfg("algorithm.implicit_kl_coef=0.1"))
     mapper = mw.reward_mapper(policy.cfg, tiny.share_of_a, policy=policy)
-    taken = [mw.rollout_collector(policy.cfg, policy, env).take_over([], [mapper]) for env in (None, Shop)]
-    assert taken == [[], [mapper]]
-    remax = [mapper, mw.greedy_baseline(policy.cfg, policy, tiny.share_of_a)]
-    assert mw.rollout_collector(policy.cfg, policy).take_over([], remax) == remax
+    unscored = policy.rollout(PROBLEMS)
+    before = pack_setup(policy, policy.cfg.distributed, mapper).data
+    mapper.end(OnlineRLContext(), unscored)
+    assert "have no score" in caplog.text and pack_setup(policy, policy.cfg.distributed, mapper).data == before
+
+
+def test_an_implicit_kl_is_taken_off_once_if_the_learner_ends_a_step_again(make_cfg):
+    policy = LLMPolicy(make_cfg("algorithm.implicit_kl_coef=5"))
+    mapper = mw.reward_mapper(policy.cfg, tiny.share_of_a, policy=policy)
+    policy.model.lm_head.weight.data *= 3
+    ctx = OnlineRLContext(trajectories=policy.rollout([Problem("1+1=?")]))
+    mapper(ctx)
+    once = [row.reward for row in ctx.trajectories]
+    mapper.end(ctx, ctx.trajectories)
+    assert [row.reward for row in ctx.trajectories] == once != [row.raw_reward for row in ctx.trajectories]
 
 
 @pytest.mark.parametrize("data", ["problems", "pairs"])

@@ -43,10 +43,6 @@ def workflow_names(*more: str) -> list[str]:
     return list(dict.fromkeys([*BUILT_IN, *WORKFLOW, *more]))
 
 
-def _gives_environment(plan: Plan) -> bool:
-    return isinstance(plan.workflow, ToolLoop) and plan.may_score
-
-
 class Workflows:
     """The ways in which a run attempts its problems.
 
@@ -73,7 +69,6 @@ class Workflows:
         plans = [self._plan({}), *(self._plan(entry.workflow_settings()) for entry in entries)]
         self.may_score = any(plan.may_score for plan in plans)
         """Whether any episodes may bring their own rewards."""
-        self.may_give_environments = any(map(_gives_environment, plans))
 
     def as_argument(self) -> dict[str, Any]:
         """This object as a keyword of `policy.rollout`; none if it sets nothing, as a user's policy may not take it."""
@@ -85,7 +80,8 @@ class Workflows:
 
     def give_environments(self, problems: Sequence[Problem]) -> bool:
         """Whether the episodes of any of these leave an environment, which rewards get among their `environments`."""
-        return any(_gives_environment(self._plan_of(problem)) for problem in problems)
+        plans = map(self._plan_of, problems)
+        return any(isinstance(plan.workflow, ToolLoop) and plan.may_score for plan in plans)
 
     def run(
         self, source: ModelSource, engine: Engine, problems: Sequence[Problem], sampling: Sampling
