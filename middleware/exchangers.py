@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from math import inf
 from typing import Any, Literal
 
+import torch
+
 from ding_llm._core.log import logger
 from ding_llm.distributed.channels import COUNTERS, EXPERIENCES, WEIGHTS
 from ding_llm.distributed.channels.counters import LearnerCounters
@@ -13,6 +15,8 @@ from ding_llm.distributed.channels.link import Channel, Link
 from ding_llm.distributed.channels.weights import Weights
 from ding_llm.errors import one_of, positive
 from ding_llm.framework import Context, Middleware, Role, task
+from ding_llm.policies import LLMPolicy
+from ding_llm.rollout.engines import engine_dtype
 
 _WAIT_TIMEOUT_S = 60
 _LOAD_TIMEOUT_S = 3600
@@ -114,6 +118,8 @@ class PeriodicalModelExchanger(_PeerMiddleware):
 
     A receiver uses one version for at most `stale_toleration` steps, and takes none that was sent over
     `delay_toleration` seconds ago. `model_loader` is unused.
+
+    If all its peers are collectors and nothing else, an `LLMPolicy` sends a whole model in their engines' dtype.
     """
 
     def __init__(
@@ -133,24 +139,46 @@ class PeriodicalModelExchanger(_PeerMiddleware):
         self._max_uses = positive("stale_toleration", stale_toleration)
         self._channel = WEIGHTS._replace(name=f"{WEIGHTS.name}/{event_name}")  # A chain may exchange several models.
         self._uses = 0
+        self._dtype_channel = Channel(f"{self._channel.name}/dtype")
+        self._dtypes_of_peers: dict[int, torch.dtype | None] = {}
+        self._dtype = None if self._sends else _sampling_dtype(model)
+        if not self._sends:
+            self._link.send(self._dtype_channel, (task.router.node_id, self._dtype))
 
     def __call__(self, ctx: Context) -> Iterator[None]:
         if not self._sends:
             self._load_newest()
             self._uses += 1
         yield
-        if self._sends and ctx.total_step % self._period == 0:
-            self._link.send(self._channel, Weights.of(self._model))
+        if self._sends and ctx.total_step % self._period == 0 and not self._link.is_alone:
+            self._link.send(self._channel, Weights.of(self._model, self._dtype_for_peers()))
+
+    def _dtype_for_peers(self) -> torch.dtype | None:
+        """What the weights may be rounded to. A peer that has not asked for that gets them exact."""
+        self._dtypes_of_peers.update(self._link.take(self._dtype_channel))
+        dtypes = {self._dtypes_of_peers.get(peer) for peer in self._link.peers - self._link.departed}
+        return dtypes.pop() if len(dtypes) == 1 else None
 
     def _load_newest(self) -> None:
         """Load weights that have arrived in time. If the present ones are used up, wait for some."""
         timeout = _WAIT_TIMEOUT_S if self._uses >= self._max_uses else 0
         while received := self._receive(self._channel, timeout):
             weights: Weights = received[-1]
-            if time.time() - weights.published_at <= self._max_delay:
+            is_exact_enough = weights.rounded_to in (None, self._dtype)  # An earlier task may have asked for less.
+            if is_exact_enough and time.time() - weights.published_at <= self._max_delay:
                 weights.load_into(self._model, _LOAD_TIMEOUT_S)
+                if isinstance(self._model, LLMPolicy):
+                    self._model.models.are_rounded = weights.rounded_to is not None
                 self._uses = 0
                 return
+
+
+def _sampling_dtype(model: Any) -> torch.dtype | None:
+    """The dtype that is enough for a receiver, if it only samples from a whole model and that is below fp32."""
+    if not isinstance(model, LLMPolicy) or task.roles != {Role.COLLECTOR} or model.models.wants_adapter:
+        return None
+    dtype = engine_dtype(model.cfg, model.device)
+    return None if dtype == torch.float32 else dtype
 
 
 class ModelExchanger(PeriodicalModelExchanger):

@@ -136,6 +136,7 @@ class LLMPolicy:
         """Train on a batch from `collate`. Returns the metrics: a dict, or with several updates a list of them."""
         learner = self._learner
         self.models.fixed_keys.check()
+        self.models.check_exact()
         self._inference.sleep()
 
         prepared = learner.prepare(data, self.version)
@@ -310,6 +311,7 @@ class LLMPolicy:
         if current_run.is_skipping:
             logger.warning("%s is left as it is: the resumed policy is from later in the script.", folder)
             return
+        self.models.check_exact()
         if merged is None:
             merged = self.cfg.lora.save == "merged" or self.models.source.is_given
         with publishing(Path(folder)) as unfinished:
@@ -325,6 +327,7 @@ class LLMPolicy:
     def state_dict(self) -> dict[str, Any]:
         """With LoRA, `model` holds only the adapter. With several ranks, the large leaves are `ShardedTensor`s."""
         objective = self._learner.objective
+        self.models.check_exact()
         self.models.refresh()
         return {
             "model": self.models.weights_state(),
@@ -351,6 +354,7 @@ class LLMPolicy:
         self.models.load_start_state(state.get("start", {}))
         self.models.load_weights_state(state["model"])
         self.models.forget_received()
+        self.models.are_rounded = False
         self.models.optimizer.load_state_dict(state["optimizer"])
         if state["critic"] is not None:
             self.models.critic.load_state_dict(state["critic"])

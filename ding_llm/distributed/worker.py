@@ -108,7 +108,9 @@ class Worker:
         task.start().add_role(role)
         if self._policy.device.type == "cuda" and 0 < resources.gpus < 1:  # With 0, Ray shows it all GPUs.
             torch.cuda.set_per_process_memory_fraction(float(resources.gpus))
-        self._policy.models.engine_dtype = resources.dtype
+        models = self._policy.models
+        models.engine_dtype = resources.dtype
+        models.are_rounded = resources.dtype != torch.float32 and not models.wants_adapter
         self._handler.load_reward_models()  # First, as the engine takes the memory that is left.
         self._follower = Follower(self._policy, Link(hub, node, [LEARNER_NODE]), node)
         return gpu_of(self._policy.device)

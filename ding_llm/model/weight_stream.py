@@ -65,7 +65,7 @@ def stays_wide(name: str, shape: torch.Size) -> bool:
     return len(shape) < 2 or bool(_STAYS_WIDE.search(name))
 
 
-def by_layer_for_engine(weights: Mapping[str, Tensor], dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
+def by_layer_for_engine(weights: Mapping[str, Tensor], dtype: torch.dtype | None) -> Iterator[dict[str, Tensor]]:
     """Like `by_layer`, but only the large matrices are rounded."""
     shapes = shapes_of(weights)
     for names in layer_names(weights):

@@ -57,6 +57,8 @@ class Models:
         self.fixed_keys = FixedKeys(cfg)
         self.engine_dtype: torch.dtype | None = None
         """Set it before the policy loads, if that never trains. A whole model's large matrices are then held in it."""
+        self.are_rounded = False
+        """Whether the trained weights are another policy's, rounded for an engine."""
         self.outlasts_close = True
         """Unset it if nothing uses the policy after `close`. Ranks then write no copy of their weights."""
         self._parts: dict[str, Any] = {}
@@ -213,6 +215,14 @@ class Models:
             self._received = weights
         if self.holds_weights:
             self.refresh()
+
+    def check_exact(self) -> None:
+        """Refuse to save or train rounded weights, which have lost most of a short run's updates."""
+        if self.are_rounded:
+            raise InputError(
+                "This process only samples, so it got the weights rounded to its engine's dtype. Save and train on "
+                "the learner. In Parallel.runner, a peer gets exact weights if it also has the role `evaluator`."
+            )
 
     def forget_received(self) -> None:
         self._received = None

@@ -146,6 +146,64 @@ def test_one_script_serves_a_learner_and_two_collectors(make_cfg):
     assert all(step["reward"] is not None for step in metrics) and Path("run/model/config.json").exists()
 
 
+def test_a_model_goes_by_layer_and_is_rounded_only_if_all_peers_just_sample(make_cfg):
+    def main(cfg):
+        from unittest import mock
+
+        import ray
+        import tiny
+        import torch
+
+        from ding_llm import middleware as mw
+        from ding_llm.data import collate
+        from ding_llm.policies import LLMPolicy
+        from ding_llm.rollout import engines
+
+        torch.set_num_threads(1)
+        node, results = task.router.node_id, []
+        mock.patch.object(engines, "pick_compute_dtype", return_value=torch.bfloat16).start()  # As on a GPU.
+        put = mock.patch.object(ray, "put", wraps=ray.put).start()
+        with task.start():
+            for phase, roles in enumerate([["collector"], ["collector", "evaluator"]]):
+                policy = LLMPolicy(cfg)
+                for role in roles if node else ["learner"]:
+                    task.add_role(role)
+                exchanger = mw.ModelExchanger(policy)
+                task.router.link.send(Channel(f"ready/{phase}"), None)
+                task.router.link.take(Channel(f"ready/{phase}"), 120)
+                put.reset_mock()
+                if node:
+                    for _ in range(2):  # The second step waits.
+                        if not policy.version:
+                            list(exchanger(task.ctx))
+                else:
+                    policy.forward(collate(tiny.experiences()))
+                    list(exchanger(task.ctx))
+                try:
+                    policy.save_model(f"saved-{phase}-{node}")
+                    refusal = None
+                except InputError as error:
+                    refusal = str(error)
+                objects = [list(call.args[0]) for call in put.call_args_list]
+                results.append((policy.model.state_dict(), objects, refusal))
+        return results
+
+    import torch
+
+    from ding_llm.model.weight_stream import layer_names
+
+    sender, receiver = Parallel.runner(2)(main, make_cfg("train.lr=1e-2"))
+    (trained, objects, _), (rounded, _, refusal) = sender[0], receiver[0]
+    assert list(map(sorted, objects)) == list(map(sorted, layer_names(trained)))
+    expected = {name: weight.bfloat16().float() if weight.ndim > 1 else weight for name, weight in trained.items()}
+    torch.testing.assert_close(rounded, expected, rtol=0, atol=0)
+    assert "Save and train on the learner" in refusal and not Path("saved-0-1").exists()
+
+    (trained, _, _), (exact, _, refusal) = sender[1], receiver[1]
+    torch.testing.assert_close(exact, trained, rtol=0, atol=0)
+    assert refusal is None
+
+
 def test_barrier_and_periodical_exchanger():
     def main():
         import torch

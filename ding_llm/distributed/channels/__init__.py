@@ -2,7 +2,7 @@
 
 - `Experiences` go from a collector to the learner.
 - `Weights` go from the learner to the collectors. A pool sends only adapters so. For a whole model it sends an
-  `Update`, after which its layers follow by `broadcast`.
+  `Update`, after which its layers follow by `broadcast`. An exchanger cannot, as it never waits for its receivers.
 - `LearnerCounters`, such as `train_iter`, go from the learner to the collectors.
 
 The workers of a `WorkerPool` and the exchangers of `Parallel.runner` send the same messages. Peers send all three
