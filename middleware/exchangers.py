@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from math import inf
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ from ding_llm.distributed.channels.link import Channel, Link
 from ding_llm.distributed.channels.weights import Weights
 from ding_llm.errors import one_of, positive
 from ding_llm.framework import Context, Middleware, Role, task
+from ding_llm.framework.chain import walk
 from ding_llm.policies import LLMPolicy
 from ding_llm.rollout.engines import engine_dtype
 
@@ -141,9 +143,19 @@ class PeriodicalModelExchanger(_PeerMiddleware):
         self._uses = 0
         self._dtype_channel = Channel(f"{self._channel.name}/dtype")
         self._dtypes_of_peers: dict[int, torch.dtype | None] = {}
-        self._dtype = None if self._sends else _sampling_dtype(model)
+        self._dtype: torch.dtype | None = None
+
+    def around_run(self, ctx: Context) -> AbstractContextManager[Any]:
+        """Tell the senders what is enough for this peer, now that its roles and its chain are known."""
         if not self._sends:
+            exchangers = [step for step in walk(task.chain) if isinstance(step, PeriodicalModelExchanger)]
+            is_passed_on = any(step.sends(self._model) for step in exchangers)
+            self._dtype = None if is_passed_on else _sampling_dtype(self._model)
             self._link.send(self._dtype_channel, (task.router.node_id, self._dtype))
+        return super().around_run(ctx)
+
+    def sends(self, model: Any) -> bool:
+        return self._sends and self._model is model
 
     def __call__(self, ctx: Context) -> Iterator[None]:
         if not self._sends:
@@ -164,7 +176,7 @@ class PeriodicalModelExchanger(_PeerMiddleware):
         timeout = _WAIT_TIMEOUT_S if self._uses >= self._max_uses else 0
         while received := self._receive(self._channel, timeout):
             weights: Weights = received[-1]
-            is_exact_enough = weights.rounded_to in (None, self._dtype)  # An earlier task may have asked for less.
+            is_exact_enough = weights.rounded_to in (None, self._dtype)  # An earlier run may have asked for less.
             if is_exact_enough and time.time() - weights.published_at <= self._max_delay:
                 weights.load_into(self._model, _LOAD_TIMEOUT_S)
                 if isinstance(self._model, LLMPolicy):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,7 +11,7 @@ from ding_llm._core.log import Reminder, logger
 from ding_llm._core.signals import interruptible
 from ding_llm.config import ConfigLike, load_config
 from ding_llm.data import Experience, group_experiences
-from ding_llm.data.episodes import joined, last_rows, split_episodes
+from ding_llm.data.episodes import joined, split_episodes
 from ding_llm.errors import InputError
 from ding_llm.framework import Context, Middleware, OnlineRLContext, Role
 from ding_llm.framework.middleware import load_members_state, members_state
@@ -20,6 +20,12 @@ from ding_llm.policies.presets import overlong_buffer_tokens
 from ding_llm.rewards.scorer import Reward, Scorer
 from ding_llm.rollout.metrics import longest_reply, reward_metrics
 from ding_llm.utils import calculate_reward_with_implicit_kl
+
+
+class _Episode(NamedTuple):
+    rows: Sequence[Experience]
+    reward: float | None
+    """Before the implicit KL. After an interrupt, `end` runs again and must not take that off twice."""
 
 
 class reward_mapper(Middleware):
@@ -44,31 +50,32 @@ class reward_mapper(Middleware):
         self._scorer = Scorer(self._cfg, reward)
         self._buffer_tokens = overlong_buffer_tokens(self._cfg)
         self._reminder = Reminder()
-        self.ends_on_learner = self._cfg.algorithm.implicit_kl_coef > 0  # Only the learner has the reference.
-        if self.ends_on_learner and type(self).__call__ is not reward_mapper.__call__:
-            self.per_group = False  # A subclass's own call cannot be split.
+        if self._cfg.algorithm.implicit_kl_coef:  # Only the learner has the reference.
+            can_be_split = type(self).__call__ is reward_mapper.__call__
+            self.ends_on_learner = can_be_split
+            self.per_group = self.per_group and can_be_split
 
     def __call__(self, ctx: OnlineRLContext) -> None:
         self.end(ctx, self.begin(ctx))
 
-    def begin(self, ctx: OnlineRLContext) -> list[Experience]:
-        """Score the replies, and return them."""
+    def begin(self, ctx: OnlineRLContext) -> list[_Episode]:
+        """Score the replies, which needs no reference."""
         if not ctx.trajectories:
             return []
-        logged = self._score(ctx.trajectories, ctx.train_iter)
+        episodes, logged = self._score(ctx.trajectories, ctx.train_iter)
         ctx.info_for_logging |= {f"rewards/{name}": value for name, value in logged.items()}
-        return ctx.trajectories
+        return episodes
 
-    def end(self, ctx: OnlineRLContext, rows: Sequence[Experience]) -> None:
-        """Take the penalties off their rewards, and log those."""
-        if not rows:
+    def end(self, ctx: OnlineRLContext, begun: Sequence[_Episode]) -> None:
+        """Take the implicit KL off their rewards, and log those."""
+        if not begun:
             return
-        self._subtract_penalties(rows)
-        metrics = reward_metrics(rows)
+        self._subtract_implicit_kl(begun)
+        metrics = reward_metrics([episode.rows[-1] for episode in begun])
         ctx.info_for_logging |= metrics
         if metrics["unscored"]:
             self._reminder.warn(
-                "%d of %d replies have no score and are not trained on.", metrics["unscored"], len(last_rows(rows))
+                "%d of %d replies have no score and are not trained on.", metrics["unscored"], len(begun)
             )
 
     def around_run(self, ctx: Context) -> AbstractContextManager[Any]:
@@ -93,34 +100,40 @@ class reward_mapper(Middleware):
         """The functions whose state is saved. That of a module is its weights, which scoring does not change."""
         return [fn for fn in self._scorer.functions if not isinstance(fn, torch.nn.Module)]
 
-    def _score(self, experiences: Sequence[Experience], train_iter: int) -> dict[str, float]:
-        """Returns the metrics that the functions gave."""
+    def _score(self, experiences: Sequence[Experience], train_iter: int) -> tuple[list[_Episode], dict[str, float]]:
+        """Score them and take off the overlong penalty. Also returns the metrics that the functions gave."""
         with interruptible():
-            return self._scorer.score(experiences, train_iter)
+            logged = self._scorer.score(experiences, train_iter)
+        episodes = split_episodes(experiences)
+        if self._buffer_tokens or self._cfg.algorithm.implicit_kl_coef:
+            for rows in filter(lambda rows: rows[-1].scored, episodes):
+                self._subtract_overlong_penalty(rows)
+        return [_Episode(rows, rows[-1].reward) for rows in episodes], logged
 
-    def _subtract_penalties(self, experiences: Sequence[Experience]) -> None:
-        """It starts from the raw rewards, so a call that was interrupted can be made again."""
-        settings = self._cfg.algorithm
-        if not (self._buffer_tokens or settings.implicit_kl_coef):
+    def _subtract_overlong_penalty(self, rows: Sequence[Experience]) -> None:
+        raw_reward = rows[-1].reward or 0.0
+        reward = raw_reward - self._cfg.algorithm.overlong_penalty * self._overlong_share(joined(rows))
+        for row in rows:
+            row.reward = reward
+            row.info["raw_reward"] = raw_reward
+
+    def _subtract_implicit_kl(self, episodes: Sequence[_Episode]) -> None:
+        coef = self._cfg.algorithm.implicit_kl_coef
+        if not coef or self.policy is None:
             return
-        scored = [row for row in experiences if row.scored]
-        if settings.implicit_kl_coef and self.policy:
-            for row, reference in zip(scored, self.policy.reference_logprobs(scored), strict=True):
-                row.extras["ref_logprob"] = reference  # Spares the learner the same pass.
-        for rows in split_episodes(scored):
-            episode = joined(rows)
-            raw_reward = rows[-1].raw_reward or 0.0
-            reward = raw_reward - settings.overlong_penalty * self._overlong_share(episode)
-            if settings.implicit_kl_coef:
-                sample = {
-                    "old_logprobs": episode.per_token("logprobs")[episode.action_mask],
-                    "ref_logprobs": episode.extras["ref_logprob"][episode.action_mask],
-                    "reward": reward,
-                }
-                reward = calculate_reward_with_implicit_kl(sample, settings.implicit_kl_coef)
+        scored = [episode for episode in episodes if episode.rows[-1].scored]
+        all_rows = [row for episode in scored for row in episode.rows]
+        for row, reference in zip(all_rows, self.policy.reference_logprobs(all_rows), strict=True):
+            row.extras["ref_logprob"] = reference  # Spares the learner the same pass.
+        for rows, reward in scored:
+            whole = joined(rows)
+            sample = {
+                "old_logprobs": whole.per_token("logprobs")[whole.action_mask],
+                "ref_logprobs": whole.extras["ref_logprob"][whole.action_mask],
+                "reward": reward,
+            }
             for row in rows:
-                row.info["raw_reward"] = raw_reward
-                row.reward = reward
+                row.reward = calculate_reward_with_implicit_kl(sample, coef)
 
     def _overlong_share(self, experience: Experience) -> float:
         """How far the longest reply reaches into the overlong buffer, from 0 to 1. Each reply has its own limit."""
@@ -144,8 +157,8 @@ class greedy_baseline(reward_mapper):
     def __init__(self, cfg: ConfigLike, policy: LLMPolicy, reward: Reward | None = None) -> None:
         super().__init__(cfg, reward, policy=policy)
 
-    def begin(self, ctx: OnlineRLContext) -> list[Experience]:
-        """Sample and score the greedy replies, and return them."""
+    def begin(self, ctx: OnlineRLContext) -> list[_Episode]:
+        """Sample and score the greedy replies."""
         groups = group_experiences(ctx.trajectories or [])
         if not groups or self.policy is None:
             return []
@@ -156,18 +169,19 @@ class greedy_baseline(reward_mapper):
         greedy = self.policy.rollout(
             problems, 1, 0.0, limit, **options, **(workflows.as_argument() if workflows else {})
         )
-        self._score(greedy, ctx.train_iter)
-        return list(greedy)
+        episodes, _ = self._score(greedy, ctx.train_iter)
+        return episodes
 
-    def end(self, ctx: OnlineRLContext, rows: Sequence[Experience]) -> None:
-        """Take the penalties off their rewards, and give those to the groups."""
-        if not rows:
+    def end(self, ctx: OnlineRLContext, begun: Sequence[_Episode]) -> None:
+        """Take the implicit KL off their rewards, and give those to the groups."""
+        if not begun:
             return
-        self._subtract_penalties(rows)
+        self._subtract_implicit_kl(begun)
         groups = group_experiences(ctx.trajectories or [])
         kept = []
         baselines = []
-        for group, reply in zip(groups, last_rows(rows), strict=True):
+        for group, episode in zip(groups, begun, strict=True):
+            reply = episode.rows[-1]
             if reply.reward is not None and _summed_parts(reply) == set().union(*map(_summed_parts, group)):
                 baselines.append(reply.reward)
                 kept += group

@@ -150,7 +150,7 @@ def save_model(folder, architecture="llama", dtype=torch.float32, generation=Non
 
 
 @torch.no_grad()
-def save_adapter(folder, base, **settings):
+def save_adapter(folder, base, save_embedding_layers=False, **settings):
     """Save a LoRA adapter that peft has made with these settings and that has trained, and return its model."""
     import peft
 
@@ -159,7 +159,7 @@ def save_adapter(folder, base, **settings):
     for weight in model.parameters():
         if weight.requires_grad:
             weight += 0.1 * torch.randn_like(weight)
-    model.save_pretrained(folder, save_embedding_layers=False)
+    model.save_pretrained(folder, save_embedding_layers=save_embedding_layers)
     return model
 
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from ding_llm._core.failures import withheld
 from ding_llm._core.log import logger
@@ -14,7 +14,7 @@ from ding_llm.config.schema import RolloutConfig
 from ding_llm.data import Experience, Problem
 from ding_llm.data.episodes import ENVIRONMENTS
 from ding_llm.errors import InputError
-from ding_llm.framework import OnlineRLContext, Role, task
+from ding_llm.framework import Middleware, OnlineRLContext, Role, task
 from ding_llm.framework.halves import Stack, Step, push, unwind
 from ding_llm.policies import LLMPolicy
 from ding_llm.rollout.collection import Collection, GroupSampler, joined_metrics
@@ -42,8 +42,8 @@ class CollectResult(NamedTuple):
     experiences: Experiences
     failures: list[FailureReport]
     rows_with_environment: list[Experience]
-    begun: list[list[Experience]]
-    """What each step that `ends_on_learner` has returned."""
+    begun: dict[int, Sequence[Any]]
+    """What each step that `ends_on_learner` has returned, by its index among the per-group steps."""
 
 
 class Submission(NamedTuple):
@@ -168,10 +168,9 @@ class Collectors:
         """Join the results, and end the steps that the collectors have begun."""
         ctx = OnlineRLContext()
         join([result.experiences for result in results]).write_to(ctx)
-        steps: list[Any] = list(filter(ends_on_learner, self._per_group_steps))
-        begun_by_step = zip(*(result.begun for result in results), strict=True)
-        for step, shares in zip(steps, begun_by_step, strict=False):  # A call by hand begins none.
-            step.end(ctx, [row for share in shares for row in share])
+        for index, step in enumerate(self._per_group_steps):
+            if ends_on_learner(step):
+                step.end(ctx, [item for result in results for item in result.begun.get(index, ())])
         return Collection(ctx.rollouts or [], ctx.trajectories or [], ctx.info_for_logging)
 
     def _running_pool(self) -> WorkerPool:
@@ -211,7 +210,7 @@ class CollectHandler:
         ctx.workflows = self.sampler.workflows
         with withheld() as failures:
             self.sampler.sample(job.problems, job.collect_kwargs).write_to(ctx)
-            begun = self._run_per_group_steps(ctx) if job.runs_per_group_steps else []
+            begun = self._run_per_group_steps(ctx) if job.runs_per_group_steps else {}
         return CollectResult(
             Experiences.of(ctx),
             failure_reports(failures, f"collector {task.router.node_id}"),
@@ -219,21 +218,20 @@ class CollectHandler:
             begun,
         )
 
-    def _run_per_group_steps(self, ctx: OnlineRLContext) -> list[list[Experience]]:
-        begun = []
+    def _run_per_group_steps(self, ctx: OnlineRLContext) -> dict[int, Sequence[Any]]:
+        begun = {}
         backward_halves: Stack = []
-        step: Any
-        for step in self.per_group_steps:
+        for index, step in enumerate(self.per_group_steps):
             if ends_on_learner(step):
-                begun.append(step.begin(ctx))
+                begun[index] = step.begin(ctx)
             else:
                 push(backward_halves, step, ctx)
         unwind(backward_halves)
         return begun
 
 
-def ends_on_learner(step: Step) -> bool:
-    return getattr(step, "ends_on_learner", False)
+def ends_on_learner(step: Step) -> TypeGuard[Middleware]:
+    return isinstance(step, Middleware) and step.ends_on_learner
 
 
 class _RemoteEnvironment:

@@ -25,12 +25,19 @@ class Middleware(Declared):
     per_group = False
     """It can work on any share of a step's groups and keeps no state, so that each collector may run a copy."""
     ends_on_learner = False
-    """With `per_group`: each collector calls `begin(ctx)`, and the learner `end(ctx, rows)` on all that they return."""
+    """With `per_group`: the collectors call `begin` in its place, and the learner then calls `end`."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         if cls.roles and task.router.is_active and not any(map(task.has_role, cls.roles)):
             return task.void()
         return super().__new__(cls)
+
+    def begin(self, ctx: Any) -> Sequence[Any]:
+        """For `ends_on_learner`: a collector's part. `end` gets what all collectors return, in the problems' order."""
+        raise NotImplementedError
+
+    def end(self, ctx: Any, begun: Sequence[Any]) -> None:
+        raise NotImplementedError
 
 
 class Composite(Middleware):

@@ -1,7 +1,7 @@
 """Writes a model with its LoRA adapter merged in."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,6 @@ def merge_into_checkpoint(source: ModelSource, adapter: Path, folder: Path) -> N
     module = stand_in.module
     with torch.random.fork_rng([]):
         adapted = stand_in.load_adapter(str(adapter), peft.LoraConfig.from_pretrained(str(adapter)), torch_device="cpu")
-    _untie_replicas(adapted, unread=stand_in.stored_names(module))
     waiting = {owner_of(module, name)[0] for name in stand_in.stored_names(module)}
 
     # The adapters of layers are taken out, to be merged once their layer has been read. Those of experts are nested.
@@ -62,15 +61,15 @@ def merge_and_unload(adapted: Any) -> Any:
     return merged
 
 
-def _untie_replicas(adapted: Any, unread: Collection[str] = ()) -> None:
-    """Replicated layers share their weights, and each has its own adapter. The `unread` get their own values later."""
+def _untie_replicas(adapted: Any) -> None:
+    """Replicated layers share their weights, and each has its own adapter."""
     if not adapted.active_peft_config.layer_replication:
         return
     module = adapted.get_base_model()
     firsts = dict(module.named_parameters())
     for name, weight in list(module.named_parameters(remove_duplicate=False)):
         if layer_of(name) and name not in firsts:
-            setattr(*owner_of(module, name), nn.Parameter(weight.data if name in unread else weight.data.clone()))
+            setattr(*owner_of(module, name), nn.Parameter(weight.detach().clone()))
 
 
 def _untie_head(module: Any) -> bool:

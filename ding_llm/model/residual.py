@@ -1,6 +1,7 @@
-"""Adapters such as PiSSA, which start as a part of their base's weights and train on top of the residual."""
+"""Adapters such as PiSSA, which take a part out of their base's weights and train on top of the residual."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
 
@@ -11,12 +12,14 @@ from ding_llm.errors import InputError
 
 # Values of peft's `init_lora_weights`. These leave the base as it is.
 _PLAIN = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
-# These are subtracted again whenever the adapter loads. The others went by random numbers or by data.
+# These change it again whenever the adapter loads. The others depend on random numbers or data, and cannot be repeated.
 _REPEATABLE = ("pissa", "olora", "loftq")
+# The settings that a residual depends on, beside its layer's rank and alpha.
+_SETTINGS = ("init_lora_weights", "use_rslora", "fan_in_fan_out", "loftq_config", "kasa_config")
 
 
 def needs_residual(adapter_config: Mapping[str, Any]) -> bool:
-    return _init_of(adapter_config) not in _PLAIN
+    return _init_of(adapter_config) not in _PLAIN or adapter_config.get("kasa_config") is not None
 
 
 def check_residual(adapter_config: Mapping[str, Any], path: str) -> None:
@@ -31,7 +34,27 @@ def check_residual(adapter_config: Mapping[str, Any], path: str) -> None:
 
 
 def _init_of(adapter_config: Mapping[str, Any]) -> str:
-    return str(adapter_config.get("init_lora_weights", True)).lower()
+    return str(adapter_config.get("init_lora_weights") or False).lower()
+
+
+@contextmanager
+def without_residuals(config: Any, module: nn.Module) -> Iterator[Any]:
+    """A config with which peft loads the adapter, and leaves the module's own weights as they are."""
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    config = deepcopy(config)
+    if _init_of(vars(config)) in _REPEATABLE:
+        config.init_lora_weights = True
+    values = {}
+    if getattr(config, "kasa_config", None):  # No setting keeps it from truncating a weight, so it gets a small one.
+        size = max([config.r, *config.rank_pattern.values()]) + 1
+        for name, layer in module.named_modules():
+            if isinstance(layer, nn.Linear) and check_target_module_exists(config, name):
+                values[layer.weight] = layer.weight.data
+                layer.weight.data = layer.weight.new_ones(size, size)
+    yield config
+    for weight, data in values.items():
+        weight.data = data
 
 
 class Residual:
@@ -46,11 +69,8 @@ class Residual:
         self._config = peft.LoraConfig(
             r=layer.r["default"],
             lora_alpha=layer.lora_alpha["default"],
-            use_rslora=config.use_rslora,
-            fan_in_fan_out=config.fan_in_fan_out,
-            init_lora_weights=config.init_lora_weights,
-            loftq_config=config.loftq_config,
             target_modules=["0"],
+            **{name: value for name, value in vars(config).items() if name in _SETTINGS},
         )
 
     def of(self, weight: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ from .quantized import (
     quantization_of,
     unpacking_options,
 )
-from .residual import check_residual
+from .residual import check_residual, needs_residual
 from .tensor_files import write_model
 from .vision import IMAGE_TYPES
 from .weight_stream import by_layer, layer_names, shapes_of
@@ -150,6 +150,11 @@ class ModelSource:
         return module
 
     def check_frozen_dtype(self, dtype: str) -> None:
+        if dtype == "nf4" and needs_residual(self.adapter_config):
+            raise InputError(
+                f"{self.path} changes the weights of its base model, so that cannot be held in nf4. "
+                "Set model.frozen_dtype=bfloat16, or start from the merged model that `ding-llm export` writes."
+            )
         if dtype == "nf4" and self.quantization:
             raise InputError(
                 f"{self.base_path} is quantized with {self.quantization}, and cannot be loaded in nf4. "

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .architecture import layer_of, owner_of
-from .residual import Residual, needs_residual
+from .residual import Residual, needs_residual, without_residuals
 from .source import ModelSource
 from .stored import StoredModel
 from .weight_stream import by_layer
@@ -58,27 +58,20 @@ class StandIn:
         import peft
         from peft.tuners.lora import LoraLayer
 
-        init = config.init_lora_weights
-        has_residuals = needs_residual(config.to_dict())
+        name_by_weight = {getattr(*place): name for place, name in self._shared.items()}
+        has_residuals = needs_residual(vars(config))
+        with without_residuals(config, self.module) as plain:
+            adapted = peft.PeftModel.from_pretrained(
+                self.module, folder, config=plain, ignore_mismatched_sizes=has_residuals, **options
+            )
+        adapted.active_peft_config.init_lora_weights = config.init_lora_weights
+
         if has_residuals:
-            config.init_lora_weights = True
-        adapted = peft.PeftModel.from_pretrained(self.module, folder, config=config, **options)
-        adapted.active_peft_config.init_lora_weights = init
-
-        # Replicated layers are new modules, with the parameters of the old.
-        stored_names = {getattr(*place): name for place, name in self._shared.items()}
-        for name, weight in self.module.named_parameters(remove_duplicate=False):
-            if weight in stored_names:
-                self._shared[owner_of(self.module, name)] = stored_names[weight]
-
-        for layer in self.module.modules():
-            if has_residuals and isinstance(layer, LoraLayer):
-                weight = layer.get_base_layer().weight
-                residual = Residual(layer, adapted.active_peft_config)
-                if weight in stored_names:
-                    self._residuals[stored_names[weight]].append(residual)
-                else:
-                    weight.data = residual.of(weight.data)
+            for layer in filter(lambda layer: isinstance(layer, LoraLayer), self.module.modules()):
+                self._take_residual(layer, adapted.active_peft_config, name_by_weight)
+            adapted.load_adapter(folder, "default", **options)  # A head in its file is a residual already.
+        if config.layer_replication:
+            self._separate_replicas(name_by_weight)
         return adapted
 
     def stored_names(self, module: nn.Module) -> dict[str, str]:
@@ -99,6 +92,21 @@ class StandIn:
                 weights[name] = residual.of(weights[name])
             weights[name] = weights[name][rows.get(name, ...)]
         return [weights[name] for name in names]
+
+    def _take_residual(self, layer: Any, config: Any, name_by_weight: Mapping[Tensor, str]) -> None:
+        weight, residual = layer.get_base_layer().weight, Residual(layer, config)
+        if weight in name_by_weight:
+            self._residuals[name_by_weight[weight]].append(residual)
+        else:
+            weight.data = residual.of(weight.data)
+
+    def _separate_replicas(self, name_by_weight: Mapping[Tensor, str]) -> None:
+        """Replicated layers are new modules that share their weights. Apart, each can be sharded and merged."""
+        for name, weight in list(self.module.named_parameters(remove_duplicate=False)):
+            if weight in name_by_weight:
+                place = owner_of(self.module, name)
+                setattr(*place, _like(weight, weight.data))
+                self._shared[place] = name_by_weight[weight]
 
 
 def _like(tensor: Tensor, values: Tensor) -> Tensor:

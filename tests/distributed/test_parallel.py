@@ -146,7 +146,7 @@ def test_one_script_serves_a_learner_and_two_collectors(make_cfg):
     assert all(step["reward"] is not None for step in metrics) and Path("run/model/config.json").exists()
 
 
-def test_a_model_goes_by_layer_and_is_rounded_only_if_all_peers_just_sample(make_cfg):
+def test_a_model_goes_by_layer_and_is_rounded_only_for_a_peer_that_just_samples(make_cfg):
     def main(cfg):
         from unittest import mock
 
@@ -156,36 +156,50 @@ def test_a_model_goes_by_layer_and_is_rounded_only_if_all_peers_just_sample(make
 
         from ding_llm import middleware as mw
         from ding_llm.data import collate
+        from ding_llm.distributed.channels import WEIGHTS
+        from ding_llm.distributed.channels.weights import Weights
         from ding_llm.policies import LLMPolicy
         from ding_llm.rollout import engines
 
         torch.set_num_threads(1)
-        node, results = task.router.node_id, []
         mock.patch.object(engines, "pick_compute_dtype", return_value=torch.bfloat16).start()  # As on a GPU.
         put = mock.patch.object(ray, "put", wraps=ray.put).start()
-        with task.start():
-            for phase, roles in enumerate([["collector"], ["collector", "evaluator"]]):
-                policy = LLMPolicy(cfg)
-                for role in roles if node else ["learner"]:
-                    task.add_role(role)
-                exchanger = mw.ModelExchanger(policy)
-                task.router.link.send(Channel(f"ready/{phase}"), None)
-                task.router.link.take(Channel(f"ready/{phase}"), 120)
-                put.reset_mock()
-                if node:
-                    for _ in range(2):  # The second step waits.
-                        if not policy.version:
+        link, receives, results = task.router.link, task.router.node_id == 1, {}
+
+        def meet(name):
+            link.send(Channel(name), None)
+            link.take(Channel(name), 120)
+
+        for case in ("collector", "relay", "evaluator"):
+            policy = LLMPolicy(cfg)
+            exchanger = mw.PeriodicalModelExchanger(policy, "receive" if receives else "send", event_name=case)
+            with task.start():
+                task.add_role("collector" if receives else "learner")
+                task.use(exchanger)
+                if receives and case == "relay":
+                    task.use(mw.PeriodicalModelExchanger(policy, "send", event_name="onward"))
+                if case == "evaluator":
+                    task.add_role("evaluator")
+                with exchanger.around_run(task.ctx):
+                    meet(f"{case}/asked")
+                    put.reset_mock()
+                    if not receives:
+                        policy.forward(collate(tiny.experiences()))
+                        list(exchanger(task.ctx))
+                    objects = [list(call.args[0]) for call in put.call_args_list]
+                    meet(f"{case}/sent")
+                    if receives:
+                        list(exchanger(task.ctx))
+                    results[case] = policy.model.state_dict(), objects, policy.models.are_rounded
+                    meet(f"{case}/loaded")
+                    if case == "evaluator" and not receives:  # As if it had missed this run's request.
+                        link.send(WEIGHTS._replace(name=f"weights/{case}"), Weights.of(policy, torch.bfloat16))
+                    meet(f"{case}/sent again")
+                    if case == "evaluator" and receives:
+                        with mock.patch("ding_llm.middleware.exchangers._WAIT_TIMEOUT_S", 0.1):
                             list(exchanger(task.ctx))
-                else:
-                    policy.forward(collate(tiny.experiences()))
-                    list(exchanger(task.ctx))
-                try:
-                    policy.save_model(f"saved-{phase}-{node}")
-                    refusal = None
-                except InputError as error:
-                    refusal = str(error)
-                objects = [list(call.args[0]) for call in put.call_args_list]
-                results.append((policy.model.state_dict(), objects, refusal))
+                        assert not policy.models.are_rounded
+                    meet(f"{case}/done")
         return results
 
     import torch
@@ -193,15 +207,13 @@ def test_a_model_goes_by_layer_and_is_rounded_only_if_all_peers_just_sample(make
     from ding_llm.model.weight_stream import layer_names
 
     sender, receiver = Parallel.runner(2)(main, make_cfg("train.lr=1e-2"))
-    (trained, objects, _), (rounded, _, refusal) = sender[0], receiver[0]
-    assert list(map(sorted, objects)) == list(map(sorted, layer_names(trained)))
-    expected = {name: weight.bfloat16().float() if weight.ndim > 1 else weight for name, weight in trained.items()}
-    torch.testing.assert_close(rounded, expected, rtol=0, atol=0)
-    assert "Save and train on the learner" in refusal and not Path("saved-0-1").exists()
-
-    (trained, _, _), (exact, _, refusal) = sender[1], receiver[1]
-    torch.testing.assert_close(exact, trained, rtol=0, atol=0)
-    assert refusal is None
+    for case, (expected, objects, _) in sender.items():
+        assert list(map(sorted, objects)) == list(map(sorted, layer_names(expected)))
+        if case == "collector":
+            expected = {name: value.bfloat16().float() if value.ndim > 1 else value for name, value in expected.items()}
+        received, _, are_rounded = receiver[case]
+        torch.testing.assert_close(received, expected, rtol=0, atol=0)
+        assert are_rounded == (case == "collector")
 
 
 def test_barrier_and_periodical_exchanger():

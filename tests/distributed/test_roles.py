@@ -345,6 +345,22 @@ def test_collectors_score_for_remax_and_the_learner_takes_an_implicit_kl_off(spr
     assert run("distributed.collectors=2") == pytest.approx(run(), rel=1e-4)
 
 
+@pytest.mark.extended
+def test_a_collector_with_rounded_weights_refuses_to_save_them(spread, monkeypatch):
+    monkeypatch.setattr("ding_llm.rollout.engines.pick_compute_dtype", lambda *_: torch.bfloat16)
+    cfg = spread("distributed.collectors=1")
+    policy = LLMPolicy(cfg)
+
+    class Saver(Middleware):
+        per_group = True
+
+        def __call__(self, ctx):
+            policy.save_model("saved")
+
+    with pytest.raises(InputError, match="Save and train on the learner"), task.start(ctx=OnlineRLContext()):
+        task.use(mw.problem_fetcher(cfg, tiny.rows())).use(mw.rollout_collector(cfg, policy)).use(Saver()).run(1)
+
+
 def test_a_wrong_token_is_refused(cluster, monkeypatch):
     import ray
 

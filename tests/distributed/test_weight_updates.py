@@ -17,8 +17,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification
 
+from ding_llm import InputError, recipes
 from ding_llm import middleware as mw
-from ding_llm import recipes
 from ding_llm.cluster.rendezvous import Rendezvous, gpu_of
 from ding_llm.data import Problem, collate
 from ding_llm.distributed.channels import broadcast
@@ -292,6 +292,8 @@ def test_what_follows_an_implicit_kl_stays_on_the_learner(make_cfg):
         chains = steps, [Clipping(cfg, reward, policy=policy)]
         return [len(mw.rollout_collector(cfg, policy).take_over([], chain)) for chain in chains]
 
+    policy = LLMPolicy(make_cfg("algorithm.implicit_kl_coef=0.1"))
+    assert not Clipping(policy.cfg, tiny.share_of_a, policy=policy).ends_on_learner  # That would skip its call.
     assert taken() == [4, 1]
     assert taken("algorithm.implicit_kl_coef=0.1") == [3, 0]
 
@@ -299,9 +301,11 @@ def test_what_follows_an_implicit_kl_stays_on_the_learner(make_cfg):
 def test_a_warning_on_the_learner_is_no_change_to_what_collectors_are_sent(make_cfg, caplog):
     policy = LLMPolicy(make_cfg("algorithm.implicit_kl_coef=0.1"))
     mapper = mw.reward_mapper(policy.cfg, tiny.share_of_a, policy=policy)
-    unscored = policy.rollout(PROBLEMS)
+    ctx = OnlineRLContext(trajectories=policy.rollout(PROBLEMS))
+    begun = mapper.begin(ctx)
+    ctx.trajectories[0].reward = None
     before = pack_setup(policy, policy.cfg.distributed, mapper).data
-    mapper.end(OnlineRLContext(), unscored)
+    mapper.end(ctx, begun)
     assert "have no score" in caplog.text and pack_setup(policy, policy.cfg.distributed, mapper).data == before
 
 
@@ -310,10 +314,34 @@ def test_an_implicit_kl_is_taken_off_once_if_the_learner_ends_a_step_again(make_
     mapper = mw.reward_mapper(policy.cfg, tiny.share_of_a, policy=policy)
     policy.model.lm_head.weight.data *= 3
     ctx = OnlineRLContext(trajectories=policy.rollout([Problem("1+1=?")]))
-    mapper(ctx)
+    begun = mapper.begin(ctx)
+    mapper.end(ctx, begun)
     once = [row.reward for row in ctx.trajectories]
-    mapper.end(ctx, ctx.trajectories)
+    mapper.end(ctx, begun)
     assert [row.reward for row in ctx.trajectories] == once != [row.raw_reward for row in ctx.trajectories]
+
+
+def test_the_overlong_penalty_goes_by_the_limit_that_the_collector_had(make_cfg):
+    settings = "algorithm.implicit_kl_coef=1e-9", "algorithm.overlong_buffer_tokens=2", "rollout.on_truncation=score"
+    policy = LLMPolicy(make_cfg(*settings))
+    mapper = mw.reward_mapper(policy.cfg, tiny.share_of_a, policy=policy)
+    ctx = OnlineRLContext(trajectories=policy.rollout(PROBLEMS))
+    begun = mapper.begin(ctx)
+    policy.cfg.rollout.max_new_tokens = 12
+    mapper.end(ctx, begun)
+    assert {round(row.raw_reward - row.reward, 6) for row in ctx.trajectories if row.truncated} == {1}
+
+
+def test_rounded_weights_are_neither_saved_nor_trained_until_a_checkpoint_replaces_them(make_cfg):
+    policy = LLMPolicy(make_cfg())
+    state, batch = policy.state_dict(), collate(tiny.experiences())
+    policy.models.are_rounded = True
+    for use in (policy.state_dict, lambda: policy.save_model("saved"), lambda: policy.forward(batch)):
+        with pytest.raises(InputError, match="Save and train on the learner"):
+            use()
+    policy.load_state_dict(state)
+    policy.forward(batch)
+    assert policy.version == 1 and not Path("saved").exists()
 
 
 @pytest.mark.parametrize("data", ["problems", "pairs"])

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import peft
 import pytest
 import tiny
 import tiny_vision
@@ -12,7 +13,7 @@ from test_quantized import FP8, as_fp8, as_mxfp4, quantize
 from transformers import AutoModelForCausalLM
 
 from ding_llm import InputError
-from ding_llm.model.architecture import saved_tensors
+from ding_llm.model.architecture import layer_of, saved_tensors
 from ding_llm.model.families import SHARING_TYPES
 from ding_llm.model.lora import Adapter
 from ding_llm.model.saving import save_changed, save_trained
@@ -107,11 +108,16 @@ def test_a_stand_in_holds_one_layer_however_many_it_has(model_dir):
     assert held(5) == held(2)
 
 
+WITH_HEAD = {"target_modules": ["q_proj", "lm_head"]}
 CHANGING_ADAPTERS = [
     ("llama", {"init_lora_weights": "pissa", "rank_pattern": {"1.self_attn.q_proj": 3}, "use_rslora": True}),
-    ("llama", {"init_lora_weights": "olora", "target_modules": ["q_proj", "lm_head"]}),
+    ("llama", {"init_lora_weights": "olora", **WITH_HEAD}),
     ("gpt2", {"init_lora_weights": "pissa", "target_modules": ["c_attn"], "bias": "lora_only"}),
     ("qwen2", {"bias": "all"}),
+    ("llama", {"kasa_config": peft.KasaConfig(), **WITH_HEAD}),
+    ("llama", {"kasa_config": peft.KasaConfig(), **WITH_HEAD, "save_embedding_layers": True}),
+    ("llama", {"init_lora_weights": "pissa", **WITH_HEAD, "save_embedding_layers": True}),
+    ("llama", {"init_lora_weights": None}),
     ("llama", {"modules_to_save": ["input_layernorm"]}),
 ]
 REPLICATING_ADAPTERS = [
@@ -163,6 +169,9 @@ def test_a_stand_in_with_an_adapter_reads_what_the_whole_model_has(architecture,
     state, stored_names = stand_in.module.state_dict(), stand_in.stored_names(stand_in.module)
     values = zip(stored_names, stand_in.read(list(stored_names.values())), strict=True)
     assert_equal(state | {name: weight.to(state[name].dtype) for name, weight in values}, whole.state_dict())
+    # FSDP would gather layers that share a weight all at once.
+    weights = [weight for name, weight in stand_in.module.named_parameters(remove_duplicate=False) if layer_of(name)]
+    assert len(set(weights)) == len(weights)
     # The matrices of the layers still take the memory of one.
     ends = ("q_proj.base_layer.weight", "c_attn.base_layer.weight", "o_proj.base_layer.weight")
     assert len({weight.data_ptr() for name, weight in state.items() if name.endswith(ends)}) == 1

@@ -141,3 +141,9 @@ def test_vllm_is_ruled_out_for_an_adapter_that_changes_its_layers(settings, mode
     tiny.save_adapter("adapter", model_dir(), **settings)
     assert why_not_vllm(tiny.config("plain"), ModelSource("plain")) is None
     assert "changes the layers" in why_not_vllm(tiny.config("adapter"), ModelSource("adapter"))
+
+
+def test_an_adapter_that_changes_its_base_takes_no_nf4_base(model_dir):
+    tiny.save_adapter("adapter", model_dir(), init_lora_weights="olora")
+    with pytest.raises(InputError, match="cannot be held in nf4"):
+        LLMPolicy(tiny.config("adapter", "model.frozen_dtype=nf4")).models.check()
