@@ -65,7 +65,7 @@ class Residual:
 
         base = layer.get_base_layer()
         self._device, self._dtype = base.weight.device, base.weight.dtype
-        self._blank = deepcopy(base).to("meta")
+        self._blank = deepcopy(base, {id(weight): nn.Parameter(weight.to("meta")) for weight in base.parameters()})
         self._config = peft.LoraConfig(
             r=layer.r["default"],
             lora_alpha=layer.lora_alpha["default"],

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .architecture import layer_of, owner_of
+from .cpu.heap import return_freed_memory
 from .residual import Residual, needs_residual, without_residuals
 from .source import ModelSource
 from .stored import StoredModel
@@ -91,6 +92,7 @@ class StandIn:
             for residual in self._residuals[name]:
                 weights[name] = residual.of(weights[name])
             weights[name] = weights[name][rows.get(name, ...)]
+            return_freed_memory()  # The holes that a factorization leaves would add up.
         return [weights[name] for name in names]
 
     def _take_residual(self, layer: Any, config: Any, name_by_weight: Mapping[Tensor, str]) -> None:
