@@ -25,7 +25,7 @@ from ding_llm.utils import calculate_reward_with_implicit_kl
 class _Episode(NamedTuple):
     rows: Sequence[Experience]
     reward: float | None
-    """Before the implicit KL. After an interrupt, `end` runs again and must not take that off twice."""
+    """Before the implicit KL. After an interrupt, the learner ends the step again, from this."""
 
 
 class reward_mapper(Middleware):
@@ -56,9 +56,9 @@ class reward_mapper(Middleware):
             self.per_group = self.per_group and can_be_split
 
     def __call__(self, ctx: OnlineRLContext) -> None:
-        self.end(ctx, self.begin(ctx))
+        self.end_on_learner(ctx, self.begin_in_collector(ctx))
 
-    def begin(self, ctx: OnlineRLContext) -> list[_Episode]:
+    def begin_in_collector(self, ctx: OnlineRLContext) -> list[_Episode]:
         """Score the replies, which needs no reference."""
         if not ctx.trajectories:
             return []
@@ -66,7 +66,7 @@ class reward_mapper(Middleware):
         ctx.info_for_logging |= {f"rewards/{name}": value for name, value in logged.items()}
         return episodes
 
-    def end(self, ctx: OnlineRLContext, begun: Sequence[_Episode]) -> None:
+    def end_on_learner(self, ctx: OnlineRLContext, begun: Sequence[_Episode]) -> None:
         """Take the implicit KL off their rewards, and log those."""
         if not begun:
             return
@@ -157,7 +157,7 @@ class greedy_baseline(reward_mapper):
     def __init__(self, cfg: ConfigLike, policy: LLMPolicy, reward: Reward | None = None) -> None:
         super().__init__(cfg, reward, policy=policy)
 
-    def begin(self, ctx: OnlineRLContext) -> list[_Episode]:
+    def begin_in_collector(self, ctx: OnlineRLContext) -> list[_Episode]:
         """Sample and score the greedy replies."""
         groups = group_experiences(ctx.trajectories or [])
         if not groups or self.policy is None:
@@ -172,7 +172,7 @@ class greedy_baseline(reward_mapper):
         episodes, _ = self._score(greedy, ctx.train_iter)
         return episodes
 
-    def end(self, ctx: OnlineRLContext, begun: Sequence[_Episode]) -> None:
+    def end_on_learner(self, ctx: OnlineRLContext, begun: Sequence[_Episode]) -> None:
         """Take the implicit KL off their rewards, and give those to the groups."""
         if not begun:
             return

@@ -170,7 +170,7 @@ class Collectors:
         join([result.experiences for result in results]).write_to(ctx)
         for index, step in enumerate(self._per_group_steps):
             if ends_on_learner(step):
-                step.end(ctx, [item for result in results for item in result.begun.get(index, ())])
+                step.end_on_learner(ctx, [item for result in results for item in result.begun.get(index, ())])
         return Collection(ctx.rollouts or [], ctx.trajectories or [], ctx.info_for_logging)
 
     def _running_pool(self) -> WorkerPool:
@@ -223,7 +223,7 @@ class CollectHandler:
         backward_halves: Stack = []
         for index, step in enumerate(self.per_group_steps):
             if ends_on_learner(step):
-                begun[index] = step.begin(ctx)
+                begun[index] = step.begin_in_collector(ctx)
             else:
                 push(backward_halves, step, ctx)
         unwind(backward_halves)

@@ -25,18 +25,19 @@ class Middleware(Declared):
     per_group = False
     """It can work on any share of a step's groups and keeps no state, so that each collector may run a copy."""
     ends_on_learner = False
-    """With `per_group`: the collectors call `begin` in its place, and the learner then calls `end`."""
+    """With `per_group`: `begin_in_collector` and `end_on_learner` are called in its place."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         if cls.roles and task.router.is_active and not any(map(task.has_role, cls.roles)):
             return task.void()
         return super().__new__(cls)
 
-    def begin(self, ctx: Any) -> Sequence[Any]:
-        """For `ends_on_learner`: a collector's part. `end` gets what all collectors return, in the problems' order."""
+    def begin_in_collector(self, ctx: Any) -> Sequence[Any]:
+        """Work on one collector's groups, and return what the learner needs to go on."""
         raise NotImplementedError
 
-    def end(self, ctx: Any, begun: Sequence[Any]) -> None:
+    def end_on_learner(self, ctx: Any, begun: Sequence[Any]) -> None:
+        """Work on all groups. `begun` is what the collectors have returned, in the order of the problems."""
         raise NotImplementedError
 
 

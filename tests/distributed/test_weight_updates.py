@@ -302,10 +302,10 @@ def test_a_warning_on_the_learner_is_no_change_to_what_collectors_are_sent(make_
     policy = LLMPolicy(make_cfg("algorithm.implicit_kl_coef=0.1"))
     mapper = mw.reward_mapper(policy.cfg, tiny.share_of_a, policy=policy)
     ctx = OnlineRLContext(trajectories=policy.rollout(PROBLEMS))
-    begun = mapper.begin(ctx)
+    begun = mapper.begin_in_collector(ctx)
     ctx.trajectories[0].reward = None
     before = pack_setup(policy, policy.cfg.distributed, mapper).data
-    mapper.end(ctx, begun)
+    mapper.end_on_learner(ctx, begun)
     assert "have no score" in caplog.text and pack_setup(policy, policy.cfg.distributed, mapper).data == before
 
 
@@ -314,10 +314,10 @@ def test_an_implicit_kl_is_taken_off_once_if_the_learner_ends_a_step_again(make_
     mapper = mw.reward_mapper(policy.cfg, tiny.share_of_a, policy=policy)
     policy.model.lm_head.weight.data *= 3
     ctx = OnlineRLContext(trajectories=policy.rollout([Problem("1+1=?")]))
-    begun = mapper.begin(ctx)
-    mapper.end(ctx, begun)
+    begun = mapper.begin_in_collector(ctx)
+    mapper.end_on_learner(ctx, begun)
     once = [row.reward for row in ctx.trajectories]
-    mapper.end(ctx, begun)
+    mapper.end_on_learner(ctx, begun)
     assert [row.reward for row in ctx.trajectories] == once != [row.raw_reward for row in ctx.trajectories]
 
 
@@ -326,9 +326,9 @@ def test_the_overlong_penalty_goes_by_the_limit_that_the_collector_had(make_cfg)
     policy = LLMPolicy(make_cfg(*settings))
     mapper = mw.reward_mapper(policy.cfg, tiny.share_of_a, policy=policy)
     ctx = OnlineRLContext(trajectories=policy.rollout(PROBLEMS))
-    begun = mapper.begin(ctx)
+    begun = mapper.begin_in_collector(ctx)
     policy.cfg.rollout.max_new_tokens = 12
-    mapper.end(ctx, begun)
+    mapper.end_on_learner(ctx, begun)
     assert {round(row.raw_reward - row.reward, 6) for row in ctx.trajectories if row.truncated} == {1}
 
 
