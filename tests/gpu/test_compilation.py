@@ -51,7 +51,7 @@ def test_nothing_is_compiled_after_the_third_of_20_steps(model_dir):
 @pytest.mark.parametrize(
     ("architecture", "settings"),
     [
-        ("gemma3_text", "train.tokens_per_microbatch=24"),
+        pytest.param("gemma3_text", "train.tokens_per_microbatch=24", marks=extended),
         pytest.param("gpt_oss", "", marks=extended),
         pytest.param(
             "qwen3_5_text", "train.tokens_per_microbatch=24 train.activation_checkpointing=true", marks=extended

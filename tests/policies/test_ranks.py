@@ -373,6 +373,7 @@ def test_a_full_disk_at_close_loses_nothing_and_a_last_close_needs_none(pair, mo
     train_both(one, two)
 
 
+@extended
 def test_a_saved_adapter_goes_on_training_with_the_head_that_it_carries(model_dir):
     settings = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["lm_head"], init_lora_weights=False)
     start = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(model_dir()), settings)
@@ -389,7 +390,7 @@ def test_a_saved_adapter_goes_on_training_with_the_head_that_it_carries(model_di
 @pytest.mark.parametrize(
     ("architecture", "settings"),
     [
-        ("qwen2", {"init_lora_weights": "pissa", "bias": "all"}),
+        ("qwen2", {"init_lora_weights": "pissa", "bias": "all", "modules_to_save": ["lm_head"]}),
         pytest.param("llama", {"layer_replication": [(0, 2), (1, 2)]}, marks=extended),
     ],
 )
