@@ -112,7 +112,7 @@ class reward_mapper(Middleware):
 
     def _subtract_overlong_penalty(self, rows: Sequence[Experience]) -> None:
         raw_reward = rows[-1].reward or 0.0
-        reward = raw_reward - self._cfg.algorithm.overlong_penalty * self._overlong_share(joined(rows))
+        reward = raw_reward - self._cfg.algorithm.overlong_penalty * self._overlong_share(rows)
         for row in rows:
             row.reward = reward
             row.info["raw_reward"] = raw_reward
@@ -132,14 +132,15 @@ class reward_mapper(Middleware):
                 "ref_logprobs": whole.extras["ref_logprob"][whole.action_mask],
                 "reward": reward,
             }
+            with_kl = calculate_reward_with_implicit_kl(sample, coef)
             for row in rows:
-                row.reward = calculate_reward_with_implicit_kl(sample, coef)
+                row.reward = with_kl
 
-    def _overlong_share(self, experience: Experience) -> float:
+    def _overlong_share(self, rows: Sequence[Experience]) -> float:
         """How far the longest reply reaches into the overlong buffer, from 0 to 1. Each reply has its own limit."""
         if not self._buffer_tokens:
             return 0.0
-        spare = self._cfg.rollout.max_new_tokens - longest_reply(experience)
+        spare = self._cfg.rollout.max_new_tokens - longest_reply(joined(rows))
         return min(max(1 - spare / self._buffer_tokens, 0.0), 1.0)
 
 
